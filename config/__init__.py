@@ -1,0 +1,1 @@
+"""Typed settings and the loader that reads them from YAML."""

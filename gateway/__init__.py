@@ -1,0 +1,1 @@
+"""HTTP in and out, and the wiring of the other packages."""

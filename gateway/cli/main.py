@@ -1,0 +1,39 @@
+"""The entry point. Each command is the `command` of the module that bears its name."""
+
+from importlib import import_module
+from typing import Any
+
+import click
+
+from prefixgate.config.errors import SettingsError
+
+COMMANDS = ("serve", "check", "tokens", "explain", "diff", "report", "batch", "simulate")
+
+
+class _BadSettings(click.ClickException):
+    exit_code = 2
+
+
+class _Commands(click.Group):
+    """Imports a command only when it is run, so that each pays for its own libraries alone."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        command: click.Command = import_module(f"prefixgate.gateway.cli.{cmd_name}").command
+        return command
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except SettingsError as error:
+            raise _BadSettings(str(error)) from error
+
+
+@click.group("prefixgate", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="prefixgate")
+def main() -> None:
+    """One OpenAI-compatible endpoint that routes by prefix to the vLLM replicas it supervises."""

@@ -1,0 +1,1 @@
+"""Carries a request to a replica and its reply to the client."""

@@ -1,0 +1,1 @@
+"""The token log: its records, its writer and the tools that read it."""

@@ -1,0 +1,47 @@
+"""One line of the token log. The format is a promise: fields may be added, never changed."""
+
+from typing import Any, Literal
+
+from msgspec import Raw, Struct
+
+NULL = Raw(b"null")
+
+IdsFrom = Literal["engine", "gateway", "client"]
+
+
+class TokenizerName(Struct, frozen=True):
+    source: str  # Hub id or folder; "sim" for the simulated engine's embedded tokenizer.
+    revision: str | None = None
+
+
+class Record(Struct, kw_only=True):
+    v: int = 1
+    id: str  # Unique, which a client's request id need not be.
+    time: str  # Of arrival, UTC, to the millisecond.
+    request_id: str
+    route: str
+    model: str | None
+    replica: str | None = None
+    status: int
+    prompt_index: int = 0  # The prompt's position in its request.
+    prompt_token_ids: Raw = NULL  # A JSON array, copied from the reply without being parsed.
+    ids_from: IdsFrom | None = None
+    prompt_tokens: int | None = None
+    expected_cached_tokens: int | None = None
+    cached_tokens: int | None = None
+    warnings: list[str] = []
+    details: dict[str, Any] = {}  # More about a warning, under its name.
+    decision: dict[str, Any] = {}
+    tokenizer: TokenizerName | None = None
+    adapter: str | None = None
+    salt_digest: str | None = None
+    media_digests: list[str] = []
+    stream: bool = False
+    output_tokens: int | None = None
+    output_token_ids: Raw = NULL  # Of the prompt's first choice.
+    finish_reason: str | None = None
+    queue_ms: float | None = None
+    first_token_ms: float | None = None
+    total_ms: float | None = None
+    attempts: int = 0
+    replica_generation: int | None = None

@@ -1,0 +1,1 @@
+"""Workloads, load generators, the fleet simulator and benchmarks."""

@@ -1,0 +1,1 @@
+"""Engines: their lifecycle, processes, GPUs, health and cache events."""

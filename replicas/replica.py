@@ -1,0 +1,58 @@
+"""What the rest of the program sees of a replica, and what the fleet tells it."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any, Protocol
+
+from prefixgate.routing.messages import CacheEvent, EngineLoad
+
+
+class State(StrEnum):
+    STARTING = "starting"
+    READY = "ready"
+    DRAINING = "draining"
+    STOPPED = "stopped"
+    FAILED = "failed"
+
+
+@dataclass(slots=True, eq=False)
+class Replica:
+    """Written only by the replica's owner in the fleet; everyone else reads."""
+
+    id: str  # Safe in a header, a URL path and a file name.
+    model: str
+    url: str  # No trailing slash and no /v1. A launched replica's may change when it restarts.
+    api_key: str | None = field(default=None, repr=False)
+    launched: bool = False
+    state: State = State.STARTING
+    routable: bool = False  # Ready, or ejected but the last of its model, which is still tried.
+    generation: int = 0  # Goes up whenever its cache must be taken for empty.
+    pid: int | None = None
+    restarts: int = 0
+    problem: str | None = None  # Why it is not ready, in a sentence.
+    block_size: int | None = None
+    cache_tokens: int | None = None
+    events: bool = False  # Its KV events are being followed.
+    served: list[dict[str, Any]] = field(default_factory=list)  # The entries of its /v1/models.
+
+
+class Observer(Protocol):
+    """The fleet calls these on the event loop. They must be quick and must not raise."""
+
+    def replica_changed(self, replica: Replica) -> None:
+        """Any field has changed. Also called once for each replica when it joins."""
+
+    def replica_removed(self, replica: Replica) -> None: ...
+
+    def engine_load(self, replica: Replica, load: EngineLoad) -> None: ...
+
+    def cache_events(self, replica: Replica, events: list[CacheEvent]) -> None: ...
+
+    def in_flight(self, replica: Replica) -> int:
+        """How many of the gateway's requests it has now."""
+
+    def bytes_received(self, replica: Replica) -> int:
+        """Of replies from it so far: while this grows, it is making progress."""
+
+    def abandon(self, replica: Replica) -> None:
+        """It is hung or dead: the requests that it holds must move elsewhere."""

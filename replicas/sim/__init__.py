@@ -1,0 +1,1 @@
+"""A simulated engine that speaks vLLM's wire format."""

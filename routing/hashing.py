@@ -1,0 +1,59 @@
+"""Prefix keys: chained xxh3-64 hashes, each of which covers all that precedes it."""
+
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum
+from operator import itemgetter
+from struct import iter_unpack
+
+from xxhash import xxh3_64_intdigest
+
+
+class Unit(Enum):
+    BYTES = "bytes"
+    TOKENS = "tokens"
+
+
+@dataclass(slots=True, frozen=True)
+class Prefix:
+    """All that the scheduler knows of a prompt."""
+
+    keys: Sequence[int]  # One per whole chunk or block; a last, partial one has none.
+    size: int  # Of the whole prompt, in `unit`.
+    unit: Unit
+    root: int  # Seeds the chain of this prompt's token blocks, as KV events do: see `root_key`.
+    exact: bool  # The keys are those of the very ids that the engine will see.
+
+
+def root_key(model: str, salt: str | None = None) -> int:
+    """The key before the first. `model` is the adapter's name where there is one."""
+    key = xxh3_64_intdigest(model.encode(errors="surrogatepass"))
+    return key if salt is None else xxh3_64_intdigest(salt.encode(errors="surrogatepass"), key)
+
+
+def chain(data: bytes, width: int, parent: int) -> list[int]:
+    """One key for each whole `width` bytes of `data`, following `parent`."""
+    whole = memoryview(data)[: len(data) - len(data) % width]
+    pieces = map(itemgetter(0), iter_unpack(f"{width}s", whole))
+    keys = [parent]
+    # The list feeds its own growth, each key seeding the next, so the whole loop runs in C.
+    keys.extend(map(xxh3_64_intdigest, pieces, keys))
+    del keys[0]
+    return keys
+
+
+def block_keys(ids: Sequence[int], block_tokens: int, parent: int) -> list[int]:
+    """One key for each whole block of `ids`. Raises OverflowError for an id outside 32 bits."""
+    packed = array("I", ids)
+    return chain(packed.tobytes(), block_tokens * packed.itemsize, parent)
+
+
+def token_prefix(ids: Sequence[int], block_tokens: int, root: int, *, exact: bool = True) -> Prefix:
+    return Prefix(block_keys(ids, block_tokens, root), len(ids), Unit.TOKENS, root, exact)
+
+
+def string_prefix(text: bytes, chunk_bytes: int, root: int, options: bytes = b"") -> Prefix:
+    """`options` are whatever changes the rendering without being part of the text."""
+    keys = chain(text, chunk_bytes, xxh3_64_intdigest(b"string:" + options, root))
+    return Prefix(keys, len(text), Unit.BYTES, root, exact=False)

@@ -1,0 +1,106 @@
+"""What the scheduler is told and what it answers: plain data, so it could live in any process."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from prefixgate.routing.hashing import Prefix
+
+
+@dataclass(slots=True, eq=False)
+class Job:
+    """One attempt at one request."""
+
+    prefix: Prefix  # Without keys if the prompt could not be read: the job is then placed by load.
+    streamed: bool = False
+    max_output: int | None = None
+    sequences: int = 1  # Prompts times choices.
+    priority: int = 0  # Lower goes first, as in vLLM.
+    hint: int | None = None  # Hash of the client's session id or cache key.
+    avoid: frozenset[str] = frozenset()  # Replicas that failed it: used only if no other is ready.
+    only: frozenset[str] | None = None  # The replicas that can serve it, if not all can.
+    body_bytes: int = 0  # Memory that the request holds while it waits.
+
+
+@dataclass(slots=True, eq=False)
+class Lease:
+    """A job's share of a replica's load, until `Scheduler.done` releases it."""
+
+    job: Job
+    replica: str
+    expected_cached_tokens: int
+    match: float  # Share of the prompt expected in the replica's cache, 0 to 1.
+    decision: dict[str, Any]  # The policy and each candidate's score, ready for JSON.
+
+
+@dataclass(slots=True, frozen=True)
+class Expired:
+    """The job waited past the queue's time limit, and has left the queue."""
+
+    job: Job
+
+
+class QueueFull(Exception):
+    def __init__(self, retry_after_s: float) -> None:
+        super().__init__(retry_after_s)
+        self.retry_after_s = retry_after_s
+
+
+@dataclass(slots=True, frozen=True)
+class Outcome:
+    """What a reply showed. Whatever the engine did not report is None."""
+
+    completed: bool = False  # The reply ended well, so its times are worth learning from.
+    prefilled: bool = False  # The engine produced output, so it has cached the prompt.
+    prompt_tokens: int | None = None
+    cached_tokens: int | None = None
+    output_tokens: int | None = None
+    prompt_ids: bytes | None = None  # The engine's JSON array, unparsed; for single prompts only.
+    engine_queue_s: float | None = None  # These three are the engine's own per-request timings.
+    engine_first_token_s: float | None = None
+    engine_per_token_s: float | None = None
+
+
+@dataclass(slots=True, frozen=True)
+class ReplicaInfo:
+    id: str
+    ready: bool  # It may be given new jobs.
+    generation: int = 0  # Changes whenever its cache must be taken for empty.
+    block_size: int | None = None  # The engine's own, in tokens; None until known.
+    cache_tokens: int | None = None
+    events: bool = False  # Its KV events are being followed.
+
+
+@dataclass(slots=True, frozen=True)
+class EngineLoad:
+    """A replica's own gauges, which also count work that did not come through this gateway."""
+
+    running: int
+    waiting: int
+    kv_usage: float  # Share of the cache held by live requests, 0 to 1.
+
+
+EngineHash = int | bytes
+
+
+@dataclass(slots=True, frozen=True)
+class BlocksStored:
+    """Consecutive blocks of the engine's size: `len(token_ids) == len(hashes) * block_size`."""
+
+    hashes: list[EngineHash]
+    parent: EngineHash | None  # None at the start of a prompt.
+    token_ids: list[int]
+    block_size: int
+    root: int  # `root_key` of the model or adapter and the salt; counts only without a parent.
+
+
+@dataclass(slots=True, frozen=True)
+class BlocksRemoved:
+    hashes: list[EngineHash]
+
+
+@dataclass(slots=True, frozen=True)
+class CacheCleared:
+    """The engine's cache is empty, or events were lost and nothing known of it can be trusted."""
+
+
+CacheEvent = BlocksStored | BlocksRemoved | CacheCleared

@@ -1,0 +1,1 @@
+"""Rules that pick a replica for a prompt."""

@@ -1,0 +1,1 @@
+"""Chat templates, tokenising and detokenising, from files already on disk."""

@@ -1,0 +1,1 @@
+"""An OpenAI-compatible gateway that routes by prefix to the vLLM replicas it supervises."""

@@ -1,0 +1,3 @@
+from prefixgate.gateway.cli.main import main
+
+main()

@@ -1,0 +1,135 @@
+"""Real vLLM on the CPU, for the tests marked `real`."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+import pytest
+
+from tests.support.waiting import free_port, wait_until
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+BOS, BOS_ID = "<|im_start|>", 1
+BLOCK_SIZE = 32
+ARGS = [
+    *("--dtype", "float32", "--enforce-eager", "--max-model-len", "4096"),
+    *("--kv-cache-memory-bytes", "600000000", "--block-size", str(BLOCK_SIZE)),
+]
+ENV = {
+    "DO_NOT_TRACK": "1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "OMP_NUM_THREADS": "1",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_NO_USAGE_STATS": "1",
+}
+TOKENIZER_FILES = ["*.json", "*.jinja", "merges.txt"]
+START_S = 600
+
+
+@dataclass
+class RunningVllm:
+    url: str
+    tokenizer: Path
+    model: str = MODEL
+
+
+def program():
+    """The `vllm` program that `make test-real` installed, or was pointed at."""
+    path = os.environ.get("VLLM")
+    assert path, "run these tests through `make test-real`, or set VLLM to a vllm program"
+    return path
+
+
+def download(repo, patterns=(*TOKENIZER_FILES, "*.safetensors")):
+    """The folder of a hub model. Skips the test if the download is refused."""
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(repo, allow_patterns=list(patterns), ignore_patterns=["*/*"]))
+    except OSError as error:
+        pytest.skip(f"the download of {repo} was refused: {error}")
+
+
+def write_bos_tokenizer(folder):
+    """MODEL's tokenizer, made like Llama's: it adds a BOS, and its template writes one too."""
+    source = download(MODEL)
+    folder.mkdir(parents=True, exist_ok=True)
+    for name in ("config.json", "special_tokens_map.json", "tokenizer_config.json"):
+        shutil.copyfile(source / name, folder / name)
+
+    tokenizer = json.loads((source / "tokenizer.json").read_text())
+    bos = {"SpecialToken": {"id": BOS, "type_id": 0}}
+    first, second = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")
+    tokenizer["post_processor"] = {
+        "type": "TemplateProcessing",
+        "single": [bos, first],
+        "pair": [bos, first, second],
+        "special_tokens": {BOS: {"id": BOS, "ids": [BOS_ID], "tokens": [BOS]}},
+    }
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+
+    config = json.loads((folder / "tokenizer_config.json").read_text())
+    config["chat_template"] = Path(__file__).with_name("tools_template.jinja").read_text()
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    return folder
+
+
+@contextmanager
+def serving(folder, *args, model=MODEL, env=None):
+    """Run `vllm serve` with no gateway, its output in `folder`, and yield its URL."""
+    download(model)
+    port, output = free_port(), folder / "vllm.log"
+    url = f"http://127.0.0.1:{port}"
+    command = [program(), "serve", model, "--host", "127.0.0.1", "--port", str(port), *ARGS]
+    command += ["--enable-prompt-tokens-details", "--enable-scale-out", *args]
+    with output.open("wb") as file:
+        process = subprocess.Popen(
+            command,
+            stdout=file,
+            stderr=file,
+            env={**os.environ, **ENV, **(env or {})},
+            start_new_session=True,
+        )
+
+    def healthy():
+        assert process.poll() is None, f"vLLM exited:\n{output.read_text()[-4000:]}"
+        with suppress(httpx.TransportError):
+            return httpx.get(f"{url}/health").is_success
+
+    try:
+        wait_until(healthy, START_S, every=0.5)
+        yield url
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+@contextmanager
+def reference_vllm(folder):
+    """The engine that most real tests share. VLLM_URL names one already started this way."""
+    tokenizer = write_bos_tokenizer(folder / "tokenizer")
+    if url := os.environ.get("VLLM_URL"):
+        yield RunningVllm(url, tokenizer)
+        return
+    events = {
+        "enable_kv_cache_events": True,
+        "publisher": "zmq",
+        "endpoint": f"ipc://{folder}/events",
+        "replay_endpoint": f"ipc://{folder}/replay",
+    }
+    with serving(
+        folder,
+        *("--tokenizer", str(tokenizer), "--enable-per-request-metrics"),
+        *("--enable-auto-tool-choice", "--tool-call-parser", "hermes"),
+        *("--kv-events-config", json.dumps(events)),
+        env={"VLLM_SERVER_DEV_MODE": "1"},
+    ) as url:
+        yield RunningVllm(url, tokenizer)
