@@ -1,0 +1,244 @@
+"""Continuous batching over a prefix cache, scheduled as vLLM does it. No I/O and no clock.
+
+The caller owns time, real or simulated:
+
+    engine.add(Request(keys, prompt_tokens=900, output_tokens=50, tag="mine"), now)
+    while (now := engine.wake_at) is not None:  # Read it again after every call.
+        for step in engine.advance(now):
+            ...  # step.started, step.finished, step.events
+"""
+
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import chain, count, islice
+from typing import Generic
+
+from prefixgate.replicas.sim.cache import BlockCache
+from prefixgate.replicas.sim.timing import Batch, LinearStepTime, Run, StepTime
+from prefixgate.replicas.sim.work import Removed, Request, Step, Stored, Tag
+
+
+@dataclass(frozen=True, slots=True)
+class EngineConfig:
+    cache_tokens: int = 430_000
+    block_size: int = 16
+    step_tokens: int = 8192
+    max_sequences: int = 256
+    step_time: StepTime = field(default_factory=LinearStepTime)
+    # Up to this many steps that only decode are taken in one go. `step_time` is asked for the first
+    # and the last of them, and their cache events come together at the end.
+    max_run_steps: int = 256
+
+
+class Engine(Generic[Tag]):
+    def __init__(self, config: EngineConfig) -> None:
+        self.config = config
+        self.cache = BlockCache(config.cache_tokens // config.block_size)
+        self.waiting: deque[Request[Tag]] = deque()
+        self.running: list[Request[Tag]] = []
+        self.preemptions = 0
+        self._time = float("-inf")  # When the last step ended.
+        self._run: Run | None = None
+        self._batch: list[tuple[Request[Tag], int]] = []  # The run's requests, with their tokens.
+        self._events: list[Stored[Tag] | Removed] = []
+        self._unmatchable = count(-1, -1)
+
+    @property
+    def wake_at(self) -> float | None:
+        """When `advance` next has something to do, or None if there is no work."""
+        if self._run is not None:
+            return self._run.end_of(self._run.steps)
+        if self.running:
+            return self._time
+        return max(self._time, self.waiting[0].arrived_at) if self.waiting else None
+
+    @property
+    def usage(self) -> float:
+        """The share of the cache that running requests hold."""
+        return 1 - self.cache.free / self.cache.capacity
+
+    def add(self, request: Request[Tag], now: float) -> None:
+        if request.prompt_tokens < 1 or request.output_tokens < 1:
+            raise ValueError("a request needs at least one token of prompt and one of output")
+        room = self.cache.capacity * self.config.block_size
+        # The last token of the output is never fed back, so it needs no room.
+        if (size := request.prompt_tokens + request.output_tokens - 1) > room:
+            raise ValueError(f"a request of {size} tokens cannot fit in a cache of {room}")
+        request.arrived_at = now
+        self.waiting.append(request)
+        if self._run is not None:
+            self._run.cut(now)
+
+    def remove(self, request: Request[Tag], now: float) -> None:
+        """End a request early. It does nothing to one that has ended."""
+        if request.finished_at is not None:
+            return
+        request.finished_at = now
+        if request.held:
+            self.running.remove(request)
+            self._release(request)
+        else:
+            self.waiting.remove(request)
+        if self._run is not None:
+            self._run.cut(now)
+
+    def advance(self, now: float) -> Iterator[Step[Tag]]:
+        """Do, as it is iterated, every step that ends by `now`, and start the next one.
+
+        Between two steps the caller may add and remove requests, and extend their keys.
+        """
+        while True:
+            if self._run is None:
+                start = self.wake_at
+                if start is None or start > now:
+                    return
+                self._run = self._schedule(start)
+            steps = self._run.done_by(now)
+            if not steps:
+                return
+            yield self._complete(steps, self._run.end_of(steps))
+
+    def _schedule(self, now: float) -> Run:
+        self._batch = []
+        preemptions = self.preemptions
+        budget = self._schedule_running()
+        calm = preemptions == self.preemptions
+        if calm:
+            self._admit(budget, now)
+
+        context = prefill = positions = 0
+        for request, tokens in self._batch:
+            if tokens == 1 and request.computed >= request.prompt_tokens:
+                context += request.computed + 1
+            else:
+                prefill += tokens
+                positions += tokens * (2 * request.computed + tokens)
+        size = len(self._batch)
+        run = Run(now, 1, self.config.step_time(Batch(size, context, prefill, positions / 2)))
+        if calm and not prefill and not (self.waiting and self.waiting[0].arrived_at > now):
+            run.steps = self._quiet_steps()
+        if run.steps > 1:
+            last = self.config.step_time(Batch(size, context + size * (run.steps - 1), 0, 0))
+            run.growth_s = (last - run.first_s) / (run.steps - 1)
+        return run
+
+    def _schedule_running(self) -> int:
+        """Returns what is left of the step's budget."""
+        budget, block = self.config.step_tokens, self.config.block_size
+        # Preemption shortens the list from its end, never before the request at hand.
+        for request in self.running:
+            tokens = request.prompt_tokens + request.generated - request.computed
+            if tokens > budget:
+                tokens = budget
+            # A lone token in the middle of a block needs nothing from the cache.
+            if tokens > 1 or (request.computed + 1) % block < 2:
+                if not self._make_room(request, request.computed + tokens):
+                    break
+                self._grow(request, request.computed + tokens)
+            self._batch.append((request, tokens))
+            budget -= tokens
+            if not budget:
+                break
+        return budget
+
+    def _make_room(self, request: Request[Tag], length: int) -> bool:
+        """Preempt the newest requests until `request` can grow. False if it went itself."""
+        while self._blocks(length) - request.held > self.cache.free:
+            victim = self.running.pop()
+            self._release(victim)
+            victim.computed = 0
+            victim.preemptions += 1
+            self.preemptions += 1
+            self.waiting.appendleft(victim)
+            if victim is request:
+                return False
+        return True
+
+    def _admit(self, budget: int, now: float) -> None:
+        block = self.config.block_size
+        while budget and self.waiting and len(self.running) < self.config.max_sequences:
+            request = self.waiting[0]
+            if request.arrived_at > now:
+                return
+            length = request.prompt_tokens + request.generated
+            # The last token is always computed, since the next one is sampled from it.
+            limit = length - 1 if request.hit_limit is None else min(length - 1, request.hit_limit)
+            hit = self.cache.match(
+                islice(chain(request.keys, request.made_up_keys), limit // block)
+            )
+            # The whole prompt must fit, not only its first chunk.
+            if self._blocks(length) - len(hit) + self.cache.count_idle(hit) > self.cache.free:
+                return
+            self.running.append(self.waiting.popleft())
+            self.cache.hold(hit)
+            request.stored, request.held, request.computed = hit, len(hit), len(hit) * block
+            if request.scheduled_at is None:
+                request.scheduled_at, request.cached_tokens = now, request.computed
+            tokens = min(length - request.computed, budget)
+            self._grow(request, request.computed + tokens)
+            self._batch.append((request, tokens))
+            budget -= tokens
+
+    def _quiet_steps(self) -> int:
+        """How many steps this batch can decode with no preemption and no finish before the last."""
+        if self.config.max_run_steps == 1:
+            return 1
+        block = self.config.block_size
+        left = min([r.output_tokens - r.generated for r, _ in self._batch])
+        slack = min([r.held * block - r.computed for r, _ in self._batch])
+        room = slack + self.cache.free // len(self._batch) * block
+        # After a preemption, a request may still be recomputing what it had generated.
+        if any(r.computed + 1 < r.prompt_tokens + r.generated for r, _ in self._batch):
+            return 1
+        return min(left, room, self.config.max_run_steps)
+
+    def _complete(self, steps: int, now: float) -> Step[Tag]:
+        step = Step(now, steps, [], [], [], self._events)
+        block = self.config.block_size
+        for request, tokens in self._batch:
+            if request.finished_at is not None:
+                continue
+            request.computed += tokens * steps
+            if steps > 1 and request.computed >= request.held * block:
+                self._grow(request, request.computed)
+            if request.computed < request.prompt_tokens + request.generated:
+                continue
+            if not request.generated:
+                request.first_token_at = now
+                step.started.append(request)
+            request.generated += steps
+            step.emitted.append(request)
+            if request.generated >= request.output_tokens:
+                step.finished.append(request)
+        self._time, self._run, self._batch, self._events = now, None, [], []
+        for request in step.finished:
+            self.remove(request, now)
+        return step
+
+    def _grow(self, request: Request[Tag], length: int) -> None:
+        """Hold blocks for `length` tokens. Whole ones can be hit before they are computed."""
+        if (more := self._blocks(length) - request.held) > 0:
+            request.held += more
+            if evicted := self.cache.reserve(more):
+                self._events.append(Removed(evicted))
+        first, end = len(request.stored), length // self.config.block_size
+        if end > first:
+            keys = self._keys(request, max(0, first - 1), end)
+            parent = keys.pop(0) if first else None
+            request.stored += self.cache.store(keys)
+            self._events.append(Stored(keys, parent, request, first))
+
+    def _keys(self, request: Request[Tag], first: int, end: int) -> list[int]:
+        known, made_up = len(request.keys), request.made_up_keys
+        if end <= known:
+            return request.keys[first:end]
+        made_up.extend(islice(self._unmatchable, max(0, end - known - len(made_up))))
+        return request.keys[first:] + made_up[max(0, first - known) : end - known]
+
+    def _release(self, request: Request[Tag]) -> None:
+        self.cache.release(request.stored, request.held - len(request.stored))
+        request.stored, request.held = [], 0
+
+    def _blocks(self, tokens: int) -> int:
+        return -(-tokens // self.config.block_size)

@@ -1,0 +1,60 @@
+"""What goes into the simulated engine, and what comes out."""
+
+from dataclasses import dataclass, field
+from typing import Generic, NamedTuple, TypeVar
+
+Tag = TypeVar("Tag")
+
+
+@dataclass(slots=True, eq=False)
+class Request(Generic[Tag]):
+    """One sequence, known by its lengths and its blocks' keys alone."""
+
+    # A chained, non-negative key for each whole block of the prompt, then of the output. The engine
+    # only reads the list. A block past its end is cached under a negative key that matches nothing.
+    keys: list[int]
+    prompt_tokens: int
+    output_tokens: int
+    tag: Tag  # The caller's own.
+    hit_limit: int | None = None  # The most tokens that may come from the cache.
+
+    # The engine writes the rest. Times are the caller's, and None until they have happened.
+    cached_tokens: int = field(default=0, init=False)  # When it was first scheduled.
+    generated: int = field(default=0, init=False)
+    computed: int = field(default=0, init=False)  # Tokens whose KV it holds.
+    preemptions: int = field(default=0, init=False)
+    arrived_at: float = field(default=0.0, init=False)
+    scheduled_at: float | None = field(default=None, init=False)
+    first_token_at: float | None = field(default=None, init=False)
+    finished_at: float | None = field(default=None, init=False)
+    stored: list[int] = field(default_factory=list, init=False)  # Its whole blocks in the cache.
+    held: int = field(default=0, init=False)  # How many blocks it has, a partial one included.
+    made_up_keys: list[int] = field(default_factory=list, init=False)  # Those that follow `keys`.
+
+
+@dataclass(slots=True)
+class Stored(Generic[Tag]):
+    """New blocks, from number `first` of `request` on. A key may be stored more than once."""
+
+    keys: list[int]
+    parent: int | None
+    request: Request[Tag]
+    first: int
+
+
+class Removed(NamedTuple):
+    """One copy of each of these keys was evicted."""
+
+    keys: list[int]
+
+
+@dataclass(slots=True)
+class Step(Generic[Tag]):
+    """What one step did, or one run of steps that only decoded."""
+
+    ended_at: float
+    tokens: int  # How many each of `emitted` gained.
+    emitted: list[Request[Tag]]
+    started: list[Request[Tag]]  # Those of them whose first token this is.
+    finished: list[Request[Tag]]
+    events: list[Stored[Tag] | Removed]
