@@ -1,0 +1,111 @@
+"""Finds a model's tokenizer files, downloading them if need be. Everything here blocks.
+
+`tokenizers`, `jinja2` and `huggingface_hub` are imported late, so string mode never loads them.
+"""
+
+import os
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from prefixgate.config.models import ModelSettings
+from prefixgate.replicas.render_flags import engine_options, flag_value
+from prefixgate.routing.tokens.errors import TokenizerUnavailable
+
+if TYPE_CHECKING:
+    from prefixgate.routing.tokens.renderer import Renderer
+
+__all__ = [
+    "TokenizerUnavailable",
+    "load_renderer",
+    "tokenizer_folder",
+    "tokenizer_revision",
+    "tokenizer_source",
+]
+
+_SIM = "sim"
+_FILES = [
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/*.jinja",
+]
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+
+
+def tokenizer_source(model: ModelSettings) -> str | None:
+    """A folder, a hub id or "sim"; None if the model has no tokenizer."""
+    if model.tokenizer == "none":
+        return None
+    default = _SIM if model.engine == "sim" else model.weights
+    # `args` come last on the engine's command line, so they win there too.
+    return flag_value(model.args, "--tokenizer") or model.tokenizer or default
+
+
+def tokenizer_revision(model: ModelSettings) -> str | None:
+    """The commit in the hub's cache, else the revision that `args` ask for. Uses no network."""
+    source = tokenizer_source(model)
+    if source is None or _local_folder(source) or not _HUB_ID.fullmatch(source):
+        return None
+    from huggingface_hub import constants
+
+    asked = _asked_revision(model)
+    cached = Path(constants.HF_HUB_CACHE, "--".join(["models", *source.split("/")]))
+    try:
+        return (cached / "refs" / (asked or "main")).read_text().strip()
+    except OSError:
+        return asked
+
+
+def tokenizer_folder(source: str, revision: str | None = None) -> Path:
+    """The folder that holds the files of a folder, a hub id or "sim"."""
+    if folder := _local_folder(source):
+        return folder
+    if not _HUB_ID.fullmatch(source):
+        raise TokenizerUnavailable(
+            f"the tokenizer {source!r} is neither a folder nor a hub id such as org/model. "
+            "Set the model's `tokenizer` to one of those."
+        )
+    return _download(source, revision)
+
+
+def load_renderer(model: ModelSettings) -> "Renderer":
+    """It renders as the model's replicas do, going by their `args`."""
+    source = tokenizer_source(model)
+    if source is None:
+        raise TokenizerUnavailable(
+            f"the model {model.name} has `tokenizer: none`. Send token ids, or set `tokenizer` "
+            "to a hub id or a folder."
+        )
+    from prefixgate.routing.tokens.renderer import Renderer
+
+    options = engine_options(model.args)
+    return Renderer.from_folder(tokenizer_folder(source, _asked_revision(model)), options)
+
+
+def _asked_revision(model: ModelSettings) -> str | None:
+    return flag_value(model.args, "--tokenizer-revision") or flag_value(model.args, "--revision")
+
+
+def _local_folder(source: str) -> Path | None:
+    if source == _SIM:
+        return Path(__file__).parent / "sim" / "tokenizer"
+    folder = Path(os.path.expanduser(source))  # noqa: PTH111  # Path's raises for an unknown user.
+    return folder if os.path.isdir(folder) else None  # noqa: PTH112
+
+
+def _download(repo: str, revision: str | None) -> Path:
+    """With no network, huggingface_hub answers from its cache."""
+    import httpx
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(repo, revision=revision, allow_patterns=_FILES))
+    except (OSError, ValueError, httpx.HTTPError) as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise TokenizerUnavailable(
+            f"cannot get the tokenizer {repo}: {reason}\nCheck the name, set HF_TOKEN if the model "
+            "is gated, or set the model's `tokenizer` to a folder that holds tokenizer.json."
+        ) from error

@@ -1,0 +1,16 @@
+"""The engine's flags that change how a request becomes ids."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+ContentFormat = Literal["auto", "string", "openai"]
+
+
+@dataclass(slots=True, frozen=True, kw_only=True)
+class EngineOptions:
+    chat_template: str | None = None  # Jinja text, or the name of one of the model's templates.
+    template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    content_format: ContentFormat = "auto"
+    exclude_tools_when_tool_choice_none: bool = False
+    max_model_len: int | None = None

@@ -1,0 +1,191 @@
+"""From a request's body to the ids that vLLM will make of it."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from datetime import datetime
+from functools import cache
+from pathlib import Path
+from typing import Any, Self
+
+from prefixgate.routing.tokens.conversation import Conversation, media_marker
+from prefixgate.routing.tokens.errors import RenderError
+from prefixgate.routing.tokens.folder import read_processor_template, read_templates
+from prefixgate.routing.tokens.options import EngineOptions
+from prefixgate.routing.tokens.request import (
+    ChatRequest,
+    CompletionRequest,
+    Request,
+    read_request,
+    token_ids,
+)
+from prefixgate.routing.tokens.template import ChatTemplate
+from prefixgate.routing.tokens.tokenizer import Tokenizer
+
+__all__ = ["EngineOptions", "MediaSpan", "RenderError", "Rendered", "Renderer"]
+
+_NO_FLAGS = EngineOptions()
+_MARKER = re.compile(media_marker("([0-9a-f]{16})"))
+
+
+@dataclass(slots=True, frozen=True)
+class MediaSpan:
+    """`ids[start:stop]` spell a marker, where the engine has a run of placeholder ids."""
+
+    start: int
+    stop: int
+    digest: str
+
+
+@dataclass(slots=True, frozen=True)
+class Rendered:
+    text: str  # Before special tokens are added and before truncation; empty if ids were sent.
+    ids: list[int]
+    exact: bool = True  # The engine will see these very ids.
+    media: tuple[MediaSpan, ...] = ()
+
+
+class Renderer:
+    """Any number of threads may share one. A request that fails raises only RenderError."""
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        templates: Mapping[str, str],
+        processor_template: str | None = None,
+        options: EngineOptions = _NO_FLAGS,
+        now: Callable[[], datetime] = datetime.now,
+    ) -> None:
+        self.tokenizer = tokenizer
+        self._templates = templates
+        self._processor_template = processor_template
+        self._options = options
+        # Bounded: only the model's templates and the engine's flag are ever compiled.
+        self._compile = cache(lambda source: ChatTemplate(source, now))
+
+    @classmethod
+    def from_folder(
+        cls,
+        path: str | Path,
+        options: EngineOptions = _NO_FLAGS,
+        now: Callable[[], datetime] = datetime.now,
+    ) -> Self:
+        """Raises TokenizerUnavailable."""
+        folder = Path(path)
+        tokenizer = Tokenizer.from_folder(folder)
+        return cls(tokenizer, read_templates(folder), read_processor_template(folder), options, now)
+
+    def chat(self, body: Mapping[str, Any]) -> Rendered:
+        request = read_request(body, ChatRequest)
+        arguments = self._template_arguments(request)
+        template = self._template(request, with_tools=arguments.get("tools") is not None)
+        form = self._options.content_format
+        conversation = Conversation(
+            request.messages,
+            as_parts=template.takes_parts if form == "auto" else form == "openai",
+            knows_developer=template.knows_developer,
+        )
+        sent_ids = (request.kv_transfer_params or {}).get("prompt_token_ids")
+        if sent_ids and not request.echo and not conversation.media:
+            return Rendered("", token_ids(sent_ids, "kv_transfer_params.prompt_token_ids"))
+        text = template.render(conversation.messages, arguments, self.tokenizer.named_tokens)
+        if conversation.media:
+            return self._with_media(text, set(conversation.media), request.add_special_tokens)
+        output = request.max_completion_tokens
+        generates = (request.max_tokens if output is None else output) != 0
+        return self._from_text(text, request, request.add_special_tokens, generates)
+
+    def completion(self, body: Mapping[str, Any]) -> list[Rendered]:
+        """One for each prompt: `prompt` is a text, ids, or a list of either."""
+        request = read_request(body, CompletionRequest)
+        if request.suffix is not None or request.prompt_embeds is not None:
+            raise RenderError("only the engine can render `suffix` and `prompt_embeds`")
+        prompt, generates = request.prompt, bool(request.max_tokens)
+        several = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
+        prompts = list(prompt) if several else [prompt]
+        if all(isinstance(text, str) for text in prompts):
+            special = request.add_special_tokens
+            return [self._from_text(str(text), request, special, generates) for text in prompts]
+        return [
+            self._truncated("", token_ids(ids, "prompt"), request, generates) for ids in prompts
+        ]
+
+    def _template_arguments(self, request: ChatRequest) -> dict[str, Any]:
+        """Weakest first. As in vLLM, null and "auto" override nothing."""
+        given = request.chat_template_kwargs or {}
+        if given.get("chat_template") is not None:
+            raise RenderError("only the engine can render a request's own chat template")
+        fields = {
+            "add_generation_prompt": request.add_generation_prompt,
+            "continue_final_message": request.continue_final_message,
+            "documents": request.documents,
+            "reasoning_effort": request.reasoning_effort,
+        }
+        if request.reasoning_effort is not None and "enable_thinking" not in given:
+            fields["enable_thinking"] = request.reasoning_effort != "none"
+        arguments = dict(self._options.template_kwargs)
+        hidden = self._options.exclude_tools_when_tool_choice_none and request.tool_choice == "none"
+        if request.tools is not None and not hidden:
+            arguments["tools"] = [tool.for_template() for tool in request.tools]
+        for layer in (given, fields):
+            arguments |= {key: value for key, value in layer.items() if value not in (None, "auto")}
+        return arguments
+
+    def _template(self, request: ChatRequest, with_tools: bool) -> ChatTemplate:
+        # A client's template is a program that could run for ever, so it is never run here.
+        if request.chat_template and request.chat_template not in self._templates:
+            raise RenderError("only the engine can render a request's own chat template")
+        if chosen := request.chat_template or self._options.chat_template:
+            return self._compile(self._templates.get(chosen, chosen))
+        preferred = self._templates.get("tool_use") if with_tools else self._processor_template
+        source = preferred or self._templates.get("default")
+        if source is None:
+            raise RenderError(
+                "the model has no Jinja chat template; give the engine one with --chat-template"
+            )
+        return self._compile(source)
+
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        try:
+            return self.tokenizer.encode(text, add_special_tokens)
+        except UnicodeEncodeError as error:
+            half = f"\\u{ord(text[error.start]):04x}"
+            raise RenderError(f"the prompt holds {half}, half of a surrogate pair") from error
+        except Exception as error:  # tokenizers 0.x raises nothing narrower.
+            raise RenderError(f"the tokenizer refused the prompt: {error}") from error
+
+    def _from_text(self, text: str, request: Request, special: bool, generates: bool) -> Rendered:
+        ids = self._encode(text, special)
+        # Without a side the tokenizer does the cutting, and it spares the tokens that it adds.
+        spared = special and request.truncation_side is None
+        head = len(self.tokenizer.added_before) if spared else 0
+        return self._truncated(text, ids, request, generates, head)
+
+    def _truncated(
+        self, text: str, ids: list[int], request: Request, generates: bool, head: int = 0
+    ) -> Rendered:
+        keep = request.truncate_prompt_tokens
+        if keep == -1:
+            if self._options.max_model_len is None:
+                return Rendered(text, ids, exact=False)
+            keep = self._options.max_model_len - (1 if generates else 0)
+        if keep is None or len(ids) <= keep:
+            return Rendered(text, ids)
+        if request.truncation_side == "right":
+            return Rendered(text, ids[:keep])
+        head = min(head, keep)
+        return Rendered(text, ids[:head] + ids[len(ids) - keep + head :])
+
+    def _with_media(self, text: str, digests: set[str], special: bool) -> Rendered:
+        """Text is encoded piece by piece, as it is around the engine's placeholder tokens."""
+        ids = list(self.tokenizer.added_before if special else ())
+        spans, done = [], 0
+        for marker in _MARKER.finditer(text):
+            if marker[1] in digests:
+                ids += self._encode(text[done : marker.start()], False)
+                start, done = len(ids), marker.end()
+                ids += self._encode(marker[0], False)
+                spans.append(MediaSpan(start, len(ids), marker[1]))
+        ids += self._encode(text[done:], False)
+        ids += self.tokenizer.added_after if special else ()
+        return Rendered(text, ids, exact=False, media=tuple(spans))

@@ -1,0 +1,102 @@
+"""A Jinja chat template, run in a sandbox with what transformers offers to templates."""
+
+import json
+from collections.abc import Callable, Mapping
+from datetime import datetime
+from typing import Any, NoReturn
+
+from jinja2 import TemplateError, meta, nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from prefixgate.routing.tokens.content_format import loops_over_content
+from prefixgate.routing.tokens.errors import RenderError
+
+Message = dict[str, Any]
+
+# Put after the text to be continued, to find its end in the output. It is transformers' own
+# spelling, since a template can act on it; the space shows whether the template trims.
+_END_MARK = "CONTINUE_FINAL_MESSAGE_TAG "
+
+
+class ChatTemplate:
+    def __init__(self, source: str, now: Callable[[], datetime]) -> None:
+        """Raises RenderError if `source` is not valid Jinja."""
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols]
+        )
+        environment.filters["tojson"] = _tojson
+        try:
+            tree = environment.parse(source)
+            self.takes_parts = loops_over_content(tree)
+            self._variables = meta.find_undeclared_variables(tree)
+            helpers = {"raise_exception": _raise, "strftime_now": lambda form: now().strftime(form)}
+            self._template = environment.from_string(source, helpers)
+        except (TemplateError, SyntaxError) as error:
+            raise RenderError(f"the chat template is not valid Jinja: {error}") from error
+        self.knows_developer = '"developer"' in source or "'developer'" in source
+
+    def render(
+        self, messages: list[Message], arguments: Mapping[str, Any], tokens: Mapping[str, str]
+    ) -> str:
+        """`arguments` are those of transformers' `apply_chat_template`; `tokens` are by name."""
+        variables = {"tools": None, "documents": None, **tokens}
+        variables |= {name: arguments[name] for name in self._variables & arguments.keys()}
+        if not arguments.get("continue_final_message"):
+            return self._run(messages, variables)
+        if arguments.get("add_generation_prompt"):
+            raise RenderError("`continue_final_message` needs `add_generation_prompt: false`")
+        last, unfinished = _with_end_mark(messages[-1])
+        text = self._run([*messages[:-1], last], variables)
+        before, mark, after = text.rpartition(_END_MARK.rstrip())
+        if not mark or unfinished.strip() not in text:
+            raise RenderError("the chat template drops the message that is to be continued")
+        return before if after.startswith(" ") else before.rstrip()
+
+    def _run(self, messages: list[Message], variables: Mapping[str, Any]) -> str:
+        try:
+            return self._template.render(variables, messages=messages)
+        except Exception as error:  # A template is a program, and can raise anything.
+            raise RenderError(f"the chat template refused the request: {error}") from error
+
+
+def _with_end_mark(message: Message) -> tuple[Message, str]:
+    """A copy of the message with the mark after its last text, and that text."""
+    content = message["content"]
+    if isinstance(content, str):
+        return {**message, "content": content + _END_MARK}, content
+    parts = list(content)
+    for index, part in reversed(list(enumerate(parts))):
+        if "text" in part:
+            parts[index] = {**part, "text": part["text"] + _END_MARK}
+            return {**message, "content": parts}, part["text"]
+    raise RenderError("`continue_final_message` needs text in the last message")
+
+
+class _Generation(Extension):
+    """`{% generation %}` marks the assistant's words for training, and prints them unchanged."""
+
+    tags = {"generation"}  # noqa: RUF012  # Jinja declares it so.
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return nodes.Scope(body, lineno=line)
+
+
+def _raise(message: str) -> NoReturn:
+    raise TemplateError(message)
+
+
+def _tojson(
+    value: object,
+    ensure_ascii: bool = False,
+    indent: int | str | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    """Jinja's own filter would sort keys and escape HTML."""
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )

@@ -1,0 +1,140 @@
+"""A Hugging Face tokenizer, set up as vLLM's is, on tokenizers 0.22, 0.23 or 1.x."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import msgspec
+import tokenizers
+
+from prefixgate.routing.tokens.errors import TokenizerUnavailable
+from prefixgate.routing.tokens.folder import read_config, read_text
+
+_COMPILES = hasattr(tokenizers.Tokenizer, "compile")  # Version 1 and later.
+_ID_LIMIT = 2**32
+_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+
+
+class Tokenizer:
+    """Never changes once built, so any number of threads may share one."""
+
+    def __init__(self, definition: str, config: Mapping[str, Any]) -> None:
+        """From the text of `tokenizer.json` and the parsed `tokenizer_config.json`."""
+        # `bos_token` and its like, which templates read as variables.
+        self.named_tokens = dict(_named_tokens(config))
+        self._split_special = bool(config.get("split_special_tokens"))
+        self._backend = _build(definition, config, self.named_tokens)
+        self.vocab_size: int = self._backend.get_vocab_size()
+        added = _added_tokens(self._backend)
+        self.special_ids = frozenset(id_ for id_, token in added.items() if token.special)
+        self.bos_id = self._named_id("bos_token")
+        self.eos_id = self._named_id("eos_token")
+        # The ids that `add_special_tokens` puts around a text.
+        self.added_before, self.added_after = self._wrapping()
+
+    @classmethod
+    def from_folder(cls, path: str | Path) -> Self:
+        """Raises TokenizerUnavailable."""
+        file = Path(path) / "tokenizer.json"
+        if not file.exists():
+            raise TokenizerUnavailable(
+                f"{path} has no tokenizer.json. Set the model's `tokenizer` to a folder or hub id "
+                "that has one; `save_pretrained` of a transformers tokenizer writes it."
+            )
+        definition, config = read_text(file), read_config(Path(path))
+        try:
+            return cls(definition, config)
+        except Exception as error:  # tokenizers 0.x raises nothing narrower.
+            raise TokenizerUnavailable(
+                f"tokenizers {tokenizers.__version__} cannot load {file}: {error}"
+            ) from error
+
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        """Releases the GIL. Raises UnicodeEncodeError for a lone surrogate."""
+        if not text.isascii():
+            text.encode()  # Each version of the library has another error for this.
+        if _COMPILES:
+            encoding = self._backend.encode(
+                text,
+                add_special_tokens=add_special_tokens,
+                encode_special_tokens=self._split_special,
+            )
+        else:  # Only its batch calls release the GIL.
+            [encoding] = self._backend.encode_batch_fast(
+                [text], add_special_tokens=add_special_tokens
+            )
+        ids: list[int] = encoding.ids
+        return ids
+
+    def decode(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
+        """An id outside the vocabulary has no text."""
+        known = [id_ for id_ in ids if self.token(id_)]
+        text: str = self._backend.decode(known, skip_special_tokens=skip_special_tokens)
+        return text
+
+    def token(self, id_: int) -> str:
+        """The vocabulary's own spelling, such as `Ġthe` or `<0x0A>`; empty if there is none."""
+        return (self._backend.id_to_token(id_) if 0 <= id_ < _ID_LIMIT else None) or ""
+
+    def _named_id(self, name: str) -> int | None:
+        text = self.named_tokens.get(name)
+        return None if text is None else self._backend.token_to_id(text)
+
+    def _wrapping(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        bare, wrapped = self.encode("a", False), self.encode("a", True)
+        start = next(i for i in range(len(wrapped) + 1) if wrapped[i : i + len(bare)] == bare)
+        return tuple(wrapped[:start]), tuple(wrapped[start + len(bare) :])
+
+
+def _build(definition: str, config: Mapping[str, Any], named: Mapping[str, str]) -> Any:
+    # `add_bos_token` and `add_eos_token` are not applied: where there is a tokenizer.json,
+    # transformers 5 drops them and keeps that file's post-processor.
+    backend: Any = tokenizers.Tokenizer.from_str(definition)
+    declared = sorted(config.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0]))
+    backend.add_tokens([_added_token(entry) for _, entry in declared])
+    present = {entry["content"] for _, entry in declared} | _contents_added(definition)
+    special = [*named.values(), *_unnamed_tokens(config)]
+    backend.add_special_tokens([text for text in special if text not in present])
+    if _COMPILES:
+        backend.truncation = backend.padding = None
+        return backend.compile()
+    backend.no_truncation()
+    backend.no_padding()
+    backend.encode_special_tokens = bool(config.get("split_special_tokens"))
+    return backend
+
+
+class _Definition(msgspec.Struct):
+    added_tokens: list[dict[str, Any]] = []  # noqa: RUF012  # msgspec copies it.
+
+
+def _contents_added(definition: str) -> set[str]:
+    listed = msgspec.json.decode(definition, type=_Definition).added_tokens
+    return {entry["content"] for entry in listed}
+
+
+def _added_token(entry: Mapping[str, Any]) -> tokenizers.AddedToken:
+    flags = {flag: entry[flag] for flag in _TOKEN_FLAGS if flag in entry}
+    return tokenizers.AddedToken(entry["content"], **flags)
+
+
+def _added_tokens(backend: Any) -> dict[int, tokenizers.AddedToken]:
+    return dict(backend.added_tokens if _COMPILES else backend.get_added_tokens_decoder())
+
+
+def _content(entry: object) -> str | None:
+    text = entry.get("content") if isinstance(entry, dict) else entry
+    return text if isinstance(text, str) and text else None
+
+
+def _named_tokens(config: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    extra = config.get("extra_special_tokens")
+    entries = {name: entry for name, entry in config.items() if name.endswith("_token")}
+    for name, entry in (entries | (extra if isinstance(extra, dict) else {})).items():
+        if text := _content(entry):
+            yield name, text
+
+
+def _unnamed_tokens(config: Mapping[str, Any]) -> list[str]:
+    entries = config.get("extra_special_tokens") or config.get("additional_special_tokens")
+    return list(filter(None, map(_content, entries))) if isinstance(entries, list) else []
