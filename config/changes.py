@@ -1,0 +1,30 @@
+"""What may change while the gateway runs."""
+
+from operator import attrgetter
+
+from prefixgate.config.errors import SettingsError
+from prefixgate.config.settings import Settings
+
+_KEYS_DIFFER = "prefix keys of two kinds cannot be compared"
+_ALREADY_BOUND = "the listening sockets are already open"
+
+_FIXED = {
+    "routing.hashing": _KEYS_DIFFER,
+    "routing.chunk_bytes": _KEYS_DIFFER,
+    "routing.block_tokens": _KEYS_DIFFER,
+    "server.host": _ALREADY_BOUND,
+    "server.port": _ALREADY_BOUND,
+    "server.admin_port": _ALREADY_BOUND,
+}
+
+
+def check_change(old: Settings, new: Settings) -> None:
+    """Raise SettingsError, with every reason, if `new` alters what is fixed for life."""
+    tls = [f"server.{name}" for name in old.server.__struct_fields__ if name.startswith("tls")]
+    refusals = [
+        f"{key} cannot change from {before} to {after}: {reason}"
+        for key, reason in (_FIXED | dict.fromkeys(tls, _ALREADY_BOUND)).items()
+        if (before := attrgetter(key)(old)) != (after := attrgetter(key)(new))
+    ]
+    if refusals:
+        raise SettingsError("; ".join(refusals) + ". Undo the change, or restart the gateway.")

@@ -1,0 +1,166 @@
+"""Settings as they were written: a tree of text that remembers where each piece came from.
+
+No scalar is given a type here. YAML would turn `off` into false and `0123` into 83; only the
+setting that a value is meant for can say what it is.
+"""
+
+import codecs
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import yaml
+
+from prefixgate.config.errors import SettingsError
+
+_MAX_FILE_BYTES = 4 << 20
+_NULLS = ("", "~", "null", "Null", "NULL")
+_MERGE_TAG = "tag:yaml.org,2002:merge"
+_BOMS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),  # Before UTF-16's, which it starts with.
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+# YAML takes the braces of `[${KEY}]` for a mapping, so private-use characters stand in for them.
+_BRACED = re.compile(r"\$\{([^{}\n]*)\}")
+_HIDDEN = re.compile("\\$\ue000([^\ue001]*)\ue001")
+# PyYAML quotes the alias or tag that it stumbled on, which may be an unquoted secret.
+_QUOTED_NAME = re.compile(r" '(?!<[a-z ]+>')[^']{3,}'")
+
+
+@dataclass(frozen=True, slots=True)
+class Node:
+    value: "str | list[Node] | dict[str, Node]"
+    origin: str
+    line: int | None = None  # Of its key, if it has one. None for what is not from a file.
+    bare: bool = False  # A scalar without quotes.
+
+    @property
+    def is_null(self) -> bool:
+        return self.bare and self.value in _NULLS
+
+    def error(self, message: str) -> SettingsError:
+        place = self.origin if self.line is None else f"{self.origin}, line {self.line}"
+        return SettingsError(f"{place}: {message}")
+
+
+def read_document(path: Path) -> Node:
+    origin = str(path)
+    text = _BRACED.sub("$\ue000\\1\ue001", _read_text(path))
+    try:
+        documents = [
+            _Tree(origin).node(root) for root in yaml.compose_all(text, Loader=yaml.SafeLoader)
+        ]
+    except yaml.MarkedYAMLError as error:
+        raise _syntax_error(error, text, origin) from None
+    except yaml.reader.ReaderError as error:
+        line = text.count("\n", 0, error.position) + 1
+        raise Node("", origin, line).error("a control character; save the file as UTF-8") from None
+    except RecursionError:
+        raise SettingsError(f"{origin}: nested too deeply, or an anchor holds itself") from None
+    documents = [document for document in documents if not document.is_null]
+    if len(documents) > 1:
+        raise documents[1].error("a second document starts here; remove the `---` before it")
+    return documents[0] if documents else Node({}, origin, 1)
+
+
+def from_data(data: object, origin: str) -> Node:
+    """The tree of plain Python data, such as the values of flags."""
+    if isinstance(data, Mapping):
+        return Node({str(key): from_data(value, origin) for key, value in data.items()}, origin)
+    if isinstance(data, list | tuple):
+        return Node([from_data(item, origin) for item in data], origin)
+    return Node("", origin, bare=True) if data is None else Node(str(data), origin)
+
+
+def overlay(under: Node, over: Node) -> Node:
+    """Mappings are merged key by key. Anything else in `over` replaces what is under it."""
+    if not (isinstance(under.value, dict) and isinstance(over.value, dict)):
+        return under if over.value == {} else over
+    merged = dict(under.value)
+    for key, node in over.value.items():
+        merged[key] = overlay(merged[key], node) if key in merged else node
+    return replace(under, value=merged)
+
+
+def _read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(_MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise SettingsError(f"{path}: cannot read the settings: {error.strerror}") from None
+    if len(data) > _MAX_FILE_BYTES:
+        raise SettingsError(f"{path}: over {_MAX_FILE_BYTES >> 20} MiB, so not a settings file")
+    encoding = next((name for bom, name in _BOMS if data.startswith(bom)), "utf-8")
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        place = Node("", str(path), data.count(b"\n", 0, error.start) + 1)
+        raise place.error(f"not {encoding.upper()} text; save the file as UTF-8") from None
+    return re.sub(r"\r\n?", "\n", text.lstrip("\ufeff"))
+
+
+def _syntax_error(error: yaml.MarkedYAMLError, text: str, origin: str) -> SettingsError:
+    """Never quotes the line, which may hold a secret."""
+    mark = error.problem_mark or error.context_mark
+    if mark is None:
+        return SettingsError(f"{origin}: not valid YAML")
+    place = Node("", origin, mark.line + 1)
+    if text[mark.index : mark.index + 1] == "\t":
+        return place.error(f"a tab in column {mark.column + 1}; YAML needs spaces")
+    message = f"not valid YAML: {_QUOTED_NAME.sub('', error.problem or '')}"
+    if error.context and error.context_mark and error.context_mark.line != mark.line:
+        context = _QUOTED_NAME.sub("", error.context)
+        message += f" ({context}, from line {error.context_mark.line + 1})"
+    return place.error(f"{message}; check the indentation, the quotes and the space after `:`")
+
+
+class _Tree:
+    """Turns PyYAML's nodes into ours, with merge keys applied and repeated keys refused."""
+
+    def __init__(self, origin: str) -> None:
+        self._origin = origin
+        self._made: dict[int, Node] = {}  # So that aliases of aliases cannot multiply the work.
+
+    def node(self, source: yaml.Node) -> Node:
+        if id(source) not in self._made:
+            self._made[id(source)] = self._make(source)
+        return self._made[id(source)]
+
+    def _make(self, source: yaml.Node) -> Node:
+        place = Node("", self._origin, source.start_mark.line + 1)
+        if not source.tag.startswith("tag:yaml.org,2002:"):
+            raise place.error("a value that starts with `!` needs quotes; tags are not supported")
+        if isinstance(source, yaml.ScalarNode):
+            text = _HIDDEN.sub(r"${\1}", source.value)
+            return replace(place, value=text, bare=source.style is None)
+        if isinstance(source, yaml.SequenceNode):
+            return replace(place, value=[self.node(item) for item in source.value])
+        return replace(place, value=self._mapping(source.value))
+
+    def _mapping(self, pairs: list[tuple[yaml.Node, yaml.Node]]) -> dict[str, Node]:
+        own: dict[str, Node] = {}
+        merged: dict[str, Node] = {}
+        for source, value in pairs:
+            key = self.node(source)
+            if not isinstance(key.value, str):
+                raise key.error("a key must be plain text; put a value with braces in quotes")
+            if source.tag == _MERGE_TAG:
+                merged = self._merged(key, self.node(value)) | merged
+            elif key.value in own:
+                first = own[key.value].line
+                raise key.error(f"`{key.value}` is repeated (first on line {first}); keep one")
+            else:
+                own[key.value] = replace(self.node(value), line=key.line)
+        return merged | own
+
+    @staticmethod
+    def _merged(key: Node, value: Node) -> dict[str, Node]:
+        merged: dict[str, Node] = {}
+        for part in value.value if isinstance(value.value, list) else [value]:
+            if not isinstance(part.value, dict):
+                raise key.error("`<<` takes a mapping, or a list of them")
+            merged = part.value | merged  # The earlier one wins, as YAML has it.
+        return merged

@@ -1,0 +1,38 @@
+"""Reading the settings. Whatever is wrong with them is a SettingsError that says where."""
+
+from collections.abc import Callable, Mapping
+from operator import attrgetter
+from pathlib import Path
+from typing import Any
+
+from prefixgate.config.convert import Spot, convert
+from prefixgate.config.document import Node, from_data, overlay, read_document
+from prefixgate.config.errors import SettingsError
+from prefixgate.config.settings import Settings
+
+# For what this package cannot judge, such as {"routing.policy": load_policy}. Each function gets
+# its key's value; a ValueError or SettingsError from it is reported at that key's line.
+Checks = Mapping[str, Callable[[Any], object]]
+
+
+def load_settings(
+    path: str | Path, overrides: Mapping[str, Any] | None = None, checks: Checks | None = None
+) -> Settings:
+    """The settings in a YAML file, with `overrides`, a nested dict of flags' values, on top."""
+    flags = from_data(overrides or {}, "the command line")
+    return _settings(overlay(read_document(Path(path)), flags), checks or {})
+
+
+def build_settings(data: Mapping[str, Any], origin: str, checks: Checks | None = None) -> Settings:
+    """The settings in plain data, where `${VAR}` is only text. Errors name `origin`."""
+    return _settings(from_data(data, origin), checks or {})
+
+
+def _settings(root: Node, checks: Checks) -> Settings:
+    settings: Settings = convert(root, Settings)
+    for key, check in checks.items():
+        try:
+            check(attrgetter(key)(settings))
+        except (ValueError, SettingsError) as error:
+            raise Spot(root).at(key).error(str(error).removeprefix(f"{key}: ")) from None
+    return settings

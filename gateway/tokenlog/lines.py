@@ -1,0 +1,63 @@
+"""A record as one line of JSON, and back."""
+
+import json
+from typing import Any
+
+import msgspec
+
+from prefixgate.gateway.tokenlog.record import Record
+
+
+class _Stored(Record, kw_only=True):
+    """What a reader accepts: a line needs no more than the format's first fields."""
+
+    id: str = ""
+
+
+_encode = msgspec.json.Encoder(enc_hook=repr).encode
+_decode = msgspec.json.Decoder(_Stored).decode
+
+
+def encode_line(record: Record) -> bytes:
+    try:
+        line = _encode(record)
+    except UnicodeEncodeError:
+        line = _encode(_well_formed(record))
+    if b"\n" in line or b"\r" in line:  # Only between raw ids, where they are white space.
+        line = line.translate(None, b"\r\n")
+    return line + b"\n"
+
+
+def decode_line(line: bytes) -> Record:
+    """Raises ValueError, with the cause, for a line that is not a version 1 record."""
+    try:
+        record = _decode(line)
+    except msgspec.ValidationError as error:
+        raise ValueError(f"not a record: {error}") from None
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        record = _decode_leniently(line)
+    if record.v != 1:
+        raise ValueError(f"a version {record.v} record, which needs a newer prefixgate")
+    record.id = record.id or record.request_id
+    return record
+
+
+def _decode_leniently(line: bytes) -> Record:
+    """For what other tools write and msgspec refuses: a BOM, half a surrogate pair, NaN."""
+    try:
+        return _decode(_encode(_well_formed(json.loads(line))))
+    except (ValueError, msgspec.DecodeError, RecursionError):
+        raise ValueError("not a whole JSON record") from None
+
+
+def _well_formed(value: Any) -> Any:
+    """`value` with U+FFFD for each lone surrogate: many JSON readers refuse even its escape."""
+    if isinstance(value, str):
+        return value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    if isinstance(value, msgspec.Struct):
+        value = msgspec.structs.asdict(value)
+    if isinstance(value, dict):
+        return {_well_formed(key): _well_formed(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_well_formed(item) for item in value]
+    return value
