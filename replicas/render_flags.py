@@ -9,7 +9,6 @@ from typing import Any, cast, get_args
 from prefixgate.routing.tokens.errors import TokenizerUnavailable
 from prefixgate.routing.tokens.options import ContentFormat, EngineOptions
 
-_KWARGS = "--default-chat-template-kwargs"
 _EXCLUDE_TOOLS = "exclude-tools-when-tool-choice-none"
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)([kKmM]?)")
 _MULTIPLIER = {"": 1, "k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
@@ -30,7 +29,8 @@ def engine_options(args: Sequence[str]) -> EngineOptions:
     switches = [name for name, _ in _flags(args) if name.endswith(_EXCLUDE_TOOLS)]
     return EngineOptions(
         chat_template=_template(flag_value(args, "--chat-template")),
-        template_kwargs=_template_kwargs(args),
+        template_kwargs=_json_object(args, "--default-chat-template-kwargs"),
+        reasoning_effort_map=_json_object(args, "--reasoning-effort-map"),
         content_format=cast(ContentFormat, form),
         exclude_tools_when_tool_choice_none=switches[-1:] == [f"--{_EXCLUDE_TOOLS}"],
         max_model_len=_length(flag_value(args, "--max-model-len")),
@@ -60,18 +60,16 @@ def _template(value: str | None) -> str | None:
         ) from error
 
 
-def _template_kwargs(args: Sequence[str]) -> dict[str, Any]:
+def _json_object(args: Sequence[str], flag: str) -> dict[str, Any]:
     """From one JSON object, or from flags of the form `--flag.key value`."""
     dotted = {
         name.partition(".")[2]: _json_or_text(value)
         for name, value in _flags(args)
-        if name.startswith(f"{_KWARGS}.")
+        if name.startswith(f"{flag}.")
     }
-    whole = _json_or_text(flag_value(args, _KWARGS) or "{}")
+    whole = _json_or_text(flag_value(args, flag) or "{}")
     if not isinstance(whole, dict):
-        raise TokenizerUnavailable(
-            f'{_KWARGS} must be a JSON object, such as {{"enable_thinking": false}}'
-        )
+        raise TokenizerUnavailable(f'{flag} must be a JSON object, such as {{"name": "value"}}')
     return dotted or whole
 
 

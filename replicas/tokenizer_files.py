@@ -25,6 +25,7 @@ __all__ = [
 
 _SIM = "sim"
 _FILES = [
+    "config.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",

@@ -48,7 +48,7 @@ class Conversation:
         parts = _given_parts(given)
         if role == "system":
             parts = _without_billing_header(parts)
-        message = {"role": role, "content": self._content(parts, role)}
+        message: Message = {"role": role, "content": self._content(parts, role)}
         if role == "assistant":
             message |= _assistant_fields(given)
         elif role == "tool" and "tool_call_id" in given:
@@ -72,7 +72,7 @@ class Conversation:
         only_text = all(part["type"] == "text" for part in parts)
         if self._as_parts and not (role == "tool" and only_text):
             return parts
-        texts = [part.get("text", part.get("name")) for part in parts]
+        texts = [part["text" if part["type"] == "text" else "name"] for part in parts]
         return "\n".join(texts if self._as_parts else filter(None, [*markers, *texts]))
 
 
@@ -139,9 +139,10 @@ def _assistant_fields(given: Mapping[str, Any]) -> Message:
 
 def _tool_call(call: object) -> dict[str, Any]:
     match call:
-        case {"id": str(id_), "type": "function", "function": {"name": str(name), **rest}}:
-            function = {"arguments": _arguments(rest.get("arguments")), "name": name}
-            return {"id": id_, "function": function, "type": "function"}
+        case {"id": str(id_), "type": "function", "function": {"name": str(name), **rest}, **more}:
+            # The keys in the order that vLLM's validation leaves them.
+            function = {"arguments": _arguments(rest.pop("arguments", None)), "name": name, **rest}
+            return {"id": id_, "function": function, "type": "function", **more}
     raise RenderError("a tool call needs an `id`, `type: function` and a `function` with a `name`")
 
 

@@ -26,7 +26,11 @@ def printable(text: str, keep_newlines: bool = True) -> str:
 def pieces(tokenizer: Tokenizer, ids: Sequence[int]) -> list[str]:
     """Each id's share of the text, unescaped. A split character goes to its last id."""
     stream = Detokenizer(tokenizer, (), skip_special_tokens=False)
-    return [stream.push([id_]) for id_ in ids]
+    shares = [stream.push([id_]) for id_ in ids]
+    done = max((index + 1 for index, share in enumerate(shares) if share), default=0)
+    if done < len(ids):  # The ids end inside a character, which a stream would drop.
+        shares[-1] = tokenizer.decode(ids[done:])
+    return shares
 
 
 def marked_pieces(

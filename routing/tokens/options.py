@@ -13,4 +13,5 @@ class EngineOptions:
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     content_format: ContentFormat = "auto"
     exclude_tools_when_tool_choice_none: bool = False
+    reasoning_effort_map: Mapping[str, str] = field(default_factory=dict)
     max_model_len: int | None = None

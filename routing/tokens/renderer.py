@@ -86,7 +86,7 @@ class Renderer:
             knows_developer=template.knows_developer,
         )
         sent_ids = (request.kv_transfer_params or {}).get("prompt_token_ids")
-        if sent_ids and not request.echo and not conversation.media:
+        if sent_ids and not (request.echo or request.return_prompt_text or conversation.media):
             return Rendered("", token_ids(sent_ids, "kv_transfer_params.prompt_token_ids"))
         text = template.render(conversation.messages, arguments, self.tokenizer.named_tokens)
         if conversation.media:
@@ -115,14 +115,16 @@ class Renderer:
         given = request.chat_template_kwargs or {}
         if given.get("chat_template") is not None:
             raise RenderError("only the engine can render a request's own chat template")
+        effort = request.reasoning_effort
+        effort = effort and self._options.reasoning_effort_map.get(effort, effort)
         fields = {
             "add_generation_prompt": request.add_generation_prompt,
             "continue_final_message": request.continue_final_message,
             "documents": request.documents,
-            "reasoning_effort": request.reasoning_effort,
+            "reasoning_effort": effort,
         }
-        if request.reasoning_effort is not None and "enable_thinking" not in given:
-            fields["enable_thinking"] = request.reasoning_effort != "none"
+        if effort is not None and "enable_thinking" not in given:
+            fields["enable_thinking"] = effort != "none"
         arguments = dict(self._options.template_kwargs)
         hidden = self._options.exclude_tools_when_tool_choice_none and request.tool_choice == "none"
         if request.tools is not None and not hidden:

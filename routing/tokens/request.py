@@ -54,6 +54,7 @@ class ChatRequest(Request, kw_only=True):
     max_completion_tokens: int | None = None
     kv_transfer_params: dict[str, Any] | None = None
     echo: bool = False
+    return_prompt_text: bool | None = None
 
 
 class CompletionRequest(Request, kw_only=True):

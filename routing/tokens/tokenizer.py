@@ -7,8 +7,9 @@ from typing import Any, Self
 import msgspec
 import tokenizers
 
+from prefixgate.routing.tokens.definition import adapt_definition
 from prefixgate.routing.tokens.errors import TokenizerUnavailable
-from prefixgate.routing.tokens.folder import read_config, read_text
+from prefixgate.routing.tokens.folder import read_config, read_object, read_text
 
 _COMPILES = hasattr(tokenizers.Tokenizer, "compile")  # Version 1 and later.
 _ID_LIMIT = 2**32
@@ -18,17 +19,21 @@ _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 class Tokenizer:
     """Never changes once built, so any number of threads may share one."""
 
-    def __init__(self, definition: str, config: Mapping[str, Any]) -> None:
-        """From the text of `tokenizer.json` and the parsed `tokenizer_config.json`."""
+    def __init__(
+        self, definition: str, config: Mapping[str, Any], model: Mapping[str, Any]
+    ) -> None:
+        """From the text of `tokenizer.json`, and `tokenizer_config.json` and `config.json`."""
         # `bos_token` and its like, which templates read as variables.
         self.named_tokens = dict(_named_tokens(config))
         self._split_special = bool(config.get("split_special_tokens"))
-        self._backend = _build(definition, config, self.named_tokens)
+        self._backend = _build(
+            adapt_definition(definition, config, model.get("model_type")), config
+        )
         self.vocab_size: int = self._backend.get_vocab_size()
         added = _added_tokens(self._backend)
         self.special_ids = frozenset(id_ for id_, token in added.items() if token.special)
-        self.bos_id = self._named_id("bos_token")
-        self.eos_id = self._named_id("eos_token")
+        self.bos_id = self._named_id("bos_token", config, model)
+        self.eos_id = self._named_id("eos_token", config, model)
         # The ids that `add_special_tokens` puts around a text.
         self.added_before, self.added_after = self._wrapping()
 
@@ -41,9 +46,10 @@ class Tokenizer:
                 f"{path} has no tokenizer.json. Set the model's `tokenizer` to a folder or hub id "
                 "that has one; `save_pretrained` of a transformers tokenizer writes it."
             )
-        definition, config = read_text(file), read_config(Path(path))
+        definition, config = read_text(file), read_config(file.parent)
+        model = read_object(file.with_name("config.json"))
         try:
-            return cls(definition, config)
+            return cls(definition, config, model)
         except Exception as error:  # tokenizers 0.x raises nothing narrower.
             raise TokenizerUnavailable(
                 f"tokenizers {tokenizers.__version__} cannot load {file}: {error}"
@@ -76,7 +82,11 @@ class Tokenizer:
         """The vocabulary's own spelling, such as `Ġthe` or `<0x0A>`; empty if there is none."""
         return (self._backend.id_to_token(id_) if 0 <= id_ < _ID_LIMIT else None) or ""
 
-    def _named_id(self, name: str) -> int | None:
+    def _named_id(
+        self, name: str, config: Mapping[str, Any], model: Mapping[str, Any]
+    ) -> int | None:
+        if name not in config and isinstance(id_ := model.get(f"{name}_id"), int):
+            return id_  # Old tokenizers leave the name to their class in transformers.
         text = self.named_tokens.get(name)
         return None if text is None else self._backend.token_to_id(text)
 
@@ -86,31 +96,18 @@ class Tokenizer:
         return tuple(wrapped[:start]), tuple(wrapped[start + len(bare) :])
 
 
-def _build(definition: str, config: Mapping[str, Any], named: Mapping[str, str]) -> Any:
-    # `add_bos_token` and `add_eos_token` are not applied: where there is a tokenizer.json,
-    # transformers 5 drops them and keeps that file's post-processor.
-    backend: Any = tokenizers.Tokenizer.from_str(definition)
-    declared = sorted(config.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0]))
-    backend.add_tokens([_added_token(entry) for _, entry in declared])
-    present = {entry["content"] for _, entry in declared} | _contents_added(definition)
-    special = [*named.values(), *_unnamed_tokens(config)]
+def _build(definition: Mapping[str, Any], config: Mapping[str, Any]) -> Any:
+    backend: Any = tokenizers.Tokenizer.from_str(msgspec.json.encode(definition).decode())
+    by_id = config.get("added_tokens_decoder") or {}
+    declared = [by_id[id_] for id_ in sorted(by_id, key=int)]
+    backend.add_tokens([_added_token(entry) for entry in declared])
+    present = {entry["content"] for entry in [*declared, *definition.get("added_tokens", ())]}
+    special = [*dict(_named_tokens(config)).values(), *_unnamed_tokens(config)]
     backend.add_special_tokens([text for text in special if text not in present])
     if _COMPILES:
-        backend.truncation = backend.padding = None
         return backend.compile()
-    backend.no_truncation()
-    backend.no_padding()
     backend.encode_special_tokens = bool(config.get("split_special_tokens"))
     return backend
-
-
-class _Definition(msgspec.Struct):
-    added_tokens: list[dict[str, Any]] = []  # noqa: RUF012  # msgspec copies it.
-
-
-def _contents_added(definition: str) -> set[str]:
-    listed = msgspec.json.decode(definition, type=_Definition).added_tokens
-    return {entry["content"] for entry in listed}
 
 
 def _added_token(entry: Mapping[str, Any]) -> tokenizers.AddedToken:
