@@ -20,9 +20,23 @@ class RoutingSettings(Section, frozen=True, kw_only=True):
         Literal["auto", "local", "engine"],
         Meta(description="Who tokenises. `auto`: the gateway, while it agrees with the engine."),
     ] = "auto"
-    policy: Annotated[str, Meta(description="`cost`, `prefix`, `least_busy` or `round_robin`.")] = (
-        "cost"
-    )
+    policy: Annotated[
+        str,
+        Meta(
+            description="`cost`, `prefix`, `least_busy`, `round_robin` or `package.module:Class`."
+        ),
+    ] = "cost"
+    reuse_weight: Annotated[
+        float,
+        Meta(ge=0, le=1000, description="`cost`: how much a second of avoidable prefill weighs."),
+    ] = 5.0
+    eviction_weight: Annotated[
+        float,
+        Meta(ge=0, le=1000, description="`cost`: how much evicting a warm prefix weighs."),
+    ] = 2.0
+    max_index_blocks: Annotated[
+        int, Meta(ge=1, description="Most chunks and blocks that one model's index holds.")
+    ] = 4_000_000
     kv_events: Annotated[
         Literal["auto", "off"], Meta(description="Follow the engines' KV cache events.")
     ] = "auto"
@@ -30,3 +44,17 @@ class RoutingSettings(Section, frozen=True, kw_only=True):
         Literal["auto", "off"],
         Meta(description="Hold requests in the gateway while replicas are busy."),
     ] = "auto"
+    queue_threshold_s: Annotated[
+        float,
+        Meta(ge=0, le=3600, description="A replica with more prefill pending than this is busy."),
+    ] = 0.15
+    queue_timeout_s: Annotated[
+        float,
+        Meta(gt=0, le=86400, description="A request that waits this long is answered with 503."),
+    ] = 120.0
+    max_queue: Annotated[
+        int, Meta(ge=0, description="Most requests that wait for one model; more get 429.")
+    ] = 10_000
+    max_queue_mb: Annotated[
+        float, Meta(ge=0, description="Most memory that their bodies hold; more get 429.")
+    ] = 1024.0

@@ -1,0 +1,214 @@
+"""Describes the replicas to the policy, and picks the one with the lowest cost."""
+
+from collections import OrderedDict
+from dataclasses import dataclass
+from math import isfinite
+from operator import attrgetter
+from typing import Any
+
+from prefixgate.config.errors import SettingsError
+from prefixgate.config.routing import RoutingSettings
+from prefixgate.routing.forks import Forks
+from prefixgate.routing.index import Match, PrefixIndex, Visit
+from prefixgate.routing.load import ReplicaLoad
+from prefixgate.routing.messages import Job, Lease, Outcome
+from prefixgate.routing.policies import BUILT_IN, Candidate, Request, load_policy
+from prefixgate.routing.speed import Speed, prefill_work
+from prefixgate.routing.tree import Path
+
+_SHORTLIST = 8  # In a larger fleet the built-in policies score only the likely winners.
+_SHOWN = 4  # Candidates in a decision, besides the best cached.
+_MAX_HINTS = 65536
+
+_RUNNING, _LAST_SENT = attrgetter("running"), attrgetter("last_sent")
+
+# Score, turn (which breaks ties), position, and then what is never compared.
+_Quote = tuple[float, int, int, ReplicaLoad, Match, Candidate, dict[str, float]]
+
+
+@dataclass(slots=True)
+class Choice:
+    replica: ReplicaLoad
+    match: Match
+    tokens: int
+    work: float
+    fork: int | None  # The key after which the prompt parts from those before it.
+    new: bool  # It continues no earlier prompt.
+    mostly_new: bool
+    policy: str
+    quotes: list[_Quote]  # Best first.
+    error: str | None
+
+    def lease(self, job: Job) -> Lease:
+        shown = self.quotes[:_SHOWN]
+        if len(self.quotes) > _SHOWN:
+            best = max(self.quotes, key=lambda quote: quote[4].tokens)
+            if best not in shown:
+                shown.append(best)
+        decision: dict[str, Any] = {"policy": self.policy, "candidates": list(map(_explain, shown))}
+        if self.error:
+            decision["error"] = self.error
+        cached = self.match.tokens
+        return Lease(job, self.replica.id, cached, cached / max(1, self.tokens), decision)
+
+
+class Chooser:
+    def __init__(self, settings: RoutingSettings, index: PrefixIndex) -> None:
+        self.ready: list[ReplicaLoad] = []
+        self._index = index
+        self._forks = Forks()
+        self._fleet = Speed()
+        self._output = 200.0  # Mean tokens of a reply.
+        self._hints: OrderedDict[int, str] = OrderedDict()
+        self._dispatches = 0
+        self.configure(settings)
+
+    def configure(self, settings: RoutingSettings) -> None:
+        policy = load_policy(settings.policy)
+        try:
+            self._policy = policy(settings)
+        except Exception as error:  # The operator's code may raise anything.
+            raise SettingsError(
+                f"routing.policy: `{settings.policy}` could not start: {error!r}"
+            ) from error
+        self._name = settings.policy
+
+    def choose(
+        self, job: Job, keys: bytes, ahead: dict[ReplicaLoad, float], now: float
+    ) -> Choice | None:
+        """Changes nothing. `ahead` is the prefill that waits in the gateway for each replica."""
+        replicas = self._eligible(job)
+        if not replicas:
+            return None
+        index, prefix = self._index, job.prefix
+        path = index.walk(keys)
+        tokens = index.prompt_tokens(prefix, path)
+        hinted = None if job.hint is None else self._hints.get(job.hint)
+        if len(replicas) > _SHORTLIST and self._name in BUILT_IN:
+            replicas = _shortlist(replicas, path, hinted)
+        matches = [index.match(prefix, path, replica.id, tokens, now) for replica in replicas]
+        best = max([match.tokens for match in matches])
+        fork = _fork(job, path)
+        mostly_new = 2 * best < tokens
+        hot = fork is not None and self._forks.wants_copy(
+            fork, best, mostly_new, len(path[-1][0].holders), len(self.ready)
+        )
+        output = min(self._output, job.max_output or self._output) * job.sequences
+        request = Request(tokens, best if hot else 0, output, job.priority, *self._fleet.rates[1:])
+        quotes: list[_Quote] = []
+        error = None
+        for position, (replica, match) in enumerate(zip(replicas, matches, strict=True)):
+            replica.expire_gauges(now)
+            candidate = Candidate(
+                replica.id,
+                match.tokens,
+                replica.in_flight,
+                replica.running,
+                replica.kv_tokens,
+                max(0.0, replica.free_at - now) + ahead.get(replica, 0.0),
+                self._slowness(replica),
+                index.eviction_age(replica.id, tokens - max(match.tokens, request.hot_tokens), now),
+                replica.last_sent,
+                replica.id == hinted,
+            )
+            try:
+                terms = self._policy.costs(request, candidate)
+                score = sum(terms.values())
+                if not isfinite(score):
+                    raise ValueError(f"the costs add up to {score}")
+            except Exception as fault:  # noqa: BLE001  A faulty policy must not fail requests.
+                error, terms, score = repr(fault), {}, 1e9 + replica.running
+            quotes.append((score, replica.last_placed, position, replica, match, candidate, terms))
+        quotes.sort()
+        replica, match = quotes[0][3:5]
+        work = prefill_work(tokens, match.tokens)
+        new = fork is not None or not path
+        return Choice(
+            replica, match, tokens, work, fork, new, mostly_new, self._name, quotes, error
+        )
+
+    def commit(self, job: Job, choice: Choice) -> None:
+        replica = choice.replica
+        self._dispatches += 1
+        replica.last_sent = self._dispatches
+        quotes = choice.quotes
+        if (choice.mostly_new and choice.new) or (len(quotes) > 1 and quotes[0][0] == quotes[1][0]):
+            replica.last_placed = self._dispatches
+        if choice.new:
+            self._forks.note(choice.fork, choice.mostly_new, len(self.ready))
+        if not replica.speed.samples:
+            replica.speed.rates = self._fleet.rates.copy()
+        if job.hint is not None:
+            self._hints[job.hint] = replica.id
+            self._hints.move_to_end(job.hint)
+            if len(self._hints) > _MAX_HINTS:
+                self._hints.popitem(last=False)
+
+    def learn(self, replica: ReplicaLoad, job: Job, outcome: Outcome) -> None:
+        if outcome.completed:
+            fleet = self._fleet
+            fleet.samples += 1
+            fleet.follow(replica.speed, max(0.03, 1 / fleet.samples))
+            if outcome.output_tokens:
+                mean = outcome.output_tokens / max(1, job.sequences)
+                self._output += max(0.02, 1 / (fleet.samples + 1)) * (mean - self._output)
+
+    def _eligible(self, job: Job) -> list[ReplicaLoad]:
+        replicas = self.ready
+        if job.only is not None:
+            replicas = [replica for replica in replicas if replica.id in job.only]
+        if job.avoid:
+            return [replica for replica in replicas if replica.id not in job.avoid] or replicas
+        return replicas
+
+    def _slowness(self, replica: ReplicaLoad) -> float:
+        """Noise must not decide between equal replicas, so only a clear difference counts."""
+        own, fleet = replica.speed.rates, self._fleet.rates
+        seconds = own[0] + 1000 * own[1] + 50 * own[2]
+        typical = fleet[0] + 1000 * fleet[1] + 50 * fleet[2]
+        if seconds < 2 * typical or replica.speed.samples < 3:
+            return 1.0
+        # One that is passed over for long is tried again: it may have recovered.
+        return (
+            1.0
+            if self._dispatches - replica.last_sent > 20 * len(self.ready)
+            else seconds / typical
+        )
+
+
+def _fork(job: Job, path: Path[Visit]) -> int | None:
+    """The last shared key, if the prompt parts from earlier ones rather than continuing one."""
+    if not path:
+        return None
+    node, depth = path[-1]
+    for run in node.holders.values():
+        visit = run.value
+        if visit.depth == depth and visit.ended and visit.size <= job.prefix.size:
+            return None
+    return job.prefix.keys[depth - 1]
+
+
+def _shortlist(
+    replicas: list[ReplicaLoad], path: Path[Visit], hinted: str | None
+) -> list[ReplicaLoad]:
+    """The deepest holders and the least loaded."""
+    by_turn = sorted(replicas, key=_LAST_SENT)
+    by_load = sorted(by_turn, key=_RUNNING)
+    chosen = dict.fromkeys([by_turn[0], *by_load[:3]])
+    for node, _ in path[:-4:-1]:
+        holders = node.holders
+        chosen.update(dict.fromkeys([r for r in by_load if r.id in holders][:2]))
+    if hinted is not None:
+        chosen.update(dict.fromkeys(r for r in replicas if r.id == hinted))
+    return list(chosen)
+
+
+def _explain(quote: _Quote) -> dict[str, Any]:
+    score, _, _, _, _, candidate, terms = quote
+    return {
+        **{name: round(value, 6) for name, value in terms.items()},
+        "replica": candidate.replica,
+        "score": round(score, 6),
+        "cached_tokens": candidate.cached_tokens,
+        "in_flight": candidate.in_flight,
+    }

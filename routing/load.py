@@ -1,0 +1,140 @@
+"""The work in progress on one replica."""
+
+from collections import OrderedDict
+from dataclasses import dataclass
+
+from prefixgate.routing.messages import EngineLoad, Outcome, ReplicaInfo
+from prefixgate.routing.speed import Speed
+
+_GAUGES_STALE_S = 10.0
+
+
+@dataclass(slots=True, eq=False)
+class Task:
+    """One lease, as load."""
+
+    sequences: int
+    tokens: int  # Held in the KV cache while it runs.
+    work: float
+    sent_at: float
+    work_before: float = 0  # The replica's total of work done when it was sent,
+    work_through: float = 0  # and the total at which its own prefill ends.
+    context_before: float = 0
+    first_token_at: float | None = None
+    output: int = 0
+
+
+class ReplicaLoad:
+    def __init__(self, info: ReplicaInfo) -> None:
+        self.info = info
+        self.id = info.id
+        self.speed = Speed()
+        self.in_flight = 0
+        self.running = 0  # Sequences, with those that bypassed the gateway.
+        self.kv_tokens = 0
+        self.free_at = 0.0  # When the prefill sent so far should be over. It drains by the clock.
+        self.last_sent = 0  # These two count the scheduler's dispatches.
+        self.last_placed = 0
+        self._work_sent = 0.0
+        self._prefilling: OrderedDict[Task, None] = OrderedDict()
+        self._context = 0.0  # The integral of `kv_tokens` over time,
+        self._context_at = 0.0  # up to here.
+        self._gauges_at = 0.0
+        self._usage = 0.0
+        self._outside = self._outside_tokens = self._surplus = 0
+        self._peak = 0  # The most sequences of ours since the gauges were last read.
+
+    def is_full(self, tokens: int) -> bool:
+        """Whether running requests leave no room for `tokens` more."""
+        capacity = self.info.cache_tokens
+        if not capacity or not self.in_flight or self.kv_tokens + tokens <= capacity:
+            return False
+        # Our sum counts a shared prefix once for each request; the engine's gauge does not.
+        return self._usage * capacity + tokens > capacity * 0.5
+
+    def start(self, task: Task, now: float) -> None:
+        task.work_before = self._work_done(now)
+        self._work_sent += task.work
+        task.work_through = self._work_sent
+        self.free_at = max(self.free_at, now) + task.work * self.speed.rates[1]
+        self._prefilling[task] = None
+        self.in_flight += 1
+        self.running += task.sequences
+        self._peak = max(self._peak, self.running - self._outside)
+        self._hold(task.tokens, now)
+        task.context_before = self._context
+
+    def first_token(self, task: Task, now: float) -> None:
+        task.first_token_at = now
+        if not self._outside:
+            self.speed.observe(
+                now - task.sent_at, 1, task.work_through - task.work_before, 1, self.kv_tokens
+            )
+        if task in self._prefilling:
+            # Engines prefill in order, so all that is left is what was sent after this task.
+            while self._prefilling.popitem(last=False)[0] is not task:
+                pass
+            self.free_at = now + (self._work_sent - task.work_through) * self.speed.rates[1]
+        self._hold(0, now)
+        task.work_before, task.context_before = task.work_through, self._context
+
+    def grow(self, task: Task, output: int, now: float) -> None:
+        more, task.output = output - task.output, output
+        task.tokens += more
+        self._hold(more, now)
+
+    def finish(self, task: Task, outcome: Outcome, now: float) -> None:
+        self._hold(-task.tokens, now)
+        self.in_flight -= 1
+        self.running -= task.sequences
+        if outcome.completed and task.sequences == 1 and not self._outside:
+            self._learn(task, outcome, now)
+        if task in self._prefilling:
+            del self._prefilling[task]
+            left = self._work_sent - task.work_through
+            if outcome.completed:
+                self.free_at = min(self.free_at, now + left * self.speed.rates[1])
+            elif self._work_done(now) < task.work_through:
+                self.free_at -= (
+                    min(task.work, task.work_through - self._work_done(now)) * self.speed.rates[1]
+                )
+        if not self._prefilling:
+            self.free_at = min(self.free_at, now)
+
+    def report(self, load: EngineLoad, now: float) -> None:
+        """Counts as outside load only what two readings in a row show beyond our own requests."""
+        surplus = max(0, load.running + load.waiting - self._peak)
+        outside, self._surplus = min(surplus, self._surplus), surplus
+        ours = self.kv_tokens - self._outside_tokens
+        used = int(load.kv_usage * (self.info.cache_tokens or 0))
+        self._set_outside(outside, max(0, used - ours) if outside else 0, now)
+        self._peak = self.running - self._outside
+        self._usage, self._gauges_at = load.kv_usage, now
+
+    def expire_gauges(self, now: float) -> None:
+        if self._outside and now - self._gauges_at > _GAUGES_STALE_S:
+            self._set_outside(0, 0, now)
+
+    def _set_outside(self, sequences: int, tokens: int, now: float) -> None:
+        self.running += sequences - self._outside
+        self._hold(tokens - self._outside_tokens, now)
+        self._outside, self._outside_tokens = sequences, tokens
+
+    def _work_done(self, now: float) -> float:
+        return self._work_sent - max(0.0, self.free_at - now) / self.speed.rates[1]
+
+    def _hold(self, tokens: int, now: float) -> None:
+        self._context += self.kv_tokens * (now - self._context_at)
+        self._context_at = now
+        self.kv_tokens += tokens
+
+    def _learn(self, task: Task, outcome: Outcome, now: float) -> None:
+        """A reply's time is its own steps, and every prefill that ran meanwhile."""
+        streamed = task.first_token_at is not None
+        since = task.sent_at if task.first_token_at is None else task.first_token_at
+        steps = (outcome.output_tokens or 0) - streamed
+        if now <= since or steps < 1:
+            return
+        context = (self._context - task.context_before) / (now - since)
+        work = max(task.work_through, self._work_done(now)) - task.work_before
+        self.speed.observe(now - since, not streamed, work, steps, context)

@@ -1,0 +1,38 @@
+"""What a policy is given and what it answers."""
+
+from typing import Protocol
+
+from msgspec import Struct
+
+from prefixgate.config.routing import RoutingSettings
+
+
+class Request(Struct, gc=False):
+    prompt_tokens: int  # Estimated where prompts are hashed as text.
+    hot_tokens: int  # Leading tokens that so much traffic shares that another copy would pay.
+    expected_output: float
+    priority: int
+    prefill_s: float  # The fleet's typical time for a token at the start of a prompt,
+    step_s: float  # for a decode step,
+    context_s: float  # and what each token held by running requests adds to a step.
+
+
+class Candidate(Struct, gc=False):
+    replica: str
+    cached_tokens: int
+    in_flight: int  # This gateway's requests.
+    running: int  # Sequences, with those that bypassed the gateway.
+    kv_tokens: int  # Held by those.
+    pending_s: float  # Prefill that would run before this request's.
+    slowness: float  # Against the fleet's typical speed; 1 unless the difference is clear.
+    eviction_age_s: float  # Since the last use of what this prompt would evict; inf if nothing.
+    last_sent: int  # Higher for a replica that was chosen more recently.
+    hinted: bool  # The request's session was last served here.
+
+
+class Policy(Protocol):
+    def __init__(self, settings: RoutingSettings) -> None: ...
+
+    def costs(self, request: Request, candidate: Candidate) -> dict[str, float]:
+        """Named terms. The candidate with the lowest sum wins, and equal ones take turns."""
+        ...

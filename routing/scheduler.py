@@ -1,0 +1,243 @@
+"""Binds each job to a replica, as late as it pays. One per model; no I/O and no clock."""
+
+from dataclasses import dataclass
+from math import inf
+
+from prefixgate.config.routing import RoutingSettings
+from prefixgate.routing.chooser import Choice, Chooser
+from prefixgate.routing.index import Entry, PrefixIndex
+from prefixgate.routing.load import ReplicaLoad, Task
+from prefixgate.routing.messages import (
+    CacheEvent,
+    EngineLoad,
+    Expired,
+    Job,
+    Lease,
+    Outcome,
+    QueueFull,
+    ReplicaInfo,
+)
+from prefixgate.routing.tree import pack
+from prefixgate.routing.waiting import Waiter, WaitingLine
+
+_OVERTAKE = 20  # A job yields to later ones for this many times its own prefill.
+_PRIORITY_S = 10.0  # One level of priority is worth this much waiting.
+_RESCORE_S = 0.25  # A job whose replica stays busy looks for another this often.
+_WINDOW = 256  # Jobs looked at, and
+_RESCORES = 8  # scored again in vain, in one call of `due`.
+
+
+@dataclass(slots=True)
+class _Held:
+    replica: ReplicaLoad
+    task: Task
+    entry: Entry
+
+
+class Scheduler:
+    def __init__(self, settings: RoutingSettings) -> None:
+        self._settings = settings
+        self._index = PrefixIndex(
+            settings.block_tokens, settings.chunk_bytes, settings.max_index_blocks
+        )
+        self._chooser = Chooser(settings, self._index)
+        self._replicas: dict[str, ReplicaLoad] = {}
+        self._leases: dict[Lease, _Held] = {}
+        self._line = WaitingLine()
+        self._look_at = inf  # No waiting job can leave before then, unless a message says so.
+        self._now = 0.0
+
+    def configure(self, settings: RoutingSettings) -> None:
+        """Raises SettingsError, changing nothing, if the policy cannot be loaded."""
+        self._chooser.configure(settings)
+        self._settings = settings
+        self._index.resize(settings.max_index_blocks)
+        self._look_at = self._now
+
+    @property
+    def waiting(self) -> int:
+        return len(self._line)
+
+    @property
+    def next_due(self) -> float | None:
+        oldest = self._line.oldest
+        if oldest is None:
+            return None
+        return min(self._look_at, oldest.arrival + self._settings.queue_timeout_s)
+
+    def in_flight(self, replica: str) -> int:
+        load = self._replicas.get(replica)
+        return load.in_flight if load else 0
+
+    def indexed_blocks(self) -> int:
+        return self._index.blocks
+
+    def submit(self, job: Job, now: float) -> Lease | None:
+        """None if the job waits: `due` will return it. Raises QueueFull."""
+        self._now = now
+        waiter = Waiter(job, pack(job.prefix.keys), now)
+        line, settings = self._line, self._settings
+        choice = self._score(waiter, now, self._work_waiting())
+        rank = self._rank(waiter)
+        if choice and self._admits(waiter, now) and not self._must_yield(waiter, rank):
+            return self._dispatch(waiter, choice, now)
+        too_large = line.body_bytes + job.body_bytes > settings.max_queue_mb * 2**20
+        if len(line) >= settings.max_queue or too_large:
+            raise QueueFull(self._retry_after(now))
+        line.add(waiter, rank)
+        self._look_at = now
+        return None
+
+    def withdraw(self, job: Job) -> None:
+        self._line.discard(job)
+
+    def preview(self, job: Job, now: float) -> Lease | None:
+        choice = self._chooser.choose(job, pack(job.prefix.keys), self._work_waiting(), now)
+        return choice.lease(job) if choice else None
+
+    def due(self, now: float) -> list[Lease | Expired]:
+        self._now = now
+        out: list[Lease | Expired] = []
+        if now >= self._look_at:
+            self._release(out, now)
+        limit = self._settings.queue_timeout_s
+        while (oldest := self._line.oldest) and now >= oldest.arrival + limit:
+            self._line.discard(oldest.job)
+            out.append(Expired(oldest.job))
+        return out
+
+    def first_token(self, lease: Lease, now: float, prompt_ids: bytes | None = None) -> None:
+        held = self._leases.get(lease)
+        if held is not None and held.task.first_token_at is None:
+            held.replica.first_token(held.task, now)
+            self._index.prefilled(held.entry, prompt_ids, now)
+            self._freed(held.replica, now)
+
+    def progress(self, lease: Lease, output_tokens: int, now: float) -> None:
+        if (held := self._leases.get(lease)) is not None:
+            held.replica.grow(held.task, output_tokens, now)
+
+    def done(self, lease: Lease, outcome: Outcome, now: float) -> None:
+        if (held := self._leases.pop(lease, None)) is not None:
+            held.replica.finish(held.task, outcome, now)
+            self._index.ended(held.entry, outcome, now)
+            self._chooser.learn(held.replica, lease.job, outcome)
+            self._freed(held.replica, now)
+
+    def replica_changed(self, info: ReplicaInfo, now: float) -> None:
+        if info.id not in self._replicas:
+            self._replicas[info.id] = ReplicaLoad(info)
+        self._replicas[info.id].info = info
+        self._index.set_replica(info)
+        self._fleet_changed(now)
+
+    def replica_removed(self, replica: str, now: float) -> None:
+        if self._replicas.pop(replica, None) is not None:
+            self._index.remove_replica(replica)
+            self._fleet_changed(now)
+
+    def engine_load(self, replica: str, load: EngineLoad, now: float) -> None:
+        if replica in self._replicas:
+            self._replicas[replica].report(load, now)
+            self._freed(self._replicas[replica], now)
+
+    def cache_events(self, replica: str, events: list[CacheEvent], now: float) -> None:
+        if replica in self._replicas:
+            self._index.apply(replica, events, now)
+
+    def _fleet_changed(self, now: float) -> None:
+        self._chooser.ready = [load for load in self._replicas.values() if load.info.ready]
+        for waiter in self._line.ranked:
+            waiter.target = None
+        self._look_at = now
+
+    def _freed(self, replica: ReplicaLoad, now: float) -> None:
+        self._look_at = min(self._look_at, max(now, self._opens_at(replica)))
+
+    def _opens_at(self, replica: ReplicaLoad) -> float:
+        if self._settings.queue == "off":
+            return -inf
+        return replica.free_at - self._settings.queue_threshold_s
+
+    def _admits(self, waiter: Waiter, now: float) -> bool:
+        target = waiter.target
+        if target is None or now < self._opens_at(target):
+            return False
+        return self._settings.queue == "off" or not target.is_full(waiter.tokens)
+
+    def _rank(self, waiter: Waiter) -> float:
+        """Short prefills and urgent jobs go first, but for no more than half the time limit."""
+        half = self._settings.queue_timeout_s / 2
+        delay = min(_OVERTAKE * waiter.seconds, half) + _PRIORITY_S * waiter.job.priority
+        return waiter.arrival + min(delay, half)
+
+    def _must_yield(self, waiter: Waiter, rank: float) -> bool:
+        for other in self._line.ranked[:_WINDOW]:
+            if other.order[0] > rank:
+                break
+            if other.target is waiter.target or other.target is None:
+                return self._settings.queue != "off"
+        return False
+
+    def _work_waiting(self) -> dict[ReplicaLoad, float]:
+        ahead: dict[ReplicaLoad, float] = {}
+        for other in self._line.ranked[:_WINDOW]:
+            if other.target is not None:
+                ahead[other.target] = ahead.get(other.target, 0) + other.seconds
+        return ahead
+
+    def _score(self, waiter: Waiter, now: float, ahead: dict[ReplicaLoad, float]) -> Choice | None:
+        choice = self._chooser.choose(waiter.job, waiter.keys, ahead, now)
+        waiter.scored_at, waiter.target = now, choice.replica if choice else None
+        if choice is not None:
+            waiter.seconds = choice.work * choice.replica.speed.rates[1]
+            waiter.tokens = choice.tokens
+        return choice
+
+    def _release(self, out: list[Lease | Expired], now: float) -> None:
+        """Offers the open replicas to the waiting jobs, best rank first."""
+        ready = self._chooser.ready
+        ahead: dict[ReplicaLoad, float] = {}  # Prefill of the jobs passed over, by their replica.
+        open_now = {replica for replica in ready if self._opens_at(replica) <= now}
+        rescores, before = _RESCORES, len(out)
+        for waiter in self._line.ranked[:_WINDOW]:
+            if not open_now:
+                break
+            stale = rescores > 0 and now - waiter.scored_at >= _RESCORE_S
+            if (
+                stale
+                or waiter.target is None
+                or (waiter.target in open_now and self._admits(waiter, now))
+            ):
+                choice = self._score(waiter, now, ahead)
+                if choice and choice.replica in open_now and self._admits(waiter, now):
+                    self._line.discard(waiter.job)
+                    out.append(self._dispatch(waiter, choice, now))
+                    if self._opens_at(choice.replica) > now:
+                        open_now.remove(choice.replica)
+                    continue
+                rescores -= 1
+            if waiter.target is not None:
+                ahead[waiter.target] = ahead.get(waiter.target, 0) + waiter.seconds
+                open_now.discard(waiter.target)  # Smaller jobs must not keep it full for ever.
+        opening = [at for replica in ready if (at := self._opens_at(replica)) > now]
+        self._look_at = min([*opening, now + _RESCORE_S]) if ready else inf
+        if open_now and len(out) > before and len(self._line) + len(out) - before > _WINDOW:
+            self._look_at = now
+
+    def _dispatch(self, waiter: Waiter, choice: Choice, now: float) -> Lease:
+        job, replica = waiter.job, choice.replica
+        self._chooser.commit(job, choice)
+        task = Task(job.sequences, choice.tokens, choice.work, now)
+        replica.start(task, now)
+        entry = self._index.sent(
+            job.prefix, waiter.keys, replica.id, choice.match, choice.tokens, now
+        )
+        lease = choice.lease(job)
+        self._leases[lease] = _Held(replica, task, entry)
+        return lease
+
+    def _retry_after(self, now: float) -> float:
+        """About when the line will have moved: the time that its oldest job has waited."""
+        oldest = self._line.oldest
+        return max(1.0, now - oldest.arrival) if oldest else 1.0
