@@ -15,6 +15,15 @@ class State(StrEnum):
     FAILED = "failed"
 
 
+@dataclass(slots=True)
+class EventCounts:
+    """Of a replica's KV events, over all its restarts. Changes here are not announced."""
+
+    batches: int = 0
+    gaps: int = 0  # Times that batches went missing, whether or not a replay brought them back.
+    skipped: int = 0  # Events, or whole batches, that were malformed or of an unknown type.
+
+
 @dataclass(slots=True, eq=False)
 class Replica:
     """Written only by the replica's owner in the fleet; everyone else reads."""
@@ -33,6 +42,8 @@ class Replica:
     block_size: int | None = None
     cache_tokens: int | None = None
     events: bool = False  # Its KV events are being followed.
+    event_counts: EventCounts = field(default_factory=EventCounts)
+    gpus: tuple[str, ...] = ()  # As CUDA_VISIBLE_DEVICES names them.
     served: list[dict[str, Any]] = field(default_factory=list)  # The entries of its /v1/models.
 
 

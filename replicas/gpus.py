@@ -1,0 +1,126 @@
+"""Which GPUs an engine would see, and who holds which."""
+
+import asyncio
+import os
+import re
+import shutil
+from collections import defaultdict
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import dataclass
+from itertools import takewhile
+from pathlib import Path
+
+from prefixgate.replicas.tasks import Changes
+
+_LIST_TIMEOUT_S = 180  # Importing torch from a cold disk is slow.
+_COUNT_WITH_TORCH = "import torch; print('gpus:', torch.cuda.device_count())"
+_PYTHON = r"(?:[^\s\"']*/)?python[\d.]*"
+# The second form is what pip writes when the interpreter's path is long or has a space.
+_SHEBANG = re.compile(
+    rf"#! ?(?:\S*/env +)?({_PYTHON})\s|#!/bin/sh\n'''exec' [\"']?(.*?/python[\d.]*)[\"']? "
+)
+
+
+async def list_gpus(program: str, env: Mapping[str, str]) -> tuple[str, ...]:
+    """The GPUs that `program` could use, as CUDA_VISIBLE_DEVICES would name them."""
+    setting = env.get("CUDA_VISIBLE_DEVICES")
+    visible = None if setting is None else [name.strip() for name in setting.split(",")]
+    if python := _interpreter(program, env):
+        answer = await _output_of([python, "-c", _COUNT_WITH_TORCH], env)
+        if found := re.search(r"^gpus: (\d+)$", answer, re.MULTILINE):
+            count = int(found[1])
+            names = map(str, range(count)) if visible is None else filter(None, visible[:count])
+            return tuple(names)
+    return await _ask_driver(visible, env)
+
+
+def _interpreter(program: str, env: Mapping[str, str]) -> str | None:
+    if re.fullmatch(_PYTHON, Path(program).name):
+        return program
+    with suppress(OSError), Path(program).open("rb") as file:
+        if found := _SHEBANG.match(os.fsdecode(file.read(1024))):
+            return shutil.which(found[1] or found[2], path=env.get("PATH"))
+    return None
+
+
+async def _ask_driver(visible: list[str] | None, env: Mapping[str, str]) -> tuple[str, ...]:
+    answer = await _output_of(
+        ["nvidia-smi", "--query-gpu=index,uuid", "--format=csv,noheader"], env
+    )
+    uuids = dict(re.findall(r"^(\d+), *(\S+)", answer, re.MULTILINE))
+    if visible is None or not uuids:
+        return tuple(uuids)
+
+    def exists(name: str) -> bool:
+        by_uuid = name.startswith("GPU-") and any(uuid.startswith(name) for uuid in uuids.values())
+        return name in uuids or by_uuid or name.startswith("MIG-")
+
+    return tuple(takewhile(exists, visible))  # CUDA, too, stops at the first that it cannot find.
+
+
+async def _output_of(argv: Sequence[str], env: Mapping[str, str]) -> str:
+    """Empty if the program is missing or stuck."""
+    pipe, nowhere = asyncio.subprocess.PIPE, asyncio.subprocess.DEVNULL
+    try:
+        process = await asyncio.create_subprocess_exec(
+            *argv, env=env, stdin=nowhere, stdout=pipe, stderr=nowhere
+        )
+    except OSError:
+        return ""
+    try:
+        async with asyncio.timeout(_LIST_TIMEOUT_S):
+            return (await process.communicate())[0].decode(errors="replace")
+    except TimeoutError:
+        return ""
+    finally:
+        if process.returncode is None:
+            with suppress(ProcessLookupError):
+                process.kill()
+            await process.wait()
+
+
+@dataclass(slots=True, frozen=True)
+class Need:
+    """What one replica needs: so many GPUs, or a fraction of one, among these."""
+
+    amount: float = 0
+    among: tuple[str, ...] = ()
+
+
+class GpuLedger:
+    def __init__(self) -> None:
+        self.changes = Changes()
+        self._held: dict[object, tuple[tuple[str, ...], float]] = {}  # GPUs, and the share of each.
+        self._turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+
+    def take(self, holder: object, need: Need) -> tuple[str, ...] | None:
+        """Exchange what `holder` has, keeping the same GPUs if possible. None if there is no room.
+
+        Fractions are packed, which leaves whole GPUs for the replicas that need them.
+        """
+        before, _ = self._held.get(holder, ((), 0))
+        self.release(holder)
+        share, count = min(need.amount, 1), max(int(need.amount), 1) if need.amount else 0
+        fitting = [gpu for gpu in need.among if self._used(gpu) + share <= 1 + 1e-9]
+        fitting.sort(key=lambda gpu: (gpu not in before, -self._used(gpu)))
+        if len(fitting) < count:
+            return None
+        gpus = tuple(sorted(fitting[:count], key=need.among.index))
+        self._held[holder] = gpus, share
+        return gpus
+
+    def release(self, holder: object) -> None:
+        if self._held.pop(holder, None):
+            self.changes.notify()
+
+    def _used(self, gpu: str) -> float:
+        return sum(share for gpus, share in self._held.values() if gpu in gpus)
+
+    @asynccontextmanager
+    async def turn(self, gpus: Sequence[str]) -> AsyncIterator[None]:
+        """Hold to start or stop: vLLM's memory profiling fails if a neighbour does either."""
+        async with AsyncExitStack() as stack:
+            for gpu in sorted(gpus):
+                await stack.enter_async_context(self._turns[gpu])
+            yield

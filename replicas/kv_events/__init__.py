@@ -1,0 +1,1 @@
+"""Following the engines' KV cache events over ZeroMQ."""

@@ -1,0 +1,105 @@
+"""How a model's engines are started: the program, its flags and its environment."""
+
+import json
+import os
+import shutil
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from prefixgate.config.errors import SettingsError
+from prefixgate.config.models import DEFAULT_COMMAND, ModelSettings, flag_values
+from prefixgate.replicas.gpus import Need
+from prefixgate.replicas.kv_events.source import Source
+
+_NOT_INHERITED = (
+    "VLLM_DP_SIZE",
+    "VLLM_KEEP_ALIVE_ON_ENGINE_DEATH",
+    "VLLM_PORT",  # The base of the internal ports, which replicas would then share.
+    "VLLM_SERVER_DEV_MODE",  # Adds admin routes that ask for no key.
+    "VLLM_USE_RUST_FRONTEND",
+)
+_KEEP_ALIVE_S = 120  # Far above the gateway's idle limit, so that the gateway always closes first.
+_USABLE_MEMORY = 0.9  # Of a shared GPU; each engine's CUDA context lies outside its own limit.
+
+
+@dataclass(slots=True, frozen=True)
+class Launch:
+    """Equal for two settings exactly when a running engine can stay as it is."""
+
+    model: ModelSettings
+    command: tuple[str, ...]
+    need: Need
+    kv_events: bool  # The gateway gives the engine its endpoints.
+
+    def argv(self, port: int, events: Source | None) -> list[str]:
+        model = self.model
+        flags = ["--host", "127.0.0.1", "--port", str(port)]
+        for flag, *values in self._default_flags():
+            if flag_values(model.args, flag) is None:
+                flags += [flag, *values]
+        if events:
+            config = {
+                "enable_kv_cache_events": True,
+                "publisher": "zmq",
+                "endpoint": events.endpoint,
+                "replay_endpoint": events.replay,
+            }
+            flags += ["--kv-events-config", json.dumps(config)]
+        return [*self.command, model.weights, *flags, *model.args]
+
+    def _default_flags(self) -> list[tuple[str, ...]]:
+        model, gpus = self.model, self.need.amount
+        flags: list[tuple[str, ...]] = [
+            ("--served-model-name", model.name),
+            ("--enable-prompt-tokens-details",),
+            ("--enable-scale-out",),
+        ]
+        if flag_values(model.args, "--disable-log-stats") is None:
+            flags.append(("--enable-per-request-metrics",))
+        if model.tokenizer and model.tokenizer.lower() != "none":
+            flags.append(("--tokenizer", model.tokenizer))
+        if model.tokens_only:
+            flags.append(("--tokens-only",))
+        if gpus and model.tensor_parallel > 1 and flag_values(model.args, "-tp") is None:
+            flags.append(("--tensor-parallel-size", str(model.tensor_parallel)))
+        if 0 < gpus < 1:
+            flags.append(("--gpu-memory-utilization", f"{gpus * _USABLE_MEMORY:.4g}"))
+        return flags
+
+    def env(self, gpus: Sequence[str], key: str, start_timeout_s: float) -> dict[str, str]:
+        env = {
+            "PYTHONUNBUFFERED": "1",
+            "VLLM_ENGINE_READY_TIMEOUT_S": f"{start_timeout_s + 1:.0f}",
+            **environment(self.model),
+            "VLLM_API_KEY": key,
+            "CUDA_VISIBLE_DEVICES": ",".join(gpus),
+        }
+        # vLLM compiles kernels with tools such as ninja, which are installed beside it.
+        folders = [env.get("PATH", os.defpath), str(Path(self.command[0]).parent)]
+        return env | {"PATH": os.pathsep.join(folders)}
+
+
+def environment(model: ModelSettings) -> dict[str, str]:
+    """What the model's engines inherit, with its `env` on top."""
+    inherited = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
+    return {**inherited, "VLLM_HTTP_TIMEOUT_KEEP_ALIVE": str(_KEEP_ALIVE_S), **model.env}
+
+
+def find_command(model: ModelSettings) -> tuple[str, ...]:
+    """The model's `command`, with the program's full path."""
+    if model.engine == "sim" and model.command == DEFAULT_COMMAND:
+        # -P: nothing in the working directory may shadow a module.
+        return (sys.executable, "-P", "-m", "prefixgate.replicas.sim", "serve")
+    name, *rest = model.command
+    folders = [environment(model).get("PATH", os.defpath), str(Path(sys.executable).parent)]
+    if program := shutil.which(name, path=os.pathsep.join(folders)):
+        return (str(Path(program).absolute()), *rest)
+    advice = "Correct `command`: it is a list, with the program first and one item for each word."
+    if name == "vllm":
+        advice = (
+            "Install it with `pip install 'prefixgate[vllm]'`, give its path in `command`, "
+            "list running replicas in `urls`, or try the gateway with `engine: sim`."
+        )
+    raise SettingsError(f"Model {model.name}: the program {name!r} was not found. {advice}")

@@ -1,0 +1,23 @@
+"""A replica that someone else runs: it is ejected and readmitted, never restarted."""
+
+from prefixgate.replicas.monitor import Monitor
+from prefixgate.replicas.owner import Owner
+from prefixgate.replicas.probe import Fault
+from prefixgate.replicas.replica import State
+
+
+class ListedOwner(Owner):
+    async def _serve(self) -> None:
+        self._monitor = monitor = Monitor(self.member, self._context)
+        given_up = False
+        while True:
+            lost = await monitor.check()
+            if self.replica.state is State.FAILED:
+                self.failures += 1
+                self.explanation = f"Replica {self.replica.id}: {self.replica.problem}"
+            # The last one standing goes on getting requests, which may well succeed: only a
+            # hang is a reason to keep giving up on them.
+            if lost and (not given_up or lost.fault is Fault.HUNG):
+                self._abandon()
+            given_up = lost is not None
+            await monitor.pause()

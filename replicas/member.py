@@ -1,0 +1,54 @@
+"""A replica's record, and the only code that writes it."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import httpx
+
+from prefixgate.config.settings import Settings
+from prefixgate.replicas.lifecycle import Event, after
+from prefixgate.replicas.machine import Machine
+from prefixgate.replicas.replica import Observer, Replica, State
+from prefixgate.replicas.tasks import Changes
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(slots=True)
+class Context:
+    """What all of a fleet's replicas share."""
+
+    settings: Settings  # Replaced when new ones are applied, so read it at each use.
+    observer: Observer
+    client: httpx.AsyncClient
+    machine: Machine
+    changes: Changes  # Notified whenever a replica changes.
+
+
+class Member:
+    def __init__(self, replica: Replica, changed: Callable[[Replica], None]) -> None:
+        self.replica = replica
+        self._changed = changed
+
+    def update(self, **fields: Any) -> None:
+        if any(getattr(self.replica, name) != value for name, value in fields.items()):
+            for name, value in fields.items():
+                setattr(self.replica, name, value)
+            self._changed(self.replica)
+
+    def move(self, event: Event, **fields: Any) -> bool:
+        """Apply the event, and with it the fields, if the lifecycle allows it now."""
+        state = after(self.replica.state, event)
+        if state is self.replica.state:
+            return False
+        self.update(state=state, **fields)
+        return True
+
+    def take_out(self, problem: str) -> None:
+        """`problem` completes "It ..."."""
+        if self.move(Event.DOWN, problem=f"It {problem}."):
+            _log.warning("Replica %s (%s) %s.", self.replica.id, self.replica.url, problem)
+        elif self.replica.state is State.FAILED:
+            self.update(problem=f"It {problem}.")

@@ -1,0 +1,154 @@
+"""Watching a replica that should be up: its health, load, models, progress and KV events."""
+
+import asyncio
+import logging
+from contextlib import suppress
+from time import monotonic
+
+from prefixgate.replicas.kv_events.follower import Follower
+from prefixgate.replicas.kv_events.source import Source
+from prefixgate.replicas.lifecycle import Event
+from prefixgate.replicas.member import Context, Member
+from prefixgate.replicas.probe import Fault, Probe, Trouble
+from prefixgate.replicas.replica import State
+from prefixgate.replicas.vitals import Verdict, Vitals
+
+_log = logging.getLogger(__name__)
+
+_ANSWER_S = 5
+_GENERATE_S = 20
+_SURVEY_EVERY = 5  # Checks between looks at what seldom changes: adapters and event sources.
+_MIN_PAUSE_S = 0.05  # However many requests fail, checks come no faster.
+
+
+class Monitor:
+    """For one run of a launched engine, or for as long as a listed one is in service."""
+
+    def __init__(self, member: Member, context: Context, events: Source | None = None) -> None:
+        self._member, self._replica, self._context = member, member.replica, context
+        self._probe = Probe(context.client, member.replica)
+        self._vitals = Vitals(monotonic())
+        self._follower = Follower(member, context, events)
+        self._woken = asyncio.Event()
+        self._checks = 0
+        self._tokens = 0.0
+        self._engine_busy = False
+        self._hung = False
+        self._cache_lost = False
+
+    def wake(self) -> None:
+        self._woken.set()
+
+    def refused(self) -> None:
+        self._cache_lost = True
+        self._member.take_out("refuses connections")
+        self.wake()
+
+    async def close(self) -> None:
+        await self._follower.stop()
+
+    async def check(self) -> Trouble | None:
+        """Look once, and take the replica in or out. Returns the trouble only if it is lost."""
+        trouble = await self._examine()
+        self._observe_bytes()
+        fault = trouble.fault if trouble else None
+        verdict = self._vitals.judge(monotonic(), fault, self._context.settings.health.stall_s)
+        if trouble is None:
+            self._admit()
+            return None
+        self._cache_lost |= fault is Fault.UNREACHABLE
+        if verdict is not Verdict.UNSURE:
+            self._member.take_out(trouble.text)
+        return trouble if verdict is Verdict.LOST else None
+
+    async def pause(self) -> None:
+        health = self._context.settings.health
+        period = min(health.interval_s, health.stall_s / 4)
+        await asyncio.sleep(min(period, _MIN_PAUSE_S))
+        with suppress(TimeoutError):
+            async with asyncio.timeout(period - _MIN_PAUSE_S):
+                await self._woken.wait()
+        self._woken.clear()
+
+    def _admit(self) -> None:
+        if self._cache_lost:  # It refused a request during this very check.
+            return
+        if self._member.move(Event.UP, problem=None):
+            _log.info("Replica %s is ready at %s.", self._replica.id, self._replica.url)
+
+    @property
+    def _answer_s(self) -> float:
+        return min(_ANSWER_S, self._context.settings.health.stall_s / 2)
+
+    async def _examine(self) -> Trouble | None:
+        if trouble := await self._probe.health(self._answer_s):
+            return trouble
+        await self._read_metrics()
+        due = self._checks % _SURVEY_EVERY == 0 or self._replica.state is not State.READY
+        self._checks += 1
+        if self._cache_lost:
+            self._cache_lost, due = False, True
+            await self._follower.stop()
+            self._member.update(generation=self._replica.generation + 1)
+        if due and (trouble := await self._survey()):
+            return trouble
+        return await self._look_for_hang()
+
+    async def _read_metrics(self) -> None:
+        metrics = await self._probe.metrics(self._answer_s)
+        if metrics is None:
+            return
+        if metrics.tokens is not None:
+            self._cache_lost |= metrics.tokens < self._tokens  # It restarted between two checks.
+            self._tokens = metrics.tokens
+            self._vitals.observe(monotonic(), "tokens", metrics.tokens)
+        if metrics.block_size:
+            self._member.update(block_size=metrics.block_size, cache_tokens=metrics.cache_tokens)
+        if load := metrics.load:
+            # A long prefill counts no tokens until it ends, but it fills the cache as it goes.
+            self._vitals.observe(monotonic(), "cache", load.kv_usage)
+            self._engine_busy = load.running + load.waiting > 0
+            self._context.observer.engine_load(self._replica, load)
+
+    async def _survey(self) -> Trouble | None:
+        served = await self._probe.models(self._answer_s)
+        if isinstance(served, Trouble):
+            return served
+        if served is not None and _identities(served) != _identities(self._replica.served):
+            self._member.update(served=served)
+            if served and all(entry["id"] != self._replica.model for entry in served):
+                names = [entry["id"] for entry in served[:5]]
+                message = "Replica %s serves %s, but its model's `name` is %r."
+                _log.warning(message, self._replica.id, names, self._replica.model)
+        await self._follower.refresh(self._probe, self._answer_s)
+        return None
+
+    async def _look_for_hang(self) -> Trouble | None:
+        stall_s = self._context.settings.health.stall_s
+        probe_s = min(_GENERATE_S, stall_s / 2)
+        self._observe_bytes()
+        if not (self._context.observer.in_flight(self._replica) or self._engine_busy):
+            self._vitals.excuse(monotonic())
+        # The probe starts early, so that its time runs out together with `stall_s`.
+        if not self._hung and self._vitals.stalled_s(monotonic()) < stall_s - probe_s:
+            return None
+        began = monotonic()
+        if await self._probe.generates(probe_s):
+            self._vitals.excuse(monotonic())
+            self._hung = False
+        elif not self._hung:
+            await asyncio.sleep(began + probe_s - monotonic())
+            await self._read_metrics()
+            self._observe_bytes()
+            self._hung = self._vitals.stalled_s(monotonic()) >= probe_s
+        text = f"is hung: it made no progress for {stall_s:g} s, and failed a probe"
+        return Trouble(Fault.HUNG, text) if self._hung else None
+
+    def _observe_bytes(self) -> None:
+        received = self._context.observer.bytes_received(self._replica)
+        self._vitals.observe(monotonic(), "bytes", received)
+
+
+def _identities(served: list[dict[str, object]]) -> list[tuple[object, ...]]:
+    """vLLM stamps its entries with the time of the call, so they never compare equal."""
+    return [(entry["id"], entry.get("root"), entry.get("max_model_len")) for entry in served]

@@ -1,0 +1,111 @@
+"""The task that owns one replica. Others ask it for things, and wait for its state to change.
+
+Each source of replicas is a subclass that says how to keep one in service and how to let it go.
+"""
+
+import asyncio
+import logging
+from abc import ABC, abstractmethod
+from time import monotonic
+
+from prefixgate.replicas.lifecycle import Event
+from prefixgate.replicas.member import Context, Member
+from prefixgate.replicas.monitor import Monitor
+from prefixgate.replicas.replica import State
+from prefixgate.replicas.tasks import first, spawn
+
+_log = logging.getLogger(__name__)
+_DRAIN_POLL_S = 0.05
+
+
+class Owner(ABC):
+    def __init__(self, member: Member, context: Context) -> None:
+        self.member, self.replica, self._context = member, member.replica, context
+        self.wanted = True  # False: once drained, it stays stopped.
+        self.retiring = False  # It leaves the fleet once stopped.
+        self.failures = 0  # Of all kinds, so far.
+        self.explanation = ""  # Of the last failure.
+        self._monitor: Monitor | None = None
+        self._patient = True  # A drain waits for the requests in flight.
+        self._task = spawn(self._own(), f"owner of {self.replica.id}")
+
+    def drain(self) -> None:
+        self.wanted = False
+        self.member.move(Event.DRAIN, problem="It is draining.")
+
+    def restart(self) -> None:
+        self.wanted = True
+        if self.replica.state is State.STOPPED:
+            self._task = spawn(self._own(), self._task.get_name())
+            self._start_again()
+        else:
+            self.member.move(Event.DRAIN, problem="It is draining before a restart.")
+
+    def shut_down(self, *, now: bool) -> None:
+        """Stop without waiting for requests; `now`, without waiting for the engine either."""
+        self._patient = False
+        self.drain()
+
+    async def finished(self) -> None:
+        await asyncio.wait([self._task])
+
+    @property
+    def on_its_way(self) -> bool:
+        """It is starting, or soon will be."""
+        return self.wanted and self.replica.state in (State.STARTING, State.DRAINING)
+
+    def refused(self) -> None:
+        if self._monitor:
+            self._monitor.refused()
+
+    def suspect(self) -> None:
+        if self._monitor:
+            self._monitor.wake()
+
+    def leave(self) -> None:  # noqa: B027
+        """It has stopped for good: give back whatever was reserved for it."""
+
+    @abstractmethod
+    async def _serve(self) -> None:
+        """Bring it up and keep it up. Returns only if there is nothing left to drain."""
+
+    async def _release(self) -> None:
+        """Undo `_serve`, wherever that was cancelled."""
+        monitor, self._monitor = self._monitor, None
+        if monitor:
+            await monitor.close()
+
+    async def _own(self) -> None:
+        while True:
+            try:
+                await first(self._serve(), self._drained())
+                self._abandon()
+            finally:
+                await self._release()
+            self.member.move(Event.GONE, problem="It is stopped.", pid=None)
+            if not self.wanted:
+                _log.info("Replica %s has stopped.", self.replica.id)
+                return
+            self._start_again()
+
+    def _start_again(self) -> None:
+        self.member.move(
+            Event.START,
+            problem="It is starting.",
+            restarts=self.replica.restarts + self.replica.launched,
+            generation=self.replica.generation + 1,
+        )
+
+    async def _drained(self) -> None:
+        await self._context.changes.until(lambda: self.replica.state is State.DRAINING)
+        began = monotonic()
+        while self._patient and (count := self._context.observer.in_flight(self.replica)):
+            if monotonic() - began >= self._context.settings.health.drain_timeout_s:
+                message = "Replica %s still has %d requests after `drain_timeout_s`."
+                _log.warning(message, self.replica.id, count)
+                return
+            await asyncio.sleep(_DRAIN_POLL_S)
+
+    def _abandon(self) -> None:
+        if self._context.observer.in_flight(self.replica):
+            self._context.observer.abandon(self.replica)

@@ -1,0 +1,118 @@
+"""From the settings to the replicas that should exist. Nothing is started here."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import yaml
+from msgspec.structs import replace
+
+from prefixgate.config.errors import SettingsError
+from prefixgate.config.models import NO_DATA_PARALLEL, ModelSettings, flag_values
+from prefixgate.config.settings import Settings
+from prefixgate.replicas.gpus import GpuLedger, Need, list_gpus
+from prefixgate.replicas.launch import Launch, environment, find_command
+
+_DEFAULT_SIMULATED = 2
+
+
+@dataclass(slots=True)
+class Plan:
+    """For one model."""
+
+    model: ModelSettings
+    launch: Launch | None = None
+    count: int = 0  # Of launched replicas.
+
+    @property
+    def need(self) -> Need:
+        return self.launch.need if self.launch else Need()
+
+
+class Planner:
+    def __init__(self) -> None:
+        self._gpus: dict[tuple[str, str | None], tuple[str, ...]] = {}  # Listing takes seconds.
+
+    async def plan(self, settings: Settings) -> list[Plan]:
+        """One for each model, in the order in which they should take their GPUs."""
+        names = [model.name for model in settings.models]
+        for name in names:
+            if names.count(name) > 1:
+                raise SettingsError(f"Model {name} is listed twice.")
+        plans = [await self._plan(model, settings) for model in settings.models]
+        plans.sort(key=lambda plan: (len(plan.need.among), -plan.need.amount))
+        _share_gpus(plans)
+        return plans
+
+    async def _plan(self, model: ModelSettings, settings: Settings) -> Plan:
+        if model.urls and not model.replicas:
+            return Plan(model)
+        _check_config_file(model)
+        command = find_command(model)
+        simulated = model.engine == "sim"
+        need = Need()
+        if model.gpus_per_replica and not simulated:
+            need = Need(model.gpus_per_replica, await self._list_gpus(model, command[0]))
+        own_events = flag_values(model.args, "--kv-events-config") is not None
+        launch = Launch(
+            replace(model, replicas=None, urls=(), api_key=None),
+            command,
+            need,
+            kv_events=settings.routing.kv_events != "off" and not own_events,
+        )
+        return Plan(model, launch, model.replicas or (_DEFAULT_SIMULATED if simulated else 1))
+
+    async def _list_gpus(self, model: ModelSettings, program: str) -> tuple[str, ...]:
+        env = environment(model)
+        key = program, env.get("CUDA_VISIBLE_DEVICES")
+        if not self._gpus.get(key):
+            self._gpus[key] = await list_gpus(program, env)
+        if not self._gpus[key]:
+            within = "" if key[1] is None else f" within CUDA_VISIBLE_DEVICES={key[1]!r}"
+            raise SettingsError(
+                f"Model {model.name}: {program} finds no GPU{within}. Set `gpus_per_replica: 0` "
+                "to run on the CPU, or `engine: sim` to try the gateway with simulated replicas."
+            )
+        return self._gpus[key]
+
+
+def _share_gpus(plans: list[Plan]) -> None:
+    """Check that all fit; the models without `replicas` then take turns at what is left."""
+    if misfit := _misfit(plans):
+        need = misfit.need
+        others = [
+            p.model.name for p in plans if p is not misfit and {*p.need.among} & {*need.among}
+        ]
+        shared = f", shared with {', '.join(others)}" if others else ""
+        raise SettingsError(
+            f"Model {misfit.model.name}: too few GPUs for {misfit.count} x {need.amount:g}. "
+            f"There are {len(need.among)} ({', '.join(need.among)}){shared}. "
+            "Lower `replicas` or `gpus_per_replica`; a fraction shares a GPU."
+        )
+    growing = [plan for plan in plans if plan.need.amount and plan.model.replicas is None]
+    while growing:
+        plan = growing.pop(0)
+        plan.count += 1
+        if _misfit(plans):
+            plan.count -= 1
+        else:
+            growing.append(plan)
+
+
+def _misfit(plans: list[Plan]) -> Plan | None:
+    ledger = GpuLedger()
+    for plan in plans:
+        if any(ledger.take(object(), plan.need) is None for _ in range(plan.count)):
+            return plan
+    return None
+
+
+def _check_config_file(model: ModelSettings) -> None:
+    """vLLM's `--config FILE` is one more way to ask for data parallelism."""
+    for name in flag_values(model.args, "--config") or []:
+        try:
+            options = yaml.safe_load(Path(name).read_bytes())
+        except (OSError, yaml.YAMLError):
+            return  # The engine may see other files than we do, and reports a bad one itself.
+        for key, value in options.items() if isinstance(options, dict) else ():
+            if str(key).replace("_", "-") == "data-parallel-size" and str(value) != "1":
+                raise SettingsError(f"Model {model.name}: {name} sets {key}: {NO_DATA_PARALLEL}.")

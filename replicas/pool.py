@@ -1,0 +1,163 @@
+"""One model's replicas, and the steps that bring them in line with its plan."""
+
+import logging
+import re
+from itertools import count
+
+from prefixgate.replicas.launch import Launch
+from prefixgate.replicas.launched import LaunchedOwner
+from prefixgate.replicas.listed import ListedOwner
+from prefixgate.replicas.member import Context, Member
+from prefixgate.replicas.owner import Owner
+from prefixgate.replicas.plan import Plan
+from prefixgate.replicas.replica import Replica, State
+
+_log = logging.getLogger(__name__)
+
+
+class Pool:
+    def __init__(self, name: str, context: Context, replicas: dict[str, Replica]) -> None:
+        self.name = name
+        self.owners: list[Owner] = []
+        self.ever_ready = False
+        self._context = context
+        self._replicas = replicas  # The whole fleet's, by id.
+        self._target: Launch | None = None
+        self._rejected = False  # The target failed to start, so it is not rolled any further.
+        self._last_ready: Replica | None = None
+
+    def follow(self, plan: Plan | None) -> None:
+        """Add replicas and mark those that must go. `step` does the rest. None: the model goes."""
+        target = plan.launch if plan else None
+        if target != self._target:
+            self._target, self._rejected = target, False
+        self._scale(plan.count if plan else 0)
+        self.list_urls(plan.model.urls if plan else (), plan.model.api_key if plan else None)
+
+    def _scale(self, wanted: int) -> None:
+        launched = sorted(self.launched(), key=lambda owner: owner.replica.state is not State.READY)
+        for owner in launched[wanted:]:
+            owner.retiring = True
+        for _ in range(wanted - len(launched)):
+            assert self._target is not None
+            member = self._new_member(url="", launched=True)
+            self._join(LaunchedOwner(member, self._context, self._target))
+
+    def list_urls(self, urls: tuple[str, ...], api_key: str | None) -> None:
+        """Make these the replicas that someone else runs, wherever the list comes from."""
+        listed = {o.replica.url: o for o in self._staying() if isinstance(o, ListedOwner)}
+        for url in urls:
+            if url not in listed:
+                self._join(ListedOwner(self._new_member(url, api_key=api_key), self._context))
+        for url, owner in listed.items():
+            if url in urls:
+                owner.member.update(api_key=api_key)
+            else:
+                owner.retiring = True
+
+    def _new_member(
+        self, url: str, *, launched: bool = False, api_key: str | None = None
+    ) -> Member:
+        short = self.name.rstrip("/").rpartition("/")[2].lower()
+        stem = re.sub(r"[^a-z0-9._]+", "-", short).strip("-.")[:48] or "replica"
+        name = next(name for n in count() if (name := f"{stem}-{n}") not in self._replicas)
+        replica = Replica(name, self.name, url, api_key, launched, problem="It is starting.")
+        return Member(replica, self._changed)
+
+    def _join(self, owner: Owner) -> None:
+        self.owners.append(owner)
+        self._replicas[owner.replica.id] = owner.replica
+        self._changed(owner.replica)
+
+    def _changed(self, replica: Replica) -> None:
+        """Settle who is routable before anyone hears of the change."""
+        if ready := self.ready():
+            self._last_ready, self.ever_ready = ready[0].replica, True
+        changed = [replica]
+        for each in (owner.replica for owner in self.owners):
+            last = each is self._last_ready and not each.launched and each.state is State.FAILED
+            routable = each.state is State.READY or last
+            if each.routable != routable and each is not replica:
+                changed.append(each)
+            each.routable = routable
+        for each in changed:
+            self._context.observer.replica_changed(each)
+        self._context.changes.notify()
+
+    def _staying(self) -> list[Owner]:
+        return [owner for owner in self.owners if not owner.retiring]
+
+    def launched(self) -> list[LaunchedOwner]:
+        return [owner for owner in self._staying() if isinstance(owner, LaunchedOwner)]
+
+    def ready(self) -> list[Owner]:
+        return [owner for owner in self.owners if owner.replica.state is State.READY]
+
+    def restart(self, owner: Owner) -> None:
+        if isinstance(owner, LaunchedOwner) and self._target:
+            owner.launch = self._target
+        owner.restart()
+
+    def hopeless(self) -> str | None:
+        """The explanation, if nothing has ever served and every launch has failed twice."""
+        launched = self.launched()
+        if self.ever_ready or not launched or any(owner.failures < 2 for owner in launched):
+            return None
+        return f"No replica of {self.name} could start. {launched[0].explanation}"
+
+    def step(self) -> None:
+        """Take whichever steps are safe now. Called after every change, so none has to wait."""
+        for owner in [owner for owner in self.owners if owner.retiring]:
+            self._retire(owner)
+        if self._target:
+            self._fall_back(self._target)
+            self._roll(self._target)
+
+    def _retire(self, owner: Owner) -> None:
+        if owner.replica.state is State.STOPPED:
+            self.owners.remove(owner)
+            del self._replicas[owner.replica.id]
+            owner.leave()
+            self._context.observer.replica_removed(owner.replica)
+            self._context.changes.notify()
+        elif self.ready() != [owner] or not any(map(_is_coming, self._staying())):
+            owner.drain()
+
+    def _fall_back(self, target: Launch) -> None:
+        """Put a replica that cannot start with new settings back on those that worked."""
+        launched = self.launched()
+        for owner in launched:
+            proven = owner.proven or next((o.proven for o in launched if o.proven), None)
+            if (
+                owner.wanted
+                and owner.failed == owner.launch == target
+                and proven not in (None, target)
+            ):
+                _log.warning(
+                    "Replica %s did not start with the new settings of %s. It goes back to the "
+                    "old ones, and no other replica is changed.",
+                    owner.replica.id,
+                    self.name,
+                )
+                assert proven is not None
+                self._rejected, owner.launch = True, proven
+                owner.restart()
+
+    def _roll(self, target: Launch) -> None:
+        launched = [owner for owner in self.launched() if owner.wanted]
+        stale = [owner for owner in launched if owner.launch != target]
+        if self._rejected or not stale:
+            return
+        owner = min(stale, key=lambda owner: owner.replica.state is State.READY)
+        fresh = [owner for owner in launched if owner.launch == target]
+        # Those that never served have nothing to lose, and need not wait for their turn.
+        if owner.proven and any(_is_coming(each) or each.failed for each in fresh):
+            return
+        _log.info("Restarting replica %s with the new settings of %s.", owner.replica.id, self.name)
+        self.restart(owner)
+
+
+def _is_coming(owner: Owner) -> bool:
+    """Worth waiting for. A new replica without GPUs is not: it may be waiting for ours."""
+    blocked = isinstance(owner, LaunchedOwner) and not owner.has_gpus and not owner.proven
+    return owner.on_its_way and not blocked

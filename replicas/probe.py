@@ -1,0 +1,126 @@
+"""The calls that the fleet makes to a replica. None of them raises."""
+
+import asyncio
+import ssl
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any
+
+import httpx
+import msgspec
+
+from prefixgate.replicas.metrics import Metrics, parse_metrics
+from prefixgate.replicas.replica import Replica
+
+_MAX_REPLY_BYTES = 16 * 2**20
+
+
+class Fault(Enum):
+    UNREACHABLE = auto()
+    SILENT = auto()  # Connected, but no answer came; it may only be busy.
+    UNHEALTHY = auto()
+    KEY = auto()
+    HUNG = auto()
+
+
+@dataclass(slots=True, frozen=True)
+class Trouble:
+    fault: Fault
+    text: str  # Completes "It ...".
+
+
+@dataclass(slots=True, frozen=True)
+class _Reply:
+    status: int
+    body: bytes
+
+    def json(self) -> Any:
+        try:
+            return msgspec.json.decode(self.body) if self.status == 200 else None
+        except (ValueError, RecursionError):
+            return None
+
+
+def new_client() -> httpx.AsyncClient:
+    return httpx.AsyncClient(
+        trust_env=False,
+        verify=ssl.create_default_context(),
+        timeout=None,
+        limits=httpx.Limits(max_connections=None, keepalive_expiry=4),
+    )
+
+
+class Probe:
+    def __init__(self, client: httpx.AsyncClient, replica: Replica) -> None:
+        self._client = client
+        self._replica = replica
+
+    async def health(self, within_s: float) -> Trouble | None:
+        reply = await self._call("/health", within_s)
+        if isinstance(reply, Trouble):
+            return reply
+        if not 200 <= reply.status < 300:
+            return Trouble(Fault.UNHEALTHY, f"answers /health with {reply.status}")
+        return None
+
+    async def metrics(self, within_s: float) -> Metrics | None:
+        reply = await self._call("/metrics", within_s)
+        if isinstance(reply, Trouble) or reply.status != 200:
+            return None
+        return parse_metrics(reply.body)
+
+    async def models(self, within_s: float) -> list[dict[str, Any]] | Trouble | None:
+        """None if it has no list. vLLM asks for no key on /health, so a wrong one shows here."""
+        reply = await self._call("/v1/models", within_s)
+        if isinstance(reply, Trouble):
+            return reply if reply.fault is Fault.KEY else None
+        match reply.json():
+            case {"data": list(entries)}:
+                return [e for e in entries if isinstance(e, dict) and isinstance(e.get("id"), str)]
+        return None
+
+    async def event_sources(self, within_s: float) -> object:
+        reply = await self._call("/kv_event_sources", within_s)
+        return None if isinstance(reply, Trouble) else reply.json()
+
+    async def generates(self, within_s: float) -> bool:
+        """Whether the engine's loop still turns, which /health does not show."""
+        reply = await self._call(f"/health_generate?timeout_s={within_s:g}", within_s)
+        if isinstance(reply, _Reply) and reply.status in (404, 405, 501):
+            # A prompt of ids, since the engine may have no tokenizer.
+            body = {"model": self._replica.model, "prompt": [1], "max_tokens": 1}
+            reply = await self._call("/v1/completions", within_s, body)
+        # A refusal of the request, as from a model that only embeds, is no proof of a hang.
+        return isinstance(reply, _Reply) and (reply.status < 500 or reply.status == 501)
+
+    async def _call(self, path: str, within_s: float, body: object = None) -> _Reply | Trouble:
+        route = path.partition("?")[0]
+        try:
+            async with asyncio.timeout(within_s):
+                try:
+                    reply = await self._send(path, body)
+                except (httpx.RemoteProtocolError, httpx.ReadError):
+                    reply = await self._send(path, body)  # It closed an idle connection just then.
+        except (httpx.ConnectError, httpx.InvalidURL, UnicodeError) as error:
+            return Trouble(Fault.UNREACHABLE, f"cannot be reached ({error})")
+        except TimeoutError:
+            return Trouble(Fault.SILENT, f"does not answer {route} within {within_s:g} s")
+        except (httpx.HTTPError, OSError) as error:  # Its text could quote the key.
+            return Trouble(Fault.SILENT, f"breaks off {route} ({type(error).__name__})")
+        if reply.status == 401 or (reply.status == 403 and route == "/v1/models"):
+            advice = "check" if self._replica.api_key else "set"
+            text = f"refuses authentication on {route} ({reply.status}): {advice} its `api_key`"
+            return Trouble(Fault.KEY, text)
+        return reply
+
+    async def _send(self, path: str, body: object) -> _Reply:
+        url, key = self._replica.url + path, self._replica.api_key
+        headers = {"authorization": f"Bearer {key}"} if key else {}
+        method = "GET" if body is None else "POST"
+        content = bytearray()
+        async with self._client.stream(method, url, headers=headers, json=body) as response:
+            async for chunk in response.aiter_bytes():
+                content += chunk
+                if len(content) > _MAX_REPLY_BYTES:
+                    break
+        return _Reply(response.status_code, bytes(content))

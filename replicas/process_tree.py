@@ -1,0 +1,99 @@
+"""Finding and killing all the processes of an engine. Run as a program, this is the watchdog.
+
+The watchdog starts without site-packages, so this file imports only the standard library.
+"""
+
+import os
+import shutil
+import signal
+import sys
+import time
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+MARK = "PREFIXGATE_LAUNCH"  # In an engine's environment; finds children that leave its session.
+_PROC = Path("/proc")
+_WATCHDOG_GRACE_S = 3
+
+
+def can_inspect() -> bool:
+    return (_PROC / "self/stat").exists()
+
+
+def members(leaders: Collection[int], mark: str) -> list[int]:
+    """The live processes in these leaders' sessions, or whose MARK starts with `mark`."""
+    if not can_inspect():
+        return [leader for leader in leaders if _group_exists(leader)]
+    needle = f"{MARK}={mark}".encode()
+    found = []
+    for folder in _PROC.glob("[0-9]*"):
+        with suppress(OSError, IndexError):  # It has just ended, or is another user's.
+            stat = (folder / "stat").read_bytes().rpartition(b")")[2].split()
+            state, session, threads = stat[0], int(stat[3]), int(stat[17])
+            if state in b"ZX" and threads <= 1:  # A zombie holds memory until its last thread ends.
+                continue
+            if session in leaders or needle in (folder / "environ").read_bytes():
+                found.append(int(folder.name))
+    return found
+
+
+def kill(leaders: Collection[int], mark: str) -> list[int]:
+    """Send SIGKILL to all members, and return those that were still there."""
+    alive = members(leaders, mark)
+    for pid in alive:
+        send(-pid if pid in leaders else pid, signal.SIGKILL)
+    return alive
+
+
+def send(pid: int, number: int) -> None:
+    with suppress(ProcessLookupError, PermissionError):
+        os.kill(pid, number)
+
+
+def listener(pids: Collection[int], port: int) -> int | None:
+    """Which of these processes listens on the TCP port; the oldest, if several share it."""
+    sockets = {f"socket:[{inode}]" for inode in _listening_inodes(port)}
+    for pid in sorted(pids):
+        for descriptor in _PROC.glob(f"{pid}/fd/*"):
+            with suppress(OSError):
+                if str(descriptor.readlink()) in sockets:
+                    return pid
+    return None
+
+
+def _listening_inodes(port: int) -> Iterator[str]:
+    for table in ("net/tcp", "net/tcp6"):
+        with suppress(OSError):
+            for row in map(str.split, (_PROC / table).read_text().splitlines()[1:]):
+                if row[1].endswith(f":{port:04X}") and row[3] == "0A":
+                    yield row[9]
+
+
+def _group_exists(leader: int) -> bool:
+    try:
+        os.killpg(leader, 0)
+    except (ProcessLookupError, PermissionError):
+        return False
+    return True
+
+
+def _watch(mark: str, folder: str) -> None:
+    """Each line of input lists the current leaders. Input ends when the gateway does."""
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+    leaders: set[int] = set()
+    for line in sys.stdin:
+        leaders = set(map(int, line.split()))
+    for leader in leaders:  # A wrapper such as `docker run` can pass on only this signal.
+        send(leader, signal.SIGTERM)
+    deadline = time.monotonic() + _WATCHDOG_GRACE_S
+    while time.monotonic() < deadline and members(leaders, mark):
+        time.sleep(0.1)
+    while time.monotonic() < deadline + 60 and kill(leaders, mark):
+        time.sleep(0.1)
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+if __name__ == "__main__":
+    _watch(*sys.argv[1:])
