@@ -24,16 +24,16 @@ __all__ = [
 ]
 
 _SIM = "sim"
+_NEEDED = ["tokenizer.json", "tokenizer_config.json"]
 _FILES = [
+    *_NEEDED,
     "config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
     "additional_chat_templates/*.jinja",
 ]
-_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+_HUB_ID = re.compile(r"(?!.*(--|\.\.|\.git$))(\w[\w.-]*/)?\w([\w.-]{0,94}\w)?", re.ASCII)
 
 
 def tokenizer_source(model: ModelSettings) -> str | None:
@@ -98,13 +98,17 @@ def _local_folder(source: str) -> Path | None:
 
 
 def _download(repo: str, revision: str | None) -> Path:
-    """With no network, huggingface_hub answers from its cache."""
-    import httpx
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import snapshot_download, try_to_load_from_cache
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
+    disable_progress_bars()  # They would be drawn over the gateway's own output, cached or not.
     try:
         return Path(snapshot_download(repo, revision=revision, allow_patterns=_FILES))
-    except (OSError, ValueError, httpx.HTTPError) as error:
+    except Exception as error:  # Its HTTP library's errors pass through, and that library varies.
+        # It refuses a cache that lacks any of the files, but the engine fetches only some.
+        cached = [try_to_load_from_cache(repo, name, revision=revision) for name in _NEEDED]
+        if all(isinstance(path, str) for path in cached):
+            return Path(str(cached[0])).parent
         reason = str(error).strip().partition("\n")[0]
         raise TokenizerUnavailable(
             f"cannot get the tokenizer {repo}: {reason}\nCheck the name, set HF_TOKEN if the model "

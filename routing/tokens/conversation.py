@@ -22,7 +22,7 @@ _TEXT_FIELD = {
 _STANDARD_KEYS = frozenset(
     {"type", "text", "refusal", "thinking", "closed", "name", "uuid", "data", "file"}
     | {"image_url", "image_pil", "image_embeds", "video_url", "video_embeds"}
-    | {"audio_url", "audio_embeds", "input_audio"}
+    | {"audio_url", "audio_embeds", "input_audio", "prompt_cache_breakpoint"}
 )
 
 
@@ -137,7 +137,7 @@ def _assistant_fields(given: Mapping[str, Any]) -> Message:
     return fields
 
 
-def _tool_call(call: object) -> dict[str, Any]:
+def _tool_call(call: Any) -> dict[Any, Any]:
     match call:
         case {"id": str(id_), "type": "function", "function": {"name": str(name), **rest}, **more}:
             # The keys in the order that vLLM's validation leaves them.

@@ -23,7 +23,7 @@ def adapt_definition(
 ) -> dict[str, Any]:
     """The file's top-level entries; `model`, which is large, is left unparsed."""
     entries = msgspec.json.decode(text, type=dict[str, msgspec.Raw])
-    definition = {
+    definition: dict[str, Any] = {
         name: raw if name == "model" else msgspec.json.decode(raw) for name, raw in entries.items()
     }
     definition |= {"truncation": None, "padding": None}
