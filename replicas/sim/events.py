@@ -1,0 +1,115 @@
+"""KV events over ZeroMQ, with replay, in vLLM's frames."""
+
+import asyncio
+import time
+from collections import deque
+from typing import Any
+
+import msgspec
+import zmq
+import zmq.asyncio
+
+from prefixgate.replicas.sim.choice import Choice
+from prefixgate.replicas.sim.errors import StartError
+from prefixgate.replicas.sim.flags import EventsConfig, Flags
+from prefixgate.replicas.sim.work import Removed, Stored
+
+_END = b"\xff" * 8
+
+
+class Publisher:
+    def __init__(self, flags: Flags) -> None:
+        config = flags.kv_events_config
+        self._block_size = flags.engine.block_size
+        self._adapter_ids = {name: n for n, (name, _) in enumerate(flags.lora_modules, 1)}
+        self._topic = config.topic.encode()
+        self._sequence = 0
+        self._sent: deque[tuple[bytes, bytes]] = deque(maxlen=config.buffer_steps)
+        self._cleared = False
+        self._context = zmq.asyncio.Context()
+        self._replaying: asyncio.Task[None] | None = None
+        try:
+            self.source = self._open(config)
+        except zmq.ZMQError as error:
+            self.close()
+            raise StartError(f"cannot publish KV events: {error}") from error
+
+    def close(self) -> None:
+        if self._replaying:
+            self._replaying.cancel()
+        self._context.destroy(linger=0)
+
+    def note_cleared(self) -> None:
+        """As in vLLM, it is told with the next step."""
+        self._cleared = True
+
+    def publish(self, events: list[Stored[Choice] | Removed]) -> None:
+        """To be called after every step."""
+        if not events and not self._cleared:
+            return
+        batch: list[Any] = [{"type": "AllBlocksCleared"}] if self._cleared else []
+        for event in events:
+            if isinstance(event, Stored):
+                batch.append(self._stored(event))
+            else:
+                batch += map(_removed, event.keys)
+        frames = self._sequence.to_bytes(8), msgspec.msgpack.encode([time.time(), batch, 0])
+        self._sequence, self._cleared = self._sequence + 1, False
+        self._sent.append(frames)
+        # A PUB socket never waits, so the future that this returns is done already.
+        self._socket.send_multipart([self._topic, *frames])
+
+    def _open(self, config: EventsConfig) -> EventsConfig:
+        """Returns `config` with the ports that were left to the system filled in."""
+        self._socket = self._context.socket(zmq.PUB)
+        self._socket.set_hwm(config.hwm)
+        endpoint, replay = config.endpoint, config.replay_endpoint
+        if "*" in endpoint or "::" in endpoint or endpoint.startswith(("ipc://", "inproc://")):
+            endpoint = _bind(self._socket, endpoint)
+        else:
+            self._socket.connect(endpoint)
+        if replay:
+            router = self._context.socket(zmq.ROUTER)
+            router.set_hwm(config.buffer_steps + 1)
+            replay = _bind(router, replay)
+            self._replaying = asyncio.create_task(self._replay(router))
+        return msgspec.structs.replace(config, endpoint=endpoint, replay_endpoint=replay)
+
+    async def _replay(self, router: zmq.asyncio.Socket) -> None:
+        while True:
+            frames = await router.recv_multipart()
+            if len(frames) != 3:
+                continue
+            client, _, start = frames
+            for sequence, payload in list(self._sent):
+                if int.from_bytes(sequence) >= int.from_bytes(start):
+                    await router.send_multipart([client, b"", self._topic, sequence, payload])
+            await router.send_multipart([client, b"", b"", _END, b""])
+
+    def _stored(self, event: Stored[Choice]) -> dict[str, Any]:
+        choice, size = event.request.tag, self._block_size
+        start, end = event.first * size, (event.first + len(event.keys)) * size
+        prompt = choice.prompt
+        return {
+            "type": "BlockStored",
+            "block_hashes": event.keys,
+            "parent_block_hash": event.parent,
+            "token_ids": choice.ids[start:end],
+            "block_size": size,
+            "lora_id": self._adapter_ids.get(prompt.adapter or ""),
+            "medium": "GPU",
+            "lora_name": prompt.adapter,
+            "extra_keys": [prompt.extra_keys(at, at + size) for at in range(start, end, size)],
+            "group_idx": 0,
+            "kv_cache_spec_kind": "full_attention",
+        }
+
+
+def _removed(key: int) -> dict[str, Any]:
+    return {"type": "BlockRemoved", "block_hashes": [key], "medium": "GPU", "group_idx": 0}
+
+
+def _bind(socket: zmq.Socket[Any], endpoint: str) -> str:
+    socket.bind(endpoint)
+    chosen = endpoint.endswith((":0", ":*"))
+    return socket.getsockopt_string(zmq.LAST_ENDPOINT) if chosen else endpoint

@@ -1,0 +1,198 @@
+"""The command line: the flags of `vllm serve` that have a meaning here, and the `--sim-` ones."""
+
+import argparse
+import os
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn, TypeVar
+
+import msgspec
+
+from prefixgate.replicas.render_flags import engine_options
+from prefixgate.replicas.sim.engine import EngineConfig
+from prefixgate.replicas.sim.errors import StartError
+from prefixgate.replicas.sim.faults import Faults
+from prefixgate.replicas.sim.timing import LinearStepTime
+from prefixgate.routing.tokens.errors import TokenizerUnavailable
+from prefixgate.routing.tokens.options import EngineOptions
+
+_T = TypeVar("_T")
+_DEFAULT = EngineConfig()
+_MAX_MODEL_LEN = 131_072
+_SWITCHES = (
+    "--enable-prompt-tokens-details",
+    "--enable-scale-out",
+    "--enable-per-request-metrics",
+    "--enable-auto-tool-choice",
+    "--tokens-only",
+    "--skip-tokenizer-init",
+    "--exclude-tools-when-tool-choice-none",
+)
+# `engine_options` reads these from the command line, as it does for the gateway.
+_RENDERING = ("--chat-template", "--chat-template-content-format", "--default-chat-template-kwargs")
+
+
+class EventsConfig(msgspec.Struct, forbid_unknown_fields=True):
+    enable_kv_cache_events: bool = False
+    publisher: str = "zmq"
+    endpoint: str = "tcp://*:5557"
+    replay_endpoint: str | None = None
+    buffer_steps: int = 10_000
+    hwm: int = 100_000
+    max_queue_size: int = 100_000
+    topic: str = ""
+
+
+class Flags(argparse.Namespace):
+    source: str
+    host: str
+    port: int
+    served_model_name: list[str]
+    api_key: list[str]
+    tokenizer: str
+    lora_modules: list[tuple[str, str]]
+    kv_events_config: EventsConfig
+    fingerprint_mode: str
+    tool_call_parser: str | None
+    enable_prompt_tokens_details: bool
+    enable_scale_out: bool
+    enable_per_request_metrics: bool
+    skip_tokenizer_init: bool
+    sim_reply_tokens: int
+    sim_start_delay: float
+    sim_faults: Faults
+    # Worked out from the flags and the environment.
+    engine: EngineConfig
+    rendering: EngineOptions
+    context_tokens: int
+    keep_alive_s: float
+    ignored: list[str]
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise StartError(message)
+
+
+def parse_flags(argv: Sequence[str]) -> Flags:
+    """Raises StartError."""
+    argv = [_with_dashes(arg) for arg in argv]
+    flags, ignored = _parser().parse_known_args(argv, Flags())
+    # Names only: a value may be a secret.
+    flags.ignored = [arg.partition("=")[0] for arg in ignored if arg.startswith("-")]
+    if own := [name for name in flags.ignored if name.startswith("--sim-")]:
+        raise StartError(f"there is no flag {own[0]}; --help lists them")
+    flags.served_model_name = flags.served_model_name or [flags.source]
+    flags.api_key = flags.api_key or list(filter(None, [os.environ.get("VLLM_API_KEY")]))
+    flags.enable_scale_out |= flags.tokens_only
+    flags.skip_tokenizer_init |= flags.tokens_only
+    try:
+        flags.keep_alive_s = float(os.environ.get("VLLM_HTTP_TIMEOUT_KEEP_ALIVE", "5"))
+    except ValueError as error:
+        raise StartError(f"VLLM_HTTP_TIMEOUT_KEEP_ALIVE must be seconds: {error}") from error
+    flags.engine = _engine(flags)
+    try:
+        flags.context_tokens = _context_tokens(engine_options(argv).max_model_len, flags.engine)
+        flags.rendering = engine_options([*argv, f"--max-model-len={flags.context_tokens}"])
+    except TokenizerUnavailable as error:
+        raise StartError(str(error)) from error
+    return flags
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="python -m prefixgate.replicas.sim",
+        description="A simulated `vllm serve`. It runs no model, and ignores vLLM's other flags.",
+        allow_abbrev=False,
+    )
+    add, count, speed = parser.add_argument, _positive(int), _positive(float)
+    add("command", choices=["serve"])
+    add("source", help="the model's name; nothing is downloaded for it")
+    add("--host", default="127.0.0.1")
+    add("--port", type=int, default=8000)
+    add("--served-model-name", nargs="+")
+    add("--api-key", nargs="+")
+    add("--tokenizer", default="sim", help="a folder or a hub id; default: the embedded one")
+    add("--max-model-len")
+    add("--block-size", type=count, default=_DEFAULT.block_size)
+    add("--max-num-seqs", type=count, default=_DEFAULT.max_sequences)
+    add("--max-num-batched-tokens", type=count, default=_DEFAULT.step_tokens)
+    add("--num-gpu-blocks-override", type=count)
+    add("--kv-events-config", type=_json(EventsConfig), default=EventsConfig(), metavar="JSON")
+    add("--lora-modules", nargs="+", type=_adapter, default=[], metavar="NAME=PATH")
+    add("--fingerprint-mode", default="full")
+    for flag in (*_RENDERING, "--tool-call-parser"):
+        add(flag)
+    for flag in _SWITCHES:
+        add(flag, action=argparse.BooleanOptionalAction, default=False)
+    add("--sim-speed", type=speed, default=1.0, help="a factor; inf for no delay at all")
+    add("--sim-prefill-speed", type=speed, default=1.0, help="a further factor, for prefill")
+    add("--sim-decode-speed", type=speed, default=1.0, help="a further factor, for decoding")
+    add("--sim-cache-tokens", type=count, default=_DEFAULT.cache_tokens)
+    add("--sim-reply-tokens", type=count, default=200, help="about when a reply ends by itself")
+    add("--sim-start-delay", type=float, default=0.0, help="seconds before it listens")
+    add("--sim-faults", type=_json(Faults), default=Faults(), metavar="JSON")
+    return parser
+
+
+def _engine(flags: Flags) -> EngineConfig:
+    blocks = flags.sim_cache_tokens // flags.block_size
+    if flags.num_gpu_blocks_override:
+        blocks = flags.num_gpu_blocks_override - 1  # vLLM keeps one block back.
+    step_time = LinearStepTime().faster(
+        prefill=flags.sim_speed * flags.sim_prefill_speed,
+        decode=flags.sim_speed * flags.sim_decode_speed,
+    )
+    return EngineConfig(
+        cache_tokens=blocks * flags.block_size,
+        block_size=flags.block_size,
+        step_tokens=flags.max_num_batched_tokens,
+        max_sequences=flags.max_num_seqs,
+        step_time=step_time,
+        max_run_steps=1,
+    )
+
+
+def _context_tokens(asked: int | None, engine: EngineConfig) -> int:
+    needed = asked or engine.block_size
+    if needed > engine.cache_tokens:
+        raise StartError(
+            f"a cache of {engine.cache_tokens} tokens cannot hold one request of {needed}. "
+            "Lower --max-model-len, or raise --sim-cache-tokens or --num-gpu-blocks-override."
+        )
+    return asked or min(_MAX_MODEL_LEN, engine.cache_tokens)
+
+
+def _with_dashes(arg: str) -> str:
+    name, equals, value = arg.partition("=")
+    return name.replace("_", "-") + equals + value if arg.startswith("--") else arg
+
+
+def _positive(kind: type[int] | type[float]) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not (value := kind(text)) > 0:
+            raise argparse.ArgumentTypeError(f"must be above 0, not {text}")
+        return value
+
+    return number
+
+
+def _json(kind: type[_T]) -> Callable[[str], _T]:
+    def decode(text: str) -> _T:
+        try:
+            return msgspec.json.decode(text, type=kind)
+        except msgspec.DecodeError as error:
+            raise argparse.ArgumentTypeError(str(error)) from error
+
+    return decode
+
+
+def _adapter(text: str) -> tuple[str, str]:
+    name, equals, path = text.partition("=")
+    if text.startswith("{"):
+        entry = _json(dict[str, Any])(text)
+        name, path = entry.get("name", ""), entry.get("path", "")
+    elif not equals:
+        name = ""
+    if not name:
+        raise argparse.ArgumentTypeError(f"expected NAME=PATH or JSON with a name, not {text!r}")
+    return name, path

@@ -1,0 +1,193 @@
+"""The routes that take a prompt."""
+
+import secrets
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from msgspec.json import encode
+
+from prefixgate.replicas.sim.choice import Choice
+from prefixgate.replicas.sim.driver import Driver
+from prefixgate.replicas.sim.errors import ApiError, engine_dead
+from prefixgate.replicas.sim.faults import Faults
+from prefixgate.replicas.sim.flags import Flags
+from prefixgate.replicas.sim.http import Exchange
+from prefixgate.replicas.sim.model import Model
+from prefixgate.replicas.sim.params import (
+    ChatParams,
+    CompletionParams,
+    DetokenizeParams,
+    Params,
+    TokenizeParams,
+    read_body,
+    read_params,
+)
+from prefixgate.replicas.sim.prompts import IMAGE_TOKENS, Prompt, Prompts
+from prefixgate.replicas.sim.reply import Reply
+from prefixgate.replicas.sim.tool_call import tool_call
+from prefixgate.replicas.sim.wire import Json, Wire
+from prefixgate.replicas.sim.wire_chat import ChatWire
+from prefixgate.replicas.sim.wire_completion import CompletionWire
+from prefixgate.routing.tokens.renderer import Renderer
+
+_P = TypeVar("_P", bound=Params)
+_NOT_FOR_TOKENIZE = ("truncate_prompt_tokens", "kv_transfer_params", "tool_choice")
+
+
+class Inference:
+    def __init__(
+        self, flags: Flags, renderer: Renderer, driver: Driver, crash: Callable[[int], None]
+    ) -> None:
+        self.faults = Faults()
+        self.open_replies: set[Reply] = set()
+        self._flags = flags
+        self._driver = driver
+        self._crash = crash
+        self._prompts = Prompts(renderer, flags)
+        self._model = Model(renderer.tokenizer, flags.sim_reply_tokens)
+
+    def chat(self, exchange: Exchange) -> None:
+        params, prompts = self._read(exchange, ChatParams)
+        call = tool_call(params)
+        script = self._model.tokenizer.encode(call.text, False) if call else []
+        choices = self._choices(params, prompts, script)
+        wire = ChatWire(_reply_id(exchange, params), params, choices, self._model, self._flags)
+        wire.call = call
+        self._generate(exchange, wire, prompts)
+
+    def completion(self, exchange: Exchange) -> None:
+        params, prompts = self._read(exchange, CompletionParams)
+        spells_tokens = params.logprobs is not None and not params.return_tokens_as_token_ids
+        if self._flags.skip_tokenizer_init and spells_tokens:
+            raise ApiError("With no tokenizer, `logprobs` needs `return_tokens_as_token_ids`.")
+        reply_id, choices = _reply_id(exchange, params), self._choices(params, prompts, [])
+        wire = CompletionWire(reply_id, params, choices, self._model, self._flags)
+        self._generate(exchange, wire, prompts)
+
+    def render_chat(self, exchange: Exchange) -> None:
+        exchange.respond(200, encode(self._render(exchange, ChatParams)[0]))
+
+    def render_completion(self, exchange: Exchange) -> None:
+        exchange.respond(200, encode(self._render(exchange, CompletionParams)))
+
+    def tokenize(self, exchange: Exchange) -> None:
+        body, tokenizer = read_body(exchange), self._prompts.tokenizer
+        params = read_params(body, TokenizeParams)
+        self._adapter(params.model)
+        body = {key: value for key, value in body.items() if key not in _NOT_FOR_TOKENIZE}
+        if "messages" in body:
+            ids = self._prompts.chat(body).ids
+        elif isinstance(body.get("prompt"), str):
+            ids = self._prompts.completion(body)[0].ids
+        else:
+            raise ApiError("Give `prompt` as a string, or `messages`.", "body", kind="Bad Request")
+        reply = {
+            "count": len(ids),
+            "max_model_len": self._flags.context_tokens,
+            "tokens": ids,
+            "token_strs": list(map(tokenizer.token, ids)) if params.return_token_strs else None,
+        }
+        exchange.respond(200, encode(reply))
+
+    def detokenize(self, exchange: Exchange) -> None:
+        params = read_params(read_body(exchange), DetokenizeParams)
+        self._adapter(params.model)
+        exchange.respond(200, encode({"prompt": self._prompts.tokenizer.decode(params.tokens)}))
+
+    def _read(self, exchange: Exchange, kind: type[_P]) -> tuple[_P, list[Prompt]]:
+        body = read_body(exchange)
+        params = read_params(body, kind)
+        adapter = self._adapter(params.model)
+        params.check(self._flags.context_tokens)
+        chat = kind is ChatParams
+        prompts = [self._prompts.chat(body)] if chat else self._prompts.completion(body)
+        for prompt in prompts:
+            self._prompts.check_length(prompt)
+            prompt.adapter, prompt.salt = adapter, params.cache_salt
+        return params, prompts
+
+    def _adapter(self, model: str | None) -> str | None:
+        """None for the base model."""
+        names = self._flags.served_model_name
+        if not model or model in names:
+            return None
+        if model in dict(self._flags.lora_modules):
+            return model
+        raise ApiError(f"The model `{model}` does not exist. Try {names[0]}.", "model", 404)
+
+    def _choices(self, params: Params, prompts: list[Prompt], script: list[int]) -> list[Choice]:
+        each = (prompt for prompt in prompts for _ in range(params.choices))
+        return [
+            Choice(index, prompt, params, self._model, self._flags, script)
+            for index, prompt in enumerate(each)
+        ]
+
+    def _generate(self, exchange: Exchange, wire: Wire[Any], prompts: list[Prompt]) -> None:
+        faults = self.faults
+        if faults.dead:
+            raise engine_dead()
+        if faults.exit_on and any(faults.exit_on in self._text(prompt) for prompt in prompts):
+            self._crash(1)
+            return
+        struck = faults.strike()
+        if struck and faults.status:
+            error = ApiError("A simulated fault refused this request.", status=faults.status)
+            wait = "" if faults.retry_after is None else f"retry-after: {faults.retry_after}\r\n"
+            exchange.respond(faults.status, error.body(), extra=wait)
+            return
+        reply = Reply(exchange, wire, self._driver, self.open_replies)
+        if late_error := next(filter(None, map(self._prompts.unknown_id, prompts)), None):
+            reply.fail(late_error)
+        else:
+            reply.start(faults.cut if struck else None, faults.after_chunks)
+
+    def _text(self, prompt: Prompt) -> str:
+        return prompt.text or self._model.tokenizer.decode(prompt.ids)
+
+    def _render(self, exchange: Exchange, kind: type[Params]) -> list[Json]:
+        if not self._flags.enable_scale_out:
+            raise ApiError("Start the engine with --enable-scale-out for this route.", status=403)
+        params, prompts = self._read(exchange, kind)
+        reply_id, context = _reply_id(exchange, params), self._flags.context_tokens
+        return [_rendered(reply_id, params, prompt, context) for prompt in prompts]
+
+
+def _reply_id(exchange: Exchange, params: Params) -> str:
+    own = exchange.headers.get("x-request-id") or params.request_id or secrets.token_hex(8)
+    own = own.encode(errors="replace").decode()
+    return f"chatcmpl-{own}" if isinstance(params, ChatParams) else f"cmpl-{own}"
+
+
+def _rendered(reply_id: str, params: Params, prompt: Prompt, context_tokens: int) -> Json:
+    room = context_tokens - len(prompt.ids)
+    runs = [{"offset": at, "length": IMAGE_TOKENS} for _, at in prompt.images]
+    features = {
+        "mm_hashes": {"image": [digest for digest, _ in prompt.images]},
+        "mm_placeholders": {"image": runs},
+        "kwargs_data": None,
+        "mm_metadata": None,
+    }
+    return {
+        "request_id": reply_id,
+        "token_ids": prompt.ids,
+        "token_offsets": None,
+        "features": features if prompt.images else None,
+        "content_parts": None,
+        "sampling_params": {
+            "temperature": 1.0 if params.temperature is None else params.temperature,
+            "stop": params.stops,
+            "stop_token_ids": params.stop_token_ids or [],
+            "max_tokens": min(params.output_limit or room, room),
+        },
+        "model": params.model,
+        "reasoning_ended": None,
+        "reasoning_parser_kwargs": None,
+        "return_token_ids": None,
+        "output_mode": "tokens",
+        "stream": bool(params.stream),
+        "stream_options": params.stream_options,
+        "cache_salt": params.cache_salt,
+        "priority": params.priority,
+        "kv_transfer_params": None,
+        "ec_transfer_params": None,
+    }

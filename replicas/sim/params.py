@@ -1,0 +1,214 @@
+"""A request's fields, refused where vLLM refuses them. The renderer reads the prompt's own."""
+
+import json
+import re
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
+
+from prefixgate.replicas.sim.errors import ApiError, schema_error
+from prefixgate.replicas.sim.http import JSON, Exchange
+
+Body = dict[str, Any]
+_T = TypeVar("_T")
+_MAX_LOGPROBS = 20
+_MAX_CHOICES = 16_384
+_SALT = re.compile(r"[^@/\\\x00\ud800-\udfff]{1,128}")
+_FIELD = re.compile(r"at `\$\.(\w+)|required field `(\w+)`$")
+
+
+class StreamOptions(Struct):
+    include_usage: bool | None = False
+    continuous_usage_stats: bool | None = False
+
+
+class Params(Struct, kw_only=True):
+    model: str | None = None
+    request_id: str | None = None
+    stream: bool | None = False
+    stream_options: StreamOptions | None = None
+    n: int | None = 1
+    max_tokens: int | None = None
+    min_tokens: int = 0
+    temperature: float | None = None
+    top_p: float | None = None
+    stop: str | list[str] | None = None
+    stop_token_ids: list[int] | None = None
+    include_stop_str_in_output: bool = False
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+    echo: bool | None = False
+    prompt_logprobs: int | None = None
+    return_token_ids: bool | None = None
+    return_tokens_as_token_ids: bool | None = None
+    truncate_prompt_tokens: int | None = None
+    cache_salt: str | None = None
+    priority: int = 0
+    kv_transfer_params: dict[str, Any] | None = None
+
+    @property
+    def choices(self) -> int:
+        return 1 if self.n is None else self.n
+
+    @property
+    def stops(self) -> list[str]:
+        return [self.stop] if isinstance(self.stop, str) else self.stop or []
+
+    @property
+    def output_limit(self) -> int | None:
+        return self.max_tokens
+
+    @property
+    def top(self) -> int | None:
+        """How many alternatives go with each output token; None for no logprobs."""
+        return None
+
+    @property
+    def prompt_top(self) -> int | None:
+        """The same for the prompt, which is then not read from the cache."""
+        return self.prompt_logprobs
+
+    def check(self, context_tokens: int) -> None:
+        self._check_sampling()
+        self._check_lengths(context_tokens)
+        if self.stream_options and not self.stream:
+            raise ApiError("`stream_options` needs `stream` to be true.", "stream_options")
+        if self.cache_salt is not None and not _SALT.fullmatch(self.cache_salt):
+            message = "cache_salt must be 1 to 128 characters, without @, /, a backslash or NUL."
+            raise ApiError(message, "cache_salt")
+        for name, count in (("logprobs", self.top), ("prompt_logprobs", self.prompt_top)):
+            if not 0 <= (count or 0) <= _MAX_LOGPROBS:
+                raise ApiError(f"{name} must be from 0 to {_MAX_LOGPROBS}, got {count}.", name)
+        if "" in self.stops:
+            raise ApiError("A stop string cannot be empty.")
+
+    def _check_sampling(self) -> None:
+        if not 0 <= (self.temperature or 0) <= 2:
+            raise ApiError(f"temperature must be in [0, 2], got {self.temperature}.", "temperature")
+        if self.top_p is not None and not 0 < self.top_p <= 1:
+            raise ApiError(f"top_p must be in (0, 1], got {self.top_p}.", "top_p")
+        if not 1 <= self.choices <= _MAX_CHOICES:
+            raise ApiError(f"n must be from 1 to {_MAX_CHOICES}, got {self.n}.")
+        if self.choices > 1 and self.temperature == 0:
+            raise ApiError(f"n must be 1 at temperature 0, got {self.n}.")
+
+    def _check_lengths(self, context_tokens: int) -> None:
+        limit, most = self.output_limit, f"max_model_len={context_tokens}"
+        if limit is not None and not 1 <= limit <= context_tokens:
+            raise ApiError(f"max_tokens must be from 1 to {most}, got {limit}.", "max_tokens")
+        if not 0 <= self.min_tokens <= (limit or context_tokens):
+            raise ApiError(f"min_tokens must be from 0 to max_tokens, got {self.min_tokens}.")
+        if (self.truncate_prompt_tokens or 0) > context_tokens:
+            raise ApiError(f"truncate_prompt_tokens is above {most}.", "truncate_prompt_tokens")
+
+
+class ChatParams(Params, kw_only=True):
+    messages: list[dict[str, Any]]
+    max_completion_tokens: int | None = None
+    logprobs: bool | None = False
+    top_logprobs: int | None = 0
+    tools: list[dict[str, Any]] | None = None
+    tool_choice: Literal["none", "auto", "required"] | dict[str, Any] | None = None
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = (
+        None
+    )
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    return_prompt_text: bool | None = None
+
+    @property
+    def output_limit(self) -> int | None:
+        newer = self.max_completion_tokens
+        return self.max_tokens if newer is None else newer
+
+    @property
+    def top(self) -> int | None:
+        return (self.top_logprobs or 0) if self.logprobs else None
+
+    @property
+    def prompt_top(self) -> int | None:
+        implied = self.echo and self.prompt_logprobs is None
+        return self.top_logprobs if implied else self.prompt_logprobs
+
+    def check(self, context_tokens: int) -> None:
+        if self.top_logprobs and not self.logprobs:
+            raise ApiError("`top_logprobs` needs `logprobs` to be true.", "top_logprobs")
+        if self.tools == []:
+            raise ApiError("`tools` cannot be empty. Leave it out instead.", "tools")
+        if self.tool_choice not in (None, "none") and not self.tools:
+            raise ApiError("`tool_choice` needs `tools`.", "tool_choice")
+        if self.continue_final_message and self.add_generation_prompt:
+            raise ApiError("`continue_final_message` needs `add_generation_prompt` to be false.")
+        super().check(context_tokens)
+
+
+class CompletionParams(Params, kw_only=True):
+    prompt: str | list[Any] | None = None
+    suffix: str | None = None
+    logprobs: int | None = None
+
+    @property
+    def only_echoes(self) -> bool:
+        return bool(self.echo) and self.max_tokens == 0
+
+    @property
+    def output_limit(self) -> int | None:
+        if self.max_tokens is None:
+            return 16
+        return 1 if self.only_echoes else self.max_tokens
+
+    @property
+    def top(self) -> int | None:
+        return self.logprobs
+
+    @property
+    def prompt_top(self) -> int | None:
+        implied = self.echo and self.prompt_logprobs is None
+        return self.logprobs if implied else self.prompt_logprobs
+
+    def check(self, context_tokens: int) -> None:
+        if self.prompt in (None, ""):
+            raise ApiError("`prompt` must be given, and not be empty.", "prompt")
+        if self.suffix is not None:
+            raise ApiError("This model does not support `suffix`.", "suffix")
+        super().check(context_tokens)
+
+
+class TokenizeParams(Struct):
+    model: str | None = None
+    return_token_strs: bool | None = False
+
+
+class DetokenizeParams(Struct):
+    tokens: list[Annotated[int, Meta(ge=0)]]
+    model: str | None = None
+
+
+def read_body(exchange: Exchange) -> Body:
+    if exchange.headers.get("content-type", "").partition(";")[0].strip().lower() != JSON:
+        raise schema_error(f"Unsupported Media Type: the body must be {JSON}", None)
+    try:
+        body = _decode(exchange.body)
+    except (ValueError, RecursionError) as error:
+        position = getattr(error, "pos", 0)
+        raise schema_error(f"JSON decode error: {error}", f"body.{position}") from error
+    if not isinstance(body, dict):
+        raise schema_error("The body must be a JSON object", "body")
+    return body
+
+
+def read_params(body: Body, kind: type[_T]) -> _T:
+    try:
+        return msgspec.convert(body, kind, strict=False)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        field = _FIELD.search(str(error))
+        param = f"body.{field[1] or field[2]}" if field else "body"
+        raise schema_error(str(error), param) from error
+
+
+def _decode(data: bytes) -> object:
+    try:
+        return msgspec.json.decode(data)
+    except msgspec.DecodeError:
+        return json.loads(data)  # Like vLLM, it takes NaN and half of a surrogate pair.

@@ -1,0 +1,107 @@
+"""From a request to the ids that the simulated model sees, and to what names their blocks."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from prefixgate.replicas.sim.errors import ApiError
+from prefixgate.replicas.sim.flags import Flags
+from prefixgate.replicas.sim.params import Body
+from prefixgate.routing.tokens.renderer import Rendered, Renderer, RenderError
+from prefixgate.routing.tokens.tokenizer import Tokenizer
+
+IMAGE_TOKENS = 64
+_PLACEHOLDERS = ("<|image|>", "<|image_pad|>", "<image>")
+
+
+@dataclass(slots=True)
+class Prompt:
+    text: str  # Empty if ids were sent.
+    ids: list[int]
+    images: list[tuple[str, int]] = field(
+        default_factory=list
+    )  # A digest and where its run starts.
+    adapter: str | None = None
+    salt: str | None = None
+
+    def hashed_ids(self) -> list[int]:
+        """The ids with each image's digest in place of its placeholders."""
+        ids = self.ids.copy()
+        for digest, start in self.images:
+            halves = divmod(int(digest, 16), 2**32)
+            ids[start : start + IMAGE_TOKENS] = halves * (IMAGE_TOKENS // 2)
+        return ids
+
+    def extra_keys(self, start: int, end: int) -> list[Any] | None:
+        """What KV events say sets the block of those positions apart, besides its ids."""
+        keys: list[Any] = [self.adapter] if self.adapter else []
+        keys += [(d, at - start) for d, at in self.images if start - IMAGE_TOKENS < at < end]
+        if self.salt and not start:
+            keys.append(self.salt)
+        return keys or None
+
+
+class Prompts:
+    def __init__(self, renderer: Renderer, flags: Flags) -> None:
+        self._renderer = renderer
+        self._hidden = flags.skip_tokenizer_init
+        self._context_tokens = flags.context_tokens
+        spelled = (renderer.tokenizer.encode(text, False) for text in _PLACEHOLDERS)
+        self._placeholder = next((ids[0] for ids in spelled if len(ids) == 1), 0)
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        """Raises ApiError if the engine is meant to have none."""
+        if self._hidden:
+            raise ApiError("There is no tokenizer, since `skip_tokenizer_init` is set.")
+        return self._renderer.tokenizer
+
+    def chat(self, body: Body) -> Prompt:
+        vocabulary = self.tokenizer.vocab_size
+        try:
+            rendered = self._renderer.chat(body)
+        except RenderError as error:
+            raise ApiError(str(error)) from error
+        if not rendered.text and max(rendered.ids, default=0) >= vocabulary:
+            raise _unknown_id(rendered.ids, "kv_transfer_params.prompt_token_ids")
+        return self._expanded(rendered)
+
+    def completion(self, body: Body) -> list[Prompt]:
+        try:
+            rendered = self._renderer.completion(body)
+        except RenderError as error:
+            raise ApiError(str(error)) from error
+        if self._hidden and any(each.text for each in rendered):
+            raise ApiError("`skip_tokenizer_init` is set, so the prompt must be token ids.")
+        return [Prompt(each.text, each.ids) for each in rendered]
+
+    def check_length(self, prompt: Prompt) -> None:
+        size, most = len(prompt.ids), self._context_tokens
+        if not size:
+            raise ApiError("The prompt has no tokens.")
+        if size >= most:
+            raise ApiError(
+                f"This model's maximum context length is {most} tokens, and a prompt of {size} "
+                "leaves no room for output.",
+                "input_tokens" if size > most else "max_tokens",
+            )
+
+    def unknown_id(self, prompt: Prompt) -> ApiError | None:
+        """vLLM finds this late, when a stream has begun, so it is returned and not raised."""
+        known = prompt.text or max(prompt.ids) < self._renderer.tokenizer.vocab_size
+        return None if known else _unknown_id(prompt.ids, None)
+
+    def _expanded(self, rendered: Rendered) -> Prompt:
+        if not rendered.media:
+            return Prompt(rendered.text, rendered.ids)
+        prompt, done = Prompt(rendered.text, []), 0
+        for span in rendered.media:
+            prompt.ids += rendered.ids[done : span.start]
+            prompt.images.append((span.digest, len(prompt.ids)))
+            prompt.ids += [self._placeholder] * IMAGE_TOKENS
+            done = span.stop
+        prompt.ids += rendered.ids[done:]
+        return prompt
+
+
+def _unknown_id(ids: list[int], param: str | None) -> ApiError:
+    return ApiError(f"Token id {max(ids)} is out of vocabulary", param)

@@ -1,0 +1,204 @@
+"""The simulated engine as a server: its routes, its faults, its start and its end."""
+
+import asyncio
+import hmac
+import secrets
+import time
+from collections.abc import Callable
+from urllib.parse import parse_qs
+
+from msgspec.json import encode
+from prometheus_client import generate_latest
+
+from prefixgate.replicas.sim.driver import Driver
+from prefixgate.replicas.sim.errors import ApiError, StartError, engine_dead
+from prefixgate.replicas.sim.faults import Faults
+from prefixgate.replicas.sim.flags import Flags
+from prefixgate.replicas.sim.http import Connection, Exchange
+from prefixgate.replicas.sim.inference import Inference
+from prefixgate.replicas.sim.params import read_body, read_params
+from prefixgate.replicas.sim.wire import VERSION, Json
+from prefixgate.replicas.tokenizer_files import TokenizerUnavailable, tokenizer_folder
+from prefixgate.routing.tokens.renderer import Renderer
+
+_KEYED = ("/v1", "/v2", "/inference", "/cohere")
+_METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_PROBE_S = 20.0
+
+
+class Server:
+    def __init__(self, flags: Flags, crash: Callable[[int], None]) -> None:
+        """`crash` must end it at once, with that exit code. Raises StartError."""
+        try:
+            renderer = Renderer.from_folder(tokenizer_folder(flags.tokenizer), flags.rendering)
+        except TokenizerUnavailable as error:
+            raise StartError(str(error)) from error
+        self.flags = flags
+        self.driver = Driver(flags)
+        self.inference = inference = Inference(flags, renderer, self.driver, crash)
+        self._crash = crash
+        self._connections: set[Connection] = set()
+        self._listener: asyncio.Server | None = None
+        self._routes: dict[str, tuple[str, Callable[[Exchange], None]]] = {
+            "/v1/chat/completions": ("POST", inference.chat),
+            "/v1/completions": ("POST", inference.completion),
+            "/v1/chat/completions/render": ("POST", inference.render_chat),
+            "/v1/completions/render": ("POST", inference.render_completion),
+            "/tokenize": ("POST", inference.tokenize),
+            "/detokenize": ("POST", inference.detokenize),
+            "/v1/models": ("GET", self._models),
+            "/health": ("GET", self._health),
+            "/health_generate": ("GET", self._health_generate),
+            "/version": ("GET", self._version),
+            "/metrics": ("GET", self._metrics),
+            "/kv_event_sources": ("GET", self._event_sources),
+            "/reset_prefix_cache": ("POST", self._reset_cache),
+            "/sim/faults": ("POST", self._faults),
+        }
+
+    async def start(self) -> int:
+        """Listen, and return the port. Raises StartError."""
+        flags = self.flags
+        await asyncio.sleep(flags.sim_start_delay)
+        self.set_faults(flags.sim_faults)
+        events = flags.kv_events_config
+        if events.enable_kv_cache_events and events.publisher == "zmq":
+            from prefixgate.replicas.sim.events import Publisher  # Loads ZeroMQ.
+
+            self.driver.events = Publisher(flags)
+        try:
+            self._listener = await asyncio.get_running_loop().create_server(
+                lambda: Connection(self.handle, flags.keep_alive_s, self._connections),
+                flags.host,
+                flags.port,
+                backlog=2048,
+            )
+        except (OSError, OverflowError) as error:
+            self.stop()
+            raise StartError(f"cannot listen on {flags.host}:{flags.port}: {error}") from error
+        port: int = self._listener.sockets[0].getsockname()[1]
+        return port
+
+    def abort_replies(self) -> None:
+        for reply in list(self.inference.open_replies):
+            reply.abort()
+
+    def stop(self) -> None:
+        """Close every socket, with no word to the clients."""
+        self.driver.pause(True)
+        if self._listener:
+            self._listener.close()
+        for connection in list(self._connections):
+            connection.close()
+        if self.driver.events:
+            self.driver.events.close()
+
+    def set_faults(self, faults: Faults) -> None:
+        self.inference.faults = faults
+        if faults.exit is not None:
+            self._crash(faults.exit)
+            return
+        self.driver.pause(faults.hang)
+        if faults.dead:
+            for reply in list(self.inference.open_replies):
+                reply.fail(engine_dead())
+
+    def handle(self, exchange: Exchange) -> None:
+        path = exchange.target.partition("?")[0]
+        method, route = self._routes.get(path, (None, None))
+        if path.startswith(_KEYED) and not self._has_key(exchange):
+            exchange.respond(401, b'{"error":"Unauthorized"}')
+        elif route is None:
+            exchange.respond(404, b'{"detail":"Not Found"}')
+        elif exchange.method != method:
+            exchange.respond(405, b'{"detail":"Method Not Allowed"}', extra=f"allow: {method}\r\n")
+        else:
+            try:
+                route(exchange)
+            except ApiError as error:
+                exchange.respond(error.status, error.body())
+            except UnicodeEncodeError:
+                exchange.respond(400, ApiError("The body holds half of a surrogate pair.").body())
+
+    def _has_key(self, exchange: Exchange) -> bool:
+        scheme, _, given = exchange.headers.get("authorization", "").partition(" ")
+        keys = self.flags.api_key
+        known = any(hmac.compare_digest(given.encode("latin-1"), key.encode()) for key in keys)
+        return not keys or (known and scheme.lower() == "bearer")
+
+    def _models(self, exchange: Exchange) -> None:
+        flags = self.flags
+        names = flags.served_model_name
+        cards = [_card(name, flags.source, None, flags.context_tokens) for name in names]
+        cards += [_card(name, path, names[0], None) for name, path in flags.lora_modules]
+        exchange.respond(200, encode({"object": "list", "data": cards}))
+
+    def _health(self, exchange: Exchange) -> None:
+        exchange.respond(503 if self.inference.faults.dead else 200)
+
+    def _health_generate(self, exchange: Exchange) -> None:
+        def answer() -> None:
+            faults = self.inference.faults
+            if faults.dead or faults.hang:
+                reason = "engine_dead" if faults.dead else "probe_timeout"
+                exchange.respond(503, encode({"status": "not_ready", "reason": reason}))
+            else:
+                exchange.respond(200)
+
+        if not self.inference.faults.hang:
+            answer()
+            return
+        asked = parse_qs(exchange.target.partition("?")[2]).get("timeout_s", [str(_PROBE_S)])
+        try:
+            exchange.on_leave = (
+                asyncio.get_running_loop().call_later(float(asked[0]), answer).cancel
+            )
+        except ValueError as error:
+            raise ApiError("timeout_s must be a number of seconds.", "timeout_s") from error
+
+    def _version(self, exchange: Exchange) -> None:
+        exchange.respond(200, encode({"version": VERSION}))
+
+    def _metrics(self, exchange: Exchange) -> None:
+        exchange.respond(200, generate_latest(self.driver.metrics), _METRICS_TYPE)
+
+    def _event_sources(self, exchange: Exchange) -> None:
+        events = self.driver.events
+        exchange.respond(200, encode({"0": events.source} if events else {}))
+
+    def _reset_cache(self, exchange: Exchange) -> None:
+        exchange.respond(200, encode({"success": self.driver.reset_cache()}))
+
+    def _faults(self, exchange: Exchange) -> None:
+        faults = read_params(read_body(exchange), Faults)
+        exchange.respond(200, encode(faults))
+        # A turn later, so that the answer is out before an `exit`.
+        asyncio.get_running_loop().call_soon(self.set_faults, faults)
+
+
+def _card(name: str, root: str, parent: str | None, context_tokens: int | None) -> Json:
+    created = int(time.time())
+    permission = {
+        "id": f"modelperm-{secrets.token_hex(8)}",
+        "object": "model_permission",
+        "created": created,
+        "allow_create_engine": False,
+        "allow_sampling": True,
+        "allow_logprobs": True,
+        "allow_search_indices": False,
+        "allow_view": True,
+        "allow_fine_tuning": False,
+        "organization": "*",
+        "group": None,
+        "is_blocking": False,
+    }
+    return {
+        "id": name,
+        "object": "model",
+        "created": created,
+        "owned_by": "vllm",  # Other routers tell the kind of engine by it.
+        "root": root,
+        "parent": parent,
+        "max_model_len": context_tokens,
+        "permission": [permission],
+    }
