@@ -45,6 +45,10 @@ class Spot:
         return spot
 
     def error(self, message: str) -> SettingsError:
+        """Whoever wrote `message` may have quoted this value, with its variables filled in."""
+        for item in self.node.value if isinstance(self.node.value, list) else [self.node]:
+            if isinstance(item.value, str):
+                message = scalars.unexpand(message, item.value)
         path = "".join(f"[{step}]" if step.isdigit() else f".{step}" for step in self.path)
         return self.node.error(hide_logins(f"{path[1:]}: {message}" if path else message))
 
@@ -63,9 +67,9 @@ class _Converter:
         kinds = [option for option in options(kind) if not isinstance(option, inspect.NoneType)]
         if spot.node.is_null and len(kinds) < len(options(kind)):
             return None
-        plain = [option for option in kinds if not isinstance(option, _CONTAINERS)]
-        if plain and isinstance(spot.node.value, str):
-            return _scalar(spot, plain)
+        simple = [option for option in kinds if not isinstance(option, _CONTAINERS)]
+        if simple and isinstance(spot.node.value, str):
+            return _scalar(spot, simple)
         # A union has at most one type that is a mapping and one that is a list.
         is_list = isinstance(spot.node.value, list)
         for option in sorted(kinds, key=lambda k: isinstance(k, inspect.CollectionType) != is_list):
@@ -187,6 +191,8 @@ def _scalar(spot: Spot, kinds: list[inspect.Type]) -> object:
         text = _secret(spot, text)
     elif spot.name == "tokenizer" and text.lower() in ("none", "off", "no", "false"):
         text = "none"
+    elif spot.name == "policy" and ":" not in text:  # A choice, unless it names a class.
+        text = scalars.plain(text)
     problems = []
     for kind in sorted(kinds, key=lambda kind: isinstance(kind, inspect.StrType)):
         try:

@@ -13,6 +13,7 @@ from pathlib import Path
 import yaml
 
 from prefixgate.config.errors import SettingsError
+from prefixgate.config.secrets import is_secret
 
 _MAX_FILE_BYTES = 4 << 20
 _NULLS = ("", "~", "null", "Null", "NULL")
@@ -114,7 +115,7 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str, origin: str) -> Settin
     if error.context and error.context_mark and error.context_mark.line != mark.line:
         context = _QUOTED_NAME.sub("", error.context)
         message += f" ({context}, from line {error.context_mark.line + 1})"
-    return place.error(f"{message}; check the indentation, the quotes and the space after `:`")
+    return place.error(f"{message}. Check the indentation; a value with `: ` in it needs quotes")
 
 
 class _Tree:
@@ -124,12 +125,13 @@ class _Tree:
         self._origin = origin
         self._made: dict[int, Node] = {}  # So that aliases of aliases cannot multiply the work.
 
-    def node(self, source: yaml.Node) -> Node:
+    def node(self, source: yaml.Node, secret: bool = False) -> Node:
+        """`secret`: it is under such a key, where even its own keys may be secrets."""
         if id(source) not in self._made:
-            self._made[id(source)] = self._make(source)
+            self._made[id(source)] = self._make(source, secret)
         return self._made[id(source)]
 
-    def _make(self, source: yaml.Node) -> Node:
+    def _make(self, source: yaml.Node, secret: bool) -> Node:
         place = Node("", self._origin, source.start_mark.line + 1)
         if not source.tag.startswith("tag:yaml.org,2002:"):
             raise place.error("a value that starts with `!` needs quotes; tags are not supported")
@@ -137,10 +139,10 @@ class _Tree:
             text = _HIDDEN.sub(r"${\1}", source.value)
             return replace(place, value=text, bare=source.style is None)
         if isinstance(source, yaml.SequenceNode):
-            return replace(place, value=[self.node(item) for item in source.value])
-        return replace(place, value=self._mapping(source.value))
+            return replace(place, value=[self.node(item, secret) for item in source.value])
+        return replace(place, value=self._mapping(source.value, secret))
 
-    def _mapping(self, pairs: list[tuple[yaml.Node, yaml.Node]]) -> dict[str, Node]:
+    def _mapping(self, pairs: list[tuple[yaml.Node, yaml.Node]], secret: bool) -> dict[str, Node]:
         own: dict[str, Node] = {}
         merged: dict[str, Node] = {}
         for source, value in pairs:
@@ -150,10 +152,12 @@ class _Tree:
             if source.tag == _MERGE_TAG:
                 merged = self._merged(key, self.node(value)) | merged
             elif key.value in own:
+                name = "a key" if secret and not is_secret(key.value) else f"`{key.value}`"
                 first = own[key.value].line
-                raise key.error(f"`{key.value}` is repeated (first on line {first}); keep one")
+                raise key.error(f"{name} is repeated (first on line {first}); keep one")
             else:
-                own[key.value] = replace(self.node(value), line=key.line)
+                node = self.node(value, secret or is_secret(key.value))
+                own[key.value] = replace(node, line=key.line)
         return merged | own
 
     @staticmethod

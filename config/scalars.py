@@ -10,6 +10,7 @@ from msgspec import inspect
 _YES = ("true", "yes", "on", "y", "1")
 _NO = ("false", "no", "off", "n", "0")
 _VARIABLE = re.compile(r"\$\$\{|\$\{(?:([A-Za-z_]\w*)(?::-([^{}]*))?\})?")
+_MIN_SECRET_CHARS = 8  # A shorter value could be any word of a message.
 _NUMBER = r"[-+]?(?:\d+(?:_\d+)*\.?\d*|\.\d+)(?:e[-+]?\d+)?"
 _SECONDS = {"ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 _MEBIBYTES = {
@@ -42,6 +43,14 @@ def expand(text: str) -> str:
     return _VARIABLE.sub(value, text)
 
 
+def unexpand(message: str, written: str) -> str:
+    """`message` with the name of each variable of `written` in place of what it holds."""
+    for name, _ in _VARIABLE.findall(written):
+        if len(value := os.environ.get(name, "")) >= _MIN_SECRET_CHARS:
+            message = message.replace(value, f"${{{name}}}")
+    return message
+
+
 def parse(text: str, kind: inspect.Type, name: str) -> object:
     """`name` is the key's, whose ending gives a number its unit."""
     match kind:
@@ -57,18 +66,18 @@ def parse(text: str, kind: inspect.Type, name: str) -> object:
 
 
 def nearest(word: str, known: list[str]) -> str | None:
-    close = get_close_matches(_plain(word), known, n=1)
+    close = get_close_matches(plain(word), known, n=1)
     return close[0] if close else None
 
 
-def _plain(word: str) -> str:
+def plain(word: str) -> str:
     return word.strip().lower().replace("-", "_")
 
 
 def _switch(text: str) -> bool:
-    if _plain(text) not in _YES + _NO:
+    if plain(text) not in _YES + _NO:
         raise ValueError("expected true or false")
-    return _plain(text) in _YES
+    return plain(text) in _YES
 
 
 def _number(text: str, name: str) -> float:
@@ -102,13 +111,13 @@ def _within(value: float, kind: inspect.IntType | inspect.FloatType) -> float:
 
 
 def _choice(text: str, values: tuple[object, ...]) -> object:
-    choices = {_plain(str(value)): value for value in values}
+    choices = {plain(str(value)): value for value in values}
     if "off" in choices:
         choices = dict.fromkeys(_NO, "off") | choices
     if set(values) == {"auto", "off"}:
         choices = dict.fromkeys(_YES, "auto") | choices
-    if _plain(text) in choices:
-        return choices[_plain(text)]
+    if plain(text) in choices:
+        return choices[plain(text)]
     names = [str(value) for value in values]
     close = nearest(text, names)
     raise ValueError(

@@ -100,8 +100,13 @@ class LogFile:
         newest = Segment(log, older[-1].number + 1 if older else 1)
         log.rename(newest.plain)
         self.close()
-        # Here as well as in `tidy`, so that the cap holds when compression falls behind.
-        prune(older, self._rotated_bytes - min(newest.size(), self._segment_bytes))
+        room = self._rotated_bytes - min(newest.size(), self._segment_bytes)
+        if sum(segment.size() for segment in older) > room:
+            # If `tidy` is behind, wait for it rather than delete records that would have fitted.
+            with suppress(OSError):  # `tidy` meets the same error, and reports it.
+                for segment in older:
+                    segment.compress()
+            prune(older, room)
 
 
 def _is_at(status: os.stat_result, path: Path) -> bool:

@@ -31,7 +31,7 @@ def encode_line(record: Record) -> bytes:
 def decode_line(line: bytes) -> Record:
     """Raises ValueError, with the cause, for a line that is not a version 1 record."""
     try:
-        record = _decode(line)
+        record: Record = _decode(line)
     except msgspec.ValidationError as error:
         raise ValueError(f"not a record: {error}") from None
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):

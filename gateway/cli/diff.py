@@ -1,0 +1,87 @@
+"""`prefixgate diff`: where two logged prompts part."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from prefixgate.gateway.tokenlog.commands import Texts, log_options, look_up, one_line, print_json
+from prefixgate.gateway.tokenlog.ids import Ids, first_difference, unpack_ids
+from prefixgate.gateway.tokenlog.record import Record
+
+# Besides the ids, what keeps two prompts from sharing a cache.
+_CACHE_FIELDS = (
+    "model",
+    "adapter",
+    "salt_digest",
+    "media_digests",
+    "replica",
+    "replica_generation",
+)
+
+
+@click.command("diff")
+@click.argument("names", metavar="ID ID", nargs=2)
+@click.option(
+    "--context",
+    type=click.IntRange(min=1),
+    default=16,
+    show_default=True,
+    help="Tokens to show on each side.",
+)
+@log_options
+def command(
+    names: tuple[str, str], context: int, log: Path, tokenizer: str | None, as_json: bool
+) -> None:
+    """Show the first token at which two logged prompts differ.
+
+    Each ID is a record's id, or a request's x-request-id. One request id given twice compares its
+    two newest records.
+    """
+    texts = Texts(tokenizer)
+    first, second = _pair(log, names)
+    sides = [(first, _ids(first)), (second, _ids(second))]
+    at = first_difference(sides[0][1], sides[1][1])
+    others = {
+        name: [getattr(first, name), getattr(second, name)]
+        for name in _CACHE_FIELDS
+        if getattr(first, name) != getattr(second, name)
+    }
+    described = [_describe(record, ids, at, context, texts) for record, ids in sides]
+    if as_json:
+        print_json({"first_difference": at, "records": described, "other_differences": others})
+        return
+    click.echo("The ids are the same." if at is None else f"The first difference is at index {at}.")
+    for side in described:
+        token = "" if side["token"] is None else f", id {side['token']} there"
+        click.echo(f"\n{one_line(side['id'])}: {side['prompt_tokens']:,} tokens{token}")
+        if side["context"]:
+            click.echo(f"  {side['context']}")
+    for name, (one, other) in others.items():
+        click.echo("\n" + one_line(f"They differ in {name}: {one} and {other}."))
+
+
+def _pair(log: Path, names: tuple[str, str]) -> tuple[Record, Record]:
+    found = look_up(log, *names)
+    first, second = (found[name].newest for name in names)
+    return first[-2 if first is second and len(first) > 1 else -1], second[-1]
+
+
+def _ids(record: Record) -> Ids:
+    ids = unpack_ids(record.prompt_token_ids)
+    if ids is None:
+        cause = ", ".join(record.warnings) or "no reason given"
+        raise click.ClickException(one_line(f"the record {record.id} has no ids ({cause})"))
+    return ids
+
+
+def _describe(
+    record: Record, ids: Ids, at: int | None, context: int, texts: Texts
+) -> dict[str, Any]:
+    return {
+        "id": record.id,
+        "request_id": record.request_id,
+        "prompt_tokens": len(ids),
+        "token": ids[at] if at is not None and at < len(ids) else None,
+        "context": None if at is None else texts.around(record, ids, at, context),
+    }

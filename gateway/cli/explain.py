@@ -1,0 +1,103 @@
+"""`prefixgate explain`: what the model saw in one request, and why it went where it did."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import click
+
+from prefixgate.gateway.tokenlog.commands import Texts, log_options, look_up, one_line, print_json
+from prefixgate.gateway.tokenlog.ids import unpack_ids
+from prefixgate.gateway.tokenlog.lines import encode_line
+from prefixgate.gateway.tokenlog.record import Record
+
+
+@click.command("explain")
+@click.argument("name", metavar="ID")
+@log_options
+def command(name: str, log: Path, tokenizer: str | None, as_json: bool) -> None:
+    """Show a logged prompt as text, and how it was routed.
+
+    ID is a record's id, or a request's x-request-id.
+    """
+    texts = Texts(tokenizer)
+    record = look_up(log, name)[name].newest[-1]
+    if as_json:
+        ids = unpack_ids(record.prompt_token_ids)
+        text = None if ids is None else texts.text(record, ids)
+        print_json(json.loads(encode_line(record)) | {"text": text})
+        return
+    for label, value in _facts(record):
+        click.echo(f"{label:<9} {one_line(value)}")
+    if candidates := _candidates(record):
+        click.echo(f"\nCandidates (policy {one_line(record.decision.get('policy'))}; * was chosen)")
+        click.echo("\n".join(_table(candidates, record.replica)))
+    _print_ids(record, texts)
+
+
+def _facts(record: Record) -> Iterator[tuple[str, str]]:
+    yield "Record", f"{record.id}, prompt {record.prompt_index} of request {record.request_id}"
+    yield "Arrived", f"{record.time} at {record.route}"
+    yield "Model", f"{record.model}" + (f", adapter {record.adapter}" if record.adapter else "")
+    yield "Replica", record.replica or "none"
+    outcome = {
+        "status": record.status,
+        "attempts": record.attempts or None,
+        "output tokens": record.output_tokens,
+        "finish reason": record.finish_reason,
+    }
+    yield "Outcome", _listed(outcome)
+    times = {"queue": record.queue_ms, "first token": record.first_token_ms, "all": record.total_ms}
+    if listed := _listed(times):
+        yield "Time (ms)", listed
+    expected, actual = _cell(record.expected_cached_tokens), _cell(record.cached_tokens)
+    yield "Cached", f"expected {expected}, actual {actual}, of {_cell(record.prompt_tokens)} tokens"
+    rest = {key: value for key, value in record.decision.items() if key != "candidates"}
+    if rest:
+        yield "Decision", _listed(rest)
+    for warning in record.warnings:
+        detail = record.details.get(warning)
+        yield "Warning", warning if detail is None else f"{warning}: {json.dumps(detail)}"
+
+
+def _listed(values: dict[str, Any]) -> str:
+    return ", ".join(f"{key} {_cell(value)}" for key, value in values.items() if value is not None)
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, float):
+        return f"{value:.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+    return "unknown" if value is None else str(value)
+
+
+def _candidates(record: Record) -> list[dict[str, Any]]:
+    listed = record.decision.get("candidates")
+    return [item for item in listed if isinstance(item, dict)] if isinstance(listed, list) else []
+
+
+def _table(candidates: list[dict[str, Any]], chosen: str | None) -> Iterator[str]:
+    """A column for whatever terms the policy gave."""
+    terms = list(dict.fromkeys(term for candidate in candidates for term in candidate))
+    rows = [[" ", *map(one_line, terms)]]
+    for candidate in candidates:
+        cells = [one_line(_cell(candidate.get(term, ""))) for term in terms]
+        rows.append(["*" if candidate.get("replica") == chosen else " ", *cells])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        yield "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
+
+
+def _print_ids(record: Record, texts: Texts) -> None:
+    prompt = unpack_ids(record.prompt_token_ids)
+    if prompt is None:
+        click.echo("\nThe record has no prompt ids.")
+    else:
+        pieces = texts.pieces(record, prompt, keep_newlines=True)
+        if record.cached_tokens:
+            pieces.insert(record.cached_tokens, "⟦cached up to here⟧")
+        click.echo(f"\nPrompt ({len(prompt):,} ids, from the {record.ids_from})")
+        click.echo("".join(pieces))
+    if output := unpack_ids(record.output_token_ids):
+        click.echo(f"\nOutput ({len(output):,} ids)")
+        click.echo("".join(texts.pieces(record, output, keep_newlines=True)))

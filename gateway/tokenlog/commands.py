@@ -1,0 +1,133 @@
+"""What `explain`, `diff` and `report` share. All that a log holds came from clients."""
+
+import json
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import click
+
+from prefixgate.config.tokens import TokenLogSettings
+from prefixgate.gateway.tokenlog.ids import Ids
+from prefixgate.gateway.tokenlog.lookup import Matches, find_records
+from prefixgate.gateway.tokenlog.reader import BadLines, read_records
+from prefixgate.gateway.tokenlog.record import Record, TokenizerName
+from prefixgate.replicas.tokenizer_files import tokenizer_folder
+from prefixgate.routing.tokens.display import marked_pieces, printable
+from prefixgate.routing.tokens.errors import TokenizerUnavailable
+from prefixgate.routing.tokens.tokenizer import Tokenizer
+
+_MAX_TOKENIZERS = 8
+
+
+class BadArgument(click.ClickException):
+    exit_code = 2
+
+
+def log_options(command: Callable[..., None]) -> Callable[..., None]:
+    options = [
+        click.option("--json", "as_json", is_flag=True, help="Print JSON."),
+        click.option(
+            "--tokenizer",
+            metavar="SOURCE",
+            help="Hub id or folder, or `none` for ids alone.  [default: each record's own]",
+        ),
+        click.option(
+            "--log",
+            type=click.Path(dir_okay=False, path_type=Path),
+            default=TokenLogSettings().path,
+            show_default=True,
+            help="The token log. Its rotated files are read too.",
+        ),
+    ]
+    for option in options:
+        command = option(command)
+    return command
+
+
+def one_line(value: object) -> str:
+    return printable(str(value), keep_newlines=False)
+
+
+def note(message: str) -> None:
+    click.echo(one_line(message), err=True)
+
+
+def print_json(data: Any) -> None:
+    """In ASCII, so that it holds no control character of any kind."""
+    click.echo(json.dumps(data).replace("\x7f", r"\u007f"))
+
+
+def records_of(log: Path, bad: BadLines) -> Iterator[Record]:
+    """Says at the end which lines were skipped. A file without one good line is an error."""
+    empty = True
+    try:
+        for record in read_records(log, bad):
+            empty = False
+            yield record
+    except OSError as error:
+        raise BadArgument(f"cannot read {log}: {error.strerror}. Give --log PATH.") from None
+    if empty and bad.count:
+        raise BadArgument(one_line(f"no token log record found: {bad.examples[0]}"))
+    if bad.count:
+        note(f"Skipped {bad.count:,} unreadable line(s): {'; '.join(bad.examples)}")
+
+
+def look_up(log: Path, *names: str) -> dict[str, Matches]:
+    found = find_records(records_of(log, BadLines()), names)
+    for name, matches in found.items():
+        if not matches.count:
+            raise click.ClickException(one_line(f"{log} has no record or request with id {name}"))
+        if matches.count > 1:
+            ids = ", ".join(record.id for record in matches.newest)
+            note(f"{matches.count:,} records match {name}; using the newest. The last ids: {ids}")
+    return found
+
+
+class Texts:
+    """Turns records' ids into text, or says once why it cannot."""
+
+    def __init__(self, source: str | None) -> None:
+        self._chosen = None if source is None else TokenizerName(source)
+        self._loaded: dict[TokenizerName | None, Tokenizer | None] = {}
+        if self._chosen:
+            try:
+                self._loaded[self._chosen] = None if source == "none" else _load(self._chosen)
+            except TokenizerUnavailable as error:
+                raise BadArgument(f"--tokenizer: {error}") from None
+
+    def tokenizer(self, record: Record) -> Tokenizer | None:
+        name = self._chosen or record.tokenizer
+        if name not in self._loaded and len(self._loaded) < _MAX_TOKENIZERS:
+            try:
+                self._loaded[name] = _load(name)
+            except TokenizerUnavailable as error:
+                self._loaded[name] = None
+                cause = str(error).partition("\n")[0].partition(". Set ")[0].rstrip(".")
+                note(f"Using ids, not text: {cause}. For text, give --tokenizer SOURCE.")
+        return self._loaded.get(name)
+
+    def text(self, record: Record, ids: Ids) -> str | None:
+        """Raw text, which is not safe to print."""
+        tokenizer = self.tokenizer(record)
+        return tokenizer.decode(ids) if tokenizer else None
+
+    def pieces(self, record: Record, ids: Ids, keep_newlines: bool = False) -> list[str]:
+        """For each id, printable text with special tokens marked, or else the id itself."""
+        tokenizer = self.tokenizer(record)
+        if tokenizer is None:
+            return [f"{id_} " for id_ in ids]
+        return marked_pieces(tokenizer, ids, keep_newlines)
+
+    def around(self, record: Record, ids: Ids, at: int, context: int) -> str:
+        """One line of `context` tokens on each side of a mark that stands before `ids[at]`."""
+        start = max(0, at - context)
+        pieces = self.pieces(record, ids[start : at + context])
+        pieces.insert(at - start, "⟦here⟧")
+        return "…" * (start > 0) + "".join(pieces) + ("…" if at + context < len(ids) else "⟦end⟧")
+
+
+def _load(name: TokenizerName | None) -> Tokenizer:
+    if name is None:
+        raise TokenizerUnavailable("the record names no tokenizer")
+    return Tokenizer.from_folder(tokenizer_folder(name.source, name.revision))

@@ -1,0 +1,123 @@
+"""How a prompt was made from an earlier one: what it kept after their first difference."""
+
+import re
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import pairwise
+
+from prefixgate.gateway.tokenlog.causes import Cause
+from prefixgate.gateway.tokenlog.ids import Ids, common_length
+
+_WINDOW = 12  # Fewer equal tokens in a row are taken for chance.
+_MIN_KEPT = 32
+_SHORT = 48  # Tokens in a timestamp or a UUID, at most.
+_EARLY = 64  # So near the start, a change is taken to be in the system prompt.
+_MAX_SEARCHES = 256  # Each may scan the whole of the earlier prompt.
+_MAX_PERMUTED = 8192
+_CLOCK = re.compile(r"\d:\d\d|\d{4}[-/]\d\d?[-/]\d|\d\d?[/.]\d\d?[/.]\d{4}|\b1\d{9}(\d{3})?\b")
+
+Decode = Callable[[Ids], str]
+
+
+@dataclass(slots=True, frozen=True)
+class _Run:
+    """Equal ids, and where they start in the earlier prompt and in the later."""
+
+    old: int
+    new: int
+    length: int
+
+
+@dataclass(slots=True, frozen=True)
+class Edit:
+    cause: Cause
+    first_difference: int
+    kept: int  # Tokens that the earlier prompt also had, of those that were missed.
+
+
+def find_edit(old: Ids, new: Ids, missed_from: int, varies: bool, decode: Decode) -> Edit | None:
+    """None if `new` is not `old` with a change. `varies`: many prompts part at `missed_from`."""
+    at = common_length(old, new)
+    runs = _align(old, new, at)
+    kept = sum(max(0, run.new + run.length - max(run.new, missed_from)) for run in runs)
+    if kept < _MIN_KEPT:
+        return None
+    removed, added = runs[0].old - at, runs[0].new - at
+    short = max(removed, added) <= _SHORT
+    if at == 1 and _doubles_start(old, new):
+        cause = Cause.DOUBLE_BOS
+    elif short and _CLOCK.search(decode(new[max(0, at - 8) : at + added + 8])):
+        cause = Cause.TIMESTAMP
+    elif _moved(runs, at) or _permuted(old, new, runs, at):
+        cause = Cause.REORDERED
+    elif short and abs(removed - added) <= 8 and (at < _EARLY or (varies and at == missed_from)):
+        cause = Cause.TIMESTAMP
+    elif 2 * sum(run.length for run in runs) >= min(len(old), len(new)) - at:
+        cause = Cause.REWRITTEN
+    else:  # Two conversations that only quote the same text.
+        return None
+    return Edit(cause, at, kept)
+
+
+def _align(old: Ids, new: Ids, start: int) -> list[_Run]:
+    """The stretches of `new` that `old` has too, beyond `start` in both, in the order of `new`."""
+    text = old.tobytes()
+    runs: list[_Run] = []
+    old_end = new_end = at = start
+    for _ in range(_MAX_SEARCHES):
+        window = new[at : at + _WINDOW]
+        if len(window) < _WINDOW:
+            break
+        found = _find(text, window, old_end, len(old)) or _find(text, window, start, old_end)
+        if found is None:
+            at += max(_WINDOW // 2, (at - new_end) // 4)  # Hurry through a long new stretch.
+            continue
+        found -= _WINDOW
+        back = min(at - new_end, found - start)
+        back = common_length(old[found - back : found][::-1], new[at - back : at][::-1])
+        run = _Run(found - back, at - back, back + common_length(old, new, found, at))
+        runs.append(run)
+        old_end, new_end = run.old + run.length, run.new + run.length
+        at = new_end
+    return runs
+
+
+def _find(text: bytes, window: Ids, start: int, stop: int) -> int | None:
+    """Where `window` first ends among the packed ids from `start` to `stop`."""
+    width = window.itemsize
+    at = text.find(window, start * width, stop * width)
+    while at > 0 and at % width:
+        at = text.find(window, at + 1, stop * width)
+    return None if at < 0 else at // width + len(window)
+
+
+def _doubles_start(old: Ids, new: Ids) -> bool:
+    return any(a[0] == a[1] and a[2:6] == b[1:5] for a, b in ((old, new), (new, old)))
+
+
+def _moved(runs: list[_Run], start: int) -> bool:
+    """Most of what the later prompt skipped at the first difference turns up further on."""
+    skipped_to = runs[0].old
+    found = covered_to = start
+    for run in sorted(runs[1:], key=lambda run: run.old):
+        end = min(run.old + run.length, skipped_to)
+        found += max(0, end - max(run.old, covered_to))
+        covered_to = max(covered_to, end)
+    return found - start >= max(_WINDOW, 0.7 * (skipped_to - start))
+
+
+def _permuted(old: Ids, new: Ids, runs: list[_Run], start: int) -> bool:
+    """Up to where the two fall into step again, they hold the same pairs of ids.
+
+    This finds items that are short, or so much alike that `_align` pairs them up wrongly.
+    """
+    in_step = [run for run in runs if abs(run.new - run.old) <= 2]
+    if not in_step:
+        return False
+    last = max(in_step, key=lambda run: run.length)
+    displaced = last.new - start - sum(run.length for run in in_step if run.new < last.new)
+    if displaced < 8 or last.new - start > _MAX_PERMUTED:
+        return False
+    unpaired = Counter(pairwise(new[start : last.new])) - Counter(pairwise(old[start : last.old]))
+    return unpaired.total() <= displaced / 4

@@ -1,0 +1,156 @@
+"""The prompts that a log has shown so far, in bounded memory: the least recently used go first.
+
+A radix tree finds what shares a prompt's start. A table of anchors finds what shares its middle.
+"""
+
+from array import array
+from collections import OrderedDict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import count
+
+from xxhash import xxh3_64_intdigest
+
+from prefixgate.gateway.tokenlog.ids import Ids, common_length
+
+_WINDOW = 16  # Tokens in an anchor.
+_STRIDE = 32  # Tokens from one anchor to the next, so that many probes in a row meet one.
+_PROBED_AT = (0.9, 0.6, 0.3, 0.1, 0.0)  # Shares of the way through a prompt's unseen part.
+_MAX_HOLDERS = 128
+# Python's overhead, rounded up from tracemalloc's figures.
+_NODE_BYTES = 1000
+_HOLDER_BYTES = 500
+
+
+@dataclass(slots=True, frozen=True)
+class Cache:
+    """Prompts can reuse each other's work only if all of this agrees."""
+
+    replica: str | None
+    generation: int | None
+    salt: str | None
+    media: tuple[str, ...]
+
+
+@dataclass(slots=True, frozen=True)
+class Sighting:
+    record: str
+    time: str
+
+
+@dataclass(slots=True, eq=False)
+class Node:
+    """A stretch of ids, and the caches that were given it after the stretches above it."""
+
+    serial: int
+    parent: "Node | None"
+    key: object  # In its parent's `children`.
+    ids: Ids
+    record: str  # The latest whose prompt holds it.
+    holders: dict[Cache, Sighting] = field(default_factory=dict)
+    children: "dict[object, Node]" = field(default_factory=dict)
+    size: int = 0  # What it was last counted as, in bytes.
+
+    def prefix(self) -> Ids:
+        """The ids from a prompt's start to this node's end."""
+        parts = [self.ids]
+        node = self
+        while node.parent:
+            node = node.parent
+            parts.append(node.ids)
+        return array("I", b"".join(reversed(parts)))
+
+
+class History:
+    def __init__(self, max_bytes: int) -> None:
+        self.forgot = False
+        self._room = max_bytes * 15 // 16
+        self._root = Node(0, None, None, array("I"), "")
+        # Oldest first. A node is always newer than those below it, so the oldest is a leaf.
+        self._nodes: OrderedDict[int, Node] = OrderedDict()
+        self._serials = count(1)
+        # A slot has the top 24 bits of an anchor's hash, then the serial of the anchor's node.
+        self._anchors = array("Q", [0]) * (max_bytes // 16 // 8)
+
+    def path(self, model: object, ids: Ids) -> list[Node]:
+        """The nodes that make up exactly the longest start of `ids` that has been seen."""
+        path: list[Node] = []
+        node, at = self._root, 0
+        while at < len(ids) and (child := node.children.get(_key(model, ids, at))):
+            shared = common_length(child.ids, ids, 0, at)
+            node = child if shared == len(child.ids) else self._split(node, child, shared)
+            path.append(node)
+            at += shared
+        return path
+
+    def resembling(self, ids: Ids, start: int) -> list[Node]:
+        """Nodes that seem to hold some of `ids` beyond `start`, wherever in their own prompt."""
+        span = len(ids) - start - _WINDOW - _STRIDE
+        places = {start + int(max(span, 0) * share) // _STRIDE * _STRIDE for share in _PROBED_AT}
+        found: dict[int, Node] = {}
+        for place in sorted(places, reverse=True):
+            for digest in _digests(ids, place, place + _STRIDE, 1):
+                slot = self._anchors[digest % len(self._anchors)]
+                if slot >> 40 == digest >> 40 and (node := self._nodes.get(slot % 2**40)):
+                    found[node.serial] = node
+                    break
+        return list(found.values())
+
+    def add(self, model: object, ids: Ids, path: list[Node], cache: Cache, seen: Sighting) -> None:
+        """`path` is what `path` has just given for these ids."""
+        at = sum(len(node.ids) for node in path)
+        if at < len(ids):
+            parent = path[-1] if path else self._root
+            leaf = self._attach(parent, _key(model, ids, at), ids[at:], seen.record)
+            path = [*path, leaf]
+            for digest in _digests(ids, at, len(ids), _STRIDE):
+                self._anchors[digest % len(self._anchors)] = digest >> 40 << 40 | leaf.serial
+        holder_bytes = _HOLDER_BYTES + len(seen.record) + 100 * len(cache.media)
+        for node in reversed(path):
+            node.record = seen.record
+            if node.holders.pop(cache, None) is None:
+                if len(node.holders) == _MAX_HOLDERS:
+                    del node.holders[next(iter(node.holders))]
+                else:
+                    self._charge(node, holder_bytes)
+            node.holders[cache] = seen
+            self._nodes.move_to_end(node.serial)
+        while self._room < 0 and self._nodes:
+            self._forget_oldest()
+
+    def _attach(self, parent: Node, key: object, ids: Ids, record: str) -> Node:
+        node = Node(next(self._serials), parent, key, ids, record)
+        parent.children[key] = self._nodes[node.serial] = node
+        self._charge(node, _NODE_BYTES + ids.itemsize * len(ids))
+        return node
+
+    def _split(self, parent: Node, tail: Node, at: int) -> Node:
+        """The tail keeps its serial, so its anchors still lead to a prefix that holds them."""
+        head = self._attach(parent, tail.key, tail.ids[:at], tail.record)
+        head.holders = dict(tail.holders)
+        self._charge(head, _HOLDER_BYTES * len(head.holders))
+        self._charge(tail, -at * tail.ids.itemsize)
+        tail.ids, tail.parent = tail.ids[at:], head
+        tail.key = tail.ids[0]
+        head.children[tail.key] = tail
+        return head
+
+    def _charge(self, node: Node, size: int) -> None:
+        node.size += size
+        self._room -= size
+
+    def _forget_oldest(self) -> None:
+        _, node = self._nodes.popitem(last=False)
+        self._room += node.size
+        if node.parent:
+            del node.parent.children[node.key]
+        self.forgot = True
+
+
+def _key(model: object, ids: Ids, at: int) -> object:
+    return ids[at] if at else (model, ids[0])
+
+
+def _digests(ids: Ids, start: int, stop: int, step: int) -> Iterator[int]:
+    places = range(start, min(stop, len(ids) - _WINDOW + 1), step)
+    return (xxh3_64_intdigest(ids[at : at + _WINDOW]) for at in places)

@@ -1,0 +1,179 @@
+"""Gives each prompt token that missed the cache a cause, from the prompts before it in the log."""
+
+import heapq
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+
+from prefixgate.gateway.tokenlog.causes import Cause
+from prefixgate.gateway.tokenlog.edits import find_edit
+from prefixgate.gateway.tokenlog.history import Cache, History, Node, Sighting
+from prefixgate.gateway.tokenlog.ids import Ids, unpack_ids
+from prefixgate.gateway.tokenlog.record import Record
+
+_MEMORY_BYTES = 144 << 20
+_RECORD_BYTES = 8 << 10  # A parsed record without its ids, with a decision among dozens.
+_USUAL_BLOCK, _CPU_BLOCK = 16, 128  # vLLM's defaults.
+_HITS_TO_TRUST = 8  # Different values of `cached_tokens` before their divisor is the block size.
+_RANK = {cause: rank for rank, cause in enumerate(Cause)}
+
+
+@dataclass(slots=True, frozen=True)
+class Example:
+    earlier: str | None  # Record ids.
+    later: str
+    first_difference: int | None  # Only where that is the cause.
+    tokens_lost: int
+
+
+@dataclass(slots=True)
+class Loss:
+    example: Example  # The largest, and a pair if there is one.
+    tokens: int = 0
+    prompts: int = 0
+
+
+@dataclass(slots=True)
+class Misses:
+    records: int = 0
+    unreported: int = 0  # Records without the engine's `cached_tokens`: in no other figure.
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    losses: dict[Cause, Loss] = field(default_factory=dict)
+    forgot: bool = False  # Some old prompts did not fit in memory, so count as new if they return.
+
+
+def find_misses(
+    records: Iterable[Record],
+    decode: Callable[[Record, Ids], str],
+    memory_bytes: int = _MEMORY_BYTES,
+) -> Misses:
+    """`decode` gives the text of some of a record's ids, or "" if it has no tokenizer."""
+    analysis = _Analysis(History(memory_bytes * 7 // 8), decode)
+    for record in _by_arrival(records, memory_bytes // 8):
+        analysis.add(record)
+    return analysis.misses
+
+
+def _by_arrival(records: Iterable[Record], room: int) -> Iterator[Record]:
+    """A log is in the order of finishing. This sorts it as far as `room` bytes allow."""
+    waiting: list[tuple[str, int, int, Record]] = []
+    for position, record in enumerate(records):
+        size = _RECORD_BYTES + len(record.prompt_token_ids) + len(record.output_token_ids)
+        heapq.heappush(waiting, (record.time, position, size, record))
+        room -= size
+        while room < 0:
+            _, _, size, oldest = heapq.heappop(waiting)
+            room += size
+            yield oldest
+    while waiting:
+        yield heapq.heappop(waiting)[3]
+
+
+class _Analysis:
+    def __init__(self, history: History, decode: Callable[[Record, Ids], str]) -> None:
+        self.misses = Misses()
+        self._history = history
+        self._decode = decode
+        self._hits: dict[str | None, set[int]] = {}  # By model: a few values of `cached_tokens`.
+
+    def add(self, record: Record) -> None:
+        self.misses.records += 1
+        ids = unpack_ids(record.prompt_token_ids)
+        total = len(ids) if ids else record.prompt_tokens
+        cached = None
+        if total is None or record.cached_tokens is None:
+            self.misses.unreported += 1
+        else:
+            cached = max(0, min(record.cached_tokens, total))
+            self.misses.prompt_tokens += total
+            self.misses.cached_tokens += cached
+            if not ids:
+                self._lose(Cause.UNKNOWN, Example(None, record.id, None, total - cached))
+        reached_a_cache = cached is not None or record.status == 200 or record.first_token_ms
+        if ids and reached_a_cache:
+            self._compare(record, ids, cached)
+
+    def _compare(self, record: Record, ids: Ids, cached: int | None) -> None:
+        model = (record.model, record.adapter)
+        media = tuple(record.media_digests)
+        cache = Cache(record.replica, record.replica_generation, record.salt_digest, media)
+        path = self._history.path(model, ids)
+        if cached is not None:
+            seen_to = self._blame_seen(record, cache, path, cached, len(ids))
+            self._blame_unseen(record, ids, path, seen_to)
+        self._history.add(model, ids, path, cache, Sighting(record.id, record.time))
+        self.misses.forgot = self._history.forgot
+
+    def _blame_seen(
+        self, record: Record, cache: Cache, path: list[Node], cached: int, total: int
+    ) -> int:
+        """Account for the start that earlier prompts share, and return where it ends."""
+        block = self._block_size(record.model, cached)
+        lost: dict[Cause, tuple[int, str]] = {}
+        blamed_to, end, earlier = cached, 0, None
+        for node in path:
+            if end + len(node.ids) > cached:
+                if not (nearest := _nearest_holder(node, cache, record.time)):
+                    break
+                cause, earlier = nearest
+                # The engine always computes the last token.
+                usable = min(end + len(node.ids), total - 1) // block * block
+                if usable > blamed_to:
+                    lost[cause] = (lost.get(cause, (0, ""))[0] + usable - blamed_to, earlier)
+                    blamed_to = usable
+            end += len(node.ids)
+        for cause, (tokens, holder) in lost.items():
+            self._lose(cause, Example(holder, record.id, None, tokens))
+        self._lose(Cause.PARTIAL_BLOCK, Example(earlier, record.id, None, end - blamed_to))
+        return max(end, cached)
+
+    def _blame_unseen(self, record: Record, ids: Ids, path: list[Node], start: int) -> None:
+        varies = bool(path) and len(path[-1].children) > 1
+        best, earlier = None, None
+        for node in self._history.resembling(ids, start):
+            edit = find_edit(node.prefix(), ids, start, varies, lambda s: self._decode(record, s))
+            if edit and (best is None or edit.kept > best.kept):
+                best, earlier = edit, node.record
+        new = len(ids) - start
+        if best:
+            self._lose(best.cause, Example(earlier, record.id, best.first_difference, best.kept))
+            new -= best.kept
+        self._lose(Cause.NEW, Example(path[-1].record if path else earlier, record.id, None, new))
+
+    def _block_size(self, model: str | None, cached: int) -> int:
+        """The engine's, which the log shows only by the sizes of its hits."""
+        if not cached and model not in self._hits:
+            return _USUAL_BLOCK
+        hits = self._hits.setdefault(model, set())
+        if cached and (len(hits) < _HITS_TO_TRUST or cached % math.gcd(*hits)):
+            hits.add(cached)
+        return math.gcd(*hits) if len(hits) >= _HITS_TO_TRUST else math.gcd(_CPU_BLOCK, *hits)
+
+    def _lose(self, cause: Cause, example: Example) -> None:
+        if example.tokens_lost <= 0:
+            return
+        loss = self.misses.losses.setdefault(cause, Loss(example))
+        loss.tokens += example.tokens_lost
+        loss.prompts += 1
+        loss.example = max(loss.example, example, key=lambda e: (bool(e.earlier), e.tokens_lost))
+
+
+def _nearest_holder(node: Node, cache: Cache, time: str) -> tuple[Cause, str] | None:
+    """Of the earlier prompts that hold `node`, the one that came closest to giving a hit."""
+    found = [
+        (_why_not(holder, cache), seen.record)
+        for holder, seen in reversed(node.holders.items())
+        if seen.time <= time
+    ]
+    return min(found, key=lambda pair: _RANK[pair[0]], default=None)
+
+
+def _why_not(holder: Cache, cache: Cache) -> Cause:
+    if holder.salt != cache.salt:
+        return Cause.OTHER_SALT
+    if any(a != b for a, b in zip(holder.media, cache.media, strict=False)):  # A turn may add one.
+        return Cause.OTHER_IMAGE
+    if holder.replica != cache.replica:
+        return Cause.ELSEWHERE
+    return Cause.EVICTED if holder.generation == cache.generation else Cause.RESTARTED
