@@ -51,7 +51,7 @@ class RoutingSettings(Section, frozen=True, kw_only=True):
     queue_timeout_s: Annotated[
         float,
         Meta(gt=0, le=86400, description="A request that waits this long is answered with 503."),
-    ] = 120.0
+    ] = 600.0
     max_queue: Annotated[
         int, Meta(ge=0, description="Most requests that wait for one model; more get 429.")
     ] = 10_000

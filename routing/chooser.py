@@ -13,7 +13,7 @@ from prefixgate.routing.index import Match, PrefixIndex, Visit
 from prefixgate.routing.load import ReplicaLoad
 from prefixgate.routing.messages import Job, Lease, Outcome
 from prefixgate.routing.policies import BUILT_IN, Candidate, Request, load_policy
-from prefixgate.routing.speed import Speed, prefill_work
+from prefixgate.routing.speed import FleetSpeed, prefill_work
 from prefixgate.routing.tree import Path
 
 _SHORTLIST = 8  # In a larger fleet the built-in policies score only the likely winners.
@@ -57,10 +57,10 @@ class Chooser:
         self.ready: list[ReplicaLoad] = []
         self._index = index
         self._forks = Forks()
-        self._fleet = Speed()
+        self.fleet = FleetSpeed()
         self._output = 200.0  # Mean tokens of a reply.
         self._hints: OrderedDict[int, str] = OrderedDict()
-        self._dispatches = 0
+        self._dispatches = self._replies = 0
         self.configure(settings)
 
     def configure(self, settings: RoutingSettings) -> None:
@@ -94,7 +94,7 @@ class Chooser:
             fork, best, mostly_new, len(path[-1][0].holders), len(self.ready)
         )
         output = min(self._output, job.max_output or self._output) * job.sequences
-        request = Request(tokens, best if hot else 0, output, job.priority, *self._fleet.rates[1:])
+        request = Request(tokens, best if hot else 0, output, job.priority, *self.fleet.costs)
         quotes: list[_Quote] = []
         error = None
         for position, (replica, match) in enumerate(zip(replicas, matches, strict=True)):
@@ -136,22 +136,17 @@ class Chooser:
             replica.last_placed = self._dispatches
         if choice.new:
             self._forks.note(choice.fork, choice.mostly_new, len(self.ready))
-        if not replica.speed.samples:
-            replica.speed.rates = self._fleet.rates.copy()
         if job.hint is not None:
             self._hints[job.hint] = replica.id
             self._hints.move_to_end(job.hint)
             if len(self._hints) > _MAX_HINTS:
                 self._hints.popitem(last=False)
 
-    def learn(self, replica: ReplicaLoad, job: Job, outcome: Outcome) -> None:
-        if outcome.completed:
-            fleet = self._fleet
-            fleet.samples += 1
-            fleet.follow(replica.speed, max(0.03, 1 / fleet.samples))
-            if outcome.output_tokens:
-                mean = outcome.output_tokens / max(1, job.sequences)
-                self._output += max(0.02, 1 / (fleet.samples + 1)) * (mean - self._output)
+    def learn(self, job: Job, outcome: Outcome) -> None:
+        if outcome.completed and outcome.output_tokens:
+            self._replies += 1
+            mean = outcome.output_tokens / max(1, job.sequences)
+            self._output += max(0.02, 1 / (self._replies + 1)) * (mean - self._output)
 
     def _eligible(self, job: Job) -> list[ReplicaLoad]:
         replicas = self.ready
@@ -162,18 +157,9 @@ class Chooser:
         return replicas
 
     def _slowness(self, replica: ReplicaLoad) -> float:
-        """Noise must not decide between equal replicas, so only a clear difference counts."""
-        own, fleet = replica.speed.rates, self._fleet.rates
-        seconds = own[0] + 1000 * own[1] + 50 * own[2]
-        typical = fleet[0] + 1000 * fleet[1] + 50 * fleet[2]
-        if seconds < 2 * typical or replica.speed.samples < 3:
-            return 1.0
-        # One that is passed over for long is tried again: it may have recovered.
-        return (
-            1.0
-            if self._dispatches - replica.last_sent > 20 * len(self.ready)
-            else seconds / typical
-        )
+        """A replica that has long been passed over is tried again: it may have recovered."""
+        passed_over = self._dispatches - replica.last_sent > 20 * len(self.ready)
+        return 1.0 if passed_over else replica.speed.slowness
 
 
 def _fork(job: Job, path: Path[Visit]) -> int | None:

@@ -5,7 +5,7 @@ each prompt that they have confirmed; its replies correct it otherwise.
 """
 
 from collections.abc import Sequence
-from math import inf
+from math import inf, nextafter
 
 from msgspec import Struct
 
@@ -70,6 +70,7 @@ class _Cache:
         self.blind_at = -inf  # When an event last could not be followed.
         self.trust = 1.0  # The share of the tokens claimed that replies report as cached.
         self.misses = 0
+        self.missed_at = 0.0
 
     @property
     def block_size(self) -> int:
@@ -205,7 +206,7 @@ class PrefixIndex:
             self._tree.weigh(run, *self._weights(entry.prefix, visit))
             self._fit_replica(cache)
         if outcome.cached_tokens is not None:
-            self._learn_hits(cache, entry, outcome.cached_tokens)
+            self._learn_hits(cache, entry, outcome.cached_tokens, now)
 
     def apply(self, replica: str, events: Sequence[CacheEvent], now: float) -> None:
         cache = self._caches[replica]
@@ -314,7 +315,7 @@ class PrefixIndex:
             self._bytes_seen = self._bytes_seen * 0.98 + prefix.size
             self._tokens_seen = self._tokens_seen * 0.98 + outcome.prompt_tokens
 
-    def _learn_hits(self, cache: _Cache, entry: Entry, cached: int) -> None:
+    def _learn_hits(self, cache: _Cache, entry: Entry, cached: int, now: float) -> None:
         match, block = entry.match, cache.block_size
         claimed = match.claimed
         if match.output >= block and match.run is not None:
@@ -328,12 +329,17 @@ class PrefixIndex:
             return
         if entry.source_time is None and match.run is not None:
             return
-        cache.trust += 0.1 * (min(1, cached / claimed) - cache.trust)
+        weight = 0.5 if cache.misses >= _MISSES_OF_A_RESET - 1 else 0.1
+        cache.trust += weight * (min(1, cached / claimed) - cache.trust)
         cache.misses = 0 if cached else cache.misses + 1
-        if cache.info.events and cache.blind_at == -inf:
-            if cache.misses >= _MISSES_OF_A_RESET:
-                self._clear(cache)
-        elif cached < claimed / 2 and entry.source_time is not None:
+        if cache.misses == 1:
+            cache.missed_at = entry.run.time
+        if cache.misses == _MISSES_OF_A_RESET:
+            self._tree.forget(cache.info.id, nextafter(cache.missed_at, -inf))
+            self._drop_mirror(cache)
+            cache.blind_at = now
+        follows = cache.info.events and cache.blind_at == -inf
+        if cached < claimed / 2 and entry.source_time is not None and not follows:
             self._tree.forget(cache.info.id, entry.source_time)  # What is older went before it.
 
     def _clear(self, cache: _Cache) -> None:

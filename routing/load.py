@@ -4,7 +4,7 @@ from collections import OrderedDict
 from dataclasses import dataclass
 
 from prefixgate.routing.messages import EngineLoad, Outcome, ReplicaInfo
-from prefixgate.routing.speed import Speed
+from prefixgate.routing.speed import FleetSpeed, Speed
 
 _GAUGES_STALE_S = 10.0
 
@@ -25,10 +25,10 @@ class Task:
 
 
 class ReplicaLoad:
-    def __init__(self, info: ReplicaInfo) -> None:
+    def __init__(self, info: ReplicaInfo, fleet: FleetSpeed) -> None:
         self.info = info
         self.id = info.id
-        self.speed = Speed()
+        self.speed = Speed(fleet)
         self.in_flight = 0
         self.running = 0  # Sequences, with those that bypassed the gateway.
         self.kv_tokens = 0
@@ -56,7 +56,7 @@ class ReplicaLoad:
         task.work_before = self._work_done(now)
         self._work_sent += task.work
         task.work_through = self._work_sent
-        self.free_at = max(self.free_at, now) + task.work * self.speed.rates[1]
+        self.free_at = max(self.free_at, now) + task.work * self.speed.prefill_s
         self._prefilling[task] = None
         self.in_flight += 1
         self.running += task.sequences
@@ -74,7 +74,7 @@ class ReplicaLoad:
             # Engines prefill in order, so all that is left is what was sent after this task.
             while self._prefilling.popitem(last=False)[0] is not task:
                 pass
-            self.free_at = now + (self._work_sent - task.work_through) * self.speed.rates[1]
+            self.free_at = now + (self._work_sent - task.work_through) * self.speed.prefill_s
         self._hold(0, now)
         task.work_before, task.context_before = task.work_through, self._context
 
@@ -93,10 +93,10 @@ class ReplicaLoad:
             del self._prefilling[task]
             left = self._work_sent - task.work_through
             if outcome.completed:
-                self.free_at = min(self.free_at, now + left * self.speed.rates[1])
+                self.free_at = min(self.free_at, now + left * self.speed.prefill_s)
             elif self._work_done(now) < task.work_through:
                 self.free_at -= (
-                    min(task.work, task.work_through - self._work_done(now)) * self.speed.rates[1]
+                    min(task.work, task.work_through - self._work_done(now)) * self.speed.prefill_s
                 )
         if not self._prefilling:
             self.free_at = min(self.free_at, now)
@@ -121,7 +121,7 @@ class ReplicaLoad:
         self._outside, self._outside_tokens = sequences, tokens
 
     def _work_done(self, now: float) -> float:
-        return self._work_sent - max(0.0, self.free_at - now) / self.speed.rates[1]
+        return self._work_sent - max(0.0, self.free_at - now) / self.speed.prefill_s
 
     def _hold(self, tokens: int, now: float) -> None:
         self._context += self.kv_tokens * (now - self._context_at)

@@ -1,5 +1,6 @@
 """What the scheduler is told and what it answers: plain data, so it could live in any process."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -88,7 +89,7 @@ class BlocksStored:
 
     hashes: list[EngineHash]
     parent: EngineHash | None  # None at the start of a prompt.
-    token_ids: list[int]
+    token_ids: Sequence[int]
     block_size: int
     root: int  # `root_key` of the model or adapter and the salt; counts only without a parent.
 

@@ -21,7 +21,6 @@ from prefixgate.routing.tree import pack
 from prefixgate.routing.waiting import Waiter, WaitingLine
 
 _OVERTAKE = 20  # A job yields to later ones for this many times its own prefill.
-_PRIORITY_S = 10.0  # One level of priority is worth this much waiting.
 _RESCORE_S = 0.25  # A job whose replica stays busy looks for another this often.
 _WINDOW = 256  # Jobs looked at, and
 _RESCORES = 8  # scored again in vain, in one call of `due`.
@@ -121,12 +120,12 @@ class Scheduler:
         if (held := self._leases.pop(lease, None)) is not None:
             held.replica.finish(held.task, outcome, now)
             self._index.ended(held.entry, outcome, now)
-            self._chooser.learn(held.replica, lease.job, outcome)
+            self._chooser.learn(lease.job, outcome)
             self._freed(held.replica, now)
 
     def replica_changed(self, info: ReplicaInfo, now: float) -> None:
         if info.id not in self._replicas:
-            self._replicas[info.id] = ReplicaLoad(info)
+            self._replicas[info.id] = ReplicaLoad(info, self._chooser.fleet)
         self._replicas[info.id].info = info
         self._index.set_replica(info)
         self._fleet_changed(now)
@@ -167,9 +166,9 @@ class Scheduler:
 
     def _rank(self, waiter: Waiter) -> float:
         """Short prefills and urgent jobs go first, but for no more than half the time limit."""
-        half = self._settings.queue_timeout_s / 2
-        delay = min(_OVERTAKE * waiter.seconds, half) + _PRIORITY_S * waiter.job.priority
-        return waiter.arrival + min(delay, half)
+        sixth, priority = self._settings.queue_timeout_s / 6, waiter.job.priority
+        urgency = priority / (abs(priority) + 1)  # Between -1 and 1.
+        return waiter.arrival + min(_OVERTAKE * waiter.seconds, sixth) + urgency * sixth
 
     def _must_yield(self, waiter: Waiter, rank: float) -> bool:
         for other in self._line.ranked[:_WINDOW]:
@@ -190,7 +189,7 @@ class Scheduler:
         choice = self._chooser.choose(waiter.job, waiter.keys, ahead, now)
         waiter.scored_at, waiter.target = now, choice.replica if choice else None
         if choice is not None:
-            waiter.seconds = choice.work * choice.replica.speed.rates[1]
+            waiter.seconds = choice.work * choice.replica.speed.prefill_s
             waiter.tokens = choice.tokens
         return choice
 

@@ -1,0 +1,81 @@
+"""What a run measures. Times count from arrival at the router, and a refusal is a failure."""
+
+from dataclasses import dataclass
+from statistics import fmean
+
+from prefixgate.loadtest.simulator.replica import Flight
+from prefixgate.replicas.sim.work import Request
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    first_token_s: float = 5.0
+    per_token_s: float = 0.05
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    requests: int
+    goodput: int  # Requests served within both limits.
+    refused: int
+    late_first_token: int
+    slow_tokens: int
+    hit_rate: float
+    mean_latency_s: float
+    p50_first_token_s: float
+    p99_first_token_s: float
+    tokens_per_s: float  # Prompt and output, from the start to the last reply.
+    busiest_share: float  # Of the requests served, on one replica.
+    match_error: float  # Between expected and actual cached tokens, as a share of all prompts.
+
+    @property
+    def in_time(self) -> float:
+        return self.goodput / max(1, self.requests)
+
+
+class Tally:
+    def __init__(self, limits: Limits, replicas: int) -> None:
+        self._limits = limits
+        self._by_replica = [0] * replicas
+        self._latencies: list[float] = []
+        self._first_tokens: list[float] = []
+        self._good = self._late = self._slow = 0
+        self._prompt = self._output = self._cached = self._error = 0
+        self._end = 0.0
+
+    def refused(self, flight: Flight, now: float) -> None:
+        self._latencies.append(now - flight.arrival)
+        self._first_tokens.append(now - flight.arrival)
+
+    def served(self, request: Request[Flight], replica: int) -> None:
+        flight, first, last = request.tag, request.first_token_at or 0.0, request.finished_at or 0.0
+        late = first - flight.arrival > self._limits.first_token_s
+        slow = last - first > self._limits.per_token_s * (request.generated - 1)
+        self._good += not (late or slow)
+        self._late += late
+        self._slow += slow
+        self._latencies.append(last - flight.arrival)
+        self._first_tokens.append(first - flight.arrival)
+        self._by_replica[replica] += 1
+        self._prompt += request.prompt_tokens
+        self._output += request.generated
+        self._cached += request.cached_tokens
+        self._error += abs(request.cached_tokens - flight.expected_cached)
+        self._end = max(self._end, last)
+
+    def result(self) -> Result:
+        firsts, served = sorted(self._first_tokens) or [0.0], sum(self._by_replica)
+        return Result(
+            requests=len(self._latencies),
+            goodput=self._good,
+            refused=len(self._latencies) - served,
+            late_first_token=self._late,
+            slow_tokens=self._slow,
+            hit_rate=self._cached / max(1, self._prompt),
+            mean_latency_s=fmean(self._latencies or [0.0]),
+            p50_first_token_s=firsts[len(firsts) // 2],
+            p99_first_token_s=firsts[int(len(firsts) * 0.99)],
+            tokens_per_s=(self._prompt + self._output) / self._end if self._end else 0.0,
+            busiest_share=max(self._by_replica) / max(1, served),
+            match_error=self._error / max(1, self._prompt),
+        )

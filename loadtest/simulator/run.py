@@ -1,0 +1,142 @@
+"""One run: a workload, at a load, through a router, on a fleet."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from heapq import heappop, heappush
+from itertools import count, cycle
+from math import inf
+from random import Random
+
+from prefixgate.config.routing import RoutingSettings
+from prefixgate.loadtest.simulator.engines import Fleet, Windows
+from prefixgate.loadtest.simulator.gateway import GatewayRouter
+from prefixgate.loadtest.simulator.peers import BASELINES, POOLED, RuleRouter
+from prefixgate.loadtest.simulator.replica import Flight, Replica, Router, Verdict
+from prefixgate.loadtest.simulator.result import Limits, Result, Tally
+from prefixgate.loadtest.simulator.workload import Call, Sessions, TraceError, Workload
+from prefixgate.replicas.sim.cache import BlockCache
+from prefixgate.replicas.sim.engine import Engine
+from prefixgate.routing.hashing import chain
+
+_GAUGES_S = 2.0
+_STAGGER_S = 60.0  # Agents start within this time.
+
+Contender = RoutingSettings | str  # The gateway with these settings, or a baseline's name.
+
+
+@dataclass(frozen=True, slots=True)
+class Scenario:
+    workload: Workload
+    load: float
+    fleet: Fleet = field(default_factory=Fleet)
+    limits: Limits = field(default_factory=Limits)
+    seed: int = 0
+    pace: float = 1.0  # Divides all of the workload's times, to keep up with a faster fleet.
+
+
+def simulate(scenario: Scenario, contender: Contender) -> Result:
+    return _Run(scenario, contender).finish()
+
+
+class _Run:
+    def __init__(self, scenario: Scenario, contender: Contender) -> None:
+        self._scenario = scenario
+        self._replicas = _replicas(scenario, pooled=contender == POOLED)
+        self._router: Router
+        if isinstance(contender, str):
+            self._router = RuleRouter(BASELINES[contender], self._replicas, Random(scenario.seed))
+        else:
+            block = scenario.workload.block
+            self._router = GatewayRouter(contender, self._replicas, block, _GAUGES_S)
+        self._tally = Tally(scenario.limits, len(self._replicas))
+        self._wakes = [inf] * len(self._replicas)
+        self._arrivals: list[tuple[float, int, Call, Iterator[Call] | None, int]] = []
+        self._order = count()
+        self._plan(Random(scenario.seed))
+
+    def finish(self) -> Result:
+        arrivals, wakes, router = self._arrivals, self._wakes, self._router
+        while True:
+            step_at, router_at = min(wakes), router.wake_at
+            now = min(step_at, router_at, arrivals[0][0] if arrivals else inf)
+            if now == inf:
+                return self._tally.result()
+            if now == step_at:
+                self._advance(self._replicas[wakes.index(now)], now)
+            elif now == router_at:
+                self._apply(router.wake(now), now)
+            else:
+                self._arrive(now)
+
+    def _plan(self, rng: Random) -> None:
+        workload, load, pace = self._scenario.workload, self._scenario.load, self._scenario.pace
+        if isinstance(workload, Sessions):
+            self._sessions = cycle(rng.sample(workload.sessions, len(workload.sessions)))
+            self._end = workload.duration_s / pace
+            for _ in range(max(1, round(load))):
+                self._follow(iter(()), 0, rng.uniform(0, min(_STAGGER_S / pace, self._end / 10)))
+            return
+        for call in workload.calls:
+            # A few milliseconds of jitter, so that each seed orders a burst differently.
+            time = (call.time / load + rng.uniform(0, 0.005)) / pace
+            heappush(self._arrivals, (time, next(self._order), call, None, 0))
+
+    def _follow(self, session: Iterator[Call], salt: int, now: float) -> None:
+        """Plans an agent's next call, taking a new session when this one is over."""
+        if (call := next(session, None)) is None:
+            session, salt = iter(next(self._sessions)), next(self._order) + 1
+            call = next(session)
+        if (time := now + call.time / self._scenario.pace) < self._end:
+            heappush(self._arrivals, (time, next(self._order), call, session, salt))
+
+    def _arrive(self, now: float) -> None:
+        _, _, call, session, salt = heappop(self._arrivals)
+        keys = chain(call.keys.tobytes(), 8, salt) if salt else call.keys.tolist()
+        self._apply(self._router.arrive(Flight(call, keys, now, session, salt), now), now)
+
+    def _apply(self, verdicts: list[Verdict], now: float) -> None:
+        for flight, replica in verdicts:
+            if replica is None:
+                self._tally.refused(flight, now)
+                self._ended(flight, now + 1 / self._scenario.pace)  # As Retry-After asks.
+            else:
+                replica.add(flight, now)
+                self._rest(replica)
+
+    def _advance(self, replica: Replica, now: float) -> None:
+        for step in replica.engine.advance(now):
+            self._router.stepped(replica, step)
+            for request in step.finished:
+                self._tally.served(request, replica.number)
+                self._ended(request.tag, now)
+        self._rest(replica)
+
+    def _rest(self, replica: Replica) -> None:
+        wake = replica.engine.wake_at
+        self._wakes[replica.number] = inf if wake is None else wake
+
+    def _ended(self, flight: Flight, now: float) -> None:
+        if flight.session is not None:
+            self._follow(flight.session, flight.salt, now)
+
+
+def _replicas(scenario: Scenario, *, pooled: bool) -> list[Replica]:
+    fleet, workload, rng = scenario.fleet, scenario.workload, Random(scenario.seed)
+    groups = workload.sessions if isinstance(workload, Sessions) else [workload.calls]
+    longest = max(call.prompt_tokens + call.output_tokens for calls in groups for call in calls)
+    blocks = fleet.cache_tokens // workload.block
+    if longest > blocks * workload.block:
+        raise TraceError(
+            f"{workload.name} has a request of {longest:,} tokens, which a cache of "
+            f"{fleet.cache_tokens:,} cannot hold: raise --cache-tokens"
+        )
+    shared = BlockCache(blocks * fleet.replicas)
+    shared_windows = Windows(fleet.cache_tokens * fleet.replicas)
+    replicas = []
+    for number in range(fleet.replicas):
+        engine: Engine[Flight] = Engine(fleet.config(number, workload.block, rng))
+        windows = shared_windows if pooled else Windows(fleet.cache_tokens)
+        if pooled:
+            engine.cache = shared
+        replicas.append(Replica(number, engine, windows if fleet.sliding_window else None))
+    return replicas

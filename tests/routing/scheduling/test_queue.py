@@ -1,0 +1,109 @@
+import pytest
+
+from prefixgate.config.routing import RoutingSettings
+from prefixgate.routing.messages import EngineLoad, Expired, Job, QueueFull, ReplicaInfo
+from tests.routing.scheduling.support import SILENT, Bench, as_tokens, ids, reply
+
+
+def _job(name, tokens, **fields):
+    return Job(as_tokens(ids(name, tokens)), **fields)
+
+
+def _busy(replicas="A", **settings):
+    bench = Bench(replicas, **settings)
+    return bench, [bench.submit(as_tokens(ids(r, 20_000)), r, streamed=True) for r in replicas]
+
+
+def _wait(bench, *jobs):
+    for job in jobs:
+        assert bench.scheduler.submit(job, bench.now) is None
+    return jobs
+
+
+@pytest.mark.parametrize("earlier_reply_s", [None, 0.001, 5])
+def test_short_requests_all_pass_though_none_is_answered(hashed, earlier_reply_s):
+    bench = Bench("A")
+    if earlier_reply_s:
+        bench.serve(hashed(ids("first", 10)), seconds=earlier_reply_s, streamed=True)
+    leases = [bench.submit(hashed(ids(n, 10)), streamed=True) for n in range(300)]
+    assert len([*filter(None, leases), *bench.drain()]) == bench.scheduler.in_flight("A") == 300
+    assert bench.now < 10
+
+
+def test_a_job_binds_to_the_replica_that_frees_up_first():
+    bench, (_, on_b) = _busy("AB")
+    (job,) = _wait(bench, _job("waits", 500))
+    assert bench.scheduler.due(bench.now) == []
+    bench.scheduler.first_token(on_b, 0.3)
+    assert [(lease.job, lease.replica) for lease in bench.scheduler.due(0.3)] == [(job, "B")]
+    assert bench.scheduler.next_due is None
+
+
+def test_short_and_urgent_jobs_go_first():
+    bench, _ = _busy()
+    long, short, urgent = _wait(
+        bench, _job("long", 9000), _job("short", 100), _job("urgent", 9000, priority=-1)
+    )
+    assert [lease.job for lease in bench.drain()] == [urgent, short, long]
+
+
+@pytest.mark.parametrize("priority", [0, 10**6])
+def test_a_flood_of_better_jobs_overtakes_for_half_the_time_limit_at_most(priority):
+    bench, _ = _busy(queue_timeout_s=20)
+    (large,) = _wait(bench, _job("large", 100_000, priority=priority))
+    left, number = [], 0
+    while large not in [item.job for item in left]:
+        number += 1
+        bench.now += 0.1
+        bench.submit(as_tokens([number] * 3000), priority=-priority)
+        left = bench.scheduler.due(bench.now)
+    assert not any(isinstance(item, Expired) for item in left)
+    assert bench.now < 15
+
+
+def test_a_job_waits_while_running_requests_fill_the_cache():
+    bench = Bench("A", {"cache_tokens": 2000})
+    running = bench.submit(as_tokens(ids("running", 1800)))
+    bench.scheduler.engine_load("A", EngineLoad(1, 0, 0.9), bench.now)
+    (job,) = _wait(bench, _job("waits", 900))
+    assert bench.scheduler.due(5) == []
+    bench.scheduler.done(running, SILENT, 5)
+    assert [lease.job for lease in bench.scheduler.due(5)] == [job]
+
+
+def test_requests_that_share_their_prefix_do_not_fill_the_cache():
+    bench, system = Bench("A", {"cache_tokens": 4000}), ids("system", 1600)
+    bench.serve(as_tokens(system), outcome=reply(system))
+    assert all(bench.submit(as_tokens(system + ids(n, 20))) for n in range(30))
+
+
+@pytest.mark.parametrize("limit", [{"max_queue": 2}, {"max_queue_mb": 2.5}])
+def test_a_full_queue_refuses_until_a_job_leaves(limit):
+    bench, _ = _busy(**limit)
+    first, _ = _wait(bench, *(_job(n, 5000, body_bytes=2**20) for n in range(2)))
+    third = _job("third", 5000, body_bytes=2**20)
+    with pytest.raises(QueueFull) as refusal:
+        bench.scheduler.submit(third, bench.now)
+    assert refusal.value.retry_after_s >= 1
+    for _ in range(2):
+        bench.scheduler.withdraw(first)
+    _wait(bench, third)
+    assert bench.scheduler.waiting == 2
+
+
+@pytest.mark.parametrize("queue", ["auto", "off"])
+def test_jobs_wait_for_a_replica_that_can_serve_them_until_the_time_limit(queue):
+    bench = Bench([], queue=queue, queue_timeout_s=30)
+    stranded, served = _wait(bench, _job(1, 100, only=frozenset("B")), _job(2, 100))
+    bench.scheduler.replica_changed(ReplicaInfo("A", True), 1)
+    lease, expired = bench.drain()
+    assert (lease.job, expired, bench.now) == (served, Expired(stranded), 30)
+
+
+def test_turning_the_queue_off_lets_the_waiting_go_and_keeps_the_index():
+    bench, (running,) = _busy()
+    _wait(bench, *(_job(n, 5000) for n in range(300)))
+    bench.scheduler.configure(RoutingSettings(queue="off", policy="prefix"))
+    assert [lease.decision["policy"] for lease in bench.drain()] == ["prefix"] * 300
+    assert bench.now == 0
+    assert bench.preview(running.job.prefix).match > 0.99
