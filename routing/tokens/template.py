@@ -18,6 +18,10 @@ Message = dict[str, Any]
 # Put after the text to be continued, to find its end in the output. It is transformers' own
 # spelling, since a template can act on it; the space shows whether the template trims.
 _END_MARK = "CONTINUE_FINAL_MESSAGE_TAG "
+# Arguments that transformers keeps for itself.
+_NOT_FOR_TEMPLATES = frozenset(
+    {"continue_final_message", "tokenize", "padding", "truncation", "max_length"}
+)
 
 
 class ChatTemplate:
@@ -30,7 +34,7 @@ class ChatTemplate:
         try:
             tree = environment.parse(source)
             self.takes_parts = loops_over_content(tree)
-            self._variables = meta.find_undeclared_variables(tree)
+            self._variables = meta.find_undeclared_variables(tree) - _NOT_FOR_TEMPLATES
             helpers = {"raise_exception": _raise, "strftime_now": lambda form: now().strftime(form)}
             self._template = environment.from_string(source, helpers)
         except (TemplateError, SyntaxError) as error:
