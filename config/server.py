@@ -1,15 +1,38 @@
 """The `server` section: where the gateway listens, and for whom."""
 
+from ipaddress import ip_address
 from typing import Annotated
 
 from msgspec import Meta
 
 from prefixgate.config.section import Section
 
+_Text = Annotated[str, Meta(min_length=1)]
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
 
 class ApiKey(Section, frozen=True, kw_only=True):
     key: Annotated[str, Meta(min_length=1, description="The secret that the client sends.")]
-    name: Annotated[str | None, Meta(description="What to call the key in logs.")] = None
+    name: Annotated[str | None, Meta(description="What to call the key in messages.")] = None
+    tenant: Annotated[
+        _Text | None, Meta(description="Keys share cached prefixes only within their tenant.")
+    ] = None
+    requests_per_minute: Annotated[
+        Annotated[float, Meta(gt=0)] | None,
+        Meta(description="Rate limit. Up to a minute's worth may come at once."),
+    ] = None
+    max_concurrent: Annotated[
+        Annotated[int, Meta(ge=1)] | None, Meta(description="Most requests open at once.")
+    ] = None
+    best_priority: Annotated[
+        int, Meta(description="Cap on its requests' priority. Lower goes first; 0 is normal.")
+    ] = 0
 
     def __repr__(self) -> str:
         return f"ApiKey(name={self.name!r})"
@@ -17,26 +40,57 @@ class ApiKey(Section, frozen=True, kw_only=True):
 
 class ServerSettings(Section, frozen=True, kw_only=True):
     host: Annotated[
-        str,
-        Meta(
-            description="Listening address. Beyond loopback, set `api_keys` or `allow_anonymous`."
-        ),
+        _Text,
+        Meta(description="Where to listen. Beyond loopback, set `api_keys` or `allow_anonymous`."),
     ] = "127.0.0.1"
     port: Annotated[int, Meta(ge=0, le=65535, description="Main port; 0 picks a free one.")] = 8000
     admin_port: Annotated[
         int, Meta(ge=0, le=65535, description="Port of `/admin/*`; 0 picks a free one.")
     ] = 8001
     admin_key: Annotated[
-        str | None,
+        _Text | None,
         Meta(description="Key of the admin port. Without one, that port stays on loopback."),
     ] = None
     api_keys: Annotated[
-        tuple[Annotated[str, Meta(min_length=1)] | ApiKey, ...],
+        tuple[_Text | ApiKey, ...],
         Meta(description="Clients' keys, as strings or mappings. Empty: none is asked for."),
     ] = ()
     allow_anonymous: Annotated[
         bool, Meta(description="Listen beyond loopback without `api_keys`.")
     ] = False
+    tls_cert: Annotated[
+        _Text | None, Meta(description="PEM certificate chain: the main port then speaks HTTPS.")
+    ] = None
+    tls_key: Annotated[
+        _Text | None, Meta(description="PEM private key, unless it is in `tls_cert`.")
+    ] = None
+    media_domains: Annotated[
+        tuple[_Text, ...],
+        Meta(description="Hosts that media URLs may name when listening beyond loopback."),
+    ] = ()
     max_body_mb: Annotated[
         float, Meta(gt=0, description="Largest request body in MiB, after decompression.")
     ] = 64
+    max_open_bodies_mb: Annotated[
+        float, Meta(gt=0, description="Most MiB in the bodies of all open requests together.")
+    ] = 2048
+    read_timeout_s: Annotated[
+        float, Meta(gt=0, description="Time to send a request's headers, and then its body.")
+    ] = 75
+    write_timeout_s: Annotated[
+        float, Meta(gt=0, description="A client that stops reading for this long is cut off.")
+    ] = 300
+
+    def __post_init__(self) -> None:
+        if not (is_loopback(self.host) or self.api_keys or self.allow_anonymous):
+            raise ValueError(
+                f"host: {self.host} would open the models to other machines. "
+                "Set `api_keys`, or `allow_anonymous: true`."
+            )
+        if self.port and self.port == self.admin_port:
+            raise ValueError(f"port: {self.port} is also `admin_port`. Change one of them.")
+        if self.tls_key and not self.tls_cert:
+            raise ValueError("tls_key: it needs `tls_cert` too.")
+        secrets = [key if isinstance(key, str) else key.key for key in self.api_keys]
+        if len(set(secrets)) < len(secrets):
+            raise ValueError("api_keys: one key is listed twice.")

@@ -7,7 +7,18 @@ import click
 
 from prefixgate.config.errors import SettingsError
 
-COMMANDS = ("serve", "check", "tokens", "explain", "diff", "report", "batch", "simulate")
+COMMANDS = (
+    "serve",
+    "check",
+    "drain",
+    "restart",
+    "tokens",
+    "explain",
+    "diff",
+    "report",
+    "batch",
+    "simulate",
+)
 
 
 class _BadSettings(click.ClickException):

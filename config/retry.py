@@ -1,0 +1,17 @@
+"""The `retry` section: what happens to a request whose replica fails."""
+
+from typing import Annotated
+
+from msgspec import Meta
+
+from prefixgate.config.section import Section
+
+
+class RetrySettings(Section, frozen=True, kw_only=True):
+    max_attempts: Annotated[
+        int,
+        Meta(ge=1, description="Times that one request may reach a replica, failovers included."),
+    ] = 4
+    quarantine_s: Annotated[
+        float, Meta(ge=0, description="How long a request that crashed two replicas is refused.")
+    ] = 300

@@ -1,0 +1,54 @@
+"""A client's connection as a `Sink`.
+
+aiohttp writes the headers and the end of a stream. The chunks between go straight to the
+transport, because its own `write` must be awaited, and we write from a socket's callback.
+"""
+
+import asyncio
+
+from aiohttp import HttpVersion11, web
+
+from prefixgate.gateway.relay.failures import Headers, Reply
+from prefixgate.gateway.relay.sink import Flow
+
+
+class HttpSink:
+    def __init__(self, request: web.BaseRequest, headers: Headers, write_timeout_s: float) -> None:
+        self.committed = False
+        self.response: web.StreamResponse | None = None
+        self._request = request
+        self._headers = headers
+        self._write_timeout_s = write_timeout_s
+        self._protocol = request.protocol
+        self._chunked = request.version >= HttpVersion11
+
+    async def send(self, reply: Reply) -> None:
+        headers = reply.headers + self._headers
+        self.response = web.Response(status=reply.status, body=reply.body, headers=headers)
+
+    async def open(self, headers: Headers) -> None:
+        self.response = web.StreamResponse(headers=headers + self._headers)
+        self.committed = True
+        await self.response.prepare(self._request)
+
+    def write(self, data: bytes) -> Flow | None:
+        transport = self._protocol.transport
+        if transport is None or transport.is_closing():
+            return Flow.FULL
+        if data:
+            transport.write(b"%x\r\n%b\r\n" % (len(data), data) if self._chunked else data)
+        return Flow.FULL if self._protocol.writing_paused else None
+
+    async def drain(self) -> None:
+        transport = self._protocol.transport
+        if transport is None or transport.is_closing():
+            raise ConnectionResetError("the client has left")
+        try:
+            async with asyncio.timeout(self._write_timeout_s):
+                await self._request.writer.drain()
+        except TimeoutError:
+            transport.abort()
+            raise ConnectionResetError("the client stopped reading") from None
+
+    async def close(self) -> None:
+        """aiohttp ends the stream when the handler returns."""

@@ -1,0 +1,92 @@
+"""Reads a request off its connection, within the limits on size and time."""
+
+import asyncio
+import os
+import re
+
+from aiohttp import HttpVersion11, web
+from aiohttp.http import HttpProcessingError
+
+from prefixgate.config.server import ServerSettings
+from prefixgate.gateway.errors import ApiError
+
+_MIB = 1 << 20
+_SANE_ID = re.compile(r"[\w.:@/+=-]{1,128}", re.ASCII)
+
+_NOT_SENT_ON = frozenset(
+    b"authorization x-api-key cookie proxy-authorization "  # Meant for us.
+    b"host connection keep-alive proxy-connection te trailer transfer-encoding upgrade expect "
+    b"content-length content-type content-encoding accept-encoding x-request-id origin "
+    b"x-data-parallel-rank x-vllm-priority".split()  # These steer the engine's internals.
+)
+
+
+def request_id_of(request: web.BaseRequest) -> str:
+    theirs = request.headers.get("x-request-id")
+    return theirs if theirs and _SANE_ID.fullmatch(theirs) else os.urandom(8).hex()
+
+
+def headers_to_send_on(request: web.BaseRequest) -> bytes:
+    lines = (b"%b: %b\r\n" % pair for pair in request.raw_headers if _sent_on(pair[0]))
+    return b"".join(lines)
+
+
+def _sent_on(name: bytes) -> bool:
+    return name.lower() not in _NOT_SENT_ON
+
+
+class Intake:
+    """Counts the bytes in all open requests' bodies."""
+
+    def __init__(self) -> None:
+        self.open_bytes = 0
+
+    async def read(self, request: web.BaseRequest, limits: ServerSettings) -> bytes:
+        """The body, decompressed. The caller takes its length off `open_bytes` when done."""
+        pieces: list[bytes] = []
+        try:
+            _check_size(request.content_length or 0, limits)
+            if request.content.is_eof():
+                self._take(pieces, request.content.read_nowait(), 0, limits)
+            if not request.content.at_eof():
+                await self._read_slowly(request, pieces, limits)
+        except BaseException as error:
+            self.open_bytes -= sum(map(len, pieces))
+            if isinstance(error, web.RequestPayloadError | HttpProcessingError):
+                message = "The request body cannot be decoded. Check its Content-Encoding."
+                raise ApiError(400, message) from None
+            raise
+        return b"".join(pieces)
+
+    async def _read_slowly(
+        self, request: web.BaseRequest, pieces: list[bytes], limits: ServerSettings
+    ) -> None:
+        expects = request.headers.get("Expect", "").lower() == "100-continue"
+        if expects and request.version == HttpVersion11 and request.transport:
+            request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        size = sum(map(len, pieces))
+        try:
+            async with asyncio.timeout(limits.read_timeout_s):
+                while piece := await request.content.readany():
+                    size = self._take(pieces, piece, size, limits)
+        except TimeoutError:
+            message = f"The request body took over {limits.read_timeout_s:g} s to arrive."
+            raise ApiError(408, f"{message} Send it again.") from None
+
+    def _take(self, pieces: list[bytes], piece: bytes, size: int, limits: ServerSettings) -> int:
+        pieces.append(piece)
+        self.open_bytes += len(piece)
+        _check_size(size + len(piece), limits)
+        if self.open_bytes > max(limits.max_open_bodies_mb, limits.max_body_mb) * _MIB:
+            message = "The gateway holds too many bytes of requests. Try again shortly."
+            raise ApiError(429, message, retry_after_s=1, cause="queue_full")
+        return size + len(piece)
+
+
+def _check_size(size: int, limits: ServerSettings) -> None:
+    if size > limits.max_body_mb * _MIB:
+        raise ApiError(
+            413,
+            f"The request body is over the limit of {limits.max_body_mb:g} MB. Send less, or ask "
+            "the operator to raise `server.max_body_mb`.",
+        )

@@ -1,0 +1,107 @@
+"""Wires the parts together, and starts and stops them in order. It listens on no port."""
+
+import asyncio
+from contextlib import suppress
+from time import monotonic
+from types import TracebackType
+from typing import Self
+
+from prefixgate.config.settings import Settings
+from prefixgate.gateway.metrics import Metrics
+from prefixgate.gateway.pipeline.pipeline import Pipeline, shutting_down
+from prefixgate.gateway.pipeline.pool import Pool
+from prefixgate.gateway.pipeline.pools import Pools
+from prefixgate.gateway.pipeline.recorder import Recorder
+from prefixgate.gateway.pipeline.retries import Retries
+from prefixgate.gateway.tokenlog.writer import TokenLog
+from prefixgate.replicas.fleet import Fleet
+
+_LAST_LOOK_UPS_S = 5
+_LAST_REPLIES_S = 2
+
+
+class Gateway:
+    """`async with Gateway(settings)` starts the replicas, and leaves none behind."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.draining = False
+        self.pools = Pools()
+        self.fleet = Fleet(settings, self.pools)
+        self.token_log = TokenLog(settings.token_log)
+        self.metrics = Metrics(self.pools, self.token_log)
+        self._retries = Retries(self.fleet)
+        self._recorder = Recorder(self.token_log, self.metrics, enabled=settings.token_log.enabled)
+        self.pipeline = Pipeline(settings, self.pools, self._retries, self._recorder)
+        self._sweeper: asyncio.Task[None] | None = None
+        self._hurrying: asyncio.Task[None] | None = None
+
+    async def __aenter__(self) -> Self:
+        try:
+            for model in self.settings.models:
+                self.pools.by_name[model.name] = await Pool.load(model, self.settings.routing)
+            await self.fleet.start()
+        except BaseException:
+            await self._stop()
+            raise
+        self._sweeper = asyncio.create_task(self._keep_sweeping())
+        return self
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        await self._stop()
+
+    @property
+    def ready(self) -> bool:
+        return self.pools.ready and not self.draining
+
+    async def until_ready(self) -> None:
+        while not self.pools.ready:
+            await self.pools.changed.wait()
+
+    async def drain(self) -> None:
+        """Takes no new requests, and waits up to `drain_timeout_s` for the open ones."""
+        self.draining = True
+        for pool in self.pools.by_name.values():
+            if not pool.routable():
+                pool.dispatcher.refuse_waiting(shutting_down())
+        await self._until_idle(self.settings.health.drain_timeout_s)
+
+    def hurry(self) -> None:
+        """Cuts a drain or a stop short: open requests get an error, and replicas no grace."""
+        self.pipeline.cut_off()
+        self._hurrying = self._hurrying or asyncio.create_task(self.fleet.stop(now=True))
+
+    async def _until_idle(self, timeout_s: float) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout_s):
+                await self.pipeline.idle.wait()
+
+    async def _stop(self) -> None:
+        self.draining = True
+        try:
+            self.pipeline.cut_off()
+            await self._until_idle(_LAST_REPLIES_S)
+            await self._recorder.late_ids.close(0 if self._hurrying else _LAST_LOOK_UPS_S)
+        finally:
+            if self._sweeper is not None:
+                self._sweeper.cancel()
+            self._retries.crashes.close()
+            for pool in self.pools.by_name.values():
+                pool.close()
+            self.token_log.close()
+            await self.fleet.stop()
+
+    async def _keep_sweeping(self) -> None:
+        while True:
+            stall_s = self.settings.health.stall_s
+            await asyncio.sleep(min(stall_s / 4, 1))
+            now = monotonic()
+            for member in self.pools.members():
+                member.origin.close_idle()
+                for attempt in list(member.attempts):
+                    attempt.check_stall(now, stall_s)

@@ -1,0 +1,91 @@
+"""A request's JSON body: parsed once, and sent on as the bytes that came."""
+
+import json
+from collections.abc import Mapping
+from typing import Any, Final
+
+import msgspec
+
+from prefixgate.gateway.errors import ApiError
+
+REMOVE: Final = object()  # As a field's new value: leave the field out.
+
+# A parsed value costs up to 70 bytes, however short its JSON. A million-token prompt sent as ids
+# uses a quarter of this limit.
+MAX_VALUES = 4_000_000
+
+_ANY = msgspec.json.Decoder()
+_MEMBERS = msgspec.json.Decoder(dict[str, msgspec.Raw])
+
+
+class Body:
+    """`fields` shows the gateway's changes; `raw` never does."""
+
+    __slots__ = ("_changes", "_spliceable", "fields", "raw")
+
+    def __init__(self, raw: bytes) -> None:
+        self.raw = raw
+        self._changes: dict[str, Any] = {}
+        # Only strict JSON in UTF-8 can be added to as bytes.
+        fields, self._spliceable = _parse(raw)
+        if not isinstance(fields, dict):
+            raise ApiError(400, "The request body must be a JSON object.")
+        self.fields: dict[str, Any] = fields
+
+    def set(self, name: str, value: Any) -> None:
+        self._spliceable &= name not in self.fields or name in self._changes
+        self._changes[name] = value
+        if value is REMOVE:
+            self.fields.pop(name, None)
+        else:
+            self.fields[name] = value
+
+    def encode(self, extra: Mapping[str, Any]) -> bytes:
+        """The body with the changes so far and `extra`. Other fields keep their spelling."""
+        changes = {**self._changes, **extra}
+        if not changes:
+            return self.raw
+        added = {name: value for name, value in changes.items() if value is not REMOVE}
+        if self._spliceable and self.fields.keys().isdisjoint(extra):
+            return _append(self.raw, added)
+        try:
+            members: dict[str, Any] = _MEMBERS.decode(self.raw)
+        except ValueError:
+            members = self.fields
+        members = {**members, **changes}
+        return dumps({name: value for name, value in members.items() if value is not REMOVE})
+
+
+def dumps(value: Any) -> bytes:
+    try:
+        return msgspec.json.encode(value)
+    except UnicodeEncodeError:  # Half a surrogate pair, which only the standard library will write.
+        return json.dumps(value, separators=(",", ":"), default=_unwrap).encode()
+
+
+def _unwrap(raw: msgspec.Raw) -> Any:
+    return json.loads(bytes(raw))
+
+
+def _append(raw: bytes, added: dict[str, Any]) -> bytes:
+    if not added:
+        return raw
+    end = raw.rindex(b"}")
+    comma = b"," if b'"' in raw else b""
+    return b"".join((memoryview(raw)[:end], comma, dumps(added)[1:]))
+
+
+def _parse(raw: bytes) -> tuple[Any, bool]:
+    if len(raw) > MAX_VALUES and sum(map(raw.count, b",[{")) > MAX_VALUES:
+        raise ApiError(413, f"The request body holds over {MAX_VALUES:,} values. Split it up.")
+    try:
+        try:
+            return _ANY.decode(raw), True
+        except ValueError:
+            # vLLM reads bodies with the standard library, which takes more: NaN, a byte order
+            # mark, half a surrogate pair. The verdict on those is the engine's.
+            return json.loads(raw), False
+    except RecursionError:
+        raise ApiError(400, "The request body is nested too deeply. Flatten it.") from None
+    except ValueError as error:
+        raise ApiError(400, f"The request body is not valid JSON: {error}.") from None

@@ -1,0 +1,68 @@
+"""Sets the process up for the commands that run a gateway."""
+
+import asyncio
+import logging
+import re
+import resource
+import signal
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from typing import Any
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+class _Readable(logging.Formatter):
+    """Engines quote clients, so no message may move the cursor or pass for another line."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        text = _CONTROL.sub(lambda found: f"\\x{ord(found[0]):02x}", super().format(record))
+        level = "" if record.levelno <= logging.INFO else f"{record.levelname}: "
+        return f"{self.formatTime(record, '%H:%M:%S')} {level}" + text.replace("\n", "\n    ")
+
+
+def prepare_process() -> None:
+    """Logs to standard error, and lifts the limit on open files: a request holds two sockets."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Readable())
+    logging.basicConfig(level=logging.WARNING, handlers=[handler])
+    logging.getLogger("prefixgate").setLevel(logging.INFO)
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 1 << 20 if hard == resource.RLIM_INFINITY else hard
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+
+
+class Signals:
+    """SIGTERM and SIGINT. Until `take_over`, one cancels the task that made this object."""
+
+    def __init__(self) -> None:
+        self._received = asyncio.Event()
+        self._on_second: Callable[[], None] | None = None
+        self._task = asyncio.current_task()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, self._receive)
+
+    def take_over(self, on_second: Callable[[], None]) -> None:
+        self._on_second = on_second
+
+    async def wait(self) -> None:
+        await self._received.wait()
+
+    def _receive(self) -> None:
+        if self._on_second is None and self._task is not None:
+            self._task.cancel()
+        elif self._on_second is not None and self._received.is_set():
+            self._on_second()
+        self._received.set()
+
+
+async def first_of(*works: Coroutine[Any, Any, Any]) -> Any:
+    """The result of the work that ends first. The others are cancelled."""
+    tasks = [asyncio.create_task(work) for work in works]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+    return done.pop().result()

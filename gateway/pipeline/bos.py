@@ -1,0 +1,128 @@
+"""Keeps a prompt to one BOS token.
+
+A tokenizer adds the BOS to a completion's text. Text that came out of a chat template already
+starts with it, so the model sees two, and no block matches the chat route's cache.
+"""
+
+import asyncio
+import logging
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from prefixgate.gateway.errors import ApiError
+from prefixgate.gateway.pipeline.call import Call
+from prefixgate.gateway.pipeline.member import Declined, Member
+from prefixgate.gateway.relay.failures import UpstreamError
+
+if TYPE_CHECKING:
+    from prefixgate.routing.tokens.tokenizer import Tokenizer
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(slots=True, frozen=True)
+class Bos:
+    id: int
+    text: bytes
+    alone: bool  # The tokenizer adds nothing else, so telling it to add nothing loses nothing.
+    in_template: bool
+
+
+class BosGuard:
+    """For one model. It learns the BOS from a replica, so it needs no tokenizer."""
+
+    def __init__(self) -> None:
+        self.known = False
+        self.bos: Bos | None = None  # None also where the tokenizer adds none.
+        self._asking: asyncio.Task[None] | None = None
+
+    def take_from(self, tokenizer: "Tokenizer | None") -> None:
+        """For replicas that have no tokenizer to ask."""
+        self.known, self.bos = True, None
+        if tokenizer and (before := tokenizer.added_before):
+            alone = len(before) == 1 and not tokenizer.added_after
+            self.bos = Bos(before[0], tokenizer.token(before[0]).encode(), alone, False)
+
+    def start_asking(self, member: Member) -> asyncio.Task[None]:
+        if self._asking is None or self._asking.done():
+            self._asking = asyncio.create_task(self._ask(member))
+        return self._asking
+
+    async def learn(self, member: Member) -> None:
+        """Returns once the BOS is known, or the replica has failed to say."""
+        await asyncio.wait([self.start_asking(member)])
+
+    def close(self) -> None:
+        if self._asking is not None:
+            self._asking.cancel()
+
+    def check(self, call: Call, policy: str) -> bool:
+        """Applies `tokens.double_bos` to the request, and says whether that changed it."""
+        call.bos_checked = True
+        if (bos := self.bos) is None or not any(doubled := _doubled(call, bos)):
+            return False
+        if policy == "reject":
+            raise ApiError(
+                400,
+                f"The prompt would start with two BOS tokens ({bos.text.decode()}). Leave the BOS "
+                "out of the prompt, or send add_special_tokens: false.",
+                param="add_special_tokens" if call.route.chat else "prompt",
+                cause="double_bos",
+            )
+        # The field covers all of a request's prompts, so it can only help if all of them need it.
+        ours = call.body.fields.get("add_special_tokens") is None and call.prompts[0].ids is None
+        if policy == "fix" and ours and bos.alone and all(doubled):
+            call.body.set("add_special_tokens", False)
+            call.warnings["double_bos_fixed"] = None
+            return True
+        return False
+
+    def verdict(self, ids: bytes) -> str | None:
+        """The warning that a prompt's final ids, a JSON array, deserve."""
+        if self.bos is None:
+            return None
+        first = [piece.strip(b"[] \n") for piece in ids[:64].split(b",")[:2]]
+        bos = b"%d" % self.bos.id
+        if first[0] != bos:
+            return "missing_bos"
+        return "double_bos" if first == [bos, bos] else None
+
+    async def _ask(self, member: Member) -> None:
+        try:
+            self.bos = await _find_bos(member)
+        except UpstreamError as error:
+            # A replica that is in trouble may yet answer, or another will: it is asked again.
+            if not isinstance(error, Declined) and not member.replica.routable:
+                return
+            _log.warning(
+                "Replica %s %s, so prompts are not checked for a doubled BOS.",
+                member.replica.id,
+                error,
+            )
+        self.known = True
+
+
+def _doubled(call: Call, bos: Bos) -> list[bool]:
+    asked = call.body.fields.get("add_special_tokens")
+    if call.route.chat:
+        return [bool(asked) and bos.in_template]
+    return [
+        prompt.ids[:2] == [bos.id, bos.id]
+        if prompt.ids
+        else (asked is None or bool(asked)) and prompt.text.startswith(bos.text)
+        for prompt in call.prompts
+    ]
+
+
+async def _find_bos(member: Member) -> Bos | None:
+    added = await member.tokenize({"prompt": "", "return_token_strs": True})
+    # What is added to nothing could be an EOS alone, as with T5.
+    if not added.tokens or (await member.tokenize({"prompt": "a"})).tokens[:1] != added.tokens[:1]:
+        return None
+    first = added.tokens[0]
+    text = added.token_strs[0] if added.token_strs else await member.detokenize([first])
+    try:
+        chat = (await member.tokenize({"messages": [{"role": "user", "content": "a"}]})).tokens
+    except Declined:  # No chat template.
+        chat = []
+    return Bos(first, text.encode(), len(added.tokens) == 1, chat[:1] == [first]) if text else None

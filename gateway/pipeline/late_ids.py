@@ -1,0 +1,68 @@
+"""Asks a replica for the ids that a reply did not carry, off the request's path."""
+
+import asyncio
+from collections.abc import Callable
+
+from prefixgate.gateway.pipeline.call import Call
+from prefixgate.gateway.relay.failures import UpstreamError
+
+_AT_ONCE = 4
+_MAX_WAITING = 1000
+_MAX_WAITING_BYTES = 128 << 20
+
+Deliver = Callable[[dict[int, bytes]], None]
+
+
+class LateIds:
+    def __init__(self) -> None:
+        self._turns = asyncio.Semaphore(_AT_ONCE)
+        self._tasks: set[asyncio.Task[dict[int, bytes]]] = set()
+        self._bytes = 0
+
+    def look_up(self, call: Call, deliver: Deliver) -> None:
+        """Calls `deliver` exactly once, with each prompt's ids or, and a warning, with none."""
+        size = len(call.body.raw)
+        if call.prefix is None or "crashes_replicas" in call.warnings:
+            deliver(_unavailable(call, "the gateway refused the request"))
+            return
+        if len(self._tasks) >= _MAX_WAITING or self._bytes + size > _MAX_WAITING_BYTES:
+            deliver(_unavailable(call, "too many look-ups were waiting"))
+            return
+
+        def finish(task: asyncio.Task[dict[int, bytes]]) -> None:
+            self._tasks.discard(task)
+            self._bytes -= size
+            stopped = task.cancelled()
+            deliver(_unavailable(call, "the gateway stopped") if stopped else task.result())
+
+        self._bytes += size
+        task = asyncio.create_task(self._render(call))
+        self._tasks.add(task)
+        task.add_done_callback(finish)
+
+    async def close(self, grace_s: float) -> None:
+        if self._tasks:
+            await asyncio.wait(self._tasks, timeout=grace_s)
+        for task in self._tasks:
+            task.cancel()
+        if self._tasks:
+            await asyncio.wait(self._tasks)
+
+    async def _render(self, call: Call) -> dict[int, bytes]:
+        assert call.pool is not None
+        async with self._turns:
+            member = call.member
+            if member is None or not member.replica.routable:
+                member = call.pool.least_busy(call.only)
+            if member is None:
+                return _unavailable(call, "no replica was ready to render the prompt")
+            try:
+                media = bool(call.prompts[0].media)
+                return dict(enumerate(await member.render(call.route, call.body, media=media)))
+            except UpstreamError as error:
+                return _unavailable(call, f"replica {member.replica.id} {error}")
+
+
+def _unavailable(call: Call, reason: str) -> dict[int, bytes]:
+    call.warnings["ids_unavailable"] = {"reason": reason}
+    return {}

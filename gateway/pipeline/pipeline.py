@@ -1,0 +1,199 @@
+"""The phases of a request. Every route and the batch command come through `Pipeline.serve`."""
+
+import asyncio
+from contextlib import suppress
+from time import monotonic
+
+from prefixgate.config.settings import Settings
+from prefixgate.gateway.errors import ApiError
+from prefixgate.gateway.pipeline.attempt import Attempt
+from prefixgate.gateway.pipeline.call import Call
+from prefixgate.gateway.pipeline.keying import find_prefix
+from prefixgate.gateway.pipeline.pool import Pool
+from prefixgate.gateway.pipeline.pools import Pools
+from prefixgate.gateway.pipeline.recorder import Recorder
+from prefixgate.gateway.pipeline.retries import History, Retries
+from prefixgate.gateway.relay.failures import Broken, Failed, Reply, UpstreamError
+from prefixgate.gateway.relay.resume import obstacle, tokens_left
+from prefixgate.gateway.relay.sink import Sink
+from prefixgate.routing.messages import Job, Outcome
+
+CLIENT_LEFT = 499  # The status that logs give to a request whose client did not wait.
+
+
+class Pipeline:
+    def __init__(
+        self, settings: Settings, pools: Pools, retries: Retries, recorder: Recorder
+    ) -> None:
+        self.settings = settings
+        self.open_calls = 0
+        self.idle = asyncio.Event()
+        self.idle.set()
+        self._pools = pools
+        self._retries = retries
+        self._recorder = recorder
+        self._cut_off = False
+
+    async def serve(self, call: Call, sink: Sink) -> None:
+        """Gives the sink a reply or an error, and records the call however it ends."""
+        self.open_calls += 1
+        self.idle.clear()
+        try:
+            try:
+                await self._deliver(call, await self.prepare(call), sink)
+            except ApiError as error:
+                await _fail(call, sink, error)
+        except (asyncio.CancelledError, ConnectionError):
+            if not (call.editor and call.editor.complete):
+                call.status = CLIENT_LEFT
+                call.warnings["cancelled"] = None
+            raise
+        finally:
+            self.open_calls -= 1
+            if not self.open_calls:
+                self.idle.set()
+            self._recorder.record(call)
+
+    async def refuse(self, call: Call, sink: Sink, error: ApiError) -> None:
+        """For a call that cannot even be served: it gets its error, and its record."""
+        try:
+            await _fail(call, sink, error)
+        finally:
+            self._recorder.record(call)
+
+    async def prepare(self, call: Call) -> Pool:
+        """Finds the call's model, prompts and prefix keys. Sends it nowhere."""
+        fields = call.body.fields
+        call.streamed |= fields.get("stream") is True
+        call.n = _positive(fields.get("n")) or 1
+        target = self._pools.resolve(fields.get("model"))
+        pool = call.pool = target.pool
+        call.only, call.adapter = target.only, target.adapter
+        self._retries.crashes.admit(call)
+        _read_prompts(call)
+        if pool.bos.known and pool.bos.check(call, self.settings.tokens.double_bos):
+            _read_prompts(call)
+        call.prefix = await find_prefix(call, pool, self.settings.routing)
+        return pool
+
+    def cut_off(self) -> None:
+        """Ends every open call with an error."""
+        self._cut_off = True
+        for pool in self._pools.by_name.values():
+            pool.dispatcher.refuse_waiting(shutting_down())
+        for member in self._pools.members():
+            for attempt in list(member.attempts):
+                attempt.abandon(Broken("was left at shutdown"))
+
+    async def _deliver(self, call: Call, pool: Pool, sink: Sink) -> None:
+        history: History | None = None
+        while True:
+            try:
+                reply = await self._attempt(call, pool, sink, history)
+                self._retries.succeeded()
+                break
+            except UpstreamError as failure:
+                history = history or History()
+                if await self._recover(call, sink, failure, history):
+                    continue
+                reply = (
+                    failure.reply if isinstance(failure, Failed) and not sink.committed else None
+                )
+                break
+        call.status = reply.status if reply else 200
+        if status := call.notes.error_status or (call.status if call.status >= 400 else None):
+            call.warnings["engine_error"] = {"status": status}
+        await (sink.send(reply) if reply else sink.close())
+
+    async def _attempt(
+        self, call: Call, pool: Pool, sink: Sink, history: History | None
+    ) -> Reply | None:
+        while not self._cut_off:
+            asked = monotonic()
+            try:
+                lease = await pool.dispatcher.lease(job_of(call, history))
+            finally:
+                call.queue_s += monotonic() - asked
+            member = pool.members.get(lease.replica)
+            if member is not None and not self._cut_off:
+                attempt = Attempt(call, pool, member, lease, sink)
+                return await attempt.run(self.settings.tokens.double_bos)
+            pool.dispatcher.tell(pool.scheduler.done, lease, Outcome())
+        raise shutting_down()
+
+    async def _recover(
+        self, call: Call, sink: Sink, failure: UpstreamError, history: History
+    ) -> bool:
+        """True: try again. False: the reply is as whole as it will get. Else raises ApiError."""
+        if self._cut_off:
+            raise shutting_down()
+        assert call.lease is not None
+        what = f"Replica {call.lease.replica} {failure}."
+        allowed = await self._retries.allow(call, failure, history, self.settings.retry)
+        if sink.committed:
+            return _may_resume(call, sink, what, allowed)
+        if allowed:
+            call.warnings.setdefault("retried", []).append(what)
+        elif not isinstance(failure, Failed):
+            raise ApiError(502, f"{what} Try again.", cause="replica_failed")
+        return allowed
+
+
+def job_of(call: Call, history: History | None = None) -> Job:
+    assert call.prefix is not None
+    fields = call.body.fields
+    return Job(
+        call.prefix,
+        streamed=fields.get("stream") is True,
+        max_output=_positive(fields.get("max_completion_tokens") or fields.get("max_tokens")),
+        sequences=len(call.prompts) * call.n,
+        priority=call.priority,
+        hint=call.hint,
+        avoid=history.avoid if history else frozenset(),
+        only=call.only,
+        body_bytes=len(call.body.raw),
+    )
+
+
+def shutting_down() -> ApiError:
+    message = "The gateway is shutting down. Send the request again."
+    return ApiError(503, message, retry_after_s=1, cause="shutdown")
+
+
+def _read_prompts(call: Call) -> None:
+    # JSON that parsed can still be too deep to write out again; it then counts as unreadable.
+    with suppress(RecursionError):
+        call.prompts = call.route.read(call.body.fields)
+
+
+def _may_resume(call: Call, sink: Sink, what: str, allowed: bool) -> bool:
+    editor, fields, chat = call.editor, call.body.fields, call.route.chat
+    assert editor is not None
+    reason = "it has media" if call.prompts[0].media else obstacle(fields, editor, chat=chat)
+    if reason:
+        what += f" The stream cannot be continued exactly, since {reason}."
+    else:
+        generated = editor.notes.output_count(range(1)) or 0
+        if any(left <= 0 for left in tokens_left(fields, generated, chat=chat).values()):
+            sink.write(editor.out_of_tokens())
+            return False
+    if reason or not allowed:
+        raise ApiError(502, f"{what} Send the request again.", cause="replica_failed")
+    call.warnings.setdefault("resumed", []).append(what)
+    return True
+
+
+async def _fail(call: Call, sink: Sink, error: ApiError) -> None:
+    call.status = error.status
+    call.warnings[error.cause] = {"message": error.message}
+    if sink.committed and call.editor:
+        call.warnings["incomplete"] = None
+        sink.write(call.editor.fail(error))
+        await sink.close()
+    else:
+        await sink.send(Reply(error.status, error.headers(), error.body()))
+
+
+def _positive(value: object) -> int | None:
+    """Above any real limit, a number is the engine's to refuse and of no use to us."""
+    return value if type(value) is int and 0 < value < 1 << 31 else None

@@ -1,0 +1,131 @@
+"""The one exit of every call: its metrics, and a token-log record for each of its prompts."""
+
+import os
+from datetime import UTC, datetime
+from itertools import count
+from time import monotonic
+
+import msgspec
+from msgspec import Raw
+from xxhash import xxh3_64_hexdigest
+
+from prefixgate.gateway.metrics import Metrics
+from prefixgate.gateway.pipeline.call import Call
+from prefixgate.gateway.pipeline.late_ids import LateIds
+from prefixgate.gateway.pipeline.tokenising import first_difference
+from prefixgate.gateway.relay.notes import Notes, count_ids
+from prefixgate.gateway.tokenlog.record import IdsFrom, Record
+from prefixgate.gateway.tokenlog.writer import TokenLog
+
+_MAX_NAME = 256
+
+
+class Recorder:
+    def __init__(self, log: TokenLog, metrics: Metrics, *, enabled: bool) -> None:
+        self.enabled = enabled
+        self.late_ids = LateIds()
+        self._log = log
+        self._metrics = metrics
+        self._run = os.urandom(5).hex()
+        self._serial = count()
+
+    def record(self, call: Call) -> None:
+        total_s, notes = monotonic() - call.arrived, call.notes
+        if call.first_token_s is None and notes.timings:
+            # A whole reply shows no first token, but the engine says when it had one.
+            waits = (notes.timings.queue_time_ms, notes.timings.time_to_first_token_ms)
+            call.first_token_s = call.queue_s + sum(filter(None, waits)) / 1000
+        self._metrics.observe(call, notes, total_s)
+        lacking = len(notes.prompt_ids) < len(call.prompts) and not call.ids_from_engine
+        if lacking and self.enabled and call.prompts[0].ids is None:
+            self.late_ids.look_up(call, lambda ids: self._write(call, notes, ids, total_s))
+        else:
+            self._write(call, notes, {}, total_s)
+
+    def _write(self, call: Call, notes: Notes, late: dict[int, bytes], total_s: float) -> None:
+        for index in range(len(call.prompts)):
+            record = self._describe(call, notes, index, total_s)
+            warnings = dict(call.warnings)
+            reported = notes.prompt_ids.get(index) or late.get(index)
+            ids, record.ids_from = _best_ids(call, index, reported)
+            if ids is None:
+                warnings.setdefault("ids_unavailable", None)
+            else:
+                warnings.pop("ids_unavailable", None)
+                record.prompt_token_ids = Raw(ids)
+                single = len(call.prompts) == 1
+                record.prompt_tokens = (single and notes.prompt_tokens) or count_ids(ids)
+                if call.pool and (verdict := call.pool.bos.verdict(ids)):
+                    warnings.setdefault(verdict)
+            if reported and call.ids and (drift := _drift(call.ids[index], reported)) is not None:
+                warnings["tokenizer_drift"] = {"position": drift}
+            if warnings:
+                record.warnings = list(warnings)
+                record.details = {name: more for name, more in warnings.items() if more}
+                self._metrics.warn(call, warnings)
+            self._log.write(record)
+
+    def _describe(self, call: Call, notes: Notes, index: int, total_s: float) -> Record:
+        pool, lease, fields = call.pool, call.lease, call.body.fields
+        model, salt = fields.get("model"), fields.get("cache_salt")
+        choices = range(index * call.n, index * call.n + min(call.n, len(notes.output) or 1))
+        single = len(call.prompts) == 1
+        time = datetime.fromtimestamp(call.wall_time, UTC).isoformat(timespec="milliseconds")
+        record = Record(
+            id=f"{self._run}-{next(self._serial):x}",
+            time=time.removesuffix("+00:00") + "Z",
+            request_id=call.request_id,
+            route=call.path,
+            model=pool.name if pool else model[:_MAX_NAME] if isinstance(model, str) else None,
+            status=call.status,
+            prompt_index=index,
+            prompt_tokens=notes.prompt_tokens if single else None,
+            # Of several prompts, the engine reports the hit of one, and does not say which.
+            cached_tokens=notes.cached_tokens if single else None,
+            tokenizer=pool.tokenizer if pool else None,
+            adapter=call.adapter and call.adapter[:_MAX_NAME],
+            salt_digest=_digest(salt) if isinstance(salt, str) else None,
+            media_digests=list(call.prompts[index].media),
+            stream=call.streamed,
+            output_tokens=(single and notes.output_tokens) or notes.output_count(choices),
+            output_token_ids=Raw(notes.output_ids(choices[0]) or b"null"),
+            finish_reason=notes.finish_reasons.get(choices[0]),
+            queue_ms=_ms(call.queue_s),
+            first_token_ms=None if call.first_token_s is None else _ms(call.first_token_s),
+            total_ms=_ms(total_s),
+            attempts=call.attempts,
+            replica_generation=call.generation,
+        )
+        if lease:
+            record.replica, record.decision = lease.replica, lease.decision
+            record.expected_cached_tokens = None if index else lease.expected_cached_tokens
+        return record
+
+
+def _best_ids(
+    call: Call, index: int, reported: bytes | None
+) -> tuple[bytes | None, IdsFrom | None]:
+    if reported:
+        return reported, "engine"
+    if (sent := call.prompts[index].ids) is not None:
+        return msgspec.json.encode(sent), "client"
+    if call.ids:
+        return msgspec.json.encode(call.ids[index]), "engine" if call.ids_from_engine else "gateway"
+    return None, None
+
+
+def _drift(ours: list[int], reported: bytes) -> int | None:
+    if msgspec.json.encode(ours) == reported:
+        return None
+    try:
+        return first_difference(ours, msgspec.json.decode(reported))
+    except ValueError:
+        return 0
+
+
+def _digest(salt: str) -> str:
+    return xxh3_64_hexdigest(salt.encode(errors="surrogatepass"))
+
+
+def _ms(seconds: float) -> float:
+    return int(seconds * 1e6) / 1000

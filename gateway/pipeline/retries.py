@@ -1,0 +1,110 @@
+"""Decides whether a request whose attempt failed is tried again, and where not."""
+
+import logging
+from dataclasses import dataclass, field
+
+from prefixgate.config.retry import RetrySettings
+from prefixgate.gateway.errors import ApiError
+from prefixgate.gateway.pipeline.call import Call
+from prefixgate.gateway.pipeline.crashes import Crashes, Incident
+from prefixgate.gateway.pipeline.member import Declined, Member
+from prefixgate.gateway.pipeline.pool import Pool
+from prefixgate.gateway.relay.failures import Abandoned, Failed, Refused, UpstreamError
+from prefixgate.gateway.relay.resume import Diverged
+from prefixgate.replicas.fleet import Fleet
+
+_log = logging.getLogger(__name__)
+
+# The budget is for retrying error replies. Only a retry that fails again spends it, so one bad
+# replica cannot use it up, while requests that fail everywhere soon stop being multiplied.
+_BUDGET = 20.0
+_EARNED_PER_SUCCESS = 0.1
+
+
+@dataclass(slots=True)
+class History:
+    """Of one request's failed attempts."""
+
+    avoid: frozenset[str] = frozenset()  # For the next attempt.
+    tried: set[str] = field(default_factory=set)
+    refused_by: set[tuple[str, int | None]] = field(default_factory=set)
+    deliveries: int = 0
+    incidents: list[Incident] = field(default_factory=list)
+
+
+class Retries:
+    def __init__(self, fleet: Fleet) -> None:
+        self.crashes = Crashes()
+        self._fleet = fleet
+        self._budget = _BUDGET
+
+    def succeeded(self) -> None:
+        self._budget = min(self._budget + _EARNED_PER_SUCCESS, _BUDGET)
+
+    async def allow(
+        self, call: Call, failure: UpstreamError, history: History, settings: RetrySettings
+    ) -> bool:
+        """Notes the failure. Raises ApiError if there is more to tell the client than that."""
+        pool, member = call.pool, call.member
+        assert pool is not None
+        assert member is not None
+        _log.debug("Replica %s %s.", member.replica.id, failure)
+        history.tried.add(member.replica.id)
+        history.avoid = frozenset(history.tried)
+        if isinstance(failure, Refused):
+            return self._after_refusal(call, member, history)
+        history.deliveries += 1
+        if isinstance(failure, Diverged | Declined):
+            return False
+
+        incident = self.crashes.note(call, member, certain=isinstance(failure, Abandoned))
+        if incident not in history.incidents:
+            history.incidents.append(incident)
+        if _same_life(call, member):
+            self._fleet.suspect(member.replica)
+        await self.crashes.judge(call, history.incidents, settings.quarantine_s)
+
+        if isinstance(failure, Failed) and history.deliveries > 1:
+            self._budget = max(self._budget - 1, 0)
+        if history.deliveries >= settings.max_attempts:
+            return False
+        others = _untried(pool, call, history)
+        if not others or (isinstance(failure, Failed) and self._budget < 1):
+            # Trying again can still help if the replica died and will be replaced.
+            if await incident.was_crash():
+                self._take_out(call, member)
+                return True
+            return not isinstance(failure, Failed)
+        if len(incident.victims) > 1:
+            # One after another over the rest, so that a guilty one is soon alone.
+            del others[incident.placed % len(others)]
+            incident.placed += 1
+            history.avoid |= set(others)
+        return True
+
+    def _after_refusal(self, call: Call, member: Member, history: History) -> bool:
+        """It has cost nothing, unless the replica is the last one and keeps being offered."""
+        self._take_out(call, member)
+        refuser = (member.replica.id, call.generation)
+        if refuser in history.refused_by:
+            message = (
+                f"No replica of {member.replica.model} can be reached. Try again later; the "
+                "operator can see why in `/admin/replicas`."
+            )
+            raise ApiError(503, message, retry_after_s=2, cause="no_replica")
+        history.refused_by.add(refuser)
+        return True
+
+    def _take_out(self, call: Call, member: Member) -> None:
+        if _same_life(call, member):
+            self._fleet.refused(member.replica)
+
+
+def _same_life(call: Call, member: Member) -> bool:
+    """A failure says nothing about the process that has since taken the replica's place."""
+    return member.replica.generation == call.generation
+
+
+def _untried(pool: Pool, call: Call, history: History) -> list[str]:
+    ids = (member.replica.id for member in pool.routable(call.only))
+    return [id_ for id_ in ids if id_ not in history.tried]

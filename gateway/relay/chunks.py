@@ -1,0 +1,89 @@
+"""Reads a chat or completion reply, or one chunk of it, without parsing its arrays of ids."""
+
+import json
+import re
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+_ARRAY = re.compile(rb'(?:(?<=")|(?<="prompt_))token_ids"\s*:\s*(?=\[[\s\d\]])')
+
+
+class _Details(Struct, gc=False):
+    cached_tokens: int | None = None
+
+
+class Usage(Struct, gc=False):
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    prompt_tokens_details: _Details | None = None
+
+
+class Timings(Struct, gc=False):
+    queue_time_ms: float | None = None
+    time_to_first_token_ms: float | None = None
+    mean_itl_ms: float | None = None
+
+
+class Choice(Struct, gc=False):
+    index: int = 0
+    delta: dict[str, Any] | None = None
+    finish_reason: str | None = None
+    token_ids: int | None = None  # These two are positions in `Lifted.arrays`.
+    prompt_token_ids: int | None = None
+
+
+class Chunk(Struct, gc=False):
+    id: Any = None
+    object: Any = None
+    created: Any = None
+    model: Any = None
+    choices: list[Choice] = []
+    prompt_token_ids: int | None = None
+    usage: Usage | None = None
+    metrics: Timings | None = None
+    system_fingerprint: Any = None
+    error: Any = None
+
+
+_CHUNK = msgspec.json.Decoder(Chunk)
+
+
+class Lifted:
+    """JSON with its arrays of ids cut out. A prompt's ids can be most of a reply."""
+
+    __slots__ = ("_around", "arrays")
+
+    def __init__(self, text: bytes) -> None:
+        self._around: list[bytes] = []
+        self.arrays: list[bytes] = []
+        start = position = 0
+        # Quotes inside JSON strings are escaped, so generated text cannot pass for these keys.
+        while (found := text.find(b'token_ids"', position)) >= 0:
+            position = found + 1
+            if (key := _ARRAY.match(text, found)) and (end := text.find(b"]", key.end()) + 1):
+                self._around.append(text[start : key.end()])
+                self.arrays.append(text[key.end() : end])
+                start = position = end
+        self._around.append(text[start:])
+
+    def nulled(self) -> bytes:
+        """As vLLM writes it when no ids were asked for."""
+        return b"null".join(self._around)
+
+    def numbered(self) -> bytes:
+        """With each array's position in `arrays` in its place."""
+        *heads, tail = self._around
+        return b"".join([*(b"%b%d" % (head, number) for number, head in enumerate(heads)), tail])
+
+
+def read_chunk(payload: bytes) -> Chunk | None:
+    """None if it is not a reply of the shape that we know."""
+    try:
+        try:
+            return _CHUNK.decode(payload)
+        except ValueError:  # Perhaps NaN or half a surrogate pair, which vLLM can write.
+            return msgspec.convert(json.loads(payload), Chunk)
+    except (ValueError, RecursionError):
+        return None

@@ -1,0 +1,195 @@
+"""One request to one replica, and its reply: collected whole, or streamed through an editor."""
+
+import asyncio
+from typing import Protocol
+
+from prefixgate.gateway.relay.editor import Editor
+from prefixgate.gateway.relay.failures import Broken, Headers, Refused, Reply, Stale, UpstreamError
+from prefixgate.gateway.relay.sink import Flow, Sink
+from prefixgate.gateway.relay.upstream import Connection, Origin
+
+_MAX_HELD_BYTES = 512 << 20  # Of a whole reply, or of a stream since its last event.
+_PROGRESS_EVENTS = 32
+
+
+class Exchange:
+    """Collects a whole reply. Cancelling `run` closes the connection."""
+
+    def __init__(self, origin: Origin) -> None:
+        self._origin = origin
+        self._connection: Connection | None = None
+        self._waiter: asyncio.Future[None] | None = None
+        self._ended = False
+        self._error: UpstreamError | None = None
+        self._status = 0
+        self._headers: Headers = []
+        self._held: list[bytes] = []
+        self._held_bytes = 0
+
+    async def run(self, head: bytes, body: bytes) -> Reply:
+        try:
+            await self._send(self._origin.reuse() or await self._origin.connect(), head, body)
+        except Stale as stale:
+            self._ended, self._error = False, None
+            try:
+                connection = await self._origin.connect()
+            except Refused:  # It did not time out, then. It died, perhaps of this request.
+                raise Broken(*stale.args) from None
+            await self._send(connection, head, body)
+        return Reply(self._status, self._headers, b"".join(self._held))
+
+    def abandon(self, error: UpstreamError | None) -> None:
+        if self._connection is not None:
+            self._connection.abort()
+        if not self._ended:
+            self.on_end(error)
+
+    def on_head(self, status: int, headers: Headers) -> None:
+        self._status, self._headers = status, headers
+
+    def on_data(self, data: bytes) -> None:
+        self._held.append(data)
+        self._count(data)
+
+    def on_end(self, error: UpstreamError | None) -> None:
+        self._connection = None
+        self._ended, self._error = True, error
+        self._wake()
+
+    async def _send(self, connection: Connection, head: bytes, body: bytes) -> None:
+        self._connection = connection
+        try:
+            if not self._ended:
+                connection.send(head, body, self)
+            await self._follow()
+        finally:
+            if self._connection is not None:
+                self._connection.abort()
+                self._connection = None
+        if self._error is not None:
+            raise self._error
+
+    async def _follow(self) -> None:
+        if not self._ended:
+            await self._sleep()
+
+    def _count(self, data: bytes) -> None:
+        self._held_bytes += len(data)
+        if self._held_bytes > _MAX_HELD_BYTES:
+            self.abandon(Broken(f"sent over {_MAX_HELD_BYTES >> 20} MiB in one piece"))
+
+    def _sleep(self) -> asyncio.Future[None]:
+        self._waiter = asyncio.get_running_loop().create_future()
+        return self._waiter
+
+    def _wake(self) -> None:
+        if self._waiter is not None and not self._waiter.done():
+            self._waiter.set_result(None)
+
+
+class Watcher(Protocol):
+    def first_event(self) -> None: ...
+
+    def progress(self) -> None: ...
+
+    def reply_headers(self) -> Headers: ...
+
+
+class Relay(Exchange):
+    """Streams the reply if it is a stream. Its task wakes only at the start, at the end, and
+    while the client is slow; the chunks in between go from socket to socket in `on_data`."""
+
+    def __init__(self, origin: Origin, editor: Editor, sink: Sink, watcher: Watcher) -> None:
+        super().__init__(origin)
+        self.streamed = False
+        self.enough = False  # The sink ended the stream early.
+        self._editor = editor
+        self._sink = sink
+        self._watcher = watcher
+        self._open = sink.committed
+        self._paused = False
+        self._first_event = self._report_at = editor.notes.events + 1
+
+    @property
+    def expects_events(self) -> bool:
+        """The stream has begun and is being read, so a long silence is the replica's fault."""
+        return self._report_at > self._first_event and not self._paused
+
+    def on_head(self, status: int, headers: Headers) -> None:
+        super().on_head(status, headers)
+        self.streamed = status == 200 and any(
+            name == "content-type" and value.startswith("text/event-stream")
+            for name, value in headers
+        )
+
+    def on_data(self, data: bytes) -> None:
+        if not self.streamed:
+            super().on_data(data)
+            return
+        editor = self._editor
+        if edited := editor.feed(data):
+            self._held_bytes = 0
+            self._emit(edited)
+        else:
+            self._count(data)
+        if editor.notes.events >= self._report_at:
+            self._report()
+        if editor.failure is not None:
+            self.abandon(editor.failure)
+
+    def on_end(self, error: UpstreamError | None) -> None:
+        editor = self._editor
+        if self.streamed and not self.enough:
+            ending = b"" if error else editor.flush()
+            if editor.complete:
+                ending, error = ending + editor.close(), None
+            elif error is None:
+                error = editor.failure or Broken("ended its stream with no finish reason")
+            self._connection, self._ended = None, True
+            if ending:
+                self._emit(ending)
+        super().on_end(error)
+
+    async def _follow(self) -> None:
+        while True:
+            if self.streamed and self._held and self._error is None:
+                await self._sink.open(self._headers + self._watcher.reply_headers())
+                self._open = True
+                held, self._held = self._held, []
+                self._emit(b"".join(held))
+            elif self._ended:
+                return
+            elif self._paused:
+                await self._sink.drain()
+                self._paused = False
+                if self._connection is not None:
+                    self._connection.transport.resume_reading()
+            else:
+                await self._sleep()
+
+    def _emit(self, data: bytes) -> None:
+        if not self._open:
+            self._held.append(data)
+            self._wake()
+        elif flow := self._sink.write(data):
+            if flow is Flow.ENOUGH:
+                self.enough = True
+                self.abandon(None)
+            elif self._connection is not None:
+                self._paused = True
+                self._connection.transport.pause_reading()
+                self._wake()
+
+    def _report(self) -> None:
+        if self._report_at == self._first_event:
+            self._watcher.first_event()
+        else:
+            self._watcher.progress()
+        self._report_at = self._editor.notes.events + _PROGRESS_EVENTS
+
+
+async def fetch(origin: Origin, path: str, body: bytes | None, timeout_s: float) -> Reply:
+    """A call of the gateway's own: a POST, or without a body a GET. May raise TimeoutError."""
+    head = origin.head("GET" if body is None else "POST", path, len(body or b""))
+    async with asyncio.timeout(timeout_s):
+        return await Exchange(origin).run(head, body or b"")

@@ -1,0 +1,35 @@
+"""Cuts a byte stream into server-sent events, wherever its pieces happen to end."""
+
+DONE = b"data: [DONE]\n\n"
+
+
+class Framer:
+    __slots__ = ("pending",)
+
+    def __init__(self) -> None:
+        self.pending = bytearray()  # The start of an event whose end has not come.
+
+    def feed(self, data: bytes) -> list[bytes]:
+        """The events that `data` completes, each with its blank line."""
+        buffer = self.pending
+        # Only what is new is searched, so an event of megabytes costs linear time.
+        position = max(len(buffer) - 2, 0)
+        buffer += data
+        events, start = [], 0
+        while position := buffer.find(b"\n", position) + 1:
+            if buffer.startswith((b"\n", b"\r\n"), position):
+                position = buffer.index(b"\n", position) + 1
+                events.append(bytes(buffer[start:position]))
+                start = position
+        del buffer[:start]
+        return events
+
+
+def data_of(event: bytes) -> bytes | None:
+    """An event's payload, or None if it has none, as with a keep-alive comment."""
+    lines = [line[5:].strip() for line in event.split(b"\n") if line.startswith(b"data:")]
+    return b"\n".join(lines) if lines else None
+
+
+def event_of(data: bytes) -> bytes:
+    return b"data: %b\n\n" % data

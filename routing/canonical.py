@@ -1,0 +1,89 @@
+"""A conversation as bytes, in the order that templates render it: tools, then each message.
+
+Two conversations share a prefix of these bytes about as far as they share a prefix of tokens.
+Input is untrusted JSON of any shape; what is not understood is written as compact JSON.
+"""
+
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from msgspec.json import Encoder
+
+from prefixgate.routing.media import media_digest, modality
+
+# ASCII's record and unit separators, which ordinary text does not hold.
+_RECORD, _UNIT = "\x1e", "\x1f"
+# Some clients start the system prompt with a line that changes per request. vLLM drops it.
+_BILLING = "x-anthropic-billing-header"
+
+_AS_SENT, _SORTED = Encoder(), Encoder(order="sorted")
+
+
+class Transcript:
+    def __init__(self) -> None:
+        self._pieces: list[str] = []
+        self.media: list[str] = []
+
+    def encode(self) -> bytes:
+        return "".join(self._pieces).encode(errors="surrogatepass")
+
+    def add_value(self, label: str, value: Any) -> None:
+        if value:
+            self._pieces += (_UNIT, label, _UNIT, _text(value))
+
+    def add_tools(self, tools: Any) -> None:
+        if isinstance(tools, list):
+            self.add_value(
+                "tools", [_function(tool, "description", "parameters") for tool in tools]
+            )
+
+    def add_message(self, message: Any) -> None:
+        if not isinstance(message, dict):
+            self.add_value("message", message)
+            return
+        role, content = message.get("role"), message.get("content")
+        if len(message) == 2 and type(content) is str and role in ("user", "assistant"):
+            self._pieces += (_RECORD, role, _UNIT, content)
+            return
+        self._pieces += (_RECORD, _text(role), _UNIT)
+        self.add_value("name", message.get("name"))
+        self.add_value("reasoning", message.get("reasoning") or message.get("reasoning_content"))
+        self._add_content(content, system=role == "system")
+        if isinstance(calls := message.get("tool_calls"), list):
+            self.add_value("calls", [_function(call, "arguments") for call in calls])
+
+    def _add_content(self, content: Any, *, system: bool) -> None:
+        parts = content if isinstance(content, list) else [content or ""]
+        self._pieces.append("\n".join(self._part(part, system) for part in parts))
+
+    def _part(self, part: Any, system: bool) -> str:
+        if isinstance(part, dict):
+            if modality(part):
+                self.media.append(media_digest(part))
+                return f"{_UNIT}{self.media[-1]}{_UNIT}"
+            part = part.get("text", part)
+        text = _text(part, _SORTED)
+        return text.partition("\n")[2] if system and text.startswith(_BILLING) else text
+
+
+def options_of(fields: Mapping[str, Any], names: Iterable[str]) -> bytes:
+    options = {name: value for name in names if (value := fields.get(name))}
+    return _text(options, _SORTED).encode() if options else b""
+
+
+def _function(item: Any, *names: str) -> Any:
+    """A tool or a call to one, in a fixed order. Key order inside a schema reaches the prompt."""
+    function = item.get("function") if isinstance(item, dict) else None
+    if not isinstance(function, dict):
+        return item
+    return [function.get(name) for name in ("name", *names)]
+
+
+def _text(value: Any, encoder: Encoder = _AS_SENT) -> str:
+    if isinstance(value, str):
+        return value
+    try:
+        return encoder.encode(value).decode()
+    except UnicodeEncodeError:  # Half a surrogate pair, which only the standard library will write.
+        return json.dumps(value, sort_keys=encoder is _SORTED)
