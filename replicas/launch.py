@@ -74,7 +74,8 @@ class Launch:
             "VLLM_ENGINE_READY_TIMEOUT_S": f"{start_timeout_s + 1:.0f}",
             **environment(self.model),
             "VLLM_API_KEY": key,
-            "CUDA_VISIBLE_DEVICES": ",".join(gpus),
+            "CUDA_VISIBLE_DEVICES": ",".join(gpus)
+            or self.model.env.get("CUDA_VISIBLE_DEVICES", ""),
         }
         # vLLM compiles kernels with tools such as ninja, which are installed beside it.
         folders = [env.get("PATH", os.defpath), str(Path(self.command[0]).parent)]

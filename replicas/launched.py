@@ -35,6 +35,7 @@ class LaunchedOwner(Owner):
         self.failed: Launch | None = None  # That of the last start, if it failed.
         self._machine = context.machine
         self._process: EngineProcess | None = None
+        self._events: Source | None = None
         self._turn: AsyncExitStack | None = None  # Held while it starts or stops on its GPUs.
         self._ready_at: float | None = None
         self._streak = 0
@@ -62,14 +63,14 @@ class LaunchedOwner(Owner):
             await self._take_gpus(launch)
             await self._take_turn()
             problem = await self._run(launch)
-            if self.replica.state is State.DRAINING:
+            if self._draining():
                 return
             self.member.take_out(problem)
             self._abandon()
             output = self._process.output if self._process else None
             await self._release()
             await asyncio.sleep(self._note_failure(launch, problem, output))
-            if self.replica.state is State.DRAINING:
+            if self._draining():
                 return
             self._start_again()
 
@@ -100,8 +101,9 @@ class LaunchedOwner(Owner):
 
     async def _run(self, launch: Launch) -> str:
         """One run of the engine. Returns how it failed, to complete "It ..."."""
-        events = Source.private(self._machine.private_folder()) if launch.kv_events else None
         try:
+            events = Source.private(self._machine.private_folder()) if launch.kv_events else None
+            self._events = events
             self._process = process = self._spawn(launch, events)
         except (OSError, ValueError) as error:
             return f"could not be launched: {error}"
@@ -126,12 +128,15 @@ class LaunchedOwner(Owner):
             return f"was not ready within `start_timeout_s` ({limit:g} s)"
         self.member.update(pid=process.pid)
         self._monitor = monitor = Monitor(self.member, self._context, events)
-        await self._end_turn()
-        while not (lost := await monitor.check()):
+        while True:
+            lost = await monitor.check()
             if self._ready_at is None and self.replica.state is State.READY:
                 self._ready_at, self.proven, self.failed = monotonic(), launch, None
+                await self._end_turn()
+            never_ready = self._ready_at is None and self.replica.state is State.FAILED
+            if monitor.trouble and (lost or never_ready):
+                return monitor.trouble.text
             await monitor.pause()
-        return lost.text
 
     async def _comes_up(self, process: EngineProcess) -> bool:
         probe = Probe(self._context.client, self.replica)
@@ -162,10 +167,12 @@ class LaunchedOwner(Owner):
             await process.kill()
             self._process = None
             self.member.update(pid=None)
+        for file in self._events.files() if self._events else ():
+            file.unlink(missing_ok=True)
         await self._end_turn()
 
     def _in_good_order(self) -> bool:
-        return self._ready_at is not None and self.replica.state is State.DRAINING
+        return self._ready_at is not None and self._draining()
 
     async def _told_to_kill(self) -> None:
         await self._kill_now.wait()
@@ -177,6 +184,8 @@ class LaunchedOwner(Owner):
         self._streak = 1 if stable else self._streak + 1
         self.failures += 1
         self.failed = launch if ready_at is None else None
+        if output and ready_at is None:
+            self.member.take_out(f"{problem}; its last line: {output.last_line().rstrip('.')}")
         times = f" That makes {self._streak} failures in a row." if self._streak > 1 else ""
         details = f" {output.explain()}" if output else ""
         self.explanation = f"Replica {self.replica.id} {problem}.{times}{details}"

@@ -17,7 +17,8 @@ class ListedOwner(Owner):
                 self.explanation = f"Replica {self.replica.id}: {self.replica.problem}"
             # The last one standing goes on getting requests, which may well succeed: only a
             # hang is a reason to keep giving up on them.
-            if lost and (not given_up or lost.fault is Fault.HUNG):
+            hung = monitor.trouble is not None and monitor.trouble.fault is Fault.HUNG
+            if lost and (hung or not given_up):
                 self._abandon()
-            given_up = lost is not None
+            given_up = lost
             await monitor.pause()

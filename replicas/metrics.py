@@ -1,6 +1,5 @@
 """The few figures that the gateway needs from an engine's /metrics."""
 
-import math
 import re
 from collections import defaultdict
 from contextlib import suppress
@@ -32,7 +31,7 @@ def parse_metrics(page: bytes) -> Metrics:
     samples: defaultdict[bytes, list[float]] = defaultdict(list)
     for name, text in _SAMPLE.findall(page):
         with suppress(ValueError):
-            if 0 <= (value := float(text)) < math.ldexp(1, 63):
+            if 0 <= (value := float(text)) < 2**63:
                 samples[name].append(value)
 
     load = None

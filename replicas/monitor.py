@@ -26,6 +26,7 @@ class Monitor:
 
     def __init__(self, member: Member, context: Context, events: Source | None = None) -> None:
         self._member, self._replica, self._context = member, member.replica, context
+        self.trouble: Trouble | None = None  # What the last check found.
         self._probe = Probe(context.client, member.replica)
         self._vitals = Vitals(monotonic())
         self._follower = Follower(member, context, events)
@@ -47,19 +48,19 @@ class Monitor:
     async def close(self) -> None:
         await self._follower.stop()
 
-    async def check(self) -> Trouble | None:
-        """Look once, and take the replica in or out. Returns the trouble only if it is lost."""
-        trouble = await self._examine()
+    async def check(self) -> bool:
+        """Look once, and take the replica in or out. True if the requests it holds are lost."""
+        self.trouble = trouble = await self._examine()
         self._observe_bytes()
         fault = trouble.fault if trouble else None
         verdict = self._vitals.judge(monotonic(), fault, self._context.settings.health.stall_s)
         if trouble is None:
             self._admit()
-            return None
+            return False
         self._cache_lost |= fault is Fault.UNREACHABLE
         if verdict is not Verdict.UNSURE:
             self._member.take_out(trouble.text)
-        return trouble if verdict is Verdict.LOST else None
+        return verdict is Verdict.LOST
 
     async def pause(self) -> None:
         health = self._context.settings.health

@@ -54,6 +54,9 @@ class Owner(ABC):
         """It is starting, or soon will be."""
         return self.wanted and self.replica.state in (State.STARTING, State.DRAINING)
 
+    def _draining(self) -> bool:
+        return self.replica.state is State.DRAINING
+
     def refused(self) -> None:
         if self._monitor:
             self._monitor.refused()
@@ -71,9 +74,9 @@ class Owner(ABC):
 
     async def _release(self) -> None:
         """Undo `_serve`, wherever that was cancelled."""
-        monitor, self._monitor = self._monitor, None
-        if monitor:
-            await monitor.close()
+        if self._monitor:
+            await self._monitor.close()
+            self._monitor = None
 
     async def _own(self) -> None:
         while True:
@@ -97,7 +100,7 @@ class Owner(ABC):
         )
 
     async def _drained(self) -> None:
-        await self._context.changes.until(lambda: self.replica.state is State.DRAINING)
+        await self._context.changes.until(self._draining)
         began = monotonic()
         while self._patient and (count := self._context.observer.in_flight(self.replica)):
             if monotonic() - began >= self._context.settings.health.drain_timeout_s:

@@ -150,8 +150,8 @@ class Pool:
             return
         owner = min(stale, key=lambda owner: owner.replica.state is State.READY)
         fresh = [owner for owner in launched if owner.launch == target]
-        # Those that never served have nothing to lose, and need not wait for their turn.
-        if owner.proven and any(_is_coming(each) or each.failed for each in fresh):
+        unsettled = any(_is_coming(each) or each.replica.state is State.FAILED for each in fresh)
+        if unsettled and owner.proven:  # One that never served has nothing to lose by going now.
             return
         _log.info("Restarting replica %s with the new settings of %s.", owner.replica.id, self.name)
         self.restart(owner)

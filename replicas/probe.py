@@ -1,6 +1,7 @@
 """The calls that the fleet makes to a replica. None of them raises."""
 
 import asyncio
+import errno
 import ssl
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -13,6 +14,7 @@ from prefixgate.replicas.metrics import Metrics, parse_metrics
 from prefixgate.replicas.replica import Replica
 
 _MAX_REPLY_BYTES = 16 * 2**20
+_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 
 
 class Fault(Enum):
@@ -21,6 +23,7 @@ class Fault(Enum):
     UNHEALTHY = auto()
     KEY = auto()
     HUNG = auto()
+    OURS = auto()  # The gateway has run out of sockets, which says nothing about the replica.
 
 
 @dataclass(slots=True, frozen=True)
@@ -90,8 +93,10 @@ class Probe:
             # A prompt of ids, since the engine may have no tokenizer.
             body = {"model": self._replica.model, "prompt": [1], "max_tokens": 1}
             reply = await self._call("/v1/completions", within_s, body)
+        if isinstance(reply, Trouble):
+            return reply.fault in (Fault.OURS, Fault.KEY)
         # A refusal of the request, as from a model that only embeds, is no proof of a hang.
-        return isinstance(reply, _Reply) and (reply.status < 500 or reply.status == 501)
+        return reply.status < 500 or reply.status == 501
 
     async def _call(self, path: str, within_s: float, body: object = None) -> _Reply | Trouble:
         route = path.partition("?")[0]
@@ -102,15 +107,21 @@ class Probe:
                 except (httpx.RemoteProtocolError, httpx.ReadError):
                     reply = await self._send(path, body)  # It closed an idle connection just then.
         except (httpx.ConnectError, httpx.InvalidURL, UnicodeError) as error:
-            return Trouble(Fault.UNREACHABLE, f"cannot be reached ({error})")
+            cause = _root_cause(error)
+            ours = isinstance(cause, OSError) and cause.errno in _SHORTAGES
+            reason = "connection refused" if isinstance(cause, ConnectionRefusedError) else cause
+            return Trouble(
+                Fault.OURS if ours else Fault.UNREACHABLE, f"cannot be reached: {reason}"
+            )
         except TimeoutError:
             return Trouble(Fault.SILENT, f"does not answer {route} within {within_s:g} s")
         except (httpx.HTTPError, OSError) as error:  # Its text could quote the key.
             return Trouble(Fault.SILENT, f"breaks off {route} ({type(error).__name__})")
         if reply.status == 401 or (reply.status == 403 and route == "/v1/models"):
-            advice = "check" if self._replica.api_key else "set"
-            text = f"refuses authentication on {route} ({reply.status}): {advice} its `api_key`"
-            return Trouble(Fault.KEY, text)
+            advice = "check its model's `api_key`"
+            if self._replica.launched:
+                advice = "it must take its key from VLLM_API_KEY"
+            return Trouble(Fault.KEY, f"refuses authentication ({reply.status}): {advice}")
         return reply
 
     async def _send(self, path: str, body: object) -> _Reply:
@@ -124,3 +135,11 @@ class Probe:
                 if len(content) > _MAX_REPLY_BYTES:
                     break
         return _Reply(response.status_code, bytes(content))
+
+
+def _root_cause(error: BaseException) -> BaseException:
+    """httpx wraps the system's error three times, and has a group of them for several addresses."""
+    if isinstance(error, BaseExceptionGroup):
+        return _root_cause(error.exceptions[0])
+    inner = error.__cause__ or (None if getattr(error, "errno", None) else error.__context__)
+    return _root_cause(inner) if inner else error

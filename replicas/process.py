@@ -60,7 +60,7 @@ class EngineProcess:
         """Whether the port is this engine's. If a wrapper started it, `pid` becomes its own."""
         if not process_tree.can_inspect():
             return True
-        pid = await asyncio.to_thread(lambda: process_tree.listener(self._members(), port))
+        pid = await asyncio.to_thread(self._listener, port)
         self.pid = pid or self.pid
         return pid is not None
 
@@ -76,7 +76,7 @@ class EngineProcess:
     async def kill(self) -> None:
         """Returns only when nothing is left that could hold a GPU."""
         complain_at = time.monotonic() + _SLOW_DEATH_S
-        while alive := await asyncio.to_thread(process_tree.kill, [self._leader.pid], self._mark):
+        while alive := await asyncio.to_thread(self._kill_members):
             if time.monotonic() > complain_at:
                 _log.warning("Still waiting for the killed processes %s to end.", alive)
                 complain_at += _SLOW_DEATH_S
@@ -85,5 +85,14 @@ class EngineProcess:
         self._machine.forget(self._leader.pid)
         await asyncio.to_thread(self._copier.join, 1)
 
-    def _members(self) -> list[int]:
-        return process_tree.members([self._leader.pid], self._mark)
+    def _listener(self, port: int) -> int | None:
+        try:
+            return process_tree.listener(process_tree.members([self._leader.pid], self._mark), port)
+        except OSError:  # Out of file descriptors; the caller asks again.
+            return None
+
+    def _kill_members(self) -> list[int]:
+        try:
+            return process_tree.kill([self._leader.pid], self._mark)
+        except OSError:  # Likewise.
+            return [self._leader.pid]

@@ -28,7 +28,7 @@ def members(leaders: Collection[int], mark: str) -> list[int]:
     needle = f"{MARK}={mark}".encode()
     found = []
     for folder in _PROC.glob("[0-9]*"):
-        with suppress(OSError, IndexError):  # It has just ended, or is another user's.
+        with suppress(FileNotFoundError, ProcessLookupError, PermissionError, IndexError):
             stat = (folder / "stat").read_bytes().rpartition(b")")[2].split()
             state, session, threads = stat[0], int(stat[3]), int(stat[17])
             if state in b"ZX" and threads <= 1:  # A zombie holds memory until its last thread ends.
@@ -39,10 +39,12 @@ def members(leaders: Collection[int], mark: str) -> list[int]:
 
 
 def kill(leaders: Collection[int], mark: str) -> list[int]:
-    """Send SIGKILL to all members, and return those that were still there."""
+    """Send SIGKILL to all members, and return those that have not ended yet."""
+    for leader in leaders:
+        send(-leader, signal.SIGKILL)
     alive = members(leaders, mark)
     for pid in alive:
-        send(-pid if pid in leaders else pid, signal.SIGKILL)
+        send(pid, signal.SIGKILL)
     return alive
 
 

@@ -38,8 +38,14 @@ def _report_crash(task: asyncio.Task[None]) -> None:
 
 async def cancel(*tasks: asyncio.Task[Any]) -> None:
     """Return once all have ended. Asks again, as httpx can swallow a cancellation."""
+    interruption = None
     while pending := [task for task in tasks if task.cancel()]:
-        await asyncio.wait(pending, timeout=0.1)
+        try:
+            await asyncio.wait(pending, timeout=0.1)
+        except asyncio.CancelledError as error:  # Ours waits, or it would leave them running.
+            interruption = error
+    if interruption:
+        raise interruption
 
 
 async def first(*works: Coroutine[Any, Any, _T]) -> _T:

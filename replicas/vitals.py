@@ -41,6 +41,8 @@ class Vitals:
         if fault is None:
             self._answered_at, self._misses = now, 0
             return Verdict.WELL
+        if fault is Fault.OURS:
+            return Verdict.UNSURE
         self._misses += 1
         repeated = self._misses >= _MISSES
         if fault is Fault.SILENT:

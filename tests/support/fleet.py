@@ -18,7 +18,7 @@ from prefixgate.replicas.replica import State
 from tests.support import stand_in_engine
 from tests.support.waiting import until
 
-STAND_IN = (sys.executable, "-I", "-S", stand_in_engine.__file__)
+STAND_IN = (sys.executable, "-I", "-S", "-u", stand_in_engine.__file__)
 
 
 class Recorder:
@@ -28,6 +28,7 @@ class Recorder:
         self.loads, self.events = {}, defaultdict(list)
         self.requests = Counter()
         self.streaming = set()  # The ids of the replicas whose replies keep coming.
+        self.progress_reads = 0  # Grows with every health check, so tests can count time in it.
         self._received = Counter()
 
     def replica_changed(self, replica):
@@ -46,6 +47,7 @@ class Recorder:
         return self.requests[replica.id]
 
     def bytes_received(self, replica):
+        self.progress_reads += 1
         self._received[replica.id] += replica.id in self.streaming
         return self._received[replica.id]
 
@@ -114,10 +116,10 @@ class Rig:
         self._engines.append(engine)
         return engine
 
-    def with_gpus(self, count):
+    def with_gpus(self, count, each=1):
         """Fields for a model whose engine is a Python program with a torch that sees GPUs."""
         write_torch(self.folder / "site", count)
-        return {"env": {"PYTHONPATH": str(self.folder / "site")}}
+        return {"env": {"PYTHONPATH": str(self.folder / "site")}, "gpus_per_replica": each}
 
     async def close(self):
         if self.fleet:

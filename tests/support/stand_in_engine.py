@@ -1,6 +1,6 @@
 """A stand-in for `vllm serve` that starts in a moment. Standard library only; run with `-I -S`.
 
-It notes each start and first listen in $RECORD. Flags: `--gate FILE` (listen only once FILE
+It notes each start and each unanswered call in $RECORD. Flags: `--gate FILE` (listen only once FILE
 exists, `{gpu}` standing for its GPUs), `--fail TEXT` (print it and exit with 3), `--fail-if FILE`,
 `--child` (start a child that ignores SIGTERM; `--child-session`: in a session of its own),
 `--stubborn` (ignore SIGTERM) and `--bare` (serve only /health). `GET /set?name=value` changes it.
@@ -96,6 +96,8 @@ class Handler(socketserver.StreamRequestHandler):
             status, body = engine.answer(path)
         if status == "hang" or (engine.state["silent"] and path != "/set"):
             self.rfile.read()  # Until the caller gives up.
+            if "RECORD" in os.environ:
+                record("unanswered")
             return
         head = f"HTTP/1.1 {status} -\r\nconnection: close\r\ncontent-length: {len(body)}\r\n\r\n"
         self.wfile.write((head + body).encode())
@@ -127,7 +129,6 @@ def main():
         time.sleep(0.02)
     port, model = int(option("--port")), option("--served-model-name")
     engine = Engine(port, model, os.environ.get("VLLM_API_KEY"), "--bare" in sys.argv)
-    record("listen")
     engine.serve_forever()
 
 
