@@ -27,6 +27,8 @@ _BOMS = (
 # YAML takes the braces of `[${KEY}]` for a mapping, so private-use characters stand in for them.
 _BRACED = re.compile(r"\$\{([^{}\n]*)\}")
 _HIDDEN = re.compile("\\$\ue000([^\ue001]*)\ue001")
+# What a web page or a word processor leaves at the start of a key or a value.
+_PASTED = re.compile(r"^[ -]*(?:[\w.-]+: *)?([\xa0“‘])", re.MULTILINE)
 # PyYAML quotes the alias or tag that it stumbled on, which may be an unquoted secret.
 _QUOTED_NAME = re.compile(r" '(?!<[a-z ]+>')[^']{3,}'")
 
@@ -50,6 +52,10 @@ class Node:
 def read_document(path: Path) -> Node:
     origin = str(path)
     text = _BRACED.sub("$\ue000\\1\ue001", _read_text(path))
+    if pasted := _PASTED.search(text):
+        place = Node("", origin, text.count("\n", 0, pasted.start()) + 1)
+        what = "a no-break space" if pasted[1].isspace() else "a curly quote"
+        raise place.error(f"{what}, as pasted text often has; type a plain one")
     try:
         documents = [
             _Tree(origin).node(root) for root in yaml.compose_all(text, Loader=yaml.SafeLoader)

@@ -25,7 +25,7 @@ def command(name: str, log: Path, tokenizer: str | None, as_json: bool) -> None:
     record = look_up(log, name)[name].newest[-1]
     if as_json:
         ids = unpack_ids(record.prompt_token_ids)
-        text = None if ids is None else texts.text(record, ids)
+        text = None if ids is None else texts.text(record.tokenizer, ids)
         print_json(json.loads(encode_line(record)) | {"text": text})
         return
     for label, value in _facts(record):

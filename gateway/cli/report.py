@@ -23,7 +23,7 @@ from prefixgate.gateway.tokenlog.reader import BadLines
 def command(log: Path, tokenizer: str | None, as_json: bool) -> None:
     """Rank the causes of missed cache in a token log."""
     texts, bad = Texts(tokenizer), BadLines()
-    misses = find_misses(records_of(log, bad), lambda record, ids: texts.text(record, ids) or "")
+    misses = find_misses(records_of(log, bad), texts.text)
     if not as_json:
         _print(misses)
         return

@@ -17,8 +17,6 @@ from prefixgate.routing.tokens.display import marked_pieces, printable
 from prefixgate.routing.tokens.errors import TokenizerUnavailable
 from prefixgate.routing.tokens.tokenizer import Tokenizer
 
-_MAX_TOKENIZERS = 8
-
 
 class BadArgument(click.ClickException):
     exit_code = 2
@@ -88,33 +86,24 @@ class Texts:
     """Turns records' ids into text, or says once why it cannot."""
 
     def __init__(self, source: str | None) -> None:
+        """`source` is the value of --tokenizer."""
         self._chosen = None if source is None else TokenizerName(source)
-        self._loaded: dict[TokenizerName | None, Tokenizer | None] = {}
-        if self._chosen:
+        self._loaded: dict[TokenizerName | None, Tokenizer] = {}  # One at most: they are large.
+        self._unavailable: set[TokenizerName | None] = {TokenizerName("none")}
+        if source and source != "none":
             try:
-                self._loaded[self._chosen] = None if source == "none" else _load(self._chosen)
+                tokenizer_folder(source)
             except TokenizerUnavailable as error:
-                raise BadArgument(f"--tokenizer: {error}") from None
+                raise BadArgument(f"--tokenizer: {_cause(error)}") from None
 
-    def tokenizer(self, record: Record) -> Tokenizer | None:
-        name = self._chosen or record.tokenizer
-        if name not in self._loaded and len(self._loaded) < _MAX_TOKENIZERS:
-            try:
-                self._loaded[name] = _load(name)
-            except TokenizerUnavailable as error:
-                self._loaded[name] = None
-                cause = str(error).partition("\n")[0].partition(". Set ")[0].rstrip(".")
-                note(f"Using ids, not text: {cause}. For text, give --tokenizer SOURCE.")
-        return self._loaded.get(name)
-
-    def text(self, record: Record, ids: Ids) -> str | None:
+    def text(self, name: TokenizerName | None, ids: Ids) -> str | None:
         """Raw text, which is not safe to print."""
-        tokenizer = self.tokenizer(record)
+        tokenizer = self._tokenizer(name)
         return tokenizer.decode(ids) if tokenizer else None
 
     def pieces(self, record: Record, ids: Ids, keep_newlines: bool = False) -> list[str]:
         """For each id, printable text with special tokens marked, or else the id itself."""
-        tokenizer = self.tokenizer(record)
+        tokenizer = self._tokenizer(record.tokenizer)
         if tokenizer is None:
             return [f"{id_} " for id_ in ids]
         return marked_pieces(tokenizer, ids, keep_newlines)
@@ -125,6 +114,22 @@ class Texts:
         pieces = self.pieces(record, ids[start : at + context])
         pieces.insert(at - start, "⟦here⟧")
         return "…" * (start > 0) + "".join(pieces) + ("…" if at + context < len(ids) else "⟦end⟧")
+
+    def _tokenizer(self, name: TokenizerName | None) -> Tokenizer | None:
+        name = self._chosen or name
+        if name not in self._loaded and name not in self._unavailable:
+            self._loaded.clear()
+            try:
+                self._loaded[name] = _load(name)
+            except TokenizerUnavailable as error:
+                self._unavailable.add(name)
+                note(f"Using ids, not text: {_cause(error)}. For text, give --tokenizer SOURCE.")
+        return self._loaded.get(name)
+
+
+def _cause(error: TokenizerUnavailable) -> str:
+    """Without the advice that follows it, which is about the settings file."""
+    return str(error).partition("\n")[0].partition(". Set ")[0].rstrip(".")
 
 
 def _load(name: TokenizerName | None) -> Tokenizer:

@@ -1,8 +1,6 @@
 """How a prompt was made from an earlier one: what it kept after their first difference."""
 
-import re
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -15,9 +13,6 @@ _SHORT = 48  # Tokens in a timestamp or a UUID, at most.
 _EARLY = 64  # So near the start, a change is taken to be in the system prompt.
 _MAX_SEARCHES = 256  # Each may scan the whole of the earlier prompt.
 _MAX_PERMUTED = 8192
-_CLOCK = re.compile(r"\d:\d\d|\d{4}[-/]\d\d?[-/]\d|\d\d?[/.]\d\d?[/.]\d{4}|\b1\d{9}(\d{3})?\b")
-
-Decode = Callable[[Ids], str]
 
 
 @dataclass(slots=True, frozen=True)
@@ -34,10 +29,11 @@ class Edit:
     cause: Cause
     first_difference: int
     kept: int  # Tokens that the earlier prompt also had, of those that were missed.
+    short_change: bytes  # If it may yet be a timestamp: its packed ids, with a few around them.
 
 
-def find_edit(old: Ids, new: Ids, missed_from: int, varies: bool, decode: Decode) -> Edit | None:
-    """None if `new` is not `old` with a change. `varies`: many prompts part at `missed_from`."""
+def find_edit(old: Ids, new: Ids, missed_from: int, forks: set[int]) -> Edit | None:
+    """None if `new` is not `old` with a change. At `forks`, other prompts have parted too."""
     at = common_length(old, new)
     runs = _align(old, new, at)
     kept = sum(max(0, run.new + run.length - max(run.new, missed_from)) for run in runs)
@@ -47,17 +43,17 @@ def find_edit(old: Ids, new: Ids, missed_from: int, varies: bool, decode: Decode
     short = max(removed, added) <= _SHORT
     if at == 1 and _doubles_start(old, new):
         cause = Cause.DOUBLE_BOS
-    elif short and _CLOCK.search(decode(new[max(0, at - 8) : at + added + 8])):
-        cause = Cause.TIMESTAMP
     elif _moved(runs, at) or _permuted(old, new, runs, at):
         cause = Cause.REORDERED
-    elif short and abs(removed - added) <= 8 and (at < _EARLY or (varies and at == missed_from)):
+    elif short and abs(removed - added) <= 8 and (at < _EARLY or at in forks):
         cause = Cause.TIMESTAMP
     elif 2 * sum(run.length for run in runs) >= min(len(old), len(new)) - at:
         cause = Cause.REWRITTEN
     else:  # Two conversations that only quote the same text.
         return None
-    return Edit(cause, at, kept)
+    doubtful = short and added and cause in (Cause.REORDERED, Cause.REWRITTEN)
+    change = new[max(0, at - 8) : at + added + 8].tobytes() if doubtful else b""
+    return Edit(cause, at, kept, change)
 
 
 def _align(old: Ids, new: Ids, start: int) -> list[_Run]:

@@ -118,6 +118,10 @@ class History:
         while self._room < 0 and self._nodes:
             self._forget_oldest()
 
+    def clear(self) -> None:
+        while self._nodes:
+            self._forget_oldest()
+
     def _attach(self, parent: Node, key: object, ids: Ids, record: str) -> Node:
         node = Node(next(self._serials), parent, key, ids, record)
         parent.children[key] = self._nodes[node.serial] = node

@@ -8,7 +8,7 @@ import msgspec
 Ids: TypeAlias = "array[int]"
 
 _SLICE_BYTES = 1 << 18
-_decode = msgspec.json.Decoder(list[int]).decode
+_decode = msgspec.json.Decoder(list[int], strict=False).decode
 
 
 def unpack_ids(raw: msgspec.Raw) -> "Ids | None":

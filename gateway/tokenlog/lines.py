@@ -15,7 +15,7 @@ class _Stored(Record, kw_only=True):
 
 
 _encode = msgspec.json.Encoder(enc_hook=repr).encode
-_decode = msgspec.json.Decoder(_Stored).decode
+_decode = msgspec.json.Decoder(_Stored, strict=False).decode  # pandas writes 200 as 200.0.
 
 
 def encode_line(record: Record) -> bytes:

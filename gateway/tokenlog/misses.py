@@ -2,20 +2,28 @@
 
 import heapq
 import math
+import re
+from array import array
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import accumulate
+from typing import TypeVar
 
 from prefixgate.gateway.tokenlog.causes import Cause
-from prefixgate.gateway.tokenlog.edits import find_edit
+from prefixgate.gateway.tokenlog.edits import Edit, find_edit
 from prefixgate.gateway.tokenlog.history import Cache, History, Node, Sighting
 from prefixgate.gateway.tokenlog.ids import Ids, unpack_ids
-from prefixgate.gateway.tokenlog.record import Record
+from prefixgate.gateway.tokenlog.record import Record, TokenizerName
 
 _MEMORY_BYTES = 144 << 20
 _RECORD_BYTES = 8 << 10  # A parsed record without its ids, with a decision among dozens.
 _USUAL_BLOCK, _CPU_BLOCK = 16, 128  # vLLM's defaults.
 _HITS_TO_TRUST = 8  # Different values of `cached_tokens` before their divisor is the block size.
+_DOUBT_BYTES = 1000
+_CLOCK = re.compile(r"\d:\d\d|\d{4}[-/]\d\d?[-/]\d|\d\d?[/.]\d\d?[/.]\d{4}|\b1\d{9}(\d{3})?\b")
 _RANK = {cause: rank for rank, cause in enumerate(Cause)}
+
+_Key = TypeVar("_Key")
 
 
 @dataclass(slots=True, frozen=True)
@@ -29,8 +37,8 @@ class Example:
 @dataclass(slots=True)
 class Loss:
     example: Example  # The largest, and a pair if there is one.
-    tokens: int = 0
-    prompts: int = 0
+    tokens: int
+    prompts: int = 1
 
 
 @dataclass(slots=True)
@@ -43,16 +51,42 @@ class Misses:
     forgot: bool = False  # Some old prompts did not fit in memory, so count as new if they return.
 
 
+@dataclass(slots=True, frozen=True)
+class _Doubt:
+    """A short change that is a timestamp if its text looks like one, and otherwise `cause`."""
+
+    tokenizer: TokenizerName | None
+    change: bytes
+    cause: Cause
+
+
 def find_misses(
     records: Iterable[Record],
-    decode: Callable[[Record, Ids], str],
+    decode: Callable[[TokenizerName | None, Ids], str | None],
     memory_bytes: int = _MEMORY_BYTES,
 ) -> Misses:
-    """`decode` gives the text of some of a record's ids, or "" if it has no tokenizer."""
-    analysis = _Analysis(History(memory_bytes * 7 // 8), decode)
+    """`decode` gives the text of some ids, or None if it lacks that tokenizer."""
+    analysis = _Analysis(History(memory_bytes * 13 // 16), memory_bytes // 16 // _DOUBT_BYTES)
     for record in _by_arrival(records, memory_bytes // 8):
         analysis.add(record)
-    return analysis.misses
+    misses, doubts = analysis.misses, analysis.doubts
+    analysis.history.clear()  # A tokenizer takes as much memory, so it must not come earlier.
+    for doubt in sorted(doubts, key=lambda doubt: repr(doubt.tokenizer)):
+        text = decode(doubt.tokenizer, array("I", doubt.change)) or ""
+        _tally(
+            misses.losses, Cause.TIMESTAMP if _CLOCK.search(text) else doubt.cause, doubts[doubt]
+        )
+    return misses
+
+
+def _tally(losses: dict[_Key, Loss], key: _Key, more: Loss) -> None:
+    loss = losses.setdefault(key, more)
+    if loss is not more:
+        loss.tokens += more.tokens
+        loss.prompts += more.prompts
+        loss.example = max(
+            loss.example, more.example, key=lambda e: (bool(e.earlier), e.tokens_lost)
+        )
 
 
 def _by_arrival(records: Iterable[Record], room: int) -> Iterator[Record]:
@@ -71,10 +105,11 @@ def _by_arrival(records: Iterable[Record], room: int) -> Iterator[Record]:
 
 
 class _Analysis:
-    def __init__(self, history: History, decode: Callable[[Record, Ids], str]) -> None:
+    def __init__(self, history: History, max_doubts: int) -> None:
         self.misses = Misses()
-        self._history = history
-        self._decode = decode
+        self.history = history
+        self.doubts: dict[_Doubt, Loss] = {}
+        self._max_doubts = max_doubts
         self._hits: dict[str | None, set[int]] = {}  # By model: a few values of `cached_tokens`.
 
     def add(self, record: Record) -> None:
@@ -98,12 +133,12 @@ class _Analysis:
         model = (record.model, record.adapter)
         media = tuple(record.media_digests)
         cache = Cache(record.replica, record.replica_generation, record.salt_digest, media)
-        path = self._history.path(model, ids)
+        path = self.history.path(model, ids)
         if cached is not None:
             seen_to = self._blame_seen(record, cache, path, cached, len(ids))
             self._blame_unseen(record, ids, path, seen_to)
-        self._history.add(model, ids, path, cache, Sighting(record.id, record.time))
-        self.misses.forgot = self._history.forgot
+        self.history.add(model, ids, path, cache, Sighting(record.id, record.time))
+        self.misses.forgot = self.history.forgot
 
     def _blame_seen(
         self, record: Record, cache: Cache, path: list[Node], cached: int, total: int
@@ -129,17 +164,26 @@ class _Analysis:
         return max(end, cached)
 
     def _blame_unseen(self, record: Record, ids: Ids, path: list[Node], start: int) -> None:
-        varies = bool(path) and len(path[-1].children) > 1
+        ends = accumulate(len(node.ids) for node in path)
+        forks = {end for end, node in zip(ends, path, strict=True) if len(node.children) > 1}
         best, earlier = None, None
-        for node in self._history.resembling(ids, start):
-            edit = find_edit(node.prefix(), ids, start, varies, lambda s: self._decode(record, s))
+        for node in self.history.resembling(ids, start):
+            edit = find_edit(node.prefix(), ids, start, forks)
             if edit and (best is None or edit.kept > best.kept):
                 best, earlier = edit, node.record
         new = len(ids) - start
         if best:
-            self._lose(best.cause, Example(earlier, record.id, best.first_difference, best.kept))
+            self._blame_edit(record, best, earlier)
             new -= best.kept
         self._lose(Cause.NEW, Example(path[-1].record if path else earlier, record.id, None, new))
+
+    def _blame_edit(self, record: Record, edit: Edit, earlier: str | None) -> None:
+        example = Example(earlier, record.id, edit.first_difference, edit.kept)
+        doubt = _Doubt(record.tokenizer, edit.short_change, edit.cause)
+        if edit.short_change and (doubt in self.doubts or len(self.doubts) < self._max_doubts):
+            _tally(self.doubts, doubt, Loss(example, edit.kept))
+        else:
+            self._lose(edit.cause, example)
 
     def _block_size(self, model: str | None, cached: int) -> int:
         """The engine's, which the log shows only by the sizes of its hits."""
@@ -151,12 +195,8 @@ class _Analysis:
         return math.gcd(*hits) if len(hits) >= _HITS_TO_TRUST else math.gcd(_CPU_BLOCK, *hits)
 
     def _lose(self, cause: Cause, example: Example) -> None:
-        if example.tokens_lost <= 0:
-            return
-        loss = self.misses.losses.setdefault(cause, Loss(example))
-        loss.tokens += example.tokens_lost
-        loss.prompts += 1
-        loss.example = max(loss.example, example, key=lambda e: (bool(e.earlier), e.tokens_lost))
+        if example.tokens_lost > 0:
+            _tally(self.misses.losses, cause, Loss(example, example.tokens_lost))
 
 
 def _nearest_holder(node: Node, cache: Cache, time: str) -> tuple[Cause, str] | None:

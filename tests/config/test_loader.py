@@ -131,6 +131,8 @@ def test_aliases_of_aliases_do_not_multiply_the_work(load):
         ("server:\n  port: 1\n   host: a", 5, "not valid YAML"),
         ("server:\n  admin_key: none", 4, "would become the secret"),
         ("server:\n  api_keys: a,b", 4, "as a list"),
+        ("server:\n  port:\xa01", 4, "a no-break space"),
+        ("server:\n  admin_key: “abc”", 4, "a curly quote"),
         ("server: [1]", 3, "expected a mapping"),
         ("  - source: s", 3, "models[1]: `name` is required"),
         ("    args: --a '{\"b\": 1}'", 3, "needs quotes"),

@@ -48,9 +48,10 @@ def test_every_field_is_documented():
         b"\n" + A + b" \n" + B.rstrip(),
         A.replace(b'"warnings":[]', b'"warnings":["new"],"added":{"a":1}') + B,
         A.replace(b"request-a", rb"cut \ud83e") + B,
+        A.replace(b'"status":200', b'"status":200.0') + B,
         zstandard.compress(A) + zstandard.compress(B),
     ],
-    ids=["bom", "crlf", "utf-16", "blanks", "unknown", "surrogate", "two-frames"],
+    ids=["bom", "crlf", "utf-16", "blanks", "unknown", "surrogate", "float", "two-frames"],
 )
 def test_other_spellings_read_as_the_clean_log(path, content):
     path.write_bytes(content)

@@ -25,7 +25,7 @@ def prose(seed, count):
 
 
 def losses(records, **options):
-    misses = find_misses(records, lambda record, ids: "", **options)
+    misses = find_misses(records, lambda tokenizer, ids: None, **options)
     return {cause: loss.tokens for cause, loss in misses.losses.items()}
 
 
@@ -75,7 +75,7 @@ def test_each_planted_cause_is_named_and_ranked_with_its_pair(tmp_path):
         assert pair == (f"{row['cause']}-1", f"{row['cause']}-2")
     shown = run("report", "--log", tmp_path / "log").stdout
     assert shown.index("Evicted") < shown.index("timestamp") < shown.index("Sent elsewhere")
-    assert "after timestamp-1, timestamp-2 lost 4,800; they differ at index 16" in shown
+    assert "after timestamp-1, timestamp-2 lost 4,320; they differ at index 16" in shown
 
 
 def chat(clock="09:00:00", tools="abc", turns=(0, 1, 2, 3), edit=""):
@@ -205,7 +205,7 @@ def test_memory_stays_bounded_and_a_prompt_in_use_is_never_forgotten(length, cou
     )
     tracemalloc.start()
     try:
-        misses = find_misses(records, lambda record, ids: "", budget)
+        misses = find_misses(records, lambda tokenizer, ids: None, budget)
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
