@@ -136,7 +136,11 @@ class Inference:
             exchange.respond(faults.status, error.body(), extra=wait)
             return
         reply = Reply(exchange, wire, self._driver, self.open_replies)
-        if late_error := next(filter(None, map(self._prompts.unknown_id, prompts)), None):
+        try:  # As in vLLM, these errors come inside a stream.
+            wire.params.check_late()
+            for prompt in prompts:
+                self._prompts.check_ids(prompt)
+        except ApiError as late_error:
             reply.fail(late_error)
         else:
             reply.start(faults.cut if struck else None, faults.after_chunks)

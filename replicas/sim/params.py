@@ -77,11 +77,14 @@ class Params(Struct, kw_only=True):
         if self.cache_salt is not None and not _SALT.fullmatch(self.cache_salt):
             message = "cache_salt must be 1 to 128 characters, without @, /, a backslash or NUL."
             raise ApiError(message, "cache_salt")
+        if "" in self.stops:
+            raise ApiError("A stop string cannot be empty.")
+
+    def check_late(self) -> None:
+        """What vLLM refuses only once a stream has begun."""
         for name, count in (("logprobs", self.top), ("prompt_logprobs", self.prompt_top)):
             if not 0 <= (count or 0) <= _MAX_LOGPROBS:
                 raise ApiError(f"{name} must be from 0 to {_MAX_LOGPROBS}, got {count}.", name)
-        if "" in self.stops:
-            raise ApiError("A stop string cannot be empty.")
 
     def _check_sampling(self) -> None:
         if not 0 <= (self.temperature or 0) <= 2:

@@ -85,10 +85,9 @@ class Prompts:
                 "input_tokens" if size > most else "max_tokens",
             )
 
-    def unknown_id(self, prompt: Prompt) -> ApiError | None:
-        """vLLM finds this late, when a stream has begun, so it is returned and not raised."""
-        known = prompt.text or max(prompt.ids) < self._renderer.tokenizer.vocab_size
-        return None if known else _unknown_id(prompt.ids, None)
+    def check_ids(self, prompt: Prompt) -> None:
+        if not prompt.text and max(prompt.ids) >= self._renderer.tokenizer.vocab_size:
+            raise _unknown_id(prompt.ids, None)
 
     def _expanded(self, rendered: Rendered) -> Prompt:
         if not rendered.media:

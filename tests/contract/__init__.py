@@ -1,0 +1,1 @@
+"""What the gateway relies on from an engine. Each test runs on the simulated one and on vLLM."""
