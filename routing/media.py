@@ -34,10 +34,6 @@ def modality(part: Mapping[str, Any]) -> str | None:
     return _MODALITY_OF_TYPE.get(kind) if isinstance(kind, str) else None
 
 
-def is_media(part: Mapping[str, Any]) -> bool:
-    return modality(part) is not None
-
-
 def media_digest(part: Mapping[str, Any]) -> str:
     """16 hex digits for the part's payload, whatever its key order or the form of its URL.
 

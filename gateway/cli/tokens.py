@@ -81,8 +81,10 @@ def command(
         renderer = load_renderer(chosen)
     except TokenizerUnavailable as error:
         raise SettingsError(printable(str(error))) from error
-    tokenizer = renderer.tokenizer
-    results = [(one, list(_notes(one, body, tokenizer, policy))) for one in _render(renderer, body)]
+    tokenizer, rendered = renderer.tokenizer, _render(renderer, body)
+    outcome = _double_bos_outcome(rendered, body, tokenizer, policy)
+    if_doubled = f"With `tokens.double_bos: {policy}` {outcome}."
+    results = [(one, list(_notes(one, tokenizer, if_doubled))) for one in rendered]
     if as_json:
         prompts = [_as_data(one, notes, tokenizer) for one, notes in results]
         names = {"model": chosen.name, "tokenizer": tokenizer_source(chosen)}
@@ -168,16 +170,10 @@ def _render(renderer: Renderer, body: dict[str, Any]) -> list[Rendered]:
         raise _BadRequest(f"the request cannot be rendered: {error}") from error
 
 
-def _notes(
-    prompt: Rendered, body: dict[str, Any], tokenizer: Tokenizer, policy: str
-) -> Iterator[_Note]:
+def _notes(prompt: Rendered, tokenizer: Tokenizer, if_doubled: str) -> Iterator[_Note]:
     bos = tokenizer.bos_id
     if prompt.ids[:2] == [bos, bos]:
-        outcome = _double_bos_outcome(prompt, body, tokenizer, policy)
-        yield _Note(
-            "double_bos",
-            f"The prompt starts with two BOS tokens. With `tokens.double_bos: {policy}` {outcome}.",
-        )
+        yield _Note("double_bos", f"The prompt starts with two BOS tokens. {if_doubled}")
     elif tokenizer.added_before[:1] == (bos,) and prompt.ids[:1] != [bos]:
         yield _Note(
             "missing_bos",
@@ -193,21 +189,27 @@ def _notes(
 
 
 def _double_bos_outcome(
-    prompt: Rendered, body: dict[str, Any], tokenizer: Tokenizer, policy: str
+    prompts: list[Rendered], body: dict[str, Any], tokenizer: Tokenizer, policy: str
 ) -> str:
+    """What the gateway does with the request, if one of its prompts starts with two."""
+    bos, asked = tokenizer.bos_id, body.get("add_special_tokens")
+    adds = body.get("messages") is None if asked is None else asked
+    as_ids = not any(prompt.text for prompt in prompts)
+    unchanged = "the gateway sends it unchanged"
+    if tokenizer.added_before[:1] != (bos,) or not (adds or as_ids):
+        return f"{unchanged}, since the tokenizer added neither"
     if policy == "reject":
         return "the gateway answers 400"
-    unchanged = "the gateway records that and sends it unchanged"
     if policy == "warn":
-        return unchanged
-    if not prompt.text:
-        return f"{unchanged}, as it does all ids"
-    if "add_special_tokens" in body:
-        return f"{unchanged}, since the request sets `add_special_tokens`"
-    if "messages" in body or tokenizer.bos_id not in tokenizer.added_before:
-        return f"{unchanged}, since both are in the text"
-    if tokenizer.added_after or len(tokenizer.added_before) > 1:
-        return f"{unchanged}, since the tokenizer adds more than a BOS"
+        return f"{unchanged} and records a warning"
+    obstacles = {
+        "ids are never changed": as_ids,
+        "the request sets `add_special_tokens`": asked is not None,
+        "the tokenizer adds more than a BOS": tokenizer.added_before[1:] or tokenizer.added_after,
+        "other prompts need the added BOS": any(one.ids[:2] != [bos, bos] for one in prompts),
+    }
+    if reason := next(filter(obstacles.get, obstacles), None):
+        return f"{unchanged}, since {reason}"
     return "the gateway sets `add_special_tokens: false`, which drops the first"
 
 

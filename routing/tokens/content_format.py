@@ -2,6 +2,7 @@
 
 vLLM passes parts exactly when the template loops over them. Like vLLM, this goes by names and
 ignores their scopes: agreeing with it matters more than being right about the template.
+vLLM 0.35 follows `messages` into a namespace, as this does; 0.32 does not.
 """
 
 from collections.abc import Iterator

@@ -79,7 +79,9 @@ def test_it_reads_completions_generate_requests_and_batch_lines(folder, body, te
         ("warn", {"prompt": "<s>a"}, "double_bos", "sends it unchanged"),
         ("reject", {"prompt": "<s>a"}, "double_bos", "answers 400"),
         ("fix", {"prompt": "<s>a", "add_special_tokens": True}, "double_bos", "the request sets"),
-        ("fix", {"prompt": [BOS, BOS, 9]}, "double_bos", "as it does all ids"),
+        ("fix", {"prompt": [BOS, BOS, 9]}, "double_bos", "ids are never changed"),
+        ("fix", {"prompt": ["<s>a", "b"]}, "double_bos", "other prompts need"),
+        ("reject", {"prompt": "<s><s>", "add_special_tokens": False}, "double_bos", "neither"),
         ("fix", {"prompt": "a", "add_special_tokens": False}, "missing_bos", "only records"),
         ("fix", {"prompt": [BOS, 10**6]}, "unknown_id", "1000000"),
     ],
@@ -88,8 +90,7 @@ def test_it_points_out_a_wrong_start_and_what_the_gateway_would_do(
     folder, policy, body, name, words
 ):
     config = write_config(folder, policy)
-    [prompt] = prompts("--config", config, body=body)
-    [note] = prompt["notes"]
+    [note] = prompts("--config", config, body=body)[0]["notes"]
     assert note["name"] == name
     assert words in note["message"]
     assert note["message"] in tokens("--config", config, stdin=json.dumps(body)).stdout

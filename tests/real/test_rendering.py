@@ -179,8 +179,7 @@ DUMPS = [
         "",
         "{# 'developer' #}",
         "{% for m in messages[1:] %}{% for p in m['content'] | list %}{% endfor %}{% endfor %}",
-        "{% set ns = namespace(all=messages) %}"
-        "{% for m in ns.all %}{% for p in m.content %}{% endfor %}{% endfor %}",
+        "{% set ms = messages %}{% for m in ms %}{% for p in m.content %}{% endfor %}{% endfor %}",
         "{% macro f(x) %}{% for p in x %}{% endfor %}{% endmacro %}"
         "{% for m in messages %}{{ f(m.content) }}{% endfor %}",
         "{% macro f(content) %}{% for p in content %}{% endfor %}{% endmacro %}",

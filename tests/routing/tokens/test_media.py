@@ -1,6 +1,6 @@
 import pytest
 
-from prefixgate.routing.media import is_media, media_digest
+from prefixgate.routing.media import media_digest, modality
 
 URL = "data:image/png;base64,AAAA"
 
@@ -12,7 +12,7 @@ def test_a_digest_follows_the_payload_and_not_its_spelling():
         {"image_url": URL},
         {"type": "input_image", "image_url": URL, "cache_control": {"type": "ephemeral"}},
     ]
-    assert all(map(is_media, spellings))
+    assert set(map(modality, spellings)) == {"image"}
     assert len(set(map(media_digest, spellings))) == 1
     assert media_digest({"image_url": URL + "B"}) != media_digest(spellings[0])
 
@@ -38,4 +38,4 @@ def test_odd_payloads_have_digests_too():
 
 @pytest.mark.parametrize("part", [{"type": "text", "text": URL}, {"type": ["image"]}, {}])
 def test_other_parts_are_not_media(part):
-    assert not is_media(part)
+    assert modality(part) is None
