@@ -8,13 +8,14 @@ from typing import Any
 
 from prefixgate.config.errors import SettingsError
 from prefixgate.config.routing import RoutingSettings
-from prefixgate.routing.forks import Forks
-from prefixgate.routing.index import Match, PrefixIndex, Visit
+from prefixgate.routing.index.cache import Visit
+from prefixgate.routing.index.forks import Forks
+from prefixgate.routing.index.prefix_index import Match, PrefixIndex
+from prefixgate.routing.index.tree import Path
 from prefixgate.routing.load import ReplicaLoad
 from prefixgate.routing.messages import Job, Lease, Outcome
 from prefixgate.routing.policies import BUILT_IN, Candidate, Request, load_policy
 from prefixgate.routing.speed import FleetSpeed, prefill_work
-from prefixgate.routing.tree import Path
 
 _SHORTLIST = 8  # In a larger fleet the built-in policies score only the likely winners.
 _SHOWN = 4  # Candidates in a decision, besides the best cached.

@@ -5,7 +5,8 @@ from math import inf
 
 from prefixgate.config.routing import RoutingSettings
 from prefixgate.routing.chooser import Choice, Chooser
-from prefixgate.routing.index import Entry, PrefixIndex
+from prefixgate.routing.index.prefix_index import Entry, PrefixIndex
+from prefixgate.routing.index.tree import pack
 from prefixgate.routing.load import ReplicaLoad, Task
 from prefixgate.routing.messages import (
     CacheEvent,
@@ -17,7 +18,6 @@ from prefixgate.routing.messages import (
     QueueFull,
     ReplicaInfo,
 )
-from prefixgate.routing.tree import pack
 from prefixgate.routing.waiting import Waiter, WaitingLine
 
 _OVERTAKE = 20  # A job yields to later ones for this many times its own prefill.
@@ -50,7 +50,7 @@ class Scheduler:
         """Raises SettingsError, changing nothing, if the policy cannot be loaded."""
         self._chooser.configure(settings)
         self._settings = settings
-        self._index.resize(settings.max_index_blocks)
+        self._index.resize(settings.max_index_blocks, self._now)
         self._look_at = self._now
 
     @property
@@ -127,7 +127,7 @@ class Scheduler:
         if info.id not in self._replicas:
             self._replicas[info.id] = ReplicaLoad(info, self._chooser.fleet)
         self._replicas[info.id].info = info
-        self._index.set_replica(info)
+        self._index.set_replica(info, now)
         self._fleet_changed(now)
 
     def replica_removed(self, replica: str, now: float) -> None:

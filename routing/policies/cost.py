@@ -7,7 +7,7 @@ from prefixgate.routing.speed import prefill_work
 _STALL = 0.5  # Share of a prefill that each running sequence sits out.
 _DECODE = 0.3  # Share of the output over which two requests are taken to run together.
 _SEQUENCE_TOKENS = 400  # A sequence slows a step as much as this many tokens of context.
-_SEQUENCE_WORK = 200  # And takes as much compute as this many tokens of prefill.
+_SEQUENCE_WORK = 128  # And takes as much compute as this many tokens of prefill.
 _WARM_S = 20.0  # A prefix last used this long ago is half as likely to be wanted again.
 _HINT = 0.9  # A session's last replica may hold what the index cannot see.
 

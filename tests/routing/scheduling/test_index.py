@@ -4,11 +4,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from prefixgate.routing import reply_ids
 from prefixgate.routing.hashing import block_keys, token_prefix
+from prefixgate.routing.index import reply_ids
+from prefixgate.routing.index.mirror import Mirror
+from prefixgate.routing.index.tree import PrefixTree, Run, Shelf, held, pack
 from prefixgate.routing.messages import BlocksRemoved, CacheCleared, ReplicaInfo
-from prefixgate.routing.mirror import Mirror
-from prefixgate.routing.tree import PrefixTree, Run, Shelf, held, pack
 from tests.routing.scheduling.support import (
     ROOT,
     Bench,

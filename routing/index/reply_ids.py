@@ -4,7 +4,7 @@ import msgspec
 from xxhash import xxh3_64_intdigest
 
 from prefixgate.routing.hashing import block_keys
-from prefixgate.routing.tree import KEY, pack
+from prefixgate.routing.index.tree import KEY, pack
 
 # The next turn may render the end of this one differently, so parsing resumes this far before it.
 _UNSTABLE_TOKENS = 32

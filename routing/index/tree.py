@@ -125,15 +125,12 @@ class PrefixTree(Generic[V]):
             at += len(node.keys)
         self._shrink(run, run.keys[:keep])
 
-    def fit_replica(self, replica: str, tokens: float) -> None:
-        shelf = self.shelves[replica]
-        while shelf.tokens > tokens and shelf.runs:
-            run = next(iter(shelf.runs))
-            excess = shelf.tokens - tokens
-            if run.tail_tokens:
-                self.weigh(run, run.tokens_per_key, 0, run.value_bytes)
-            else:
-                self.cut(run, run.end - 1 - int(excess / run.tokens_per_key))
+    def shorten(self, run: Run[V], tokens: float) -> None:
+        """Takes some of `tokens` off the end of a replica's oldest run."""
+        if run.tail_tokens:
+            self.weigh(run, run.tokens_per_key, 0, run.value_bytes)
+        else:
+            self.cut(run, run.end - 1 - int(tokens / run.tokens_per_key))
 
     def fit(self, blocks: int) -> None:
         while self.blocks > blocks:

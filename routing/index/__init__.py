@@ -1,0 +1,1 @@
+"""How many leading tokens of a prompt does each replica hold?"""
