@@ -15,15 +15,16 @@ _FIXED = {
     "server.host": _ALREADY_BOUND,
     "server.port": _ALREADY_BOUND,
     "server.admin_port": _ALREADY_BOUND,
+    "server.tls_cert": _ALREADY_BOUND,
+    "server.tls_key": _ALREADY_BOUND,
 }
 
 
 def check_change(old: Settings, new: Settings) -> None:
     """Raise SettingsError, with every reason, if `new` alters what is fixed for life."""
-    tls = [f"server.{name}" for name in old.server.__struct_fields__ if name.startswith("tls")]
     refusals = [
         f"{key} cannot change from {before} to {after}: {reason}"
-        for key, reason in (_FIXED | dict.fromkeys(tls, _ALREADY_BOUND)).items()
+        for key, reason in _FIXED.items()
         if (before := attrgetter(key)(old)) != (after := attrgetter(key)(new))
     ]
     if refusals:

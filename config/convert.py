@@ -14,6 +14,7 @@ from prefixgate.config.secrets import hide_logins, is_secret
 from prefixgate.config.shape import options, sections
 
 _COMMAND_LINES = ("args", "command")
+_NOTHING = ("none", "null", "~", "off", "no", "false")
 _BLAMED_FIELD = re.compile(r"([\w.]+): (.*)", re.DOTALL)
 _CONTAINERS = (inspect.StructType, inspect.DictType, inspect.CollectionType)
 
@@ -189,8 +190,10 @@ def _scalar(spot: Spot, kinds: list[inspect.Type]) -> object:
         raise spot.error(str(error)) from None
     if is_secret(spot.name):
         text = _secret(spot, text)
-    elif spot.name == "tokenizer" and text.lower() in ("none", "off", "no", "false"):
+    elif spot.name == "tokenizer" and text.lower() in _NOTHING:
         text = "none"
+    elif spot.name == "path" and spot.node.bare and text.lower() in _NOTHING:
+        raise spot.error(f"that would name a file; to have none, write `{spot.path[-2]}: off`")
     elif spot.name == "policy" and ":" not in text:  # A choice, unless it names a class.
         text = scalars.plain(text)
     problems = []
@@ -209,6 +212,6 @@ def _secret(spot: Spot, text: str) -> str:
     text = text.strip()  # A secret from a file or a block scalar often ends with a newline.
     if not text:
         raise spot.error("is empty; give it a value, or remove it")
-    if spot.node.bare and text.lower() in ("none", "null", "~", "off", "no", "false"):
+    if spot.node.bare and text.lower() in _NOTHING:
         raise spot.error("that word would become the secret; to have none, remove the key")
     return text

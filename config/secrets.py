@@ -14,7 +14,7 @@ _URL_LOGIN = re.compile(r"(?<=://)[^/\s]*(?=@)")
 
 
 def is_secret(name: str) -> bool:
-    return _SECRET_NAME.fullmatch(name) is not None
+    return name != "tls_key" and _SECRET_NAME.fullmatch(name) is not None  # That one is a path.
 
 
 def hide_logins(text: str) -> str:

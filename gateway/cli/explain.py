@@ -12,6 +12,8 @@ from prefixgate.gateway.tokenlog.ids import unpack_ids
 from prefixgate.gateway.tokenlog.lines import encode_line
 from prefixgate.gateway.tokenlog.record import Record
 
+_FIRST_TERMS = ("replica", "score", "cached_tokens", "in_flight")
+
 
 @click.command("explain")
 @click.argument("name", metavar="ID")
@@ -79,6 +81,7 @@ def _candidates(record: Record) -> list[dict[str, Any]]:
 def _table(candidates: list[dict[str, Any]], chosen: str | None) -> Iterator[str]:
     """A column for whatever terms the policy gave."""
     terms = list(dict.fromkeys(term for candidate in candidates for term in candidate))
+    terms.sort(key=(*_FIRST_TERMS, *terms).index)
     rows = [[" ", *map(one_line, terms)]]
     for candidate in candidates:
         cells = [one_line(_cell(candidate.get(term, ""))) for term in terms]

@@ -1,6 +1,7 @@
 """A record as one line of JSON, and back."""
 
 import json
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -44,10 +45,10 @@ def decode_line(line: bytes) -> Record:
 
 def _decode_leniently(line: bytes) -> Record:
     """For what other tools write and msgspec refuses: a BOM, half a surrogate pair, NaN."""
-    try:
-        return _decode(_encode(_well_formed(json.loads(line))))
-    except (ValueError, msgspec.DecodeError, RecursionError):
-        raise ValueError("not a whole JSON record") from None
+    if line.rstrip().endswith(b"}"):  # Parsing a long, torn line would only cost memory.
+        with suppress(ValueError, msgspec.DecodeError, RecursionError):
+            return _decode(_encode(_well_formed(json.loads(line))))
+    raise ValueError("not a whole JSON record")
 
 
 def _well_formed(value: Any) -> Any:

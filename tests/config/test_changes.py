@@ -17,6 +17,7 @@ def settings(**sections):
         ("routing", "block_tokens", 32),
         ("server", "host", "localhost"),
         ("server", "port", 9),
+        ("server", "tls_cert", "new.pem"),
         ("server", "admin_port", 9),
     ],
 )

@@ -133,6 +133,7 @@ def test_aliases_of_aliases_do_not_multiply_the_work(load):
         ("server:\n  api_keys: a,b", 4, "as a list"),
         ("server:\n  port:\xa01", 4, "a no-break space"),
         ("server:\n  admin_key: “abc”", 4, "a curly quote"),
+        ("token_log:\n  path: off", 4, "write `token_log: off`"),
         ("server: [1]", 3, "expected a mapping"),
         ("  - source: s", 3, "models[1]: `name` is required"),
         ("    args: --a '{\"b\": 1}'", 3, "needs quotes"),

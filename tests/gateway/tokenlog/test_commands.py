@@ -28,7 +28,7 @@ def said(name, text, **fields):
 
 def test_explain_shows_the_text_the_scores_and_the_cache(on_log):
     candidates = [
-        {"replica": "m-0", "score": 0.25, "in_flight": 1},
+        {"in_flight": 1, "replica": "m-0", "score": 0.25},
         {"replica": "m-1", "score": 1.5, "in_flight": 0, "new_term": 42},
     ]
     logged = said(
