@@ -1,6 +1,7 @@
 """The main port's handler. Only the routes named here exist; nothing else reaches an engine."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
@@ -8,14 +9,19 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from prefixgate.config.server import is_loopback
 from prefixgate.gateway.api import guards
 from prefixgate.gateway.api.access import Client, Keyring
+from prefixgate.gateway.api.generate.request import read_request
+from prefixgate.gateway.api.generate.serve import generate
 from prefixgate.gateway.api.http_sink import HttpSink
-from prefixgate.gateway.api.intake import Intake, headers_to_send_on, request_id_of
+from prefixgate.gateway.api.intake import Intake, check_size, headers_to_send_on, request_id_of
 from prefixgate.gateway.app import Gateway
 from prefixgate.gateway.body import Body, dumps
 from prefixgate.gateway.errors import ApiError, quoted
 from prefixgate.gateway.pipeline.call import Call
 from prefixgate.gateway.pipeline.pipeline import CLIENT_LEFT, shutting_down
-from prefixgate.gateway.pipeline.routes import ROUTES, Route
+from prefixgate.gateway.pipeline.routes import COMPLETIONS, ROUTES, Route
+
+_GENERATE = "/generate"
+_ROUTES = {**ROUTES, _GENERATE: COMPLETIONS}
 
 
 class Front:
@@ -49,7 +55,7 @@ class Front:
             _expect(request, "GET", "HEAD")
             return page()
         client = self._keyring.identify(request.headers)
-        if route := ROUTES.get(path):
+        if route := _ROUTES.get(path):
             _expect(request, "POST")
             return await self._infer(request, route, request_id, client)
         if path == "/v1/models":
@@ -58,7 +64,7 @@ class Front:
             response = _json(200, {"object": "list", "data": entries})
             response.headers["x-request-id"] = request_id
             return response
-        known = ", ".join([*ROUTES, "/v1/models"])
+        known = ", ".join([*_ROUTES, "/v1/models"])
         raise ApiError(404, f"There is no route {quoted(path)}. Use one of: {known}.")
 
     async def _infer(
@@ -76,8 +82,12 @@ class Front:
                 admitted = client
             raw = await self._intake.read(request, limits)
             call.body = Body(raw)
-            self._vet(call, request, client)
-            await pipeline.serve(call, sink)
+            guards.refuse_too_many_prompts(call.body.fields)
+            if call.path == _GENERATE:
+                await self._generate(call, request, client, sink)
+            else:
+                self._vet(call, request, client)
+                await pipeline.serve(call, sink)
         except ApiError as error:
             await pipeline.refuse(call, sink, error)
         finally:
@@ -86,6 +96,20 @@ class Front:
                 admitted.open_requests -= 1
         assert sink.response is not None
         return sink.response
+
+    async def _generate(
+        self, whole: Call, request: web.BaseRequest, client: Client | None, sink: HttpSink
+    ) -> None:
+        asked = read_request(whole.body.fields)
+        calls, size = [], 0
+        for index, item in enumerate(asked.items):
+            body = Body(dumps(item.completion))
+            # Shared fields are copied to each prompt, which must not multiply the body's limit.
+            size += len(body.raw)
+            check_size(size // 2, self._gateway.settings.server)
+            calls.append(replace(whole, body=body, first_index=index, warnings={}))
+            self._vet(calls[-1], request, client)
+        await generate(self._gateway.pipeline, asked, calls, sink)
 
     def _vet(self, call: Call, request: web.BaseRequest, client: Client | None) -> None:
         fields, key = call.body.fields, client.key if client else None

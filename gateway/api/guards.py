@@ -10,6 +10,7 @@ from xxhash import xxh3_64_intdigest
 from prefixgate.config.server import ApiKey
 from prefixgate.gateway.body import Body, dumps
 from prefixgate.gateway.errors import ApiError, quoted
+from prefixgate.routing.prompt import split_prompts
 
 # These can replace the prompt, fake cache hits, name other hosts or corrupt the KV events.
 _INTERNAL = ("kv_transfer_params", "ec_transfer_params")
@@ -20,6 +21,7 @@ _MEDIA_URLS = ("image_url", "audio_url", "video_url", "file_url", "url")
 # Plain enough that every URL parser finds the same host in it.
 _PLAIN_URL = re.compile(r"https?://([a-z0-9.-]+)(?::\d+)?(?:[/?#]|\Z)", re.IGNORECASE)
 
+MAX_PROMPTS = 10_000
 PRIORITY_HEADER = "x-prefixgate-priority"
 _PRIORITY_RANGE = 1000
 
@@ -31,6 +33,14 @@ def refuse_internals(fields: Mapping[str, Any]) -> None:
     if found:
         message = f"`{found[0]}` steers the engine's internals and is not accepted. Leave it out."
         raise ApiError(400, message, param=found[0])
+
+
+def refuse_too_many_prompts(fields: Mapping[str, Any]) -> None:
+    """Each prompt costs a record, even if the engine refuses them all."""
+    for name in ("prompt", "text", "input_ids"):
+        if len(split_prompts(fields.get(name))) > MAX_PROMPTS:
+            message = f"`{name}` holds over {MAX_PROMPTS:,} prompts. Split the request up."
+            raise ApiError(413, message, param=name)
 
 
 def refuse_foreign_media(fields: Mapping[str, Any], domains: tuple[str, ...]) -> None:

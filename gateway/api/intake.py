@@ -45,7 +45,7 @@ class Intake:
         """The body, decompressed. The caller takes its length off `open_bytes` when done."""
         pieces: list[bytes] = []
         try:
-            _check_size(request.content_length or 0, limits)
+            check_size(request.content_length or 0, limits)
             if request.content.is_eof():
                 self._take(pieces, request.content.read_nowait(), 0, limits)
             if not request.content.at_eof():
@@ -76,14 +76,14 @@ class Intake:
     def _take(self, pieces: list[bytes], piece: bytes, size: int, limits: ServerSettings) -> int:
         pieces.append(piece)
         self.open_bytes += len(piece)
-        _check_size(size + len(piece), limits)
+        check_size(size + len(piece), limits)
         if self.open_bytes > max(limits.max_open_bodies_mb, limits.max_body_mb) * _MIB:
             message = "The gateway holds too many bytes of requests. Try again shortly."
             raise ApiError(429, message, retry_after_s=1, cause="queue_full")
         return size + len(piece)
 
 
-def _check_size(size: int, limits: ServerSettings) -> None:
+def check_size(size: int, limits: ServerSettings) -> None:
     if size > limits.max_body_mb * _MIB:
         raise ApiError(
             413,

@@ -28,6 +28,7 @@ class Call:
     request_id: str
     body: Body = _NO_BODY
     headers: bytes = b""  # Header lines to send on.
+    first_index: int = 0  # Of its first prompt, where one request became several calls.
     streamed: bool = False
     priority: int = 0
     hint: int | None = None

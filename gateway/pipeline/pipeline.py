@@ -6,6 +6,7 @@ from time import monotonic
 
 from prefixgate.config.settings import Settings
 from prefixgate.gateway.errors import ApiError
+from prefixgate.gateway.pipeline import tokens_only
 from prefixgate.gateway.pipeline.attempt import Attempt
 from prefixgate.gateway.pipeline.call import Call
 from prefixgate.gateway.pipeline.keying import find_prefix
@@ -40,7 +41,10 @@ class Pipeline:
         self.idle.clear()
         try:
             try:
-                await self._deliver(call, await self.prepare(call), sink)
+                pool = await self.prepare(call)
+                if pool.model.tokens_only:
+                    sink = tokens_only.ask_for_ids(call, pool, sink)
+                await self._deliver(call, pool, sink)
             except ApiError as error:
                 await _fail(call, sink, error)
         except (asyncio.CancelledError, ConnectionError):
@@ -73,6 +77,8 @@ class Pipeline:
         _read_prompts(call)
         if pool.bos.known and pool.bos.check(call, self.settings.tokens.double_bos):
             _read_prompts(call)
+        if pool.model.tokens_only:
+            await tokens_only.tokenise(call, pool)
         call.prefix = await find_prefix(call, pool, self.settings.routing)
         return pool
 

@@ -37,7 +37,8 @@ class Recorder:
             call.first_token_s = call.queue_s + sum(filter(None, waits)) / 1000
         self._metrics.observe(call, notes, total_s)
         lacking = len(notes.prompt_ids) < len(call.prompts) and not call.ids_from_engine
-        if lacking and self.enabled and call.prompts[0].ids is None:
+        given_ids = call.prompts[0].ids or (call.pool and call.pool.model.tokens_only)
+        if lacking and self.enabled and not given_ids:
             self.late_ids.look_up(call, lambda ids: self._write(call, notes, ids, total_s))
         else:
             self._write(call, notes, {}, total_s)
@@ -78,7 +79,7 @@ class Recorder:
             route=call.path,
             model=pool.name if pool else model[:_MAX_NAME] if isinstance(model, str) else None,
             status=call.status,
-            prompt_index=index,
+            prompt_index=call.first_index + index,
             prompt_tokens=notes.prompt_tokens if single else None,
             # Of several prompts, the engine reports the hit of one, and does not say which.
             cached_tokens=notes.cached_tokens if single else None,

@@ -11,7 +11,7 @@ from prefixgate.gateway.body import dumps
 from prefixgate.gateway.errors import ApiError
 from prefixgate.gateway.relay.additions import Additions
 from prefixgate.gateway.relay.chunks import Chunk, Lifted, read_chunk
-from prefixgate.gateway.relay.failures import Broken, Failed, Reply, UpstreamError
+from prefixgate.gateway.relay.failures import JSON_TYPE, Broken, Failed, Reply, UpstreamError
 from prefixgate.gateway.relay.notes import Notes, count_ids
 from prefixgate.gateway.relay.sse import DONE, Framer, data_of, event_of
 
@@ -145,7 +145,7 @@ class Editor:
             code = chunk.error.get("code") if isinstance(chunk.error, dict) else None
             status = code if isinstance(code, int) and 400 <= code < 600 else 500
             if status >= 500:
-                raise Failed(Reply(status, [("content-type", "application/json")], payload))
+                raise Failed(Reply(status, [JSON_TYPE], payload))
             self.notes.error_status = status
 
     def _undo(self, chunk: Chunk, event: bytes) -> bytes:

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 Headers = list[tuple[str, str]]
 
+JSON_TYPE = ("content-type", "application/json")
+
 
 class Reply(NamedTuple):
     status: int

@@ -1,5 +1,9 @@
 """Cuts a byte stream into server-sent events, wherever its pieces happen to end."""
 
+import json
+from collections.abc import Iterator
+from typing import Any
+
 DONE = b"data: [DONE]\n\n"
 
 
@@ -33,3 +37,10 @@ def data_of(event: bytes) -> bytes | None:
 
 def event_of(data: bytes) -> bytes:
     return b"data: %b\n\n" % data
+
+
+def chunks_in(events: bytes) -> Iterator[dict[str, Any]]:
+    """The JSON object of each of these whole events that has one."""
+    for event in Framer().feed(events):
+        if (data := data_of(event)) and data.startswith(b"{"):
+            yield json.loads(data)
