@@ -131,9 +131,12 @@ class Fleet:
         for owner in owners:
             if sum(other.replica.model == owner.replica.model for other in owners) == 1:
                 self._spare_the_last(owner, force=force)
+        restarts = [owner.replica.restarts for owner in owners]
         async with self._restarting:
-            for owner in owners:
-                await self._restart(owner, force=force)
+            for owner, before in zip(owners, restarts, strict=True):
+                # One that has restarted since it was asked to, whatever the reason, is done.
+                if owner.replica.restarts == before or owner.replica.state is not State.READY:
+                    await self._restart(owner, force=force)
 
     async def _restart(self, owner: Owner, *, force: bool) -> None:
         if self._stopping:

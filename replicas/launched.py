@@ -55,7 +55,6 @@ class LaunchedOwner(Owner):
 
     def leave(self) -> None:
         self._machine.release_port(self._port)
-        self._machine.gpus.release(self)
 
     async def _serve(self) -> None:
         while True:
@@ -170,6 +169,8 @@ class LaunchedOwner(Owner):
         for file in self._events.files() if self._events else ():
             file.unlink(missing_ok=True)
         await self._end_turn()
+        if not self.wanted:
+            self._machine.gpus.release(self)
 
     def _in_good_order(self) -> bool:
         return self._ready_at is not None and self._draining()

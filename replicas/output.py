@@ -18,18 +18,19 @@ _KEPT_LINES = 400  # vLLM prints two long tracebacks after the line that names t
 _QUOTED_LINES = 12
 _QUOTED_CHARS = 300
 _UNPRINTABLE = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0a-\x1f\x7f-\x9f]")
+_OUR_PROBES = re.compile(r'"GET /(health|metrics|v1/models|kv_event_sources) HTTP/1.1" (200|404)')
 _HINTS = {
     r"unrecognized arguments|error: argument|ambiguous option": (
         "The engine rejected a flag. Check `args` against `vllm serve --help=all`."
     ),
-    r"gated ?repo|access to model .* is restricted": (
+    r"GatedRepoError|access a gated repo|access to model .* is restricted": (
         "The model is gated. Accept its licence on the hub, and set HF_TOKEN."
     ),
     r"Repository ?Not ?Found|not a valid model identifier|Invalid repository ID|"
     r"LocalEntryNotFound|Repo id must": (
         "The model was not found. Check `source`; a private one needs HF_TOKEN."
     ),
-    r"out ?of ?memory|No available memory|less than desired|available KV cache memory \(": (
+    r"out ?of ?memory|No available memory|less than desired|larger than the available KV": (
         "The engine ran out of memory. Lower --max-model-len or --gpu-memory-utilization in "
         "`args`, raise `gpus_per_replica`, or see what else is using the memory."
     ),
@@ -68,7 +69,8 @@ class Output:
                 line = raw.decode(errors="replace").rstrip().replace(self._secret, "[key]")
                 file.emit(logging.makeLogRecord({"msg": line}))
                 # A progress bar redraws itself after a carriage return.
-                if shown := _UNPRINTABLE.sub("", line.rpartition("\r")[2]):
+                shown = _UNPRINTABLE.sub("", line.rpartition("\r")[2])
+                if shown and not _OUR_PROBES.search(shown):
                     self._lines.append(shown[:_QUOTED_CHARS])
         try:
             file.close()

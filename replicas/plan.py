@@ -34,10 +34,6 @@ class Planner:
 
     async def plan(self, settings: Settings) -> list[Plan]:
         """One for each model, in the order in which they should take their GPUs."""
-        names = [model.name for model in settings.models]
-        for name in names:
-            if names.count(name) > 1:
-                raise SettingsError(f"Model {name} is listed twice.")
         plans = [await self._plan(model, settings) for model in settings.models]
         plans.sort(key=lambda plan: (len(plan.need.among), -plan.need.amount))
         _share_gpus(plans)

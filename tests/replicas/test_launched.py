@@ -14,6 +14,7 @@ import httpx
 import psutil
 import pytest
 
+from prefixgate.config.models import ModelSettings
 from prefixgate.replicas import machine
 from prefixgate.replicas.fleet import Fleet
 from prefixgate.replicas.replica import State
@@ -303,3 +304,17 @@ async def test_replicas_that_share_a_gpu_start_one_at_a_time(rig):
     gates[0].touch()
     await rig.all_ready()
     assert alone.restarts == 0
+
+
+async def test_the_simulated_engine_is_launched_like_vllm_and_needs_no_gpu(rig):
+    model = ModelSettings(name="m", engine="sim", replicas=1)
+    (replica,) = await rig.start(model)
+    await until(lambda: replica.events)
+    headers = {"authorization": f"Bearer {replica.api_key}"}
+
+    async with httpx.AsyncClient(headers=headers, timeout=30, trust_env=False) as client:
+        body = {"model": "m", "prompt": [5] * (replica.block_size + 1), "max_tokens": 1}
+        (await client.post(f"{replica.url}/v1/completions", json=body)).raise_for_status()
+
+    stored, *_ = await until(lambda: rig.seen.events[replica.id])
+    assert (stored.token_ids, replica.gpus) == ([5] * replica.block_size, ())

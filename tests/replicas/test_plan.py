@@ -1,0 +1,211 @@
+"""From settings to command lines and GPUs, against stand-ins for vllm, torch and nvidia-smi."""
+
+import os
+import sys
+
+import pytest
+
+from prefixgate.config.errors import SettingsError
+from prefixgate.config.models import ModelSettings
+from prefixgate.config.routing import RoutingSettings
+from prefixgate.config.settings import Settings
+from prefixgate.replicas.gpus import list_gpus
+from prefixgate.replicas.kv_events.source import Source
+from prefixgate.replicas.plan import Planner
+from tests.support.fleet import write_program, write_torch
+
+NVIDIA_SMI = "#!/bin/sh\necho '0, GPU-aaaa-1'\necho '1, GPU-bbbb-2'\necho '2, GPU-cccc-3'\n"
+
+
+@pytest.fixture(autouse=True)
+def vllm(tmp_path, monkeypatch):
+    """A `vllm` on the PATH, whose torch sees 4 GPUs, and an nvidia-smi that lists 3."""
+    write_torch(tmp_path / "site", 4)
+    write_program(tmp_path / "bin/nvidia-smi", NVIDIA_SMI)
+    monkeypatch.setenv("PATH", str(tmp_path / "bin"))
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    return write_program(tmp_path / "bin/vllm", f"#!{sys.executable}\n")
+
+
+def model(args="", name="m", **fields):
+    return ModelSettings(name=name, args=tuple(args.split()), **fields)
+
+
+async def plans(*models, **sections):
+    planned = await Planner().plan(Settings(models=models, **sections))
+    return {plan.model.name: plan for plan in planned}
+
+
+async def command_line(*args, **fields):
+    launch = (await plans(model(*args, **fields)))["m"].launch
+    return " ".join(launch.argv(8100, None))
+
+
+@pytest.mark.parametrize(
+    "first_lines",
+    [
+        "#!{python}\n",
+        "#!{python} -s\n",
+        "#!/usr/bin/env python3\n",
+        "#!/bin/sh\n'''exec' \"{python}\" \"$0\" \"$@\"\n' '''\n",
+    ],
+)
+async def test_gpus_are_counted_by_torch_in_the_engines_interpreter(vllm, first_lines):
+    (vllm.parent / "python3").symlink_to(sys.executable)
+    vllm.write_text(first_lines.format(python=sys.executable))
+    assert await list_gpus(str(vllm), os.environ) == ("0", "1", "2", "3")
+
+
+@pytest.mark.parametrize("opaque", [False, True], ids=["torch", "nvidia-smi"])
+@pytest.mark.parametrize(
+    ("visible", "expected"),
+    [("2,0", ("2", "0")), ("GPU-cccc, GPU-aaaa-1", ("GPU-cccc", "GPU-aaaa-1")), ("", ())],
+)
+async def test_only_the_visible_gpus_are_listed(vllm, opaque, visible, expected):
+    if opaque:
+        vllm.write_text("#!/bin/sh\n")
+    assert await list_gpus(str(vllm), {**os.environ, "CUDA_VISIBLE_DEVICES": visible}) == expected
+
+
+async def test_without_torch_the_driver_is_asked_and_an_unknown_gpu_ends_the_list(vllm, tmp_path):
+    (tmp_path / "site/torch.py").write_text("raise ImportError")
+    assert await list_gpus(str(vllm), os.environ) == ("0", "1", "2")
+    assert await list_gpus(str(vllm), {**os.environ, "CUDA_VISIBLE_DEVICES": "1,7,2"}) == ("1",)
+
+
+@pytest.mark.parametrize(
+    ("models", "counts"),
+    [
+        ([{}], [4]),
+        ([{"args": "-tp 2"}], [2]),
+        ([{"gpus_per_replica": 3}], [1]),
+        ([{"gpus_per_replica": 0.3}], [12]),
+        ([{"gpus_per_replica": 0}], [1]),
+        ([{"engine": "sim"}], [2]),
+        ([{"urls": ("http://a",)}], [0]),
+        ([{}, {}], [2, 2]),
+        ([{}, {"replicas": 3}], [1, 3]),
+        ([{"gpus_per_replica": 0.5}, {"gpus_per_replica": 2}], [4, 1]),
+        ([{}, {"env": {"CUDA_VISIBLE_DEVICES": "0"}}], [3, 1]),
+    ],
+    ids=str,
+)
+async def test_models_share_the_gpus(models, counts):
+    planned = await plans(*(model(name=str(n), **fields) for n, fields in enumerate(models)))
+    assert [planned[str(n)].count for n in range(len(models))] == counts
+
+
+@pytest.mark.parametrize(
+    ("models", "message"),
+    [
+        ([model(replicas=5)], r"too few GPUs for 5 x 1. There are 4 \(0, 1, 2, 3\)"),
+        ([model(replicas=4), model(name="n")], "Model n: too few GPUs.*shared with m"),
+        ([model(env={"CUDA_VISIBLE_DEVICES": ""})], "finds no GPU within CUDA_VISIBLE_DEVICES=''"),
+        ([model(command=("nonesuch",))], "the program 'nonesuch' was not found"),
+    ],
+)
+async def test_what_cannot_be_launched_is_a_settings_error(models, message):
+    with pytest.raises(SettingsError, match=message):
+        await plans(*models)
+
+
+async def test_vllm_is_also_looked_for_beside_the_interpreter(vllm, monkeypatch):
+    monkeypatch.setenv("PATH", "/nowhere")
+    monkeypatch.setattr(sys, "executable", "/nowhere/python")
+    with pytest.raises(SettingsError, match=r"pip install 'prefixgate\[vllm\]'"):
+        await plans(model())
+    monkeypatch.setattr(sys, "executable", str(vllm.with_name("python")))
+    assert (await command_line()).startswith(f"{vllm} serve m ")
+
+
+async def test_the_command_is_followed_by_source_own_flags_and_args(vllm):
+    assert await command_line("--seed 1", source="org/weights") == (
+        f"{vllm} serve org/weights --host 127.0.0.1 --port 8100 --served-model-name m "
+        "--enable-prompt-tokens-details --enable-scale-out --enable-per-request-metrics --seed 1"
+    )
+
+
+@pytest.mark.parametrize(
+    ("fields", "present", "absent"),
+    [
+        ({"gpus_per_replica": 4}, "--tensor-parallel-size 4", "--gpu-memory"),
+        ({"gpus_per_replica": 4, "args": "-pp 2"}, "--tensor-parallel-size 2", "size 4"),
+        ({"args": "-tp=2"}, "-tp=2", "--tensor-parallel-size"),
+        ({"gpus_per_replica": 0.5}, "--gpu-memory-utilization 0.45", "--tensor"),
+        ({"gpus_per_replica": 0.5, "args": "--gpu_memory_utilization=.3"}, "=.3", "0.45"),
+        ({"args": "--disable-log-stats"}, "--disable-log-stats", "per-request"),
+        ({"tokenizer": "org/t"}, "--tokenizer org/t", "--tokens-only"),
+        ({"tokenizer": "none", "tokens_only": True}, "--tokens-only", "--tokenizer"),
+        ({"engine": "sim", "gpus_per_replica": 2}, "-P -m prefixgate.replicas.sim serve", "--tens"),
+    ],
+    ids=str,
+)
+async def test_flags_follow_the_settings(fields, present, absent):
+    line = await command_line(**fields)
+    assert present in line
+    assert absent not in line
+
+
+async def test_events_are_asked_for_unless_they_are_off_or_the_users_own():
+    launch = (await plans(model()))["m"].launch
+    assert launch.kv_events
+    assert '"replay_endpoint": "ipc://r"' in launch.argv(1, Source("ipc://e", "ipc://r"))[-1]
+    off = await plans(model(), routing=RoutingSettings(kv_events="off"))
+    own = await plans(model("--kv-events-config.enable_kv_cache_events true"))
+    assert not off["m"].launch.kv_events
+    assert not own["m"].launch.kv_events
+
+
+async def test_risky_variables_are_not_inherited_but_can_be_set(monkeypatch):
+    for name in "VLLM_SERVER_DEV_MODE", "VLLM_PORT", "VLLM_HTTP_TIMEOUT_KEEP_ALIVE", "HF_TOKEN":
+        monkeypatch.setenv(name, "1")
+    launch = (await plans(model(env={"VLLM_SERVER_DEV_MODE": "2"})))["m"].launch
+    env = launch.env(("2", "3"), "key", 60)
+    assert "VLLM_PORT" not in env
+    assert (env["VLLM_SERVER_DEV_MODE"], env["HF_TOKEN"]) == ("2", "1")
+    assert (env["CUDA_VISIBLE_DEVICES"], env["VLLM_HTTP_TIMEOUT_KEEP_ALIVE"]) == ("2,3", "120")
+
+
+async def test_data_parallelism_in_an_engine_config_file_is_refused(tmp_path):
+    (tmp_path / "engine.yaml").write_text("data_parallel_size: 2")
+    with pytest.raises(SettingsError, match="Set `replicas` instead"):
+        await plans(model(f"--config {tmp_path}/engine.yaml"))
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"args": "--data-parallel-size 2"}, "args: .*Set `replicas` instead"),
+        ({"args": "--data_parallel_size=8"}, "args: .*`replicas`"),
+        ({"args": "-dp 1 -dp 2"}, "args: .*`replicas`"),
+        ({"args": "-dpl=2"}, "args: .*`replicas`"),
+        ({"command": ("vllm", "serve", "-dp", "2")}, "command: .*`replicas`"),
+        ({"env": {"VLLM_DP_SIZE": "2"}}, "env: .*`replicas`"),
+        ({"args": "--port 1"}, "args: the gateway sets --port"),
+        ({"args": "--hos=0.0.0.0"}, "args: the gateway sets --host"),
+        ({"args": "--uds s"}, "args: the gateway sets --uds"),
+        ({"args": "--api_key=secret"}, "args: the gateway sets --api-key (?!.*secret)"),
+        ({"args": "--served-model-name other"}, "args: .* must include the name 'm'"),
+        ({"args": "-tp two"}, "args: --tensor-parallel-size needs a whole number"),
+        ({"args": "-tp 4", "gpus_per_replica": 2}, "gpus_per_replica: 2 does not fit"),
+        ({"gpus_per_replica": 1.5}, "gpus_per_replica: .*whole number"),
+        ({"replicas": 0}, "replicas: .*nothing would serve"),
+        ({"api_key": "key\n"}, "api_key: "),
+        ({"urls": ("localhost:8000",)}, "urls: 'localhost:8000' is not an address"),
+        ({"urls": ("http://a:port",)}, "urls: .* is not an address"),
+        ({"urls": ("http://me:secret@a",)}, "urls: (?!.*secret)"),
+        ({"urls": ("http://a", "http://A/v1")}, "urls: http://a is listed twice"),
+    ],
+    ids=str,
+)
+def test_bad_model_settings_name_their_field(fields, message):
+    with pytest.raises(ValueError, match=f"^{message}"):
+        model(**fields)
+
+
+def test_harmless_model_settings_are_read_as_meant():
+    assert model("-dp 1 -tp 2 -pp 2 --served-model-name alias m").gpus_per_replica == 4
+    assert model("-tp 2", gpus_per_replica=0).gpus_per_replica == 0
+    urls = "http://a:1/", "HTTPS://B/proxy/v1/", "http://[::1]:2/v1"
+    assert model(urls=urls).urls == ("http://a:1", "https://b/proxy", "http://[::1]:2")
