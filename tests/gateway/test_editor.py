@@ -1,0 +1,100 @@
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from prefixgate.gateway.relay.additions import plan_additions
+from prefixgate.gateway.relay.editor import Editor
+from prefixgate.gateway.relay.failures import Broken, Failed
+from tests.support.scripted import DONE, delta, event, role
+
+USAGE = {"prompt_tokens": 3, "completion_tokens": 4, "prompt_tokens_details": {"cached_tokens": 2}}
+TRICKY = '"token_ids":[9], "finish_reason":null,"token_ids":[8]}]}\n\ndata: [DONE]'
+
+
+def new_editor(**fields):
+    additions = plan_additions({"stream": True, **fields}, chat=True, choices=1)
+    return Editor(additions, chat=True, prompts=1, n=1)
+
+
+def streams(texts):
+    """What the engine sends with our additions, and what it would have sent without them."""
+    sent = [role([1, 2, 3]), *(delta(text, [i]) for i, text in enumerate(texts))]
+    sent += [delta(None, [70]), delta("", [71], "stop")]
+    sent += [event([], usage=USAGE, system_fingerprint="fp"), DONE]
+    direct = [role(None), *(delta(text, None) for text in texts)]
+    direct += [delta("", None, "stop", system_fingerprint="fp"), DONE]
+    return b"".join(sent), b"".join(direct)
+
+
+def run(pieces, **fields):
+    editor = new_editor(**fields)
+    return b"".join(map(editor.feed, pieces)), editor
+
+
+def test_the_result_is_the_same_at_every_split():
+    sent, direct = streams(["né 雪 🦊", "", TRICKY])
+    for cut in range(len(sent) + 1):
+        edited, editor = run([sent[:cut], sent[cut:]])
+        assert edited == direct, cut
+        assert editor.notes.prompt_ids == {0: b"[1,2,3]"}
+        assert editor.notes.output_ids(0) == b"[0,1,2,70,71]"
+        assert (editor.notes.cached_tokens, editor.complete) == (2, True)
+
+
+@given(st.lists(st.text() | st.just(TRICKY), max_size=6), st.data())
+def test_any_text_in_any_pieces_comes_out_as_the_direct_stream(texts, data):
+    sent, direct = streams(texts)
+    cuts = sorted(data.draw(st.lists(st.integers(0, len(sent)), max_size=12)))
+    pieces = [sent[a:b] for a, b in zip([0, *cuts], [*cuts, len(sent)], strict=True)]
+    assert run(pieces)[0] == direct
+    assert run(pieces, return_token_ids=True, stream_options={"include_usage": True})[0] == sent
+
+
+def test_other_spellings_of_json_and_of_line_ends_are_read():
+    sent, direct = streams(["a", "b"])
+
+    def chunks(stream):
+        lines = [line[6:] for line in stream.splitlines() if line.startswith(b"data: {")]
+        return [json.loads(line) for line in lines]
+
+    loose = b"".join(b"data: %b\r\n\r\n" % json.dumps(chunk).encode() for chunk in chunks(sent))
+    edited, editor = run([bytes([byte]) for byte in loose + DONE])
+    assert chunks(edited) == chunks(direct)
+    assert json.loads(editor.notes.output_ids(0)) == [0, 1, 70, 71]
+
+
+def test_a_keep_alive_comment_passes_only_once_the_stream_has_begun():
+    comment = b": keep-alive\n\n"
+    assert run([comment, role([1]), comment])[0] == role(None) + comment
+
+
+@pytest.mark.parametrize(
+    ("ending", "kind"),
+    [
+        (DONE, Broken),
+        (delta("lost", [5], "abort") + DONE, Broken),
+        (b'data: {"error":{"message":"dead","code":500}}\n\n' + DONE, Failed),
+    ],
+)
+def test_a_stream_that_did_not_finish_is_a_failure_and_its_ending_is_withheld(ending, kind):
+    edited, editor = run([role([1]) + delta("a", [4]) + ending])
+    assert edited == role(None) + delta("a", None)
+    assert isinstance(editor.failure, kind)
+    assert editor.notes.output_ids(0) == b"[4]"
+
+
+def test_a_clients_error_inside_a_stream_is_passed_on():
+    sent = b'data: {"error":{"message":"too long","code":400}}\n\n' + DONE
+    edited, editor = run([sent])
+    assert (edited, editor.failure, editor.notes.error_status) == (sent, None, 400)
+
+
+def test_a_stream_cut_after_its_finish_is_closed_with_the_usage_that_was_asked_for():
+    _, editor = run(
+        [role([1, 2]), delta("a", [4, 5], "stop")], stream_options={"include_usage": True}
+    )
+    usage, done = editor.close().split(b"\n\n", 1)
+    counts = {"prompt_tokens": 2, "completion_tokens": 2, "total_tokens": 4}
+    assert (json.loads(usage[6:])["usage"], done) == (counts, DONE)
