@@ -1,0 +1,86 @@
+"""Takes one request of a batch through the pipeline, and turns its reply into a result."""
+
+import json
+import os
+
+import msgspec
+
+from prefixgate.gateway.api import guards
+from prefixgate.gateway.batch.backlog import Stored
+from prefixgate.gateway.batch.results import Failure, Response
+from prefixgate.gateway.body import Body
+from prefixgate.gateway.errors import ApiError
+from prefixgate.gateway.pipeline.call import Call
+from prefixgate.gateway.pipeline.pipeline import Pipeline
+from prefixgate.gateway.relay.failures import Headers, Reply
+
+_MAX_MESSAGE = 500
+_RAW = msgspec.json.Decoder(msgspec.Raw)
+
+
+class _Collector:
+    """A sink that keeps the reply. Nothing reaches the file midway, so a retry is always free."""
+
+    committed = False
+
+    def __init__(self) -> None:
+        self.status = 200
+        self.body = bytearray()
+
+    async def send(self, reply: Reply) -> None:
+        self.status, self.body = reply.status, bytearray(reply.body)
+
+    async def open(self, headers: Headers) -> None:
+        self.body.clear()
+
+    def write(self, data: bytes) -> None:
+        self.body += data
+
+    async def drain(self) -> None:
+        pass
+
+    async def close(self) -> None:
+        pass
+
+
+async def send(pipeline: Pipeline, request: Stored) -> tuple[Call, Response, Failure | None]:
+    call = Call(request.route, request.route.path, os.urandom(8).hex())
+    sink = _Collector()
+    try:
+        call.body = Body(request.body)
+        _vet(call)
+    except ApiError as error:
+        await pipeline.refuse(call, sink, error)
+    else:
+        await pipeline.serve(call, sink)
+    return call, *_read(call.request_id, sink.status, sink.body.decode(errors="replace"))
+
+
+def _vet(call: Call) -> None:
+    guards.refuse_too_many_prompts(call.body.fields)
+    guards.refuse_internals(call.body.fields)
+    call.priority = guards.priority_of(call.body, {}, None)
+    # The engine names its reply after this header, in preference to the body's field.
+    if "request_id" not in call.body.fields:
+        call.headers = b"X-Request-Id: %b\r\n" % call.request_id.encode()
+
+
+def _read(request_id: str, status: int, text: str) -> tuple[Response, Failure | None]:
+    try:
+        # In valid JSON a line break is only ever space between values.
+        body = msgspec.Raw(bytes(_RAW.decode(text)).translate(None, b"\r\n"))
+    except (ValueError, RecursionError):
+        message = f"The reply, with status {status}, is not JSON: {text[:_MAX_MESSAGE]}"
+        return Response(status, request_id, text), Failure("invalid_response", message)
+    response = Response(status, request_id, body)
+    if status == 200:
+        return response, None
+    code = "request_refused" if 400 <= status < 500 else "server_error"
+    return response, Failure(code, f"{_message(text)[:_MAX_MESSAGE]} (status {status})")
+
+
+def _message(text: str) -> str:
+    match json.loads(text):
+        case {"error": {"message": str(message)} | str(message)} | {"message": str(message)}:
+            return message
+    return text

@@ -1,0 +1,115 @@
+"""`prefixgate batch`."""
+
+import asyncio
+import os
+import signal
+import sqlite3
+from contextlib import ExitStack, closing, suppress
+from io import BufferedReader
+from pathlib import Path
+
+import click
+import uvloop
+
+from prefixgate.config.loader import load_settings
+from prefixgate.config.settings import Settings
+from prefixgate.gateway.app import Gateway
+from prefixgate.gateway.batch.backlog import Backlog
+from prefixgate.gateway.batch.errors import Stopped, Unusable
+from prefixgate.gateway.batch.lines import read_lines
+from prefixgate.gateway.batch.placement import following_lanes
+from prefixgate.gateway.batch.progress import Progress
+from prefixgate.gateway.batch.results import Results
+from prefixgate.gateway.batch.run import Run
+from prefixgate.gateway.cli.runtime import Signals, first_of, prepare_process
+from prefixgate.routing.policies import load_policy
+
+_INTERRUPTED = 130
+_RESUME = "Run the same command again to resume."
+
+
+@click.command("batch")
+@click.argument("source", metavar="IN", type=click.File("rb"))
+@click.option(
+    "-o",
+    "--output",
+    metavar="OUT",
+    required=True,
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="The results file. If it exists, the run resumes from it.",
+)
+@click.option("--config", required=True, type=click.Path(path_type=Path), help="The settings file.")
+@click.option(
+    "--concurrency",
+    metavar="N",
+    type=click.IntRange(min=1),
+    default=256,
+    show_default=True,
+    help="Most open requests for each replica.",
+)
+def command(source: BufferedReader, output: Path, config: Path, concurrency: int) -> None:
+    """Launch the replicas and run an OpenAI batch file. IN may be `-`, for standard input."""
+    settings = following_lanes(load_settings(config, None, {"routing.policy": load_policy}))
+    _check_output(output, source, settings)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    progress = Progress()
+    try:
+        _run(source, output, settings, concurrency, progress)
+    except Unusable as error:
+        raise click.UsageError(str(error)) from None
+    except Stopped as error:
+        raise click.ClickException(f"{error}\n{progress.summary()}. {_RESUME}") from None
+    except sqlite3.OperationalError as error:
+        message = f"Cannot keep a temporary copy of the input: {error}. Set TMPDIR to more room."
+        raise click.ClickException(message) from None
+    except (KeyboardInterrupt, asyncio.CancelledError):
+        click.echo(f"Interrupted: {progress.summary()}. {_RESUME}", err=True)
+        raise click.exceptions.Exit(_INTERRUPTED) from None
+    click.echo(f"{progress.summary()}. The results are in {output}.", err=True)
+    if progress.failed:
+        raise click.exceptions.Exit(1)
+
+
+def _check_output(output: Path, source: BufferedReader, settings: Settings) -> None:
+    if output == Path("-"):
+        raise click.UsageError("OUT must be a file, so that a run can resume from it.")
+    if os.path.realpath(output) == os.path.realpath(settings.token_log.path):
+        raise click.UsageError(f"{output} is the token log. Name another output file.")
+    with suppress(OSError):
+        if os.path.samestat(os.fstat(source.fileno()), output.stat()):
+            raise click.UsageError(f"{output} is the input. Name another output file.")
+
+
+def _run(
+    source: BufferedReader, output: Path, settings: Settings, concurrency: int, progress: Progress
+) -> None:
+    with ExitStack() as stack:
+        results = stack.enter_context(closing(Results(output)))
+        backlog = stack.enter_context(closing(Backlog()))
+        stack.enter_context(closing(progress)).open()
+        prepare_process()
+        try:
+            backlog.load(read_lines(source, int(settings.server.max_body_mb * 2**20)))
+        except OSError as error:
+            raise Unusable(f"Cannot read {source.name}: {error.strerror}.") from None
+        run = Run(backlog, results, progress)
+        run.resume()
+        if backlog.pending:
+            uvloop.run(_send(run, settings, concurrency))
+        results.sync()
+
+
+async def _send(run: Run, settings: Settings, concurrency: int) -> None:
+    signals = Signals()
+    async with Gateway(settings) as gateway:
+        signals.take_over(gateway.hurry)
+        sending = asyncio.create_task(run.send_all(gateway, concurrency))
+        try:
+            ended = await first_of(asyncio.wait([sending]), signals.wait(), gateway.fleet.failure())
+        finally:
+            # Before the gateway stops, or its errors for the open requests would pass for results.
+            sending.cancel()
+            await asyncio.wait([sending])
+        if isinstance(ended, str):
+            raise Stopped(ended)
+        sending.result()  # After a signal, this raises CancelledError.
