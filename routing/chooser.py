@@ -100,14 +100,18 @@ class Chooser:
         error = None
         for position, (replica, match) in enumerate(zip(replicas, matches, strict=True)):
             replica.expire_gauges(now)
+            slowness = self._slowness(replica)
+            # Through work, so that noise in a replica's own speed does not upset the comparison.
+            pending = max(0.0, replica.free_at - now) + ahead.get(replica, 0.0)
+            pending *= slowness * request.prefill_s / replica.speed.prefill_s
             candidate = Candidate(
                 replica.id,
                 match.tokens,
                 replica.in_flight,
                 replica.running,
                 replica.kv_tokens,
-                max(0.0, replica.free_at - now) + ahead.get(replica, 0.0),
-                self._slowness(replica),
+                pending,
+                slowness,
                 index.eviction_age(replica.id, tokens - max(match.tokens, request.hot_tokens), now),
                 replica.last_sent,
                 replica.id == hinted,

@@ -1,6 +1,7 @@
 """What a run measures. Times count from arrival at the router, and a refusal is a failure."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass
 from statistics import fmean
 
 from prefixgate.loadtest.simulator.replica import Flight
@@ -15,11 +16,11 @@ class Limits:
 
 @dataclass(frozen=True, slots=True)
 class Result:
-    requests: int
-    goodput: int  # Requests served within both limits.
-    refused: int
-    late_first_token: int
-    slow_tokens: int
+    requests: float
+    goodput: float  # Requests served within both limits.
+    refused: float
+    late_first_token: float
+    slow_tokens: float
     hit_rate: float
     mean_latency_s: float
     p50_first_token_s: float
@@ -79,3 +80,7 @@ class Tally:
             busiest_share=max(self._by_replica) / max(1, served),
             match_error=self._error / max(1, self._prompt),
         )
+
+
+def mean_of(results: Sequence[Result]) -> Result:
+    return Result(*map(fmean, zip(*map(astuple, results), strict=True)))

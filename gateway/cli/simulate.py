@@ -1,0 +1,246 @@
+"""`prefixgate simulate`: try settings, policies and fleet sizes on traffic, with no GPU."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import asdict
+from datetime import datetime
+from importlib.util import find_spec
+from math import isnan
+from pathlib import Path
+from random import Random
+from typing import Annotated, Any
+
+import click
+import msgspec
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from prefixgate.config.errors import SettingsError
+from prefixgate.config.loader import load_settings
+from prefixgate.config.routing import RoutingSettings
+from prefixgate.gateway.tokenlog.reader import BadLines, read_records
+from prefixgate.gateway.tokenlog.record import Record
+from prefixgate.loadtest.simulator.builtin import BUILT_IN
+from prefixgate.loadtest.simulator.engines import Fleet
+from prefixgate.loadtest.simulator.logs import Logged, replay
+from prefixgate.loadtest.simulator.peers import BASELINES
+from prefixgate.loadtest.simulator.result import Limits
+from prefixgate.loadtest.simulator.run import Contender, Scenario
+from prefixgate.loadtest.simulator.series import Series
+from prefixgate.loadtest.simulator.traces import read_trace
+from prefixgate.loadtest.simulator.workload import TraceError, Workload
+from prefixgate.routing.hashing import root_key
+from prefixgate.routing.policies import load_policy
+
+_IDS = msgspec.json.Decoder(list[Annotated[int, msgspec.Meta(ge=0, lt=2**32)]] | None)
+_FILE = click.Path(dir_okay=False, path_type=Path)
+_HEADINGS = "router,replicas,load,requests,in time,refused,hit rate,latency,p50 first,p99 first"
+
+
+class _Positive(click.FloatRange):
+    def __init__(self) -> None:
+        super().__init__(1e-4, 1e5)
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if isnan(number := super().convert(value, param, ctx)):
+            self.fail("give a number", param, ctx)
+        return number
+
+
+@click.command("simulate", context_settings={"show_default": True})
+@click.argument("configs", nargs=-1, type=_FILE, metavar="[CONFIG]...")
+@click.option(
+    "--workload", type=click.Choice(list(BUILT_IN)), help="Built-in traffic (default: chat)."
+)
+@click.option("--trace", type=_FILE, help="Traffic from a trace file.")
+@click.option("--log", type=_FILE, help="Traffic from a token log.")
+@click.option("--model", help="The model to take from a log that has several.")
+@click.option(
+    "--policy", "policies", multiple=True, help="In place of the settings' own. Repeatable."
+)
+@click.option(
+    "--baseline",
+    "baselines",
+    multiple=True,
+    type=click.Choice([*BASELINES, "all"]),
+    help="Another router's rule, with a perfect index. Repeatable.",
+)
+@click.option(
+    "--replicas", multiple=True, type=click.IntRange(1, 1024), default=[8], help="Repeatable."
+)
+@click.option(
+    "--load",
+    "loads",
+    multiple=True,
+    type=_Positive(),
+    help="Times the recorded speed; for sessions, the number of agents. Repeatable.",
+)
+@click.option("--capacity", is_flag=True, help="Sweep for the load at which 90% are in time.")
+@click.option("--cache-tokens", type=click.IntRange(1), default=430_000, help="Of each replica.")
+@click.option(
+    "--engine",
+    type=click.Choice(["linear", "roofline"]),
+    default="linear",
+    help="Model of step time.",
+)
+@click.option("--speed", type=_Positive(), default=1.0, help="Multiplies the engines' speed.")
+@click.option("--sliding-window", is_flag=True, help="Hits must end where a window was kept.")
+@click.option("--first-token-s", type=_Positive(), default=5.0, help="Limit for being in time.")
+@click.option("--per-token-s", type=_Positive(), default=0.05, help="Limit for being in time.")
+@click.option("--seeds", type=click.IntRange(1, 100), default=1, help="Runs to average.")
+@click.option("--plot", type=_FILE, help="Draw the share in time against load: .png, .svg or .pdf.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+def command(**options: Any) -> None:
+    """Run the real scheduler before simulated engines, and compare.
+
+    Each CONFIG gives a `routing` section. With no CONFIG, --policy or --baseline, the default
+    settings are compared with `round_robin`.
+    """
+    _check_plot(options["plot"])
+    contenders = _contenders(options["configs"], options["policies"], options["baselines"])
+    try:
+        workload = _workload(*(options[key] for key in ("workload", "trace", "log", "model")))
+        loads = options["loads"] or (workload.load,)
+        series = list(_plan(workload, contenders, options))
+        for one in series:
+            for load in loads:
+                one.at(load)
+            if options["capacity"]:
+                one.sweep(loads[0])
+    except TraceError as error:
+        raise SettingsError(str(error)) from error
+    if options["as_json"]:
+        rows = [_as_data(one, load) for load in loads for one in series]
+        click.echo(json.dumps({"simulated": True, "workload": workload.name, "runs": rows}))
+    else:
+        _print(workload, series, loads, capacity=options["capacity"])
+    if options["plot"]:
+        _plot(series, options["plot"])
+
+
+def _contenders(
+    configs: tuple[Path, ...], policies: tuple[str, ...], baselines: tuple[str, ...]
+) -> dict[str, Contender]:
+    if not (configs or policies or baselines):
+        policies = ("cost", "round_robin")
+    files = {str(path): load_settings(path).routing for path in configs}
+    contenders: dict[str, Contender] = {}
+    for label, settings in (files or {"": RoutingSettings()}).items():
+        for policy in policies or (settings.policy,):
+            load_policy(policy)
+            name = f"{label}: {policy}" if label else policy
+            contenders[name] = msgspec.structs.replace(settings, policy=policy)
+    return contenders | {name: name for name in (BASELINES if "all" in baselines else baselines)}
+
+
+def _plan(
+    workload: Workload, contenders: dict[str, Contender], options: dict[str, Any]
+) -> Iterator[Series]:
+    limits = Limits(options["first_token_s"], options["per_token_s"])
+    engines = {key: options[key] for key in ("cache_tokens", "engine", "sliding_window", "speed")}
+    for replicas in options["replicas"]:
+        scenario = Scenario(workload, workload.load, Fleet(replicas, **engines), limits)
+        for name, contender in contenders.items():
+            yield Series(name, contender, scenario, options["seeds"])
+
+
+def _workload(
+    name: str | None, trace: Path | None, log: Path | None, model: str | None
+) -> Workload:
+    if (name is not None) + (trace is not None) + (log is not None) > 1:
+        raise click.UsageError("give only one of --workload, --trace and --log")
+    if model is not None and log is None:
+        raise click.UsageError("--model chooses among the models of a --log")
+    if trace is not None:
+        return read_trace(trace)
+    if log is not None:
+        return replay(log.name, _logged(log, model))
+    return BUILT_IN[name or "chat"](Random(0))
+
+
+def _logged(log: Path, model: str | None) -> Iterator[Logged]:
+    bad, models, skipped, blind = BadLines(), Counter[str | None](), 0, 0
+    try:
+        for record in read_records(log, bad):
+            request = _request(record)
+            models[record.model] += request is not None
+            if model not in (None, record.model):
+                continue
+            skipped += request is None
+            if request is not None:
+                blind += request.ids is None
+                yield request
+    except OSError as error:
+        raise TraceError(f"{log} cannot be read: {error.strerror}") from error
+    for count, what in [
+        (bad.count, f"lines cannot be read, such as {''.join(bad.examples[:1])}"),
+        (skipped, "records are left out: they were rejected, or lack a time or a length"),
+        (blind, "records have no ids, and are replayed as prompts that match nothing"),
+    ]:
+        if count:
+            click.echo(f"warning: {count} {what}", err=True)
+    if models.total() and (len(+models) > 1 if model is None else not models[model]):
+        raise TraceError(f"choose a model with --model: {', '.join(map(str, +models))}")
+
+
+def _request(record: Record) -> Logged | None:
+    try:
+        ids = _IDS.decode(record.prompt_token_ids)
+        time = datetime.fromisoformat(record.time).timestamp()
+    except (msgspec.DecodeError, ValueError):
+        return None
+    tokens = len(ids) if ids else record.prompt_tokens or 0
+    if tokens < 1 or (400 <= record.status < 499 and record.status != 429):
+        return None
+    root = root_key(record.adapter or "", repr((record.salt_digest, record.media_digests)))
+    return Logged(time, ids or None, root, tokens, record.output_tokens or 1, record.stream)
+
+
+def _as_data(series: Series, load: float) -> dict[str, Any]:
+    result = series.at(load)
+    return {
+        "router": series.name,
+        "replicas": series.scenario.fleet.replicas,
+        "load": load,
+        "in_time": result.in_time,
+        **asdict(result),
+        "capacity": series.capacity,
+    }
+
+
+def _print(
+    workload: Workload, series: list[Series], loads: tuple[float, ...], *, capacity: bool
+) -> None:
+    table = Table(title=f"{workload.name}, simulated", box=box.SIMPLE_HEAD, pad_edge=False)
+    for heading in _HEADINGS.split(",") + ["capacity"] * capacity:
+        table.add_column(heading, justify="left" if heading == "router" else "right")
+    for load in loads:
+        for one in series:
+            r = one.at(load)
+            times = r.mean_latency_s, r.p50_first_token_s, r.p99_first_token_s
+            cells = [one.name, str(one.scenario.fleet.replicas), f"{load:g}", f"{r.requests:,.0f}"]
+            cells += [f"{r.in_time:.1%}", f"{r.refused:,.0f}", f"{r.hit_rate:.1%}"]
+            cells += [f"{seconds:.2f} s" for seconds in times]
+            found = "not found" if one.capacity is None else f"{one.capacity:.3g}"
+            table.add_row(*cells, *[found] * capacity)
+    Console(width=200, markup=False, highlight=False).print(table)  # Figures are never cut short.
+
+
+def _check_plot(path: Path | None) -> None:
+    if path is None:
+        return
+    if path.suffix.lower() not in (".png", ".svg", ".pdf") or not path.parent.is_dir():
+        raise click.UsageError("--plot needs a .png, .svg or .pdf file in a folder that exists")
+    if find_spec("matplotlib") is None:
+        raise click.UsageError("--plot needs matplotlib: pip install 'prefixgate[loadtest]'")
+
+
+def _plot(series: list[Series], path: Path) -> None:
+    from prefixgate.loadtest.simulator.plot import draw  # matplotlib is optional.
+
+    try:
+        draw(series, path)
+    except OSError as error:
+        raise SettingsError(f"{path} cannot be written: {error.strerror}") from error
