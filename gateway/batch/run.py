@@ -36,6 +36,8 @@ class Run:
         sendable = backlog.pending
         self._results.resume(backlog.settle)
         progress.total, progress.succeeded = backlog.total, sendable - backlog.pending
+        if not backlog.total:
+            _log.warning("The input is empty.")
         for bad in backlog.bad_lines():
             failure = Failure("invalid_line", bad.message)
             self._record(bad.line, bad.custom_id, os.urandom(16).hex(), None, failure)
@@ -104,7 +106,7 @@ class Run:
         failure: Failure | None,
     ) -> None:
         if failure:
-            failure = Failure(failure.code, f"line {line}: {failure.message}")
+            failure = Failure(failure.code, f"line {line}: {failure.message}".replace("\n", " "))
             _log.error("%s", failure.message)
         if custom_id is not None:
             self._results.add(digest, custom_id, response, failure)

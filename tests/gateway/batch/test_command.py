@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from tests.gateway.batch.files import request
-from tests.support.gateway import CHAT, user
+from tests.support.gateway import CHAT, settings_data, user
 from tests.support.waiting import free_port, wait_until
 
 
@@ -51,6 +51,15 @@ def test_bad_lines_are_named_and_the_rest_are_answered(batch):
     reply = results["chat"]["response"]["body"]
     assert reply["object"] == "chat.completion"
     assert reply["prompt_token_ids"] is None
+
+
+def test_each_line_goes_to_its_own_model(batch, engine):
+    models = [{"name": name, "urls": [engine.url]} for name in ("one", "two")]
+    batch.config.write_text(json.dumps(settings_data(batch.folder, models)))
+    batch.write([request(name, prompt="a", model=name) for name in ("one", "two", "three")])
+    assert batch.run().returncode == 1
+    served = {record["model"]: record.get("replica") for record in batch.records()}
+    assert served == {"one": "one-0", "two": "two-0", "three": None}
 
 
 def test_a_pipe_is_read_and_a_terminal_gets_a_bar(batch):
