@@ -27,5 +27,12 @@ def check_change(old: Settings, new: Settings) -> None:
         for key, reason in _FIXED.items()
         if (before := attrgetter(key)(old)) != (after := attrgetter(key)(new))
     ]
+    was_bare = {model.name: model.tokens_only for model in old.models}
+    refusals += [
+        f"`tokens_only` of {model.name} cannot change: old and new replicas would need "
+        "different requests"
+        for model in new.models
+        if was_bare.get(model.name, model.tokens_only) != model.tokens_only
+    ]
     if refusals:
         raise SettingsError("; ".join(refusals) + ". Undo the change, or restart the gateway.")

@@ -1,7 +1,7 @@
 """Reading the settings. Whatever is wrong with them is a SettingsError that says where."""
 
 from collections.abc import Callable, Mapping
-from operator import attrgetter
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -31,8 +31,16 @@ def build_settings(data: Mapping[str, Any], origin: str, checks: Checks | None =
 def _settings(root: Node, checks: Checks) -> Settings:
     settings: Settings = convert(root, Settings)
     for key, check in checks.items():
-        try:
-            check(attrgetter(key)(settings))
-        except (ValueError, SettingsError) as error:
-            raise Spot(root).at(key).error(str(error).removeprefix(f"{key}: ")) from None
+        own = {f"models.{i}.{key}": model for i, model in enumerate(settings.models)}
+        for path, holder in {key: settings, **own}.items():
+            try:
+                if (value := _value(holder, key)) is not None:
+                    check(value)
+            except (ValueError, SettingsError) as error:
+                raise Spot(root).at(path).error(str(error).removeprefix(f"{key}: ")) from None
     return settings
+
+
+def _value(holder: object, key: str) -> Any:
+    """A model may have its own value for a key, such as `routing.policy`."""
+    return reduce(lambda section, name: getattr(section, name, None), key.split("."), holder)

@@ -6,9 +6,10 @@ from itertools import takewhile
 from typing import Annotated, Literal
 from urllib.parse import urlsplit
 
-from msgspec import Meta
+from msgspec import Meta, field
 from msgspec.structs import force_setattr
 
+from prefixgate.config.model_routing import ModelRouting
 from prefixgate.config.section import Section
 
 DEFAULT_COMMAND = ("vllm", "serve")
@@ -56,6 +57,11 @@ class ModelSettings(Section, frozen=True, kw_only=True):
     tokens_only: Annotated[
         bool, Meta(description="The replicas have no tokenizer; the gateway does that work.")
     ] = False
+    aliases: Annotated[
+        tuple[Annotated[str, Meta(min_length=1)], ...],
+        Meta(description="Other names that clients may send as `model`."),
+    ] = ()
+    routing: ModelRouting = field(default_factory=ModelRouting)
 
     def __post_init__(self) -> None:
         force_setattr(self, "urls", _base_urls(self.urls))

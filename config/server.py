@@ -68,6 +68,10 @@ class ServerSettings(Section, frozen=True, kw_only=True):
         tuple[_Text, ...],
         Meta(description="Hosts that media URLs may name when listening beyond loopback."),
     ] = ()
+    cors_origins: Annotated[
+        tuple[_Text, ...],
+        Meta(description="Origins whose pages may call the main port, or `*` for all."),
+    ] = ()
     max_body_mb: Annotated[
         float, Meta(gt=0, description="Largest request body in MiB, after decompression.")
     ] = 64

@@ -5,6 +5,7 @@ from typing import Annotated
 from msgspec import Meta, field
 
 from prefixgate.config.health import HealthSettings
+from prefixgate.config.model_routing import laid_over
 from prefixgate.config.models import ModelSettings
 from prefixgate.config.retry import RetrySettings
 from prefixgate.config.routing import RoutingSettings
@@ -23,10 +24,15 @@ class Settings(Section, frozen=True, kw_only=True):
     token_log: TokenLogSettings = field(default_factory=TokenLogSettings)
 
     def __post_init__(self) -> None:
-        names = [model.name for model in self.models]
-        for position, name in enumerate(names):
-            if name in names[:position]:
-                raise ValueError(
-                    f"models.{position}.name: {name} is listed twice. "
-                    "For more copies of one model, raise its `replicas`."
-                )
+        names: set[str] = set()
+        for position, model in enumerate(self.models):
+            for key, name in (("name", model.name), *(("aliases", a) for a in model.aliases)):
+                if name in names:
+                    raise ValueError(
+                        f"models.{position}.{key}: the name {name} is used twice. "
+                        "For more copies of one model, raise its `replicas`."
+                    )
+                names.add(name)
+
+    def routing_for(self, model: ModelSettings) -> RoutingSettings:
+        return laid_over(model.routing, self.routing)

@@ -6,13 +6,16 @@ from time import monotonic
 from types import TracebackType
 from typing import Self
 
+from prefixgate.config.changes import check_change
+from prefixgate.config.errors import SettingsError
 from prefixgate.config.settings import Settings
 from prefixgate.gateway.metrics import Metrics
-from prefixgate.gateway.pipeline.pipeline import Pipeline, shutting_down
-from prefixgate.gateway.pipeline.pool import Pool
+from prefixgate.gateway.pipeline.pipeline import Pipeline, model_removed, shutting_down
+from prefixgate.gateway.pipeline.pool import Pool, PoolSettings
 from prefixgate.gateway.pipeline.pools import Pools
 from prefixgate.gateway.pipeline.recorder import Recorder
 from prefixgate.gateway.pipeline.retries import Retries
+from prefixgate.gateway.reloading import Reloader, Source
 from prefixgate.gateway.tokenlog.writer import TokenLog
 from prefixgate.replicas.fleet import Fleet
 
@@ -23,7 +26,7 @@ _LAST_REPLIES_S = 2
 class Gateway:
     """`async with Gateway(settings)` starts the replicas, and leaves none behind."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, source: Source | None = None) -> None:
         self.settings = settings
         self.draining = False
         self.pools = Pools()
@@ -31,20 +34,21 @@ class Gateway:
         self.token_log = TokenLog(settings.token_log)
         self.metrics = Metrics(self.pools, self.token_log)
         self._retries = Retries(self.fleet)
-        self._recorder = Recorder(self.token_log, self.metrics, enabled=settings.token_log.enabled)
-        self.pipeline = Pipeline(settings, self.pools, self._retries, self._recorder)
-        self._sweeper: asyncio.Task[None] | None = None
+        self.recorder = Recorder(self.token_log, self.metrics, enabled=settings.token_log.enabled)
+        self.pipeline = Pipeline(settings, self.pools, self._retries, self.recorder)
+        self.reloader = Reloader(source, self.apply)
+        self._tasks: list[asyncio.Task[None]] = []
         self._hurrying: asyncio.Task[None] | None = None
 
     async def __aenter__(self) -> Self:
         try:
-            for model in self.settings.models:
-                self.pools.by_name[model.name] = await Pool.load(model, self.settings.routing)
+            for loaded in await self._load_models(self.settings):
+                self.pools.by_name[loaded.model.name] = Pool(loaded)
             await self.fleet.start()
         except BaseException:
             await self._stop()
             raise
-        self._sweeper = asyncio.create_task(self._keep_sweeping())
+        self._tasks = [*map(asyncio.create_task, (self._keep_sweeping(), self.reloader.watch()))]
         return self
 
     async def __aexit__(
@@ -63,6 +67,34 @@ class Gateway:
         while not self.pools.ready:
             await self.pools.changed.wait()
 
+    async def apply(self, settings: Settings) -> None:
+        """Adopts new settings whole, or raises SettingsError and changes nothing. One at a time."""
+        if self.draining:
+            raise SettingsError("the gateway is stopping.")
+        check_change(self.settings, settings)
+        models = {loaded.model.name: loaded for loaded in await self._load_models(settings)}
+        pools = self.pools
+        # The fleet announces replicas as it accepts them, so their pools must be there first.
+        pools.joining = set(models)
+        for name in models.keys() - pools.by_name.keys():
+            pools.by_name[name] = Pool(models[name])
+            pools.by_name[name].retired = True
+        try:
+            await self._apply_to_log_and_fleet(settings)
+            self.settings = self.pipeline.settings = settings
+            self.recorder.enabled = settings.token_log.enabled
+            for name, pool in list(pools.by_name.items()):
+                if name in models:
+                    pool.configure(models[name])
+                else:
+                    pool.retired = True
+                    pool.dispatcher.refuse_waiting(model_removed(pool))
+            # Clients see the models in the settings' order.
+            pools.by_name = {name: pools.by_name[name] for name in models} | pools.by_name
+        finally:
+            pools.joining = set()
+            pools.announce()
+
     async def drain(self) -> None:
         """Takes no new requests, and waits up to `drain_timeout_s` for the open ones."""
         self.draining = True
@@ -76,6 +108,25 @@ class Gateway:
         self.pipeline.cut_off()
         self._hurrying = self._hurrying or asyncio.create_task(self.fleet.stop(now=True))
 
+    async def _load_models(self, settings: Settings) -> list[PoolSettings]:
+        return [
+            await asyncio.to_thread(
+                PoolSettings.load,
+                model,
+                settings.routing_for(model),
+                self.pools.by_name.get(model.name),
+            )
+            for model in settings.models
+        ]
+
+    async def _apply_to_log_and_fleet(self, settings: Settings) -> None:
+        self.token_log.configure(settings.token_log)
+        try:
+            await self.fleet.apply(settings)
+        except SettingsError:
+            self.token_log.configure(self.settings.token_log)
+            raise
+
     async def _until_idle(self, timeout_s: float) -> None:
         with suppress(TimeoutError):
             async with asyncio.timeout(timeout_s):
@@ -86,10 +137,11 @@ class Gateway:
         try:
             self.pipeline.cut_off()
             await self._until_idle(_LAST_REPLIES_S)
-            await self._recorder.late_ids.close(0 if self._hurrying else _LAST_LOOK_UPS_S)
+            await self.recorder.late_ids.close(0 if self._hurrying else _LAST_LOOK_UPS_S)
         finally:
-            if self._sweeper is not None:
-                self._sweeper.cancel()
+            for task in self._tasks:
+                task.cancel()
+            self.reloader.close()
             self._retries.crashes.close()
             for pool in self.pools.by_name.values():
                 pool.close()

@@ -12,6 +12,14 @@ _TYPES = {
     429: "RateLimitError",
     500: "InternalServerError",
 }
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+}
 
 
 class ApiError(Exception):
@@ -41,8 +49,12 @@ class ApiError(Exception):
             headers.append(("WWW-Authenticate", "Bearer"))
         return headers
 
-    def body(self) -> bytes:
-        """In the shape of vLLM's own errors, which OpenAI's clients read."""
+    def body(self, *, anthropic: bool = False) -> bytes:
+        """In the shape of vLLM's own errors, which OpenAI's clients read, or in Anthropic's."""
+        if anthropic:
+            other = "api_error" if self.status >= 500 else "invalid_request_error"
+            theirs = {"type": _ANTHROPIC_TYPES.get(self.status, other), "message": self.message}
+            return json.dumps({"type": "error", "error": theirs}, separators=(",", ":")).encode()
         kind = _TYPES.get(self.status) or HTTPStatus(self.status).phrase.replace(" ", "") + "Error"
         error = {"message": self.message, "type": kind, "param": self.param, "code": self.status}
         return json.dumps({"error": error}, separators=(",", ":")).encode()

@@ -1,5 +1,6 @@
 """A gateway with its two ports open."""
 
+import asyncio
 import logging
 import os
 import socket
@@ -18,6 +19,7 @@ from prefixgate.config.settings import Settings
 from prefixgate.gateway.admin.app import Admin
 from prefixgate.gateway.api.front import Front
 from prefixgate.gateway.app import Gateway
+from prefixgate.gateway.reloading import Source
 
 _BACKLOG = 4096
 _LAST_WRITES_S = 5
@@ -31,8 +33,26 @@ class Service:
     admin_url: str
 
 
+class _MainServer(web.Server):
+    """Makes each connection's handler, with the time limit that is in force at that moment."""
+
+    def __init__(self, gateway: Gateway) -> None:
+        super().__init__(Front(gateway).handle, handler_cancellation=True)
+        self._gateway = gateway
+
+    def __call__(self) -> web.RequestHandler:
+        return web.RequestHandler(
+            self,
+            loop=asyncio.get_running_loop(),
+            access_log=None,  # type: ignore[arg-type]
+            logger=_http_log,
+            # aiohttp counts this from the connection's start too, so it bounds slow headers.
+            keepalive_timeout=self._gateway.settings.server.read_timeout_s,
+        )
+
+
 @asynccontextmanager
-async def serving(settings: Settings) -> AsyncIterator[Service]:
+async def serving(settings: Settings, source: Source | None = None) -> AsyncIterator[Service]:
     """The ports are taken first, so that a busy one is a SettingsError before anything starts."""
     server = settings.server
     tls = _tls(server)
@@ -42,16 +62,8 @@ async def serving(settings: Settings) -> AsyncIterator[Service]:
         admin = stack.enter_context(_listen(admin_host, server.admin_port, "admin_port"))
         # Entered before the gateway so that it closes after it: cut-off calls still get answers.
         ports = await stack.enter_async_context(AsyncExitStack())
-        gateway = await stack.enter_async_context(Gateway(settings))
-        front = web.Server(
-            Front(gateway).handle,
-            handler_cancellation=True,
-            access_log=None,
-            logger=_http_log,
-            # aiohttp counts this from the connection's start too, so it bounds slow headers.
-            keepalive_timeout=server.read_timeout_s,
-        )
-        front_runner = web.ServerRunner(front, shutdown_timeout=_LAST_WRITES_S)
+        gateway = await stack.enter_async_context(Gateway(settings, source))
+        front_runner = web.ServerRunner(_MainServer(gateway), shutdown_timeout=_LAST_WRITES_S)
         admin_runner = web.AppRunner(
             Admin(gateway).application(),
             handler_cancellation=True,

@@ -39,7 +39,7 @@ class Transcript:
             )
 
     def add_message(self, message: Any) -> None:
-        if not isinstance(message, dict):
+        if not isinstance(message, dict) or "role" not in message:
             self.add_value("message", message)
             return
         role, content = message.get("role"), message.get("content")
@@ -62,7 +62,7 @@ class Transcript:
             if modality(part):
                 self.media.append(media_digest(part))
                 return f"{_UNIT}{self.media[-1]}{_UNIT}"
-            part = part.get("text", part)
+            part = part["text"] if "text" in part else _without_hints(part)
         text = _text(part, _SORTED)
         return text.partition("\n")[2] if system and text.startswith(_BILLING) else text
 
@@ -76,8 +76,15 @@ def _function(item: Any, *names: str) -> Any:
     """A tool or a call to one, in a fixed order. Key order inside a schema reaches the prompt."""
     function = item.get("function") if isinstance(item, dict) else None
     if not isinstance(function, dict):
-        return item
+        return _without_hints(item)
     return [function.get(name) for name in ("name", *names)]
+
+
+def _without_hints(item: Any) -> Any:
+    """Anthropic's clients move `cache_control` to the newest block on every turn."""
+    if isinstance(item, dict) and "cache_control" in item:
+        return {name: value for name, value in item.items() if name != "cache_control"}
+    return item
 
 
 def _text(value: Any, encoder: Encoder = _AS_SENT) -> str:

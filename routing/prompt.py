@@ -8,6 +8,8 @@ from prefixgate.routing.canonical import Transcript, options_of
 
 Fields = Mapping[str, Any]
 
+PAIR_FIELDS = (("query", "queries", "text_1", "data_1"), ("documents", "items", "text_2", "data_2"))
+
 _TRUNCATION = ("truncate_prompt_tokens", "truncation_side")
 # Options that only change the end, such as `add_generation_prompt`, leave the prefix alone.
 _CHAT_OPTIONS = ("chat_template", "chat_template_kwargs", "reasoning_effort", *_TRUNCATION)
@@ -41,6 +43,40 @@ def read_chat(fields: Fields) -> list[Prompt]:
     return [Prompt(transcript.encode(), None, b"chat" + options, transcript.media)]
 
 
+def read_messages(fields: Fields) -> list[Prompt]:
+    """Anthropic's API, where the system prompt is a field of its own."""
+    return _read_turns(fields, fields.get("system"), fields.get("messages"), "thinking")
+
+
+def read_responses(fields: Fields) -> list[Prompt]:
+    if fields.get("previous_response_id"):  # Only the replica that holds it knows the start.
+        return [Prompt()]
+    given = fields.get("input")
+    turns = [{"role": "user", "content": given}] if isinstance(given, str) else given
+    return _read_turns(fields, fields.get("instructions"), turns, "reasoning")
+
+
+def read_embedding(fields: Fields) -> list[Prompt]:
+    if "messages" in fields:
+        return read_chat(fields)
+    return read_completion({**fields, "prompt": fields.get("input")})
+
+
+def read_pairs(fields: Fields) -> list[Prompt]:
+    """Score and rerank: one query with each document, or each query with its own."""
+    queries, documents = (_first_given(fields, names) for names in PAIR_FIELDS)
+    if len(queries) not in (1, len(documents)) or not documents:
+        return [UNREADABLE]
+    prompts = []
+    for position, document in enumerate(documents):
+        transcript = Transcript()
+        # Only the first prompt is hashed, so a long query is not copied for all the others.
+        transcript.add_value("query", None if position else queries[0])
+        transcript.add_value("document", document)
+        prompts.append(Prompt(transcript.encode()))
+    return prompts
+
+
 def read_completion(fields: Fields) -> list[Prompt]:
     options = options_of(fields, _TRUNCATION)
     if fields.get("add_special_tokens") is False:
@@ -63,3 +99,16 @@ def _plain(prompt: Any, options: bytes) -> Prompt:
     if isinstance(prompt, str):
         return Prompt(prompt.encode(errors="surrogatepass"), None, options)
     return Prompt(ids=prompt) if is_ids(prompt) else UNREADABLE
+
+
+def _read_turns(fields: Fields, system: Any, turns: Any, thinking: str) -> list[Prompt]:
+    if not isinstance(turns, list):
+        return [UNREADABLE]
+    opening = [{"role": "system", "content": system}] if system else []
+    chat = {**fields, "messages": opening + turns, "reasoning_effort": fields.get(thinking)}
+    return read_chat(chat)
+
+
+def _first_given(fields: Fields, names: Sequence[str]) -> list[Any]:
+    given: Any = next((fields[name] for name in names if name in fields), [])
+    return given if isinstance(given, list) else [given]

@@ -10,6 +10,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from yarl import URL
 
+from prefixgate.config.errors import SettingsError
 from prefixgate.config.server import is_loopback
 from prefixgate.gateway.api.access import Keyring
 from prefixgate.gateway.app import Gateway
@@ -39,6 +40,7 @@ class Admin:
         app.router.add_get("/admin/replicas", self._replicas)
         app.router.add_post("/admin/replicas/{id}/drain", self._drain)
         app.router.add_post("/admin/replicas/{id}/restart", self._restart)
+        app.router.add_post("/admin/reload", self._reload)
         app.router.add_post("/admin/restart", self._restart)
         app.router.add_post("/admin/route", self._route)
         app.on_cleanup.append(self._cancel_operations)
@@ -65,6 +67,15 @@ class Admin:
         ids = list(request.match_info.values()) or None
         restart = self._gateway.fleet.restart(ids, force=_flag(request, "force"))
         return await self._operate(request, restart)
+
+    async def _reload(self, request: web.Request) -> web.Response:
+        reloader = self._gateway.reloader
+        try:
+            await reloader.reload()
+        except SettingsError as error:
+            raise ApiError(400, f"The old settings stay in force: {error}") from None
+        assert reloader.source is not None
+        return web.json_response({"path": str(reloader.source.path)})
 
     async def _route(self, request: web.Request) -> web.Response:
         body = Body(await request.read())
@@ -137,7 +148,8 @@ def _refuse_other_sites(request: web.Request, *, any_host: bool) -> None:
         local = is_loopback(URL(f"//{request.host}").host or "")
     except ValueError:
         local = False
-    if not (local or any_host):
+    # A reload can take the key away from a port that was opened to the network with one.
+    if not (any_host or (local and is_loopback(request.remote or ""))):
         raise ApiError(
             403,
             f"The admin port does not answer to the name {quoted(request.host)}. "

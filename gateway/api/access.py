@@ -40,8 +40,17 @@ class Client:
 
 class Keyring:
     def __init__(self, keys: Iterable[str | ApiKey]) -> None:
+        self._clients: dict[bytes, Client] = {}
+        self.replace(keys)
+
+    def replace(self, keys: Iterable[str | ApiKey]) -> None:
+        """A key that stays keeps what it has used of its limits."""
         entries = [ApiKey(key=key) if isinstance(key, str) else key for key in keys]
-        self._clients = {_digest(entry.key): Client(entry) for entry in entries}
+        old, self._clients = self._clients, {}
+        for entry in entries:
+            digest = _digest(entry.key)
+            self._clients[digest] = old.get(digest) or Client(entry)
+            self._clients[digest].key = entry
         self.has_tenants = any(entry.tenant for entry in entries)
 
     def identify(self, headers: Mapping[str, str]) -> Client | None:

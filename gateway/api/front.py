@@ -9,16 +9,19 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from prefixgate.config.server import is_loopback
 from prefixgate.gateway.api import guards
 from prefixgate.gateway.api.access import Client, Keyring
+from prefixgate.gateway.api.cors import cors_headers
 from prefixgate.gateway.api.generate.request import read_request
 from prefixgate.gateway.api.generate.serve import generate
 from prefixgate.gateway.api.http_sink import HttpSink
 from prefixgate.gateway.api.intake import Intake, check_size, headers_to_send_on, request_id_of
+from prefixgate.gateway.api.stored import STORED_PATH, relay_stored
 from prefixgate.gateway.app import Gateway
 from prefixgate.gateway.body import Body, dumps
 from prefixgate.gateway.errors import ApiError, quoted
 from prefixgate.gateway.pipeline.call import Call
 from prefixgate.gateway.pipeline.pipeline import CLIENT_LEFT, shutting_down
-from prefixgate.gateway.pipeline.routes import COMPLETIONS, ROUTES, Route
+from prefixgate.gateway.pipeline.routes import COMPLETIONS, ROUTES, Kind, speaks_anthropic
+from prefixgate.gateway.relay.failures import JSON_TYPE, Reply
 
 _GENERATE = "/generate"
 _ROUTES = {**ROUTES, _GENERATE: COMPLETIONS}
@@ -27,52 +30,61 @@ _ROUTES = {**ROUTES, _GENERATE: COMPLETIONS}
 class Front:
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
-        self._keyring = Keyring(gateway.settings.server.api_keys)
+        self._keys = gateway.settings.server.api_keys
+        self._keyring = Keyring(self._keys)
         self._intake = Intake()
         self._exposed = not is_loopback(gateway.settings.server.host)
-        self._open_pages: dict[str, Callable[[], web.Response]] = {
+        self._open_pages: dict[str, Callable[[], Reply]] = {
             "/health": lambda: _json(200, {"status": "ok"}),
             "/ready": self._ready,
             "/metrics": self._metrics,
         }
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        server = self._gateway.settings.server
+        if server.api_keys is not self._keys:
+            self._keyring.replace(server.api_keys)
+            self._keys = server.api_keys
         request_id = request_id_of(request)
+        headers = [("x-request-id", request_id), *cors_headers(request, server.cors_origins)]
+        sink = HttpSink(request, headers, server.write_timeout_s)
         try:
-            response = await self._answer(request, request_id)
+            await self._answer(request, request_id, sink)
         except ApiError as error:
-            headers = [*error.headers(), ("x-request-id", request_id)]
-            response = web.Response(status=error.status, body=error.body(), headers=headers)
+            body = error.body(anthropic=speaks_anthropic(request.path))
+            await sink.send(Reply(error.status, error.headers(), body))
         except ConnectionError:
-            response = web.Response(status=CLIENT_LEFT)
+            await sink.send(Reply(CLIENT_LEFT, [], b""))
+        assert sink.response is not None
         if self._gateway.draining or not request.content.is_eof():
-            response.force_close()
-        return response
+            sink.response.force_close()
+        return sink.response
 
-    async def _answer(self, request: web.BaseRequest, request_id: str) -> web.StreamResponse:
+    async def _answer(self, request: web.BaseRequest, request_id: str, sink: HttpSink) -> None:
         path = request.path
+        if request.method == "OPTIONS":  # A browser asks this before it will send a key.
+            return await sink.send(Reply(204, [], b""))
         if page := self._open_pages.get(path):
             _expect(request, "GET", "HEAD")
-            return page()
+            return await sink.send(page())
         client = self._keyring.identify(request.headers)
         if route := _ROUTES.get(path):
             _expect(request, "POST")
-            return await self._infer(request, route, request_id, client)
+            return await self._infer(request, Call(route, path, request_id), client, sink)
         if path == "/v1/models":
             _expect(request, "GET", "HEAD")
             entries = [target.entry for target in self._gateway.pools.targets.values()]
-            response = _json(200, {"object": "list", "data": entries})
-            response.headers["x-request-id"] = request_id
-            return response
+            return await sink.send(_json(200, {"object": "list", "data": entries}))
+        if stored := STORED_PATH.fullmatch(path):
+            _expect(request, "POST" if stored["cancel"] else "GET")
+            return await relay_stored(self._gateway.pools, request, stored["id"], sink)
         known = ", ".join([*_ROUTES, "/v1/models"])
         raise ApiError(404, f"There is no route {quoted(path)}. Use one of: {known}.")
 
     async def _infer(
-        self, request: web.BaseRequest, route: Route, request_id: str, client: Client | None
-    ) -> web.StreamResponse:
-        limits, pipeline = self._gateway.settings.server, self._gateway.pipeline
-        call = Call(route, request.path, request_id)
-        sink = HttpSink(request, [("x-request-id", request_id)], limits.write_timeout_s)
+        self, request: web.BaseRequest, call: Call, client: Client | None, sink: HttpSink
+    ) -> None:
+        pipeline = self._gateway.pipeline
         admitted, raw = None, b""
         try:
             if self._gateway.draining:
@@ -80,7 +92,7 @@ class Front:
             if client:
                 client.admit()
                 admitted = client
-            raw = await self._intake.read(request, limits)
+            raw = await self._intake.read(request, self._gateway.settings.server)
             call.body = Body(raw)
             guards.refuse_too_many_prompts(call.body.fields)
             if call.path == _GENERATE:
@@ -94,8 +106,6 @@ class Front:
             self._intake.open_bytes -= len(raw)
             if admitted:
                 admitted.open_requests -= 1
-        assert sink.response is not None
-        return sink.response
 
     async def _generate(
         self, whole: Call, request: web.BaseRequest, client: Client | None, sink: HttpSink
@@ -116,7 +126,7 @@ class Front:
         guards.refuse_internals(fields)
         if self._exposed:
             guards.refuse_foreign_media(fields, self._gateway.settings.server.media_domains)
-        if key and self._keyring.has_tenants:
+        if key and self._keyring.has_tenants and call.route.kind is not Kind.UTILITY:
             guards.salt_for_tenant(call.body, key.tenant)
         call.priority = guards.priority_of(call.body, request.headers, key)
         call.hint = guards.hint_of(fields, request.headers)
@@ -125,15 +135,15 @@ class Front:
         if "request_id" not in fields or "x-request-id" in request.headers:
             call.headers += b"X-Request-Id: %b\r\n" % call.request_id.encode()
 
-    def _ready(self) -> web.Response:
+    def _ready(self) -> Reply:
         gateway = self._gateway
         if gateway.ready:
             return _json(200, {"status": "ready"})
         return _json(503, {"status": "draining" if gateway.draining else "waiting for replicas"})
 
-    def _metrics(self) -> web.Response:
-        headers = {"Content-Type": CONTENT_TYPE_PLAIN_0_0_4}
-        return web.Response(body=self._gateway.metrics.render(), headers=headers)
+    def _metrics(self) -> Reply:
+        headers = [("content-type", CONTENT_TYPE_PLAIN_0_0_4)]
+        return Reply(200, headers, self._gateway.metrics.render())
 
 
 def _expect(request: web.BaseRequest, *methods: str) -> None:
@@ -141,5 +151,5 @@ def _expect(request: web.BaseRequest, *methods: str) -> None:
         raise ApiError(405, f"{request.path} takes {methods[0]}.")
 
 
-def _json(status: int, value: object) -> web.Response:
-    return web.Response(status=status, body=dumps(value), content_type="application/json")
+def _json(status: int, value: object) -> Reply:
+    return Reply(status, [JSON_TYPE], dumps(value))

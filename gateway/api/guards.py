@@ -10,18 +10,20 @@ from xxhash import xxh3_64_intdigest
 from prefixgate.config.server import ApiKey
 from prefixgate.gateway.body import Body, dumps
 from prefixgate.gateway.errors import ApiError, quoted
-from prefixgate.routing.prompt import split_prompts
+from prefixgate.routing.prompt import PAIR_FIELDS, split_prompts
 
 # These can replace the prompt, fake cache hits, name other hosts or corrupt the KV events.
 _INTERNAL = ("kv_transfer_params", "ec_transfer_params")
 _INTERNAL_XARGS = (*_INTERNAL, "kv_cache_report_mode")
 
 _MEDIA_HOLDERS = ("messages", "input", "system", "content", "output", "source")
+_MEDIA_FIELDS = (*_MEDIA_HOLDERS, "previous_input_messages", *PAIR_FIELDS[0], *PAIR_FIELDS[1])
 _MEDIA_URLS = ("image_url", "audio_url", "video_url", "file_url", "url")
 # Plain enough that every URL parser finds the same host in it.
 _PLAIN_URL = re.compile(r"https?://([a-z0-9.-]+)(?::\d+)?(?:[/?#]|\Z)", re.IGNORECASE)
 
 MAX_PROMPTS = 10_000
+_PROMPT_FIELDS = {"prompt", "text", "input", "input_ids", *PAIR_FIELDS[1]}
 PRIORITY_HEADER = "x-prefixgate-priority"
 _PRIORITY_RANGE = 1000
 
@@ -37,8 +39,10 @@ def refuse_internals(fields: Mapping[str, Any]) -> None:
 
 def refuse_too_many_prompts(fields: Mapping[str, Any]) -> None:
     """Each prompt costs a record, even if the engine refuses them all."""
-    for name in ("prompt", "text", "input_ids"):
-        if len(split_prompts(fields.get(name))) > MAX_PROMPTS:
+    for name in fields.keys() & _PROMPT_FIELDS:
+        given = fields[name]
+        prompts = given if name in PAIR_FIELDS[1] else split_prompts(given)
+        if isinstance(prompts, list) and len(prompts) > MAX_PROMPTS:
             message = f"`{name}` holds over {MAX_PROMPTS:,} prompts. Split the request up."
             raise ApiError(413, message, param=name)
 
@@ -90,7 +94,9 @@ def _whole(value: Any, name: str) -> int:
 
 
 def _media_urls(fields: Mapping[str, Any]) -> Iterator[str]:
-    pending = [fields.get(name) for name in _MEDIA_HOLDERS]
+    pending = [fields.get(name) for name in _MEDIA_FIELDS]
+    if "messages" in fields and fields.get("documents"):  # A chat's documents are only text.
+        pending.remove(fields["documents"])
     while pending:
         value = pending.pop()
         if isinstance(value, list):

@@ -10,6 +10,7 @@ from prefixgate.config.errors import SettingsError
 COMMANDS = (
     "serve",
     "check",
+    "reload",
     "drain",
     "restart",
     "tokens",

@@ -5,7 +5,9 @@ import gc
 import json
 import logging
 import shlex
+import signal
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,7 @@ import uvloop
 from prefixgate.config.loader import build_settings, load_settings
 from prefixgate.config.settings import Settings
 from prefixgate.gateway.cli.runtime import Signals, first_of, prepare_process
+from prefixgate.gateway.reloading import Source
 from prefixgate.gateway.service import Service, serving
 from prefixgate.routing.policies import load_policy
 
@@ -66,10 +69,11 @@ class _Serve(click.Command):
 def command(ctx: click.Context, /, config: Path | None, **flags: Any) -> None:
     """Launch the replicas and serve. Arguments after `--` go to vLLM."""
     given = {name: value for name, value in flags.items() if value not in (None, ())}
-    settings = _settings(config, given, ctx.meta[_ENGINE_ARGS])
+    load = partial(_settings, config, given, ctx.meta[_ENGINE_ARGS])
+    settings, source = load(), Source(config, load) if config else None
     prepare_process()
     with suppress(asyncio.CancelledError):  # A signal came before the gateway was up.
-        if failure := uvloop.run(_serve(settings)):
+        if failure := uvloop.run(_serve(settings, source)):
             raise click.ClickException(failure)
 
 
@@ -93,12 +97,14 @@ def _settings(config: Path | None, flags: dict[str, Any], engine_args: list[str]
     return load_settings(config, data, checks)
 
 
-async def _serve(settings: Settings) -> str | None:
+async def _serve(settings: Settings, source: Source | None) -> str | None:
     """Serves until a signal. Returns the reason if the replicas cannot be started."""
     signals = Signals()
-    async with serving(settings) as service:
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    async with serving(settings, source) as service:
         gateway = service.gateway
         signals.take_over(gateway.hurry)
+        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, gateway.reloader.start_reload)
         gc.freeze()  # What has been loaded so far stays, so the collector need not look at it.
         _log.info("Listening on %s, and for admin on %s.", service.url, service.admin_url)
         announcer = asyncio.create_task(_announce(service))

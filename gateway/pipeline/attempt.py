@@ -6,11 +6,15 @@ from typing import Any
 from prefixgate.gateway.pipeline.call import Call
 from prefixgate.gateway.pipeline.member import Member
 from prefixgate.gateway.pipeline.pool import Pool
+from prefixgate.gateway.pipeline.routes import Kind
 from prefixgate.gateway.relay.additions import plan_additions
 from prefixgate.gateway.relay.chunks import Timings
+from prefixgate.gateway.relay.completion_editor import CompletionEditor
 from prefixgate.gateway.relay.editor import Editor
 from prefixgate.gateway.relay.exchange import Relay
-from prefixgate.gateway.relay.failures import Broken, Failed, Headers, Reply, UpstreamError
+from prefixgate.gateway.relay.failures import Broken, Failed, Headers, NotHere, Reply, UpstreamError
+from prefixgate.gateway.relay.messages_editor import MessagesEditor
+from prefixgate.gateway.relay.responses_editor import ResponsesEditor
 from prefixgate.gateway.relay.resume import Diverged, resume
 from prefixgate.gateway.relay.sink import Sink
 from prefixgate.routing.messages import Lease, Outcome
@@ -44,7 +48,7 @@ class Attempt:
             editor, changes = await self._resume() if self._resumed else self._begin()
             if self._abandoned:
                 raise self._abandoned
-            body = call.body.encode(editor.additions.fields | changes | member.naming(call.body))
+            body = call.body.encode(editor.added | changes | member.naming(call.body))
             head = member.origin.head("POST", call.route.path, len(body), call.headers)
             self._editor = editor
             relay = self._relay = Relay(member.origin, editor, self._sink, self)
@@ -55,7 +59,7 @@ class Attempt:
         finally:
             self._relay = None  # It refers back to us, which would leave work for the collector.
             member.attempts.discard(self)
-            self._pool.dispatcher.tell(self._pool.scheduler.done, self._lease, self._outcome())
+            self._pool.release(self._lease, self._outcome())
 
     def abandon(self, error: UpstreamError) -> None:
         self._abandoned = error
@@ -64,8 +68,9 @@ class Attempt:
 
     def check_stall(self, now: float, stall_s: float) -> None:
         """Gives up on a stream that has fallen silent, even if its replica serves others."""
-        # With `include_reasoning: false` the engine is rightly silent while the model reasons.
-        silent_ok = self.call.body.fields.get("include_reasoning") is False
+        # A parser may hold text back for long. Chunks then keep coming only if they carry ids.
+        call = self.call
+        silent_ok = not call.route.returns_ids or call.body.fields.get("include_reasoning") is False
         events = self.call.notes.events
         if events != self._events or silent_ok or not (self._relay and self._relay.expects_events):
             self._events, self._quiet_since = events, now
@@ -101,14 +106,19 @@ class Attempt:
 
     def _begin(self) -> tuple[Editor, dict[str, Any]]:
         call = self.call
-        chat, prompts = call.route.chat, len(call.prompts)
-        additions = plan_additions(call.body.fields, chat=chat, choices=prompts * call.n)
-        call.editor = Editor(additions, chat=chat, prompts=prompts, n=call.n)
+        if call.route.returns_ids:
+            chat, prompts = call.route.chat, len(call.prompts)
+            additions = plan_additions(call.body.fields, chat=chat, choices=prompts * call.n)
+            call.editor = CompletionEditor(additions, chat=chat, prompts=prompts, n=call.n)
+        elif call.route.kind is Kind.RESPONSES:
+            call.editor = ResponsesEditor(self._member.note_response)
+        else:
+            call.editor = MessagesEditor() if call.route.kind is Kind.MESSAGES else Editor()
         return call.editor, {}
 
     async def _resume(self) -> tuple[Editor, dict[str, Any]]:
         call = self.call
-        assert call.editor is not None
+        assert isinstance(call.editor, CompletionEditor)
         detokenize = None if self._pool.model.tokens_only else self._member.detokenize
         changes = await resume(call.body.fields, call.editor, detokenize, chat=call.route.chat)
         return call.editor, changes
@@ -117,6 +127,8 @@ class Attempt:
         reply.headers.extend(self.reply_headers())
         if reply.status in _WORTH_RETRYING:
             raise Failed(reply)
+        if reply.status == 404 and self.call.previous_response:
+            raise NotHere(reply)
         if self._resumed:
             raise Diverged(f"would not continue the stream: it {Failed(reply)}")
         if reply.status != 200:

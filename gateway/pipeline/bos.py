@@ -103,6 +103,8 @@ class BosGuard:
 
 
 def _doubled(call: Call, bos: Bos) -> list[bool]:
+    if not call.route.returns_ids:  # There, only the final ids tell.
+        return []
     asked = call.body.fields.get("add_special_tokens")
     if call.route.chat:
         return [bool(asked) and bos.in_template]

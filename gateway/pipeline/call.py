@@ -6,7 +6,7 @@ from time import monotonic, time
 from typing import TYPE_CHECKING, Any
 
 from prefixgate.gateway.body import Body
-from prefixgate.gateway.pipeline.routes import Route
+from prefixgate.gateway.pipeline.routes import RESPONSES, Route
 from prefixgate.gateway.relay.editor import Editor
 from prefixgate.gateway.relay.notes import Notes
 from prefixgate.routing.hashing import Prefix
@@ -63,3 +63,8 @@ class Call:
     @property
     def notes(self) -> Notes:
         return self.editor.notes if self.editor else Notes()
+
+    @property
+    def previous_response(self) -> str | None:
+        id_ = self.body.fields.get("previous_response_id") if self.route is RESPONSES else None
+        return id_ if isinstance(id_, str) and id_ else None

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from prefixgate.config.routing import RoutingSettings
 from prefixgate.gateway.pipeline.call import Call
 from prefixgate.gateway.pipeline.pool import Pool
+from prefixgate.gateway.pipeline.routes import Kind
 from prefixgate.gateway.pipeline.tokenising import ask_engine, render_here
 from prefixgate.gateway.relay.failures import UpstreamError
 from prefixgate.routing.hashing import Prefix, Unit, root_key, string_prefix, token_prefix
@@ -27,10 +28,11 @@ async def find_prefix(call: Call, pool: Pool, settings: RoutingSettings) -> Pref
     try:
         if prompt.ids is not None:
             return token_prefix(prompt.ids, settings.block_tokens, root)
+        if call.route.kind is Kind.UTILITY:
+            return Prefix((), 0, Unit.BYTES, root, exact=False)
         if prompt is UNREADABLE:
             call.warnings["unreadable_prompt"] = None
-        elif settings.hashing == "string" or (prompt.media and not pool.tokenises_here):
-            # The engine's ids are the same for any image of one size, so they cannot serve.
+        elif settings.hashing == "string" or not _has_ids_to_hash(call, pool):
             return string_prefix(prompt.text, settings.chunk_bytes, root, prompt.options)
         else:
             return await _from_tokens(call, pool, settings.block_tokens, root)
@@ -39,10 +41,17 @@ async def find_prefix(call: Call, pool: Pool, settings: RoutingSettings) -> Pref
     return Prefix((), len(call.body.raw), Unit.BYTES, root, exact=False)
 
 
+def _has_ids_to_hash(call: Call, pool: Pool) -> bool:
+    if call.route.pooling or call.previous_response:
+        return False
+    # The engine's ids are the same for any image of one size, so they cannot serve.
+    return not call.prompts[0].media or (pool.tokenises_here and call.route.returns_ids)
+
+
 async def _from_tokens(call: Call, pool: Pool, block_tokens: int, root: int) -> Prefix:
     if call.ids is not None:
         return token_prefix(call.ids[0], block_tokens, root)
-    if pool.renderer is not None and pool.tokenises_here:
+    if pool.renderer is not None and pool.tokenises_here and call.route.returns_ids:
         return await asyncio.to_thread(_tokenise, call, pool.renderer, block_tokens, root)
     member = pool.least_busy(call.only)
     if member is None:

@@ -3,12 +3,24 @@
 import asyncio
 from collections.abc import Callable
 
+from prefixgate.gateway.body import dumps
 from prefixgate.gateway.pipeline.call import Call
+from prefixgate.gateway.pipeline.member import Member
+from prefixgate.gateway.pipeline.routes import Kind
 from prefixgate.gateway.relay.failures import UpstreamError
+from prefixgate.routing.prompt import split_prompts
 
 _AT_ONCE = 4
 _MAX_WAITING = 1000
 _MAX_WAITING_BYTES = 128 << 20
+_TOKENIZE_FIELDS = (
+    "add_generation_prompt",
+    "add_special_tokens",
+    "chat_template",
+    "chat_template_kwargs",
+    "continue_final_message",
+    "messages",
+)
 
 Deliver = Callable[[dict[int, bytes]], None]
 
@@ -22,8 +34,8 @@ class LateIds:
     def look_up(self, call: Call, deliver: Deliver) -> None:
         """Calls `deliver` exactly once, with each prompt's ids or, and a warning, with none."""
         size = len(call.body.raw)
-        if call.prefix is None or "crashes_replicas" in call.warnings:
-            deliver(_unavailable(call, "the gateway refused the request"))
+        if reason := _why_not(call):
+            deliver(_unavailable(call, reason))
             return
         if len(self._tasks) >= _MAX_WAITING or self._bytes + size > _MAX_WAITING_BYTES:
             deliver(_unavailable(call, "too many look-ups were waiting"))
@@ -57,10 +69,35 @@ class LateIds:
             if member is None:
                 return _unavailable(call, "no replica was ready to render the prompt")
             try:
+                if call.route.pooling:
+                    return await _tokenize_inputs(call, member)
                 media = bool(call.prompts[0].media)
                 return dict(enumerate(await member.render(call.route, call.body, media=media)))
             except UpstreamError as error:
                 return _unavailable(call, f"replica {member.replica.id} {error}")
+
+
+def _why_not(call: Call) -> str | None:
+    if call.prefix is None or "crashes_replicas" in call.warnings:
+        return "the gateway refused the request"
+    if call.previous_response:
+        return "the engine does not render a request that builds on a stored response"
+    if call.route.kind is Kind.SCORE:
+        return "the engine does not show how it joins a query and a document"
+    if call.route.pooling and call.body.fields.get("truncate_prompt_tokens") is not None:
+        return "the engine does not show how it truncates an input"
+    return None
+
+
+async def _tokenize_inputs(call: Call, member: Member) -> dict[int, bytes]:
+    """Pooling routes have no /render."""
+    fields = call.body.fields
+    shared = {name: fields[name] for name in _TOKENIZE_FIELDS if name in fields}
+    if "messages" in fields:
+        requests = [{"add_generation_prompt": False, **shared}]
+    else:
+        requests = [{**shared, "prompt": text} for text in split_prompts(fields.get("input"))]
+    return {i: dumps((await member.tokenize(one)).tokens) for i, one in enumerate(requests)}
 
 
 def _unavailable(call: Call, reason: str) -> dict[int, bytes]:

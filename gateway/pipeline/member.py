@@ -1,6 +1,7 @@
 """The gateway's side of one replica: its connections, and the calls that we make to it."""
 
 import logging
+from collections import OrderedDict
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -20,6 +21,7 @@ _log = logging.getLogger(__name__)
 
 _QUICK_S = 5
 _RENDER_S = 30
+_MAX_RESPONSES = 20_000  # One that has been forgotten is still found, by asking each replica.
 
 
 class Declined(UpstreamError):
@@ -49,8 +51,9 @@ class Member:
         self.origin = Origin(replica.url, replica.api_key)
         self.attempts: set[Attempt] = set()
         self.served_name = replica.model  # What the replica itself calls the model.
+        self.responses: OrderedDict[str, None] = OrderedDict()  # Ids of its latest ones.
         self._address = (replica.url, replica.api_key)
-        self._lacks_render_at: int | None = None  # The generation that was found to.
+        self._lacks_render: dict[str, int] = {}  # By route, the generation that was found to.
 
     def refresh(self) -> None:
         """Follows a change to the replica."""
@@ -62,6 +65,11 @@ class Member:
         known = not names or replica.model in names
         self.served_name = replica.model if known else str(names[0])
 
+    def note_response(self, id_: str) -> None:
+        self.responses[id_[:256]] = None
+        if len(self.responses) > _MAX_RESPONSES:
+            self.responses.popitem(last=False)
+
     def naming(self, body: Body) -> dict[str, Any]:
         """The change that `body` needs if this replica knows the model by another name."""
         model = self.replica.model
@@ -71,7 +79,7 @@ class Member:
     async def render(self, route: Route, body: Body, *, media: bool = False) -> list[bytes]:
         """Each prompt's ids as a JSON array, made by the code that serves `route`."""
         replica = self.replica
-        if self._lacks_render_at == replica.generation:
+        if self._lacks_render.get(route.path) == replica.generation:
             raise Unsupported("has no /render route")
         extra = self.naming(body) | ({"mm_payload": "none"} if media else {})
         try:
@@ -79,13 +87,13 @@ class Member:
                 f"{route.path}/render", body.encode(extra), _Rendered | list[_Rendered], _RENDER_S
             )
         except Unsupported:
-            if self._lacks_render_at is None:
+            if not self._lacks_render:
                 _log.warning(
                     "Replica %s has no /render route, so ids that a reply does not carry cannot "
                     "be logged. Start it with --enable-scale-out.",
                     replica.id,
                 )
-            self._lacks_render_at = replica.generation
+            self._lacks_render[route.path] = replica.generation
             raise
         items = rendered if isinstance(rendered, list) else [rendered]
         return [bytes(item.token_ids) for item in items]
@@ -114,7 +122,7 @@ class Member:
             reply = await fetch(self.origin, path, body, timeout_s)
         except TimeoutError:
             raise Broken(f"did not answer {path} within {timeout_s} s") from None
-        if reply.status in (403, 404, 405, 501) and b'"param":"model"' not in reply.body:
+        if reply.status in (403, 404, 405, 501) and b"does not exist" not in reply.body:
             raise Unsupported(f"has no {path} route")
         if reply.status != 200:
             raise Declined(f"answered {path} with {reply.status}")

@@ -14,12 +14,16 @@ from prefixgate.gateway.pipeline.pool import Pool
 from prefixgate.gateway.pipeline.pools import Pools
 from prefixgate.gateway.pipeline.recorder import Recorder
 from prefixgate.gateway.pipeline.retries import History, Retries
-from prefixgate.gateway.relay.failures import Broken, Failed, Reply, UpstreamError
+from prefixgate.gateway.pipeline.routes import Kind, speaks_anthropic
+from prefixgate.gateway.relay.completion_editor import CompletionEditor
+from prefixgate.gateway.relay.failures import Broken, Failed, NotHere, Reply, UpstreamError
 from prefixgate.gateway.relay.resume import obstacle, tokens_left
 from prefixgate.gateway.relay.sink import Sink
 from prefixgate.routing.messages import Job, Outcome
 
 CLIENT_LEFT = 499  # The status that logs give to a request whose client did not wait.
+
+_OUTPUT_LIMITS = ("max_completion_tokens", "max_tokens", "max_output_tokens")
 
 
 class Pipeline:
@@ -73,6 +77,11 @@ class Pipeline:
         target = self._pools.resolve(fields.get("model"))
         pool = call.pool = target.pool
         call.only, call.adapter = target.only, target.adapter
+        if fields.get("model") in pool.model.aliases:
+            call.body.set("model", pool.name)
+        if id_ := call.previous_response:
+            holders = [m.replica.id for m in pool.routable(call.only) if id_ in m.responses]
+            call.only = frozenset(holders) or call.only
         self._retries.crashes.admit(call)
         _read_prompts(call)
         if pool.bos.known and pool.bos.check(call, self.settings.tokens.double_bos):
@@ -115,16 +124,18 @@ class Pipeline:
         self, call: Call, pool: Pool, sink: Sink, history: History | None
     ) -> Reply | None:
         while not self._cut_off:
+            if pool.retired:
+                raise model_removed(pool)
             asked = monotonic()
             try:
-                lease = await pool.dispatcher.lease(job_of(call, history))
+                lease = await pool.lease(job_of(call, history), call.route.kind is Kind.UTILITY)
             finally:
                 call.queue_s += monotonic() - asked
             member = pool.members.get(lease.replica)
             if member is not None and not self._cut_off:
                 attempt = Attempt(call, pool, member, lease, sink)
                 return await attempt.run(self.settings.tokens.double_bos)
-            pool.dispatcher.tell(pool.scheduler.done, lease, Outcome())
+            pool.release(lease, Outcome())
         raise shutting_down()
 
     async def _recover(
@@ -138,9 +149,9 @@ class Pipeline:
         allowed = await self._retries.allow(call, failure, history, self.settings.retry)
         if sink.committed:
             return _may_resume(call, sink, what, allowed)
-        if allowed:
+        if allowed and not isinstance(failure, NotHere):
             call.warnings.setdefault("retried", []).append(what)
-        elif not isinstance(failure, Failed):
+        if not allowed and not isinstance(failure, Failed):
             raise ApiError(502, f"{what} Try again.", cause="replica_failed")
         return allowed
 
@@ -151,7 +162,9 @@ def job_of(call: Call, history: History | None = None) -> Job:
     return Job(
         call.prefix,
         streamed=fields.get("stream") is True,
-        max_output=_positive(fields.get("max_completion_tokens") or fields.get("max_tokens")),
+        max_output=1
+        if call.route.pooling
+        else _positive(next(filter(None, map(fields.get, _OUTPUT_LIMITS)), None)),
         sequences=len(call.prompts) * call.n,
         priority=call.priority,
         hint=call.hint,
@@ -166,6 +179,10 @@ def shutting_down() -> ApiError:
     return ApiError(503, message, retry_after_s=1, cause="shutdown")
 
 
+def model_removed(pool: Pool) -> ApiError:
+    return ApiError(404, f"The model {pool.name} is no longer served.", cause="unknown_model")
+
+
 def _read_prompts(call: Call) -> None:
     # JSON that parsed can still be too deep to write out again; it then counts as unreadable.
     with suppress(RecursionError):
@@ -174,7 +191,9 @@ def _read_prompts(call: Call) -> None:
 
 def _may_resume(call: Call, sink: Sink, what: str, allowed: bool) -> bool:
     editor, fields, chat = call.editor, call.body.fields, call.route.chat
-    assert editor is not None
+    if not isinstance(editor, CompletionEditor):
+        what += f" A stream of {call.path} cannot be continued."
+        raise ApiError(502, f"{what} Send the request again.", cause="replica_failed")
     reason = "it has media" if call.prompts[0].media else obstacle(fields, editor, chat=chat)
     if reason:
         what += f" The stream cannot be continued exactly, since {reason}."
@@ -197,7 +216,8 @@ async def _fail(call: Call, sink: Sink, error: ApiError) -> None:
         sink.write(call.editor.fail(error))
         await sink.close()
     else:
-        await sink.send(Reply(error.status, error.headers(), error.body()))
+        body = error.body(anthropic=speaks_anthropic(call.path))
+        await sink.send(Reply(error.status, error.headers(), body))
 
 
 def _positive(value: object) -> int | None:

@@ -2,7 +2,8 @@
 
 import asyncio
 import logging
-from typing import TYPE_CHECKING, Self
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Self
 
 from prefixgate.config.errors import SettingsError
 from prefixgate.config.models import ModelSettings
@@ -14,43 +15,80 @@ from prefixgate.gateway.pipeline.tokenising import agrees
 from prefixgate.gateway.tokenlog.record import TokenizerName
 from prefixgate.replicas import tokenizer_files
 from prefixgate.replicas.replica import Replica, State
-from prefixgate.routing.messages import ReplicaInfo
+from prefixgate.routing.messages import Job, Lease, Outcome, ReplicaInfo
+from prefixgate.routing.policies import load_policy
 
 if TYPE_CHECKING:
     from prefixgate.routing.tokens.renderer import Renderer
 
 _log = logging.getLogger(__name__)
 
+_NO_DECISION: dict[str, Any] = {}
 
-class Pool:
-    def __init__(
-        self, model: ModelSettings, routing: RoutingSettings, renderer: "Renderer | None"
-    ) -> None:
-        self.name = model.name
-        self.model = model
-        self.renderer = renderer
-        self.tokenises_here = renderer is not None
-        self.tokenizer: TokenizerName | None = None
-        self.members: dict[str, Member] = {}
-        self.dispatcher = Dispatcher(routing)
-        self.scheduler = self.dispatcher.scheduler
-        self.bos = BosGuard()
-        if model.tokens_only:
-            self.bos.take_from(renderer.tokenizer if renderer else None)
-        self._compares = routing.tokenize == "auto" and not model.tokens_only
-        self._greeted: dict[str, int] = {}  # The generation at which each was last ready.
-        self._tasks: set[asyncio.Task[None]] = set()
+
+@dataclass(slots=True, frozen=True)
+class PoolSettings:
+    """A model's settings, with all that could fail already done."""
+
+    model: ModelSettings
+    routing: RoutingSettings
+    renderer: "Renderer | None"
+    tokenizer: TokenizerName | None
 
     @classmethod
-    async def load(cls, model: ModelSettings, routing: RoutingSettings) -> Self:
-        """Raises SettingsError if the model needs a tokenizer that cannot be had."""
-        pool = cls(model, routing, await asyncio.to_thread(_renderer, model, routing))
-        await pool._name_tokenizer()
-        return pool
+    def load(cls, model: ModelSettings, routing: RoutingSettings, old: "Pool | None") -> Self:
+        """Blocks. Raises SettingsError."""
+        load_policy(routing.policy)
+        if old and _tokenising(model, routing) == _tokenising(old.model, old.routing):
+            return cls(model, routing, old.renderer, old.tokenizer)
+        return cls(model, routing, _renderer(model, routing), _tokenizer_name(model))
+
+
+class Pool:
+    def __init__(self, settings: PoolSettings) -> None:
+        self.name = settings.model.name
+        self.model, self.routing = settings.model, settings.routing
+        self.retired = False  # It has left the settings, and its replicas are draining.
+        self.members: dict[str, Member] = {}
+        self.dispatcher = Dispatcher(settings.routing)
+        self.scheduler = self.dispatcher.scheduler
+        self.bos = BosGuard()
+        self._engines_changed = False
+        self._disagreeing: set[str] = set()  # Replicas that tokenise otherwise than we do.
+        self._greeted: dict[str, int] = {}  # The generation at which each was last ready.
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._take_tokenizer(settings)
+
+    def configure(self, settings: PoolSettings) -> None:
+        """Keeps the index, the queue and every open request."""
+        before = _tokenising(self.model, self.routing)
+        self.model, self.routing, self.retired = settings.model, settings.routing, False
+        if _tokenising(self.model, self.routing) != before:
+            self._engines_changed = True
+            self._take_tokenizer(settings)
+            for member in self.routable():
+                self._greet(member)
+        self.scheduler.configure(settings.routing)
+        self.dispatcher.start_due()
+
+    async def lease(self, job: Job, light: bool) -> Lease:
+        """A light job does not run the model, so it passes the queue and counts as no load."""
+        if light and (members := self.routable(job.only)):
+            member = min(members, key=lambda m: (m.replica.id in job.avoid, len(m.attempts)))
+            return Lease(job, member.replica.id, 0, 0.0, _NO_DECISION)
+        return await self.dispatcher.lease(job)
+
+    def release(self, lease: Lease, outcome: Outcome) -> None:
+        if lease.decision is not _NO_DECISION:
+            self.dispatcher.tell(self.scheduler.done, lease, outcome)
 
     @property
     def ready(self) -> bool:
         return any(member.replica.state is State.READY for member in self.members.values())
+
+    @property
+    def tokenises_here(self) -> bool:
+        return self.renderer is not None and not self._disagreeing
 
     def routable(self, only: frozenset[str] | None = None) -> list[Member]:
         return [
@@ -82,6 +120,7 @@ class Pool:
 
     def remove(self, replica: Replica) -> None:
         self._greeted.pop(replica.id, None)
+        self._disagreeing.discard(replica.id)
         if member := self.members.pop(replica.id, None):
             member.origin.close()
             self.dispatcher.tell(self.scheduler.replica_removed, replica.id)
@@ -93,25 +132,37 @@ class Pool:
         for member in self.members.values():
             member.origin.close()
 
+    def _take_tokenizer(self, settings: PoolSettings) -> None:
+        self.renderer, self.tokenizer = settings.renderer, settings.tokenizer
+        if self.model.tokens_only:
+            self.bos.take_from(self.renderer.tokenizer if self.renderer else None)
+
     def _greet(self, member: Member) -> None:
         """Learns from a replica that has just become ready."""
-        if self.bos.bos is None and not self.model.tokens_only:
+        if (self.bos.bos is None or self._engines_changed) and not self.model.tokens_only:
             self.bos.start_asking(member)
         task = asyncio.create_task(self._compare(member))
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
     async def _compare(self, member: Member) -> None:
-        if self.tokenizer and self.tokenizer.revision is None:
-            await self._name_tokenizer()  # By now the engine has downloaded it.
-        comparable = self._compares and self.tokenises_here
-        if comparable and self.renderer and not await agrees(self.renderer, member):
-            self.tokenises_here = False
+        if self.tokenizer and self.tokenizer.revision is None:  # By now the engine has fetched it.
+            self.tokenizer = await asyncio.to_thread(_tokenizer_name, self.model)
+        if self.renderer and self.routing.tokenize == "auto" and not self.model.tokens_only:
+            if await agrees(self.renderer, member):
+                self._disagreeing.discard(member.replica.id)
+            else:
+                self._disagreeing.add(member.replica.id)
 
-    async def _name_tokenizer(self) -> None:
-        if source := tokenizer_files.tokenizer_source(self.model):
-            revision = await asyncio.to_thread(tokenizer_files.tokenizer_revision, self.model)
-            self.tokenizer = TokenizerName(source, revision)
+
+def _tokenising(model: ModelSettings, routing: RoutingSettings) -> object:
+    """All the settings that bear on how a prompt becomes ids."""
+    return tokenizer_files.tokenizer_source(model), model.args, routing.tokenize
+
+
+def _tokenizer_name(model: ModelSettings) -> TokenizerName | None:
+    source = tokenizer_files.tokenizer_source(model)
+    return TokenizerName(source, tokenizer_files.tokenizer_revision(model)) if source else None
 
 
 def _renderer(model: ModelSettings, routing: RoutingSettings) -> "Renderer | None":

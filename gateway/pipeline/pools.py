@@ -25,20 +25,29 @@ class Pools:
     """The fleet's `Observer`."""
 
     def __init__(self) -> None:
-        self.by_name: dict[str, Pool] = {}
+        self.by_name: dict[str, Pool] = {}  # Retired ones too, until their last replica has gone.
+        self.joining: set[str] = set()  # Models of new settings that may yet be refused.
         self.changed = asyncio.Event()  # Set, and replaced, whenever a replica changes.
         self._targets: dict[str, Target] | None = None
 
     @property
+    def serving(self) -> list[Pool]:
+        return [pool for pool in self.by_name.values() if not pool.retired]
+
+    @property
     def ready(self) -> bool:
-        return bool(self.by_name) and all(pool.ready for pool in self.by_name.values())
+        return bool(self.serving) and all(pool.ready for pool in self.serving)
 
     @property
     def targets(self) -> dict[str, Target]:
         """By every name that a client may send: the models, and what their replicas list."""
         if self._targets is None:
-            self._targets = {name: _base(pool) for name, pool in self.by_name.items()}
-            for pool in self.by_name.values():
+            self._targets = {
+                name: _base(pool, name)
+                for pool in self.serving
+                for name in (pool.name, *pool.model.aliases)
+            }
+            for pool in self.serving:
                 for name, target in _listed(pool).items():
                     self._targets.setdefault(name, target)
         return self._targets
@@ -51,7 +60,7 @@ class Pools:
         if isinstance(name, str) and (target := self.targets.get(name)):
             return target
         known = ", ".join(self.targets)
-        if len(self.by_name) == 1:
+        if len(self.serving) == 1:
             base = next(iter(self.targets.values()))
             if not name or not isinstance(name, str):  # The engine's default, or its verdict.
                 return base
@@ -65,11 +74,11 @@ class Pools:
 
     def replica_changed(self, replica: Replica) -> None:
         self.by_name[replica.model].update(replica)
-        self._announce()
+        self.announce()
 
     def replica_removed(self, replica: Replica) -> None:
         self.by_name[replica.model].remove(replica)
-        self._announce()
+        self.announce()
 
     def engine_load(self, replica: Replica, load: EngineLoad) -> None:
         pool = self.by_name[replica.model]
@@ -92,13 +101,17 @@ class Pools:
     def _member(self, replica: Replica) -> Member:
         return self.by_name[replica.model].members[replica.id]
 
-    def _announce(self) -> None:
+    def announce(self) -> None:
+        """Something has changed."""
+        for pool in list(self.by_name.values()):
+            if pool.retired and not pool.members and pool.name not in self.joining:
+                self.by_name.pop(pool.name).close()
         self._targets = None
         self.changed.set()
         self.changed = asyncio.Event()
 
 
-def _base(pool: Pool) -> Target:
+def _base(pool: Pool, name: str) -> Target:
     entries = (
         entry
         for member in pool.members.values()
@@ -106,7 +119,7 @@ def _base(pool: Pool) -> Target:
         if entry.get("id") == member.served_name
     )
     entry = next(entries, {"object": "model", "created": 0, "owned_by": "prefixgate"})
-    return Target(pool, {**entry, "id": pool.name})
+    return Target(pool, {**entry, "id": name})
 
 
 def _listed(pool: Pool) -> dict[str, Target]:

@@ -1,6 +1,7 @@
 """The one exit of every call: its metrics, and a token-log record for each of its prompts."""
 
 import os
+from collections.abc import Callable
 from datetime import UTC, datetime
 from itertools import count
 from time import monotonic
@@ -12,6 +13,7 @@ from xxhash import xxh3_64_hexdigest
 from prefixgate.gateway.metrics import Metrics
 from prefixgate.gateway.pipeline.call import Call
 from prefixgate.gateway.pipeline.late_ids import LateIds
+from prefixgate.gateway.pipeline.routes import Kind
 from prefixgate.gateway.pipeline.tokenising import first_difference
 from prefixgate.gateway.relay.notes import Notes, count_ids
 from prefixgate.gateway.tokenlog.record import IdsFrom, Record
@@ -24,6 +26,7 @@ class Recorder:
     def __init__(self, log: TokenLog, metrics: Metrics, *, enabled: bool) -> None:
         self.enabled = enabled
         self.late_ids = LateIds()
+        self.listeners: list[Callable[[Call, Record], None]] = []  # They must be quick.
         self._log = log
         self._metrics = metrics
         self._run = os.urandom(5).hex()
@@ -36,6 +39,8 @@ class Recorder:
             waits = (notes.timings.queue_time_ms, notes.timings.time_to_first_token_ms)
             call.first_token_s = call.queue_s + sum(filter(None, waits)) / 1000
         self._metrics.observe(call, notes, total_s)
+        if call.route.kind is Kind.UTILITY:
+            return
         lacking = len(notes.prompt_ids) < len(call.prompts) and not call.ids_from_engine
         given_ids = call.prompts[0].ids or (call.pool and call.pool.model.tokens_only)
         if lacking and self.enabled and not given_ids:
@@ -65,6 +70,8 @@ class Recorder:
                 record.details = {name: more for name, more in warnings.items() if more}
                 self._metrics.warn(call, warnings)
             self._log.write(record)
+            for listener in self.listeners:
+                listener(call, record)
 
     def _describe(self, call: Call, notes: Notes, index: int, total_s: float) -> Record:
         pool, lease, fields = call.pool, call.lease, call.body.fields

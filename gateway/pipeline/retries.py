@@ -9,7 +9,7 @@ from prefixgate.gateway.pipeline.call import Call
 from prefixgate.gateway.pipeline.crashes import Crashes, Incident
 from prefixgate.gateway.pipeline.member import Declined, Member
 from prefixgate.gateway.pipeline.pool import Pool
-from prefixgate.gateway.relay.failures import Abandoned, Failed, Refused, UpstreamError
+from prefixgate.gateway.relay.failures import Abandoned, Failed, NotHere, Refused, UpstreamError
 from prefixgate.gateway.relay.resume import Diverged
 from prefixgate.replicas.fleet import Fleet
 
@@ -53,6 +53,8 @@ class Retries:
         history.avoid = frozenset(history.tried)
         if isinstance(failure, Refused):
             return self._after_refusal(call, member, history)
+        if isinstance(failure, NotHere):
+            return bool(_untried(pool, call, history))
         history.deliveries += 1
         if isinstance(failure, Diverged | Declined):
             return False
@@ -69,18 +71,14 @@ class Retries:
         if history.deliveries >= settings.max_attempts:
             return False
         others = _untried(pool, call, history)
-        if not others or (isinstance(failure, Failed) and self._budget < 1):
-            # Trying again can still help if the replica died and will be replaced.
-            if await incident.was_crash():
-                self._take_out(call, member)
-                return True
-            return not isinstance(failure, Failed)
-        if len(incident.victims) > 1:
-            # One after another over the rest, so that a guilty one is soon alone.
-            del others[incident.placed % len(others)]
-            incident.placed += 1
-            history.avoid |= set(others)
-        return True
+        if others and not (isinstance(failure, Failed) and self._budget < 1):
+            history.avoid |= _spread(incident, others)
+            return True
+        # Trying again can still help if the replica died and will be replaced.
+        if await incident.was_crash():
+            self._take_out(call, member)
+            return True
+        return not isinstance(failure, Failed)
 
     def _after_refusal(self, call: Call, member: Member, history: History) -> bool:
         """It has cost nothing, unless the replica is the last one and keeps being offered."""
@@ -108,3 +106,11 @@ def _same_life(call: Call, member: Member) -> bool:
 def _untried(pool: Pool, call: Call, history: History) -> list[str]:
     ids = (member.replica.id for member in pool.routable(call.only))
     return [id_ for id_ in ids if id_ not in history.tried]
+
+
+def _spread(incident: Incident, others: list[str]) -> set[str]:
+    """Which to avoid, so that victims go to each in turn and a guilty one is soon alone."""
+    if len(incident.victims) == 1:
+        return set()
+    incident.placed += 1
+    return set(others) - {others[incident.placed % len(others)]}

@@ -2,18 +2,61 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from enum import Enum, auto
 
-from prefixgate.routing.prompt import Fields, Prompt, read_chat, read_completion
+from prefixgate.routing import prompt
+from prefixgate.routing.prompt import Fields, Prompt
+
+
+class Kind(Enum):
+    CHAT = auto()
+    COMPLETION = auto()
+    MESSAGES = auto()
+    RESPONSES = auto()
+    EMBEDDING = auto()
+    SCORE = auto()
+    UTILITY = auto()  # The model does not run, so there is no queue, cache or token log.
 
 
 @dataclass(slots=True, frozen=True)
 class Route:
     path: str
-    read: Callable[[Fields], list[Prompt]]
-    chat: bool
+    kind: Kind
+    read: Callable[[Fields], list[Prompt]] = lambda fields: [prompt.UNREADABLE]
+
+    @property
+    def chat(self) -> bool:
+        return self.kind is Kind.CHAT
+
+    @property
+    def pooling(self) -> bool:
+        return self.kind in (Kind.EMBEDDING, Kind.SCORE)
+
+    @property
+    def returns_ids(self) -> bool:
+        """Its replies can carry ids. These are also the routes that the gateway can render."""
+        return self.kind in (Kind.CHAT, Kind.COMPLETION)
 
 
-CHAT = Route("/v1/chat/completions", read_chat, chat=True)
-COMPLETIONS = Route("/v1/completions", read_completion, chat=False)
+CHAT = Route("/v1/chat/completions", Kind.CHAT, prompt.read_chat)
+COMPLETIONS = Route("/v1/completions", Kind.COMPLETION, prompt.read_completion)
+MESSAGES = Route("/v1/messages", Kind.MESSAGES, prompt.read_messages)
+RESPONSES = Route("/v1/responses", Kind.RESPONSES, prompt.read_responses)
 
-ROUTES = {route.path: route for route in (CHAT, COMPLETIONS)}
+_EMBEDDING = ("/v1/embeddings", "/pooling", "/classify")
+_SCORE = ("/v1/score", "/score", "/v1/rerank", "/v2/rerank", "/rerank")
+_UTILITY = ("/v1/messages/count_tokens", "/tokenize", "/detokenize")
+
+ROUTES = {
+    route.path: route
+    for route in (
+        *(CHAT, COMPLETIONS, MESSAGES, RESPONSES),
+        *(Route(path, Kind.EMBEDDING, prompt.read_embedding) for path in _EMBEDDING),
+        *(Route(path, Kind.SCORE, prompt.read_pairs) for path in _SCORE),
+        *(Route(path, Kind.UTILITY) for path in _UTILITY),
+    )
+}
+
+
+def speaks_anthropic(path: str) -> bool:
+    return path.startswith(MESSAGES.path)

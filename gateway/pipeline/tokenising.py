@@ -55,6 +55,8 @@ async def ask_engine(member: Member, route: Route, body: Body) -> tuple[list[lis
     except ValueError as error:
         raise Declined(f"rendered ids in an unknown form ({error})") from None
     except Unsupported:
+        if not route.returns_ids:
+            raise
         fields = {**body.fields, **member.naming(body)}
     prompts = split_prompts(fields.get("prompt"))
     requests = [fields] if route.chat else [{**fields, "prompt": prompt} for prompt in prompts]

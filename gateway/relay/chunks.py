@@ -2,22 +2,24 @@
 
 import json
 import re
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 from msgspec import Struct
 
+_Shape = TypeVar("_Shape")
+
 _ARRAY = re.compile(rb'(?:(?<=")|(?<="prompt_))token_ids"\s*:\s*(?=\[[\s\d\]])')
 
 
-class _Details(Struct, gc=False):
+class Details(Struct, gc=False):
     cached_tokens: int | None = None
 
 
 class Usage(Struct, gc=False):
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
-    prompt_tokens_details: _Details | None = None
+    prompt_tokens_details: Details | None = None
 
 
 class Timings(Struct, gc=False):
@@ -45,9 +47,6 @@ class Chunk(Struct, gc=False):
     metrics: Timings | None = None
     system_fingerprint: Any = None
     error: Any = None
-
-
-_CHUNK = msgspec.json.Decoder(Chunk)
 
 
 class Lifted:
@@ -78,12 +77,12 @@ class Lifted:
         return b"".join([*(b"%b%d" % (head, number) for number, head in enumerate(heads)), tail])
 
 
-def read_chunk(payload: bytes) -> Chunk | None:
-    """None if it is not a reply of the shape that we know."""
+def read_as(shape: type[_Shape], payload: bytes) -> _Shape | None:
+    """None if it is not of that shape."""
     try:
         try:
-            return _CHUNK.decode(payload)
+            return msgspec.json.decode(payload, type=shape)
         except ValueError:  # Perhaps NaN or half a surrogate pair, which vLLM can write.
-            return msgspec.convert(json.loads(payload), Chunk)
+            return msgspec.convert(json.loads(payload), shape)
     except (ValueError, RecursionError):
         return None

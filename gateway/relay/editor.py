@@ -1,70 +1,40 @@
-"""Edits a chat or completion reply: undoes our additions, and notes ids, usage and how it ended.
+"""What happens to a reply is the job of one editor for each kind of route.
 
-There is no I/O here, and the result is the same however the bytes are split.
+An editor does no I/O, and its result is the same however the bytes are split.
 """
 
-import re
-from collections.abc import Callable
 from typing import Any
 
-from prefixgate.gateway.body import dumps
 from prefixgate.gateway.errors import ApiError
-from prefixgate.gateway.relay.additions import Additions
-from prefixgate.gateway.relay.chunks import Chunk, Lifted, read_chunk
-from prefixgate.gateway.relay.failures import JSON_TYPE, Broken, Failed, Reply, UpstreamError
-from prefixgate.gateway.relay.notes import Notes, count_ids
-from prefixgate.gateway.relay.sse import DONE, Framer, data_of, event_of
-
-# How vLLM spells the end of an ordinary delta, before and after its ids.
-_CHAT_IDS = b'"finish_reason":null,"token_ids":'
-_COMPLETION_IDS = b'"finish_reason":null,"stop_reason":null,"prompt_token_ids":null,"token_ids":'
-_AFTER_IDS = b"]}]}\n\n"
-_EMPTY_DELTA = b'"delta":{},"logprobs":null,'
-
-_HAS_LOGPROBS = re.compile(rb'"logprobs"\s*:\s*\{')
-_ABORTED = "aborted the request"
+from prefixgate.gateway.relay.chunks import Chunk, read_as
+from prefixgate.gateway.relay.failures import UpstreamError
+from prefixgate.gateway.relay.notes import Notes
+from prefixgate.gateway.relay.sse import Framer, event_of
 
 
 class Editor:
-    """For one request. After a failover the same editor carries on, so the stream stays one."""
+    """For one request. This one changes nothing, and notes the usage of a whole reply."""
 
-    def __init__(self, additions: Additions, *, chat: bool, prompts: int, n: int) -> None:
+    def __init__(self) -> None:
         self.notes = Notes()
+        self.added: dict[str, Any] = {}  # Fields for the request, whose effect it will undo.
         self.failure: UpstreamError | None = None  # Once set, the rest of the reply is ignored.
-        self.first: Chunk | None = None  # It has the reply's id and time.
-        self.plain = True  # Ids and text keep in step: no parser has shown itself.
-        self.additions = additions
-        self._chat = chat
-        self._n = n
-        self.choices = prompts * n
         self._framer = Framer()
-        self._rewrite: Callable[[bytes], bytes] | None = None
-        self._held = b""  # A finish chunk that waits for the fingerprint.
-        self._usage_seen = self._done = False
-        self._marker = (_CHAT_IDS if chat else _COMPLETION_IDS) + b"["
-        self._nulled_end = self._marker[:-1] + b"null" + _AFTER_IDS[1:]
-        self._output: bytearray | None = None  # Set while deltas may take the short way.
 
     @property
     def complete(self) -> bool:
-        """`[DONE]` proves nothing: an aborted stream has one too."""
-        notes = self.notes
-        return len(notes.finish_reasons) >= self.choices or notes.error_status is not None
+        """The stream has said how it ended."""
+        return bool(self.notes.finish_reasons) or self.notes.error_status is not None
 
     def whole(self, body: bytes) -> bytes:
-        """A reply that was not streamed."""
-        lifted = Lifted(body)
-        if chunk := read_chunk(lifted.numbered()):
-            if _aborted(chunk):
-                raise Broken(_ABORTED)
-            self._note(chunk, lifted.arrays)
-        return lifted.nulled() if self.additions.ids else body
+        """A reply that was not streamed. Raises UpstreamError if it shows a failure."""
+        if (chunk := read_as(Chunk, body)) and chunk.usage:
+            self.notes.prompt_tokens = chunk.usage.prompt_tokens
+        return body
 
     def feed(self, data: bytes) -> bytes:
         """The next bytes of a stream in, whole events out."""
-        if not self._framer.pending and (edited := self._delta(data)):
-            return edited
-        return b"".join([self._delta(e) or self._event(e) for e in self._framer.feed(data)])
+        return b"".join(map(self._event, self._framer.feed(data)))
 
     def flush(self) -> bytes:
         """The replica has ended its reply properly, though perhaps not its last event."""
@@ -72,142 +42,21 @@ class Editor:
 
     def close(self) -> bytes:
         """What a complete stream still lacks, if its connection broke at the very end."""
-        if self._done:
-            return b""
-        ending = self._release()
-        prompt = self.notes.prompt_ids.get(0)
-        if self.additions.client_usage and not self._usage_seen and prompt and self.choices == 1:
-            sizes = count_ids(prompt), self.notes.output_count(range(1)) or 0
-            usage = {"prompt_tokens": sizes[0], "total_tokens": sum(sizes)}
-            ending += self._compose([], usage={**usage, "completion_tokens": sizes[1]})
-        return ending + DONE
-
-    def out_of_tokens(self) -> bytes:
-        """Finishes a broken stream that had used up its budget."""
-        text = {"delta": {"content": ""}} if self._chat else {"text": ""}
-        self.notes.finish_reasons[0] = "length"
-        finish = {"index": 0, **text, "logprobs": None, "finish_reason": "length"}
-        return self._compose([finish]) + self.close()
+        return b""
 
     def fail(self, error: ApiError) -> bytes:
-        """Ends the stream with an event that makes OpenAI's clients raise."""
-        return self._release() + event_of(error.body()) + DONE
-
-    def carry_on(self, rewrite: Callable[[bytes], bytes]) -> None:
-        """Further events come from another replica; `rewrite` makes them fit this stream."""
-        self.failure, self._output = None, None
-        self._framer = Framer()
-        self._rewrite = rewrite
-
-    def _delta(self, event: bytes) -> bytes | None:
-        """The short way, for exactly one ordinary delta: nearly all of a stream's events."""
-        if self._output is None:
-            return None
-        head, _, ids = event.partition(self._marker)
-        if ids[ids.find(b"]") :] != _AFTER_IDS or b"\n" in head or head.endswith(_EMPTY_DELTA):
-            return None
-        if ids := ids[: -len(_AFTER_IDS)]:
-            self._output += b"," + ids
-        self.notes.events += 1
-        return head + self._nulled_end if self.additions.ids else event
+        """Ends the stream with an event that makes the official clients raise."""
+        return event_of(error.body())
 
     def _event(self, event: bytes) -> bytes:
-        if self.failure or self._done:
+        if self.failure:
             return b""
         try:
-            return self._edit(self._rewrite(event) if self._rewrite else event)
+            return self._edit(event)
         except UpstreamError as failure:
-            self.failure, self._output = failure, None
+            self.failure = failure
             return b""
 
     def _edit(self, event: bytes) -> bytes:
-        lifted = Lifted(event)
-        payload = data_of(lifted.numbered())
-        if payload is None:  # A comment is no reason to give up the free retry.
-            return event if self.notes.events else b""
-        if payload == b"[DONE]":
-            if not self.complete:
-                raise Broken("ended its stream with no finish reason")
-            self._done, self._output = True, None
-            return self._release() + event
-        chunk = read_chunk(payload)
-        if chunk:
-            self._check(chunk, payload)
-            self._note(chunk, lifted.arrays)
         self.notes.events += 1
-        event = lifted.nulled() if self.additions.ids else event
-        return self._undo(chunk, event) if chunk else self._release() + event
-
-    def _check(self, chunk: Chunk, payload: bytes) -> None:
-        if _aborted(chunk):
-            raise Broken(_ABORTED)
-        if chunk.error is not None:
-            code = chunk.error.get("code") if isinstance(chunk.error, dict) else None
-            status = code if isinstance(code, int) and 400 <= code < 600 else 500
-            if status >= 500:
-                raise Failed(Reply(status, [JSON_TYPE], payload))
-            self.notes.error_status = status
-
-    def _undo(self, chunk: Chunk, event: bytes) -> bytes:
-        if not chunk.choices:
-            self._usage_seen |= chunk.usage is not None
-            if chunk.usage and self.additions.usage:
-                return self._release(chunk.system_fingerprint)
-            return self._release() + event
-        earlier, choice = self._release(), chunk.choices[0]
-        if choice.finish_reason:
-            self._output = None
-            if self.additions.usage and chunk.system_fingerprint is None:
-                self._held = event
-                return earlier
-            return earlier + event
-        if choice.delta is not None:
-            self.plain &= bool(choice.delta) and not any(
-                value for name, value in choice.delta.items() if name not in ("role", "content")
-            )
-        if self.choices == 1 and self._rewrite is None and not self.complete:
-            self._output = self.notes.output.get(0)
-        # While a parser holds text back, vLLM sends chunks that are there only to carry ids.
-        if self.additions.ids and choice.delta == {} and not _HAS_LOGPROBS.search(event):
-            return earlier
-        return earlier + event
-
-    def _note(self, chunk: Chunk, arrays: list[bytes]) -> None:
-        notes = self.notes
-        self.first = self.first or chunk
-        if (ids := _array(arrays, chunk.prompt_token_ids)) is not None:
-            notes.prompt_ids.setdefault(0, ids)
-        for choice in chunk.choices:
-            if (ids := _array(arrays, choice.prompt_token_ids)) is not None:
-                notes.prompt_ids.setdefault(choice.index // self._n, ids)
-            if (ids := _array(arrays, choice.token_ids)) is not None:
-                notes.add_output(choice.index, ids)
-            elif choice.delta and choice.delta.get("content"):
-                self.plain = False
-            if choice.finish_reason:
-                notes.finish_reasons[choice.index] = choice.finish_reason
-        if usage := chunk.usage:
-            notes.prompt_tokens, notes.output_tokens = usage.prompt_tokens, usage.completion_tokens
-            if usage.prompt_tokens_details:
-                notes.cached_tokens = usage.prompt_tokens_details.cached_tokens
-        notes.timings = chunk.metrics or notes.timings
-
-    def _release(self, fingerprint: Any = None) -> bytes:
-        held, self._held = self._held, b""
-        if not held or fingerprint is None:
-            return held
-        head, brace, tail = held.rpartition(b"}")
-        return b'%b,"system_fingerprint":%b%b%b' % (head, dumps(fingerprint), brace, tail)
-
-    def _compose(self, choices: list[Any], **more: Any) -> bytes:
-        first = self.first or Chunk()
-        identity = {name: getattr(first, name) for name in ("id", "object", "created", "model")}
-        return event_of(dumps({**identity, "choices": choices, **more}))
-
-
-def _aborted(chunk: Chunk) -> bool:
-    return any(choice.finish_reason == "abort" for choice in chunk.choices)
-
-
-def _array(arrays: list[bytes], number: int | None) -> bytes | None:
-    return arrays[number] if number is not None and 0 <= number < len(arrays) else None
+        return event

@@ -39,3 +39,7 @@ class Failed(UpstreamError):
     def __init__(self, reply: Reply) -> None:
         super().__init__(f"answered {reply.status}: {reply.body[:300].decode(errors='replace')}")
         self.reply = reply
+
+
+class NotHere(Failed):
+    """The replica does not hold the stored response that the request builds on."""

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from prefixgate.gateway.body import REMOVE, dumps
-from prefixgate.gateway.relay.editor import Editor
+from prefixgate.gateway.relay.completion_editor import CompletionEditor
 from prefixgate.gateway.relay.failures import UpstreamError
 from prefixgate.gateway.relay.sse import data_of, event_of
 
@@ -35,7 +35,7 @@ class Diverged(UpstreamError):
     """The new replica's stream cannot be joined to the old one."""
 
 
-def obstacle(fields: Mapping[str, Any], editor: Editor, *, chat: bool) -> str | None:
+def obstacle(fields: Mapping[str, Any], editor: CompletionEditor, *, chat: bool) -> str | None:
     """Why this stream cannot be continued exactly, or None if it can."""
     used = [name for name in _STATEFUL if fields.get(name)]
     used += [name for name in _STATEFUL_EVEN_AT_ZERO if fields.get(name) is not None]
@@ -68,7 +68,11 @@ def tokens_left(fields: Mapping[str, Any], generated: int, *, chat: bool) -> dic
 
 
 async def resume(
-    fields: Mapping[str, Any], editor: Editor, detokenize: Detokenize | None, *, chat: bool
+    fields: Mapping[str, Any],
+    editor: CompletionEditor,
+    detokenize: Detokenize | None,
+    *,
+    chat: bool,
 ) -> dict[str, Any]:
     """Readies `editor` for the new replica's stream, and returns the changes to the request."""
     notes = editor.notes
@@ -103,7 +107,9 @@ async def _whole_characters(ids: list[int], detokenize: Detokenize) -> list[int]
 class _Continuation:
     """Rewrites the new replica's events into those that the old one would have sent."""
 
-    def __init__(self, editor: Editor, prompt: list[int], kept: list[int], owed: list[int]) -> None:
+    def __init__(
+        self, editor: CompletionEditor, prompt: list[int], kept: list[int], owed: list[int]
+    ) -> None:
         assert editor.first is not None
         self._identity = {"id": editor.first.id, "created": editor.first.created}
         self._expected: list[int] | None = prompt + kept

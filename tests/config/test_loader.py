@@ -112,7 +112,7 @@ def test_aliases_of_aliases_do_not_multiply_the_work(load):
         ("    replica: 2", 3, "models[0]: unknown key `replica`; did you mean `replicas`?"),
         ("routng: {}", 3, "did you mean `routing`?"),
         ("server:\n  Max-Body-MB: 1", 4, "did you mean `max_body_mb`?"),
-        ("server:\n  policy: cost", 4, "belongs under `routing`"),
+        ("server:\n  policy: cost", 4, "under `routing`"),
         ("    health: {}", 3, "belongs at the top level"),
         ("server:\n  port: 1\n  port: 2", 5, "`port` is repeated (first on line 4)"),
         ("routing:\n  hashing: tokens", 4, "routing.hashing: 'tokens' does not fit"),

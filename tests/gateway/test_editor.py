@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from prefixgate.gateway.relay.additions import plan_additions
-from prefixgate.gateway.relay.editor import Editor
+from prefixgate.gateway.relay.completion_editor import CompletionEditor
 from prefixgate.gateway.relay.failures import Broken, Failed
 from tests.support.scripted import DONE, delta, event, role
 
@@ -15,7 +15,7 @@ TRICKY = '"token_ids":[9], "finish_reason":null,"token_ids":[8]}]}\n\ndata: [DON
 
 def new_editor(**fields):
     additions = plan_additions({"stream": True, **fields}, chat=True, choices=1)
-    return Editor(additions, chat=True, prompts=1, n=1)
+    return CompletionEditor(additions, chat=True, prompts=1, n=1)
 
 
 def streams(texts):

@@ -13,7 +13,9 @@ JSON = st.recursive(
     lambda inner: (
         st.lists(inner, max_size=3)
         | st.dictionaries(
-            st.sampled_from(["role", "content", "type", "text", "function", "tool_calls", "image_url", "name"]),
+            st.sampled_from(
+                ["role", "content", "type", "text", "function", "tool_calls", "image_url", "name"]
+            ),
             inner,
         )
     ),

@@ -2,9 +2,9 @@
 
 import random
 
-_WORDS = ["the", "river", "stone", "light", "morning", "field", "bird", "road", "house", "water", "green", "small", "old", "wind"]
+_TEXT = "the river stone light morning field bird road house water green small old wind"
 
 
 def prose(seed, words):
     """With the embedded tokenizer, a word is about one token."""
-    return f"{seed} " + " ".join(random.Random(seed).choices(_WORDS, k=words))
+    return f"{seed} " + " ".join(random.Random(seed).choices(_TEXT.split(), k=words))
