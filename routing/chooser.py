@@ -6,6 +6,8 @@ from math import isfinite
 from operator import attrgetter
 from typing import Any
 
+from msgspec import Struct
+
 from prefixgate.config.errors import SettingsError
 from prefixgate.config.routing import RoutingSettings
 from prefixgate.routing.index.cache import Visit
@@ -18,13 +20,22 @@ from prefixgate.routing.policies import BUILT_IN, Candidate, Request, load_polic
 from prefixgate.routing.speed import FleetSpeed, prefill_work
 
 _SHORTLIST = 8  # In a larger fleet the built-in policies score only the likely winners.
-_SHOWN = 4  # Candidates in a decision, besides the best cached.
+_SHOWN = 3  # Candidates in a decision, besides the best cached.
 _MAX_HINTS = 65536
+_RETRY_SLOW = 20  # A slow replica may have recovered: it is tried again after this many rounds.
+_FAULT = 1e9  # The cost where the policy gave none.
 
 _RUNNING, _LAST_SENT = attrgetter("running"), attrgetter("last_sent")
+_RANK, _CACHED = attrgetter("score", "turn"), attrgetter("match.tokens")
 
-# Score, turn (which breaks ties), position, and then what is never compared.
-_Quote = tuple[float, int, int, ReplicaLoad, Match, Candidate, dict[str, float]]
+
+class _Quote(Struct, gc=False, eq=False):
+    score: float
+    turn: int  # Breaks ties.
+    replica: ReplicaLoad
+    match: Match
+    terms: dict[str, float]
+    error: str | None = None
 
 
 @dataclass(slots=True)
@@ -38,17 +49,12 @@ class Choice:
     mostly_new: bool
     policy: str
     quotes: list[_Quote]  # Best first.
-    error: str | None
 
     def lease(self, job: Job) -> Lease:
         shown = self.quotes[:_SHOWN]
-        if len(self.quotes) > _SHOWN:
-            best = max(self.quotes, key=lambda quote: quote[4].tokens)
-            if best not in shown:
-                shown.append(best)
-        decision: dict[str, Any] = {"policy": self.policy, "candidates": list(map(_explain, shown))}
-        if self.error:
-            decision["error"] = self.error
+        if (best := max(self.quotes, key=_CACHED)) not in shown:
+            shown.append(best)
+        decision = {"policy": self.policy, "candidates": list(map(_explain, shown))}
         cached = self.match.tokens
         return Lease(job, self.replica.id, cached, cached / max(1, self.tokens), decision)
 
@@ -96,48 +102,21 @@ class Chooser:
         )
         output = min(self._output, job.max_output or self._output) * job.sequences
         request = Request(tokens, best if hot else 0, output, job.priority, *self.fleet.costs)
-        quotes: list[_Quote] = []
-        error = None
-        for position, (replica, match) in enumerate(zip(replicas, matches, strict=True)):
-            replica.expire_gauges(now)
-            slowness = self._slowness(replica)
-            # Through work, so that noise in a replica's own speed does not upset the comparison.
-            pending = max(0.0, replica.free_at - now) + ahead.get(replica, 0.0)
-            pending *= slowness * request.prefill_s / replica.speed.prefill_s
-            candidate = Candidate(
-                replica.id,
-                match.tokens,
-                replica.in_flight,
-                replica.running,
-                replica.kv_tokens,
-                pending,
-                slowness,
-                index.eviction_age(replica.id, tokens - max(match.tokens, request.hot_tokens), now),
-                replica.last_sent,
-                replica.id == hinted,
-            )
-            try:
-                terms = self._policy.costs(request, candidate)
-                score = sum(terms.values())
-                if not isfinite(score):
-                    raise ValueError(f"the costs add up to {score}")
-            except Exception as fault:  # noqa: BLE001  A faulty policy must not fail requests.
-                error, terms, score = repr(fault), {}, 1e9 + replica.running
-            quotes.append((score, replica.last_placed, position, replica, match, candidate, terms))
-        quotes.sort()
-        replica, match = quotes[0][3:5]
-        work = prefill_work(tokens, match.tokens)
-        new = fork is not None or not path
-        return Choice(
-            replica, match, tokens, work, fork, new, mostly_new, self._name, quotes, error
-        )
+        quotes = [
+            self._quote(request, replica, match, ahead.get(replica, 0), hinted, now)
+            for replica, match in zip(replicas, matches, strict=True)
+        ]
+        quotes.sort(key=_RANK)
+        replica, match = quotes[0].replica, quotes[0].match
+        work, new = prefill_work(tokens, match.tokens), fork is not None or not path
+        return Choice(replica, match, tokens, work, fork, new, mostly_new, self._name, quotes)
 
     def commit(self, job: Job, choice: Choice) -> None:
         replica = choice.replica
         self._dispatches += 1
         replica.last_sent = self._dispatches
-        quotes = choice.quotes
-        if (choice.mostly_new and choice.new) or (len(quotes) > 1 and quotes[0][0] == quotes[1][0]):
+        tied = len(choice.quotes) > 1 and choice.quotes[0].score == choice.quotes[1].score
+        if tied or (choice.new and choice.mostly_new):
             replica.last_placed = self._dispatches
         if choice.new:
             self._forks.note(choice.fork, choice.mostly_new, len(self.ready))
@@ -161,10 +140,40 @@ class Chooser:
             return [replica for replica in replicas if replica.id not in job.avoid] or replicas
         return replicas
 
-    def _slowness(self, replica: ReplicaLoad) -> float:
-        """A replica that has long been passed over is tried again: it may have recovered."""
-        passed_over = self._dispatches - replica.last_sent > 20 * len(self.ready)
-        return 1.0 if passed_over else replica.speed.slowness
+    def _quote(
+        self,
+        request: Request,
+        replica: ReplicaLoad,
+        match: Match,
+        ahead: float,
+        hinted: str | None,
+        now: float,
+    ) -> _Quote:
+        replica.expire_gauges(now)
+        slowness = replica.speed.slowness
+        if slowness > 1 and self._dispatches - replica.last_sent > _RETRY_SLOW * len(self.ready):
+            slowness = 1.0
+        candidate = Candidate(
+            replica.id,
+            match.tokens,
+            replica.in_flight,
+            replica.running,
+            replica.kv_tokens,
+            # At the fleet's speed, so that noise in the replica's own does not upset the choice.
+            (replica.pending_work(now) + ahead) * request.prefill_s * slowness,
+            slowness,
+            self._index.eviction_age(replica.id, request.prompt_tokens - match.tokens, now),
+            replica.last_sent,
+            replica.id == hinted,
+        )
+        try:
+            terms = self._policy.costs(request, candidate)
+            if not isfinite(score := sum(terms.values())):
+                raise ValueError(f"the costs add up to {score}")
+        except Exception as fault:  # noqa: BLE001  A faulty policy must not fail requests.
+            score = _FAULT + replica.running
+            return _Quote(score, replica.last_placed, replica, match, {}, repr(fault))
+        return _Quote(score, replica.last_placed, replica, match, terms)
 
 
 def _fork(job: Job, path: Path[Visit]) -> int | None:
@@ -195,11 +204,12 @@ def _shortlist(
 
 
 def _explain(quote: _Quote) -> dict[str, Any]:
-    score, _, _, _, _, candidate, terms = quote
-    return {
-        **{name: round(value, 6) for name, value in terms.items()},
-        "replica": candidate.replica,
-        "score": round(score, 6),
-        "cached_tokens": candidate.cached_tokens,
-        "in_flight": candidate.in_flight,
-    }
+    # Six decimals keep the log small. `round` would cost several times as much.
+    shown: dict[str, Any] = {name: cost * 1e6 // 1 / 1e6 for name, cost in quote.terms.items()}
+    shown["replica"] = quote.replica.id
+    shown["score"] = quote.score * 1e6 // 1 / 1e6
+    shown["cached_tokens"] = quote.match.tokens
+    shown["in_flight"] = quote.replica.in_flight
+    if quote.error:
+        shown["error"] = quote.error
+    return shown

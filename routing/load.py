@@ -2,11 +2,13 @@
 
 from collections import OrderedDict
 from dataclasses import dataclass
+from math import inf
 
 from prefixgate.routing.messages import EngineLoad, Outcome, ReplicaInfo
 from prefixgate.routing.speed import FleetSpeed, Speed
 
 _GAUGES_STALE_S = 10.0
+_REST_SHARE, _REST_FROM_STEPS, _REST_STEPS = 0.3, 10, 48
 
 
 @dataclass(slots=True, eq=False)
@@ -36,6 +38,7 @@ class ReplicaLoad:
         self.last_sent = 0  # These two count the scheduler's dispatches.
         self.last_placed = 0
         self._work_sent = 0.0
+        self._newest: Task | None = None  # The last one sent, while it runs.
         self._prefilling: OrderedDict[Task, None] = OrderedDict()
         self._context = 0.0  # The integral of `kv_tokens` over time,
         self._context_at = 0.0  # up to here.
@@ -52,7 +55,19 @@ class ReplicaLoad:
         # Our sum counts a shared prefix once for each request; the engine's gauge does not.
         return self._usage * capacity + tokens > capacity * 0.5
 
+    def rested_at(self, seconds: float) -> float:
+        """When a prefill of `seconds` may follow the last one.
+
+        A short reply that has only just begun would sit out all of it, so it is first given some
+        steps in which to finish.
+        """
+        step = self.speed.step_s(self.kv_tokens)
+        if self._newest is None or seconds < _REST_FROM_STEPS * step:
+            return -inf
+        return self.free_at + min(_REST_SHARE * seconds, _REST_STEPS * step)
+
     def start(self, task: Task, now: float) -> None:
+        self._newest = task
         task.work_before = self._work_done(now)
         self._work_sent += task.work
         task.work_through = self._work_sent
@@ -84,6 +99,8 @@ class ReplicaLoad:
         self._hold(more, now)
 
     def finish(self, task: Task, outcome: Outcome, now: float) -> None:
+        if task is self._newest:
+            self._newest = None
         self._hold(-task.tokens, now)
         self.in_flight -= 1
         self.running -= task.sequences
@@ -94,10 +111,8 @@ class ReplicaLoad:
             left = self._work_sent - task.work_through
             if outcome.completed:
                 self.free_at = min(self.free_at, now + left * self.speed.prefill_s)
-            elif self._work_done(now) < task.work_through:
-                self.free_at -= (
-                    min(task.work, task.work_through - self._work_done(now)) * self.speed.prefill_s
-                )
+            elif (undone := min(task.work, task.work_through - self._work_done(now))) > 0:
+                self.free_at -= undone * self.speed.prefill_s
         if not self._prefilling:
             self.free_at = min(self.free_at, now)
 
@@ -120,8 +135,11 @@ class ReplicaLoad:
         self._hold(tokens - self._outside_tokens, now)
         self._outside, self._outside_tokens = sequences, tokens
 
+    def pending_work(self, now: float) -> float:
+        return (self.free_at - now) / self.speed.prefill_s if self.free_at > now else 0.0
+
     def _work_done(self, now: float) -> float:
-        return self._work_sent - max(0.0, self.free_at - now) / self.speed.prefill_s
+        return self._work_sent - self.pending_work(now)
 
     def _hold(self, tokens: int, now: float) -> None:
         self._context += self.kv_tokens * (now - self._context_at)

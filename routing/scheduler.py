@@ -18,12 +18,12 @@ from prefixgate.routing.messages import (
     QueueFull,
     ReplicaInfo,
 )
-from prefixgate.routing.waiting import Waiter, WaitingLine
+from prefixgate.routing.waiting import WINDOW, Waiter, WaitingLine
 
 _OVERTAKE = 20  # A job yields to later ones for this many times its own prefill.
 _RESCORE_S = 0.25  # A job whose replica stays busy looks for another this often.
-_WINDOW = 256  # Jobs looked at, and
-_RESCORES = 8  # scored again in vain, in one call of `due`.
+_RESCORES = 8  # Most jobs that one call of `due` scores again just in case.
+_LONG_WORK = 2048  # A prefill of fewer tokens stalls nobody for long.
 
 
 @dataclass(slots=True)
@@ -76,14 +76,15 @@ class Scheduler:
         self._now = now
         waiter = Waiter(job, pack(job.prefix.keys), now)
         line, settings = self._line, self._settings
-        choice = self._score(waiter, now, self._work_waiting())
-        rank = self._rank(waiter)
-        if choice and self._admits(waiter, now) and not self._must_yield(waiter, rank):
-            return self._dispatch(waiter, choice, now)
+        choice = self._score(waiter, now, line.work_by_replica())
+        if choice and self._admits_at(waiter, choice.replica) <= now:
+            contested = line and settings.queue != "off"
+            if not (contested and line.has_better(self._rank(waiter), choice.replica)):
+                return self._dispatch(waiter, choice, now)
         too_large = line.body_bytes + job.body_bytes > settings.max_queue_mb * 2**20
         if len(line) >= settings.max_queue or too_large:
             raise QueueFull(self._retry_after(now))
-        line.add(waiter, rank)
+        line.add(waiter, self._rank(waiter))
         self._look_at = now
         return None
 
@@ -91,14 +92,14 @@ class Scheduler:
         self._line.discard(job)
 
     def preview(self, job: Job, now: float) -> Lease | None:
-        choice = self._chooser.choose(job, pack(job.prefix.keys), self._work_waiting(), now)
+        choice = self._chooser.choose(job, pack(job.prefix.keys), self._line.work_by_replica(), now)
         return choice.lease(job) if choice else None
 
     def due(self, now: float) -> list[Lease | Expired]:
         self._now = now
         out: list[Lease | Expired] = []
         if now >= self._look_at:
-            self._release(out, now)
+            out += self._release(now)
         limit = self._settings.queue_timeout_s
         while (oldest := self._line.oldest) and now >= oldest.arrival + limit:
             self._line.discard(oldest.job)
@@ -146,8 +147,7 @@ class Scheduler:
 
     def _fleet_changed(self, now: float) -> None:
         self._chooser.ready = [load for load in self._replicas.values() if load.info.ready]
-        for waiter in self._line.ranked:
-            waiter.target = None
+        self._line.reconsider()
         self._look_at = now
 
     def _freed(self, replica: ReplicaLoad, now: float) -> None:
@@ -158,11 +158,15 @@ class Scheduler:
             return -inf
         return replica.free_at - self._settings.queue_threshold_s
 
-    def _admits(self, waiter: Waiter, now: float) -> bool:
-        target = waiter.target
-        if target is None or now < self._opens_at(target):
-            return False
-        return self._settings.queue == "off" or not target.is_full(waiter.tokens)
+    def _admits_at(self, waiter: Waiter, replica: ReplicaLoad) -> float:
+        opens_at = self._opens_at(replica)
+        if self._settings.queue == "off":
+            return opens_at
+        if replica.is_full(waiter.tokens):
+            return inf
+        if waiter.work >= _LONG_WORK and len(self._line) < len(self._chooser.ready):
+            return max(opens_at, replica.rested_at(waiter.seconds))
+        return opens_at
 
     def _rank(self, waiter: Waiter) -> float:
         """Short prefills and urgent jobs go first, but for no more than half the time limit."""
@@ -170,69 +174,57 @@ class Scheduler:
         urgency = priority / (abs(priority) + 1)  # Between -1 and 1.
         return waiter.arrival + min(_OVERTAKE * waiter.seconds, sixth) + urgency * sixth
 
-    def _must_yield(self, waiter: Waiter, rank: float) -> bool:
-        for other in self._line.ranked[:_WINDOW]:
-            if other.order[0] > rank:
-                break
-            if other.target is waiter.target or other.target is None:
-                return self._settings.queue != "off"
-        return False
-
-    def _work_waiting(self) -> dict[ReplicaLoad, float]:
-        ahead: dict[ReplicaLoad, float] = {}
-        for other in self._line.ranked[:_WINDOW]:
-            if other.target is not None:
-                ahead[other.target] = ahead.get(other.target, 0) + other.seconds
-        return ahead
-
     def _score(self, waiter: Waiter, now: float, ahead: dict[ReplicaLoad, float]) -> Choice | None:
         choice = self._chooser.choose(waiter.job, waiter.keys, ahead, now)
-        waiter.scored_at, waiter.target = now, choice.replica if choice else None
         if choice is not None:
-            waiter.seconds = choice.work * choice.replica.speed.prefill_s
-            waiter.tokens = choice.tokens
+            waiter.target, waiter.work, waiter.tokens = choice.replica, choice.work, choice.tokens
+            waiter.seconds, waiter.scored_at = choice.work * choice.replica.speed.prefill_s, now
         return choice
 
-    def _release(self, out: list[Lease | Expired], now: float) -> None:
+    def _release(self, now: float) -> list[Lease]:
         """Offers the open replicas to the waiting jobs, best rank first."""
-        ready = self._chooser.ready
-        ahead: dict[ReplicaLoad, float] = {}  # Prefill of the jobs passed over, by their replica.
-        open_now = {replica for replica in ready if self._opens_at(replica) <= now}
-        rescores, before = _RESCORES, len(out)
-        for waiter in self._line.ranked[:_WINDOW]:
-            if not open_now:
+        ready, front = self._chooser.ready, self._line.front()
+        offered = {replica for replica in ready if self._opens_at(replica) <= now}
+        ahead: dict[ReplicaLoad, float] = {}  # Work of the jobs passed over, by their replica.
+        leases, wakes, rescores = [], [now + _RESCORE_S], _RESCORES
+        for waiter in front:
+            if not offered:
                 break
-            stale = rescores > 0 and now - waiter.scored_at >= _RESCORE_S
+            target = waiter.target
             if (
-                stale
-                or waiter.target is None
-                or (waiter.target in open_now and self._admits(waiter, now))
+                target is None
+                or (rescores > 0 and now - waiter.scored_at >= _RESCORE_S)
+                or (target in offered and self._admits_at(waiter, target) <= now)
             ):
-                choice = self._score(waiter, now, ahead)
-                if choice and choice.replica in open_now and self._admits(waiter, now):
+                if (choice := self._score(waiter, now, ahead)) is None:
+                    self._line.park(waiter)
+                    continue
+                target = choice.replica
+                if target in offered and self._admits_at(waiter, target) <= now:
                     self._line.discard(waiter.job)
-                    out.append(self._dispatch(waiter, choice, now))
-                    if self._opens_at(choice.replica) > now:
-                        open_now.remove(choice.replica)
+                    leases.append(self._dispatch(waiter, choice, now))
+                    if self._opens_at(target) > now:
+                        offered.remove(target)
                     continue
                 rescores -= 1
-            if waiter.target is not None:
-                ahead[waiter.target] = ahead.get(waiter.target, 0) + waiter.seconds
-                open_now.discard(waiter.target)  # Smaller jobs must not keep it full for ever.
-        opening = [at for replica in ready if (at := self._opens_at(replica)) > now]
-        self._look_at = min([*opening, now + _RESCORE_S]) if ready else inf
-        if open_now and len(out) > before and len(self._line) + len(out) - before > _WINDOW:
-            self._look_at = now
+            ahead[target] = ahead.get(target, 0) + waiter.work
+            if target in offered:  # It is kept for this job, or smaller ones might starve it.
+                offered.remove(target)
+                wakes.append(self._admits_at(waiter, target))
+        wakes += [at for replica in ready if (at := self._opens_at(replica)) > now]
+        more_in_view = offered and len(front) == WINDOW and self._line.front() != front
+        self._look_at = now if more_in_view else min(wakes) if ready and front else inf
+        return leases
 
     def _dispatch(self, waiter: Waiter, choice: Choice, now: float) -> Lease:
         job, replica = waiter.job, choice.replica
+        lease = choice.lease(job)
         self._chooser.commit(job, choice)
         task = Task(job.sequences, choice.tokens, choice.work, now)
         replica.start(task, now)
         entry = self._index.sent(
             job.prefix, waiter.keys, replica.id, choice.match, choice.tokens, now
         )
-        lease = choice.lease(job)
         self._leases[lease] = _Held(replica, task, entry)
         return lease
 

@@ -10,6 +10,7 @@ _NOISE = 0.15  # Variance of the logarithm of one observed time.
 _DRIFT = 0.0005  # Added to a variance with each observation, so that learning never stops.
 _MAX_VARIANCE = 4.0
 _MAX_CONTEXT_SHARE = 1 / 400  # Reading a token's KV, against computing it.
+_SETTLED = 60
 _JITTER_S = 0.05  # Differences this small say more about the network than about an engine.
 
 
@@ -54,16 +55,22 @@ class Speed:
         self._rates: list[float] | None = None  # The fleet's, until there is a reply to go by.
         self._variances = [2.0, _MAX_VARIANCE, _MAX_VARIANCE, 1.0]
         self._lag = 0.0  # Mean logarithm of its times over the fleet's.
-        self._samples = 0
+        self._samples = self._offered = 0
 
     @property
     def prefill_s(self) -> float:
         return (self._rates or self._fleet.rates)[1]
 
+    def step_s(self, context: int) -> float:
+        rates = self._rates or self._fleet.rates
+        return rates[2] + rates[3] * context
+
     def observe(
         self, seconds: float, requests: int, work: float, steps: int, context: float
     ) -> None:
-        if seconds <= 0:
+        self._offered += 1
+        # Once the rates have settled, a sample of the replies keeps them up to date.
+        if seconds <= 0 or (self._samples > _SETTLED and self._offered % 3):
             return
         amounts = requests, work, steps, steps * context
         rates = self._rates = self._rates or self._fleet.rates.copy()

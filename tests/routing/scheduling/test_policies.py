@@ -61,7 +61,8 @@ def test_a_faulty_policy_leaves_requests_to_be_placed_by_load(name):
     bench = Bench(policy=f"{__name__}:{name}")
     leases = [bench.submit(PROMPT) for _ in range(3)]
     assert {lease.replica for lease in leases} == set("ABC")
-    assert "Error" in json.loads(json.dumps(leases[0].decision, allow_nan=False))["error"]
+    decision = json.loads(json.dumps(leases[0].decision, allow_nan=False))
+    assert "Error" in decision["candidates"][0]["error"]
 
 
 @pytest.mark.parametrize(

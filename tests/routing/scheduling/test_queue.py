@@ -107,3 +107,22 @@ def test_turning_the_queue_off_lets_the_waiting_go_and_keeps_the_index():
     assert [lease.decision["policy"] for lease in bench.drain()] == ["prefix"] * 300
     assert bench.now == 0
     assert bench.preview(running.job.prefix).match > 0.99
+
+
+def test_jobs_that_no_replica_can_serve_hold_up_no_others():
+    bench, _ = _busy()
+    _wait(bench, *(Job(as_tokens([]), only=frozenset("B")) for _ in range(600)))
+    bench.scheduler.replica_changed(ReplicaInfo("A", True), bench.now)
+    (job,) = _wait(bench, _job("servable", 100))
+    assert bench.drain()[0].job is job
+
+
+def test_a_long_prefill_lets_a_reply_that_has_just_begun_finish_first():
+    bench, (running,) = _busy()
+    bench.scheduler.replica_changed(ReplicaInfo("B", True), bench.now)
+    bench.now = 1
+    bench.scheduler.first_token(running, bench.now)
+    (long,) = _wait(bench, _job("long", 30_000, only=frozenset("A")))
+    assert bench.scheduler.due(1.1) == []
+    bench.scheduler.done(running, SILENT, 1.2)
+    assert [lease.job for lease in bench.scheduler.due(1.2)] == [long]
