@@ -1,5 +1,6 @@
 """Prometheus metrics. Every label's value comes from the settings or the fleet, never a client."""
 
+import asyncio
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -133,6 +134,8 @@ class _Snapshot(Collector):
         log = self._log
         yield CounterMetricFamily("prefixgate_token_log_records", "Written.", log.written)
         yield CounterMetricFamily("prefixgate_token_log_dropped_records", "Lost.", log.dropped)
+        tasks = len(asyncio.all_tasks())
+        yield GaugeMetricFamily("prefixgate_event_loop_tasks", "Unfinished asyncio tasks.", tasks)
 
     def _of_replicas(self) -> Iterator[Metric]:
         labels = _PER_REPLICA
