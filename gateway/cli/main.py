@@ -10,6 +10,8 @@ from prefixgate.config.errors import SettingsError
 COMMANDS = (
     "serve",
     "check",
+    "doctor",
+    "status",
     "reload",
     "drain",
     "restart",

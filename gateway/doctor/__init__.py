@@ -1,0 +1,1 @@
+"""Tries an engine as the gateway would use it, and says what to change."""
