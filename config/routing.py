@@ -29,7 +29,7 @@ class RoutingSettings(Section, frozen=True, kw_only=True):
     reuse_weight: Annotated[
         float,
         Meta(ge=0, le=1000, description="`cost`: how much a second of avoidable prefill weighs."),
-    ] = 5.0
+    ] = 8.0
     eviction_weight: Annotated[
         float,
         Meta(ge=0, le=1000, description="`cost`: how much evicting a warm prefix weighs."),

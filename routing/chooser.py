@@ -65,7 +65,7 @@ class Chooser:
         self._index = index
         self._forks = Forks()
         self.fleet = FleetSpeed()
-        self._output = 200.0  # Mean tokens of a reply.
+        self._output = 50.0  # Mean tokens of a reply.
         self._hints: OrderedDict[int, str] = OrderedDict()
         self._dispatches = self._replies = 0
         self.configure(settings)

@@ -81,10 +81,7 @@ class ReplicaLoad:
 
     def first_token(self, task: Task, now: float) -> None:
         task.first_token_at = now
-        if not self._outside:
-            self.speed.observe(
-                now - task.sent_at, 1, task.work_through - task.work_before, 1, self.kv_tokens
-            )
+        self._learn_prefill(task, now - task.sent_at)
         if task in self._prefilling:
             # Engines prefill in order, so all that is left is what was sent after this task.
             while self._prefilling.popitem(last=False)[0] is not task:
@@ -104,7 +101,7 @@ class ReplicaLoad:
         self._hold(-task.tokens, now)
         self.in_flight -= 1
         self.running -= task.sequences
-        if outcome.completed and task.sequences == 1 and not self._outside:
+        if outcome.completed and task.sequences == 1:
             self._learn(task, outcome, now)
         if task in self._prefilling:
             del self._prefilling[task]
@@ -146,13 +143,25 @@ class ReplicaLoad:
         self._context_at = now
         self.kv_tokens += tokens
 
+    def _learn_prefill(self, task: Task, seconds: float) -> None:
+        self.speed.observe(seconds, 1, task.work_through - task.work_before, 1, self.kv_tokens)
+
     def _learn(self, task: Task, outcome: Outcome, now: float) -> None:
         """A reply's time is its own steps, and every prefill that ran meanwhile."""
-        streamed = task.first_token_at is not None
         since = task.sent_at if task.first_token_at is None else task.first_token_at
-        steps = (outcome.output_tokens or 0) - streamed
-        if now <= since or steps < 1:
+        steps = outcome.output_tokens or 0
+        if now <= since or not steps:
             return
         context = (self._context - task.context_before) / (now - since)
-        work = max(task.work_through, self._work_done(now)) - task.work_before
-        self.speed.observe(now - since, not streamed, work, steps, context)
+        later_work = max(0.0, self._work_done(now) - task.work_through)
+        if task.first_token_at is not None:
+            decode_s = now - since
+        elif outcome.engine_first_token_s is not None:
+            self._learn_prefill(task, (outcome.engine_queue_s or 0) + outcome.engine_first_token_s)
+            decode_s = (outcome.engine_per_token_s or 0) * (steps - 1)
+        else:
+            work = task.work_through - task.work_before + later_work
+            self.speed.observe(now - since, 1, work, steps, context)
+            return
+        if steps > 1:
+            self.speed.observe(decode_s, 0, later_work, steps - 1, context)

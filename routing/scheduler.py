@@ -21,7 +21,8 @@ from prefixgate.routing.messages import (
 from prefixgate.routing.waiting import WINDOW, Waiter, WaitingLine
 
 _OVERTAKE = 20  # A job yields to later ones for this many times its own prefill.
-_RESCORE_S = 0.25  # A job whose replica stays busy looks for another this often.
+# A job whose replica stays busy looks for another after the longer of these.
+_RESCORE_S, _RESCORE_STEPS = 0.25, 16
 _RESCORES = 8  # Most jobs that one call of `due` scores again just in case.
 _LONG_WORK = 2048  # A prefill of fewer tokens stalls nobody for long.
 
@@ -186,14 +187,15 @@ class Scheduler:
         ready, front = self._chooser.ready, self._line.front()
         offered = {replica for replica in ready if self._opens_at(replica) <= now}
         ahead: dict[ReplicaLoad, float] = {}  # Work of the jobs passed over, by their replica.
-        leases, wakes, rescores = [], [now + _RESCORE_S], _RESCORES
+        stale_s = max(_RESCORE_S, _RESCORE_STEPS * self._chooser.fleet.rates[2])
+        leases, wakes, rescores = [], [now + stale_s], _RESCORES
         for waiter in front:
             if not offered:
                 break
             target = waiter.target
             if (
                 target is None
-                or (rescores > 0 and now - waiter.scored_at >= _RESCORE_S)
+                or (rescores > 0 and now >= waiter.scored_at + stale_s)
                 or (target in offered and self._admits_at(waiter, target) <= now)
             ):
                 if (choice := self._score(waiter, now, ahead)) is None:

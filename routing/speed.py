@@ -1,6 +1,6 @@
 """An engine's speed, learned from how long its replies take."""
 
-from math import exp, log
+from math import exp, inf, log
 
 # Attention makes a token at this position cost twice what the first does: the right order of
 # magnitude for dense models of 7 to 70 billion parameters.
@@ -70,7 +70,8 @@ class Speed:
     ) -> None:
         self._offered += 1
         # Once the rates have settled, a sample of the replies keeps them up to date.
-        if seconds <= 0 or (self._samples > _SETTLED and self._offered % 3):
+        settled = self._samples > _SETTLED and self.slowness == 1
+        if not 0 < seconds < inf or (settled and self._offered % 3):
             return
         amounts = requests, work, steps, steps * context
         rates = self._rates = self._rates or self._fleet.rates.copy()
@@ -79,7 +80,8 @@ class Speed:
         surprise = log((seconds + _JITTER_S) / (typical + _JITTER_S)) - self._lag
         self._samples += 1
         weight = max(0.1, 1 / (self._samples + 1))
-        self._lag += weight * surprise
+        recovered = self.slowness > 1 and surprise < -0.8 * self._lag
+        self._lag += (0.5 if recovered else weight) * surprise
         self._fleet.follow(rates, surprise)
         clear = self._lag > 0.3 + 3 * (self._fleet.scatter * weight) ** 0.5
         self.slowness = exp(self._lag) if clear else 1.0

@@ -4,8 +4,8 @@ from prefixgate.config.routing import RoutingSettings
 from prefixgate.routing.policies.protocol import Candidate, Request
 from prefixgate.routing.speed import prefill_work
 
-_STALL = 0.5  # Share of a prefill that each running sequence sits out.
-_DECODE = 0.3  # Share of the output over which two requests are taken to run together.
+_STALL = 0.25  # Weight of the time that each running sequence sits out a prefill.
+_DECODE = 1.5  # Weight of slower steps: above 1, since those who come later suffer them too.
 _SEQUENCE_TOKENS = 400  # A sequence slows a step as much as this many tokens of context.
 _SEQUENCE_WORK = 128  # And takes as much compute as this many tokens of prefill.
 _WARM_S = 20.0  # A prefix last used this long ago is half as likely to be wanted again.

@@ -134,19 +134,20 @@ def test_load_that_bypasses_the_gateway_counts_until_its_gauges_go_stale():
 
 
 @pytest.mark.parametrize("streamed", [False, True])
-def test_a_slow_replica_is_found_out_and_tried_again(streamed):
+def test_a_slow_replica_is_passed_over_until_it_recovers(streamed):
     bench, taken = Bench(), []
-    for number in range(300):
-        prompt = ids(number, 1000)
+    for number in range(700):
+        prompt = [number] * 1000
         lease = bench.submit(as_tokens(prompt), streamed=streamed)
-        slowness = 20 if lease.replica == "A" else 1
+        slowness = 20 if lease.replica == "A" and number < 300 else 1
         bench.now += 0.05 * slowness
         if streamed:
             bench.scheduler.first_token(lease, bench.now)
         bench.now += 0.2 * slowness
         bench.scheduler.done(lease, reply(prompt), bench.now)
         taken.append(lease.replica)
-    assert 0 < taken[100:].count("A") < 10
+    assert 0 < taken[100:300].count("A") < 10
+    assert taken[600:].count("A") > 25
 
 
 def test_a_hint_breaks_ties_but_pins_nothing():

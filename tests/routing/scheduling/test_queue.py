@@ -1,7 +1,9 @@
+from random import Random
+
 import pytest
 
 from prefixgate.config.routing import RoutingSettings
-from prefixgate.routing.messages import EngineLoad, Expired, Job, QueueFull, ReplicaInfo
+from prefixgate.routing.messages import EngineLoad, Expired, Job, Outcome, QueueFull, ReplicaInfo
 from tests.routing.scheduling.support import SILENT, Bench, as_tokens, ids, reply
 
 
@@ -126,3 +128,24 @@ def test_a_long_prefill_lets_a_reply_that_has_just_begun_finish_first():
     assert bench.scheduler.due(1.1) == []
     bench.scheduler.done(running, SILENT, 1.2)
     assert [lease.job for lease in bench.scheduler.due(1.2)] == [long]
+
+
+@pytest.mark.parametrize("told_by", ["first token", "engine's timings", "total time"])
+@pytest.mark.parametrize("tokens_per_s", [150, 30_000])
+def test_pending_prefill_drains_at_the_speed_that_replies_have_shown(tokens_per_s, told_by):
+    bench, rng = Bench("A"), Random(0)
+    step_s = 20 / tokens_per_s
+    for number in range(60):
+        tokens, output = rng.randrange(100, 3000), rng.randrange(2, 200)
+        lease, prefill_s = bench.submit(as_tokens([number] * tokens)), tokens / tokens_per_s
+        if told_by == "first token":
+            bench.scheduler.first_token(lease, bench.now + prefill_s)
+        bench.now += prefill_s + output * step_s
+        timings = (0, prefill_s, step_s) if told_by == "engine's timings" else ()
+        outcome = Outcome(True, True, tokens, 0, output, None, *timings)
+        bench.scheduler.done(lease, outcome, bench.now)
+    start = bench.now
+    bench.submit(as_tokens(ids("long", 9000)))
+    _wait(bench, _job("next", 100))
+    bench.drain()
+    assert bench.now - start + 0.15 == pytest.approx(9000 / tokens_per_s, rel=0.3)
