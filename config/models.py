@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 from msgspec import Meta, field
 from msgspec.structs import force_setattr
 
+from prefixgate.config.discovery import KubernetesSettings, split_dns
 from prefixgate.config.model_routing import ModelRouting
 from prefixgate.config.section import Section
 
@@ -37,7 +38,7 @@ class ModelSettings(Section, frozen=True, kw_only=True):
         Annotated[int, Meta(ge=0)] | None,
         Meta(
             description="How many to launch. Default: all that the GPUs allow; 1 on the CPU, "
-            "2 if simulated, 0 beside `urls`."
+            "2 if simulated, 0 beside `urls`, `dns` or `kubernetes`."
         ),
     ] = None
     gpus_per_replica: Annotated[
@@ -53,7 +54,15 @@ class ModelSettings(Section, frozen=True, kw_only=True):
     args: Annotated[tuple[str, ...], Meta(description="More arguments for the engine.")] = ()
     env: Annotated[dict[str, str], Meta(description="More environment for the engine.")] = {}
     urls: Annotated[tuple[str, ...], Meta(description="Replicas that someone else runs.")] = ()
-    api_key: Annotated[str | None, Meta(description="The key of the replicas in `urls`.")] = None
+    dns: Annotated[
+        str | None, Meta(description="`name:port`: each address of that name is a replica.")
+    ] = None
+    kubernetes: Annotated[
+        KubernetesSettings | None, Meta(description="A Service: each ready pod is a replica.")
+    ] = None
+    api_key: Annotated[
+        str | None, Meta(description="The key of the replicas that someone else runs.")
+    ] = None
     tokens_only: Annotated[
         bool, Meta(description="The replicas have no tokenizer; the gateway does that work.")
     ] = False
@@ -65,8 +74,13 @@ class ModelSettings(Section, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         force_setattr(self, "urls", _base_urls(self.urls))
-        if self.replicas == 0 and not self.urls:
-            raise ValueError("replicas: with 0 and no `urls`, nothing would serve this model")
+        if self.dns is not None:
+            split_dns(self.dns)
+        if self.replicas == 0 and not self.run_elsewhere:
+            raise ValueError(
+                "replicas: with 0 and no `urls`, `dns` or `kubernetes`, nothing would serve "
+                "this model"
+            )
         if self.api_key and not (self.api_key.isascii() and self.api_key.isprintable()):
             raise ValueError("api_key: must be printable ASCII on one line, as it goes in a header")
         _refuse_data_parallel("command", self.command)
@@ -102,6 +116,11 @@ class ModelSettings(Section, frozen=True, kw_only=True):
                 f"gpus_per_replica: {gpus:g} does not fit the parallel sizes in `args`, "
                 f"which come to {asked}. Leave it out, and it follows them"
             )
+
+    @property
+    def run_elsewhere(self) -> bool:
+        """Someone else runs replicas of it, so none is launched unless `replicas` says so."""
+        return bool(self.urls or self.dns or self.kubernetes)
 
     @property
     def _stages(self) -> int:

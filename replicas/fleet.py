@@ -71,11 +71,13 @@ class Fleet:
     def _step(self) -> None:
         for pool in list(self._pools.values()):
             pool.step()
-            if not pool.owners:
+            if not (pool.owners or pool.sources.running):
                 del self._pools[pool.name]
 
     async def stop(self, *, now: bool = False) -> None:
         """End every process, without waiting for requests. `now` also hurries an earlier call."""
+        for pool in self._pools.values():
+            pool.sources.follow(None)
         for owner in self._owners():
             owner.shut_down(now=now)
         self._stopping = self._stopping or spawn(self._close(), "stop of the fleet")
@@ -84,6 +86,8 @@ class Fleet:
     async def _close(self) -> None:
         if self._stepper:
             await cancel(self._stepper)
+        for pool in self._pools.values():
+            await pool.sources.finished()
         for owner in self._owners():
             await owner.finished()
         await self._context.client.aclose()

@@ -1,5 +1,7 @@
 """A replica that someone else runs: it is ejected and readmitted, never restarted."""
 
+from prefixgate.replicas.discovery.findings import Pod
+from prefixgate.replicas.member import Context, Member
 from prefixgate.replicas.monitor import Monitor
 from prefixgate.replicas.owner import Owner
 from prefixgate.replicas.probe import Fault
@@ -7,6 +9,10 @@ from prefixgate.replicas.replica import State
 
 
 class ListedOwner(Owner):
+    def __init__(self, member: Member, context: Context, pod: Pod | None) -> None:
+        super().__init__(member, context)
+        self.pod = pod  # Another pod at the same address is another replica.
+
     async def _serve(self) -> None:
         self._monitor = monitor = Monitor(self.member, self._context)
         given_up = False

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from prefixgate.config.errors import SettingsError
 from prefixgate.config.models import NO_DATA_PARALLEL, ModelSettings, flag_values
 from prefixgate.config.settings import Settings
+from prefixgate.replicas.discovery.sources import check_access
 from prefixgate.replicas.gpus import GpuLedger, Need, list_gpus
 from prefixgate.replicas.launch import Launch, environment, find_command
 
@@ -40,7 +41,9 @@ class Planner:
         return plans
 
     async def _plan(self, model: ModelSettings, settings: Settings) -> Plan:
-        if model.urls and not model.replicas:
+        if model.kubernetes:
+            await check_access(model.name, model.kubernetes)
+        if model.run_elsewhere and not model.replicas:
             return Plan(model)
         _check_config_file(model)
         command = find_command(model)
@@ -50,7 +53,7 @@ class Planner:
             need = Need(model.gpus_per_replica, await self._list_gpus(model, command[0]))
         own_events = flag_values(model.args, "--kv-events-config") is not None
         launch = Launch(
-            replace(model, replicas=None, urls=(), api_key=None),
+            replace(model, replicas=None, urls=(), dns=None, kubernetes=None, api_key=None),
             command,
             need,
             kv_events=settings.routing.kv_events != "off" and not own_events,

@@ -4,6 +4,7 @@ import logging
 import re
 from itertools import count
 
+from prefixgate.replicas.discovery.sources import Sources
 from prefixgate.replicas.launch import Launch
 from prefixgate.replicas.launched import LaunchedOwner
 from prefixgate.replicas.listed import ListedOwner
@@ -20,11 +21,15 @@ class Pool:
         self.name = name
         self.owners: list[Owner] = []
         self.ever_ready = False
+        self.sources = Sources(context, self._list)
         self._context = context
+        self._api_key: str | None = None  # Of the replicas that someone else runs.
         self._replicas = replicas  # The whole fleet's, by id.
         self._target: Launch | None = None
         self._rejected = False  # The target failed to start, so it is not rolled any further.
         self._last_ready: Replica | None = None
+        # Ids are used again, which bounds the metrics' labels; the generation tells holders apart.
+        self._last_generation: dict[str, int] = {}
 
     def follow(self, plan: Plan | None) -> None:
         """Add replicas and mark those that must go. `step` does the rest. None: the model goes."""
@@ -32,7 +37,9 @@ class Pool:
         if target != self._target:
             self._target, self._rejected = target, False
         self._scale(plan.count if plan else 0)
-        self.list_urls(plan.model.urls if plan else (), plan.model.api_key if plan else None)
+        self._api_key = plan.model.api_key if plan else None
+        self.sources.follow(plan.model if plan else None)
+        self._list()
 
     def _scale(self, wanted: int) -> None:
         launched = sorted(self.launched(), key=lambda owner: owner.replica.state is not State.READY)
@@ -43,17 +50,22 @@ class Pool:
             member = self._new_member(url="", launched=True)
             self._join(LaunchedOwner(member, self._context, self._target))
 
-    def list_urls(self, urls: tuple[str, ...], api_key: str | None) -> None:
-        """Make these the replicas that someone else runs, wherever the list comes from."""
-        listed = {o.replica.url: o for o in self._staying() if isinstance(o, ListedOwner)}
-        for url in urls:
-            if url not in listed:
-                self._join(ListedOwner(self._new_member(url, api_key=api_key), self._context))
-        for url, owner in listed.items():
-            if url in urls:
-                owner.member.update(api_key=api_key)
+    def _list(self) -> None:
+        """Follow the replicas that someone else runs, whichever source names them."""
+        found = self.sources.found
+        listed = {(o.replica.url, o.pod): o for o in self._staying() if isinstance(o, ListedOwner)}
+        for url, pod in found.items():
+            if (url, pod) not in listed:
+                member = self._new_member(url, api_key=self._api_key)
+                self._join(ListedOwner(member, self._context, pod))
+                if pod:
+                    _log.info("Replica %s is the pod %s.", member.replica.id, pod.name)
+        for key, owner in listed.items():
+            if key in found.items():
+                owner.member.update(api_key=self._api_key)
             else:
                 owner.retiring = True
+        self._context.changes.notify()
 
     def _new_member(
         self, url: str, *, launched: bool = False, api_key: str | None = None
@@ -62,6 +74,7 @@ class Pool:
         stem = re.sub(r"[^a-z0-9._]+", "-", short).strip("-.")[:48] or "replica"
         name = next(name for n in count() if (name := f"{stem}-{n}") not in self._replicas)
         replica = Replica(name, self.name, url, api_key, launched, problem="It is starting.")
+        replica.generation = self._last_generation.pop(name, -1) + 1
         return Member(replica, self._changed)
 
     def _join(self, owner: Owner) -> None:
@@ -117,11 +130,15 @@ class Pool:
         if owner.replica.state is State.STOPPED:
             self.owners.remove(owner)
             del self._replicas[owner.replica.id]
+            self._last_generation[owner.replica.id] = owner.replica.generation
             owner.leave()
             self._context.observer.replica_removed(owner.replica)
             self._context.changes.notify()
-        elif self.ready() != [owner] or not any(map(_is_coming, self._staying())):
+        elif self.ready() != [owner] or not self._expects_another():
             owner.drain()
+
+    def _expects_another(self) -> bool:
+        return self.sources.pending or any(map(_is_coming, self._staying()))
 
     def _fall_back(self, target: Launch) -> None:
         """Put a replica that cannot start with new settings back on those that worked."""

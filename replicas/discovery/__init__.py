@@ -1,0 +1,1 @@
+"""Finding the replicas that someone else runs, as they come and go."""
