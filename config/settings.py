@@ -7,6 +7,7 @@ from msgspec import Meta, field
 from prefixgate.config.health import HealthSettings
 from prefixgate.config.model_routing import laid_over
 from prefixgate.config.models import ModelSettings
+from prefixgate.config.observability import LoggingSettings, TracingSettings
 from prefixgate.config.retry import RetrySettings
 from prefixgate.config.routing import RoutingSettings
 from prefixgate.config.section import Section
@@ -22,6 +23,8 @@ class Settings(Section, frozen=True, kw_only=True):
     retry: RetrySettings = field(default_factory=RetrySettings)
     tokens: TokenSettings = field(default_factory=TokenSettings)
     token_log: TokenLogSettings = field(default_factory=TokenLogSettings)
+    logging: LoggingSettings = field(default_factory=LoggingSettings)
+    tracing: TracingSettings = field(default_factory=TracingSettings)
 
     def __post_init__(self) -> None:
         names: set[str] = set()

@@ -1,8 +1,8 @@
 """Wires the parts together, and starts and stops them in order. It listens on no port."""
 
 import asyncio
+from collections.abc import Callable
 from contextlib import suppress
-from time import monotonic
 from types import TracebackType
 from typing import Self
 
@@ -17,6 +17,7 @@ from prefixgate.gateway.pipeline.recorder import Recorder
 from prefixgate.gateway.pipeline.retries import Retries
 from prefixgate.gateway.reloading import Reloader, Source
 from prefixgate.gateway.tokenlog.writer import TokenLog
+from prefixgate.gateway.tracing.switch import Tracing
 from prefixgate.replicas.fleet import Fleet
 
 _LAST_LOOK_UPS_S = 5
@@ -32,23 +33,27 @@ class Gateway:
         self.pools = Pools()
         self.fleet = Fleet(settings, self.pools)
         self.token_log = TokenLog(settings.token_log)
-        self.metrics = Metrics(self.pools, self.token_log)
+        self.reloader = Reloader(source, self.apply)
+        self.metrics = Metrics(self.pools, self.token_log, self.reloader)
         self._retries = Retries(self.fleet)
         self.recorder = Recorder(self.token_log, self.metrics, enabled=settings.token_log.enabled)
         self.pipeline = Pipeline(settings, self.pools, self._retries, self.recorder)
-        self.reloader = Reloader(source, self.apply)
+        self.tracing = Tracing()
+        self.on_settings: list[Callable[[Settings], None]] = []  # Told of each that is applied.
         self._tasks: list[asyncio.Task[None]] = []
         self._hurrying: asyncio.Task[None] | None = None
 
     async def __aenter__(self) -> Self:
         try:
+            await self.tracing.configure(self.settings.tracing)
             for loaded in await self._load_models(self.settings):
                 self.pools.by_name[loaded.model.name] = Pool(loaded)
             await self.fleet.start()
         except BaseException:
             await self._stop()
             raise
-        self._tasks = [*map(asyncio.create_task, (self._keep_sweeping(), self.reloader.watch()))]
+        chores = (self._keep_sweeping(), self.reloader.watch(), self.metrics.watch())
+        self._tasks = [*map(asyncio.create_task, chores)]
         return self
 
     async def __aexit__(
@@ -83,6 +88,8 @@ class Gateway:
             await self._apply_to_log_and_fleet(settings)
             self.settings = self.pipeline.settings = settings
             self.recorder.enabled = settings.token_log.enabled
+            for follow in self.on_settings:
+                follow(settings)
             for name, pool in list(pools.by_name.items()):
                 if name in models:
                     pool.configure(models[name])
@@ -122,8 +129,10 @@ class Gateway:
     async def _apply_to_log_and_fleet(self, settings: Settings) -> None:
         self.token_log.configure(settings.token_log)
         try:
+            await self.tracing.configure(settings.tracing)
             await self.fleet.apply(settings)
         except SettingsError:
+            await self.tracing.configure(self.settings.tracing)
             self.token_log.configure(self.settings.token_log)
             raise
 
@@ -142,18 +151,17 @@ class Gateway:
             for task in self._tasks:
                 task.cancel()
             self.reloader.close()
+            self.metrics.replicas.close()
             self._retries.crashes.close()
             for pool in self.pools.by_name.values():
                 pool.close()
             self.token_log.close()
             await self.fleet.stop()
+            await self.tracing.close()
 
     async def _keep_sweeping(self) -> None:
         while True:
             stall_s = self.settings.health.stall_s
             await asyncio.sleep(min(stall_s / 4, 1))
-            now = monotonic()
             for member in self.pools.members():
-                member.origin.close_idle()
-                for attempt in list(member.attempts):
-                    attempt.check_stall(now, stall_s)
+                member.sweep(stall_s)

@@ -12,6 +12,8 @@ from yarl import URL
 
 from prefixgate.config.errors import SettingsError
 from prefixgate.config.server import is_loopback
+from prefixgate.gateway.admin import static
+from prefixgate.gateway.admin.status import Status, show_replica
 from prefixgate.gateway.api.access import Keyring
 from prefixgate.gateway.app import Gateway
 from prefixgate.gateway.body import Body
@@ -20,7 +22,6 @@ from prefixgate.gateway.pipeline.call import Call
 from prefixgate.gateway.pipeline.pipeline import job_of
 from prefixgate.gateway.pipeline.routes import CHAT, COMPLETIONS
 from prefixgate.replicas.fleet import FleetError, LastReplica, UnknownReplica
-from prefixgate.replicas.replica import Replica
 
 _log = logging.getLogger(__name__)
 
@@ -37,6 +38,8 @@ class Admin:
             middlewares=[self._guard],
             client_max_size=int(self._gateway.settings.server.max_body_mb * 2**20),
         )
+        static.add_page(app)
+        Status(self._gateway).add_routes(app.router)
         app.router.add_get("/admin/replicas", self._replicas)
         app.router.add_post("/admin/replicas/{id}/drain", self._drain)
         app.router.add_post("/admin/replicas/{id}/restart", self._restart)
@@ -51,13 +54,15 @@ class Admin:
         key = self._gateway.settings.server.admin_key
         try:
             _refuse_other_sites(request, any_host=key is not None)
-            Keyring([key] if key else []).identify(request.headers)
+            if request.path not in static.FILES:
+                Keyring([key] if key else []).identify(request.headers)
             return await handler(request)
         except ApiError as error:
             return web.Response(status=error.status, body=error.body(), headers=error.headers())
 
     async def _replicas(self, request: web.Request) -> web.Response:
-        return web.json_response([self._show(r) for r in self._gateway.fleet.replicas.values()])
+        replicas = self._gateway.fleet.replicas.values()
+        return web.json_response([show_replica(self._gateway, replica) for replica in replicas])
 
     async def _drain(self, request: web.Request) -> web.Response:
         drain = self._gateway.fleet.drain(request.match_info["id"], force=_flag(request, "force"))
@@ -117,22 +122,6 @@ class Admin:
     async def _cancel_operations(self, app: web.Application) -> None:
         for task in self._operations:
             task.cancel()
-
-    def _show(self, replica: Replica) -> dict[str, Any]:
-        return {
-            "id": replica.id,
-            "model": replica.model,
-            "state": replica.state.value,
-            "url": str(URL(replica.url).with_user(None)) if replica.url else None,
-            "pid": replica.pid,
-            "restarts": replica.restarts,
-            "in_flight": self._gateway.pools.in_flight(replica),
-            "problem": replica.problem,
-            "generation": replica.generation,
-            "block_size": replica.block_size,
-            "cache_tokens": replica.cache_tokens,
-            "kv_events": replica.events,
-        }
 
 
 def _flag(request: web.Request, name: str) -> bool:

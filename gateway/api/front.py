@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
@@ -23,6 +24,10 @@ from prefixgate.gateway.pipeline.pipeline import CLIENT_LEFT, shutting_down
 from prefixgate.gateway.pipeline.routes import COMPLETIONS, ROUTES, Kind, speaks_anthropic
 from prefixgate.gateway.relay.failures import JSON_TYPE, Reply
 
+if TYPE_CHECKING:
+    from prefixgate.gateway.tracing.spans import Trace
+
+_METRICS_TYPE = ("content-type", CONTENT_TYPE_PLAIN_0_0_4)
 _GENERATE = "/generate"
 _ROUTES = {**ROUTES, _GENERATE: COMPLETIONS}
 
@@ -67,6 +72,10 @@ class Front:
         if page := self._open_pages.get(path):
             _expect(request, "GET", "HEAD")
             return await sink.send(page())
+        if path == "/metrics/replicas":
+            _expect(request, "GET", "HEAD")
+            merged = await self._gateway.metrics.replicas.render()
+            return await sink.send(Reply(200, [_METRICS_TYPE], merged))
         client = self._keyring.identify(request.headers)
         if route := _ROUTES.get(path):
             _expect(request, "POST")
@@ -86,6 +95,8 @@ class Front:
     ) -> None:
         pipeline = self._gateway.pipeline
         admitted, raw = None, b""
+        tracer = self._gateway.tracing.tracer
+        trace = tracer.begin(call, request.headers) if tracer else None
         try:
             if self._gateway.draining:
                 raise shutting_down()
@@ -96,9 +107,9 @@ class Front:
             call.body = Body(raw)
             guards.refuse_too_many_prompts(call.body.fields)
             if call.path == _GENERATE:
-                await self._generate(call, request, client, sink)
+                await self._generate(call, request, client, sink, trace)
             else:
-                self._vet(call, request, client)
+                self._vet(call, request, client, trace)
                 await pipeline.serve(call, sink)
         except ApiError as error:
             await pipeline.refuse(call, sink, error)
@@ -106,22 +117,31 @@ class Front:
             self._intake.open_bytes -= len(raw)
             if admitted:
                 admitted.open_requests -= 1
+            if trace:
+                trace.end(sink.response.status if sink.response is not None else CLIENT_LEFT)
 
     async def _generate(
-        self, whole: Call, request: web.BaseRequest, client: Client | None, sink: HttpSink
+        self,
+        whole: Call,
+        request: web.BaseRequest,
+        client: Client | None,
+        sink: HttpSink,
+        trace: "Trace | None",
     ) -> None:
         asked = read_request(whole.body.fields)
         calls, size = [], 0
         for index, item in enumerate(asked.items):
-            body = Body(dumps(item.completion))
+            body = Body(whole.body.write(item.completion))
             # Shared fields are copied to each prompt, which must not multiply the body's limit.
             size += len(body.raw)
             check_size(size // 2, self._gateway.settings.server)
             calls.append(replace(whole, body=body, first_index=index, warnings={}))
-            self._vet(calls[-1], request, client)
+            self._vet(calls[-1], request, client, trace)
         await generate(self._gateway.pipeline, asked, calls, sink)
 
-    def _vet(self, call: Call, request: web.BaseRequest, client: Client | None) -> None:
+    def _vet(
+        self, call: Call, request: web.BaseRequest, client: Client | None, trace: "Trace | None"
+    ) -> None:
         fields, key = call.body.fields, client.key if client else None
         guards.refuse_internals(fields)
         if self._exposed:
@@ -134,6 +154,8 @@ class Front:
         # The engine names its reply after this header, in preference to the body's field.
         if "request_id" not in fields or "x-request-id" in request.headers:
             call.headers += b"X-Request-Id: %b\r\n" % call.request_id.encode()
+        if trace:
+            trace.pass_on(call)
 
     def _ready(self) -> Reply:
         gateway = self._gateway
@@ -142,8 +164,7 @@ class Front:
         return _json(503, {"status": "draining" if gateway.draining else "waiting for replicas"})
 
     def _metrics(self) -> Reply:
-        headers = [("content-type", CONTENT_TYPE_PLAIN_0_0_4)]
-        return Reply(200, headers, self._gateway.metrics.render())
+        return Reply(200, [_METRICS_TYPE], self._gateway.metrics.render())
 
 
 def _expect(request: web.BaseRequest, *methods: str) -> None:

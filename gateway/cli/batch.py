@@ -87,7 +87,7 @@ def _run(
         results = stack.enter_context(closing(Results(output)))
         backlog = stack.enter_context(closing(Backlog()))
         stack.enter_context(closing(progress)).open()
-        prepare_process()
+        prepare_process(settings.logging)
         try:
             backlog.load(read_lines(source, int(settings.server.max_body_mb * 2**20)))
         except OSError as error:

@@ -1,32 +1,19 @@
 """Sets the process up for the commands that run a gateway."""
 
 import asyncio
-import logging
-import re
 import resource
 import signal
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+from prefixgate.config.observability import LoggingSettings
+from prefixgate.gateway.cli.logs import configure_logs
 
 
-class _Readable(logging.Formatter):
-    """Engines quote clients, so no message may move the cursor or pass for another line."""
-
-    def format(self, record: logging.LogRecord) -> str:
-        text = _CONTROL.sub(lambda found: f"\\x{ord(found[0]):02x}", super().format(record))
-        level = "" if record.levelno <= logging.INFO else f"{record.levelname}: "
-        return f"{self.formatTime(record, '%H:%M:%S')} {level}" + text.replace("\n", "\n    ")
-
-
-def prepare_process() -> None:
+def prepare_process(logs: LoggingSettings) -> None:
     """Logs to standard error, and lifts the limit on open files: a request holds two sockets."""
-    handler = logging.StreamHandler()
-    handler.setFormatter(_Readable())
-    logging.basicConfig(level=logging.WARNING, handlers=[handler])
-    logging.getLogger("prefixgate").setLevel(logging.INFO)
+    configure_logs(logs)
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = 1 << 20 if hard == resource.RLIM_INFINITY else hard
     with suppress(ValueError, OSError):

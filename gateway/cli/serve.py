@@ -14,6 +14,7 @@ import click
 import uvloop
 
 from prefixgate.config.settings import Settings
+from prefixgate.gateway.cli.logs import configure_logs
 from prefixgate.gateway.cli.runtime import Signals, first_of, prepare_process
 from prefixgate.gateway.cli.settings_flags import settings_command, settings_loader
 from prefixgate.gateway.reloading import Source
@@ -31,7 +32,7 @@ def command(ctx: click.Context, /, config: Path | None, **flags: Any) -> None:
     """Launch the replicas and serve. Arguments after `--` go to vLLM."""
     load = settings_loader(ctx, config, flags)
     settings, source = load(), Source(config, load) if config else None
-    prepare_process()
+    prepare_process(settings.logging)
     with suppress(asyncio.CancelledError):  # A signal came before the gateway was up.
         if failure := uvloop.run(_serve(settings, source)):
             raise click.ClickException(failure)
@@ -44,6 +45,7 @@ async def _serve(settings: Settings, source: Source | None) -> str | None:
     async with serving(settings, source) as service:
         gateway = service.gateway
         signals.take_over(gateway.hurry)
+        gateway.on_settings.append(lambda new: configure_logs(new.logging))
         asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, gateway.reloader.start_reload)
         gc.freeze()  # What has been loaded so far stays, so the collector need not look at it.
         _log.info("Listening on %s, and for admin on %s.", service.url, service.admin_url)

@@ -1,0 +1,140 @@
+"""`prefixgate status`."""
+
+import json
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from datetime import UTC, datetime
+from functools import partial
+from typing import Any
+
+import click
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+from prefixgate.gateway.cli.admin_client import admin_options, call_admin
+from prefixgate.routing.tokens.display import printable
+
+_EVERY_S = 1
+_PIPE_COLUMNS = 200  # Nothing is folded for a program that reads the table.
+_STYLES = {"ready": "green", "starting": "yellow", "draining": "yellow", "stopped": "dim"}
+_TRAFFIC = ("REQ/S", "HIT RATE", "TTFT P50", "P95")
+
+
+@click.command("status")
+@click.option("--watch", is_flag=True, help="Refresh every second, until Ctrl-C.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON; with --watch, a line each time.")
+@admin_options
+def command(watch: bool, as_json: bool, admin_url: str, admin_key: str | None) -> None:
+    """Show a running gateway's replicas, load, queue and hit rate."""
+    read = partial(call_admin, "GET", "/admin/status", admin_url, admin_key)
+    console = Console(highlight=False)
+    if not console.is_terminal:
+        console.width = _PIPE_COLUMNS
+
+    def show(status: dict[str, Any]) -> None:
+        if as_json:
+            click.echo(json.dumps(status))
+        else:
+            console.print(_report(status))
+
+    if not watch:
+        show(read())
+        return
+    first = read()  # A wrong address or key is an error; a gateway that restarts later is not.
+    with suppress(KeyboardInterrupt):
+        if as_json or not console.is_terminal:
+            _watch(first, read, show, partial(click.echo, err=True))
+        else:
+            with Live(console=console, auto_refresh=False) as live:
+                draw = partial(live.update, refresh=True)
+                _watch(first, read, lambda s: draw(_report(s)), lambda m: draw(_text(m, "red")))
+
+
+def _watch(
+    first: Any, read: Callable[[], Any], show: Callable[[Any], None], warn: Callable[[str], None]
+) -> None:
+    show(first)
+    while True:
+        time.sleep(_EVERY_S)
+        try:
+            show(read())
+        except click.ClickException as error:
+            warn(error.message)
+
+
+def _report(status: dict[str, Any]) -> RenderableType:
+    title = Text.assemble(
+        f"prefixgate {status['version']}: ",
+        _state(status["state"]),
+        f", up {_span(status['uptime_s'])}. Traffic is of the last {status['window_s']} s.",
+    )
+    models = _table(("MODEL", "POLICY"), ("QUEUED", "5XX", *_TRAFFIC))
+    for model in status["models"]:
+        name, traffic = model["name"] + " (simulated)" * model["simulated"], model["traffic"]
+        cells = (name, model["policy"], model["queued"], traffic["errors"], *_traffic(traffic))
+        models.add_row(*map(_text, cells))
+    replicas = _table(("REPLICA", "STATE"), ("IN FLIGHT", "RESTARTS", *_TRAFFIC))
+    for replica in status["replicas"]:
+        figures = (replica["in_flight"], replica["restarts"], *_traffic(replica["traffic"]))
+        replicas.add_row(_text(replica["id"]), _state(replica["state"]), *map(_text, figures))
+    return Group(title, "", models, "", replicas, "", *_notes(status))
+
+
+def _notes(status: dict[str, Any]) -> Iterator[Text]:
+    for replica in status["replicas"]:
+        if replica["problem"]:
+            yield _text(f"{replica['id']}: {replica['problem']}", "yellow")
+    log, settings = status["token_log"], status["settings"]
+    yield _text(f"Token log: {_reach(log)}")
+    if log["dropped"]:
+        yield _text(f"The token log has dropped {log['dropped']:,} records.", "red")
+    if settings["problem"]:
+        yield _text(f"Settings: {settings['path']} is NOT in force: {settings['problem']}", "red")
+    elif settings["path"]:
+        yield _text(f"Settings: {settings['path']} is in force.")
+
+
+def _reach(log: dict[str, Any]) -> str:
+    if not log["enabled"]:
+        return "off."
+    with suppress(TypeError, ValueError):  # There is no record on disk, or another tool wrote it.
+        age = datetime.now(UTC) - datetime.fromisoformat(log["oldest_time"])
+        return f"{log['path']} reaches back {_span(age.total_seconds())}, to {log['oldest_time']}."
+    return f"{log['path']}, {log['written']:,} records written."
+
+
+def _table(names: tuple[str, ...], figures: tuple[str, ...]) -> Table:
+    table = Table(box=None, pad_edge=False)
+    for name in names:
+        table.add_column(name, overflow="fold")
+    for name in figures:
+        table.add_column(name, justify="right", no_wrap=True)
+    return table
+
+
+def _traffic(traffic: dict[str, Any]) -> tuple[str, ...]:
+    hit, times = traffic["hit_rate"], (traffic["first_token_p50_ms"], traffic["first_token_p95_ms"])
+    return (
+        f"{traffic['requests_per_s']:.1f}",
+        "-" if hit is None else f"{hit:.1%}",
+        *("-" if t is None else f"{t:.0f} ms" if t < 1000 else f"{t / 1000:.1f} s" for t in times),
+    )
+
+
+def _span(seconds: float) -> str:
+    for unit, size in (("d", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:.0f} {unit}"
+    return f"{max(seconds, 0):.0f} s"
+
+
+def _state(state: str) -> Text:
+    return _text(state, _STYLES.get(state, "red"))
+
+
+def _text(value: object, style: str = "") -> Text:
+    """Neither markup nor escapes: a replica's problem may quote a client."""
+    return Text(printable(str(value)), style)

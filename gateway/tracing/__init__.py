@@ -1,0 +1,1 @@
+"""OpenTelemetry spans. Only `spans` imports the library, and only if tracing is on."""
