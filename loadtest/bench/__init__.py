@@ -1,0 +1,1 @@
+"""Benchmarks of prefixgate against other routers, over HTTP on loopback."""

@@ -1,0 +1,123 @@
+"""`make bench`: runs the trials side by side, and repeats those that do not count."""
+
+import multiprocessing
+import os
+import signal
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import click
+import msgspec
+
+from prefixgate.loadtest.bench import plan
+from prefixgate.loadtest.bench.plan import Trial
+from prefixgate.loadtest.bench.plot import plot
+from prefixgate.loadtest.bench.processes import BenchError, interrupt_on_signals, kill_programs
+from prefixgate.loadtest.bench.report import grouped, report
+from prefixgate.loadtest.bench.results import Sweep
+from prefixgate.loadtest.bench.routers import Contender, check_installed
+from prefixgate.loadtest.bench.sweep import run_sweep
+
+_ROUNDS = 3
+_COUNT = click.IntRange(min=1)
+_FOLDER = click.Path(file_okay=False, path_type=Path)
+_starting: AbstractContextManager[object]  # In a worker: the lock that all of them share.
+
+
+@click.command(context_settings={"show_default": True})
+@click.option(
+    "--workload",
+    "workloads",
+    type=click.Choice(list(plan.LOADS)),
+    multiple=True,
+    default=list(plan.LOADS),
+)
+@click.option(
+    "--router",
+    "routers",
+    multiple=True,
+    help="Instead of the usual ones, as in 'smg --cache-threshold 0.5' or 'prefixgate queue=off'.",
+)
+@click.option("--tune", is_flag=True, help="Try a grid of the peers' thresholds.")
+@click.option("--seed", "seeds", type=int, multiple=True, default=(1, 2, 3))
+@click.option("--jobs", type=_COUNT, default=16, help="Trials at once. Each takes 400 MB.")
+@click.option("--peers", type=_FOLDER, default=".venv-peers/bin", help="Holds their programs.")
+@click.option("--out", type=_FOLDER, default="results/bench")
+def main(
+    workloads: Sequence[str],
+    routers: Sequence[str],
+    tune: bool,
+    seeds: Sequence[int],
+    jobs: int,
+    peers: Path,
+    out: Path,
+) -> None:
+    """Finds the capacity of prefixgate, vllm-router and smg on the same simulated replicas."""
+    chosen = [Contender(each, each) for each in routers] + (plan.candidates() if tune else [])
+    trials = [
+        Trial(workload, contender, seed, plan.LOADS[workload], plan.STAGE_S[workload])
+        for seed in seeds
+        for workload in workloads
+        for contender in chosen or plan.contenders(workload)
+    ]
+    try:
+        for trial in trials:
+            check_installed(trial.contender, peers)
+        out.mkdir(parents=True, exist_ok=True)
+        interrupt_on_signals()
+        sweeps = _run(trials, jobs, peers, out / "trials.jsonl")
+    except (BenchError, OSError) as error:
+        raise click.ClickException(str(error)) from error
+    (out / "report.md").write_text(report(sweeps) + "\n")
+    click.echo(report(sweeps))
+    if groups := grouped(sweeps):
+        plot(groups, out / "goodput.png")
+    click.echo(f"The tables, the plot and every trial are in {out}.", err=True)
+    if missing := len(trials) - sum(sweep.flaw is None for sweep in sweeps):
+        raise click.ClickException(f"{missing} trials never counted: try fewer --jobs")
+
+
+def _run(trials: list[Trial], jobs: int, peers: Path, journal: Path) -> list[Sweep]:
+    sweeps: list[Sweep] = []
+    context, left = multiprocessing.get_context("fork"), trials
+    click.echo(f"Running {len(trials)} trials of a few minutes, {jobs} at a time.", err=True)
+    with (
+        TemporaryDirectory(prefix="bench-") as scratch,
+        context.Pool(min(jobs, len(trials)), _join, [context.Lock()]) as pool,
+        journal.open("wb", buffering=0) as file,
+    ):
+        attempt = partial(_attempt, peers=peers, scratch=Path(scratch))
+        for _ in range(_ROUNDS):
+            done, left = pool.imap_unordered(attempt, left), []
+            for sweep in done:
+                sweeps.append(sweep)
+                file.write(msgspec.json.encode(sweep) + b"\n")
+                trial, verdict = sweep.trial, sweep.flaw or f"capacity {sweep.capacity:.1f}"
+                name = f"{trial.workload}, {trial.contender.label}, seed {trial.seed}"
+                click.echo(f"{name}: {verdict}", err=True)
+                left += [trial] if sweep.flaw else []
+    return sorted(sweeps, key=lambda sweep: trials.index(sweep.trial))
+
+
+def _join(lock: AbstractContextManager[object]) -> None:
+    global _starting
+    _starting = lock
+    os.setsid()  # Ctrl-C is for the parent alone, whose pool then sends SIGTERM.
+    signal.signal(signal.SIGTERM, _leave)
+
+
+def _leave(*_: object) -> None:
+    kill_programs()
+    os._exit(1)
+
+
+def _attempt(trial: Trial, peers: Path, scratch: Path) -> Sweep:
+    with TemporaryDirectory(dir=scratch) as folder:
+        return run_sweep(trial, peers, Path(folder), _starting)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,52 @@
+"""Draws goodput, and the share served in time, against offered load."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import fmean
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from prefixgate.loadtest.bench.report import OURS, Groups, unit
+from prefixgate.loadtest.bench.results import ENOUGH, Sweep
+
+_COLOURS = {"prefixgate": "#0072b2", "vllm-router": "#d55e00", "smg": "#009e73"}
+_DASHES = (":", "--", "-.", "-")
+
+
+def plot(groups: Groups, path: Path) -> None:
+    figure = Figure(figsize=(4.2 * len(groups), 7), layout="constrained")
+    columns = figure.subplots(2, len(groups), sharex="col", squeeze=False).T
+    for (top, bottom), (workload, routers) in zip(columns, groups.items(), strict=True):
+        _draw(top, bottom, routers)
+        top.set(title=workload, ylabel="goodput (requests/s in time)", ylim=(0, None))
+        bottom.set(xlabel=f"offered load ({unit(workload)})", ylabel="% in time", ylim=(40, 102))
+        bottom.axhline(100 * ENOUGH, color="black", linewidth=0.7)
+    figure.legend(*columns[0][0].get_legend_handles_labels(), loc="outside lower center", ncols=3)
+    figure.suptitle("Real routers over HTTP, on simulated engines (mean of the seeds)")
+    figure.savefig(path, dpi=100)
+
+
+def _draw(top: Axes, bottom: Axes, routers: dict[str, list[Sweep]]) -> None:
+    programs: list[str] = []
+    for label, sweeps in routers.items():
+        program = sweeps[0].trial.contender.program
+        dashes = "-" if label == OURS else _DASHES[programs.count(program) % len(_DASHES)]
+        programs.append(program)
+        loads, goodput, in_time = zip(*_curve(sweeps), strict=True)
+        for axes, values in ((top, goodput), (bottom, in_time)):
+            width = 2.4 if label == OURS else 1.4
+            axes.plot(loads, values, f".{dashes}", c=_COLOURS[program], lw=width, label=label)
+            axes.grid(visible=True, alpha=0.25)
+
+
+def _curve(sweeps: Sequence[Sweep]) -> list[tuple[float, float, float]]:
+    """As far as all seeds went: a mean of the survivors alone would flatter."""
+    return [
+        (
+            fmean(stage.load for stage in stages),
+            fmean(stage.goodput / stage.seconds for stage in stages),
+            fmean(100 * stage.in_time for stage in stages),
+        )
+        for stages in zip(*(sweep.stages for sweep in sweeps), strict=False)
+    ]

@@ -1,0 +1,147 @@
+"""Starts a router in front of engines that are running. Every port is on loopback."""
+
+import json
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from prefixgate.loadtest.bench.processes import (
+    HOST,
+    BenchError,
+    call,
+    free_ports,
+    metric,
+    running,
+)
+from prefixgate.loadtest.client.reply import CHAT
+
+PROGRAMS = ("prefixgate", "vllm-router", "smg")
+_START_S = 120.0
+_TOKEN_LOG = "tokens.jsonl"
+_PEER_ENV = {"HF_HUB_OFFLINE": "1", "RUST_LOG": "warn"}
+
+
+@dataclass(frozen=True, slots=True)
+class Contender:
+    label: str
+    # One of PROGRAMS, then a peer's own flags, or KEY=VALUE for prefixgate's `routing` section.
+    command: str
+    rule: str | None = None  # The simulator's baseline for a peer, if it has one.
+
+    @property
+    def program(self) -> str:
+        return self.command.partition(" ")[0]
+
+    @property
+    def args(self) -> list[str]:
+        return self.command.split()[1:]
+
+    @property
+    def routing(self) -> dict[str, object]:
+        pairs = (arg.partition("=") for arg in self.args)
+        return {key: _scalar(value) for key, _, value in pairs}
+
+    @property
+    def needs_tcp_events(self) -> bool:
+        return "kv_aware" in self.args
+
+
+@dataclass(frozen=True, slots=True)
+class Backend:
+    model: str
+    urls: list[str]
+    block_size: int
+    tokenizer: str
+
+
+@dataclass(frozen=True, slots=True)
+class Router:
+    contender: Contender
+    url: str
+    metrics_url: str  # A peer's.
+    token_log: Path  # prefixgate's.
+
+    def blind_share(self) -> float:
+        """Of vllm-router's decisions, those made without the prompt's ids or its KV index."""
+        if self.contender.program != "vllm-router":
+            return 0.0
+        name = "prefix_routing_decisions_total"
+        seeing = ("prefix_hit", "prefix_miss", "prefix_cost", "load_imbalance")
+        total = metric(self.metrics_url, name)
+        seen = sum(metric(self.metrics_url, name, outcome=outcome) for outcome in seeing)
+        return 1 - seen / total if total else 0.0
+
+
+@contextmanager
+def started_router(
+    contender: Contender, backend: Backend, peers: Path, folder: Path
+) -> Iterator[Router]:
+    """Yields once it has served a request. `peers` holds the other routers' programs."""
+    port, other_port = free_ports(2)
+    if contender.program == "prefixgate":
+        command = _prefixgate(contender, backend, port, other_port, folder)
+    else:
+        command = _peer(contender, backend, port, other_port, peers)
+    url = f"http://{HOST}:{port}"
+    hello = {"model": backend.model, "messages": [{"role": "user", "content": "Hi"}]}
+    with running(command, folder / f"{contender.program}.log", _PEER_ENV) as program:
+        program.wait_until(
+            lambda: call("POST", url + CHAT, {**hello, "max_tokens": 1}).is_success, _START_S
+        )
+        yield Router(contender, url, f"http://{HOST}:{other_port}/metrics", folder / _TOKEN_LOG)
+
+
+def check_installed(contender: Contender, peers: Path) -> None:
+    if contender.program not in PROGRAMS:
+        raise BenchError(f"{contender.command!r} must start with one of {', '.join(PROGRAMS)}")
+    if contender.program != "prefixgate" and not (peers / contender.program).exists():
+        raise BenchError(f"{peers / contender.program} is missing: `make peers` installs it")
+
+
+def _scalar(text: str) -> object:
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text
+
+
+def _prefixgate(
+    contender: Contender, backend: Backend, port: int, admin_port: int, folder: Path
+) -> list[str]:
+    settings = {
+        "server": {"port": port, "admin_port": admin_port},
+        "models": [{"name": backend.model, "tokenizer": backend.tokenizer, "urls": backend.urls}],
+        "routing": contender.routing,
+        "token_log": {"path": str(folder / _TOKEN_LOG)},
+    }
+    path = folder / "prefixgate.yaml"
+    path.write_text(json.dumps(settings))
+    return [sys.executable, "-m", "prefixgate", "serve", str(path)]
+
+
+def _peer(
+    contender: Contender, backend: Backend, port: int, metrics_port: int, peers: Path
+) -> list[str]:
+    if contender.program == "smg":
+        own = ["launch", "--log-level", "warn", "--backend", "vllm", "--disable-tokenizer-autoload"]
+    else:
+        own = ["--log-level", "warning"]
+    if contender.needs_tcp_events:
+        own += _event_flags(backend)
+    return [
+        *(str(peers / contender.program), *own, *contender.args),
+        *("--host", HOST, "--port", str(port)),
+        *("--prometheus-host", HOST, "--prometheus-port", str(metrics_port)),
+        *("--worker-startup-check-interval", "1", "--worker-urls", *backend.urls),
+    ]
+
+
+def _event_flags(backend: Backend) -> list[str]:
+    flags = ["--kv-event-model", backend.model, "--kv-event-block-size", str(backend.block_size)]
+    for url in backend.urls:
+        source = call("GET", f"{url}/kv_event_sources").json()["0"]
+        flags += ["--kv-event-source", f"{url}={source['endpoint']}"]
+        flags += ["--kv-event-replay-source", f"{url}={source['replay_endpoint']}"]
+    return flags

@@ -1,0 +1,111 @@
+"""Runs one trial: raises the load until the router can no longer serve it in time."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+import uvloop
+
+from prefixgate.loadtest.bench import plan
+from prefixgate.loadtest.bench.accuracy import read_accuracy
+from prefixgate.loadtest.bench.engines import SIMULATED, Launch, started_engines
+from prefixgate.loadtest.bench.plan import LIMITS, Trial
+from prefixgate.loadtest.bench.prediction import predicted_hit_rate
+from prefixgate.loadtest.bench.processes import metric
+from prefixgate.loadtest.bench.results import ENOUGH, Sweep
+from prefixgate.loadtest.bench.routers import Backend, started_router
+from prefixgate.loadtest.client.replayer import Target, replaying
+from prefixgate.loadtest.client.summary import Sample, hit_rate, summarise
+from prefixgate.loadtest.client.traffic import load_workload, shrunk
+from prefixgate.loadtest.simulator.workload import Sessions, Workload
+
+_HOPELESS = 0.7  # A stage that serves less than this share in time ends the sweep.
+_DRAIN_S = 15.0
+_ENGINES = Launch(
+    SIMULATED,
+    "simulated",
+    plan.REPLICAS,
+    [
+        *("--sim-speed", str(1 / plan.SHRINK), "--sim-cache-tokens", str(plan.CACHE_TOKENS)),
+        *("--block-size", str(plan.BLOCK_SIZE), "--max-num-batched-tokens", str(plan.STEP_TOKENS)),
+    ],
+    {},
+)
+
+
+@dataclass(frozen=True, slots=True)
+class _Stage:
+    load: float
+    samples: list[Sample]
+    engine_late_share: float
+
+
+def run_sweep(
+    trial: Trial, peers: Path, folder: Path, starting: AbstractContextManager[object]
+) -> Sweep:
+    """`starting` is held while programs start, which takes more CPU than anything after."""
+    contender = trial.contender
+    with ExitStack() as stack:
+        with starting:
+            workload = shrunk(load_workload(trial.workload, trial.seed), plan.SHRINK)
+            urls = stack.enter_context(
+                started_engines(_ENGINES, folder, tcp_events=contender.needs_tcp_events)
+            )
+            backend = Backend(_ENGINES.model, urls, plan.BLOCK_SIZE, "sim")
+            router = stack.enter_context(started_router(contender, backend, peers, folder))
+        warm_up, *stages = uvloop.run(_climb(trial, workload, router.url, urls))
+        blind_share = router.blind_share()
+    summaries = [
+        summarise(stage.samples, _offered(workload, stage.load), trial.stage_s, LIMITS)
+        for stage in stages
+    ]
+    served = max((n for n, each in enumerate(summaries) if each.in_time >= ENOUGH), default=0)
+    compared = [sample for stage in (warm_up, *stages[: served + 1]) for sample in stage.samples]
+    with starting:
+        predicted = predicted_hit_rate(compared, workload.block, contender)
+        accuracy = read_accuracy(router.token_log, len(compared), plan.BLOCK_SIZE)
+    return Sweep(
+        trial,
+        summaries,
+        hit_rate(compared),
+        predicted,
+        accuracy,
+        max(stage.engine_late_share for stage in stages),
+        blind_share,
+    )
+
+
+async def _climb(trial: Trial, workload: Workload, url: str, engines: list[str]) -> list[_Stage]:
+    """The first stage only warms the caches, at the load of the second."""
+    stages: list[_Stage] = []
+    late_before = await asyncio.to_thread(_late_s, engines)
+    async with replaying(Target(url, _ENGINES.model), workload, trial.seed) as replayer:
+        for load in (trial.loads[0], *trial.loads):
+            samples = await replayer.stage(load, trial.stage_s)
+            late = await asyncio.to_thread(_late_s, engines)
+            worst = max(after - before for before, after in zip(late_before, late, strict=True))
+            stages.append(_Stage(load, samples, worst / trial.stage_s))
+            late_before = late
+            if len(stages) > 2 and _is_hopeless(samples, time.monotonic()):
+                break
+        await replayer.finish(_DRAIN_S)
+    return stages
+
+
+def _late_s(engines: list[str]) -> list[float]:
+    return [metric(f"{url}/metrics", "sim:late_seconds_total") for url in engines]
+
+
+def _is_hopeless(samples: Sequence[Sample], now: float) -> bool:
+    decided = [s for s in samples if s.served or now - s.reply.sent_at > s.allowed_s(LIMITS)]
+    return sum(sample.in_time(LIMITS) for sample in decided) < _HOPELESS * len(decided)
+
+
+def _offered(workload: Workload, load: float) -> float:
+    """Agents, or requests a second."""
+    if isinstance(workload, Sessions):
+        return load
+    return load * len(workload.calls) / workload.calls[-1].time

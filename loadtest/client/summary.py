@@ -1,0 +1,76 @@
+"""What a replay measures. A request that was refused, broken or never finished is a failure."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from prefixgate.loadtest.client.reply import Reply
+from prefixgate.loadtest.simulator.result import Limits
+from prefixgate.loadtest.simulator.workload import Call
+
+
+@dataclass(slots=True)
+class Sample:
+    call: Call
+    salt: str  # Sets one replay of a session apart from the others.
+    reply: Reply
+    served: bool = False
+    error: str | None = None
+    lateness_s: float = 0.0  # Of the sender.
+
+    def allowed_s(self, limits: Limits) -> float:
+        return limits.first_token_s + limits.per_token_s * (self.call.output_tokens - 1)
+
+    def in_time(self, limits: Limits) -> bool:
+        """A reply that is not streamed shows only its end, so it gets both allowances at once."""
+        reply = self.reply
+        if not self.served or reply.first_token_s is None:
+            return self.served and reply.total_s <= self.allowed_s(limits)
+        fluent = (reply.per_token_s or 0.0) <= limits.per_token_s
+        return fluent and reply.first_token_s <= limits.first_token_s
+
+
+@dataclass(frozen=True, slots=True)
+class Summary:
+    """A figure is None where no reply gave it."""
+
+    load: float
+    seconds: float
+    requests: int
+    goodput: int  # Requests served within the limits.
+    failed: int
+    hit_rate: float | None
+    p50_first_token_s: float | None
+    p99_first_token_s: float | None
+    p50_per_token_s: float | None
+    p99_lateness_s: float | None
+
+    @property
+    def in_time(self) -> float:
+        return self.goodput / max(1, self.requests)
+
+
+def summarise(samples: Sequence[Sample], load: float, seconds: float, limits: Limits) -> Summary:
+    replies = [sample.reply for sample in samples if sample.served]
+    return Summary(
+        load=load,
+        seconds=seconds,
+        requests=len(samples),
+        goodput=sum(sample.in_time(limits) for sample in samples),
+        failed=len(samples) - len(replies),
+        hit_rate=hit_rate(samples),
+        p50_first_token_s=quantile((reply.first_token_s for reply in replies), 0.5),
+        p99_first_token_s=quantile((reply.first_token_s for reply in replies), 0.99),
+        p50_per_token_s=quantile((reply.per_token_s for reply in replies), 0.5),
+        p99_lateness_s=quantile((sample.lateness_s for sample in samples), 0.99),
+    )
+
+
+def hit_rate(samples: Iterable[Sample]) -> float | None:
+    replies = [s.reply for s in samples if s.served and s.reply.cached_tokens is not None]
+    prompt = sum(reply.prompt_tokens for reply in replies)
+    return sum(reply.cached_tokens or 0 for reply in replies) / prompt if prompt else None
+
+
+def quantile(values: Iterable[float | None], share: float) -> float | None:
+    known = sorted(value for value in values if value is not None)
+    return known[int(share * len(known))] if known else None
