@@ -21,13 +21,13 @@ _MEMBERS = msgspec.json.Decoder(dict[str, msgspec.Raw])
 class Body:
     """`fields` shows the gateway's changes; `raw` never does."""
 
-    __slots__ = ("_changes", "_spliceable", "fields", "raw")
+    __slots__ = ("_changes", "_spliceable", "_strict", "fields", "raw")
 
     def __init__(self, raw: bytes) -> None:
         self.raw = raw
         self._changes: dict[str, Any] = {}
-        # Only strict JSON in UTF-8 can be added to as bytes.
-        fields, self._spliceable = _parse(raw)
+        fields, self._strict = _parse(raw)
+        self._spliceable = self._strict  # Only strict JSON in UTF-8 can be added to as bytes.
         if not isinstance(fields, dict):
             raise ApiError(400, "The request body must be a JSON object.")
         self.fields: dict[str, Any] = fields
@@ -47,32 +47,41 @@ class Body:
             return self.raw
         added = {name: value for name, value in changes.items() if value is not REMOVE}
         if self._spliceable and self.fields.keys().isdisjoint(extra):
-            return _append(self.raw, added)
+            return _append(self.raw, self.write(added)) if added else self.raw
         try:
             members: dict[str, Any] = _MEMBERS.decode(self.raw)
-        except ValueError:
+        except (ValueError, RecursionError):
             members = self.fields
         members = {**members, **changes}
-        return dumps({name: value for name, value in members.items() if value is not REMOVE})
+        return self.write({name: value for name, value in members.items() if value is not REMOVE})
+
+    def write(self, value: Any) -> bytes:
+        """JSON for a value made of this body's fields. `dumps` would turn an Infinity into null."""
+        try:
+            return dumps(value) if self._strict else _dumps_leniently(value)
+        except RecursionError:  # It could only just be read, with fewer calls on the stack.
+            raise _too_deep() from None
 
 
 def dumps(value: Any) -> bytes:
     try:
         return msgspec.json.encode(value)
     except UnicodeEncodeError:  # Half a surrogate pair, which only the standard library will write.
-        return json.dumps(value, separators=(",", ":"), default=_unwrap).encode()
+        return _dumps_leniently(value)
+
+
+def _dumps_leniently(value: Any) -> bytes:
+    return json.dumps(value, separators=(",", ":"), default=_unwrap).encode()
 
 
 def _unwrap(raw: msgspec.Raw) -> Any:
     return json.loads(bytes(raw))
 
 
-def _append(raw: bytes, added: dict[str, Any]) -> bytes:
-    if not added:
-        return raw
+def _append(raw: bytes, added: bytes) -> bytes:
     end = raw.rindex(b"}")
     comma = b"," if b'"' in raw else b""
-    return b"".join((memoryview(raw)[:end], comma, dumps(added)[1:]))
+    return b"".join((memoryview(raw)[:end], comma, added[1:]))
 
 
 def _parse(raw: bytes) -> tuple[Any, bool]:
@@ -86,6 +95,10 @@ def _parse(raw: bytes) -> tuple[Any, bool]:
             # mark, half a surrogate pair. The verdict on those is the engine's.
             return json.loads(raw), False
     except RecursionError:
-        raise ApiError(400, "The request body is nested too deeply. Flatten it.") from None
+        raise _too_deep() from None
     except ValueError as error:
         raise ApiError(400, f"The request body is not valid JSON: {error}.") from None
+
+
+def _too_deep() -> ApiError:
+    return ApiError(400, "The request body is nested too deeply. Flatten it.")

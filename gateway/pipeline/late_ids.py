@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable
 
 from prefixgate.gateway.body import dumps
+from prefixgate.gateway.errors import ApiError
 from prefixgate.gateway.pipeline.call import Call
 from prefixgate.gateway.pipeline.member import Member
 from prefixgate.gateway.pipeline.routes import Kind
@@ -75,6 +76,8 @@ class LateIds:
                 return dict(enumerate(await member.render(call.route, call.body, media=media)))
             except UpstreamError as error:
                 return _unavailable(call, f"replica {member.replica.id} {error}")
+            except (ApiError, RecursionError):
+                return _unavailable(call, "the body is nested too deeply to send on")
 
 
 def _why_not(call: Call) -> str | None:

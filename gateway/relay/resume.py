@@ -3,9 +3,8 @@
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
-import msgspec
-
 from prefixgate.gateway.body import REMOVE, dumps
+from prefixgate.gateway.relay.chunks import read_as
 from prefixgate.gateway.relay.completion_editor import CompletionEditor
 from prefixgate.gateway.relay.failures import UpstreamError
 from prefixgate.gateway.relay.sse import data_of, event_of
@@ -76,8 +75,10 @@ async def resume(
 ) -> dict[str, Any]:
     """Readies `editor` for the new replica's stream, and returns the changes to the request."""
     notes = editor.notes
-    prompt = msgspec.json.decode(notes.prompt_ids[0])
-    sent = msgspec.json.decode(notes.output_ids(0) or b"[]")
+    prompt = read_as(list[int], notes.prompt_ids[0])
+    sent = read_as(list[int], notes.output_ids(0) or b"[]")
+    if prompt is None or sent is None:
+        raise Diverged("could not continue from ids that are not whole numbers")
     kept = await _whole_characters(sent, detokenize) if detokenize else sent
     # Ids that had no text yet are generated again. A client that saw them must not see them twice.
     seen = not editor.additions.ids or bool(fields.get("logprobs"))
@@ -118,12 +119,15 @@ class _Continuation:
         self._owed = owed
 
     def rewrite(self, event: bytes) -> bytes:
+        chunk = read_as(dict[str, Any], data_of(event) or b"")
+        if chunk is None or "choices" not in chunk:  # `[DONE]`, an error or a comment.
+            return event
         try:
-            chunk = msgspec.json.decode(data_of(event) or b"")
-        except ValueError:  # `[DONE]`, or a comment.
-            return event
-        if not isinstance(chunk, dict) or "choices" not in chunk:
-            return event
+            return self._rewritten(chunk)
+        except (AttributeError, LookupError, TypeError, RecursionError):
+            raise Diverged("sent a chunk in an unknown form") from None
+
+    def _rewritten(self, chunk: dict[str, Any]) -> bytes:
         chunk |= {name: value for name, value in self._identity.items() if name in chunk}
         if usage := chunk.get("usage"):
             self._correct(usage)
@@ -142,7 +146,7 @@ class _Continuation:
         holder["prompt_token_ids"] = self._expected = None
         delta = choice.get("delta") or {}
         return bool(delta.pop("role", None)) and not (
-            delta.get("content") or choice["finish_reason"]
+            delta.get("content") or choice.get("finish_reason")
         )
 
     def _repay(self, choice: dict[str, Any]) -> bool:

@@ -1,0 +1,127 @@
+"""A replica's stream, through the framer and each editor, and as a broken stream's continuation.
+
+Nothing but UpstreamError is raised, and the result is the same wherever the bytes are split.
+"""
+
+import json
+from contextlib import suppress
+
+from prefixgate.gateway.errors import ApiError
+from prefixgate.gateway.relay.additions import plan_additions
+from prefixgate.gateway.relay.completion_editor import CompletionEditor
+from prefixgate.gateway.relay.editor import Editor
+from prefixgate.gateway.relay.failures import UpstreamError
+from prefixgate.gateway.relay.messages_editor import MessagesEditor
+from prefixgate.gateway.relay.responses_editor import ResponsesEditor
+from prefixgate.gateway.relay.resume import obstacle, resume
+from prefixgate.gateway.relay.sse import Framer, data_of
+from tests.fuzz.mutation import mutated
+
+PLAIN = {"stream": True}
+WITH_IDS = {"stream": True, "return_token_ids": True, "stream_options": {"include_usage": True}}
+UNFINISHED_ID = 9  # It is the first half of a character.
+
+_USAGE = {"prompt_tokens": 2, "completion_tokens": 2, "prompt_tokens_details": {"cached_tokens": 2}}
+
+
+def _chat(delta, ids, finish=None, **more):
+    choice = {"index": 0, "delta": delta, "logprobs": None, "finish_reason": finish}
+    return {"id": "a", "created": 1, "choices": [{**choice, "token_ids": ids}], **more}
+
+
+def _text(ids, prompt=None, finish=None):
+    choice = {"index": 0, "text": "a", "finish_reason": finish, "stop_reason": None}
+    return {"id": "a", "choices": [{**choice, "prompt_token_ids": prompt, "token_ids": ids}]}
+
+
+def stream_of(events):
+    lines = (e if e == "[DONE]" else json.dumps(e, separators=(",", ":")) for e in events)
+    return "".join(f"data: {line}\n\n" for line in lines).encode()
+
+
+_ROLE = _chat({"role": "assistant", "content": ""}, None, prompt_token_ids=[1, 2, 3])
+_ENDING = [{"choices": [], "usage": _USAGE, "system_fingerprint": "f", "metrics": {}}, "[DONE]"]
+_STREAMS = [
+    [_ROLE, _chat({"content": ""}, [9]), _chat({}, [4]), _chat({}, [5], "stop"), *_ENDING],
+    [_text([9], [1, 2, 3]), _text([4]), _text([5], finish="length"), *_ENDING],
+    [_ROLE, _chat({"content": "a", "tool_calls": []}, [4]), {"error": {"code": 400}}],
+    [
+        {"type": "message_delta", "delta": {"stop_reason": "end"}, "usage": {"input_tokens": 1}},
+        {"type": "message_stop"},
+        {"type": "error", "error": {"type": "BadRequestError"}},
+    ],
+    [
+        {"type": "response.created", "sequence_number": 0, "response": {"id": "r"}},
+        {"type": "response.completed", "response": {"usage": {"input_tokens": 1}, "status": "s"}},
+    ],
+]
+SEEDS = [*map(stream_of, _STREAMS), b": ping\r\n\r\nevent: a\r\ndata: {\r\ndata: }\r\n\r\n"]
+BROKEN_OFF = {
+    True: stream_of(
+        [{**_ROLE, "prompt_token_ids": [1, 2]}, _chat({"content": "a"}, [3, UNFINISHED_ID])]
+    ),
+    False: stream_of([_text([3, UNFINISHED_ID], [1, 2])]),
+}
+
+
+def mutate(data, rng):
+    payloads = filter(None, map(data_of, Framer().feed(data)))
+    events = ["[DONE]" if payload == b"[DONE]" else json.loads(payload) for payload in payloads]
+    changed = mutated(events, rng.choice(_STREAMS), rng)
+    return stream_of(changed if isinstance(changed, list) else [changed])
+
+
+def completion_editor(fields, chat):
+    return CompletionEditor(plan_additions(fields, chat=chat, choices=1), chat=chat, prompts=1, n=1)
+
+
+def carry_on(editor, fields, chat):
+    async def detokenize(ids):
+        return "\ufffd" if ids[-1] == UNFINISHED_ID else "a"
+
+    with suppress(StopIteration):  # It waits for nothing, so it needs no event loop.
+        resume(fields, editor, detokenize, chat=chat).send(None)
+
+
+def resumed(fields, chat):
+    editor = completion_editor(fields, chat)
+    editor.feed(BROKEN_OFF[chat])
+    carry_on(editor, fields, chat)
+    return editor
+
+
+def check(data):
+    """The input itself picks the editors and the splits, so that a saved one runs the same way."""
+    cut = sum(data[-40:]) % (len(data) + 1)
+    split = [data[:cut], data[cut : cut + 1], data[cut + 1 :]]
+    framer = Framer()
+    events = [event for piece in split for event in framer.feed(piece)]
+    assert b"".join(events) + framer.pending == data
+    # One event at a time is what lets an editor take its short way.
+    one_by_one = [*events, bytes(framer.pending)]
+
+    fields, chat = (PLAIN, WITH_IDS)[len(data) % 2], b'"delta"' in data
+    if b'"choices"' in data:
+        makers = [lambda: completion_editor(fields, chat), lambda: resumed(fields, chat)]
+        _break_off(data, fields, chat)
+    else:
+        makers = [Editor, MessagesEditor, lambda: ResponsesEditor(len)]
+    for make in makers:
+        assert _relay(make(), split) == _relay(make(), one_by_one)
+        with suppress(UpstreamError):
+            make().whole(data.removeprefix(b"data: ").partition(b"\n")[0])
+
+
+def _relay(editor, pieces):
+    sent = b"".join(map(editor.feed, pieces)) + editor.flush()
+    sent += editor.close() if editor.complete else editor.fail(ApiError(502, "It broke."))
+    return sent, repr(editor.notes), repr(editor.failure)
+
+
+def _break_off(data, fields, chat):
+    editor = completion_editor(fields, chat)
+    editor.feed(data[: len(data) // 2])
+    if not editor.complete and obstacle(fields, editor, chat=chat) is None:
+        with suppress(UpstreamError):
+            carry_on(editor, fields, chat)
+        editor.out_of_tokens()
