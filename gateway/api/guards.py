@@ -94,9 +94,9 @@ def _whole(value: Any, name: str) -> int:
 
 
 def _media_urls(fields: Mapping[str, Any]) -> Iterator[str]:
-    pending = [fields.get(name) for name in _MEDIA_FIELDS]
-    if "messages" in fields and fields.get("documents"):  # A chat's documents are only text.
-        pending.remove(fields["documents"])
+    # A chat's documents are only text. With a query it may be a rerank, which ignores `messages`.
+    chat = "messages" in fields and fields.keys().isdisjoint(PAIR_FIELDS[0])
+    pending = [fields.get(name) for name in _MEDIA_FIELDS if not (chat and name == "documents")]
     while pending:
         value = pending.pop()
         if isinstance(value, list):

@@ -5,11 +5,14 @@ transport, because its own `write` must be awaited, and we write from a socket's
 """
 
 import asyncio
+from collections.abc import Awaitable
 
 from aiohttp import HttpVersion11, web
 
 from prefixgate.gateway.relay.failures import Headers, Reply
 from prefixgate.gateway.relay.sink import Flow
+
+_UNPAUSED_BYTES = 1 << 16  # A transport takes this much without making its writer wait.
 
 
 class HttpSink:
@@ -25,6 +28,9 @@ class HttpSink:
     async def send(self, reply: Reply) -> None:
         headers = reply.headers + self._headers
         self.response = web.Response(status=reply.status, body=reply.body, headers=headers)
+        if len(reply.body) > _UNPAUSED_BYTES:  # aiohttp would wait for the client for ever.
+            await self.response.prepare(self._request)
+            await self._in_time(self.response.write_eof())
 
     async def open(self, headers: Headers) -> None:
         self.response = web.StreamResponse(headers=headers + self._headers)
@@ -43,12 +49,16 @@ class HttpSink:
         transport = self._protocol.transport
         if transport is None or transport.is_closing():
             raise ConnectionResetError("the client has left")
-        try:
-            async with asyncio.timeout(self._write_timeout_s):
-                await self._request.writer.drain()
-        except TimeoutError:
-            transport.abort()
-            raise ConnectionResetError("the client stopped reading") from None
+        await self._in_time(self._request.writer.drain())
 
     async def close(self) -> None:
         """aiohttp ends the stream when the handler returns."""
+
+    async def _in_time(self, writing: Awaitable[None]) -> None:
+        try:
+            async with asyncio.timeout(self._write_timeout_s):
+                await writing
+        except TimeoutError:
+            if transport := self._protocol.transport:
+                transport.abort()
+            raise ConnectionResetError("the client stopped reading") from None

@@ -1,0 +1,89 @@
+"""The faults. Each strikes as its block is entered, and is over when the block has been left."""
+
+import asyncio
+import os
+import signal
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from functools import partial
+from random import Random
+from typing import Any
+
+from prefixgate.loadtest.bench.processes import BenchError
+from prefixgate.loadtest.chaos.stage import Stage, until
+
+ROLLING = "rolling restart"
+
+_REQUESTS_STRUCK = 3
+
+# It yields an event that is set once the fleet has recovered.
+_Fault = Callable[[Stage, Random], AbstractAsyncContextManager[asyncio.Event]]
+
+
+@asynccontextmanager
+async def _signal(number: int, stage: Stage, rng: Random) -> AsyncIterator[asyncio.Event]:
+    victim = await _busy_replica(stage, rng)
+    os.kill(victim["pid"], number)
+    async with _replacing(stage, [victim]) as recovered:
+        yield recovered
+
+
+@asynccontextmanager
+async def _rolling_restart(stage: Stage, rng: Random) -> AsyncIterator[asyncio.Event]:
+    old = await stage.replicas()
+    await _post(stage, f"{stage.admin_url}/admin/restart", {})
+    async with _replacing(stage, old) as recovered:
+        yield recovered
+
+
+@asynccontextmanager
+async def _bad_replies(
+    choices: list[dict[str, object]], stage: Stage, rng: Random
+) -> AsyncIterator[asyncio.Event]:
+    victim = await _busy_replica(stage, rng)
+    url = f"{victim['url']}/sim/faults"  # Unlike the routes that generate, it takes no key.
+    fault = {**rng.choice(choices), "after_chunks": rng.randrange(16), "count": _REQUESTS_STRUCK}
+    await _post(stage, url, fault)
+    async with _replacing(stage, []) as recovered:
+        yield recovered
+    if any(replica["pid"] == victim["pid"] for replica in await stage.replicas()):
+        await _post(stage, url, {})
+
+
+FAULTS: dict[str, _Fault] = {
+    "SIGKILL": partial(_signal, signal.SIGKILL),
+    "SIGSTOP": partial(_signal, signal.SIGSTOP),
+    "reset": partial(_bad_replies, [{"cut": "reset"}]),
+    "500": partial(_bad_replies, [{"status": 500}]),
+    "early end": partial(_bad_replies, [{"cut": cut} for cut in ("close", "error", "abort")]),
+    ROLLING: _rolling_restart,
+}
+
+
+@asynccontextmanager
+async def _replacing(stage: Stage, old: list[dict[str, Any]]) -> AsyncIterator[asyncio.Event]:
+    pids, recovered = {replica["pid"] for replica in old}, asyncio.Event()
+
+    async def replaced() -> bool:
+        return all(r["state"] == "ready" and r["pid"] not in pids for r in await stage.replicas())
+
+    watching = asyncio.create_task(until(replaced, "the fleet to recover"))
+    watching.add_done_callback(lambda _: recovered.set())
+    try:
+        yield recovered
+        await watching
+    finally:
+        watching.cancel()
+
+
+async def _busy_replica(stage: Stage, rng: Random) -> dict[str, Any]:
+    await until(stage.all_ready, "the fleet to be whole")
+    replicas = [replica for replica in await stage.replicas() if replica["pid"]]
+    rng.shuffle(replicas)
+    return max(replicas, key=lambda replica: replica["in_flight"] > 0)
+
+
+async def _post(stage: Stage, url: str, body: dict[str, object]) -> None:
+    async with stage.http.post(url, json=body) as response:
+        if not response.ok:
+            raise BenchError(f"{url} answered {response.status}: {await response.text()}")
