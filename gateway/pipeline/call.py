@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 _NO_BODY = Body(b"{}")
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, weakref_slot=True)
 class Call:
     # From the client.
     route: Route  # The engine's route.

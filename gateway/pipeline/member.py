@@ -2,6 +2,7 @@
 
 import logging
 from collections import OrderedDict
+from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -54,6 +55,7 @@ class Member:
         self.responses: OrderedDict[str, None] = OrderedDict()  # Ids of its latest ones.
         self._address = (replica.url, replica.api_key)
         self._lacks_render: dict[str, int] = {}  # By route, the generation that was found to.
+        self._warned = False
 
     def refresh(self) -> None:
         """Follows a change to the replica."""
@@ -64,6 +66,13 @@ class Member:
         names = [entry.get("id") for entry in replica.served if not entry.get("parent")]
         known = not names or replica.model in names
         self.served_name = replica.model if known else str(names[0])
+
+    def sweep(self, stall_s: float) -> None:
+        """Closes idle connections, and gives up on streams that have fallen silent."""
+        self.origin.close_idle()
+        now = monotonic()
+        for attempt in list(self.attempts):
+            attempt.check_stall(now, stall_s)
 
     def note_response(self, id_: str) -> None:
         self.responses[id_[:256]] = None
@@ -87,11 +96,13 @@ class Member:
                 f"{route.path}/render", body.encode(extra), _Rendered | list[_Rendered], _RENDER_S
             )
         except Unsupported:
-            if not self._lacks_render:
+            if not self._warned:
+                self._warned = True
                 _log.warning(
-                    "Replica %s has no /render route, so ids that a reply does not carry cannot "
-                    "be logged. Start it with --enable-scale-out.",
+                    "Replica %s has no %s/render, so ids that a reply does not carry cannot be "
+                    "logged. vLLM offers that route with --enable-scale-out.",
                     replica.id,
+                    route.path,
                 )
             self._lacks_render[route.path] = replica.generation
             raise

@@ -7,6 +7,7 @@ from prefixgate.gateway.errors import ApiError
 from prefixgate.gateway.pipeline.call import Call
 from prefixgate.gateway.pipeline.pool import Pool
 from prefixgate.gateway.pipeline.routes import COMPLETIONS
+from prefixgate.gateway.relay.detokenizing import DetokenizingSink
 from prefixgate.gateway.relay.sink import Sink
 from prefixgate.routing.prompt import split_prompts
 from prefixgate.routing.tokens.errors import RenderError
@@ -36,9 +37,6 @@ def ask_for_ids(call: Call, pool: Pool, client: Sink) -> Sink:
         body.set("return_tokens_as_token_ids", True)
     if pool.renderer is None:
         return client
-
-    # Imported here because it loads the tokenizers library, which string mode goes without.
-    from prefixgate.gateway.relay.detokenizing import DetokenizingSink
 
     tokenizer, prompts = pool.renderer.tokenizer, split_prompts(asked["prompt"])
     echoes = [""] * len(prompts)

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
@@ -12,7 +12,9 @@ from prefixgate.gateway.relay.notes import Notes
 from prefixgate.gateway.relay.sink import Flow, Sink
 from prefixgate.gateway.relay.sse import DONE, chunks_in, event_of
 from prefixgate.routing.tokens.detokenizer import Detokenizer
-from prefixgate.routing.tokens.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from prefixgate.routing.tokens.tokenizer import Tokenizer
 
 _Json = dict[str, Any]
 
@@ -20,7 +22,7 @@ _Json = dict[str, Any]
 class _Sequence:
     """One choice. `asked` is the request as the client sent it."""
 
-    def __init__(self, tokenizer: Tokenizer, asked: Mapping[str, Any], prompt: list[int]) -> None:
+    def __init__(self, tokenizer: "Tokenizer", asked: Mapping[str, Any], prompt: list[int]) -> None:
         self.prompt_tokens = len(prompt)
         self.finish_reason: str | None = None
         self.cut_short = False  # A stop string ended it, which the engine does not know.
@@ -78,7 +80,7 @@ class DetokenizingSink:
     def __init__(
         self,
         client: Sink,
-        tokenizer: Tokenizer,
+        tokenizer: "Tokenizer",
         asked: Mapping[str, Any],
         echoes: list[str],
         n: int,

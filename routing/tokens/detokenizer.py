@@ -3,8 +3,10 @@
 import re
 from collections.abc import Iterable, Sequence
 from itertools import islice
+from typing import TYPE_CHECKING
 
-from prefixgate.routing.tokens.tokenizer import Tokenizer
+if TYPE_CHECKING:  # String mode must not load the library.
+    from prefixgate.routing.tokens.tokenizer import Tokenizer
 
 _BROKEN = "\ufffd"  # What the bytes of an unfinished or invalid character decode to.
 _CHARACTER_IDS = 4  # The most ids that one character can span.
@@ -19,7 +21,7 @@ class Detokenizer:
 
     def __init__(
         self,
-        tokenizer: Tokenizer,
+        tokenizer: "Tokenizer",
         prompt_ids: Sequence[int],
         stop: Sequence[str] = (),
         include_stop: bool = False,
@@ -81,7 +83,9 @@ class Detokenizer:
 class _Stream:
     """Decodes waiting ids after a few ids of context, and returns what they add to its text."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt_ids: Sequence[int], skip_special: bool) -> None:
+    def __init__(
+        self, tokenizer: "Tokenizer", prompt_ids: Sequence[int], skip_special: bool
+    ) -> None:
         self._tokenizer = tokenizer
         self._skipped = tokenizer.special_ids if skip_special else frozenset()
         self._waiting: list[int] = []

@@ -2,9 +2,12 @@
 
 import unicodedata
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from prefixgate.routing.tokens.detokenizer import Detokenizer
-from prefixgate.routing.tokens.tokenizer import Tokenizer
+
+if TYPE_CHECKING:  # String mode must not load the library.
+    from prefixgate.routing.tokens.tokenizer import Tokenizer
 
 _OPEN, _CLOSE = "⟦", "⟧"
 # Controls, format characters (bidirectional overrides among them), surrogates and line separators.
@@ -23,7 +26,7 @@ def printable(text: str, keep_newlines: bool = True) -> str:
     return text.translate(escapes)
 
 
-def pieces(tokenizer: Tokenizer, ids: Sequence[int]) -> list[str]:
+def pieces(tokenizer: "Tokenizer", ids: Sequence[int]) -> list[str]:
     """Each id's share of the text, unescaped. A split character goes to its last id."""
     stream = Detokenizer(tokenizer, (), skip_special_tokens=False)
     shares = [stream.push([id_]) for id_ in ids]
@@ -34,7 +37,7 @@ def pieces(tokenizer: Tokenizer, ids: Sequence[int]) -> list[str]:
 
 
 def marked_pieces(
-    tokenizer: Tokenizer, ids: Sequence[int], keep_newlines: bool = True
+    tokenizer: "Tokenizer", ids: Sequence[int], keep_newlines: bool = True
 ) -> list[str]:
     """One printable piece for each id: `⟦<s>⟧` if special, `⟦id 7⟧` if not in the vocabulary."""
     shown = []
@@ -51,5 +54,5 @@ def marked_pieces(
     return shown
 
 
-def marked_text(tokenizer: Tokenizer, ids: Sequence[int], keep_newlines: bool = True) -> str:
+def marked_text(tokenizer: "Tokenizer", ids: Sequence[int], keep_newlines: bool = True) -> str:
     return "".join(marked_pieces(tokenizer, ids, keep_newlines))

@@ -1,5 +1,6 @@
 """A gateway on real sockets: in the test's own event loop, or as `prefixgate serve`."""
 
+import asyncio
 import json
 import os
 import re
@@ -208,7 +209,7 @@ async def served(folder, models, within=60, **sections):
         )
         client.running, client.config = running, config
         async with client.http:
-            running.wait_for("^curl ", within)
+            await asyncio.to_thread(running.wait_for, "^curl ", within)
             await until(client.all_ready, within)
             yield client
 

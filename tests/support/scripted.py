@@ -63,9 +63,10 @@ class Scripted:
 
 
 @asynccontextmanager
-async def scripted(script=answer_at_once, tls=None, **server_options):
+async def scripted(script=answer_at_once, tls=None, handler=None, **server_options):
+    """`script` answers chats and completions; a `handler` answers every request instead."""
     replica = Scripted(script)
-    server = web.Server(replica.handle, handler_cancellation=True, **server_options)
+    server = web.Server(handler or replica.handle, handler_cancellation=True, **server_options)
     runner = web.ServerRunner(server, shutdown_timeout=0.01)
     await runner.setup()
     await web.TCPSite(runner, "127.0.0.1", 0, ssl_context=tls, backlog=1024).start()
