@@ -5,7 +5,6 @@ from importlib.metadata import version
 from time import monotonic
 from typing import Any
 
-import msgspec
 from aiohttp import web
 from yarl import URL
 
@@ -13,6 +12,7 @@ from prefixgate.gateway.admin.activity import SLICE_S, WINDOW_S, Activity
 from prefixgate.gateway.admin.recent import Recent, summary_of
 from prefixgate.gateway.admin.token_texts import show_prompt
 from prefixgate.gateway.app import Gateway
+from prefixgate.gateway.body import dumps
 from prefixgate.gateway.errors import ApiError, quoted
 from prefixgate.gateway.pipeline.call import Call
 from prefixgate.gateway.pipeline.pool import Pool
@@ -77,7 +77,7 @@ class Status:
             raise ApiError(404, f"No recent request has the id {quoted(name)}. {advice}")
         prompt = await show_prompt(record, self._gateway.pools.by_name.get(record.model or ""))
         more = {"decision": record.decision, "details": record.details, "prompt": prompt}
-        return web.json_response(summary_of(record) | more, dumps=_dumps)
+        return web.Response(body=dumps(summary_of(record) | more), content_type="application/json")
 
     def _settings(self) -> dict[str, Any]:
         reloader = self._gateway.reloader
@@ -132,8 +132,3 @@ def _one_line(record: Record) -> str:
         f"{record.replica or 'the gateway'} in {record.total_ms} ms, "
         f"{record.cached_tokens} of {record.prompt_tokens} prompt tokens cached."
     )
-
-
-def _dumps(value: Any) -> str:
-    """A policy's score may be infinite, which only msgspec writes as valid JSON: null."""
-    return msgspec.json.encode(value, enc_hook=repr).decode()

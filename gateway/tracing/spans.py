@@ -100,7 +100,7 @@ class Trace:
 
 def _describe(span: Span, call: Call) -> None:
     notes, lease = call.notes, call.lease
-    operation, model = _OPERATIONS.get(call.route.kind), call.pool and call.pool.name
+    operation, model = _OPERATIONS.get(call.route.kind), call.pool.name if call.pool else None
     if operation and model:
         span.update_name(f"{operation} {model}")
     attributes = {
@@ -109,9 +109,9 @@ def _describe(span: Span, call: Call) -> None:
         "gen_ai.usage.input_tokens": notes.prompt_tokens,
         "gen_ai.usage.cache_read.input_tokens": notes.cached_tokens,
         "gen_ai.usage.output_tokens": notes.output_tokens,
-        "prefixgate.replica": lease and lease.replica,
-        "prefixgate.policy": lease and lease.decision.get("policy"),
-        "prefixgate.expected_cached_tokens": lease and lease.expected_cached_tokens,
+        "prefixgate.replica": lease.replica if lease else None,
+        "prefixgate.policy": lease.decision.get("policy") if lease else None,
+        "prefixgate.expected_cached_tokens": lease.expected_cached_tokens if lease else None,
         "prefixgate.attempts": call.attempts,
         "prefixgate.queue_s": call.queue_s,
         "prefixgate.first_token_s": call.first_token_s,

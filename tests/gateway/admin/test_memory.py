@@ -1,0 +1,80 @@
+"""What the status page keeps of recent traffic."""
+
+import random
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from msgspec import Raw
+
+from prefixgate.config.tokens import TokenLogSettings
+from prefixgate.gateway.admin.activity import Activity
+from prefixgate.gateway.admin.recent import Recent
+from prefixgate.gateway.tokenlog.record import NULL, Record
+
+MIB = 1 << 20
+
+
+def record(id_="r", **fields):
+    given = {"time": "", "request_id": "", "route": "", "model": "m", "status": 200}
+    return Record(id=str(id_), **given | fields)
+
+
+def kept(recent, count):
+    return list(filter(None, map(recent.find, map(str, range(count)))))
+
+
+def test_only_the_newest_records_stay():
+    recent = Recent(TokenLogSettings())
+    for n in range(600):
+        recent.add(record(n))
+    assert [r.id for r in kept(recent, 600)] == [str(n) for n in range(100, 600)]
+
+
+@given(st.lists(st.integers(0, 20 * MIB), min_size=1, max_size=12))
+def test_the_ids_stay_within_their_bound_and_the_newest_record_is_always_there(sizes):
+    recent, room = Recent(TokenLogSettings()), memoryview(bytes(20 * MIB))
+    for n, size in enumerate(sizes):
+        recent.add(record(n, prompt_token_ids=Raw(room[:size])))
+        assert recent.find(str(n))
+        assert sum(len(r.prompt_token_ids) for r in kept(recent, n + 1)) <= 16 * MIB
+
+
+def test_prompts_are_kept_for_the_sampled_share():
+    random.seed(1)
+    recent = Recent(TokenLogSettings(sample=0.2))
+    for n in range(500):
+        recent.add(record(n, prompt_token_ids=Raw(b"[1]")))
+    assert 70 < sum(r.prompt_token_ids is not NULL for r in kept(recent, 500)) < 130
+
+
+def test_a_request_id_cannot_hide_a_record():
+    recent = Recent(TokenLogSettings())
+    recent.add(record("first"))
+    recent.add(record("second", request_id="first"))
+    assert recent.find("first").id == "first"
+
+
+def test_traffic_leaves_the_window_and_then_the_history():
+    activity = Activity(0)
+    activity.add(record(prompt_tokens=100, cached_tokens=25), "m", 1)
+    activity.add(record(prompt_tokens=900, status=502), "m", 1)
+    summary = activity.summary(10)
+    assert (summary["hit_rate"], summary["errors"], summary["requests_per_s"]) == (0.25, 1, 0.2)
+    assert activity.summary(10, model="other")["requests"] == 0
+    assert activity.summary(70)["hit_rate"] is None
+    assert sum(piece["requests"] for piece in activity.history(70)) == 2
+    assert sum(piece["requests"] for piece in activity.history(130)) == 0
+
+
+def test_a_busy_replica_weighs_in_the_quantiles_by_its_requests():
+    random.seed(1)
+    activity = Activity(0)
+    for n in range(5000):
+        activity.add(record(replica="busy", first_token_ms=n / 50), "m", 1)
+    for _ in range(100):
+        activity.add(record(replica="slow", first_token_ms=9000), "m", 1)
+    summary = activity.summary(2)
+    assert summary["first_token_p50_ms"] == pytest.approx(51, abs=15)
+    assert summary["first_token_p95_ms"] < 100
+    assert activity.summary(2, replica="slow")["first_token_p50_ms"] == 9000
