@@ -32,7 +32,7 @@ def main() -> None:
 
 @main.command("faults")
 @click.option("--requests", type=click.IntRange(min=1), default=10_000)
-@click.option("--faults", type=click.IntRange(min=len(FAULTS)), default=54)
+@click.option("--faults", type=click.IntRange(min=len(FAULTS)), default=50)
 @click.option("--seed", type=int, default=1)
 def _faults(requests: int, faults: int, seed: int) -> None:
     """Send requests through one fault after another."""

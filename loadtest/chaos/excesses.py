@@ -20,6 +20,7 @@ _GZIP_HEADER = b"\x1f\x8b\x08\0\0\0\0\0\0\xff"
 class Verdict(NamedTuple):
     status: int | None  # None: the connection was closed with no reply.
     body: bytes
+    retry_after: bool = False
 
 
 def head(*headers: str) -> bytes:
@@ -86,7 +87,8 @@ async def read_verdict(reader: asyncio.StreamReader) -> Verdict:
     except (asyncio.IncompleteReadError, ConnectionError):
         return Verdict(None, b"")
     length = lines.partition(b"content-length:")[2].partition(b"\r")[0]
-    return Verdict(int(lines.split()[1]), await reader.readexactly(int(length or 0)))
+    body = await reader.readexactly(int(length or 0))
+    return Verdict(int(lines.split()[1]), body, b"\nretry-after:" in lines)
 
 
 async def _send(writer: asyncio.StreamWriter, pieces: Iterable[bytes]) -> None:

@@ -8,9 +8,11 @@ from itertools import count
 from pathlib import Path
 from time import monotonic
 
+import msgspec
+
 from prefixgate.config.server import ServerSettings
 from prefixgate.loadtest.chaos import excesses
-from prefixgate.loadtest.chaos.asking import FAILURES, ask, question
+from prefixgate.loadtest.chaos.asking import ask, question
 from prefixgate.loadtest.chaos.leftovers import Leftovers
 from prefixgate.loadtest.chaos.stage import (
     MEMORY_CAP,
@@ -26,8 +28,10 @@ from prefixgate.loadtest.client.reply import CHAT, Reply
 
 _REPLICAS = 2
 # Slow, so that ten times their capacity is a load that one small machine can offer.
-_FLAGS = ("--sim-decode-speed", "0.5", "--sim-prefill-speed", "0.0625")
-_FLAGS += ("--max-num-batched-tokens", "512")
+_FLAGS = (
+    *("--sim-decode-speed", "0.5", "--sim-prefill-speed", "0.0625"),
+    *("--max-num-batched-tokens", "512"),
+)
 _PROMPT_TOKENS = 250
 _OVERLOAD_RATE = 200  # Requests a second. The fleet serves about 17 of these.
 _OVERLOAD = 10
@@ -177,8 +181,8 @@ async def _overload(stage: Stage, refusals: int) -> Finding:
 
     clients = []
     for number in count(2):
-        if (early_s := start + number / _OVERLOAD_RATE - monotonic()) > 0:
-            await asyncio.sleep(early_s)
+        if (early_s := start + number / _OVERLOAD_RATE - monotonic()) > 0 or number % 50 == 0:
+            await asyncio.sleep(early_s)  # When behind, it catches up in small bursts.
         if outcomes.total() - outcomes["200"] >= refusals or monotonic() - start > PATIENCE_S:
             break
         clients.append(asyncio.create_task(send(number)))
@@ -203,9 +207,8 @@ async def _overload(stage: Stage, refusals: int) -> Finding:
 async def _outcome(stage: Stage, number: int) -> str:
     body = replace(question(0, number, _PROMPT_TOKENS), output_tokens=1, streamed=False).body()
     try:
-        async with stage.http.post(stage.url + CHAT, json=body) as response:
-            await response.read()
-    except FAILURES as error:
+        verdict = await excesses.attempt(stage.port, excesses.whole(msgspec.json.encode(body)))
+    except (OSError, asyncio.IncompleteReadError) as error:
         return type(error).__name__
-    hinted = response.status != 429 or "Retry-After" in response.headers
-    return str(response.status) if hinted else "429 without Retry-After"
+    hinted = verdict.status != 429 or verdict.retry_after
+    return str(verdict.status) if hinted else "429 without Retry-After"

@@ -24,6 +24,8 @@ MEMORY_CAP = 10**9
 PATIENCE_S = 180.0  # For what takes seconds on an idle machine.
 
 _POLL_S = 0.1
+# Polling would keep idle connections alive in turn, and they would be counted as left over.
+_ONCE = {"Connection": "close"}
 _FAULT_FREE = Launch(SIMULATED, MODEL, 1, ["--sim-speed", "inf"], {})
 
 
@@ -52,7 +54,7 @@ class Stage:
         return psutil.Process(self.program.process.pid)
 
     async def replicas(self) -> list[dict[str, Any]]:
-        async with self.http.get(f"{self.admin_url}/admin/replicas") as response:
+        async with self.http.get(f"{self.admin_url}/admin/replicas", headers=_ONCE) as response:
             listed: list[dict[str, Any]] = await response.json()
             return listed
 
@@ -61,7 +63,7 @@ class Stage:
 
     async def metrics(self, *names: str, url: str | None = None) -> list[int]:
         """The sum of each name's series: the gateway's, or those of the replica at `url`."""
-        async with self.http.get(f"{url or self.url}/metrics") as response:
+        async with self.http.get(f"{url or self.url}/metrics", headers=_ONCE) as response:
             lines = (await response.text()).splitlines()
         wanted = "\n".join(line for line in lines if line.startswith(names))
         samples = [s for family in text_string_to_metric_families(wanted) for s in family.samples]

@@ -148,7 +148,7 @@ class Record(msgspec.Struct):
 
 
 def judge(answers: Answers, right: Mapping[str, Answer], log: Iterable[Record]) -> list[Finding]:
-    logged = Counter(
+    logged: Counter[tuple[object, ...]] = Counter(
         (r.request_id, r.status, len(r.prompt_token_ids or ()), r.output_tokens) for r in log
     )
     ids, streamed = [q.id for q in answers.asked], sum(q.streamed for q in answers.asked)

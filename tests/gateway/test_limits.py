@@ -62,7 +62,7 @@ async def test_one_byte_over_the_limit_is_refused_and_reaches_no_replica(tmp_pat
         return excesses.whole(body)
 
     async with limited(tmp_path, server={"max_body_mb": 1}) as gateway:
-        status, body = await attempt(gateway.port, framed(chat_of(MIB + 1)))
+        status, body, _ = await attempt(gateway.port, framed(chat_of(MIB + 1)))
         error = json.loads(body)["error"]
         assert (status, error["code"], gateway.replica.bodies) == (413, 413, [])
         assert "1 MB" in error["message"]
@@ -73,7 +73,7 @@ async def test_one_byte_over_the_limit_is_refused_and_reaches_no_replica(tmp_pat
 async def test_a_body_that_is_not_in_its_encoding_is_refused(tmp_path):
     async with limited(tmp_path) as gateway:
         sent = excesses.whole(chat_of(100), "Content-Encoding: gzip")
-        status, body = await attempt(gateway.port, sent)
+        status, body, _ = await attempt(gateway.port, sent)
     assert status == 400
     assert b"Content-Encoding" in body
 
