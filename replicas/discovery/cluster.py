@@ -54,7 +54,8 @@ def _any_exists(paths: str) -> bool:
 
 async def _from_kubeconfig(paths: str, access: Configuration) -> str:
     loader = await config.load_kube_config(paths, client_configuration=access, persist_config=False)
-    return str(loader.current_context["context"].get("namespace") or "default")
+    context = (loader.current_context or {}).get("context", {})
+    return str(context.get("namespace") or "default")
 
 
 def _from_pod(access: Configuration) -> str:

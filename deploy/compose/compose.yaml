@@ -1,0 +1,102 @@
+# Set PREFIXGATE_API_KEY and GRAFANA_PASSWORD, then:
+#   docker compose --profile gpu up --build      vLLM on GPUs 0 and 1
+#   docker compose --profile sim up --build      two simulated engines, with no GPU
+name: prefixgate
+
+x-model: &model ${MODEL:-Qwen/Qwen3-0.6B}
+
+x-gateway-image: &gateway-image
+  build: {context: ../.., dockerfile: deploy/Dockerfile, target: gateway}
+  read_only: true
+  tmpfs: [/tmp]
+  cap_drop: [ALL]
+  security_opt: ["no-new-privileges:true"]
+
+# The gateway finds every container with the alias `vllm`. KV events carry prompts, so engines
+# publish no port and share their network with the gateway alone.
+x-engine: &engine
+  command:
+    - *model
+    - --host=0.0.0.0
+    - --port=8000
+    - --enable-prompt-tokens-details
+    - --enable-per-request-metrics
+    - --enable-scale-out
+    - '--kv-events-config={"enable_kv_cache_events":true,"endpoint":"tcp://*:5557","replay_endpoint":"tcp://*:5558"}'
+  environment:
+    HF_TOKEN:
+    VLLM_HTTP_TIMEOUT_KEEP_ALIVE: "120"
+  networks:
+    engines: {aliases: [vllm]}
+  restart: unless-stopped
+
+x-vllm: &vllm
+  <<: *engine
+  profiles: [gpu]
+  image: vllm/vllm-openai:v0.35.0
+  shm_size: 8gb
+  volumes: ["models:/root/.cache"]
+
+services:
+  gateway:
+    <<: *gateway-image
+    environment:
+      HF_TOKEN:
+      MODEL: *model
+      PREFIXGATE_API_KEY: ${PREFIXGATE_API_KEY:?set it to the key that clients must send}
+    ports: ["${LISTEN:-127.0.0.1}:8000:8000"]
+    networks: [default, engines]
+    volumes:
+      - ./settings:/etc/prefixgate:ro
+      - gateway:/var/lib/prefixgate
+    healthcheck:
+      test: [CMD, python3, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:8000/health')"]
+      interval: 15s
+    stop_grace_period: 135s  # Above health.drain_timeout_s.
+    restart: unless-stopped
+
+  # A service for each GPU, because the copies of a scaled service would all get the same one.
+  vllm-0:
+    <<: *vllm
+    deploy:
+      resources: {reservations: {devices: [{driver: nvidia, device_ids: ["0"], capabilities: [gpu]}]}}
+  vllm-1:
+    <<: *vllm
+    deploy:
+      resources: {reservations: {devices: [{driver: nvidia, device_ids: ["1"], capabilities: [gpu]}]}}
+
+  sim:
+    <<: [*gateway-image, *engine]
+    profiles: [sim]
+    entrypoint: [python3, -m, prefixgate.replicas.sim, serve]
+    scale: 2
+
+  prometheus:
+    image: prom/prometheus:v3.5.0
+    ports: ["127.0.0.1:9090:9090"]
+    volumes:
+      - ./prometheus.yaml:/etc/prometheus/prometheus.yml:ro
+      - ../prometheus:/etc/prometheus/rules:ro
+      - prometheus:/prometheus
+    restart: unless-stopped
+
+  grafana:
+    image: grafana/grafana:12.1.0
+    environment:
+      GF_SECURITY_ADMIN_PASSWORD: ${GRAFANA_PASSWORD:?set it to the password for Grafana's admin}
+    ports: ["127.0.0.1:3000:3000"]
+    volumes:
+      - ./grafana-source.yaml:/etc/grafana/provisioning/datasources/prefixgate.yaml:ro
+      - ./grafana-dashboards.yaml:/etc/grafana/provisioning/dashboards/prefixgate.yaml:ro
+      - ../grafana:/etc/grafana/dashboards:ro
+      - grafana:/var/lib/grafana
+    restart: unless-stopped
+
+networks:
+  engines:
+
+volumes:
+  gateway:
+  grafana:
+  models:
+  prometheus:

@@ -1,0 +1,10 @@
+global:
+  scrape_interval: 15s
+  evaluation_interval: 15s
+rule_files: [/etc/prometheus/rules/alerts.yml]
+scrape_configs:
+  - job_name: prefixgate
+    dns_sd_configs: [{names: [gateway], type: A, port: 8000}]
+  - job_name: prefixgate-replicas
+    metrics_path: /metrics/replicas
+    dns_sd_configs: [{names: [gateway], type: A, port: 8000}]

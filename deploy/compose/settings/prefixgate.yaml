@@ -1,0 +1,7 @@
+# Saving this file changes the running gateway.
+server:
+  host: 0.0.0.0
+  api_keys: ["${PREFIXGATE_API_KEY}"]
+models:
+  - name: ${MODEL}
+    dns: vllm:8000

@@ -1,0 +1,82 @@
+{{/* Short enough to leave room for a model's id in a Service's 63 characters. */}}
+{{- define "prefixgate.name" -}}
+{{- $name := ternary .Release.Name (printf "%s-prefixgate" .Release.Name) (contains "prefixgate" .Release.Name) -}}
+{{- $name | replace "." "-" | trunc 33 | trimSuffix "-" -}}
+{{- end -}}
+
+{{- define "prefixgate.secret" -}}
+{{- .Values.existingSecret | default (include "prefixgate.name" .) -}}
+{{- end -}}
+
+{{- define "prefixgate.gatewayLabels" -}}
+app.kubernetes.io/name: prefixgate
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+app.kubernetes.io/component: gateway
+{{- end -}}
+
+{{- define "prefixgate.engineLabels" -}}
+app.kubernetes.io/name: prefixgate
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+app.kubernetes.io/component: engine
+{{- end -}}
+
+{{/* The models as a JSON list, each laid over `engine`, with its `id` and `service`. */}}
+{{- define "prefixgate.models" -}}
+{{- $models := list -}}
+{{- $taken := dict -}}
+{{- range $entry := .Values.models -}}
+  {{- $slug := regexReplaceAll "[^a-z0-9]+" (base $entry.name | lower) "-" | trunc 24 | trimAll "-" -}}
+  {{- $defaults := merge (dict "id" $slug "source" $entry.name "settings" dict) (deepCopy $.Values.engine) -}}
+  {{- range $key, $_ := $entry -}}
+    {{- if not (or (hasKey $defaults $key) (has $key (list "name" "replicas"))) -}}
+      {{- fail (printf "models: %s has the unknown key `%s`" $entry.name $key) -}}
+    {{- end -}}
+  {{- end -}}
+  {{- $model := mergeOverwrite $defaults (deepCopy $entry) -}}
+  {{- if or (not $model.id) (hasKey $taken $model.id) -}}
+    {{- fail (printf "models: give %s an `id` of its own" $entry.name) -}}
+  {{- end -}}
+  {{- $_ := set $taken $model.id true -}}
+  {{- $_ := set $model "service" (printf "%s-vllm-%s" (include "prefixgate.name" $) $model.id) -}}
+  {{- $models = append $models $model -}}
+{{- end -}}
+{{- toJson $models -}}
+{{- end -}}
+
+{{- define "prefixgate.settings" -}}
+{{- $models := list -}}
+{{- range include "prefixgate.models" . | fromJsonArray -}}
+  {{- /* `args` launch nothing here: they tell the gateway how the engines render prompts. */ -}}
+  {{- $model := dict "name" .name "source" .source "args" .args "api_key" "${ENGINE_KEY}" -}}
+  {{- $_ := set $model "kubernetes" (dict "service" .service "namespace" $.Release.Namespace) -}}
+  {{- $models = append $models (mergeOverwrite $model .settings) -}}
+{{- end -}}
+{{- $settings := dict "server" (dict "api_keys" (list "${PREFIXGATE_API_KEY}")) -}}
+{{- $_ := mergeOverwrite $settings (deepCopy .Values.gateway.settings) -}}
+{{- $_ := mergeOverwrite $settings.server (dict "host" "0.0.0.0" "port" 8000) -}}
+{{- $_ := set $settings "models" (concat $models (default list $settings.models)) -}}
+{{- toYaml $settings -}}
+{{- end -}}
+
+{{/* Changes with the settings that a running gateway refuses. All others apply without a restart. */}}
+{{- define "prefixgate.fixedSettings" -}}
+{{- $settings := include "prefixgate.settings" . | fromYaml -}}
+{{- $bare := list -}}
+{{- range $settings.models }}{{ if .tokens_only }}{{ $bare = append $bare .name }}{{ end }}{{ end -}}
+{{- $routing := pick (default dict $settings.routing) "hashing" "chunk_bytes" "block_tokens" -}}
+{{- list $routing (pick $settings.server "admin_port" "tls_cert" "tls_key") $bare | toJson | sha256sum -}}
+{{- end -}}
+
+{{/* A pod that is deleted serves for this long, while those who send to it hear of that. */}}
+{{- define "prefixgate.noticeSeconds" }}10{{ end -}}
+
+{{/* Takes a list: the root, and a mapping of the container's own variables. */}}
+{{- define "prefixgate.env" -}}
+{{- with (first .).Values.hubTokenSecret }}
+- name: HF_TOKEN
+  valueFrom: {secretKeyRef: {name: {{ quote . }}, key: token}}
+{{- end }}
+{{- range $name, $value := last . }}
+- {name: {{ quote $name }}, value: {{ quote $value }}}
+{{- end }}
+{{- end -}}

@@ -1,0 +1,132 @@
+{{- $notice := include "prefixgate.noticeSeconds" . }}
+{{- range include "prefixgate.models" . | fromJsonArray }}
+{{- $labels := printf "%s\nprefixgate/model: %q" (include "prefixgate.engineLabels" $) .id }}
+{{- $resources := .resources }}
+{{- if .gpus }}
+{{- $resources = merge (dict "limits" (dict .gpuResource .gpus)) .resources }}
+{{- end }}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: {{ .service }}
+  labels: {{- $labels | nindent 4 }}
+spec:
+  {{- if not (kindIs "invalid" .replicas) }}
+  replicas: {{ .replicas }}
+  {{- end }}
+  strategy: {{ ternary (pick .strategy "type") .strategy (eq .strategy.type "Recreate") | toJson }}
+  progressDeadlineSeconds: {{ add .startSeconds 600 }}
+  selector:
+    matchLabels: {{- $labels | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- $labels | nindent 8 }}
+    spec:
+      automountServiceAccountToken: false
+      # A Service named vllm would set VLLM_PORT, which vLLM reads as its own.
+      enableServiceLinks: false
+      terminationGracePeriodSeconds: {{ add $notice .drainSeconds 15 }}
+      imagePullSecrets: {{ toJson $.Values.imagePullSecrets }}
+      securityContext: {{ merge (dict) .podSecurityContext (dict "seccompProfile" (dict "type" "RuntimeDefault")) | toJson }}
+      {{- with .runtimeClassName }}
+      runtimeClassName: {{ quote . }}
+      {{- end }}
+      nodeSelector: {{ toJson .nodeSelector }}
+      affinity: {{ toJson .affinity }}
+      tolerations: {{ toJson .tolerations }}
+      containers:
+        - name: vllm
+          image: {{ quote .image }}
+          command: [vllm, serve]
+          args:
+            - {{ quote .source }}
+            - --host=0.0.0.0
+            - --port=8000
+            - {{ printf "--served-model-name=%s" .name | quote }}
+            - --enable-prompt-tokens-details
+            - --enable-scale-out
+            {{- if not (has "--disable-log-stats" .args) }}
+            - --enable-per-request-metrics
+            {{- end }}
+            - --shutdown-timeout={{ int .drainSeconds }}
+            - '--kv-events-config={"enable_kv_cache_events":true,"endpoint":"tcp://*:5557","replay_endpoint":"tcp://*:5558"}'
+            {{- if and (gt (int .gpus) 1) (not (regexMatch "(^| )(-tp|-pp|--(tensor|pipeline).parallel.size)" (join " " .args))) }}
+            - --tensor-parallel-size={{ .gpus }}
+            {{- end }}
+            {{- if .settings.tokens_only }}
+            - --tokens-only
+            {{- end }}
+            {{- range .args }}
+            - {{ quote . }}
+            {{- end }}
+          env:
+            - name: VLLM_API_KEY
+              valueFrom: {secretKeyRef: {name: {{ include "prefixgate.secret" $ }}, key: engine-key}}
+            {{- $env := dict "HOME" "/home/vllm" "VLLM_HTTP_TIMEOUT_KEEP_ALIVE" "120" "VLLM_ENGINE_READY_TIMEOUT_S" (int .startSeconds) }}
+            {{- include "prefixgate.env" (list $ (mergeOverwrite $env .env)) | indent 12 }}
+          ports:
+            - {name: http, containerPort: 8000}
+            - {name: kv-events, containerPort: 5557}
+            - {name: kv-replay, containerPort: 5558}
+          startupProbe:
+            httpGet: {path: /health, port: http}
+            periodSeconds: 5
+            timeoutSeconds: 5
+            failureThreshold: {{ div .startSeconds 5 }}
+          # Lenient, since a busy engine answers late, and the gateways make their own checks.
+          readinessProbe:
+            httpGet: {path: /health, port: http}
+            timeoutSeconds: 10
+            failureThreshold: 6
+          livenessProbe:
+            httpGet: {path: {{ quote .livenessPath }}, port: http}
+            periodSeconds: 30
+            timeoutSeconds: 25
+            failureThreshold: 5
+          # After SIGTERM, vLLM answers new requests with an empty 200, so none may be on its way.
+          lifecycle:
+            preStop: {exec: {command: [sleep, {{ quote $notice }}]}}
+          resources: {{ toJson $resources }}
+          securityContext:
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
+          volumeMounts:
+            - {name: cache, mountPath: /home/vllm/.cache}
+            - {name: shm, mountPath: /dev/shm}
+            {{- range .volumeMounts }}
+            - {{ toJson . }}
+            {{- end }}
+      volumes:
+        {{- if .cacheClaim }}
+        - {name: cache, persistentVolumeClaim: {claimName: {{ quote .cacheClaim }}}}
+        {{- else }}
+        - {name: cache, emptyDir: {}}
+        {{- end }}
+        - {name: shm, emptyDir: {medium: Memory, sizeLimit: {{ quote .sharedMemory }}}}
+        {{- range .volumes }}
+        - {{ toJson . }}
+        {{- end }}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: {{ .service }}
+  labels: {{- $labels | nindent 4 }}
+spec:
+  clusterIP: None
+  selector: {{- $labels | nindent 4 }}
+  ports:
+    - {name: http, port: 8000, targetPort: http}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: {{ .service }}
+  labels: {{- $labels | nindent 4 }}
+spec:
+  maxUnavailable: {{ .maxUnavailable }}
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels: {{- $labels | nindent 6 }}
+{{- end }}

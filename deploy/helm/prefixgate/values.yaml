@@ -1,0 +1,72 @@
+# Each gets a Deployment of vLLM pods and a headless Service, which the gateways watch.
+# An entry can override any key of `engine`, and can also have:
+#   source     the hub id or folder to load. Default: `name`
+#   id         the model's part of its resources' names. Default: made from `name`
+#   settings   more of the gateway's settings for it, such as `aliases` or `tokenizer`
+models:
+  - name: Qwen/Qwen3-0.6B
+
+engine:
+  image: vllm/vllm-openai:v0.35.0
+  replicas: 2              # null leaves the number to an autoscaler.
+  gpus: 1                  # For each pod. Above 1, tensor parallel, unless `args` say otherwise.
+  gpuResource: nvidia.com/gpu
+  args: []
+  env: {}
+  resources: {}
+  startSeconds: 1800       # To download and load the model.
+  drainSeconds: 120        # For running requests, when a pod is deleted.
+  # /health stays 200 while an engine hangs, but it is all that vLLM 0.32 has.
+  livenessPath: /health_generate?timeout_s=20
+  # A surge would need spare GPUs.
+  strategy: {type: RollingUpdate, rollingUpdate: {maxSurge: 0, maxUnavailable: 1}}
+  maxUnavailable: 1        # In a voluntary disruption, such as a node's drain.
+  sharedMemory: 8Gi
+  cacheClaim: ""           # A PersistentVolumeClaim for weights. Without one, each pod downloads.
+  volumes: []
+  volumeMounts: []
+  # The `vllm` user of vLLM's image.
+  podSecurityContext: {runAsNonRoot: true, runAsUser: 2000, runAsGroup: 0, fsGroup: 0}
+  runtimeClassName: ""
+  nodeSelector: {}
+  affinity: {}
+  tolerations:
+    - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+
+gateway:
+  image: prefixgate:0.1.0  # Build it from deploy/Dockerfile, and push it to your registry.
+  replicas: 2
+  # The settings file. The chart adds `models`, and the address and keys under `server`.
+  settings:
+    routing:
+      hashing: token       # All gateways can then follow the same KV events.
+    health:
+      drain_timeout_s: 120 # A number, since the pods' grace period is worked out from it.
+    token_log:
+      max_total_mb: 2048
+  # Default: /ready with one model. With several, /health: /ready fails if any one is down.
+  readinessPath: ""
+  env: {}
+  resources:
+    requests: {cpu: "1", memory: 1Gi}
+  service: {type: ClusterIP, port: 8000, annotations: {}}
+  volumes: []
+  volumeMounts: []
+  podSecurityContext: {runAsNonRoot: true, runAsUser: 10001, runAsGroup: 0, fsGroup: 0}
+  nodeSelector: {}
+  tolerations: []
+
+# A Secret with `api-key`, for clients, and `engine-key`. Without one, the chart makes both at random
+# and keeps them across upgrades. Tools that only render the chart cannot keep them: give those one.
+existingSecret: ""
+hubTokenSecret: ""         # A Secret with `token`, for gated models.
+imagePullSecrets: []
+
+networkPolicy:
+  enabled: true
+  clients: []              # Peers that may reach the gateways, Prometheus too. Empty: anyone.
+
+monitoring:
+  enabled: false           # A ServiceMonitor and alert rules. Needs the Prometheus Operator.
+  labels: {}               # Those by which your Prometheus selects them.
+  dashboard: false         # A ConfigMap for Grafana's sidecar.

@@ -1,0 +1,123 @@
+import json
+
+import pytest
+import yaml
+
+from prefixgate.config.loader import load_settings
+from tests.deploy.programs import CHART, DEPLOY, EXAMPLE_JOBS, jobs
+
+pytestmark = pytest.mark.real
+
+PROMETHEUS = {"namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": "monitoring"}}}
+FULL = {
+    "models": [
+        {"name": "org/Large.1", "gpus": 4, "args": ["--max-model-len", "8192"], "replicas": None},
+        {"name": "small", "gpus": 0, "replicas": 0, "settings": {"aliases": ["default"]}},
+    ],
+    "existingSecret": "keys",
+    "hubTokenSecret": "hub",
+    "monitoring": {"enabled": True, "dashboard": True},
+    "networkPolicy": {"clients": [PROMETHEUS]},
+}
+
+
+@pytest.fixture
+def helm(tools):
+    def run(*command, values):
+        (tools.home / "values.yaml").write_text(yaml.safe_dump(values))
+        return tools.run("helm", *command, CHART, "--values=values.yaml")
+
+    return run
+
+
+@pytest.fixture
+def render(helm):
+    def run(values):
+        documents = filter(None, yaml.safe_load_all(helm("template", "prefixgate", values=values)))
+        return {(each["kind"], each["metadata"]["name"]): each for each in documents}
+
+    return run
+
+
+def pod(objects, name):
+    return objects["Deployment", name]["spec"]["template"]
+
+
+@pytest.mark.parametrize("values", [{}, FULL], ids=["defaults", "full"])
+def test_the_chart_passes_lint(helm, values):
+    assert "0 chart(s) failed" in helm("lint", "--strict", values=values)
+
+
+def test_the_settings_load_and_name_each_models_service(render, tmp_path, monkeypatch):
+    objects = render(FULL)
+    path = tmp_path / "prefixgate.yaml"
+    path.write_text(objects["ConfigMap", "prefixgate"]["data"][path.name])
+    monkeypatch.setenv("PREFIXGATE_API_KEY", "demo-key")
+    monkeypatch.setenv("ENGINE_KEY", "demo-engine-key")
+    large, small = load_settings(path).models
+    assert small.aliases == ("default",)
+    assert {("Service", model.kubernetes.service) for model in (large, small)} < objects.keys()
+    assert "Secret" not in {kind for kind, _ in objects}
+
+
+def test_a_model_overrides_the_engines_defaults_even_with_nothing(render):
+    objects = render(FULL)
+    (large,) = pod(objects, "prefixgate-vllm-large-1")["spec"]["containers"]
+    (small,) = pod(objects, "prefixgate-vllm-small")["spec"]["containers"]
+    assert large["resources"] == {"limits": {"nvidia.com/gpu": 4}}
+    assert large["args"][-3:] == ["--tensor-parallel-size=4", "--max-model-len", "8192"]
+    assert small["resources"] == {}
+    assert "replicas" not in objects["Deployment", "prefixgate-vllm-large-1"]["spec"]
+    assert objects["Deployment", "prefixgate-vllm-small"]["spec"]["replicas"] == 0
+
+
+def test_one_of_several_models_being_down_leaves_the_gateways_ready(render):
+    def path(values):
+        (container,) = pod(render(values), "prefixgate")["spec"]["containers"]
+        return container["readinessProbe"]["httpGet"]["path"]
+
+    assert (path({}), path(FULL)) == ("/ready", "/health")
+
+
+def test_only_gateways_reach_the_kv_events(render):
+    objects = render(FULL)
+    policy = objects["NetworkPolicy", "prefixgate-vllm"]["spec"]
+    engine = pod(objects, "prefixgate-vllm-small")["metadata"]["labels"]
+    assert policy["podSelector"]["matchLabels"].items() <= engine.items()
+    gateways = {"podSelector": {"matchLabels": pod(objects, "prefixgate")["metadata"]["labels"]}}
+    assert [(rule["from"], [p["port"] for p in rule["ports"]]) for rule in policy["ingress"]] == [
+        ([gateways], [8000, 5557, 5558]),
+    ]
+    assert objects["NetworkPolicy", "prefixgate"]["spec"]["ingress"][0]["from"] == [PROMETHEUS]
+
+
+def test_monitoring_has_the_shipped_alerts_and_dashboard(render):
+    objects = render(FULL)
+    alerts = yaml.safe_load((DEPLOY / "prometheus" / "alerts.yml").read_text())
+    assert objects["PrometheusRule", "prefixgate"]["spec"] == alerts
+    (dashboard,) = objects["ConfigMap", "prefixgate-dashboard"]["data"].values()
+    assert json.loads(dashboard)["panels"]
+    monitor, service = objects["ServiceMonitor", "prefixgate"], objects["Service", "prefixgate"]
+    assert monitor["spec"]["selector"]["matchLabels"] == service["metadata"]["labels"]
+    endpoints = monitor["spec"]["endpoints"]
+    assert {e["relabelings"][0]["replacement"]: e["path"] for e in endpoints} == jobs(EXAMPLE_JOBS)
+
+
+def test_gateways_restart_only_for_settings_that_cannot_be_reloaded(render):
+    def with_routing(**routing):
+        return pod(render({"gateway": {"settings": {"routing": routing}}}), "prefixgate")
+
+    assert with_routing() == with_routing(policy="prefix") != with_routing(hashing="string")
+
+
+@pytest.mark.parametrize(
+    ("models", "message"),
+    [
+        ([{"name": "a/model"}, {"name": "b/model"}], "give b/model an `id`"),
+        ([{"name": "m", "gpu": 2}], "unknown key `gpu`"),
+        ([{"name": "m", "args": ["--max-model-len", 8192]}], "string"),
+    ],
+)
+def test_bad_values_are_explained(render, models, message):
+    with pytest.raises(AssertionError, match=message):
+        render({"models": models})
