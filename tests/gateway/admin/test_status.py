@@ -3,6 +3,8 @@
 import asyncio
 import json
 import signal
+from functools import partial
+from subprocess import PIPE
 
 import msgspec
 import pytest
@@ -66,7 +68,11 @@ async def test_status_says_that_the_settings_are_not_in_force_in_plain_text(tmp_
 async def test_watch_prints_until_it_is_interrupted(tmp_path):
     async with gateway_on_sims(tmp_path) as gateway:
         args = ["status", "--watch", "--json", "--admin-url", gateway.admin_url]
-        process = await asyncio.create_subprocess_exec(*PROGRAM, *args, stdout=-1)
+        # A test run in the background would pass its deafness to SIGINT on.
+        hear = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+        process = await asyncio.create_subprocess_exec(
+            *PROGRAM, *args, stdout=PIPE, preexec_fn=hear
+        )
         try:
             assert json.loads(await process.stdout.readline())["traffic"]["requests"] == 0
             await gateway.chat("Hello")
