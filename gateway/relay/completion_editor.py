@@ -30,7 +30,8 @@ class CompletionEditor(Editor):
         super().__init__()
         self.added = additions.fields
         self.first: Chunk | None = None  # It has the reply's id and time.
-        self.plain = True  # Ids and text keep in step: no parser has shown itself.
+        self.plain = True  # All output has been content, with its ids.
+        self.silent_ids = 0  # At the end of the output: a parser is holding their text back.
         self.additions = additions
         self._chat = chat
         self._n = n
@@ -145,12 +146,13 @@ class CompletionEditor(Editor):
                 self._held = event
                 return earlier
             return earlier + event
-        if choice.delta is not None:
-            self.plain &= bool(choice.delta) and not any(
+        if choice.delta:
+            self.plain &= not any(
                 value for name, value in choice.delta.items() if name not in ("role", "content")
             )
-        if self.choices == 1 and self._rewrite is None and not self.complete:
-            self._output = self.notes.output.get(0)
+        # What follows a silence goes the long way, since it may be the start of reasoning.
+        quick = self.choices == 1 and not (self._rewrite or self.complete or self.silent_ids)
+        self._output = self.notes.output.get(0) if quick else None
         # While a parser holds text back, vLLM sends chunks that are there only to carry ids.
         if self.additions.ids and choice.delta == {} and not _HAS_LOGPROBS.search(event):
             return earlier
@@ -166,6 +168,7 @@ class CompletionEditor(Editor):
                 notes.prompt_ids.setdefault(choice.index // self._n, ids)
             if (ids := _array(arrays, choice.token_ids)) is not None:
                 notes.add_output(choice.index, ids)
+                self.silent_ids = self.silent_ids + count_ids(ids) if choice.delta == {} else 0
             elif choice.delta and choice.delta.get("content"):
                 self.plain = False
             if choice.finish_reason:

@@ -79,12 +79,14 @@ async def resume(
     sent = read_as(list[int], notes.output_ids(0) or b"[]")
     if prompt is None or sent is None:
         raise Diverged("could not continue from ids that are not whole numbers")
-    kept = await _whole_characters(sent, detokenize) if detokenize else sent
+    kept = sent[: len(sent) - editor.silent_ids]
+    kept = await _whole_characters(kept, detokenize) if detokenize else kept
     # Ids that had no text yet are generated again. A client that saw them must not see them twice.
     seen = not editor.additions.ids or bool(fields.get("logprobs"))
     if not seen:
         notes.output.pop(0, None)
         notes.add_output(0, dumps(kept))
+        editor.silent_ids = 0
     owed = sent[len(kept) :] if seen else []
     editor.carry_on(_Continuation(editor, prompt, kept, owed).rewrite)
 

@@ -39,7 +39,9 @@ async def breakable(folder, *flags, **options):
 
 @pytest.fixture
 async def gateway(tmp_path):
-    async with breakable(tmp_path, token_log={"output_ids": True}) as gateway:
+    """The engine's tool parser turns a token with no text yet into an empty delta."""
+    parser = ("--enable-auto-tool-choice", "--tool-call-parser", "hermes")
+    async with breakable(tmp_path, *parser, token_log={"output_ids": True}) as gateway:
         yield gateway
 
 
@@ -181,7 +183,8 @@ async def test_a_broken_stream_with_no_budget_left_ends_with_length(tmp_path):
 
 
 async def test_reasoning_is_not_resumed(tmp_path):
-    sent = role([1]) + delta("a", [4]).replace(b'"content"', b'"reasoning"')
+    thought = delta("b", [6]).replace(b'"content"', b'"reasoning"')
+    sent = role([1]) + delta("a", [4]) + delta(None, [5]) + thought
     assert (
         "parser" in (await after_the_client_has_read(tmp_path, sent, b""))[-1]["error"]["message"]
     )
