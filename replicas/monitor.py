@@ -51,7 +51,7 @@ class Monitor:
     async def check(self) -> bool:
         """Look once, and take the replica in or out. True if the requests it holds are lost."""
         self.trouble = trouble = await self._examine()
-        self._observe_bytes()
+        self._observe_replies()
         fault = trouble.fault if trouble else None
         verdict = self._vitals.judge(monotonic(), fault, self._context.settings.health.stall_s)
         if trouble is None:
@@ -127,7 +127,7 @@ class Monitor:
     async def _look_for_hang(self) -> Trouble | None:
         stall_s = self._context.settings.health.stall_s
         probe_s = min(_GENERATE_S, stall_s / 2)
-        self._observe_bytes()
+        self._observe_replies()
         if not (self._context.observer.in_flight(self._replica) or self._engine_busy):
             self._vitals.excuse(monotonic())
         # The probe starts early, so that its time runs out together with `stall_s`.
@@ -140,14 +140,14 @@ class Monitor:
         elif not self._hung:
             await asyncio.sleep(began + probe_s - monotonic())
             await self._read_metrics()
-            self._observe_bytes()
+            self._observe_replies()
             self._hung = self._vitals.stalled_s(monotonic()) >= probe_s
         text = f"is hung: it made no progress for {stall_s:g} s, and failed a probe"
         return Trouble(Fault.HUNG, text) if self._hung else None
 
-    def _observe_bytes(self) -> None:
-        received = self._context.observer.bytes_received(self._replica)
-        self._vitals.observe(monotonic(), "bytes", received)
+    def _observe_replies(self) -> None:
+        progress = self._context.observer.progress(self._replica)
+        self._vitals.observe(monotonic(), "replies", progress)
 
 
 def _identities(served: list[dict[str, object]]) -> list[tuple[object, ...]]:

@@ -62,8 +62,8 @@ class Observer(Protocol):
     def in_flight(self, replica: Replica) -> int:
         """How many of the gateway's requests it has now."""
 
-    def bytes_received(self, replica: Replica) -> int:
-        """Of replies from it so far: while this grows, it is making progress."""
+    def progress(self, replica: Replica) -> int:
+        """A count that grows with its output. A hung engine still sends headers and errors."""
 
     def abandon(self, replica: Replica) -> None:
         """It is hung or dead: the requests that it holds must move elsewhere."""

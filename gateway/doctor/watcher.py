@@ -44,7 +44,7 @@ class Watcher:
     def in_flight(self, replica: Replica) -> int:
         return 0
 
-    def bytes_received(self, replica: Replica) -> int:
+    def progress(self, replica: Replica) -> int:
         return 0
 
     def abandon(self, replica: Replica) -> None:

@@ -62,7 +62,6 @@ class ReplicaMetrics:
 async def _page_of(replica: Replica) -> bytes | None:
     if not replica.url or replica.state in (State.STARTING, State.STOPPED):
         return None
-    # Not the member's connections: bytes on those count as progress, and would hide a hang.
     with closing(Origin(replica.url, replica.api_key)) as origin:
         try:
             reply = await fetch(origin, "/metrics", None, _TIMEOUT_S)

@@ -30,11 +30,20 @@ class Attempt:
         self._lease = lease
         self._sink = sink
         self._resumed = sink.committed
+        self._earlier_events = call.notes.events if self._resumed else 0
         self._editor: Editor | None = None
         self._relay: Relay | None = None
         self._abandoned: UpstreamError | None = None
         self._completed = False
         self._events, self._quiet_since = 0, 0.0
+
+    @property
+    def output(self) -> int:
+        """Events and whole replies that only a working engine could have sent."""
+        editor = self._editor
+        if editor is None or editor.notes.error_status or self.call.route.kind is Kind.UTILITY:
+            return 0
+        return editor.notes.events - self._earlier_events + self._completed
 
     async def run(self, double_bos: str) -> Reply | None:
         """The whole reply, or None if it was a stream, which the sink has then had."""
@@ -59,6 +68,7 @@ class Attempt:
         finally:
             self._relay = None  # It refers back to us, which would leave work for the collector.
             member.attempts.discard(self)
+            member.past_output += self.output
             self._pool.release(self._lease, self._outcome())
 
     def abandon(self, error: UpstreamError) -> None:

@@ -51,11 +51,16 @@ class Member:
         self.replica = replica
         self.origin = Origin(replica.url, replica.api_key)
         self.attempts: set[Attempt] = set()
+        self.past_output = 0  # The `output` of its attempts that have ended.
         self.served_name = replica.model  # What the replica itself calls the model.
         self.responses: OrderedDict[str, None] = OrderedDict()  # Ids of its latest ones.
         self._address = (replica.url, replica.api_key)
         self._lacks_render: dict[str, int] = {}  # By route, the generation that was found to.
         self._warned = False
+
+    @property
+    def progress(self) -> int:
+        return self.past_output + sum(attempt.output for attempt in self.attempts)
 
     def refresh(self) -> None:
         """Follows a change to the replica."""

@@ -91,8 +91,8 @@ class Pools:
     def in_flight(self, replica: Replica) -> int:
         return self.by_name[replica.model].scheduler.in_flight(replica.id)
 
-    def bytes_received(self, replica: Replica) -> int:
-        return self._member(replica).origin.received
+    def progress(self, replica: Replica) -> int:
+        return self._member(replica).progress
 
     def abandon(self, replica: Replica) -> None:
         for attempt in list(self._member(replica).attempts):

@@ -69,7 +69,6 @@ class Connection(asyncio.Protocol):
             self.transport.abort()
             return
         self._answered = True
-        self._origin.received += len(data)
         error = None
         try:
             self._parser.feed_data(data)
@@ -128,7 +127,6 @@ class Origin:
     """One replica's address and its idle connections. There is no cap on open ones."""
 
     def __init__(self, url: str, api_key: str | None) -> None:
-        self.received = 0  # Bytes of replies so far.
         self._url = URL(url)
         self._base = self._url.raw_path.rstrip("/")
         self._headers = f"Host: {self._url.host_port_subcomponent}\r\n"

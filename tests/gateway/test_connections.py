@@ -51,14 +51,12 @@ async def test_each_event_is_relayed_at_once_to_a_client_that_offers_gzip(tmp_pa
 
 async def test_text_and_record_are_the_same_wherever_the_replica_splits_its_bytes(tmp_path):
     middle = delta("né 雪 🦊", [5, 6])
-    cuts = iter(range(len(middle) + 1))
+    cuts, begun = iter(range(len(middle) + 1)), asyncio.Queue()
 
     async def script(request):
         response, cut = await open_stream(request), next(cuts)
-        before = gateway.gateway.pools.bytes_received(member)
         await response.write(role([1, 2]) + middle[:cut])
-        while gateway.gateway.pools.bytes_received(member) == before:
-            await asyncio.sleep(0)
+        await begun.get()
         await response.write(middle[cut:] + delta("", [7], "stop") + DONE)
         return response
 
@@ -66,9 +64,11 @@ async def test_text_and_record_are_the_same_wherever_the_replica_splits_its_byte
         scripted(script) as replica,
         gateway_before(tmp_path, replica, token_log={"output_ids": True}) as gateway,
     ):
-        (member,) = gateway.gateway.fleet.replicas.values()
         for _ in range(len(middle) + 1):
-            assert text_of(await gateway.chat("hi", stream=True)) == "né 雪 🦊"
+            async with gateway.stream(CHAT, **HI) as reply:
+                begun.put_nowait(None)
+                await reply.aread()
+            assert text_of(reply) == "né 雪 🦊"
         for record in await gateway.records(len(middle) + 1):
             assert (record["prompt_token_ids"], record["output_token_ids"]) == ([1, 2], [5, 6, 7])
 

@@ -178,3 +178,23 @@ async def test_every_way_to_end_releases_the_load_and_leaves_no_state(tmp_path):
         assert live.pipeline.open_calls == 0
         assert not any(member.attempts for member in live.pools.members())
         await until(lambda: (gc.collect(), len(calls))[1] == 0)
+
+
+async def test_a_hung_replica_is_found_though_it_still_sends_headers_and_errors(tmp_path):
+    options = {"health": {"stall_s": 1}, "routing": {"policy": "prefix", "queue": "off"}}
+    async with gateway_on_sims(tmp_path, 2, **options) as gateway:
+        text = prose("hung", 300)
+        hung = gateway.engine_of(await gateway.chat(text))
+        hung.fault(hang=True)
+        calls = [asyncio.create_task(gateway.chat(text))]
+
+        async def moved():
+            calls.append(asyncio.create_task(gateway.chat(text, stream=True)))
+            await gateway.chat(text, max_tokens=-1)
+            await asyncio.wait(calls[:1], timeout=0.05)
+            return calls[0].done()
+
+        await until(moved)
+        replies = await asyncio.gather(*calls)
+    assert {reply.status_code for reply in replies} == {200}
+    assert hung not in map(gateway.engine_of, replies)

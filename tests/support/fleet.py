@@ -46,7 +46,7 @@ class Recorder:
     def in_flight(self, replica):
         return self.requests[replica.id]
 
-    def bytes_received(self, replica):
+    def progress(self, replica):
         self.progress_reads += 1
         self._received[replica.id] += replica.id in self.streaming
         return self._received[replica.id]

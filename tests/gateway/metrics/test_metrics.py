@@ -81,14 +81,11 @@ async def test_a_silent_replica_delays_a_scrape_but_does_not_fail_it(tmp_path, m
     assert list(values(page, "prefixgate_replica_metrics_up").values()) == [0]
 
 
-async def test_many_scrapes_ask_an_engine_once_and_do_not_pass_for_its_progress(
-    tmp_path, monkeypatch
-):
+async def test_many_scrapes_ask_an_engine_once(tmp_path, monkeypatch):
     monkeypatch.setattr("prefixgate.gateway.metrics.replicas._FRESH_S", 600)
     async with gateway_on_sims(tmp_path) as gateway:
         await gateway.chat("Hello")
-        [member], [engine] = gateway.gateway.pools.members(), gateway.engines
-        received = member.origin.received
+        [engine] = gateway.engines
         for _ in range(2):
             await asyncio.gather(*(gateway.http.get("/metrics/replicas") for _ in range(10)))
         # The health checks' client names itself.
@@ -96,7 +93,6 @@ async def test_many_scrapes_ask_an_engine_once_and_do_not_pass_for_its_progress(
             r for r in engine.received if r.path == "/metrics" and "user-agent" not in r.headers
         ]
         assert len(ours) == 1
-        assert member.origin.received == received
 
 
 def test_families_stay_together_and_labels_do_not_clash():
