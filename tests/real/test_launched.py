@@ -1,0 +1,151 @@
+"""The gateway launches two real replicas. A start takes a minute, so each test tells a long story."""
+
+import os
+import signal
+
+import openai
+import psutil
+import pytest
+
+from tests.support import vllm
+from tests.support.gateway import CHAT, COMPLETIONS, events_of, is_gone, served, text_of, user
+from tests.support.texts import prose
+from tests.support.waiting import until
+
+pytestmark = pytest.mark.real
+
+CACHE_TOKENS = 1024
+
+
+def two_replicas(folder, hashing):
+    vllm.download(vllm.MODEL)
+    small = ["--num-gpu-blocks-override", str(CACHE_TOKENS // vllm.BLOCK_SIZE)]
+    model = {
+        "name": vllm.MODEL,
+        "replicas": 2,
+        "gpus_per_replica": 0,
+        "command": [vllm.program(), "serve"],
+        "args": [*vllm.ARGS, *small, "--max-model-len", "768"],
+        "env": vllm.ENV,
+    }
+    sections = {"routing": {"hashing": hashing}, "health": {"interval_s": 1, "stall_s": 20}}
+    return served(folder, [model], vllm.START_S, token_log={"output_ids": True}, **sections)
+
+
+async def replica_named(gateway, id_):
+    return next(replica for replica in await gateway.replicas() if replica["id"] == id_)
+
+
+async def ask_directly(gateway, id_, path, body):
+    """A launched replica has a key of its own, which only its environment shows."""
+    replica = await replica_named(gateway, id_)
+    key = psutil.Process(replica["pid"]).environ()["VLLM_API_KEY"]
+    return await gateway.post(
+        replica["url"] + path, body, headers={"authorization": f"Bearer {key}"}
+    )
+
+
+async def conversations_stay_apart_and_hit(gateway):
+    chats, homes = [[user(prose(seed, 130))] for seed in (1, 2)], []
+    async with openai.AsyncOpenAI(base_url=f"{gateway.url}/v1", api_key="-") as client:
+        for turn in range(3):
+            for messages in chats:
+                reply = await client.chat.completions.with_raw_response.create(
+                    model=vllm.MODEL, messages=messages, max_tokens=4, temperature=0
+                )
+                homes.append(reply.headers["x-prefixgate-replica"])
+                answer = reply.parse()
+                assert (answer.usage.prompt_tokens_details.cached_tokens > 0) == (turn > 0)
+
+                body = {"messages": messages, "max_tokens": 1, "return_token_ids": True}
+                direct = await ask_directly(gateway, homes[-1], CHAT, body)
+                record = await gateway.record_of(reply)
+                assert record["prompt_token_ids"] == direct.json()["prompt_token_ids"]
+                assert record["warnings"] == []
+                said = {"role": "assistant", "content": answer.choices[0].message.content}
+                messages += [said, user("And then?")]
+    assert homes[0] != homes[1]
+    assert homes == homes[:2] * 3
+
+
+async def the_index_follows_evictions(gateway):
+    """The evictions come from work that bypasses the gateway, so only events can tell of them."""
+    body = {"prompt": prose("victim", 320), "max_tokens": 1}
+
+    async def expected():
+        reply = await gateway.admin("POST", "/admin/route", json=body)
+        return reply.json()["expected_cached_tokens"]
+
+    async def shrunk():
+        return await expected() <= whole - 3 * vllm.BLOCK_SIZE
+
+    home = (await gateway.post(COMPLETIONS, body)).headers["x-prefixgate-replica"]
+    whole = await expected()
+    for first in (1000, 2000):
+        flood = {"prompt": list(range(first, first + 416)), "max_tokens": 1}
+        await ask_directly(gateway, home, COMPLETIONS, flood)
+    await until(shrunk)
+    left = await expected()
+    usage = (await ask_directly(gateway, home, COMPLETIONS, body)).json()["usage"]
+    cached = usage["prompt_tokens_details"]["cached_tokens"]
+    assert 0 < cached < whole
+    # A string chunk is about 45 tokens, and only whole ones count.
+    assert abs(left - cached) <= 2 * vllm.BLOCK_SIZE
+
+
+async def streams_survive_a_kill(gateway):
+    common = {"max_tokens": 60, "temperature": 0, "ignore_eos": True}
+    text = prose("shared", 100) + "\nCount up from one: 1, 2, 3,"
+    bodies = {CHAT: {"messages": [user(text)]}, COMPLETIONS: {"prompt": text}}
+    for path, prompt in bodies.items():
+        await until(gateway.all_ready, vllm.START_S)
+        unbroken = await gateway.post(path, {**prompt, **common})
+        pids = {replica["id"]: replica["pid"] for replica in await gateway.replicas()}
+        lines = []
+        async with gateway.stream(path, **prompt, **common) as reply:
+            async for line in reply.aiter_lines():
+                lines.append(line)
+                if len(lines) == 10:
+                    os.kill(pids[reply.headers["x-prefixgate-replica"]], signal.SIGKILL)
+        choices = [chunk["choices"][0] for chunk in events_of("\n".join(lines))]
+        pieces = [
+            choice.get("text") or choice.get("delta", {}).get("content") for choice in choices
+        ]
+        assert "".join(filter(None, pieces)) == text_of(unbroken)
+        record, whole = await gateway.record_of(reply), await gateway.record_of(unbroken)
+        assert (record["warnings"], record["status"]) == (["resumed"], 200)
+        assert record["output_token_ids"] == whole["output_token_ids"]
+
+
+async def a_stopped_engine_core_is_replaced(gateway):
+    text = prose("frozen", 100)
+    home = (await gateway.chat(text)).headers["x-prefixgate-replica"]
+    leader = psutil.Process((await replica_named(gateway, home))["pid"])
+    tree = [leader, *leader.children(recursive=True)]
+    next(process for process in tree if "EngineCor" in process.name()).suspend()
+    reply = await gateway.chat(text)
+    assert (reply.status_code, (await gateway.record_of(reply))["attempts"]) == (200, 2)
+    await until(lambda: all(map(is_gone, tree)))
+    await until(gateway.all_ready, vllm.START_S)
+    assert (await replica_named(gateway, home))["restarts"] == 1
+
+
+async def test_string_hashing_then_a_hang_and_a_clean_stop(tmp_path):
+    async with two_replicas(tmp_path, "string") as gateway:
+        await conversations_stay_apart_and_hit(gateway)
+        await the_index_follows_evictions(gateway)
+        await a_stopped_engine_core_is_replaced(gateway)
+        processes = gateway.running.descendants()
+    assert gateway.running.process.returncode == 0
+    assert len(processes) >= 4
+    assert all(map(is_gone, processes))
+
+
+async def test_token_hashing_then_failover_and_a_killed_gateway(tmp_path):
+    async with two_replicas(tmp_path, "token") as gateway:
+        await conversations_stay_apart_and_hit(gateway)
+        await the_index_follows_evictions(gateway)
+        await streams_survive_a_kill(gateway)
+        processes = gateway.running.descendants()
+        gateway.running.process.kill()
+        await until(lambda: all(map(is_gone, processes)), within=10)
