@@ -33,6 +33,8 @@ def _resolved(settings: Settings) -> Any:
     for model, shown in zip(settings.models, data["models"], strict=True):
         shown["source"] = model.weights
         shown["tokenizer"] = tokenizer_source(model) or "none"
-        if model.replicas is None and model.urls:  # Otherwise it depends on the machine's GPUs.
+        if (
+            model.replicas is None and model.run_elsewhere
+        ):  # Otherwise it depends on the machine's GPUs.
             shown["replicas"] = 0
     return masked(data)

@@ -1,4 +1,4 @@
-"""The gateway launches two real replicas. A start takes a minute, so each test tells a long story."""
+"""The gateway launches two real replicas. A start takes a minute, so each test checks much."""
 
 import os
 import signal
