@@ -17,6 +17,8 @@ from prefixgate.routing.messages import CacheCleared, CacheEvent
 _REPLAY_WAIT_MS = 2000  # For each reply: vLLM can drop replies, the end marker too.
 _END_OF_REPLAY = 2**64 - 1
 _QUEUED_BATCHES = 10_000  # As many as vLLM keeps for a replay.
+# One turn of a busy event loop serves many requests, and each of them causes several batches.
+_BATCHES_A_TURN = 64
 _MAX_BATCH_BYTES = 64 * 2**20
 
 
@@ -34,6 +36,7 @@ class Subscriber:
         self._source, self._counts, self._live, self._deliver = source, counts, live, deliver
         self._decoder = Decoder(model)
         self._next = 0  # The sequence number that should come next.
+        self._taken = 0
 
     async def run(self) -> None:
         """Returns when the connection is lost. Raises ZMQError for an unusable address."""
@@ -114,7 +117,9 @@ class Subscriber:
             self._live(self._decoder.useful)
             if events:
                 self._deliver(events)
-        await asyncio.sleep(0)  # A socket with a backlog never suspends its reader.
+        self._taken += 1
+        if self._taken % _BATCHES_A_TURN == 0:
+            await asyncio.sleep(0)  # A socket with a backlog never suspends its reader.
 
     def _split(self, frames: list[bytes]) -> tuple[int, bytes] | None:
         """Whether a topic comes before the sequence number and payload depends on the version."""

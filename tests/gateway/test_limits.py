@@ -4,15 +4,24 @@ import asyncio
 import gzip
 import json
 import socket
+import time
 from contextlib import asynccontextmanager
+from itertools import pairwise
 
 import pytest
+import zmq
+import zmq.asyncio
+from msgspec.msgpack import encode
 from yarl import URL
 
 from prefixgate.gateway.api.guards import MAX_PROMPTS, refuse_foreign_media
 from prefixgate.gateway.errors import ApiError
 from prefixgate.loadtest.chaos import excesses
 from prefixgate.loadtest.chaos.excesses import attempt, connected, head, read_verdict
+from prefixgate.replicas.kv_events.source import Source
+from prefixgate.replicas.kv_events.subscriber import Subscriber
+from prefixgate.replicas.replica import EventCounts
+from prefixgate.replicas.tasks import cancel
 from tests.support.gateway import CHAT, gateway_before, user
 from tests.support.scripted import answer_at_once, scripted, whole
 from tests.support.waiting import until
@@ -191,3 +200,21 @@ async def test_a_client_that_never_reads_a_whole_reply_is_cut_off(tmp_path):
             client.sendall(b"".join(excesses.whole(chat_of(100))))
             await gateway.records(1)
             await until(was_reset)
+
+
+async def test_a_busy_event_loop_takes_a_backlog_of_kv_events_many_at_a_turn():
+    """At one a turn it would fall ever further behind, and the backlog would fill its memory."""
+    counts, taken = EventCounts(), [0]
+    with zmq.asyncio.Context.instance().socket(zmq.XPUB) as engine:
+        engine.bind("tcp://127.0.0.1:*")
+        source = Source(engine.last_endpoint.decode())
+        following = asyncio.create_task(Subscriber(source, "m", counts, bool, list).run())
+        await engine.recv()  # The subscription.
+        for sequence in range(640):
+            await engine.send_multipart([b"", sequence.to_bytes(8, "big"), encode([0.0, []])])
+        while counts.batches < 640:
+            time.sleep(0.002)  # The other work of a busy turn.
+            await asyncio.sleep(0)
+            taken.append(counts.batches)
+        await cancel(following)
+    assert 10 < max(after - before for before, after in pairwise(taken)) < 640
