@@ -1,0 +1,170 @@
+"""Every YAML block, command and link in the README and the docs.
+
+Commands that finish by themselves are run. Those that serve, take minutes or need another machine
+are parsed: their program must take the arguments, and the files that they name must exist.
+"""
+
+import asyncio
+import re
+import shlex
+import subprocess
+import sys
+from collections import namedtuple
+from importlib import import_module
+from pathlib import Path
+
+import click
+import pytest
+import yaml
+from click.testing import CliRunner
+
+from prefixgate.config.loader import load_settings
+from prefixgate.gateway.cli.main import main
+from prefixgate.replicas.sim.flags import parse_flags
+from tests.support.gateway import gateway_on_sims
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+Block = namedtuple("Block", "page language text")
+BLOCKS = [
+    Block(page.name, language, text)
+    for page in PAGES
+    for language, text in re.findall(r"^```(\w*)\n(.*?)^```$", page.read_text(), re.S | re.M)
+]
+# The tests in tests/deploy run these programs on the files that the docs give them.
+OUTSIDE = {"docker", "helm", "systemctl", "useradd", "install", "cp", "cd", "export", "vllm", "git"}
+MODULES = {"python", ".venv/bin/python"}
+
+
+def commands_in(text):
+    text = re.sub(r"<<'(\w+)'\n.*?\n\1$", "", text.replace("\\\n", " "), flags=re.S | re.M)
+    for line in text.splitlines():
+        for command in line.split(" && "):
+            if words := shlex.split(command, comments=True):
+                yield words
+
+
+COMMANDS = [w for block in BLOCKS if block.language == "sh" for w in commands_in(block.text)]
+
+
+def starting_with(*programs):
+    return [words for words in COMMANDS if Path(words[0]).name in programs]
+
+
+def parse(command, arguments):
+    """Raises for an unknown or incomplete option, and for an argument too many."""
+    arguments = arguments[: arguments.index("--")] if "--" in arguments else arguments
+    _, extra, _ = command.make_parser(click.Context(command)).parse_args(list(arguments))
+    assert not extra
+
+
+def test_every_block_is_of_a_kind_that_is_checked():
+    assert {block.language for block in BLOCKS} <= {"sh", "yaml", "python", "json", "text"}
+    known = {"prefixgate", "make", "curl", "python", "python3", "pip", "locust", "echo", "cat", "."}
+    assert {Path(words[0]).name or "." for words in COMMANDS} <= known | OUTSIDE
+
+
+def has_only_keys_of(values, defaults):
+    mappings = isinstance(values, dict) and isinstance(defaults, dict) and defaults
+    return not mappings or all(
+        k in defaults and has_only_keys_of(v, defaults[k]) for k, v in values.items()
+    )
+
+
+@pytest.mark.parametrize("block", [b for b in BLOCKS if b.language == "yaml"], ids=lambda b: b.page)
+def test_a_yaml_block_loads(block, tmp_path, monkeypatch):
+    data = yaml.safe_load(block.text)
+    if "gateway" in data:
+        chart = yaml.safe_load((ROOT / "deploy/helm/prefixgate/values.yaml").read_text())
+        assert has_only_keys_of(data, chart)
+        return
+    for name in re.findall(r"\$\{(\w+)\}", block.text):
+        monkeypatch.setenv(name, name.lower())
+    path = tmp_path / "block.yaml"
+    path.write_text(block.text + ("" if "models" in data else "models: [{name: m}]\n"))
+    assert load_settings(path).models
+
+
+@pytest.mark.parametrize("words", starting_with("prefixgate"), ids=" ".join)
+def test_a_prefixgate_command_takes_its_arguments(words):
+    parse(main.get_command(None, words[1]), words[2:])
+
+
+@pytest.mark.parametrize("words", starting_with("make"), ids=" ".join)
+def test_a_make_command_has_a_recipe_whose_module_takes_its_arguments(words):
+    recipe = subprocess.run([*words, "--dry-run"], cwd=ROOT, capture_output=True, text=True)
+    assert recipe.returncode == 0, recipe.stderr
+    for inner in commands_in(recipe.stdout.replace("exec ", "")):
+        if inner[0] in MODULES and inner[2].startswith("prefixgate.loadtest"):
+            test_a_python_module_takes_its_arguments(inner)
+
+
+@pytest.mark.parametrize(
+    "words", [w for w in starting_with("python") if w[1] == "-m"], ids=" ".join
+)
+def test_a_python_module_takes_its_arguments(words):
+    if words[2] == "prefixgate.replicas.sim":
+        assert parse_flags(words[3:]).ignored == []
+        return
+    module = import_module(words[2])
+    module = import_module(f"{words[2]}.__main__") if hasattr(module, "__path__") else module
+    command, arguments = module.main, words[3:]
+    if isinstance(command, click.Group):
+        command = command.commands[arguments.pop(0)]
+    parse(command, arguments)
+
+
+def test_the_files_that_commands_name_exist():
+    named = [
+        w for words in COMMANDS for w in words if re.match(r"(config|deploy|docs|loadtest)/", w)
+    ]
+    assert named
+    assert [path for path in named if not list(ROOT.glob(path))] == []
+
+
+def test_the_batch_example_runs(tmp_path):
+    (text,) = (block.text for block in BLOCKS if "prefixgate batch in.jsonl" in block.text)
+    script = f'prefixgate() {{ {shlex.quote(sys.executable)} -m prefixgate "$@"; }}\n{text}'
+    subprocess.run(["bash", "-ec", script], cwd=tmp_path, check=True)
+    assert len((tmp_path / "out.jsonl").read_text().splitlines()) == 2
+
+
+async def test_the_requests_and_the_example_work_on_a_running_gateway(tmp_path):
+    async with gateway_on_sims(tmp_path, model={"aliases": ["simulated"]}) as gateway:
+        urls = {"8000": gateway.url, "8001": gateway.admin_url, "8100": gateway.engines[0].url}
+
+        def local(word):
+            return re.sub(r"^(?:http://)?(?:127.0.0.1|localhost):(\d+)", lambda m: urls[m[1]], word)
+
+        runs = [
+            [sys.executable, *words[1:]] for words in starting_with("python") if words[1] != "-m"
+        ]
+        runs += [[*words, "--fail-with-body"] for words in starting_with("curl")]
+        for words in runs:
+            done = await asyncio.to_thread(
+                subprocess.run, list(map(local, words)), cwd=ROOT, capture_output=True, text=True
+            )
+            assert done.returncode == 0, (words, done.stdout, done.stderr)
+            gateway.engines[0].fault()
+
+        for words in starting_with("prefixgate"):
+            if words[1] in ("status", "tokens") and "--watch" not in words:
+                env = {"PREFIXGATE_ADMIN_URL": gateway.admin_url}
+                result = await asyncio.to_thread(CliRunner(env=env).invoke, main, words[1:])
+                assert result.exit_code == 0, result.output
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    prose = re.sub(r"^```.*?^```$", "", page.read_text(), flags=re.S | re.M)
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
+
+
+def test_the_readme_lists_every_page():
+    readme = (ROOT / "README.md").read_text()
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
