@@ -3,6 +3,7 @@
 `tokenizers`, `jinja2` and `huggingface_hub` are imported late, so string mode never loads them.
 """
 
+import json
 import os
 import re
 from pathlib import Path
@@ -21,11 +22,13 @@ __all__ = [
     "tokenizer_folder",
     "tokenizer_revision",
     "tokenizer_source",
+    "vocabulary_size",
 ]
 
 _SIM = "sim"
 _NEEDED = ["tokenizer.json", "tokenizer_config.json"]
 _FILES = [
+    "config.json",
     *_NEEDED,
     "config.json",
     "special_tokens_map.json",
@@ -58,6 +61,25 @@ def tokenizer_revision(model: ModelSettings) -> str | None:
         return (cached / "refs" / (asked or "main")).read_text().strip()
     except OSError:
         return asked
+
+
+def vocabulary_size(model: ModelSettings) -> int | None:
+    """By the model's config.json, if that is on disk. It can exceed the tokenizer's."""
+    from huggingface_hub import try_to_load_from_cache
+
+    folder, revision = _local_folder(model.weights), flag_value(model.args, "--revision")
+    try:
+        file = (
+            folder / "config.json"
+            if folder
+            else try_to_load_from_cache(model.weights, "config.json", revision=revision)
+        )
+        if not isinstance(file, str | Path):
+            return None
+        config = json.loads(Path(file).read_bytes())
+        return int((config.get("text_config") or config)["vocab_size"])
+    except (OSError, ValueError, LookupError, TypeError, AttributeError):
+        return None
 
 
 def tokenizer_folder(source: str, revision: str | None = None) -> Path:

@@ -4,6 +4,7 @@ from contextvars import ContextVar
 
 from msgspec.structs import replace
 
+from prefixgate.config.model_routing import ModelRouting
 from prefixgate.config.routing import RoutingSettings
 from prefixgate.config.settings import Settings
 from prefixgate.routing.policies.protocol import Candidate, Request
@@ -26,4 +27,5 @@ class Planned:
 def following_lanes(settings: Settings) -> Settings:
     """Online policies copy a busy prefix to every replica, and the queue reorders requests."""
     routing = replace(settings.routing, policy=f"{__name__}:{Planned.__name__}", queue="off")
-    return replace(settings, routing=routing)
+    models = tuple(replace(model, routing=ModelRouting()) for model in settings.models)
+    return replace(settings, routing=routing, models=models)

@@ -34,14 +34,16 @@ class PoolSettings:
     routing: RoutingSettings
     renderer: "Renderer | None"
     tokenizer: TokenizerName | None
+    vocabulary: int | None
 
     @classmethod
     def load(cls, model: ModelSettings, routing: RoutingSettings, old: "Pool | None") -> Self:
         """Blocks. Raises SettingsError."""
         load_policy(routing.policy)
         if old and _tokenising(model, routing) == _tokenising(old.model, old.routing):
-            return cls(model, routing, old.renderer, old.tokenizer)
-        return cls(model, routing, _renderer(model, routing), _tokenizer_name(model))
+            return cls(model, routing, old.renderer, old.tokenizer, old.vocabulary)
+        renderer = _renderer(model, routing)
+        return cls(model, routing, renderer, _tokenizer_name(model), _vocabulary(model, renderer))
 
 
 class Pool:
@@ -134,6 +136,7 @@ class Pool:
 
     def _take_tokenizer(self, settings: PoolSettings) -> None:
         self.renderer, self.tokenizer = settings.renderer, settings.tokenizer
+        self.vocabulary = settings.vocabulary
         if self.model.tokens_only:
             self.bos.take_from(self.renderer.tokenizer if self.renderer else None)
 
@@ -146,7 +149,10 @@ class Pool:
         task.add_done_callback(self._tasks.discard)
 
     async def _compare(self, member: Member) -> None:
-        if self.tokenizer and self.tokenizer.revision is None:  # By now the engine has fetched it.
+        # By now the engine has fetched the model's files.
+        if self.model.tokens_only:
+            self.vocabulary = await asyncio.to_thread(_vocabulary, self.model, self.renderer)
+        if self.tokenizer and self.tokenizer.revision is None:
             self.tokenizer = await asyncio.to_thread(_tokenizer_name, self.model)
         if self.renderer and self.routing.tokenize == "auto" and not self.model.tokens_only:
             if await agrees(self.renderer, member):
@@ -163,6 +169,15 @@ def _tokenising(model: ModelSettings, routing: RoutingSettings) -> object:
 def _tokenizer_name(model: ModelSettings) -> TokenizerName | None:
     source = tokenizer_files.tokenizer_source(model)
     return TokenizerName(source, tokenizer_files.tokenizer_revision(model)) if source else None
+
+
+def _vocabulary(model: ModelSettings, renderer: "Renderer | None") -> int | None:
+    """How many ids there are, for a model whose replicas may not check that themselves."""
+    if not model.tokens_only:
+        return None
+    return tokenizer_files.vocabulary_size(model) or (
+        renderer.tokenizer.vocab_size if renderer else None
+    )
 
 
 def _renderer(model: ModelSettings, routing: RoutingSettings) -> "Renderer | None":

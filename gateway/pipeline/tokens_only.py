@@ -1,6 +1,7 @@
 """Requests for replicas that have no tokenizer: the gateway tokenises once, and detokenises."""
 
 import asyncio
+from math import inf
 
 from prefixgate.gateway.body import REMOVE
 from prefixgate.gateway.errors import ApiError
@@ -19,6 +20,7 @@ async def tokenise(call: Call, pool: Pool) -> None:
     """Refuses what cannot be done without the engine's tokenizer, and sets `call.ids` for text."""
     _refuse_the_impossible(call, pool)
     if all(prompt.ids for prompt in call.prompts):
+        _refuse_unknown_ids(call, pool)
         return
     if pool.renderer is None:
         raise _no_tokenizer(pool, "a prompt that is not token ids", "prompt")
@@ -77,6 +79,14 @@ def _refuse_the_impossible(call: Call, pool: Pool) -> None:
         raise ApiError(400, "`stop` must be a string or a list of them, none empty.", param="stop")
     if fields.get("n") not in (None, call.n):
         raise ApiError(400, "`n` must be a whole number above 0.", param="n")
+
+
+def _refuse_unknown_ids(call: Call, pool: Pool) -> None:
+    """With no tokenizer, vLLM 0.32 does not check them, and one such id kills its engine core."""
+    for prompt in call.prompts:
+        for id_ in (min(prompt.ids or ()), max(prompt.ids or ())):
+            if id_ < 0 or id_ >= (pool.vocabulary or inf):
+                raise ApiError(400, f"Token id {id_} is out of vocabulary.", param="prompt")
 
 
 def _no_tokenizer(pool: Pool, what: str, param: str) -> ApiError:

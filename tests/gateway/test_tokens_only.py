@@ -103,3 +103,15 @@ async def test_with_no_tokenizer_at_all_only_ids_go_in_and_out(tmp_path):
         assert (result["text"], result["output_ids"]) == ("", choice["token_ids"])
         for reply in (await gateway.complete("hi"), await gateway.complete([1], stop="x")):
             assert (reply.status_code, "tokenizer: none" in reply.text) == (400, True)
+
+
+@pytest.mark.parametrize("tokenizer", ["sim", "none"])
+async def test_an_id_outside_the_models_vocabulary_reaches_no_engine(tmp_path, tokenizer):
+    (tmp_path / "config.json").write_text('{"text_config": {"vocab_size": 1000}}')
+    model = {"tokens_only": True, "tokenizer": tokenizer, "source": str(tmp_path)}
+    async with gateway_on_sims(tmp_path, flags=["--tokens-only"], model=model) as gateway:
+        for prompt in ([1, 1000], [[1], [-1]]):
+            reply = await gateway.complete(prompt)
+            assert (reply.status_code, "out of vocabulary" in reply.text) == (400, True)
+        assert not gateway.engines[0].requests
+        assert (await gateway.complete([1, 999])).status_code == 200

@@ -55,11 +55,13 @@ def test_bad_lines_are_named_and_the_rest_are_answered(batch):
 
 def test_each_line_goes_to_its_own_model(batch, engine):
     models = [{"name": name, "urls": [engine.url]} for name in ("one", "two")]
+    models[0]["routing"] = {"policy": "round_robin"}  # A batch places its requests itself.
     batch.config.write_text(json.dumps(settings_data(batch.folder, models)))
     batch.write([request(name, prompt="a", model=name) for name in ("one", "two", "three")])
     assert batch.run().returncode == 1
     served = {record["model"]: record.get("replica") for record in batch.records()}
     assert served == {"one": "one-0", "two": "two-0", "three": None}
+    assert "round_robin" not in str(batch.records())
 
 
 def test_a_pipe_is_read_and_a_terminal_gets_a_bar(batch):
