@@ -1,0 +1,1 @@
+"""What a router costs in CPU, latency and memory, beside its peers."""

@@ -1,0 +1,1 @@
+"""Replicas that compute nothing, so that a router in front of them can be saturated."""

@@ -1,0 +1,72 @@
+"""The figures as tables. Rows and columns that were not measured are left out."""
+
+from collections.abc import Mapping
+
+from prefixgate.loadtest.client.table import markdown
+from prefixgate.loadtest.overhead.requests import (
+    CHATS,
+    IN_FLEET,
+    NEXT_TURN,
+    SATURATED,
+    SIZES,
+    STREAMED,
+)
+from prefixgate.loadtest.overhead.targets import verdicts
+from prefixgate.loadtest.overhead.turns import Figures
+
+_WHOLE, _TENTHS, _HUNDREDTHS, _PERCENT = "{:,.0f}", "{:,.1f}", "{:,.2f}", "{:.1%}"
+_MOSTLY_SEEING = 0.01
+
+# Under each title: a column's head, the name of its figure, and its format.
+_TABLES = {
+    "CPU in µs": {
+        **{name: (name, _WHOLE) for name in (*SIZES, NEXT_TURN.name, STREAMED.name)},
+        "Chunk": ("chunk", _TENTHS),
+    },
+    "Added latency in ms": {
+        **{f"{s} {p}": (f"{s}: {p}", _HUNDREDTHS) for s in SIZES for p in ("p50", "p99")},
+        "Gap p99": ("gap", _TENTHS),
+    },
+    "One core, and memory": {
+        "Requests a second": (f"{SATURATED.name}: a second", _WHOLE),
+        "µs for each": (SATURATED.name, _WHOLE),
+        "Idle CPU": ("idle CPU", _PERCENT),
+        "Idle MB": ("idle MB", _WHOLE),
+        "MB with 5,000 streams": ("open MB", _WHOLE),
+    },
+    "Large fleets": {
+        "µs at 32 KB": (IN_FLEET.name, _WHOLE),
+        "Blocks at the end": ("blocks", _WHOLE),
+        "MB of the index": ("index MB", _WHOLE),
+    },
+    "Chats": {"µs": (CHATS.name, _WHOLE), "Hit rate": (f"{CHATS.name}: hits", _PERCENT)},
+}
+
+
+def report(figures: Figures) -> str:
+    sections = [_table(title, columns, figures) for title, columns in _TABLES.items()]
+    if lines := [
+        [each.what, f"{each.value:.2f}", f"{each.limit:g}", "holds" if each.holds else "MISSED"]
+        for each in verdicts(figures)
+    ]:
+        sections.append(markdown(["Target", "Measured", "At most", ""], lines))
+    sections += [
+        f"{label} routed {share:.0%} of its requests without their ids."
+        for (label, name), share in figures.items()
+        if name == "blind" and share > _MOSTLY_SEEING
+    ]
+    return "\n\n".join(filter(None, sections))
+
+
+def _table(title: str, columns: Mapping[str, tuple[str, str]], figures: Figures) -> str:
+    measured = {name for _, name in figures}
+    shown = {head: column for head, column in columns.items() if column[0] in measured}
+    rows = []
+    for label in dict.fromkeys(label for label, _ in figures):
+        cells = [
+            form.format(figures[label, name]) if (label, name) in figures else ""
+            for name, form in shown.values()
+        ]
+        if any(cells):
+            rows.append([label, *cells])
+    return markdown([title, *shown], rows) if rows else ""

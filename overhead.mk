@@ -1,0 +1,5 @@
+# What the gateway itself costs: see docs/overhead.md.
+.PHONY: bench-overhead
+
+bench-overhead: $(VENV)/.installed-dev peers
+	@exec $(BIN)/python -m prefixgate.loadtest.overhead --peers $(PEERS)/bin $(ARGS)

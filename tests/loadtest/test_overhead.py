@@ -1,0 +1,88 @@
+import json
+import os
+import sys
+from itertools import islice
+
+import pytest
+from click.testing import CliRunner
+
+from prefixgate.gateway.tokenlog.reader import read_records
+from prefixgate.loadtest.bench.processes import BenchError
+from prefixgate.loadtest.overhead import bodies, requests, streams
+from prefixgate.loadtest.overhead.__main__ import main
+from prefixgate.loadtest.overhead.engine.cache import Cache
+from prefixgate.loadtest.overhead.engine.tokens import Prompts, array_of, write_tokenizer
+from prefixgate.loadtest.overhead.report import report
+from prefixgate.loadtest.overhead.stage import DIRECT, TOKEN_EVENTS, Site, started
+from prefixgate.loadtest.overhead.targets import verdicts
+from prefixgate.loadtest.overhead.turns import Load
+from prefixgate.routing.tokens.renderer import Renderer
+
+KB = bodies.KB
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="it pins processes to cores")
+
+
+@pytest.fixture(scope="module")
+def tokenizer(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("overhead") / "tokenizer"
+    write_tokenizer(folder)
+    return folder
+
+
+def test_the_engines_give_a_prompts_true_ids_and_find_its_shared_part(tokenizer):
+    prompts, renderer = Prompts(tokenizer), Renderer.from_folder(tokenizer)
+    cache, shares = Cache(100_000, None), []
+    for body in islice(bodies.families(32 * KB, "seed"), bodies.FAMILIES + 1):
+        assert len(body) == pytest.approx(32 * KB, rel=0.05)
+        ids, pieces = renderer.chat(json.loads(body)).ids, prompts.pieces(json.loads(body))
+        assert json.loads(array_of(pieces)) == ids
+        shares.append(cache.use(pieces) / len(ids))
+    assert shares == pytest.approx([0] * bodies.FAMILIES + [0.75], abs=0.02)
+
+
+@on_linux
+async def test_a_short_run_measures_a_gateway_that_does_all_its_work(tokenizer, tmp_path_factory):
+    scratch = tmp_path_factory.mktemp("run")  # Short enough for a socket's path.
+    site = Site(scratch, scratch, tokenizer, max(os.sched_getaffinity(0)))
+    with started([TOKEN_EVENTS, DIRECT], site) as subjects:
+        ours, label = subjects[0], TOKEN_EVENTS.label
+        load = Load("8 KB", lambda seed: bodies.families(8 * KB, seed), 4, warm_up=8)
+        figures = await requests.measure(subjects, load, rounds=2)
+        records = [r for r in read_records(ours.router.token_log) if r.prompt_tokens > 1000]
+        figures |= await streams.open_memory(ours, 5)
+        ours.check()
+        with pytest.raises(BenchError, match="failed a request with status 400"):
+            await ours.client.post(b"{")
+        with pytest.raises(BenchError, match="warnings"):
+            ours.check()
+        for subject in subjects:
+            subject.client.close()
+
+    assert figures[label, "8 KB"] > 0
+    assert figures[label, "8 KB: hits"] == pytest.approx(0.75, abs=0.02)
+    assert figures[label, "open MB"] > 10
+    assert {len(json.loads(bytes(r.prompt_token_ids))) - r.prompt_tokens for r in records} == {0}
+    assert len(records) == 20
+    assert len(list(scratch.glob("*/tokens.jsonl.seg*.zst"))) == 2
+
+
+def test_a_target_is_judged_against_the_cheaper_peer_and_only_if_it_was_measured():
+    figures = {
+        ("prefixgate, string", "1 KB"): 300,
+        ("smg", "1 KB"): 200,
+        ("vllm-router", "1 KB"): 400,
+        ("prefixgate, string", "chunk"): 21,
+        ("smg", "chunk"): 30,
+        ("vllm-router", "chunk"): 20,
+        ("prefixgate, string", "open MB"): 100,
+        ("smg", "open MB"): 500,
+    }
+    assert [(each.value, each.holds) for each in verdicts(figures)] == [(1.5, False), (1.05, True)]
+    assert report(figures).count("MISSED") == 1
+
+
+@on_linux
+def test_a_missing_peer_is_named_with_its_remedy(tmp_path):
+    result = CliRunner().invoke(main, ["--peers", str(tmp_path), "--out", str(tmp_path)])
+    assert result.exit_code == 1
+    assert "smg is missing: `make peers` installs it" in result.output
