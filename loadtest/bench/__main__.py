@@ -57,11 +57,12 @@ def main(
 ) -> None:
     """Finds the capacity of prefixgate, vllm-router and smg on the same simulated replicas."""
     chosen = [Contender(each, each) for each in routers] + (plan.candidates() if tune else [])
+    # Workloads take turns, so that the trials that need the most CPU do not all run together.
     trials = [
         Trial(workload, contender, seed, plan.LOADS[workload], plan.STAGE_S[workload])
         for seed in seeds
-        for workload in workloads
-        for contender in chosen or plan.contenders(workload)
+        for row in zip(*(chosen or plan.contenders(each) for each in workloads), strict=True)
+        for workload, contender in zip(workloads, row, strict=True)
     ]
     try:
         for trial in trials:

@@ -43,8 +43,8 @@ _CANDIDATES = {
 }
 # The position of the best candidate on each workload.
 _TUNED = {
-    "vllm-router": {"agents": 0, "rag": 0, "hot": 0},
-    "smg": {"agents": 0, "rag": 0, "hot": 0},
+    "vllm-router": {"agents": 4, "rag": 4, "hot": 4},
+    "smg": {"agents": 2, "rag": 4, "hot": 2},
 }
 
 

@@ -112,7 +112,8 @@ class Replayer:
         self._position += speed * seconds
         for call in timeline.calls[self._sent :]:
             due = start + (min(call.time, self._position) - origin) / speed
-            await asyncio.sleep(due - time.monotonic())
+            if (wait := due - time.monotonic()) > 0:  # Else it would catch up one call a turn.
+                await asyncio.sleep(wait)
             if call.time >= self._position:
                 return
             self._sent += 1
