@@ -15,18 +15,18 @@ class _Stored(Record, kw_only=True):
     id: str = ""
 
 
-_encode = msgspec.json.Encoder(enc_hook=repr).encode
+_encode_lines = msgspec.json.Encoder(enc_hook=repr).encode_lines
 _decode = msgspec.json.Decoder(_Stored, strict=False).decode  # pandas writes 200 as 200.0.
 
 
 def encode_line(record: Record) -> bytes:
     try:
-        line = _encode(record)
+        line = _encode_lines([record])
     except UnicodeEncodeError:
-        line = _encode(_well_formed(record))
-    if b"\n" in line or b"\r" in line:  # Only between raw ids, where they are white space.
-        line = line.translate(None, b"\r\n")
-    return line + b"\n"
+        line = _encode_lines([_well_formed(record)])
+    if line.find(b"\n", 0, -1) >= 0 or b"\r" in line:  # Only between raw ids, as white space.
+        return line.translate(None, b"\r\n") + b"\n"
+    return line
 
 
 def decode_line(line: bytes) -> Record:
@@ -47,7 +47,7 @@ def _decode_leniently(line: bytes) -> Record:
     """For what other tools write and msgspec refuses: a BOM, half a surrogate pair, NaN."""
     if line.rstrip().endswith(b"}"):  # Parsing a long, torn line would only cost memory.
         with suppress(ValueError, msgspec.DecodeError, RecursionError):
-            return _decode(_encode(_well_formed(json.loads(line))))
+            return _decode(_encode_lines([_well_formed(json.loads(line))]))
     raise ValueError("not a whole JSON record")
 
 

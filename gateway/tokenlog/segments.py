@@ -12,6 +12,18 @@ from pathlib import Path
 
 import zstandard
 
+# A prompt mostly repeats an earlier one, from further back than the default window reaches. With
+# a sparse search of the last 32 MiB, the quickest ordinary level also makes the smaller files.
+_COMPRESSION = zstandard.ZstdCompressionParameters.from_level(
+    1,
+    window_log=25,
+    enable_ldm=True,
+    ldm_hash_rate_log=10,
+    ldm_hash_log=16,
+    ldm_bucket_size_log=1,
+    write_checksum=True,
+)
+
 
 @dataclass(frozen=True, slots=True)
 class Segment:
@@ -50,7 +62,8 @@ class Segment:
             try:
                 with open(self.unfinished, "wb", opener=_private) as target:
                     # zstandard lets go of the GIL for each piece that it compresses.
-                    zstandard.ZstdCompressor(write_checksum=True).copy_stream(source, target)
+                    compressor = zstandard.ZstdCompressor(compression_params=_COMPRESSION)
+                    compressor.copy_stream(source, target)
                     target.flush()
                     os.fsync(target.fileno())
                 self.unfinished.replace(self.packed)
