@@ -24,6 +24,7 @@ _ARRAY_FIELDS = {
 }
 # Cache groups that keep only part of a prefix, so that their blocks say little about a hit.
 _PARTIAL_KINDS = ("sliding", "mamba", "local", "cross", "encoder", "unknown")
+_NO_HASHES = {"block_hashes": None}
 
 
 class _Malformed(Exception):
@@ -51,11 +52,24 @@ class Decoder:
             return [], 1
         if not (isinstance(batch, list) and len(batch) >= 2 and isinstance(batch[1], list)):
             return [], 1
-        events, skipped = [], 0
-        for raw in batch[1]:
+        return self._events(batch[1])
+
+    def _events(self, batch: list[Any]) -> tuple[list[CacheEvent], int]:
+        """vLLM tells of each evicted block in an event of its own. Runs of those become one."""
+        events: list[CacheEvent] = []
+        removed: list[EngineHash] = []
+        skipped, run_fields = 0, None
+        for raw in batch:
             try:
-                if event := self._event(_as_map(raw)):
+                fields = raw if type(raw) is dict else _as_map(raw)
+                if run_fields and fields | _NO_HASHES == run_fields:
+                    removed += _hashes(fields)
+                    continue
+                run_fields = None
+                if event := self._event(fields):
                     events.append(event)
+                if isinstance(event, BlocksRemoved):
+                    removed, run_fields = event.hashes, fields | _NO_HASHES
             except _Malformed:
                 skipped += 1
         return events, skipped
@@ -87,7 +101,7 @@ class Decoder:
         if len(ids) != len(hashes) * size:
             raise _Malformed
         try:
-            array("I", ids)
+            array("I").fromlist(ids)
         except (TypeError, OverflowError):
             raise _Malformed from None
         parent = event.get("parent_block_hash")
@@ -109,8 +123,6 @@ class Decoder:
 
 def _as_map(event: object) -> dict[Any, Any]:
     match event:
-        case dict():
-            return event
         case [str(kind), *values]:
             return {"type": kind, **dict(zip(_ARRAY_FIELDS.get(kind, ()), values, strict=False))}
     raise _Malformed
@@ -125,7 +137,11 @@ def _hashes(event: dict[Any, Any]) -> list[EngineHash]:
     hashes = event.get("block_hashes")
     if not isinstance(hashes, list):
         raise _Malformed
-    return [_hash(each) for each in hashes]
+    try:
+        array("Q").fromlist(hashes)
+    except (TypeError, OverflowError):
+        return [_hash(each) for each in hashes]
+    return hashes
 
 
 def _hash(value: object) -> int:

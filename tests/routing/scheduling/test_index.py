@@ -199,6 +199,19 @@ def test_only_the_ids_that_are_new_are_parsed(monkeypatch):
     assert 100 <= len(parsed) <= 150
 
 
+@pytest.mark.parametrize("comma", [",", ", "])
+@pytest.mark.parametrize("shared", [0, 100, 3000, 9001, 9999])
+def test_a_prompt_that_parts_from_a_long_one_is_parsed_from_near_there(monkeypatch, shared, comma):
+    first, parsed = ids("first", 10_000), []
+    second = first[:shared] + ids("second", 500)
+    raws = [json.dumps(tokens, separators=(comma, ":")).encode() for tokens in (first, second)]
+    earlier = reply_ids.read_ids(raws[0], 16, ROOT, None)
+    monkeypatch.setattr(reply_ids, "_decode", lambda raw: parsed.extend(json.loads(raw)) or parsed)
+    read = reply_ids.read_ids(raws[1], 16, ROOT, earlier)
+    assert (list(read.keys), read.tokens) == (block_keys(second, 16, ROOT), len(second))
+    assert len(parsed) < 3000
+
+
 @pytest.mark.parametrize("raw", [b"", b"null", b"[1,", b'["a"]', b"[-1]", b"[1.5]", b"[[1]]"])
 def test_what_is_no_array_of_ids_is_ignored(raw):
     assert reply_ids.read_ids(raw, 1, ROOT, None) is None
