@@ -22,7 +22,9 @@ from prefixgate.loadtest.overhead.engine.tokens import Prompts
 @click.option("--events", type=Path, help="Publish KV events on sockets in this folder.")
 def main(ports: Sequence[int], tokenizer: Path, cache_tokens: int, events: Path | None) -> None:
     prompts = Prompts(tokenizer)
-    caches = {port: Cache(cache_tokens, events and f"ipc://{events}/{port}") for port in ports}
+    caches = {
+        port: Cache(cache_tokens, f"ipc://{events}/{port}" if events else None) for port in ports
+    }
     gc.disable()  # Its pauses would be charged to the router. Only connections make cycles.
     uvloop.run(_serve({port: Replica(prompts, cache) for port, cache in caches.items()}))
 

@@ -23,7 +23,7 @@ class Cache:
         self._blocks = self._serial = 0
         self._batches = count()
         if endpoint:
-            self._socket = zmq.Context.instance().socket(zmq.PUB)
+            self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.PUB)
             self._socket.set_hwm(100_000)
             self._socket.bind(endpoint)
 

@@ -18,6 +18,7 @@ _STREAM = (
     b"transfer-encoding: chunked\r\n\r\n" % _HEAD
 )
 _CARD = {"id": MODEL, "object": "model", "created": 1, "owned_by": "vllm", "root": MODEL}
+_RENDERED: dict[str, Any] = {"features": None, "sampling_params": {}, "cache_salt": None}
 
 
 class Replica:
@@ -37,8 +38,7 @@ class Replica:
             if path == "/tokenize":
                 named = request.get("return_token_strs")  # Asked only of the empty prompt.
                 return msgspec.json.encode({"tokens": ids, "token_strs": named and ["<|bos|>"]})
-            one = {"request_id": "render", "token_ids": ids, "features": None, "model": MODEL}
-            one |= {"sampling_params": {}, "stream": False, "cache_salt": None, "priority": 0}
+            one = {"request_id": "render", "token_ids": ids, "model": MODEL, **_RENDERED}
             return msgspec.json.encode(one if "messages" in request else [one])
         endpoint = self._cache.endpoint
         page = {
