@@ -42,8 +42,9 @@ class Transcript:
         if not isinstance(message, dict) or "role" not in message:
             self.add_value("message", message)
             return
-        role, content = message.get("role"), message.get("content")
-        if len(message) == 2 and type(content) is str and role in ("user", "assistant"):
+        role, content = message["role"], message.get("content")
+        plain = len(message) == 2 and type(role) is str
+        if plain and type(content) is str and not content.startswith(_BILLING):
             self._pieces += (_RECORD, role, _UNIT, content)
             return
         self._pieces += (_RECORD, _text(role), _UNIT)
@@ -68,7 +69,7 @@ class Transcript:
 
 
 def options_of(fields: Mapping[str, Any], names: Iterable[str]) -> bytes:
-    options = {name: value for name in names if (value := fields.get(name))}
+    options = {name: fields[name] for name in filter(fields.get, names)}
     return _text(options, _SORTED).encode() if options else b""
 
 

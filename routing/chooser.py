@@ -1,7 +1,6 @@
 """Describes the replicas to the policy, and picks the one with the lowest cost."""
 
 from collections import OrderedDict
-from dataclasses import dataclass
 from math import isfinite
 from operator import attrgetter
 from typing import Any
@@ -38,8 +37,7 @@ class _Quote(Struct, gc=False, eq=False):
     error: str | None = None
 
 
-@dataclass(slots=True)
-class Choice:
+class Choice(Struct):
     replica: ReplicaLoad
     match: Match
     tokens: int

@@ -2,11 +2,11 @@
 
 from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass
 from enum import Enum
-from operator import itemgetter
-from struct import iter_unpack
+from io import BytesIO
+from itertools import repeat
 
+from msgspec import Struct
 from xxhash import xxh3_64_intdigest
 
 
@@ -15,8 +15,7 @@ class Unit(Enum):
     TOKENS = "tokens"
 
 
-@dataclass(slots=True, frozen=True)
-class Prefix:
+class Prefix(Struct, frozen=True):
     """All that the scheduler knows of a prompt."""
 
     keys: Sequence[int]  # One per whole chunk or block; a last, partial one has none.
@@ -34,8 +33,7 @@ def root_key(model: str, salt: str | None = None) -> int:
 
 def chain(data: bytes, width: int, parent: int) -> list[int]:
     """One key for each whole `width` bytes of `data`, following `parent`."""
-    whole = memoryview(data)[: len(data) - len(data) % width]
-    pieces = map(itemgetter(0), iter_unpack(f"{width}s", whole))
+    pieces = map(BytesIO(data).read, repeat(width, len(data) // width))
     keys = [parent]
     # The list feeds its own growth, each key seeding the next, so the whole loop runs in C.
     keys.extend(map(xxh3_64_intdigest, pieces, keys))
@@ -45,7 +43,8 @@ def chain(data: bytes, width: int, parent: int) -> list[int]:
 
 def block_keys(ids: Sequence[int], block_tokens: int, parent: int) -> list[int]:
     """One key for each whole block of `ids`. Raises OverflowError for an id outside 32 bits."""
-    packed = array("I", ids)
+    packed = array("I")
+    packed.fromlist(ids if type(ids) is list else list(ids))  # Quicker than the constructor.
     return chain(packed.tobytes(), block_tokens * packed.itemsize, parent)
 
 

@@ -1,8 +1,9 @@
 """The work in progress on one replica."""
 
 from collections import OrderedDict
-from dataclasses import dataclass
 from math import inf
+
+from msgspec import Struct
 
 from prefixgate.routing.messages import EngineLoad, Outcome, ReplicaInfo
 from prefixgate.routing.speed import FleetSpeed, Speed
@@ -11,8 +12,7 @@ _GAUGES_STALE_S = 10.0
 _REST_SHARE, _REST_FROM_STEPS, _REST_STEPS = 0.3, 10, 48
 
 
-@dataclass(slots=True, eq=False)
-class Task:
+class Task(Struct, eq=False):
     """One lease, as load."""
 
     sequences: int

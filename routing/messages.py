@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from msgspec import Struct
+
 from prefixgate.routing.hashing import Prefix
 
 
-@dataclass(slots=True, eq=False)
-class Job:
+class Job(Struct, eq=False):
     """One attempt at one request."""
 
     prefix: Prefix  # Without keys if the prompt could not be read: the job is then placed by load.
@@ -22,8 +23,7 @@ class Job:
     body_bytes: int = 0  # Memory that the request holds while it waits.
 
 
-@dataclass(slots=True, eq=False)
-class Lease:
+class Lease(Struct, eq=False):
     """A job's share of a replica's load, until `Scheduler.done` releases it."""
 
     job: Job
@@ -46,8 +46,7 @@ class QueueFull(Exception):
         self.retry_after_s = retry_after_s
 
 
-@dataclass(slots=True, frozen=True)
-class Outcome:
+class Outcome(Struct, frozen=True):
     """What a reply showed. Whatever the engine did not report is None."""
 
     completed: bool = False  # The reply ended well, so its times are worth learning from.
@@ -83,8 +82,7 @@ class EngineLoad:
 EngineHash = int | bytes
 
 
-@dataclass(slots=True, frozen=True)
-class BlocksStored:
+class BlocksStored(Struct, frozen=True):
     """Consecutive blocks of the engine's size: `len(token_ids) == len(hashes) * block_size`."""
 
     hashes: list[EngineHash]
@@ -94,8 +92,7 @@ class BlocksStored:
     root: int  # `root_key` of the model or adapter and the salt; counts only without a parent.
 
 
-@dataclass(slots=True, frozen=True)
-class BlocksRemoved:
+class BlocksRemoved(Struct, frozen=True):
     hashes: list[EngineHash]
 
 

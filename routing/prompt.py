@@ -1,8 +1,9 @@
 """Reads a request's prompts in a form that does not depend on how its JSON was spelled."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
+
+from msgspec import Struct
 
 from prefixgate.routing.canonical import Transcript, options_of
 
@@ -15,8 +16,7 @@ _TRUNCATION = ("truncate_prompt_tokens", "truncation_side")
 _CHAT_OPTIONS = ("chat_template", "chat_template_kwargs", "reasoning_effort", *_TRUNCATION)
 
 
-@dataclass(slots=True, frozen=True)
-class Prompt:
+class Prompt(Struct, frozen=True):
     """Canonical text, or the ids that the client sent. With neither, it could not be read."""
 
     text: bytes = b""

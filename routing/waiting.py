@@ -2,8 +2,9 @@
 
 from bisect import bisect_left, insort
 from collections import OrderedDict
-from dataclasses import dataclass
 from operator import attrgetter
+
+from msgspec import Struct
 
 from prefixgate.routing.load import ReplicaLoad
 from prefixgate.routing.messages import Job
@@ -13,8 +14,7 @@ WINDOW = 256  # Only the best-ranked jobs are looked at, so a deep queue costs n
 _ORDER = attrgetter("order")
 
 
-@dataclass(slots=True, eq=False)
-class Waiter:
+class Waiter(Struct, eq=False):
     job: Job
     keys: bytes
     arrival: float

@@ -1,7 +1,6 @@
 """The tree knows what was sent where. KV events overrule it, and replies correct it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import islice
 from math import inf, nextafter
 
@@ -31,8 +30,7 @@ class Match(Struct, gc=False):
     output: int = 0  # Tokens of an earlier reply that this prompt may repeat.
 
 
-@dataclass(slots=True)
-class Entry:
+class Entry(Struct):
     """What a lease has written into the index."""
 
     prefix: Prefix

@@ -45,6 +45,9 @@ class Conversation:
 
     def _message(self, given: Mapping[str, Any]) -> Message:
         role = _string(given.get("role"), "a message's `role`")
+        plain = len(given) == 2 and role in ("user", "assistant") and not self._as_parts
+        if plain and isinstance(content := given.get("content"), str):
+            return {"role": role, "content": content}
         parts = _given_parts(given)
         if role == "system":
             parts = _without_billing_header(parts)
