@@ -14,6 +14,8 @@ REMOVE: Final = object()  # As a field's new value: leave the field out.
 # uses a quarter of this limit.
 MAX_VALUES = 4_000_000
 
+Pieces = tuple[bytes | memoryview, ...]
+
 _ANY = msgspec.json.Decoder()
 _MEMBERS = msgspec.json.Decoder(dict[str, msgspec.Raw])
 
@@ -27,7 +29,7 @@ class Body:
         self.raw = raw
         self._changes: dict[str, Any] = {}
         fields, self._strict = _parse(raw)
-        self._spliceable = self._strict  # Only strict JSON in UTF-8 can be added to as bytes.
+        self._spliceable = self._strict or json.detect_encoding(raw).startswith("utf-8")
         if not isinstance(fields, dict):
             raise ApiError(400, "The request body must be a JSON object.")
         self.fields: dict[str, Any] = fields
@@ -42,18 +44,22 @@ class Body:
 
     def encode(self, extra: Mapping[str, Any]) -> bytes:
         """The body with the changes so far and `extra`. Other fields keep their spelling."""
+        return b"".join(self.pieces(extra))
+
+    def pieces(self, extra: Mapping[str, Any]) -> Pieces:
+        """The same, but where fields are only added, without a copy of what came."""
         changes = {**self._changes, **extra}
         if not changes:
-            return self.raw
+            return (self.raw,)
         added = {name: value for name, value in changes.items() if value is not REMOVE}
         if self._spliceable and self.fields.keys().isdisjoint(extra):
-            return _append(self.raw, self.write(added)) if added else self.raw
+            return _append(self.raw, self.write(added)) if added else (self.raw,)
         try:
             members: dict[str, Any] = _MEMBERS.decode(self.raw)
         except (ValueError, RecursionError):
             members = self.fields
-        members = {**members, **changes}
-        return self.write({name: value for name, value in members.items() if value is not REMOVE})
+        kept = {name: value for name, value in (members | changes).items() if value is not REMOVE}
+        return (self.write(kept),)
 
     def write(self, value: Any) -> bytes:
         """JSON for a value made of this body's fields. `dumps` would turn an Infinity into null."""
@@ -78,10 +84,9 @@ def _unwrap(raw: msgspec.Raw) -> Any:
     return json.loads(bytes(raw))
 
 
-def _append(raw: bytes, added: bytes) -> bytes:
-    end = raw.rindex(b"}")
-    comma = b"," if b'"' in raw else b""
-    return b"".join((memoryview(raw)[:end], comma, added[1:]))
+def _append(raw: bytes, added: bytes) -> Pieces:
+    comma = b"," if raw.find(b'"') >= 0 else b""
+    return memoryview(raw)[: raw.rindex(b"}")], comma + added[1:]
 
 
 def _parse(raw: bytes) -> tuple[Any, bool]:

@@ -54,6 +54,7 @@ class Monitor:
         self._observe_replies()
         fault = trouble.fault if trouble else None
         verdict = self._vitals.judge(monotonic(), fault, self._context.settings.health.stall_s)
+        self._member.update(key_refused=fault is Fault.KEY)
         if trouble is None:
             self._admit()
             return False

@@ -39,6 +39,7 @@ class Replica:
     pid: int | None = None
     restarts: int = 0
     problem: str | None = None  # Why it is not ready, in a sentence.
+    key_refused: bool = False  # Waiting will not help: its key must be put right.
     block_size: int | None = None
     cache_tokens: int | None = None
     events: bool = False  # Its KV events are being followed.

@@ -1,10 +1,10 @@
 """The main port's handler. Only the routes named here exist; nothing else reaches an engine."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from aiohttp import web
+from msgspec.structs import replace
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from prefixgate.config.server import is_loopback
@@ -21,7 +21,7 @@ from prefixgate.gateway.body import Body, dumps
 from prefixgate.gateway.errors import ApiError, quoted
 from prefixgate.gateway.pipeline.call import Call
 from prefixgate.gateway.pipeline.pipeline import CLIENT_LEFT, shutting_down
-from prefixgate.gateway.pipeline.routes import COMPLETIONS, ROUTES, Kind, speaks_anthropic
+from prefixgate.gateway.pipeline.routes import COMPLETIONS, ROUTES, speaks_anthropic
 from prefixgate.gateway.relay.failures import JSON_TYPE, Reply
 
 if TYPE_CHECKING:
@@ -131,7 +131,8 @@ class Front:
         asked = read_request(whole.body.fields)
         calls, size = [], 0
         for index, item in enumerate(asked.items):
-            body = Body(whole.body.write(item.completion))
+            model = self._gateway.pools.resolve(item.completion.get("model")).entry
+            body = Body(whole.body.write(item.for_engine(model.get("max_model_len"))))
             # Shared fields are copied to each prompt, which must not multiply the body's limit.
             size += len(body.raw)
             check_size(size // 2, self._gateway.settings.server)
@@ -146,7 +147,7 @@ class Front:
         guards.refuse_internals(fields)
         if self._exposed:
             guards.refuse_foreign_media(fields, self._gateway.settings.server.media_domains)
-        if key and self._keyring.has_tenants and call.route.kind is not Kind.UTILITY:
+        if key and self._keyring.has_tenants and not call.route.utility:
             guards.salt_for_tenant(call.body, key.tenant)
         call.priority = guards.priority_of(call.body, request.headers, key)
         call.hint = guards.hint_of(fields, request.headers)

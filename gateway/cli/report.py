@@ -69,8 +69,8 @@ def _print(misses: Misses) -> None:
     if misses.unreported:
         click.echo(
             f"\nLeft out: {misses.unreported:,} record(s) without `cached_tokens`. Those requests "
-            "failed or held several prompts, or their replica runs without "
-            "--enable-prompt-tokens-details."
+            "failed, held several prompts or were cut off at a stop string, or their replica runs "
+            "without --enable-prompt-tokens-details."
         )
     if misses.forgot:
         click.echo(

@@ -52,7 +52,11 @@ class _WithEngineArgs(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         cut = args.index("--") if "--" in args else len(args)
         ctx.meta[_ENGINE_ARGS] = args[cut + 1 :]
-        return super().parse_args(ctx, args[:cut])
+        try:
+            return super().parse_args(ctx, args[:cut])
+        except click.NoSuchOption as error:
+            hint = f"{error.format_message()} Flags for vLLM go after `--`."
+            raise click.UsageError(hint, ctx) from None
 
 
 def settings_command(name: str) -> Callable[[Callable[..., None]], click.Command]:

@@ -6,6 +6,7 @@ starts with it, so the model sees two, and no block matches the chat route's cac
 
 import asyncio
 import logging
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -64,8 +65,8 @@ class BosGuard:
         if policy == "reject":
             raise ApiError(
                 400,
-                f"The prompt would start with two BOS tokens ({bos.text.decode()}). Leave the BOS "
-                "out of the prompt, or send add_special_tokens: false.",
+                f"The prompt would start with two BOS tokens (id {bos.id}). Take one out. To text, "
+                "the tokenizer adds one unless add_special_tokens is false.",
                 param="add_special_tokens" if call.route.chat else "prompt",
                 cause="double_bos",
             )
@@ -108,10 +109,11 @@ def _doubled(call: Call, bos: Bos) -> list[bool]:
     asked = call.body.fields.get("add_special_tokens")
     if call.route.chat:
         return [bool(asked) and bos.in_template]
+    start = bos.text if asked is None or asked else bos.text * 2
     return [
         prompt.ids[:2] == [bos.id, bos.id]
         if prompt.ids
-        else (asked is None or bool(asked)) and prompt.text.startswith(bos.text)
+        else bool(start) and prompt.text.startswith(start)
         for prompt in call.prompts
     ]
 
@@ -122,9 +124,11 @@ async def _find_bos(member: Member) -> Bos | None:
     if not added.tokens or (await member.tokenize({"prompt": "a"})).tokens[:1] != added.tokens[:1]:
         return None
     first = added.tokens[0]
-    text = added.token_strs[0] if added.token_strs else await member.detokenize([first])
+    text = ""  # Without it, a doubled BOS can still be seen in the final ids.
+    with suppress(Declined):
+        text = added.token_strs[0] if added.token_strs else await member.detokenize([first])
     try:
         chat = (await member.tokenize({"messages": [{"role": "user", "content": "a"}]})).tokens
     except Declined:  # No chat template.
         chat = []
-    return Bos(first, text.encode(), len(added.tokens) == 1, chat[:1] == [first]) if text else None
+    return Bos(first, text.encode(), len(added.tokens) == 1, chat[:1] == [first])

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Self
 from prefixgate.config.errors import SettingsError
 from prefixgate.config.models import ModelSettings
 from prefixgate.config.routing import RoutingSettings
+from prefixgate.gateway.errors import ApiError
 from prefixgate.gateway.pipeline.bos import BosGuard
 from prefixgate.gateway.pipeline.dispatch import Dispatcher
 from prefixgate.gateway.pipeline.member import Member
@@ -55,7 +56,7 @@ class Pool:
         self.dispatcher = Dispatcher(settings.routing)
         self.scheduler = self.dispatcher.scheduler
         self.bos = BosGuard()
-        self._engines_changed = False
+        self._engines_changed = self._locked_out = False
         self._disagreeing: set[str] = set()  # Replicas that tokenise otherwise than we do.
         self._greeted: dict[str, int] = {}  # The generation at which each was last ready.
         self._tasks: set[asyncio.Task[None]] = set()
@@ -75,6 +76,8 @@ class Pool:
 
     async def lease(self, job: Job, light: bool) -> Lease:
         """A light job does not run the model, so it passes the queue and counts as no load."""
+        if self._locked_out:
+            raise _key_refused(self.name)
         if light and (members := self.routable(job.only)):
             member = min(members, key=lambda m: (m.replica.id in job.avoid, len(m.attempts)))
             return Lease(job, member.replica.id, 0, 0.0, _NO_DECISION)
@@ -119,6 +122,9 @@ class Pool:
             replica.events,
         )
         self.dispatcher.tell(self.scheduler.replica_changed, info)
+        self._locked_out = all(member.replica.key_refused for member in self.members.values())
+        if self._locked_out:
+            self.dispatcher.refuse_waiting(_key_refused(self.name))
 
     def remove(self, replica: Replica) -> None:
         self._greeted.pop(replica.id, None)
@@ -159,6 +165,14 @@ class Pool:
                 self._disagreeing.discard(member.replica.id)
             else:
                 self._disagreeing.add(member.replica.id)
+
+
+def _key_refused(model: str) -> ApiError:
+    message = (
+        f"The replicas of {model} refuse the gateway's authentication. The operator must put the "
+        "model's `api_key` right."
+    )
+    return ApiError(502, message, cause="no_replica")
 
 
 def _tokenising(model: ModelSettings, routing: RoutingSettings) -> object:

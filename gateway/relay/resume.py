@@ -57,7 +57,7 @@ def obstacle(fields: Mapping[str, Any], editor: CompletionEditor, *, chat: bool)
 
 def tokens_left(fields: Mapping[str, Any], generated: int, *, chat: bool) -> dict[str, int]:
     """The request's limits on output, each less what has been generated."""
-    limits = {} if chat or "max_tokens" in fields else {"max_tokens": _COMPLETION_DEFAULT_TOKENS}
+    limits = {} if chat else {"max_tokens": _COMPLETION_DEFAULT_TOKENS}  # For a null one too.
     names = ("max_completion_tokens", "max_tokens") if chat else ("max_tokens",)
     for name in names:
         if (limit := fields.get(name)) is not None:

@@ -193,3 +193,12 @@ async def test_both_the_main_port_and_a_replica_can_speak_tls(tmp_path, monkeypa
     ):
         assert gateway.url.startswith("https://")
         assert text_of(await client.post(gateway.url + CHAT, json={"messages": []})) == "ok"
+
+
+async def test_a_wrong_key_for_the_replicas_is_reported_and_not_waited_out(tmp_path):
+    options = {"model": {"api_key": "wrong-secret"}, "wait": False}
+    async with gateway_on_sims(tmp_path, 2, ("--api-key", "right"), **options) as gateway:
+        for _ in range(2):
+            reply = await gateway.chat("hi")
+            assert (reply.status_code, "authentication" in reply.text) == (502, True)
+            assert "secret" not in reply.text

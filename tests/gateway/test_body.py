@@ -49,3 +49,9 @@ def test_a_body_that_cannot_be_used_says_why(raw, status, cause):
     with pytest.raises(ApiError, match=cause) as caught:
         Body(raw)
     assert caught.value.status == status
+
+
+@pytest.mark.parametrize("odd", [b"1e999", b"NaN", b'"\\ud83e"'])
+def test_adding_to_json_that_only_python_reads_keeps_its_spelling(odd):
+    raw = b'{"y": 1.10, "x": %b' % odd
+    assert Body(raw + b"}").encode({"z": 1}) == raw + b',"z":1}'

@@ -83,6 +83,7 @@ async def test_reject_answers_400_before_the_engine_works(tmp_path):
             await gateway.complete(f"{BOS}a"),
             await gateway.chat("a", add_special_tokens=True),
         ]
+        doubled.append(await gateway.complete(f"{BOS}{BOS}a", add_special_tokens=False))
         for reply in doubled:
             assert (reply.status_code, "two BOS" in reply.text) == (400, True)
             assert "double_bos" in (await gateway.record_of(reply))["warnings"]

@@ -98,7 +98,7 @@ async def test_a_stream_broken_after_any_token_is_finished_exactly(gateway, path
 @pytest.mark.parametrize("cut", ["reset", "close", "error", "abort"])
 async def test_the_next_replica_gets_the_ids_so_far_and_the_remaining_budget(gateway, cut):
     body = {**PROMPTS[COMPLETIONS], **STREAM, "min_tokens": 12, "return_token_ids": True}
-    del body["max_tokens"]  # A completion then gets 16.
+    body["max_tokens"] = None  # A completion then gets 16.
     reply = await gateway.broken(COMPLETIONS, body, 10, cut)
     result, second = joined(reply), gateway.sent[1]
     assert result == joined(await gateway.post(COMPLETIONS, body))

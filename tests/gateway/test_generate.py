@@ -119,7 +119,7 @@ async def test_logprobs_pair_each_value_with_its_id(gateway):
         ({"text": "a", "image_data": "x"}, "image_data"),
         ({"text": "a", "stream": "yes"}, "stream"),
         ({"text": "a", "params": {"stop_regex": "x"}}, "stop_regex"),
-        ({"text": "a", "params": {"max_new_tokens": 0}}, "max_new_tokens"),
+        ({"text": "a", "params": {"max_new_tokens": -1}}, "max_new_tokens"),
         ({"text": ["a", "b"], "rid": ["only"]}, "rid"),
     ],
 )
@@ -142,3 +142,12 @@ async def test_a_client_that_leaves_cancels_every_prompt(gateway):
         await until(lambda: sim.in_flight == 3)
     await until(lambda: all(request.cancelled for request in sim.requests))
     assert [record["status"] for record in await gateway.records(3)] == [499] * 3
+
+
+async def test_zero_new_tokens_only_scores_and_null_sets_no_limit(gateway):
+    scored = (await generate(gateway, {"max_new_tokens": 0}, input_ids=IDS)).json()
+    assert (scored["text"], scored["output_ids"]) == ("", [])
+    assert scored["meta_info"]["finish_reason"] == {"type": "length", "length": 0}
+    free = (await generate(gateway, {"max_new_tokens": None, "ignore_eos": False}, text="a")).json()
+    assert free["meta_info"]["finish_reason"]["type"] == "stop"
+    assert len(free["output_ids"]) > 128

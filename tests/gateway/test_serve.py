@@ -50,6 +50,7 @@ def test_the_curl_line_works_arguments_reach_the_engine_and_nothing_is_left(tmp_
         ([], "--model"),
         (["bad.yaml"], "bad.yaml, line 3"),
         (["bad.yaml", "--model", "m"], "not both"),
+        (["--model", "m", "--max-model-len", "9"], "go after `--`"),
         (["missing.yaml"], "missing.yaml"),
         (["--model", "m", "--hashing", "tokens"], "`token`"),
         (["--model", "m", "--policy", "cots"], "cost"),

@@ -6,6 +6,7 @@ import signal
 import openai
 import psutil
 import pytest
+import yaml
 
 from tests.support import vllm
 from tests.support.gateway import CHAT, COMPLETIONS, events_of, is_gone, served, text_of, user
@@ -28,7 +29,7 @@ def two_replicas(folder, hashing):
         "args": [*vllm.ARGS, *small, "--max-model-len", "768"],
         "env": vllm.ENV,
     }
-    sections = {"routing": {"hashing": hashing}, "health": {"interval_s": 1, "stall_s": 20}}
+    sections = {"routing": {"hashing": hashing}, "health": {"interval_s": 1}}
     return served(folder, [model], vllm.START_S, token_log={"output_ids": True}, **sections)
 
 
@@ -120,10 +121,15 @@ async def streams_survive_a_kill(gateway):
 async def a_stopped_engine_core_is_replaced(gateway):
     text = prose("frozen", 100)
     home = (await gateway.chat(text)).headers["x-prefixgate-replica"]
+    # Only now, so that a busy machine cannot pass for a hang earlier in the test.
+    settings = yaml.safe_load(gateway.config.read_text())
+    settings["health"]["stall_s"] = 10
+    gateway.config.write_text(yaml.safe_dump(settings))
+    assert (await gateway.admin("POST", "/admin/reload")).status_code == 200
     leader = psutil.Process((await replica_named(gateway, home))["pid"])
     tree = [leader, *leader.children(recursive=True)]
     next(process for process in tree if "EngineCor" in process.name()).suspend()
-    reply = await gateway.chat(text)
+    reply = await gateway.chat(text, max_tokens=1)
     assert (reply.status_code, (await gateway.record_of(reply))["attempts"]) == (200, 2)
     await until(lambda: all(map(is_gone, tree)))
     await until(gateway.all_ready, vllm.START_S)

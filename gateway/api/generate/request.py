@@ -64,6 +64,18 @@ class Item:
     logprobs_from: int | None  # The first position of the prompt whose logprob is wanted.
 
     @property
+    def scores_only(self) -> bool:
+        return bool(self.completion["max_tokens"] == 0)
+
+    def for_engine(self, context_tokens: object) -> dict[str, Any]:
+        """vLLM generates at least one token, and reads a null limit as 16."""
+        limit = 1 if self.scores_only else self.completion["max_tokens"] or context_tokens
+        if not isinstance(limit, int):
+            path = "sampling_params.max_new_tokens"
+            raise ApiError(400, f"`{path}` cannot be null: no context size is known.", param=path)
+        return {**self.completion, "max_tokens": limit}
+
+    @property
     def n(self) -> int:
         n: int = self.completion.get("n", 1)
         return n
@@ -146,7 +158,6 @@ def _item(completion: dict[str, Any], own: Mapping[str, Any]) -> Item:
 
 
 def _sampling(params: Mapping[str, Any]) -> dict[str, Any]:
-    # A null `max_new_tokens` means no limit, as a null `max_tokens` does.
     fields = {"max_tokens": params.get("max_new_tokens", _DEFAULT_NEW_TOKENS)}
     for name, value in params.items():
         if name in _SAMPLING:
@@ -155,10 +166,10 @@ def _sampling(params: Mapping[str, Any]) -> dict[str, Any]:
             fields.setdefault("structured_outputs", {})[_GRAMMARS[name]] = value
         else:
             _refuse_if_set(f"sampling_params.{name}", value)
-    for name in ("max_new_tokens", "n"):
+    for name, least in (("max_new_tokens", 0), ("n", 1)):
         path = f"sampling_params.{name}"
-        if (value := _typed(path, params.get(name), int)) is not None and value < 1:
-            raise ApiError(400, f"`{path}` must be at least 1.", param=path)
+        if (value := _typed(path, params.get(name), int)) is not None and value < least:
+            raise ApiError(400, f"`{path}` must be at least {least}.", param=path)
     return fields
 
 

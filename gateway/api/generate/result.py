@@ -24,6 +24,9 @@ class Result:
         self._logprobs: dict[str, list[Any]] = {}
 
     def add(self, choice: Json) -> None:
+        if self._item.scores_only:
+            ended = choice.get("finish_reason") and "length"
+            choice = choice | {"text": "", "token_ids": [], "logprobs": {}, "finish_reason": ended}
         ids = choice.get("token_ids") or []
         self._prompt = choice.get("prompt_token_ids") or self._prompt
         self._text += choice.get("text") or ""
