@@ -27,12 +27,8 @@ def request_id_of(request: web.BaseRequest) -> str:
 
 
 def headers_to_send_on(request: web.BaseRequest) -> bytes:
-    lines = (b"%b: %b\r\n" % pair for pair in request.raw_headers if _sent_on(pair[0]))
-    return b"".join(lines)
-
-
-def _sent_on(name: bytes) -> bool:
-    return name.lower() not in _NOT_SENT_ON
+    headers = request.raw_headers
+    return b"".join([b"%b: %b\r\n" % it for it in headers if it[0].lower() not in _NOT_SENT_ON])
 
 
 class Intake:

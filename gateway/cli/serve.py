@@ -22,6 +22,7 @@ from prefixgate.gateway.service import Service, serving
 
 _log = logging.getLogger(__name__)
 
+_YOUNG_OBJECTS = 10_000  # Requests make no cycles, so frequent collections would find nothing.
 _CHAT_EXAMPLE = ("chat/completions", {"messages": [{"role": "user", "content": "Hello!"}]})
 _IDS_EXAMPLE = ("completions", {"prompt": [1, 2, 3]})
 
@@ -48,6 +49,7 @@ async def _serve(settings: Settings, source: Source | None) -> str | None:
         gateway.on_settings.append(lambda new: configure_logs(new.logging))
         asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, gateway.reloader.start_reload)
         gc.freeze()  # What has been loaded so far stays, so the collector need not look at it.
+        gc.set_threshold(_YOUNG_OBJECTS)
         _log.info("Listening on %s, and for admin on %s.", service.url, service.admin_url)
         announcer = asyncio.create_task(_announce(service))
         failure: str | None = await first_of(signals.wait(), gateway.fleet.failure())

@@ -1,9 +1,10 @@
 """One request, and all that is learned about it on its way."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from time import monotonic, time
 from typing import TYPE_CHECKING, Any
+
+from msgspec import Struct, field
 
 from prefixgate.gateway.body import Body
 from prefixgate.gateway.pipeline.routes import RESPONSES, Route
@@ -20,8 +21,7 @@ if TYPE_CHECKING:
 _NO_BODY = Body(b"{}")
 
 
-@dataclass(slots=True, eq=False, weakref_slot=True)
-class Call:
+class Call(Struct, eq=False, weakref=True):
     # From the client.
     route: Route  # The engine's route.
     path: str  # The one that the client called, which the log names.

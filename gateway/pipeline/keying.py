@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 from prefixgate.config.routing import RoutingSettings
 from prefixgate.gateway.pipeline.call import Call
 from prefixgate.gateway.pipeline.pool import Pool
-from prefixgate.gateway.pipeline.routes import Kind
 from prefixgate.gateway.pipeline.tokenising import ask_engine, render_here
 from prefixgate.gateway.relay.failures import UpstreamError
 from prefixgate.routing.hashing import Prefix, Unit, root_key, string_prefix, token_prefix
@@ -18,6 +17,8 @@ from prefixgate.routing.tokens.errors import RenderError
 
 if TYPE_CHECKING:
     from prefixgate.routing.tokens.renderer import Renderer
+
+_INLINE_BYTES = 4096  # Tokenising this much takes about as long as the way to a thread.
 
 
 async def find_prefix(call: Call, pool: Pool, settings: RoutingSettings) -> Prefix:
@@ -28,7 +29,7 @@ async def find_prefix(call: Call, pool: Pool, settings: RoutingSettings) -> Pref
     try:
         if prompt.ids is not None:
             return token_prefix(prompt.ids, settings.block_tokens, root)
-        if call.route.kind is Kind.UTILITY:
+        if call.route.utility:
             return Prefix((), 0, Unit.BYTES, root, exact=False)
         if prompt is UNREADABLE:
             call.warnings["unreadable_prompt"] = None
@@ -52,6 +53,8 @@ async def _from_tokens(call: Call, pool: Pool, block_tokens: int, root: int) -> 
     if call.ids is not None:
         return token_prefix(call.ids[0], block_tokens, root)
     if pool.renderer is not None and pool.tokenises_here and call.route.returns_ids:
+        if len(call.body.raw) <= _INLINE_BYTES:
+            return _tokenise(call, pool.renderer, block_tokens, root)
         return await asyncio.to_thread(_tokenise, call, pool.renderer, block_tokens, root)
     member = pool.least_busy(call.only)
     if member is None:

@@ -1,8 +1,9 @@
 """The phases of a request. Every route and the batch command come through `Pipeline.serve`."""
 
 import asyncio
-from contextlib import suppress
 from time import monotonic
+
+from msgspec.structs import replace
 
 from prefixgate.config.settings import Settings
 from prefixgate.gateway.errors import ApiError
@@ -14,12 +15,13 @@ from prefixgate.gateway.pipeline.pool import Pool
 from prefixgate.gateway.pipeline.pools import Pools
 from prefixgate.gateway.pipeline.recorder import Recorder
 from prefixgate.gateway.pipeline.retries import History, Retries
-from prefixgate.gateway.pipeline.routes import Kind, speaks_anthropic
+from prefixgate.gateway.pipeline.routes import speaks_anthropic
 from prefixgate.gateway.relay.completion_editor import CompletionEditor
 from prefixgate.gateway.relay.failures import Broken, Failed, NotHere, Reply, UpstreamError
 from prefixgate.gateway.relay.resume import obstacle, tokens_left
 from prefixgate.gateway.relay.sink import Sink
 from prefixgate.routing.messages import Job, Outcome
+from prefixgate.routing.prompt import UNREADABLE
 
 CLIENT_LEFT = 499  # The status that logs give to a request whose client did not wait.
 
@@ -48,6 +50,8 @@ class Pipeline:
                 pool = await self.prepare(call)
                 if pool.model.tokens_only:
                     sink = tokens_only.ask_for_ids(call, pool, sink)
+                if call.bos_checked:  # The texts are as large as the body, and no longer needed.
+                    call.prompts = [replace(prompt, text=b"") for prompt in call.prompts]
                 await self._deliver(call, pool, sink)
             except ApiError as error:
                 await _fail(call, sink, error)
@@ -128,7 +132,7 @@ class Pipeline:
                 raise model_removed(pool)
             asked = monotonic()
             try:
-                lease = await pool.lease(job_of(call, history), call.route.kind is Kind.UTILITY)
+                lease = await pool.lease(job_of(call, history), call.route.utility)
             finally:
                 call.queue_s += monotonic() - asked
             member = pool.members.get(lease.replica)
@@ -184,9 +188,10 @@ def model_removed(pool: Pool) -> ApiError:
 
 
 def _read_prompts(call: Call) -> None:
-    # JSON that parsed can still be too deep to write out again; it then counts as unreadable.
-    with suppress(RecursionError):
+    try:
         call.prompts = call.route.read(call.body.fields)
+    except RecursionError:  # JSON that parsed can still be too deep to write out again.
+        call.prompts = (UNREADABLE,)
 
 
 def _may_resume(call: Call, sink: Sink, what: str, allowed: bool) -> bool:

@@ -2,9 +2,9 @@
 
 import os
 from collections.abc import Callable
-from datetime import UTC, datetime
+from functools import lru_cache
 from itertools import count
-from time import monotonic
+from time import gmtime, monotonic, strftime
 
 import msgspec
 from msgspec import Raw
@@ -13,7 +13,6 @@ from xxhash import xxh3_64_hexdigest
 from prefixgate.gateway.metrics import Metrics
 from prefixgate.gateway.pipeline.call import Call
 from prefixgate.gateway.pipeline.late_ids import LateIds
-from prefixgate.gateway.pipeline.routes import Kind
 from prefixgate.gateway.pipeline.tokenising import first_difference
 from prefixgate.gateway.relay.notes import Notes, count_ids
 from prefixgate.gateway.tokenlog.record import IdsFrom, Record
@@ -39,7 +38,7 @@ class Recorder:
             waits = (notes.timings.queue_time_ms, notes.timings.time_to_first_token_ms)
             call.first_token_s = call.queue_s + sum(filter(None, waits)) / 1000
         self._metrics.observe(call, notes, total_s)
-        if call.route.kind is Kind.UTILITY:
+        if call.route.utility:
             return
         lacking = len(notes.prompt_ids) < len(call.prompts) and not call.ids_from_engine
         given_ids = call.prompts[0].ids or (call.pool and call.pool.model.tokens_only)
@@ -78,10 +77,10 @@ class Recorder:
         model, salt = fields.get("model"), fields.get("cache_salt")
         choices = range(index * call.n, index * call.n + min(call.n, len(notes.output) or 1))
         single = len(call.prompts) == 1
-        time = datetime.fromtimestamp(call.wall_time, UTC).isoformat(timespec="milliseconds")
+        second, millisecond = divmod(int(call.wall_time * 1000), 1000)
         record = Record(
             id=f"{self._run}-{next(self._serial):x}",
-            time=time.removesuffix("+00:00") + "Z",
+            time=f"{_utc(second)}.{millisecond:03}Z",
             request_id=call.request_id,
             route=call.path,
             model=pool.name if pool else model[:_MAX_NAME] if isinstance(model, str) else None,
@@ -129,6 +128,11 @@ def _drift(ours: list[int], reported: bytes) -> int | None:
         return first_difference(ours, msgspec.json.decode(reported))
     except ValueError:
         return 0
+
+
+@lru_cache(maxsize=256)
+def _utc(second: int) -> str:
+    return strftime("%Y-%m-%dT%H:%M:%S", gmtime(second))
 
 
 def _digest(salt: str) -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import cached_property
 
 from prefixgate.routing import prompt
 from prefixgate.routing.prompt import Fields, Prompt
@@ -18,21 +19,25 @@ class Kind(Enum):
     UTILITY = auto()  # The model does not run, so there is no queue, cache or token log.
 
 
-@dataclass(slots=True, frozen=True)
+@dataclass(frozen=True)
 class Route:
     path: str
     kind: Kind
     read: Callable[[Fields], list[Prompt]] = lambda fields: [prompt.UNREADABLE]
 
-    @property
+    @cached_property
     def chat(self) -> bool:
         return self.kind is Kind.CHAT
 
-    @property
+    @cached_property
     def pooling(self) -> bool:
         return self.kind in (Kind.EMBEDDING, Kind.SCORE)
 
-    @property
+    @cached_property
+    def utility(self) -> bool:
+        return self.kind is Kind.UTILITY
+
+    @cached_property
     def returns_ids(self) -> bool:
         """Its replies can carry ids. These are also the routes that the gateway can render."""
         return self.kind in (Kind.CHAT, Kind.COMPLETION)

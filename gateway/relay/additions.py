@@ -1,12 +1,12 @@
 """What the gateway adds to a chat or completion request, to learn its ids and cached tokens."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
+from msgspec import Struct
 
-@dataclass(slots=True, frozen=True)
-class Additions:
+
+class Additions(Struct, frozen=True):
     fields: dict[str, Any]
     ids: bool  # We asked for ids and the client did not, so they come out of the reply.
     usage: bool  # The same, for a stream's usage chunk.

@@ -73,8 +73,8 @@ class Lifted:
 
     def numbered(self) -> bytes:
         """With each array's position in `arrays` in its place."""
-        *heads, tail = self._around
-        return b"".join([*(b"%b%d" % (head, number) for number, head in enumerate(heads)), tail])
+        heads = map(b"%b%d".__mod__, zip(self._around, range(len(self.arrays)), strict=False))
+        return b"".join([*heads, self._around[-1]])
 
 
 def read_as(shape: type[_Shape], payload: bytes) -> _Shape | None:

@@ -3,6 +3,7 @@
 import asyncio
 from typing import Protocol
 
+from prefixgate.gateway.body import Pieces
 from prefixgate.gateway.relay.editor import Editor
 from prefixgate.gateway.relay.failures import Broken, Headers, Refused, Reply, Stale, UpstreamError
 from prefixgate.gateway.relay.sink import Flow, Sink
@@ -26,16 +27,16 @@ class Exchange:
         self._held: list[bytes] = []
         self._held_bytes = 0
 
-    async def run(self, head: bytes, body: bytes) -> Reply:
+    async def run(self, *request: bytes | memoryview) -> Reply:
         try:
-            await self._send(self._origin.reuse() or await self._origin.connect(), head, body)
+            await self._send(self._origin.reuse() or await self._origin.connect(), request)
         except Stale as stale:
             self._ended, self._error = False, None
             try:
                 connection = await self._origin.connect()
             except Refused:  # It did not time out, then. It died, perhaps of this request.
                 raise Broken(*stale.args) from None
-            await self._send(connection, head, body)
+            await self._send(connection, request)
         return Reply(self._status, self._headers, b"".join(self._held))
 
     def abandon(self, error: UpstreamError | None) -> None:
@@ -56,11 +57,11 @@ class Exchange:
         self._ended, self._error = True, error
         self._wake()
 
-    async def _send(self, connection: Connection, head: bytes, body: bytes) -> None:
+    async def _send(self, connection: Connection, request: Pieces) -> None:
         self._connection = connection
         try:
             if not self._ended:
-                connection.send(head, body, self)
+                connection.send(request, self)
             await self._follow()
         finally:
             if self._connection is not None:
@@ -116,11 +117,9 @@ class Relay(Exchange):
         return self._report_at > self._first_event and not self._paused
 
     def on_head(self, status: int, headers: Headers) -> None:
-        super().on_head(status, headers)
-        self.streamed = status == 200 and any(
-            name == "content-type" and value.startswith("text/event-stream")
-            for name, value in headers
-        )
+        self._status, self._headers = status, headers
+        kind = dict(headers).get("content-type", "")
+        self.streamed = status == 200 and kind.startswith("text/event-stream")
 
     def on_data(self, data: bytes) -> None:
         if not self.streamed:

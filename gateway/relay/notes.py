@@ -1,12 +1,11 @@
 """What a reply has shown so far, for the scheduler, the token log and failover."""
 
-from dataclasses import dataclass, field
+from msgspec import Struct, field
 
 from prefixgate.gateway.relay.chunks import Timings
 
 
-@dataclass(slots=True)
-class Notes:
+class Notes(Struct):
     prompt_ids: dict[int, bytes] = field(default_factory=dict)  # JSON arrays, by prompt.
     output: dict[int, bytearray] = field(default_factory=dict)  # By choice; a comma before each id.
     finish_reasons: dict[int, str] = field(default_factory=dict)  # By choice.

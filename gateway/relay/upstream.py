@@ -14,6 +14,7 @@ from typing import Any, Protocol, cast
 from httptools import HttpParserError, HttpParserUpgrade, HttpResponseParser
 from yarl import URL
 
+from prefixgate.gateway.body import Pieces
 from prefixgate.gateway.relay.failures import Broken, Headers, Refused, Stale
 
 IDLE_S = 4  # Below the 5 s after which vLLM closes an idle connection.
@@ -48,13 +49,13 @@ class Connection(asyncio.Protocol):
         self.on_body = self._pieces.append
         self._parser: HttpResponseParser | None = HttpResponseParser(cast("Any", self))
 
-    def send(self, head: bytes, body: bytes, receiver: Receiver) -> None:
+    def send(self, request: Pieces, receiver: Receiver) -> None:
         self._receiver = receiver
         self._answered = self._framed = self._complete = False
         if self.transport.is_closing():
             self._end(Broken("closed the connection at once"))
         else:
-            self.transport.writelines((head, body))
+            self.transport.writelines(request)
 
     def abort(self) -> None:
         """Closing the connection is what makes the engine drop the request."""
