@@ -33,7 +33,7 @@ class Gateway:
         self.pools = Pools()
         self.fleet = Fleet(settings, self.pools)
         self.token_log = TokenLog(settings.token_log)
-        self.reloader = Reloader(source, self.apply)
+        self.reloader = Reloader(source, self.apply, self.fleet)
         self.metrics = Metrics(self.pools, self.token_log, self.reloader)
         self._retries = Retries(self.fleet)
         self.recorder = Recorder(self.token_log, self.metrics, enabled=settings.token_log.enabled)

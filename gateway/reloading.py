@@ -9,6 +9,7 @@ from pathlib import Path
 
 from prefixgate.config.errors import SettingsError
 from prefixgate.config.settings import Settings
+from prefixgate.replicas.fleet import Fleet
 
 _log = logging.getLogger(__name__)
 
@@ -22,15 +23,23 @@ class Source:
 
 
 class Reloader:
-    def __init__(self, source: Source | None, apply: Callable[[Settings], Awaitable[None]]) -> None:
+    def __init__(
+        self, source: Source | None, apply: Callable[[Settings], Awaitable[None]], fleet: Fleet
+    ) -> None:
         self.source = source
         self.applied = 0
         self.refused = 0
-        self.problem: str | None = None  # Why the file is not what is in force.
+        self._refusal: str | None = None
+        self._fleet = fleet
         self._apply = apply
         self._turn = asyncio.Lock()
         self._content = self._read()
         self._tasks: set[asyncio.Task[SettingsError | None]] = set()
+
+    @property
+    def problem(self) -> str | None:
+        """Why the file is not what is in force."""
+        return self._refusal or self._fleet.problem
 
     async def reload(self) -> None:
         """Whole or not at all, even if the caller is cancelled. Raises SettingsError."""
@@ -69,11 +78,11 @@ class Reloader:
                 await self._apply(await asyncio.to_thread(self.source.load))
             except SettingsError as error:
                 self.refused += 1
-                self.problem = str(error)
+                self._refusal = str(error)
                 _log.error("The old settings stay in force: %s", error)
                 return error
             self.applied += 1
-            self.problem = None
+            self._refusal = None
             _log.info("The settings in %s are in force.", self.source.path)
             return None
 

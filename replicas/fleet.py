@@ -102,6 +102,11 @@ class Fleet:
         await self._changes.until(explanation)
         return explanation()
 
+    @property
+    def problem(self) -> str | None:
+        """Why settings that were accepted are not what is running."""
+        return " ".join(filter(None, (pool.problem for pool in self._pools.values()))) or None
+
     def refused(self, replica: Replica) -> None:
         """A request could not connect: the replica is out until it passes a check."""
         for owner in self._owners():

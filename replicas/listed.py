@@ -1,5 +1,7 @@
 """A replica that someone else runs: it is ejected and readmitted, never restarted."""
 
+from time import monotonic
+
 from prefixgate.replicas.discovery.findings import Pod
 from prefixgate.replicas.member import Context, Member
 from prefixgate.replicas.monitor import Monitor
@@ -15,16 +17,19 @@ class ListedOwner(Owner):
 
     async def _serve(self) -> None:
         self._monitor = monitor = Monitor(self.member, self._context)
-        given_up = False
+        given_up_at: float | None = None
         while True:
             lost = await monitor.check()
             if self.replica.state is State.FAILED:
                 self.failures += 1
                 self.explanation = f"Replica {self.replica.id}: {self.replica.problem}"
-            # The last one standing goes on getting requests, which may well succeed: only a
-            # hang is a reason to keep giving up on them.
-            hung = monitor.trouble is not None and monitor.trouble.fault is Fault.HUNG
-            if lost and (hung or not given_up):
+            # The last one standing goes on getting requests, which may well succeed. Only a hang or
+            # a long silence is a reason to keep giving up on them.
+            fault = monitor.trouble.fault if monitor.trouble else None
+            overdue = monotonic() - (given_up_at or 0) >= self._context.settings.health.stall_s
+            if not lost:
+                given_up_at = None
+            elif given_up_at is None or fault is Fault.HUNG or (fault is Fault.SILENT and overdue):
+                given_up_at = monotonic()
                 self._abandon()
-            given_up = lost
             await monitor.pause()

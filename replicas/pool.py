@@ -42,7 +42,9 @@ class Pool:
         self._list()
 
     def _scale(self, wanted: int) -> None:
-        launched = sorted(self.launched(), key=lambda owner: owner.replica.state is not State.READY)
+        launched = sorted(
+            self.launched(), key=lambda o: (self._will_roll(o), o.replica.state is not State.READY)
+        )
         for owner in launched[wanted:]:
             owner.retiring = True
         for _ in range(wanted - len(launched)):
@@ -134,11 +136,26 @@ class Pool:
             owner.leave()
             self._context.observer.replica_removed(owner.replica)
             self._context.changes.notify()
-        elif self.ready() != [owner] or not self._expects_another():
+        elif not self._is_covering(owner) or not self._expects_another():
             owner.drain()
 
+    def _will_roll(self, owner: Owner) -> bool:
+        stale = isinstance(owner, LaunchedOwner) and owner.launch != self._target
+        return stale and not (owner.retiring or self._rejected)
+
+    def _is_covering(self, owner: Owner) -> bool:
+        """It is the only ready replica that is not about to go down."""
+        return [o for o in self.ready() if o.wanted and not self._will_roll(o)] == [owner]
+
     def _expects_another(self) -> bool:
-        return self.sources.pending or any(map(_is_coming, self._staying()))
+        return self.sources.pending or any(map(_will_serve, self._staying()))
+
+    @property
+    def problem(self) -> str | None:
+        """Why the replicas do not run as the settings say."""
+        if self._rejected and any(owner.launch != self._target for owner in self.launched()):
+            return f"{self.name} did not start with its new settings, and runs with the old ones."
+        return None
 
     def _fall_back(self, target: Launch) -> None:
         """Put a replica that cannot start with new settings back on those that worked."""
@@ -178,3 +195,11 @@ def _is_coming(owner: Owner) -> bool:
     """Worth waiting for. A new replica without GPUs is not: it may be waiting for ours."""
     blocked = isinstance(owner, LaunchedOwner) and not owner.has_gpus and not owner.proven
     return owner.on_its_way and not blocked
+
+
+def _will_serve(owner: Owner) -> bool:
+    """One that has served comes back, if need be with its old settings. One that has no GPUs may
+    be waiting for those of the very replica that covers for it."""
+    if not isinstance(owner, LaunchedOwner):
+        return owner.on_its_way
+    return owner.has_gpus and (owner.on_its_way or (owner.wanted and owner.proven is not None))

@@ -130,5 +130,5 @@ def _one_line(record: Record) -> str:
     return (
         f"Request {record.request_id} at {record.route}: {record.status} from "
         f"{record.replica or 'the gateway'} in {record.total_ms} ms, "
-        f"{record.cached_tokens} of {record.prompt_tokens} prompt tokens cached."
+        f"{record.cached_tokens or 0} of {record.prompt_tokens or 0} prompt tokens seen cached."
     )

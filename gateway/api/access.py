@@ -22,7 +22,7 @@ class Client:
         """Counts a request. The caller lowers `open_requests` when it ends."""
         most, rate = self.key.max_concurrent, self.key.requests_per_minute
         if most is not None and self.open_requests >= most:
-            raise self._over(f"{most} requests at once", 1)
+            raise self._over(f"{most} at once", 1)
         if rate is not None:
             now = monotonic()
             self._spent = max(self._spent - (now - self._spent_at) * rate / 60, 0)

@@ -1,5 +1,6 @@
 """The main port's handler. Only the routes named here exist; nothing else reaches an engine."""
 
+import logging
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -28,6 +29,8 @@ if TYPE_CHECKING:
     from prefixgate.gateway.tracing.spans import Trace
 
 _METRICS_TYPE = ("content-type", CONTENT_TYPE_PLAIN_0_0_4)
+_log = logging.getLogger(__name__)
+
 _GENERATE = "/generate"
 _ROUTES = {**ROUTES, _GENERATE: COMPLETIONS}
 
@@ -60,6 +63,13 @@ class Front:
             await sink.send(Reply(error.status, error.headers(), body))
         except ConnectionError:
             await sink.send(Reply(CLIENT_LEFT, [], b""))
+        except Exception:
+            if sink.committed:  # aiohttp logs it and cuts the connection, which clients notice.
+                raise
+            _log.exception("Request %s met a fault in the gateway.", request_id)
+            fault = ApiError(500, f"The gateway failed. Its log has the cause, under {request_id}.")
+            body = fault.body(anthropic=speaks_anthropic(request.path))
+            await sink.send(Reply(500, fault.headers(), body))
         assert sink.response is not None
         if self._gateway.draining or not request.content.is_eof():
             sink.response.force_close()

@@ -5,8 +5,7 @@ from collections.abc import Awaitable, Callable
 from prefixgate.gateway.doctor import cache, prompts, serving
 from prefixgate.gateway.doctor.engine import Engine
 from prefixgate.gateway.doctor.findings import Finding, Level
-from prefixgate.gateway.pipeline.member import Declined
-from prefixgate.gateway.relay.failures import UpstreamError
+from prefixgate.gateway.relay.failures import Declined, UpstreamError
 
 _Check = Callable[[Engine], Awaitable[Finding]]  # Its name is that of its finding.
 

@@ -7,9 +7,9 @@ from prefixgate.gateway.body import dumps
 from prefixgate.gateway.doctor.engine import Engine
 from prefixgate.gateway.doctor.findings import Finding, Level
 from prefixgate.gateway.pipeline.bos import BosGuard
-from prefixgate.gateway.pipeline.member import Declined, Unsupported
 from prefixgate.gateway.pipeline.routes import CHAT, RESPONSES, Route
 from prefixgate.gateway.pipeline.tokenising import agrees, ask_engine, first_difference, render_here
+from prefixgate.gateway.relay.failures import Declined, Unsupported
 from prefixgate.replicas.tokenizer_files import (
     TokenizerUnavailable,
     load_renderer,

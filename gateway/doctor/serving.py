@@ -5,9 +5,8 @@ from typing import Any
 
 from prefixgate.gateway.doctor.engine import Engine, json_of, unseen_prompt
 from prefixgate.gateway.doctor.findings import Finding, Level
-from prefixgate.gateway.pipeline.member import Declined, Unsupported
 from prefixgate.gateway.pipeline.routes import CHAT, COMPLETIONS, Route
-from prefixgate.gateway.relay.failures import UpstreamError
+from prefixgate.gateway.relay.failures import Declined, Unsupported, UpstreamError
 from prefixgate.gateway.relay.resume import obstacle
 
 _POOLING: dict[str, dict[str, Any]] = {

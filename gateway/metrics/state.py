@@ -85,7 +85,7 @@ class StateCollector(Collector):
         )
         for name, text, value in (
             ("event_loop_tasks", "Unfinished asyncio tasks.", len(asyncio.all_tasks())),
-            ("settings_in_force", "0 while the settings file is refused.", not reloader.problem),
+            ("settings_in_force", "1 if the settings file is in force.", not reloader.problem),
             ("token_log_records_total", "Records written to the token log.", log.written),
             ("token_log_dropped_records_total", "Records lost to a slow or bad disk.", log.dropped),
         ):

@@ -41,7 +41,7 @@ class Attempt:
     def output(self) -> int:
         """Events and whole replies that only a working engine could have sent."""
         editor = self._editor
-        if editor is None or editor.notes.error_status or self.call.route.kind is Kind.UTILITY:
+        if editor is None or editor.notes.error_status or self.call.route.utility:
             return 0
         return editor.notes.events - self._earlier_events + self._completed
 
@@ -57,13 +57,14 @@ class Attempt:
             editor, changes = await self._resume() if self._resumed else self._begin()
             if self._abandoned:
                 raise self._abandoned
-            body = call.body.encode(editor.added | changes | member.naming(call.body))
-            head = member.origin.head("POST", call.route.path, len(body), call.headers)
+            body = call.body.pieces(editor.added | changes | member.naming(call.body))
+            head = member.origin.head("POST", call.route.path, sum(map(len, body)), call.headers)
             self._editor = editor
             relay = self._relay = Relay(member.origin, editor, self._sink, self)
-            reply = await relay.run(head, body)
+            reply = await relay.run(head, *body)
             whole = None if relay.streamed else self._finish(reply, editor)
             self._completed = reply.status == 200 and editor.notes.error_status is None
+            member.trusted |= self._completed
             return whole
         finally:
             self._relay = None  # It refers back to us, which would leave work for the collector.

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING
 
 from prefixgate.gateway.errors import ApiError
 from prefixgate.gateway.pipeline.call import Call
-from prefixgate.gateway.pipeline.member import Declined, Member
-from prefixgate.gateway.relay.failures import UpstreamError
+from prefixgate.gateway.pipeline.member import Member
+from prefixgate.gateway.relay.failures import Declined, UpstreamError
 
 if TYPE_CHECKING:
     from prefixgate.routing.tokens.tokenizer import Tokenizer
@@ -93,7 +93,7 @@ class BosGuard:
             self.bos = await _find_bos(member)
         except UpstreamError as error:
             # A replica that is in trouble may yet answer, or another will: it is asked again.
-            if not isinstance(error, Declined) and not member.replica.routable:
+            if self.known or not (isinstance(error, Declined) or member.replica.routable):
                 return
             _log.warning(
                 "Replica %s %s, so prompts are not checked for a doubled BOS.",

@@ -1,6 +1,7 @@
 """Tells a request that kills replicas from the requests that merely die with them."""
 
 import asyncio
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from time import monotonic
@@ -11,6 +12,8 @@ from xxhash import xxh3_64_intdigest
 from prefixgate.gateway.errors import ApiError
 from prefixgate.gateway.pipeline.call import Call
 from prefixgate.gateway.pipeline.member import Member
+
+_log = logging.getLogger(__name__)
 
 _SAME_CRASH_S = 10  # Failures on one replica this close together have one cause.
 _MAX_QUARANTINED = 1024
@@ -58,6 +61,11 @@ class Crashes:
             if len(self._quarantined) >= _MAX_QUARANTINED:
                 del self._quarantined[next(iter(self._quarantined))]
             self._quarantined[_digest(call)] = monotonic() + quarantine_s
+            _log.warning(
+                "Two replicas crashed on request %s. Its body is refused for %g s.",
+                call.request_id,
+                quarantine_s,
+            )
             raise _poison()
 
     def admit(self, call: Call) -> None:

@@ -11,7 +11,7 @@ from msgspec import Raw, Struct
 from prefixgate.gateway.body import Body, dumps
 from prefixgate.gateway.pipeline.routes import Route
 from prefixgate.gateway.relay.exchange import fetch
-from prefixgate.gateway.relay.failures import Broken, UpstreamError
+from prefixgate.gateway.relay.failures import Broken, Declined, Unsupported, UpstreamError
 from prefixgate.gateway.relay.upstream import Origin
 from prefixgate.replicas.replica import Replica
 
@@ -23,14 +23,6 @@ _log = logging.getLogger(__name__)
 _QUICK_S = 5
 _RENDER_S = 30
 _MAX_RESPONSES = 20_000  # One that has been forgotten is still found, by asking each replica.
-
-
-class Declined(UpstreamError):
-    """The replica answered one of our own calls, but not with what was asked for."""
-
-
-class Unsupported(Declined):
-    """It does not have the route."""
 
 
 class _Rendered(Struct):
@@ -51,6 +43,7 @@ class Member:
         self.replica = replica
         self.origin = Origin(replica.url, replica.api_key)
         self.attempts: set[Attempt] = set()
+        self.trusted = False  # Its last request succeeded.
         self.past_output = 0  # The `output` of its attempts that have ended.
         self.served_name = replica.model  # What the replica itself calls the model.
         self.responses: OrderedDict[str, None] = OrderedDict()  # Ids of its latest ones.

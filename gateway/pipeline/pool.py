@@ -120,6 +120,7 @@ class Pool:
             replica.block_size,
             replica.cache_tokens,
             replica.events,
+            replica.url,
         )
         self.dispatcher.tell(self.scheduler.replica_changed, info)
         self._locked_out = all(member.replica.key_refused for member in self.members.values())

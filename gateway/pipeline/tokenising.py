@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from prefixgate.gateway.body import Body, dumps
-from prefixgate.gateway.pipeline.member import Declined, Member, Unsupported
+from prefixgate.gateway.pipeline.member import Member
 from prefixgate.gateway.pipeline.routes import CHAT, COMPLETIONS, Route
-from prefixgate.gateway.relay.failures import UpstreamError
+from prefixgate.gateway.relay.failures import Declined, Unsupported, UpstreamError
 from prefixgate.routing.prompt import split_prompts
 from prefixgate.routing.tokens.errors import RenderError
 

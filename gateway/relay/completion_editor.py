@@ -1,6 +1,7 @@
 """Edits a chat or completion reply: undoes our additions, and notes ids, usage and its end."""
 
 import re
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -18,8 +19,10 @@ _CHAT_IDS = b'"finish_reason":null,"token_ids":'
 _COMPLETION_IDS = b'"finish_reason":null,"stop_reason":null,"prompt_token_ids":null,"token_ids":'
 _AFTER_IDS = b"]}]}\n\n"
 _EMPTY_DELTA = b'"delta":{},"logprobs":null,'
+_NEWLINE = ord("\n")  # `in` is several times quicker with a number than with bytes.
 
 _HAS_LOGPROBS = re.compile(rb'"logprobs"\s*:\s*\{')
+_LATEST_EVENTS = 5  # Enough to reach back past a character of four tokens.
 _ABORTED = "aborted the request"
 
 
@@ -31,6 +34,7 @@ class CompletionEditor(Editor):
         self.added = additions.fields
         self.first: Chunk | None = None  # It has the reply's id and time.
         self.plain = True  # All output has been content, with its ids.
+        self.latest: deque[bytes] = deque(maxlen=_LATEST_EVENTS)
         self.silent_ids = 0  # At the end of the output: a parser is holding their text back.
         self.additions = additions
         self._chat = chat
@@ -94,11 +98,12 @@ class CompletionEditor(Editor):
         if self._output is None or self.failure:
             return None
         head, _, ids = event.partition(self._marker)
-        if ids[ids.find(b"]") :] != _AFTER_IDS or b"\n" in head or head.endswith(_EMPTY_DELTA):
+        if ids[ids.find(b"]") :] != _AFTER_IDS or _NEWLINE in head or head.endswith(_EMPTY_DELTA):
             return None
         if ids := ids[: -len(_AFTER_IDS)]:
             self._output += b"," + ids
         self.notes.events += 1
+        self.latest.append(event)
         return head + self._nulled_end if self.additions.ids else event
 
     def _edit(self, event: bytes) -> bytes:
@@ -120,6 +125,7 @@ class CompletionEditor(Editor):
             self._check(chunk, payload)
             self._note(chunk, lifted.arrays)
         self.notes.events += 1
+        self.latest.append(event)
         event = lifted.nulled() if self.additions.ids else event
         return self._undo(chunk, event) if chunk else self._release() + event
 
@@ -193,7 +199,7 @@ class CompletionEditor(Editor):
 
 
 def _aborted(chunk: Chunk) -> bool:
-    return any(choice.finish_reason == "abort" for choice in chunk.choices)
+    return "abort" in [choice.finish_reason for choice in chunk.choices]
 
 
 def _array(arrays: list[bytes], number: int | None) -> bytes | None:

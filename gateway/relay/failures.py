@@ -43,3 +43,11 @@ class Failed(UpstreamError):
 
 class NotHere(Failed):
     """The replica does not hold the stored response that the request builds on."""
+
+
+class Declined(UpstreamError):
+    """The replica answered one of the gateway's own calls, but not with what was asked for."""
+
+
+class Unsupported(Declined):
+    """It does not have the route."""

@@ -1,13 +1,13 @@
 """Continues a broken stream on another replica, from the prompt's ids and the ids already sent."""
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Reversible
 from typing import Any
 
 from prefixgate.gateway.body import REMOVE, dumps
 from prefixgate.gateway.relay.chunks import read_as
 from prefixgate.gateway.relay.completion_editor import CompletionEditor
-from prefixgate.gateway.relay.failures import UpstreamError
-from prefixgate.gateway.relay.sse import data_of, event_of
+from prefixgate.gateway.relay.failures import Unsupported, UpstreamError
+from prefixgate.gateway.relay.sse import chunks_in, data_of, event_of
 
 Detokenize = Callable[[list[int]], Awaitable[str]]
 
@@ -28,6 +28,7 @@ _STATEFUL_EVEN_AT_ZERO = ("seed", "thinking_token_budget", "prompt_logprobs")
 _COMPLETION_DEFAULT_TOKENS = 16
 _TAIL_IDS = 8  # Enough to hold the whole of the last character.
 _MAX_UNFINISHED_IDS = 32
+_NO_BOUNDARY = "has no /detokenize to show where the broken stream's last character ended"
 
 
 class Diverged(UpstreamError):
@@ -80,13 +81,17 @@ async def resume(
     if prompt is None or sent is None:
         raise Diverged("could not continue from ids that are not whole numbers")
     kept = sent[: len(sent) - editor.silent_ids]
-    kept = await _whole_characters(kept, detokenize) if detokenize else kept
+    try:
+        kept = await _whole_characters(kept, detokenize) if detokenize else kept
+    except Unsupported:
+        kept = sent[: len(sent) - _without_text(editor.latest)] if sent else sent
     # Ids that had no text yet are generated again. A client that saw them must not see them twice.
     seen = not editor.additions.ids or bool(fields.get("logprobs"))
     if not seen:
         notes.output.pop(0, None)
         notes.add_output(0, dumps(kept))
         editor.silent_ids = 0
+        editor.latest.clear()
     owed = sent[len(kept) :] if seen else []
     editor.carry_on(_Continuation(editor, prompt, kept, owed).rewrite)
 
@@ -105,6 +110,23 @@ async def _whole_characters(ids: list[int], detokenize: Detokenize) -> list[int]
         if not end or not (await detokenize(ids[max(end - _TAIL_IDS, 0) : end])).endswith("\ufffd"):
             return ids[:end]
     raise Diverged("was given output that does not end in valid text")
+
+
+def _without_text(events: Reversible[bytes]) -> int:
+    """The ids since the last event in which a single id had text, and so ended a character."""
+    count = 0
+    for chunk in (chunk for event in reversed(events) for chunk in chunks_in(event)):
+        for choice in chunk.get("choices") or ():
+            ids, delta = choice.get("token_ids") or (), choice.get("delta") or {}
+            if not (choice.get("text") or delta.get("content")):
+                count += len(ids)
+            elif len(ids) == 1:
+                return count
+            else:
+                raise Diverged(_NO_BOUNDARY)
+        if any(part.get("prompt_token_ids") for part in (chunk, *(chunk.get("choices") or ()))):
+            return count
+    raise Diverged(_NO_BOUNDARY)
 
 
 class _Continuation:

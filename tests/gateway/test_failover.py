@@ -218,3 +218,22 @@ async def test_only_a_silent_stream_counts_as_stalled_however_long_the_others_ta
         stalled_ended.set()
         assert "sent nothing" in events_of(stalled.text)[-1]["error"]["message"]
         assert (text_of(await steady), text_of(await patient)) == ("az", "patient")
+
+
+@pytest.mark.parametrize(
+    ("sent", "kept"),
+    [
+        ([("a", [4]), ("b", [5])], [4, 5]),
+        ([("a", [4]), ("", [5]), ("", [6])], [4]),
+        ([("", [5])], []),
+        ([("ab", [4, 5])], None),
+    ],
+)
+async def test_without_detokenize_the_chunks_show_where_a_character_ended(tmp_path, sent, kept):
+    first = role([1]) + b"".join(delta(text, ids) for text, ids in sent)
+    second = role([1, *(kept or [])]) + delta("!", [9], "stop") + DONE
+    last = (await after_the_client_has_read(tmp_path, first, second))[-1]
+    if kept is None:
+        assert "/detokenize" in last["error"]["message"]
+    else:
+        assert last["choices"][0]["delta"] == {"content": "!"}

@@ -167,3 +167,20 @@ async def test_sighup_and_the_command_reload_a_running_gateway(tmp_path):
         done = await asyncio.to_thread(subprocess.run, command, capture_output=True, text=True)
         assert (done.returncode, "`policy`" in done.stderr) == (1, True)
         assert "The old settings stay in force" in gateway.running.output
+
+
+async def test_scaling_down_with_arguments_that_fail_keeps_serving_and_shows_it(tmp_path):
+    model = {"name": MODEL, "engine": "sim", "replicas": 2}
+    async with live(tmp_path, [model]) as gateway:
+        await gateway.reload(models=[{**model, "replicas": 1, "args": ["--sim-no-such-flag"]}])
+
+        async def rolled_back():
+            assert gateway.gateway.ready
+            return [replica["state"] for replica in await gateway.replicas()] == ["ready"]
+
+        await until(rolled_back, 60)
+        status = (await gateway.admin("GET", "/admin/status")).json()
+        assert "did not start" in status["settings"]["problem"]
+        assert await gateway.metric("prefixgate_settings_in_force") == 0
+        await gateway.reload(models=[{**model, "replicas": 1}])
+        assert await gateway.metric("prefixgate_settings_in_force") == 1

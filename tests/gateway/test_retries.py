@@ -198,3 +198,36 @@ async def test_a_hung_replica_is_found_though_it_still_sends_headers_and_errors(
         replies = await asyncio.gather(*calls)
     assert {reply.status_code for reply in replies} == {200}
     assert hung not in map(gateway.engine_of, replies)
+
+
+async def test_bad_requests_do_not_switch_off_the_retries_of_good_ones(tmp_path):
+    async with gateway_on_sims(tmp_path, 2, routing={"policy": "round_robin"}) as gateway:
+        for sim in gateway.engines:
+            sim.fault(status=500, count=None)
+        for number in range(25):
+            await gateway.chat(f"bad {number}")
+        gateway.engines[1].fault()
+        statuses = [(await gateway.chat(f"good {number}")).status_code for number in range(20)]
+    assert statuses[1:] == [200] * 19
+
+
+@pytest.mark.parametrize("frozen", [False, True], ids=["health answers", "nothing answers"])
+async def test_an_only_replica_that_hangs_gives_503_and_the_request_is_not_blamed(tmp_path, frozen):
+    async with gateway_on_sims(tmp_path, health={"stall_s": 0.6}) as gateway:
+        (sim,) = gateway.engines
+        sim.fault(hang=True)
+        if frozen:
+            sim.handle = lambda exchange: None
+        assert (await gateway.chat("innocent")).status_code == 503
+        sim.fault()
+        vars(sim).pop("handle", None)
+        await until(gateway.all_ready)
+        assert (await gateway.chat("innocent")).status_code == 200
+
+
+async def test_a_fault_in_the_gateway_is_a_json_error_and_is_recorded(tmp_path, monkeypatch):
+    async with gateway_on_sims(tmp_path) as gateway:
+        monkeypatch.setattr("prefixgate.gateway.pipeline.attempt.plan_additions", None)
+        reply = await gateway.chat("hi")
+        assert reply.headers["x-request-id"] in reply.json()["error"]["message"]
+        assert ((await gateway.record_of(reply))["status"], await gateway.in_flight()) == (500, 0)
