@@ -19,7 +19,7 @@ BOS, BOS_ID = "<|im_start|>", 1
 BLOCK_SIZE = 32
 ARGS = [
     *("--dtype", "float32", "--enforce-eager", "--max-model-len", "4096"),
-    *("--kv-cache-memory-bytes", "600000000", "--block-size", str(BLOCK_SIZE)),
+    *("--kv-cache-memory-bytes", "200000000", "--block-size", str(BLOCK_SIZE)),
 ]
 ENV = {
     "DO_NOT_TRACK": "1",
