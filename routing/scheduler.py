@@ -9,6 +9,7 @@ from prefixgate.routing.index.prefix_index import Entry, PrefixIndex
 from prefixgate.routing.index.tree import pack
 from prefixgate.routing.load import ReplicaLoad, Task
 from prefixgate.routing.messages import (
+    BlocksStored,
     CacheEvent,
     EngineLoad,
     Expired,
@@ -24,6 +25,7 @@ _OVERTAKE = 20  # A job yields to later ones for this many times its own prefill
 # A job whose replica stays busy looks for another after the longer of these.
 _RESCORE_S, _RESCORE_STEPS = 0.25, 16
 _RESCORES = 8  # Most jobs that one call of `due` scores again just in case.
+_BATCH_STEPS = 12  # Prefill may always add up to the time of this many bare steps.
 _LONG_WORK = 2048  # A prefill of fewer tokens stalls nobody for long.
 
 
@@ -32,6 +34,7 @@ class _Held:
     replica: ReplicaLoad
     task: Task
     entry: Entry
+    unseen: bool
 
 
 class Scheduler:
@@ -41,6 +44,7 @@ class Scheduler:
             settings.block_tokens, settings.chunk_bytes, settings.max_index_blocks
         )
         self._chooser = Chooser(settings, self._index)
+        self._others = self._chooser.others
         self._replicas: dict[str, ReplicaLoad] = {}
         self._leases: dict[Lease, _Held] = {}
         self._line = WaitingLine()
@@ -123,6 +127,9 @@ class Scheduler:
             held.replica.finish(held.task, outcome, now)
             self._index.ended(held.entry, outcome, now)
             self._chooser.learn(lease.job, outcome)
+            if held.unseen and lease.job.sequences == 1:
+                estimate = held.task.tokens - held.task.output
+                self._others.learn(held.entry.match.claimed, estimate, outcome, now)
             self._freed(held.replica, now)
 
     def replica_changed(self, info: ReplicaInfo, now: float) -> None:
@@ -138,13 +145,19 @@ class Scheduler:
             self._fleet_changed(now)
 
     def engine_load(self, replica: str, load: EngineLoad, now: float) -> None:
-        if replica in self._replicas:
-            self._replicas[replica].report(load, now)
-            self._freed(self._replicas[replica], now)
+        if (known := self._replicas.get(replica)) is not None:
+            known.report(load, now, self._others.present(now))
+            if known.has_outside_load:
+                self._others.notice(now)
+            self._freed(known, now)
 
     def cache_events(self, replica: str, events: list[CacheEvent], now: float) -> None:
-        if replica in self._replicas:
+        if (known := self._replicas.get(replica)) is not None:
             self._index.apply(replica, events, now)
+            if known.is_left_alone(now) and BlocksStored in map(type, events):
+                self._others.notice(now)
+            if self._others.present(now):
+                known.stored([e for e in events if isinstance(e, BlocksStored)], now)
 
     def _fleet_changed(self, now: float) -> None:
         self._chooser.ready = [load for load in self._replicas.values() if load.info.ready]
@@ -154,13 +167,15 @@ class Scheduler:
     def _freed(self, replica: ReplicaLoad, now: float) -> None:
         self._look_at = min(self._look_at, max(now, self._opens_at(replica)))
 
-    def _opens_at(self, replica: ReplicaLoad) -> float:
+    def _opens_at(self, replica: ReplicaLoad, seconds: float = 0.0) -> float:
+        """To a prefill of `seconds`. Short ones go together, to share the fixed cost of a step."""
         if self._settings.queue == "off":
             return -inf
-        return replica.free_at - self._settings.queue_threshold_s
+        room = _BATCH_STEPS * self._chooser.fleet.rates[2] - seconds
+        return replica.free_at - max(self._settings.queue_threshold_s, room)
 
     def _admits_at(self, waiter: Waiter, replica: ReplicaLoad) -> float:
-        opens_at = self._opens_at(replica)
+        opens_at = self._opens_at(replica, waiter.seconds)
         if self._settings.queue == "off":
             return opens_at
         if replica.is_full(waiter.tokens):
@@ -227,7 +242,8 @@ class Scheduler:
         entry = self._index.sent(
             job.prefix, waiter.keys, replica.id, choice.match, choice.tokens, now
         )
-        self._leases[lease] = _Held(replica, task, entry)
+        entry.run.value.home_key = choice.home_key
+        self._leases[lease] = _Held(replica, task, entry, choice.unseen)
         return lease
 
     def _retry_after(self, now: float) -> float:

@@ -149,3 +149,17 @@ def test_pending_prefill_drains_at_the_speed_that_replies_have_shown(tokens_per_
     _wait(bench, _job("next", 100))
     bench.drain()
     assert bench.now - start + 0.15 == pytest.approx(9000 / tokens_per_s, rel=0.3)
+
+
+def test_short_prefills_go_together_to_an_engine_whose_steps_are_slow():
+    bench = Bench("A")
+    for number in range(30):  # It prefills 2,000 tokens a second, and a step takes 0.2 s.
+        prompt = ids(number, 100 + 900 * (number % 2))
+        lease = bench.submit(as_tokens(prompt), streamed=True)
+        bench.now += 0.2 + len(prompt) / 2000
+        bench.scheduler.first_token(lease, bench.now)
+        bench.now += 0.2 * 19
+        bench.scheduler.done(lease, reply(prompt, cached=0), bench.now)
+
+    assert all(bench.submit(as_tokens(ids(f"short {n}", 400))) for n in range(4))
+    _wait(bench, _job("long", 8000))
