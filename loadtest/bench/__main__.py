@@ -1,5 +1,6 @@
 """`make bench`: runs the trials side by side, and repeats those that do not count."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -21,10 +22,11 @@ from prefixgate.loadtest.bench.results import Sweep
 from prefixgate.loadtest.bench.routers import Contender, check_installed
 from prefixgate.loadtest.bench.sweep import run_sweep
 
-_ROUNDS = 3
+_ATTEMPTS = 3
+_STARTING_AT_ONCE = 3
 _COUNT = click.IntRange(min=1)
 _FOLDER = click.Path(file_okay=False, path_type=Path)
-_starting: AbstractContextManager[object]  # In a worker: the lock that all of them share.
+_starting: AbstractContextManager[object]  # In a worker: the semaphore that all of them share.
 
 
 @click.command(context_settings={"show_default": True})
@@ -44,6 +46,7 @@ _starting: AbstractContextManager[object]  # In a worker: the lock that all of t
 @click.option("--tune", is_flag=True, help="Try a grid of the peers' thresholds.")
 @click.option("--seed", "seeds", type=int, multiple=True, default=(1, 2, 3))
 @click.option("--jobs", type=_COUNT, default=16, help="Trials at once. Each takes 400 MB.")
+@click.option("--resume", is_flag=True, help="Keep the trials in --out that count.")
 @click.option("--peers", type=_FOLDER, default=".venv-peers/bin", help="Holds their programs.")
 @click.option("--out", type=_FOLDER, default="results/bench")
 def main(
@@ -52,6 +55,7 @@ def main(
     tune: bool,
     seeds: Sequence[int],
     jobs: int,
+    resume: bool,
     peers: Path,
     out: Path,
 ) -> None:
@@ -69,7 +73,13 @@ def main(
             check_installed(trial.contender, peers)
         out.mkdir(parents=True, exist_ok=True)
         interrupt_on_signals()
-        sweeps = _run(trials, jobs, peers, out / "trials.jsonl")
+        journal = out / "trials.jsonl"
+        if not (resume and journal.exists()):
+            journal.write_bytes(b"")
+        counted = [sweep.trial for sweep in _read(journal) if sweep.flaw is None]
+        if left := [trial for trial in trials if trial not in counted]:
+            _run(left, jobs, peers, journal)
+        sweeps = [sweep for trial in trials for sweep in _read(journal) if sweep.trial == trial]
     except (BenchError, OSError) as error:
         raise click.ClickException(str(error)) from error
     (out / "report.md").write_text(report(sweeps) + "\n")
@@ -78,34 +88,34 @@ def main(
         plot(groups, out / "goodput.png")
     click.echo(f"The tables, the plot and every trial are in {out}.", err=True)
     if missing := len(trials) - sum(sweep.flaw is None for sweep in sweeps):
-        raise click.ClickException(f"{missing} trials never counted: try fewer --jobs")
+        raise click.ClickException(
+            f"{missing} trials never counted: try --resume, with fewer --jobs"
+        )
 
 
-def _run(trials: list[Trial], jobs: int, peers: Path, journal: Path) -> list[Sweep]:
-    sweeps: list[Sweep] = []
-    context, left = multiprocessing.get_context("fork"), trials
+def _run(trials: list[Trial], jobs: int, peers: Path, journal: Path) -> None:
+    context = multiprocessing.get_context("fork")
     click.echo(f"Running {len(trials)} trials of a few minutes, {jobs} at a time.", err=True)
     with (
         TemporaryDirectory(prefix="bench-") as scratch,
-        context.Pool(min(jobs, len(trials)), _join, [context.Lock()]) as pool,
-        journal.open("wb", buffering=0) as file,
+        context.Pool(min(jobs, len(trials)), _join, [context.Semaphore(_STARTING_AT_ONCE)]) as pool,
+        journal.open("ab", buffering=0) as file,
     ):
-        attempt = partial(_attempt, peers=peers, scratch=Path(scratch))
-        for _ in range(_ROUNDS):
-            done, left = pool.imap_unordered(attempt, left), []
-            for sweep in done:
-                sweeps.append(sweep)
-                file.write(msgspec.json.encode(sweep) + b"\n")
-                trial, verdict = sweep.trial, sweep.flaw or f"capacity {sweep.capacity:.1f}"
-                name = f"{trial.workload}, {trial.contender.label}, seed {trial.seed}"
-                click.echo(f"{name}: {verdict}", err=True)
-                left += [trial] if sweep.flaw else []
-    return sorted(sweeps, key=lambda sweep: trials.index(sweep.trial))
+        attempts = partial(_attempts, peers=peers, scratch=Path(scratch))
+        for done in pool.imap_unordered(attempts, trials):
+            file.writelines(msgspec.json.encode(sweep) + b"\n" for sweep in done)
 
 
-def _join(lock: AbstractContextManager[object]) -> None:
+def _read(journal: Path) -> list[Sweep]:
+    try:
+        return msgspec.json.Decoder(Sweep).decode_lines(journal.read_bytes())
+    except msgspec.DecodeError as error:
+        raise BenchError(f"{journal} cannot be resumed: {error}") from error
+
+
+def _join(starting: AbstractContextManager[object]) -> None:
     global _starting
-    _starting = lock
+    _starting = starting
     os.setsid()  # Ctrl-C is for the parent alone, whose pool then sends SIGTERM.
     signal.signal(signal.SIGTERM, _leave)
 
@@ -115,9 +125,20 @@ def _leave(*_: object) -> None:
     os._exit(1)
 
 
-def _attempt(trial: Trial, peers: Path, scratch: Path) -> Sweep:
-    with TemporaryDirectory(dir=scratch) as folder:
-        return run_sweep(trial, peers, Path(folder), _starting)
+def _attempts(trial: Trial, peers: Path, scratch: Path) -> list[Sweep]:
+    sweeps = []
+    for _ in range(_ATTEMPTS):
+        # A collection would hold up the sender, so garbage waits for the next trial.
+        gc.collect()
+        gc.disable()
+        with TemporaryDirectory(dir=scratch) as folder:
+            sweep = run_sweep(trial, peers, Path(folder), _starting)
+        sweeps.append(sweep)
+        name = f"{trial.workload}, {trial.contender.label}, seed {trial.seed}"
+        click.echo(f"{name}: {sweep.flaw or f'capacity {sweep.capacity:.1f}'}", err=True)
+        if sweep.flaw is None:
+            break
+    return sweeps
 
 
 if __name__ == "__main__":

@@ -64,9 +64,8 @@ def run_sweep(
     ]
     served = max((n for n, each in enumerate(summaries) if each.in_time >= ENOUGH), default=0)
     compared = [sample for stage in (warm_up, *stages[: served + 1]) for sample in stage.samples]
-    with starting:
-        predicted = predicted_hit_rate(compared, workload.block, contender)
-        accuracy = read_accuracy(router.token_log, len(compared), plan.BLOCK_SIZE)
+    predicted = predicted_hit_rate(compared, workload.block, contender)
+    accuracy = read_accuracy(router.token_log, len(compared), plan.BLOCK_SIZE)
     return Sweep(
         trial,
         summaries,
