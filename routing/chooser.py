@@ -1,6 +1,8 @@
 """Describes the replicas to the policy, and picks the one with the lowest cost."""
 
 from collections import OrderedDict
+from collections.abc import Sequence
+from heapq import nlargest, nsmallest
 from math import isfinite
 from operator import attrgetter
 from typing import Any
@@ -15,6 +17,7 @@ from prefixgate.routing.index.prefix_index import Match, PrefixIndex
 from prefixgate.routing.index.tree import Path
 from prefixgate.routing.load import ReplicaLoad
 from prefixgate.routing.messages import Job, Lease, Outcome
+from prefixgate.routing.others import Others, rendezvous
 from prefixgate.routing.policies import BUILT_IN, Candidate, Request, load_policy
 from prefixgate.routing.speed import FleetSpeed, prefill_work
 
@@ -45,6 +48,8 @@ class Choice(Struct):
     fork: int | None  # The key after which the prompt parts from those before it.
     new: bool  # It continues no earlier prompt.
     mostly_new: bool
+    home_key: int | None
+    unseen: bool  # This gateway has sent no earlier turn of it.
     policy: str
     quotes: list[_Quote]  # Best first.
 
@@ -63,6 +68,7 @@ class Chooser:
         self._index = index
         self._forks = Forks()
         self.fleet = FleetSpeed()
+        self.others = Others()
         self._output = 50.0  # Mean tokens of a reply.
         self._hints: OrderedDict[int, str] = OrderedDict()
         self._dispatches = self._replies = 0
@@ -89,25 +95,46 @@ class Chooser:
         path = index.walk(keys)
         tokens = index.prompt_tokens(prefix, path)
         hinted = None if job.hint is None else self._hints.get(job.hint)
+        fork = _fork(job, path)
+        announced = index.announced(prefix, path) if self.others.ever else {}
+        home_key, unseen = self._home_key(prefix.keys, path, fork, announced)
+        ranked = []
+        if home_key is not None and self.others.present(now):
+            ranked = rendezvous(home_key, replicas)
         if len(replicas) > _SHORTLIST and self._name in BUILT_IN:
-            replicas = _shortlist(replicas, path, hinted)
+            replicas = _shortlist(replicas, path, hinted, announced, ranked)
         matches = [index.match(prefix, path, replica.id, tokens, now) for replica in replicas]
         best = max([match.tokens for match in matches])
-        fork = _fork(job, path)
+        new = fork is not None or not path
+        if announced:  # It goes on where another gateway's prompt did, so this is no fork.
+            fork = None
         mostly_new = 2 * best < tokens
         hot = fork is not None and self._forks.wants_copy(
             fork, best, mostly_new, len(path[-1][0].holders), len(self.ready)
         )
         output = min(self._output, job.max_output or self._output) * job.sequences
         request = Request(tokens, best if hot else 0, output, job.priority, *self.fleet.costs)
+        homes = self.others.discounts(ranked, 1 - best / tokens, prefix.exact) if ranked else {}
         quotes = [
-            self._quote(request, replica, match, ahead.get(replica, 0), hinted, now)
+            self._quote(request, replica, match, ahead.get(replica, 0), hinted, homes, now)
             for replica, match in zip(replicas, matches, strict=True)
         ]
         quotes.sort(key=_RANK)
         replica, match = quotes[0].replica, quotes[0].match
-        work, new = prefill_work(tokens, match.tokens), fork is not None or not path
-        return Choice(replica, match, tokens, work, fork, new, mostly_new, self._name, quotes)
+        work = prefill_work(tokens, match.tokens)
+        return Choice(
+            replica,
+            match,
+            tokens,
+            work,
+            fork,
+            new,
+            mostly_new,
+            home_key,
+            unseen,
+            self._name,
+            quotes,
+        )
 
     def commit(self, job: Job, choice: Choice) -> None:
         replica = choice.replica
@@ -138,6 +165,23 @@ class Chooser:
             return [replica for replica in replicas if replica.id not in job.avoid] or replicas
         return replicas
 
+    def _home_key(
+        self, keys: Sequence[int], path: Path[Visit], fork: int | None, announced: dict[str, int]
+    ) -> tuple[int | None, bool]:
+        """The first key that is a conversation's own, and whether this gateway is new to it.
+
+        It follows what many prompts share, so it is the same in each turn and at any gateway.
+        """
+        depth = path[-1][1] if path else 0
+        # A lone fork late in a prompt is a conversation whose last turn was rewritten.
+        if path and keys[depth - 1] not in self._forks and (fork is None or 2 * depth >= len(keys)):
+            earlier = next(reversed(path[-1][0].holders.values())).value.home_key
+            if earlier is not None:
+                return earlier, False
+        if announced:
+            depth = max(announced.values())
+        return (keys[depth] if depth < len(keys) else None), True
+
     def _quote(
         self,
         request: Request,
@@ -145,12 +189,14 @@ class Chooser:
         match: Match,
         ahead: float,
         hinted: str | None,
+        homes: dict[ReplicaLoad, float],
         now: float,
     ) -> _Quote:
         replica.expire_gauges(now)
         slowness = replica.speed.slowness
         if slowness > 1 and self._dispatches - replica.last_sent > _RETRY_SLOW * len(self.ready):
             slowness = 1.0
+        outside_work = replica.outside_work(now) if homes else 0
         candidate = Candidate(
             replica.id,
             match.tokens,
@@ -158,11 +204,12 @@ class Chooser:
             replica.running,
             replica.kv_tokens,
             # At the fleet's speed, so that noise in the replica's own does not upset the choice.
-            (replica.pending_work(now) + ahead) * request.prefill_s * slowness,
+            (replica.pending_work(now) + outside_work + ahead) * request.prefill_s * slowness,
             slowness,
             self._index.eviction_age(replica.id, request.prompt_tokens - match.tokens, now),
             replica.last_sent,
             replica.id == hinted,
+            homes.get(replica, 0),
         )
         try:
             terms = self._policy.costs(request, candidate)
@@ -187,7 +234,11 @@ def _fork(job: Job, path: Path[Visit]) -> int | None:
 
 
 def _shortlist(
-    replicas: list[ReplicaLoad], path: Path[Visit], hinted: str | None
+    replicas: list[ReplicaLoad],
+    path: Path[Visit],
+    hinted: str | None,
+    announced: dict[str, int],
+    ranked: list[ReplicaLoad],
 ) -> list[ReplicaLoad]:
     """The deepest holders and the least loaded."""
     by_turn = sorted(replicas, key=_LAST_SENT)
@@ -196,6 +247,10 @@ def _shortlist(
     for node, _ in path[:-4:-1]:
         holders = node.holders
         chosen.update(dict.fromkeys([r for r in by_load if r.id in holders][:2]))
+    if announced:
+        chosen.update(dict.fromkeys(nlargest(3, by_load, key=lambda r: announced.get(r.id, 0))))
+    if ranked:  # Every gateway sees the same few as the least loaded of all.
+        chosen.update(dict.fromkeys([ranked[0], *nsmallest(3, ranked, key=_RUNNING)]))
     if hinted is not None:
         chosen.update(dict.fromkeys(r for r in replicas if r.id == hinted))
     return list(chosen)

@@ -5,10 +5,13 @@ from math import inf
 
 from msgspec import Struct
 
-from prefixgate.routing.messages import EngineLoad, Outcome, ReplicaInfo
+from prefixgate.routing.messages import BlocksStored, EngineLoad, Outcome, ReplicaInfo
 from prefixgate.routing.speed import FleetSpeed, Speed
 
 _GAUGES_STALE_S = 10.0
+_HEAVY_STEP = 1500  # A step that stores this many tokens may have left more to prefill.
+_LONGEST_STREAK = 65536  # Tokens. A replay brings a whole cache at once.
+_EVENTS_LATE_S = 5.0  # Events of our own requests have all come by this long after the last.
 _REST_SHARE, _REST_FROM_STEPS, _REST_STEPS = 0.3, 10, 48
 
 
@@ -38,6 +41,10 @@ class ReplicaLoad:
         self.last_sent = 0  # These two count the scheduler's dispatches.
         self.last_placed = 0
         self._work_sent = 0.0
+        self._finished_at = -inf
+        self._unannounced = 0.0  # Of the prefill that we sent, what events have yet to show.
+        self._streak = 0.0  # Outside prefill in the latest run of heavy steps,
+        self._streak_until = -inf  # and when it is expected to end.
         self._newest: Task | None = None  # The last one sent, while it runs.
         self._prefilling: OrderedDict[Task, None] = OrderedDict()
         self._context = 0.0  # The integral of `kv_tokens` over time,
@@ -46,6 +53,18 @@ class ReplicaLoad:
         self._usage = 0.0
         self._outside = self._outside_tokens = self._surplus = 0
         self._peak = 0  # The most sequences of ours since the gauges were last read.
+
+    @property
+    def address(self) -> bytes:
+        return (self.info.url or self.id).encode()
+
+    @property
+    def has_outside_load(self) -> bool:
+        return self._outside > 0
+
+    def is_left_alone(self, now: float) -> bool:
+        """Whether nothing that it does now can be this gateway's doing."""
+        return not self.in_flight and now > self._finished_at + _EVENTS_LATE_S
 
     def is_full(self, tokens: int) -> bool:
         """Whether running requests leave no room for `tokens` more."""
@@ -70,6 +89,7 @@ class ReplicaLoad:
         self._newest = task
         task.work_before = self._work_done(now)
         self._work_sent += task.work
+        self._unannounced = task.work + (self._unannounced if self._prefilling else 0)
         task.work_through = self._work_sent
         self.free_at = max(self.free_at, now) + task.work * self.speed.prefill_s
         self._prefilling[task] = None
@@ -99,6 +119,7 @@ class ReplicaLoad:
         if task is self._newest:
             self._newest = None
         self._hold(-task.tokens, now)
+        self._finished_at = now
         self.in_flight -= 1
         self.running -= task.sequences
         if outcome.completed and task.sequences == 1:
@@ -113,15 +134,41 @@ class ReplicaLoad:
         if not self._prefilling:
             self.free_at = min(self.free_at, now)
 
-    def report(self, load: EngineLoad, now: float) -> None:
-        """Counts as outside load only what two readings in a row show beyond our own requests."""
+    def report(self, load: EngineLoad, now: float, shared: bool) -> None:
+        """Counts as outside load only what two readings in a row show beyond our own requests.
+
+        On a replica that is known to be `shared`, one reading is believed.
+        """
         surplus = max(0, load.running + load.waiting - self._peak)
         outside, self._surplus = min(surplus, self._surplus), surplus
+        if shared and surplus:
+            outside = load.running + load.waiting - (self.running - self._outside)
         ours = self.kv_tokens - self._outside_tokens
         used = int(load.kv_usage * (self.info.cache_tokens or 0))
         self._set_outside(outside, max(0, used - ours) if outside else 0, now)
         self._peak = self.running - self._outside
         self._usage, self._gauges_at = load.kv_usage, now
+        if now > self._streak_until:
+            self._streak = 0
+
+    def stored(self, events: list[BlocksStored], now: float) -> None:
+        """Events show outside prefill sooner than gauges. It is taken to be half over."""
+        if not (tokens := sum([len(event.token_ids) for event in events])):
+            return
+        ours = min(tokens, self._unannounced) if self._prefilling else 0
+        self._unannounced -= ours
+        if tokens < _HEAVY_STEP:
+            self._streak, self._streak_until = 0, now
+            return
+        self._streak = min(self._streak + tokens - ours, _LONGEST_STREAK)
+        self._streak_until = now + self._streak * self.speed.prefill_s
+        if self._outside:
+            self._set_outside(
+                self._outside, self._outside_tokens + int(min(tokens - ours, _LONGEST_STREAK)), now
+            )
+
+    def outside_work(self, now: float) -> float:
+        return max(0.0, self._streak_until - now) / self.speed.prefill_s
 
     def expire_gauges(self, now: float) -> None:
         if self._outside and now - self._gauges_at > _GAUGES_STALE_S:

@@ -68,6 +68,7 @@ class ReplicaInfo:
     block_size: int | None = None  # The engine's own, in tokens; None until known.
     cache_tokens: int | None = None
     events: bool = False  # Its KV events are being followed.
+    url: str = ""  # Names it alike to all gateways, as ids may not.
 
 
 @dataclass(slots=True, frozen=True)

@@ -14,6 +14,9 @@ class Forks:
         self._clock = 0  # Counts new conversations.
         self._heat = 0.0
 
+    def __contains__(self, key: int) -> bool:
+        return key in self._points
+
     def note(self, key: int | None, mostly_new: bool, replicas: int) -> None:
         """A prompt parted from the others after `key`, or matched nothing."""
         decay = _decay(replicas)

@@ -64,12 +64,15 @@ class Mirror:
         end = len(keys) * self._unit // step * step
         return keys[end // self._unit - 1] if end else None
 
-    def tokens_held(self, keys: Sequence[int], limit: int) -> int:
-        """How many leading tokens, of at most `limit`, are cached. Prefixes shrink from the end."""
+    def tokens_held(self, keys: Sequence[int], limit: int, beyond: int = 0) -> int:
+        """How many leading tokens, of at most `limit`, are cached; 0 unless more than `beyond`.
+
+        Prefixes shrink from the end.
+        """
         unit, held = self._unit, self._held
         step = max(self.block_size, unit)
-        low, high = 1, min(limit, len(keys) * unit + unit - 1) // step
-        if not high or keys[step // unit - 1] not in held:
+        low, high = beyond // step + 1, min(limit, len(keys) * unit + unit - 1) // step
+        if high < low or keys[low * step // unit - 1] not in held:
             return 0
         middle = high
         while low < high:

@@ -110,6 +110,15 @@ class PrefixIndex:
         tokens = claimed if cache.trust > _TRUSTED else int(claimed * cache.trust) // block * block
         return Match(tokens, claimed, depth, run, output)
 
+    def announced(self, prefix: Prefix, path: Path[Visit]) -> dict[str, int]:
+        """The replicas whose events show more of the prompt than was sent anywhere, in keys."""
+        keys, unit, sent = prefix.keys, self._unit, path[-1][1] if path else 0
+        found = {}
+        for replica, cache in self._caches.items() if prefix.exact else ():
+            if (depth := cache.mirror.tokens_held(keys, prefix.size, sent * unit) // unit) > sent:
+                found[replica] = depth
+        return found
+
     def eviction_age(self, replica: str, tokens: int, now: float) -> float:
         """Seconds since the last use of what storing `tokens` more would evict; inf if nothing."""
         capacity, shelf = self._caches[replica].info.cache_tokens, self._tree.shelves[replica]

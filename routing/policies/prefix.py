@@ -10,6 +10,6 @@ class LongestPrefix:
 
     def costs(self, request: Request, candidate: Candidate) -> dict[str, float]:
         return {
-            "uncached": request.prompt_tokens - candidate.cached_tokens,
+            "uncached": (request.prompt_tokens - candidate.cached_tokens) * (1 - candidate.home),
             "load": candidate.running / (candidate.running + 1),  # Always less than one token.
         }

@@ -28,6 +28,7 @@ class Candidate(Struct, gc=False):
     eviction_age_s: float  # Since the last use of what this prompt would evict; inf if nothing.
     last_sent: int  # Higher for a replica that was chosen more recently.
     hinted: bool  # The request's session was last served here.
+    home: float = 0  # The share of its prefill to discount, so that several gateways agree.
 
 
 class Policy(Protocol):

@@ -1,0 +1,123 @@
+"""Gateways that share nothing but the engines, over HTTP."""
+
+import asyncio
+import json
+from contextlib import AsyncExitStack, asynccontextmanager
+from tempfile import TemporaryDirectory
+
+import httpx
+import pytest
+
+from tests.support.gateway import CHAT, gateway_before, served, text_of, user
+from tests.support.sim import MODEL, sim_engine
+from tests.support.texts import prose
+from tests.support.waiting import until
+
+SYSTEM = {"role": "system", "content": prose("system", 200)}
+
+
+@asynccontextmanager
+async def engines_with_events(count):
+    async with AsyncExitStack() as stack:
+        folder = stack.enter_context(TemporaryDirectory())  # A socket's path must be short.
+        engines = []
+        for number in range(count):
+            config = {
+                "enable_kv_cache_events": True,
+                "endpoint": f"ipc://{folder}/events{number}",
+                "replay_endpoint": f"ipc://{folder}/replay{number}",
+            }
+            engine = sim_engine("--kv-events-config", json.dumps(config))
+            engines.append(await stack.enter_async_context(engine))
+        yield engines
+
+
+@asynccontextmanager
+async def gateways_before(folder, engines, count, hashing):
+    """Each lists the engines in another order, so their ids for one engine differ."""
+    async with AsyncExitStack() as stack:
+        gateways = []
+        for number in range(count):
+            (own := folder / f"{count}-{number}").mkdir()
+            listed = engines[number:] + engines[:number]
+            gateway = gateway_before(own, *listed, routing={"hashing": hashing})
+            gateways.append(await stack.enter_async_context(gateway))
+        replicas = [r for client in gateways for r in client.gateway.fleet.replicas.values()]
+        await until(lambda: all(replica.events for replica in replicas))
+        yield gateways
+
+
+async def hit_rate(gateways):
+    """The front deals each turn of a conversation to the next gateway."""
+    slots, usages = asyncio.Semaphore(4), []
+
+    async def talk(number):
+        messages = [SYSTEM]
+        for turn in range(4):
+            messages.append(user(prose(f"{len(gateways)} {number} {turn}", 200)))
+            async with slots:
+                reply = await gateways[(number + turn) % len(gateways)].chat(messages)
+            messages.append({"role": "assistant", "content": text_of(reply)})
+            usages.append(reply.json()["usage"])
+
+    await asyncio.gather(*map(talk, range(32)))
+    cached = sum(usage["prompt_tokens_details"]["cached_tokens"] for usage in usages)
+    return cached / sum(usage["prompt_tokens"] for usage in usages)
+
+
+@pytest.mark.parametrize(("hashing", "kept"), [("token", 0.97), ("string", 0.9)])
+async def test_two_and_four_gateways_keep_the_hit_rate_of_one(tmp_path, hashing, kept):
+    rates = {}
+    for count in (1, 2, 4):
+        async with (
+            engines_with_events(4) as engines,
+            gateways_before(tmp_path, engines, count, hashing) as gateways,
+        ):
+            rates[count] = await hit_rate(gateways)
+            assert min(len(engine.requests) for engine in engines) > 0
+    print(hashing, {count: f"{rate:.3f}" for count, rate in rates.items()})
+    assert min(rates[2], rates[4]) >= kept * rates[1] > 0.5
+
+
+async def test_a_gateway_that_starts_late_finds_what_the_first_one_cached(tmp_path):
+    prompts = [prose(seed, 300) for seed in range(10)]
+    async with engines_with_events(10) as engines:  # More than are scored for each request.
+        async with gateways_before(tmp_path, engines, 1, "token") as (first,):
+            homes = [first.engine_of(await first.complete(prompt)) for prompt in prompts]
+        async with gateways_before(tmp_path, engines, 2, "token") as (_, late):
+
+            async def caught_up():
+                asked = (late.admin("POST", "/admin/route", json={"prompt": p}) for p in prompts)
+                return all(reply.json()["match"] > 0.9 for reply in await asyncio.gather(*asked))
+
+            await until(caught_up)
+            assert [late.engine_of(await late.complete(prompt)) for prompt in prompts] == homes
+
+
+async def test_killing_a_gateway_costs_only_its_own_open_requests(tmp_path):
+    async def stream(gateway):
+        async with gateway.stream(CHAT, messages=[user("Hello")], **long) as reply:
+            return await reply.aread()
+
+    long = {"max_tokens": 20, "ignore_eos": True}
+    (tmp_path / "doomed").mkdir()
+    async with engines_with_events(2) as engines:
+        model = {"name": MODEL, "tokenizer": "sim", "urls": [engine.url for engine in engines]}
+        async with (
+            served(tmp_path / "doomed", [model]) as doomed,
+            gateway_before(tmp_path, *engines) as survivor,
+        ):
+            for engine in engines:
+                engine.fault(hang=True)
+            lost, kept = (
+                asyncio.gather(*(stream(gateway) for _ in range(4)), return_exceptions=True)
+                for gateway in (doomed, survivor)
+            )
+            await until(lambda: sum(engine.in_flight for engine in engines) == 8)
+            doomed.running.process.kill()
+            assert all(isinstance(error, httpx.TransportError) for error in await lost)
+            await until(lambda: sum(engine.in_flight for engine in engines) == 4)
+            for engine in engines:
+                engine.fault()
+            assert all(body.endswith(b"data: [DONE]\n\n") for body in await kept)
+            assert (await survivor.chat("And now?")).status_code == 200

@@ -1,0 +1,88 @@
+"""Schedulers that stand before the same replicas, and never talk."""
+
+from collections import Counter
+
+import pytest
+
+from prefixgate.routing.messages import EngineLoad, ReplicaInfo
+from tests.routing.scheduling.support import Bench, as_text, as_tokens, ids, reply, stored
+
+URLS = [f"http://pod{number}" for number in range(12)]
+
+
+def gateway(name, urls=URLS, events=False):
+    """It has ids of its own for the replicas, and has seen one work for somebody else."""
+    bench = Bench([])
+    bench.urls = {f"{name}{number}": url for number, url in enumerate(urls)}
+    for id_, url in bench.urls.items():
+        bench.scheduler.replica_changed(ReplicaInfo(id_, True, 0, 16, None, events, url), 0)
+    bench.events(f"{name}0", stored(ids("elsewhere", 32)))
+    return bench
+
+
+def test_gateways_agree_on_a_new_prompt_whatever_they_call_the_replicas(hashed):
+    a, b, fewer = gateway("a"), gateway("b", URLS[::-1]), gateway("c", URLS[1:])
+    prompts = [hashed(ids(number, 300)) for number in range(120)]
+    at_a, at_b, at_fewer = ([g.urls[g.preview(p).replica] for p in prompts] for g in (a, b, fewer))
+    assert at_a == at_b
+    assert set(at_a) == set(URLS)
+    assert {old for old, new in zip(at_a, at_fewer, strict=True) if old != new} == {URLS[0]}
+
+
+def test_later_turns_follow_the_first_although_all_share_a_system_prompt(hashed):
+    gateways, homes = [gateway("a", URLS[:4]), gateway("b", URLS[3::-1])], []
+    for number in range(40):
+        chat, urls = ids("system", 1000), set()
+        for turn in range(4):
+            chat += ids(f"{number} {turn}", 300)
+            one = gateways[(number + turn) % 2]
+            urls.add(one.urls[one.serve(hashed(chat)).replica])
+        homes.append(urls)
+    settled = homes[8:]  # By then each gateway knows where the system prompt ends.
+    assert all(len(urls) == 1 for urls in settled)
+    assert set().union(*settled) == set(URLS[:4])
+
+
+def test_a_busy_home_is_passed_over():
+    bench, prefix = gateway("a"), as_text(ids("prompt", 300))
+    home = bench.preview(prefix).replica
+    bench.scheduler.engine_load(home, EngineLoad(30, 0, 0.5), bench.now)
+    assert bench.preview(prefix).replica != home
+
+
+def test_gateways_do_not_all_rush_to_the_replica_that_looks_idle():
+    taken = Counter()
+    for name in "abcdefgh":
+        bench = gateway(name, URLS[:4])
+        for number, running in enumerate([2, 3, 3, 3]):
+            bench.scheduler.engine_load(f"{name}{number}", EngineLoad(running, 0, 0.1), bench.now)
+        taken[bench.urls[bench.submit(as_tokens(ids(name, 4000))).replica]] += 1
+    assert max(taken.values()) <= 4
+
+
+@pytest.mark.parametrize("replicas", [4, 12])
+def test_a_conversation_known_only_from_events_is_found_and_not_taken_for_a_hot_prefix(replicas):
+    bench, system = gateway("a", URLS[:replicas], events=True), ids("system", 640)
+    for number in range(6):
+        bench.serve(as_tokens(system + ids(number, 300)), on="a0")
+    for number in range(1, replicas):
+        chat = system + ids(f"chat {number}", 1280)
+        bench.events(f"a{number}", stored(chat))
+        bench.scheduler.engine_load(f"a{number}", EngineLoad(1, 0, 0.1), bench.now)
+        lease = bench.serve(as_tokens(chat + ids("more", 100)))
+        assert (lease.replica, lease.expected_cached_tokens) == (f"a{number}", len(chat))
+
+
+def test_hits_that_it_did_not_expect_show_a_gateway_that_it_has_company():
+    def follows_the_hash():
+        return len({bench.preview(as_text(ids(f"new {n}", 300))).replica for n in range(20)}) > 1
+
+    bench = Bench()
+    for number in range(20):
+        bench.serve(as_text(prompt := ids(number, 600)), outcome=reply(prompt, cached=0))
+    assert not follows_the_hash()
+    for number in range(20, 30):
+        bench.serve(as_text(prompt := ids(number, 600)), outcome=reply(prompt, cached=400))
+    assert follows_the_hash()
+    bench.now += 600
+    assert not follows_the_hash()
