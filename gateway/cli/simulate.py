@@ -36,7 +36,9 @@ from prefixgate.routing.policies import load_policy
 
 _IDS = msgspec.json.Decoder(list[Annotated[int, msgspec.Meta(ge=0, lt=2**32)]] | None)
 _FILE = click.Path(dir_okay=False, path_type=Path)
-_HEADINGS = "router,replicas,load,requests,in time,refused,hit rate,latency,p50 first,p99 first"
+_HEADINGS = (
+    "router,replicas,gateways,load,requests,in time,refused,hit rate,latency,p50 first,p99 first"
+)
 
 
 class _Positive(click.FloatRange):
@@ -69,6 +71,13 @@ class _Positive(click.FloatRange):
 )
 @click.option(
     "--replicas", multiple=True, type=click.IntRange(1, 1024), default=[8], help="Repeatable."
+)
+@click.option(
+    "--gateways",
+    multiple=True,
+    type=click.IntRange(1, 64),
+    default=[1],
+    help="Behind a round-robin front; a baseline is always one. Repeatable.",
 )
 @click.option(
     "--load",
@@ -141,9 +150,11 @@ def _plan(
     limits = Limits(options["first_token_s"], options["per_token_s"])
     engines = {key: options[key] for key in ("cache_tokens", "engine", "sliding_window", "speed")}
     for replicas in options["replicas"]:
-        scenario = Scenario(workload, workload.load, Fleet(replicas, **engines), limits)
+        fleet = Fleet(replicas, **engines)
         for name, contender in contenders.items():
-            yield Series(name, contender, scenario, options["seeds"])
+            for gateways in (1,) if isinstance(contender, str) else options["gateways"]:
+                scenario = Scenario(workload, workload.load, fleet, limits, gateways=gateways)
+                yield Series(name, contender, scenario, options["seeds"])
 
 
 def _workload(
@@ -203,6 +214,7 @@ def _as_data(series: Series, load: float) -> dict[str, Any]:
     return {
         "router": series.name,
         "replicas": series.scenario.fleet.replicas,
+        "gateways": series.scenario.gateways,
         "load": load,
         "in_time": result.in_time,
         **asdict(result),
@@ -220,7 +232,8 @@ def _print(
         for one in series:
             r = one.at(load)
             times = r.mean_latency_s, r.p50_first_token_s, r.p99_first_token_s
-            cells = [one.name, str(one.scenario.fleet.replicas), f"{load:g}", f"{r.requests:,.0f}"]
+            cells = [one.name, str(one.scenario.fleet.replicas), str(one.scenario.gateways)]
+            cells += [f"{load:g}", f"{r.requests:,.0f}"]
             cells += [f"{r.in_time:.1%}", f"{r.refused:,.0f}", f"{r.hit_rate:.1%}"]
             cells += [f"{seconds:.2f} s" for seconds in times]
             found = "not found" if one.capacity is None else f"{one.capacity:.3g}"

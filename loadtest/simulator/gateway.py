@@ -75,24 +75,29 @@ class GatewayRouter:
         self._waiting[job] = flight
         return []
 
-    def stepped(self, replica: Replica, step: Step[Flight]) -> None:
+    def events_of(self, step: Step[Flight]) -> list[CacheEvent]:
+        return list(map(self._event, step.events)) if self._events else []
+
+    def stepped(self, replica: Replica, step: Step[Flight], events: list[CacheEvent]) -> None:
+        """Every gateway hears the events, but only its own requests' replies."""
         scheduler, now = self._scheduler, step.ended_at
-        if self._events and step.events:
-            scheduler.cache_events(str(replica.number), list(map(self._event, step.events)), now)
+        if events:
+            scheduler.cache_events(str(replica.number), events, now)
         for request in step.started:
-            if request.tag.call.streamed:
+            if request.tag.call.streamed and request.tag in self._sent:
                 scheduler.first_token(self._sent[request.tag].lease, now, self._json(request))
         for request in step.emitted:
-            sent = self._sent[request.tag]
+            if (sent := self._sent.get(request.tag)) is None:
+                continue
             if request.generated - sent.reported >= _PROGRESS_TOKENS and request.tag.call.streamed:
                 sent.reported = request.generated
                 scheduler.progress(sent.lease, request.generated, now)
         for request in step.finished:
+            if (sent := self._sent.pop(request.tag, None)) is None:
+                continue
             ids = None if request.tag.call.streamed else self._json(request)
             counts = request.prompt_tokens, request.cached_tokens, request.generated
-            scheduler.done(
-                self._sent.pop(request.tag).lease, Outcome(True, True, *counts, ids), now
-            )
+            scheduler.done(sent.lease, Outcome(True, True, *counts, ids), now)
 
     def wake(self, now: float) -> list[Verdict]:
         if now >= self._gauges_at:

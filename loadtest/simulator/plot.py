@@ -29,4 +29,8 @@ def draw(series: list[Series], path: Path) -> None:
 
 
 def _label(series: Series) -> str:
-    return f"{series.name}, {series.scenario.fleet.replicas} replicas"
+    label, gateways = (
+        f"{series.name}, {series.scenario.fleet.replicas} replicas",
+        series.scenario.gateways,
+    )
+    return label if gateways == 1 else f"{label}, {gateways} gateways"

@@ -9,6 +9,7 @@ from random import Random
 
 from prefixgate.config.routing import RoutingSettings
 from prefixgate.loadtest.simulator.engines import Fleet, Windows
+from prefixgate.loadtest.simulator.front import Front
 from prefixgate.loadtest.simulator.gateway import GatewayRouter
 from prefixgate.loadtest.simulator.peers import BASELINES, POOLED, RuleRouter
 from prefixgate.loadtest.simulator.replica import Flight, Replica, Router, Verdict
@@ -32,6 +33,7 @@ class Scenario:
     limits: Limits = field(default_factory=Limits)
     seed: int = 0
     pace: float = 1.0  # Divides all of the workload's times, to keep up with a faster fleet.
+    gateways: int = 1  # A baseline is always one router.
 
 
 def simulate(scenario: Scenario, contender: Contender) -> Result:
@@ -46,8 +48,8 @@ class _Run:
         if isinstance(contender, str):
             self._router = RuleRouter(BASELINES[contender], self._replicas, Random(scenario.seed))
         else:
-            block = scenario.workload.block
-            self._router = GatewayRouter(contender, self._replicas, block, _GAUGES_S)
+            view = contender, self._replicas, scenario.workload.block, _GAUGES_S
+            self._router = Front([GatewayRouter(*view) for _ in range(scenario.gateways)])
         self._tally = Tally(scenario.limits, len(self._replicas))
         self._wakes = [inf] * len(self._replicas)
         self._arrivals: list[tuple[float, int, Call, Iterator[Call] | None, int]] = []
