@@ -143,3 +143,13 @@ def test_the_peers_rules_turn_at_their_published_thresholds(rule, replicas, chos
         for n, (load, hit, queued) in enumerate(replicas)
     ]
     assert BASELINES[rule](views).replica.number == chosen
+
+
+@pytest.mark.parametrize(("hashing", "kept"), [("token", 0.97), ("string", 0.9)])
+def test_four_gateways_keep_the_hit_rate_of_one(hashing, kept):
+    one, four = (
+        simulate(Scenario(_conversations(True), 1, gateways=n), RoutingSettings(hashing=hashing))
+        for n in (1, 4)
+    )
+    assert four != one
+    assert four.hit_rate >= kept * one.hit_rate > 0.6
