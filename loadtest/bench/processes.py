@@ -9,11 +9,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from random import SystemRandom
 
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
 HOST = "127.0.0.1"
+_PORTS = range(20000, 32000)  # Below those that the system hands to outgoing connections.
 _POLL_S = 0.2
 _STOP_S = 3.0
 _groups: set[int] = set()  # Of the programs that are running.
@@ -81,11 +83,13 @@ def interrupt_on_signals() -> None:
 
 
 def free_ports(count: int) -> list[int]:
-    probes = [socket.create_server((HOST, 0)) for _ in range(count)]
-    ports = [probe.getsockname()[1] for probe in probes]
-    for probe in probes:
-        probe.close()
-    return ports
+    ports = []
+    for port in SystemRandom().sample(_PORTS, len(_PORTS)):
+        with suppress(OSError), socket.create_server((HOST, port)):
+            ports.append(port)
+        if len(ports) == count:
+            return ports
+    raise BenchError(f"fewer than {count} ports from {_PORTS[0]} to {_PORTS[-1]} are free")
 
 
 def call(method: str, url: str, json: object = None) -> httpx.Response:

@@ -30,7 +30,7 @@ def capacity(sweeps: Sequence[Sweep]) -> float:
 
 def report(sweeps: Sequence[Sweep]) -> str:
     groups = grouped(sweeps)
-    head = ["Workload", "Router", "Capacity", "Each seed", "Hit rate", "Simulator's"]
+    head = ["Workload", "Router", "Capacity", "By seed", "Hit rate", "Simulator's"]
     rows = [
         [f"{workload} ({unit(workload)})", label, *_figures(runs)]
         for workload, routers in groups.items()
@@ -41,7 +41,9 @@ def report(sweeps: Sequence[Sweep]) -> str:
 
 
 def _figures(runs: Sequence[Sweep]) -> list[str]:
-    seeds = ", ".join(f"{run.capacity:.1f}{'' if run.bracketed else '*'}" for run in runs)
+    seeds = ", ".join(
+        f"{run.trial.seed}: {run.capacity:.1f}{'' if run.bracketed else '*'}" for run in runs
+    )
     measured = _mean(run.hit_rate for run in runs)
     predicted = _mean(run.predicted_hit_rate for run in runs)
     return [f"{capacity(runs):.1f}", seeds, percent(measured), percent(predicted)]
@@ -52,13 +54,24 @@ def _mean(values: Iterable[float | None]) -> float | None:
     return fmean(known) if known else None
 
 
+def _ratio(ours: Sequence[Sweep], theirs: Sequence[Sweep]) -> float | None:
+    """Over the seeds that both have, since some seeds are harder than others."""
+    pairs = [(a, b) for a in ours for b in theirs if a.trial.seed == b.trial.seed]
+    return capacity([a for a, _ in pairs]) / capacity([b for _, b in pairs]) if pairs else None
+
+
 def _ratios(groups: Groups) -> str | None:
     rows, ratios = [], []
     for workload, routers in groups.items():
-        peers = {k: runs for k, runs in routers.items() if runs[0].trial.contender.program != OURS}
-        if OURS in routers and peers:
-            best = max(peers, key=lambda label: capacity(routers[label]))
-            ratios.append(capacity(routers[OURS]) / capacity(peers[best]))
+        ours = routers.get(OURS, [])
+        against = {
+            label: ratio
+            for label, runs in routers.items()
+            if runs[0].trial.contender.program != OURS and (ratio := _ratio(ours, runs))
+        }
+        if against:
+            best = min(against, key=against.__getitem__)
+            ratios.append(against[best])
             rows.append([workload, best, f"{ratios[-1]:.2f}"])
     if not ratios:
         return None
