@@ -21,7 +21,8 @@ def save(environment, **_):
 def stop_when_every_user_has_run(environment, **_):
     def watch():
         rows = lambda: [r for (_, kind), r in environment.stats.entries.items() if kind == "POST"]
-        while len(rows()) < 4 or min(row.num_requests for row in rows()) < 12:
+        enough = lambda: len(rows()) == 4 and min(row.num_requests for row in rows()) >= 12
+        while not enough() and not environment.process_exit_code:
             gevent.sleep(0.02)
         environment.runner.quit()
     gevent.spawn(watch)
@@ -72,7 +73,7 @@ async def test_an_error_inside_a_stream_is_a_failure(tmp_path):
 
 async def test_a_wrong_key_ends_the_run_with_advice(tmp_path):
     async with sim_engine("--api-key", "right") as engine:
-        code, output, _ = await locust(tmp_path, engine.url, "--api-key", "wrong", "-t", "2s")
+        code, output, _ = await locust(tmp_path, engine.url, "--api-key", "wrong")
 
     assert code == 1
     assert "check -H and --api-key" in output

@@ -60,7 +60,7 @@ async def test_status_has_the_hit_rate_that_the_engines_reported(tmp_path):
 
 async def test_status_says_that_the_settings_are_not_in_force_in_plain_text(tmp_path):
     async with gateway_on_sims(tmp_path) as gateway:
-        gateway.gateway.reloader.problem = "line 3: [bold]\x1b[2J is no policy"
+        gateway.gateway.reloader._refusal = "line 3: [bold]\x1b[2J is no policy"
         table = (await status_command(gateway.admin_url)).output
     assert r"is NOT in force: line 3: [bold]\x1b[2J is no policy" in table
 
