@@ -102,7 +102,8 @@ class Chooser:
         if home_key is not None and self.others.present(now):
             ranked = rendezvous(home_key, replicas)
         if len(replicas) > _SHORTLIST and self._name in BUILT_IN:
-            replicas = _shortlist(replicas, path, hinted, announced, ranked)
+            free = [r for r in replicas if r.free_at <= now and r not in ahead]
+            replicas = _shortlist(replicas, free, path, hinted, announced, ranked)
         matches = [index.match(prefix, path, replica.id, tokens, now) for replica in replicas]
         best = max([match.tokens for match in matches])
         new = fork is not None or not path
@@ -235,15 +236,18 @@ def _fork(job: Job, path: Path[Visit]) -> int | None:
 
 def _shortlist(
     replicas: list[ReplicaLoad],
+    free: list[ReplicaLoad],
     path: Path[Visit],
     hinted: str | None,
     announced: dict[str, int],
     ranked: list[ReplicaLoad],
 ) -> list[ReplicaLoad]:
-    """The deepest holders and the least loaded."""
+    """The deepest holders and the least loaded. No prefill runs on, or waits for, a `free` one."""
     by_turn = sorted(replicas, key=_LAST_SENT)
     by_load = sorted(by_turn, key=_RUNNING)
     chosen = dict.fromkeys([by_turn[0], *by_load[:3]])
+    if 0 < len(free) < len(replicas):  # Few sequences may hide a long prefill.
+        chosen.update(dict.fromkeys(sorted(free, key=_RUNNING)[:2]))
     for node, _ in path[:-4:-1]:
         holders = node.holders
         chosen.update(dict.fromkeys([r for r in by_load if r.id in holders][:2]))

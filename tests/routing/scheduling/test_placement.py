@@ -198,3 +198,12 @@ def test_a_preview_changes_nothing(hashed):
     bench, prefix = Bench(), hashed(ids("prompt", 500))
     assert {bench.preview(prefix).replica for _ in range(5)} == {bench.serve(prefix).replica}
     assert Bench([]).preview(prefix) is None
+
+
+def test_a_large_fleet_looks_past_replicas_whose_one_request_is_a_long_prefill():
+    bench = Bench([f"r{n}" for n in range(12)])
+    for n in range(11):
+        bench.submit(as_tokens([n] * 50_000), on=f"r{n}")
+    for n in range(2):
+        bench.scheduler.first_token(bench.submit(as_tokens(ids(n, 100)), on="r11"), bench.now)
+    assert bench.preview(as_tokens(ids("short", 100))).replica == "r11"
