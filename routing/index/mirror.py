@@ -2,8 +2,13 @@
 
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from prefixgate.routing.hashing import block_keys
 from prefixgate.routing.messages import BlocksStored, EngineHash
+
+_SHORT = (1 << 60) - 1  # An integer of 60 bits takes 32 bytes, and a longer one 48.
+_CHURN = 0.5  # The dicts are rebuilt after removals of this share of their size.
 
 
 class Mirror:
@@ -16,6 +21,7 @@ class Mirror:
         self._copies: dict[EngineHash, int] = {}  # Beyond the first; most blocks have none.
         self._rests: dict[EngineHash, Sequence[int]] = {}  # The block's ids after that key.
         self._held: dict[int, int] = {}  # How many of the engine's hashes stand for each key.
+        self._removed = 0
 
     def __len__(self) -> int:
         return len(self._keys)
@@ -25,7 +31,9 @@ class Mirror:
 
     def store(self, event: BlocksStored) -> list[int] | None:
         """Our key for each block; None if they follow a block of which nothing is known."""
-        parent = event.root if event.parent is None else self._keys.get(event.parent)
+        before = None if event.parent is None else hash(event.parent) & _SHORT
+        event = replace(event, hashes=_shortened(event.hashes), parent=before)
+        parent = event.root if before is None else self._keys.get(before)
         size = event.block_size
         if parent is None or size < 1 or len(event.token_ids) != len(event.hashes) * size:
             return None
@@ -47,7 +55,7 @@ class Mirror:
 
     def remove(self, hashes: list[EngineHash]) -> None:
         keys, copies, held = self._keys, self._copies, self._held
-        for engine_hash in hashes:
+        for engine_hash in _shortened(hashes):
             if engine_hash in copies:
                 if left := copies.pop(engine_hash) - 1:
                     copies[engine_hash] = left
@@ -57,6 +65,10 @@ class Mirror:
                     held[key] = left
                 if self._rests:
                     self._rests.pop(engine_hash, None)
+        self._removed += len(hashes)
+        # Left to clear away its own dead entries, a dict makes room for three times its size.
+        if self._removed > _CHURN * len(keys):
+            self._keys, self._held, self._removed = dict(keys), dict(held), 0
 
     def last_key(self, keys: Sequence[int]) -> int | None:
         """The key that is held once all whole engine blocks of a prompt are; None if no block."""
@@ -98,3 +110,7 @@ class Mirror:
             if end % unit:
                 self._rests[engine_hash] = tuple(ids[end - end % unit : end])
         return [chain[end // unit] for end in ends]
+
+
+def _shortened(hashes: list[EngineHash]) -> list[EngineHash]:
+    return [hash(each) & _SHORT for each in hashes]
