@@ -21,15 +21,15 @@ TOKENIZER = "the tokenizer alone"
 SIZES = {
     name: Load(name, partial(bodies.families, size), per_turn, warm_up=FAMILIES)
     for name, size, per_turn in (
-        ("1 KB", KB, 200),
-        ("32 KB", 32 * KB, 50),
+        ("1 KB", KB, 100),
+        ("32 KB", 32 * KB, 40),
         ("256 KB", 256 * KB, 10),
         ("2 MB", 2048 * KB, 2),
     )
 }
 NEXT_TURN = Load("256 KB, next turn", partial(bodies.next_turns, 256 * KB), 10, warm_up=FAMILIES)
-STREAMED = Load("1 KB, streamed", partial(bodies.families, KB, reply=bodies.streamed(2, 1)), 96, 8)
-SATURATED = Load("1 KB, 32 at once", partial(bodies.families, KB), 512, 32)
+STREAMED = Load("1 KB, streamed", partial(bodies.families, KB, reply=bodies.streamed(2, 1)), 64, 8)
+SATURATED = Load("1 KB, 32 at once", partial(bodies.families, KB), 256, 32)
 CHATS = Load("chats", partial(bodies.chats, 200), 50, 8, warm_up=600)
 
 INDEX_BLOCKS = 2_000_000
