@@ -146,7 +146,7 @@ def _row(*cells: str) -> str:
 @click.argument("folder", type=click.Path(exists=True, file_okay=False, path_type=Path))
 @click.option("--seeds", type=click.IntRange(1, 100), default=3, show_default=True)
 @click.option("--plot", type=click.Path(dir_okay=False, path_type=Path))
-def _main(folder: Path, seeds: int, plot: Path | None) -> None:
+def main(folder: Path, seeds: int, plot: Path | None) -> None:
     """Compare the default settings with the peers' rules on the three traces in FOLDER."""
     try:
         study = _Study(folder, seeds)
@@ -160,4 +160,4 @@ def _main(folder: Path, seeds: int, plot: Path | None) -> None:
 
 
 if __name__ == "__main__":
-    _main()
+    main()
