@@ -11,14 +11,15 @@ from prefixgate.loadtest.bench.report import OURS, Groups, unit
 from prefixgate.loadtest.bench.results import ENOUGH, Sweep
 
 _COLOURS = {"prefixgate": "#0072b2", "vllm-router": "#d55e00", "smg": "#009e73"}
-_DASHES = (":", "--", "-.", "-")
+_DASHES = ("-", ":", "--", "-.", ":", "--")
 
 
 def plot(groups: Groups, path: Path) -> None:
     figure = Figure(figsize=(4.2 * len(groups), 7), layout="constrained")
     columns = figure.subplots(2, len(groups), sharex="col", squeeze=False).T
+    dashes = _dashes(groups)
     for (top, bottom), (workload, routers) in zip(columns, groups.items(), strict=True):
-        _draw(top, bottom, routers)
+        _draw(top, bottom, routers, dashes)
         top.set(title=workload, ylabel="goodput (requests/s in time)", ylim=(0, None))
         bottom.set(xlabel=f"offered load ({unit(workload)})", ylabel="% in time", ylim=(40, 102))
         bottom.axhline(100 * ENOUGH, color="black", linewidth=0.7)
@@ -27,16 +28,20 @@ def plot(groups: Groups, path: Path) -> None:
     figure.savefig(path, dpi=100)
 
 
-def _draw(top: Axes, bottom: Axes, routers: dict[str, list[Sweep]]) -> None:
-    programs: list[str] = []
+def _dashes(groups: Groups) -> dict[str, str]:
+    """By label, so that one legend serves every panel even where a router is missing."""
+    labels = list(dict.fromkeys(label for routers in groups.values() for label in routers))
+    return {label: _DASHES[position % len(_DASHES)] for position, label in enumerate(labels)}
+
+
+def _draw(top: Axes, bottom: Axes, routers: dict[str, list[Sweep]], dashes: dict[str, str]) -> None:
     for label, sweeps in routers.items():
         program = sweeps[0].trial.contender.program
-        dashes = "-" if label == OURS else _DASHES[programs.count(program) % len(_DASHES)]
-        programs.append(program)
+        style = f".{dashes[label]}"
         loads, goodput, in_time = zip(*_curve(sweeps), strict=True)
         for axes, values in ((top, goodput), (bottom, in_time)):
             width = 2.4 if label == OURS else 1.4
-            axes.plot(loads, values, f".{dashes}", c=_COLOURS[program], lw=width, label=label)
+            axes.plot(loads, values, style, c=_COLOURS[program], lw=width, label=label)
             axes.grid(visible=True, alpha=0.25)
 
 
