@@ -14,6 +14,7 @@ from prefixgate.replicas.metrics import Metrics, parse_metrics
 from prefixgate.replicas.replica import Replica
 
 _MAX_REPLY_BYTES = 16 * 2**20
+_POOLS = 64
 _SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 
 
@@ -45,12 +46,23 @@ class _Reply:
 
 
 def new_client() -> httpx.AsyncClient:
-    return httpx.AsyncClient(
-        trust_env=False,
-        verify=ssl.create_default_context(),
-        timeout=None,
-        limits=httpx.Limits(max_connections=None, keepalive_expiry=4),
-    )
+    return httpx.AsyncClient(trust_env=False, timeout=None, transport=_Spread())
+
+
+class _Spread(httpx.AsyncBaseTransport):
+    """Spreads replicas over many pools: a call costs httpx the square of its pool's size."""
+
+    def __init__(self) -> None:
+        tls = ssl.create_default_context()
+        limits = httpx.Limits(max_connections=None, keepalive_expiry=4)
+        self._pools = [httpx.AsyncHTTPTransport(verify=tls, limits=limits) for _ in range(_POOLS)]
+
+    async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
+        return await self._pools[hash(request.url.netloc) % _POOLS].handle_async_request(request)
+
+    async def aclose(self) -> None:
+        for pool in self._pools:
+            await pool.aclose()
 
 
 class Probe:
