@@ -200,6 +200,13 @@ class Unique(_Chatter):
 
 
 @events.quitting.add_listener  # type: ignore[untyped-decorator]
+def _fail_if_nothing_ran(environment: Environment, **_: object) -> None:
+    if not (isinstance(environment.runner, WorkerRunner) or environment.stats.total.num_requests):
+        logging.error("No request ended before the run did.")
+        environment.process_exit_code = 1
+
+
+@events.quitting.add_listener  # type: ignore[untyped-decorator]
 def _print_hit_rate(environment: Environment, **_: object) -> None:
     """By tokens, as engines count it. The HIT rows weigh all requests alike."""
     stats = environment.stats

@@ -1,5 +1,6 @@
 """Describes the replicas to the policy, and picks the one with the lowest cost."""
 
+import logging
 from collections import OrderedDict
 from collections.abc import Sequence
 from heapq import nlargest, nsmallest
@@ -20,6 +21,8 @@ from prefixgate.routing.messages import Job, Lease, Outcome
 from prefixgate.routing.others import Others, rendezvous
 from prefixgate.routing.policies import BUILT_IN, Candidate, Request, load_policy
 from prefixgate.routing.speed import FleetSpeed, prefill_work
+
+_log = logging.getLogger(__name__)
 
 _SHORTLIST = 8  # In a larger fleet the built-in policies score only the likely winners.
 _SHOWN = 3  # Candidates in a decision, besides the best cached.
@@ -82,7 +85,7 @@ class Chooser:
             raise SettingsError(
                 f"routing.policy: `{settings.policy}` could not start: {error!r}"
             ) from error
-        self._name = settings.policy
+        self._name, self._has_failed = settings.policy, False
 
     def choose(
         self, job: Job, keys: bytes, ahead: dict[ReplicaLoad, float], now: float
@@ -217,6 +220,9 @@ class Chooser:
             if not isfinite(score := sum(terms.values())):
                 raise ValueError(f"the costs add up to {score}")
         except Exception as fault:  # noqa: BLE001  A faulty policy must not fail requests.
+            if not self._has_failed:
+                self._has_failed = True
+                _log.warning("The policy %s failed, so load decides: %r", self._name, fault)
             score = _FAULT + replica.running
             return _Quote(score, replica.last_placed, replica, match, {}, repr(fault))
         return _Quote(score, replica.last_placed, replica, match, terms)
@@ -262,9 +268,11 @@ def _shortlist(
 
 def _explain(quote: _Quote) -> dict[str, Any]:
     # Six decimals keep the log small. `round` would cost several times as much.
-    shown: dict[str, Any] = {name: cost * 1e6 // 1 / 1e6 for name, cost in quote.terms.items()}
+    shown: dict[str, Any] = {
+        name: float(cost) * 1e6 // 1 / 1e6 for name, cost in quote.terms.items()
+    }
     shown["replica"] = quote.replica.id
-    shown["score"] = quote.score * 1e6 // 1 / 1e6
+    shown["score"] = float(quote.score) * 1e6 // 1 / 1e6
     shown["cached_tokens"] = quote.match.tokens
     shown["in_flight"] = quote.replica.in_flight
     if quote.error:

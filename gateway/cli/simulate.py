@@ -104,11 +104,13 @@ class _Positive(click.FloatRange):
 def command(**options: Any) -> None:
     """Run the real scheduler before simulated engines, and compare.
 
-    Each CONFIG gives a `routing` section. With no CONFIG, --policy or --baseline, the default
+    Each CONFIG is a whole settings file. With no CONFIG, --policy or --baseline, the default
     settings are compared with `round_robin`.
     """
     _check_plot(options["plot"])
-    contenders = _contenders(options["configs"], options["policies"], options["baselines"])
+    contenders = _contenders(
+        *(options[key] for key in ("configs", "policies", "baselines", "model"))
+    )
     try:
         workload = _workload(*(options[key] for key in ("workload", "trace", "log", "model")))
         loads = options["loads"] or (workload.load,)
@@ -130,11 +132,14 @@ def command(**options: Any) -> None:
 
 
 def _contenders(
-    configs: tuple[Path, ...], policies: tuple[str, ...], baselines: tuple[str, ...]
+    configs: tuple[Path, ...],
+    policies: tuple[str, ...],
+    baselines: tuple[str, ...],
+    model: str | None,
 ) -> dict[str, Contender]:
     if not (configs or policies or baselines):
         policies = ("cost", "round_robin")
-    files = {str(path): load_settings(path).routing for path in configs}
+    files = {str(path): _routing(path, model) for path in configs}
     contenders: dict[str, Contender] = {}
     for label, settings in (files or {"": RoutingSettings()}).items():
         for policy in policies or (settings.policy,):
@@ -142,6 +147,18 @@ def _contenders(
             name = f"{label}: {policy}" if label else policy
             contenders[name] = msgspec.structs.replace(settings, policy=policy)
     return contenders | {name: name for name in (BASELINES if "all" in baselines else baselines)}
+
+
+def _routing(path: Path, model: str | None) -> RoutingSettings:
+    """With the model's own overrides."""
+    settings = load_settings(path)
+    named = [entry for entry in settings.models if entry.name == model] or settings.models
+    first, *others = map(settings.routing_for, named)
+    if any(other != first for other in others):
+        raise click.UsageError(
+            f"the models in {path} differ in `routing`: keep one, or name it with --log and --model"
+        )
+    return first
 
 
 def _plan(

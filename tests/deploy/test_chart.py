@@ -116,8 +116,15 @@ def test_gateways_restart_only_for_settings_that_cannot_be_reloaded(render):
         ([{"name": "a/model"}, {"name": "b/model"}], "give b/model an `id`"),
         ([{"name": "m", "gpu": 2}], "unknown key `gpu`"),
         ([{"name": "m", "args": ["--max-model-len", 8192]}], "string"),
+        ([{"name": "m", "args": ["--port", "9000"]}], "`--port` cannot be used"),
+        ([{"name": "m", "args": ["--data-parallel-size=2"]}], "set `replicas`"),
     ],
 )
 def test_bad_values_are_explained(render, models, message):
     with pytest.raises(AssertionError, match=message):
         render({"models": models})
+
+
+def test_tensor_parallelism_takes_the_gpus_that_pipeline_stages_leave(render):
+    objects = render({"models": [{"name": "m", "gpus": 4, "args": ["-pp", "2"]}]})
+    assert "--tensor-parallel-size=2" in str(pod(objects, "prefixgate-vllm-m"))

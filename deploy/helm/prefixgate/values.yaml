@@ -11,7 +11,7 @@ engine:
   replicas: 2              # null leaves the number to an autoscaler.
   gpus: 1                  # For each pod. Above 1, tensor parallel, unless `args` say otherwise.
   gpuResource: nvidia.com/gpu
-  args: []
+  args: []                 # A list of strings: quote numbers.
   env: {}
   resources: {}
   startSeconds: 1800       # To download and load the model.

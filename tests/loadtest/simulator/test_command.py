@@ -136,3 +136,11 @@ def test_each_number_of_gateways_is_a_run_but_a_baseline_is_one_router():
     runs = [(r["router"], r["gateways"], r["goodput"]) for r in json.loads(result.stdout)["runs"]]
     assert runs == [("cost", 1, 4), ("cost", 3, 4), ("smg", 1, 4)]
     assert _run("--gateways 0").exit_code == 2
+
+
+def test_a_models_own_routing_is_what_is_simulated(folder):
+    (folder / "c.yaml").write_text("models: [{name: m, routing: {policy: prefix}}]")
+    (run,) = json.loads(_run("c.yaml --trace t.jsonl --json").stdout)["runs"]
+    assert run["router"] == "c.yaml: prefix"
+    (folder / "c.yaml").write_text("models: [{name: m, routing: {policy: prefix}}, {name: n}]")
+    assert "differ in `routing`" in _run("c.yaml --trace t.jsonl").output

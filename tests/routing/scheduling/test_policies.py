@@ -57,12 +57,13 @@ def test_a_policy_of_ones_own_sees_every_replica_and_explains_itself():
 
 
 @pytest.mark.parametrize("name", ["Raises", "NotANumber"])
-def test_a_faulty_policy_leaves_requests_to_be_placed_by_load(name):
+def test_a_faulty_policy_leaves_requests_to_be_placed_by_load(name, caplog):
     bench = Bench(policy=f"{__name__}:{name}")
     leases = [bench.submit(PROMPT) for _ in range(3)]
     assert {lease.replica for lease in leases} == set("ABC")
     decision = json.loads(json.dumps(leases[0].decision, allow_nan=False))
     assert "Error" in decision["candidates"][0]["error"]
+    assert caplog.text.count("failed, so load decides") == 1
 
 
 @pytest.mark.parametrize(

@@ -51,8 +51,13 @@ spec:
             {{- end }}
             - --shutdown-timeout={{ int .drainSeconds }}
             - '--kv-events-config={"enable_kv_cache_events":true,"endpoint":"tcp://*:5557","replay_endpoint":"tcp://*:5558"}'
-            {{- if and (gt (int .gpus) 1) (not (regexMatch "(^| )(-tp|-pp|--(tensor|pipeline).parallel.size)" (join " " .args))) }}
-            - --tensor-parallel-size={{ .gpus }}
+            {{- $args := join " " .args }}
+            {{- with regexFind "(^| )(--(host|port|uds|api.key)[ =]|(-dp|--data.parallel.size)[ =]([2-9]|1[0-9]))" $args }}
+            {{- fail (printf "args: `%s` cannot be used. The chart sets the address and the key; for more copies of a model, set `replicas`." (trim .)) }}
+            {{- end }}
+            {{- $stages := regexFind "(^| )(-pp|--pipeline.parallel.size)[ =][0-9]+" $args | regexFind "[0-9]+" | default 1 }}
+            {{- if and (gt (int .gpus) (int $stages)) (not (regexMatch "(^| )(-tp|--tensor.parallel.size)" $args)) }}
+            - --tensor-parallel-size={{ div .gpus $stages }}
             {{- end }}
             {{- if .settings.tokens_only }}
             - --tokens-only
