@@ -60,7 +60,8 @@ def parse(command, arguments):
 
 def test_every_block_is_of_a_kind_that_is_checked():
     assert {block.language for block in BLOCKS} <= {"sh", "yaml", "python", "json", "text"}
-    known = {"prefixgate", "make", "curl", "python", "python3", "pip", "locust", "echo", "cat", "."}
+    known = {"prefixgate", "make", "curl", "python", "python3", "pip", "locust", "pytest"}
+    known |= {"echo", "cat", "."}
     assert {Path(words[0]).name or "." for words in COMMANDS} <= known | OUTSIDE
 
 
@@ -116,7 +117,10 @@ def test_a_python_module_takes_its_arguments(words):
 
 def test_the_files_that_commands_name_exist():
     named = [
-        w for words in COMMANDS for w in words if re.match(r"(config|deploy|docs|loadtest)/", w)
+        w
+        for words in COMMANDS
+        for w in words
+        if re.match(r"(config|deploy|docs|loadtest|tests)/", w)
     ]
     assert named
     assert [path for path in named if not list(ROOT.glob(path))] == []
