@@ -1,3 +1,5 @@
+import os
+
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -12,6 +14,10 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+
+# Tests run make themselves, and what was given to `make test` is not meant for that.
+for name in ("ARGS", "MAKEFLAGS"):
+    os.environ.pop(name, None)
 
 
 @pytest.hookimpl(tryfirst=True)
