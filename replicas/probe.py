@@ -3,8 +3,10 @@
 import asyncio
 import errno
 import ssl
+from collections import Counter
 from dataclasses import dataclass
 from enum import Enum, auto
+from time import monotonic
 from typing import Any
 
 import httpx
@@ -14,7 +16,7 @@ from prefixgate.replicas.metrics import Metrics, parse_metrics
 from prefixgate.replicas.replica import Replica
 
 _MAX_REPLY_BYTES = 16 * 2**20
-_POOLS = 64
+_UNUSED_S = 8
 _SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 
 
@@ -50,19 +52,39 @@ def new_client() -> httpx.AsyncClient:
 
 
 class _Spread(httpx.AsyncBaseTransport):
-    """Spreads replicas over many pools: a call costs httpx the square of its pool's size."""
+    """A pool for each address: a call costs httpx the square of its pool's size."""
 
     def __init__(self) -> None:
-        tls = ssl.create_default_context()
-        limits = httpx.Limits(max_connections=None, keepalive_expiry=4)
-        self._pools = [httpx.AsyncHTTPTransport(verify=tls, limits=limits) for _ in range(_POOLS)]
+        self._tls = ssl.create_default_context()
+        self._pools: dict[bytes, httpx.AsyncHTTPTransport] = {}
+        self._calls: Counter[bytes] = Counter()  # Those that wait for a reply.
+        self._used_at: dict[bytes, float] = {}
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
-        return await self._pools[hash(request.url.netloc) % _POOLS].handle_async_request(request)
+        await self._close_unused()
+        address = request.url.netloc
+        if address not in self._pools:
+            limits = httpx.Limits(max_connections=None, keepalive_expiry=4)
+            self._pools[address] = httpx.AsyncHTTPTransport(verify=self._tls, limits=limits)
+        self._calls[address] += 1
+        try:
+            return await self._pools[address].handle_async_request(request)
+        finally:
+            self._calls[address] -= 1
+            self._used_at[address] = monotonic()
 
     async def aclose(self) -> None:
-        for pool in self._pools:
+        for pool in list(self._pools.values()):
             await pool.aclose()
+
+    async def _close_unused(self) -> None:
+        """httpx closes an expired connection only when its pool is used, and addresses go away."""
+        oldest = monotonic() - _UNUSED_S
+        for address, used_at in self._used_at.items():
+            if used_at < oldest and not self._calls[address]:
+                del self._used_at[address], self._calls[address]
+                await self._pools.pop(address).aclose()
+                return
 
 
 class Probe:
