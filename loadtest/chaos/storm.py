@@ -21,6 +21,7 @@ _REPLICAS = 4
 _CLIENTS = 32
 _HEALTH = {"interval_s": 0.5, "stall_s": 3}
 _TRICKLE_S = 0.1  # Between requests while the fleet recovers, so that they last until it has.
+_EXTRA_FAULTS = 20
 _TRIES = 4  # A fault that happens to hit no request does not count, and comes again.
 _COUNTERS = ("prefixgate_retries_total", "prefixgate_failovers_total")
 
@@ -123,6 +124,12 @@ async def storm(
             leftovers.note_processes()
             sent, failed = len(answers.asked), len(answers.errors)
             say(f"{number}/{faults} {kind}: {sent:,} sent, {failed} failed")
+        # A run must show a failover, and by chance a short one's faults may all miss the streams.
+        for _ in range(_EXTRA_FAULTS):
+            if any(tally.failovers for tally in run.tallies.values()):
+                break
+            await run.inflict("reset")
+            faults += 1
         ending = [
             await leftovers.when_idle(),
             stage.raised_nothing(),
