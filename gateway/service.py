@@ -8,6 +8,7 @@ import ssl
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
+from functools import partial
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
@@ -18,6 +19,7 @@ from prefixgate.config.server import ServerSettings, is_loopback
 from prefixgate.config.settings import Settings
 from prefixgate.gateway.admin.app import Admin
 from prefixgate.gateway.api.front import Front
+from prefixgate.gateway.api.plain.connection import PlainConnection, Port
 from prefixgate.gateway.app import Gateway
 from prefixgate.gateway.reloading import Source
 
@@ -37,17 +39,26 @@ class _MainServer(web.Server):
     """Makes each connection's handler, with the time limit that is in force at that moment."""
 
     def __init__(self, gateway: Gateway) -> None:
-        super().__init__(Front(gateway).handle, handler_cancellation=True)
+        front = Front(gateway)
+        super().__init__(front.handle, handler_cancellation=True)
         self._gateway = gateway
+        self._plain = Port(front.plain_paths, front.handle_plain)
 
-    def __call__(self) -> web.RequestHandler:
+    def __call__(self) -> PlainConnection:  # type: ignore[override]
+        idle_s = self._gateway.settings.server.read_timeout_s
+        return PlainConnection(self._plain, partial(self._general, idle_s), idle_s)
+
+    async def shutdown(self, timeout: float | None = None) -> None:  # noqa: ASYNC109
+        await asyncio.gather(self._plain.close(_LAST_WRITES_S), super().shutdown(timeout))
+
+    def _general(self, idle_s: float) -> web.RequestHandler:
         return web.RequestHandler(
             self,
             loop=asyncio.get_running_loop(),
             access_log=None,  # type: ignore[arg-type]
             logger=_http_log,
             # aiohttp counts this from the connection's start too, so it bounds slow headers.
-            keepalive_timeout=self._gateway.settings.server.read_timeout_s,
+            keepalive_timeout=idle_s,
         )
 
 

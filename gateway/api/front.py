@@ -16,6 +16,9 @@ from prefixgate.gateway.api.generate.request import read_request
 from prefixgate.gateway.api.generate.serve import generate
 from prefixgate.gateway.api.http_sink import HttpSink
 from prefixgate.gateway.api.intake import Intake, check_size, headers_to_send_on, request_id_of
+from prefixgate.gateway.api.plain.connection import PlainConnection
+from prefixgate.gateway.api.plain.head import Head
+from prefixgate.gateway.api.plain.sink import PlainSink
 from prefixgate.gateway.api.stored import STORED_PATH, relay_stored
 from prefixgate.gateway.app import Gateway
 from prefixgate.gateway.body import Body, dumps
@@ -23,7 +26,7 @@ from prefixgate.gateway.errors import ApiError, quoted
 from prefixgate.gateway.pipeline.call import Call
 from prefixgate.gateway.pipeline.pipeline import CLIENT_LEFT, shutting_down
 from prefixgate.gateway.pipeline.routes import COMPLETIONS, ROUTES, speaks_anthropic
-from prefixgate.gateway.relay.failures import JSON_TYPE, Reply
+from prefixgate.gateway.relay.failures import JSON_TYPE, Headers, Reply
 
 if TYPE_CHECKING:
     from prefixgate.gateway.tracing.spans import Trace
@@ -33,6 +36,10 @@ _log = logging.getLogger(__name__)
 
 _GENERATE = "/generate"
 _ROUTES = {**ROUTES, _GENERATE: COMPLETIONS}
+
+_Request = web.BaseRequest | Head
+_BodySource = web.BaseRequest | PlainConnection
+_ClientSink = HttpSink | PlainSink
 
 
 class Front:
@@ -47,35 +54,53 @@ class Front:
             "/ready": self._ready,
             "/metrics": self._metrics,
         }
+        self.plain_paths = {*_ROUTES, *self._open_pages, "/v1/models"}
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
-        server = self._gateway.settings.server
-        if server.api_keys is not self._keys:
-            self._keyring.replace(server.api_keys)
-            self._keys = server.api_keys
-        request_id = request_id_of(request)
-        headers = [("x-request-id", request_id), *cors_headers(request, server.cors_origins)]
-        sink = HttpSink(request, headers, server.write_timeout_s)
+        request_id, headers = self._greet(request)
+        sink = HttpSink(request, headers, self._gateway.settings.server.write_timeout_s)
         try:
-            await self._answer(request, request_id, sink)
-        except ApiError as error:
-            body = error.body(anthropic=speaks_anthropic(request.path))
-            await sink.send(Reply(error.status, error.headers(), body))
-        except ConnectionError:
-            await sink.send(Reply(CLIENT_LEFT, [], b""))
-        except Exception:
-            if sink.committed:  # aiohttp logs it and cuts the connection, which clients notice.
-                raise
-            _log.exception("Request %s met a fault in the gateway.", request_id)
-            fault = ApiError(500, f"The gateway failed. Its log has the cause, under {request_id}.")
-            body = fault.body(anthropic=speaks_anthropic(request.path))
-            await sink.send(Reply(500, fault.headers(), body))
+            await self._answer(request, request, request_id, sink)
+        except Exception as error:
+            if sink.committed and not isinstance(error, ApiError | ConnectionError):
+                raise  # aiohttp logs it and cuts the connection, which clients notice.
+            await sink.send(_reply_to(error, request.path, request_id))
         assert sink.response is not None
         if self._gateway.draining or not request.content.is_eof():
             sink.response.force_close()
         return sink.response
 
-    async def _answer(self, request: web.BaseRequest, request_id: str, sink: HttpSink) -> None:
+    async def handle_plain(self, head: Head, connection: PlainConnection) -> bool:
+        """Says whether the connection may carry another request."""
+        request_id, headers = self._greet(head)
+        sink = PlainSink(connection, headers, self._gateway.settings.server.write_timeout_s)
+        try:
+            await self._answer(head, connection, request_id, sink)
+        except Exception as error:
+            if sink.committed:
+                raise
+            await sink.send(_reply_to(error, head.path, request_id))
+        last = head.closes or self._gateway.draining or connection.missing > 0
+        sink.finish(last)
+        if connection.writing_paused:
+            await sink.drain()
+        return not last
+
+    def _greet(self, request: _Request) -> tuple[str, Headers]:
+        """The request's id, and the headers that any reply to it has."""
+        server = self._gateway.settings.server
+        if server.api_keys is not self._keys:
+            self._keyring.replace(server.api_keys)
+            self._keys = server.api_keys
+        request_id = request_id_of(request)
+        headers = [("x-request-id", request_id)]
+        if server.cors_origins:
+            headers += cors_headers(request, server.cors_origins)
+        return request_id, headers
+
+    async def _answer(
+        self, request: _Request, source: _BodySource, request_id: str, sink: _ClientSink
+    ) -> None:
         path = request.path
         if request.method == "OPTIONS":  # A browser asks this before it will send a key.
             return await sink.send(Reply(204, [], b""))
@@ -89,19 +114,24 @@ class Front:
         client = self._keyring.identify(request.headers)
         if route := _ROUTES.get(path):
             _expect(request, "POST")
-            return await self._infer(request, Call(route, path, request_id), client, sink)
+            return await self._infer(request, source, Call(route, path, request_id), client, sink)
         if path == "/v1/models":
             _expect(request, "GET", "HEAD")
             entries = [target.entry for target in self._gateway.pools.targets.values()]
             return await sink.send(_json(200, {"object": "list", "data": entries}))
-        if stored := STORED_PATH.fullmatch(path):
+        if isinstance(request, web.BaseRequest) and (stored := STORED_PATH.fullmatch(path)):
             _expect(request, "POST" if stored["cancel"] else "GET")
             return await relay_stored(self._gateway.pools, request, stored["id"], sink)
         known = ", ".join([*_ROUTES, "/v1/models"])
         raise ApiError(404, f"There is no route {quoted(path)}. Use one of: {known}.")
 
     async def _infer(
-        self, request: web.BaseRequest, call: Call, client: Client | None, sink: HttpSink
+        self,
+        request: _Request,
+        source: _BodySource,
+        call: Call,
+        client: Client | None,
+        sink: _ClientSink,
     ) -> None:
         pipeline = self._gateway.pipeline
         admitted, raw = None, b""
@@ -113,7 +143,10 @@ class Front:
             if client:
                 client.admit()
                 admitted = client
-            raw = await self._intake.read(request, self._gateway.settings.server)
+            if isinstance(source, PlainConnection):
+                raw = await self._intake.read_plain(source, self._gateway.settings.server)
+            else:
+                raw = await self._intake.read(source, self._gateway.settings.server)
             call.body = Body(raw)
             guards.refuse_too_many_prompts(call.body.fields)
             if call.path == _GENERATE:
@@ -128,14 +161,14 @@ class Front:
             if admitted:
                 admitted.open_requests -= 1
             if trace:
-                trace.end(sink.response.status if sink.response is not None else CLIENT_LEFT)
+                trace.end(sink.status or CLIENT_LEFT)
 
     async def _generate(
         self,
         whole: Call,
-        request: web.BaseRequest,
+        request: _Request,
         client: Client | None,
-        sink: HttpSink,
+        sink: _ClientSink,
         trace: "Trace | None",
     ) -> None:
         asked = read_request(whole.body.fields)
@@ -151,7 +184,7 @@ class Front:
         await generate(self._gateway.pipeline, asked, calls, sink)
 
     def _vet(
-        self, call: Call, request: web.BaseRequest, client: Client | None, trace: "Trace | None"
+        self, call: Call, request: _Request, client: Client | None, trace: "Trace | None"
     ) -> None:
         fields, key = call.body.fields, client.key if client else None
         guards.refuse_internals(fields)
@@ -178,7 +211,16 @@ class Front:
         return Reply(200, [_METRICS_TYPE], self._gateway.metrics.render())
 
 
-def _expect(request: web.BaseRequest, *methods: str) -> None:
+def _reply_to(error: Exception, path: str, request_id: str) -> Reply:
+    if isinstance(error, ConnectionError):
+        return Reply(CLIENT_LEFT, [], b"")
+    if not isinstance(error, ApiError):
+        _log.error("Request %s met a fault in the gateway.", request_id, exc_info=error)
+        error = ApiError(500, f"The gateway failed. Its log has the cause, under {request_id}.")
+    return Reply(error.status, error.headers(), error.body(anthropic=speaks_anthropic(path)))
+
+
+def _expect(request: _Request, *methods: str) -> None:
     if request.method not in methods:
         raise ApiError(405, f"{request.path} takes {methods[0]}.")
 

@@ -25,6 +25,10 @@ class HttpSink:
         self._protocol = request.protocol
         self._chunked = request.version >= HttpVersion11
 
+    @property
+    def status(self) -> int | None:
+        return None if self.response is None else self.response.status
+
     async def send(self, reply: Reply) -> None:
         headers = reply.headers + self._headers
         self.response = web.Response(status=reply.status, body=reply.body, headers=headers)

@@ -192,7 +192,9 @@ async def test_both_the_main_port_and_a_replica_can_speak_tls(tmp_path, monkeypa
         httpx.AsyncClient(verify=ssl.create_default_context(cafile=cert)) as client,
     ):
         assert gateway.url.startswith("https://")
-        assert text_of(await client.post(gateway.url + CHAT, json={"messages": []})) == "ok"
+        # The second request moves the connection to aiohttp.
+        for path in (CHAT, f"{CHAT}?a", CHAT):
+            assert text_of(await client.post(gateway.url + path, json={"messages": []})) == "ok"
 
 
 async def test_a_wrong_key_for_the_replicas_is_reported_and_not_waited_out(tmp_path):

@@ -1,0 +1,174 @@
+"""A plain request takes a short way around aiohttp, and no client can tell."""
+
+import asyncio
+import json
+import random
+from contextlib import asynccontextmanager
+from unittest.mock import Mock
+
+import pytest
+from aiohttp import web
+from aiohttp.http import HttpRequestParser
+
+from prefixgate.gateway.api.plain.head import may_begin_a_head, read_head
+from prefixgate.loadtest.chaos.excesses import attempt, connected, head, read_verdict, whole
+from tests.gateway.test_limits import MIB, chat_of, limited
+from tests.support.gateway import CHAT, gateway_before, user
+from tests.support.scripted import DONE, delta, open_stream, role, scripted
+from tests.support.scripted import whole as whole_reply
+from tests.support.waiting import until
+
+TWICE = ("X-Twice: 1", "X-Twice: 2")  # Such a request is not plain.
+HEALTH = b"GET /health HTTP/1.1\r\nHost: a\r\n\r\n"
+
+
+def chat(text, *headers, **fields):
+    return b"".join(whole(json.dumps({"messages": [user(text)], **fields}).encode(), *headers))
+
+
+@asynccontextmanager
+async def echoing(folder, **sections):
+    async with (
+        scripted(handler=echo) as replica,
+        gateway_before(folder, replica, **sections) as gateway,
+    ):
+        gateway.port = gateway.http.base_url.port
+        yield gateway
+
+
+async def echo(request):
+    if request.path != CHAT:
+        return web.Response(status=200 if request.path == "/health" else 404)
+    body = await request.json()
+    text = body["messages"][0]["content"]
+    if not body.get("stream"):
+        return whole_reply(text)
+    response = await open_stream(request)
+    await response.write(role([1]) + delta(text, [2], "stop") + DONE)
+    return response
+
+
+async def test_a_head_that_passes_as_plain_means_the_same_to_aiohttp():
+    rng, passed = random.Random(1), 0
+    bits = [b"\r", b"\n", b"\r\n", b" ", b"\t", b":", b"\0", b"\xff", b"+", b"-", b"0", b"a", b""]
+    bits += [b"\r\nContent-Length: 5", b"\r\nTransfer-Encoding: chunked", b"\r\nConnection: close"]
+    usual = head("Content-Length: 12", "Accept: */*")[:-4]
+    earlier = read_head(usual, {CHAT})
+    for _ in range(5000):
+        at = rng.randrange(len(usual) + 1)
+        text = usual[:at] + rng.choice(bits) + usual[at + rng.randrange(3) :]
+        ours = earlier if earlier.length_in(text) is not None else read_head(text, {CHAT})
+        if ours is None or (length := ours.length_in(text)) is None:
+            continue
+        passed += 1
+        parser = HttpRequestParser(Mock(), asyncio.get_running_loop(), 2**16)
+        ((theirs, body),), _, _ = parser.feed_data(text + b"\r\n\r\n" + b"x" * length)
+        assert (ours.method, ours.path) == (theirs.method, theirs.path)
+        assert (body.is_eof(), len(body.read_nowait())) == (True, length)
+        assert ours.closes == theirs.should_close
+        others = [it for it in theirs.raw_headers if it[0] != b"Content-Length"]
+        assert others == [it for it in ours.raw_headers if it[0] != b"Content-Length"]
+        assert all(may_begin_a_head((text + b"\r\n\r")[:end]) for end in range(len(text) + 4))
+    assert 500 < passed < 4000
+
+
+@pytest.mark.parametrize(
+    "fields", [{}, {"stream": True}, {"priority": "high"}, {"text": "a" * 100_000}]
+)
+async def test_both_ways_give_the_same_reply(tmp_path, fields):
+    async def ask(*more):
+        headers = [("x-request-id", "same"), ("origin", "http://a.example"), *more]
+        body = {"messages": [user(fields.get("text", "hi"))], **fields}
+        reply = await gateway.http.post(CHAT, json=body, headers=headers)
+        assert reply.headers.pop("date").endswith(" GMT")
+        reply.headers.pop("x-prefixgate-match", None)
+        return reply.status_code, reply.reason_phrase, dict(reply.headers), reply.content
+
+    async with echoing(tmp_path, server={"cors_origins": ["*"]}) as gateway:
+        plain, general = await ask(), await ask(("x-twice", "1"), ("x-twice", "2"))
+    assert plain == general
+    assert plain[0] == (400 if "priority" in fields else 200)
+
+
+@pytest.mark.parametrize("seed", range(4))
+async def test_pipelined_requests_are_answered_in_order_however_they_are_cut(tmp_path, seed):
+    rng = random.Random(seed)
+    texts = [f"<{n}>" + "a" * rng.choice([0, 10, 200_000]) for n in range(12)]
+    sent = b"".join(chat(text, *(TWICE if n == 8 else ())) for n, text in enumerate(texts))
+    async with echoing(tmp_path) as gateway, connected(gateway.port) as (reader, writer):
+        while sent:
+            size = rng.choice([1, 7, 60, 50_000, MIB if seed else 1])
+            writer.write(sent[:size])
+            sent = sent[size:]
+            await asyncio.sleep(0)
+        for text in texts:
+            status, body, _ = await read_verdict(reader)
+            assert (status, json.loads(body)["choices"][0]["message"]["content"]) == (200, text)
+
+
+async def test_a_client_that_sends_far_ahead_is_made_to_wait(tmp_path):
+    async def script(request):
+        await asyncio.Event().wait()
+
+    async with limited(tmp_path, script) as gateway, connected(gateway.port) as (_, writer):
+        writer.write(chat("hi") + HEALTH * MIB)
+        await until(lambda: gateway.replica.in_flight)
+        for _ in range(50):
+            assert (await gateway.http.get("/health")).status_code == 200
+        assert writer.transport.get_write_buffer_size() > 8 * MIB
+
+
+@pytest.mark.parametrize(
+    "sent",
+    [
+        head("Content-Length: 2", "Content-Length: 3"),
+        head("Content-Length: 2", "Transfer-Encoding: chunked"),
+        head("Content-Length: +2"),
+        head("Content-Length : 2"),
+        HEALTH.replace(b"\r", b""),
+        b"\x16\x03\x01",
+    ],
+)
+async def test_a_malformed_request_after_a_plain_one_is_refused(tmp_path, sent):
+    async with limited(tmp_path) as gateway, connected(gateway.port) as (reader, writer):
+        writer.write(HEALTH + sent)
+        assert [(await read_verdict(reader)).status for _ in range(3)] == [200, 400, None]
+
+
+async def test_a_connection_closes_when_asked_to_or_when_idle_but_not_while_busy(tmp_path):
+    async def script(request):
+        await released.wait()
+        return whole_reply()
+
+    released = asyncio.Event()
+    async with (
+        limited(tmp_path, script, server={"read_timeout_s": 0.3}) as gateway,
+        connected(gateway.port) as (busy, writer),
+    ):
+        writer.write(chat("hi"))
+        await until(lambda: gateway.replica.in_flight)
+        assert (await attempt(gateway.port, [])).status is None
+        released.set()
+        assert [(await read_verdict(busy)).status for _ in range(2)] == [200, None]
+        async with connected(gateway.port) as (reader, writer):
+            writer.write(chat("hi", "Connection: close") + HEALTH)
+            assert [(await read_verdict(reader)).status for _ in range(2)] == [200, None]
+
+
+async def test_a_client_that_sends_all_before_it_reads_still_gets_an_early_refusal(tmp_path):
+    async with (
+        limited(tmp_path, server={"max_body_mb": 1}) as gateway,
+        connected(gateway.port) as (reader, writer),
+    ):
+        writer.writelines([*whole(chat_of(16 * MIB))])
+        await writer.drain()
+        assert [(await read_verdict(reader)).status for _ in range(2)] == [413, None]
+
+
+async def test_stopping_closes_idle_connections(tmp_path):
+    async with limited(tmp_path) as gateway:
+        reader, writer = await asyncio.open_connection("127.0.0.1", gateway.port)
+        writer.write(HEALTH)
+        assert (await read_verdict(reader)).status == 200
+    assert await reader.read() == b""
+    writer.close()
