@@ -9,6 +9,11 @@ from itertools import repeat
 from msgspec import Struct
 from xxhash import xxh3_64_intdigest
 
+from prefixgate.routing.memo import Memo
+
+_PAGE_CHUNKS = 64
+_PAGES_BYTES = 16 << 20  # For the keys of about 300 MB of text.
+
 
 class Unit(Enum):
     BYTES = "bytes"
@@ -54,5 +59,35 @@ def token_prefix(ids: Sequence[int], block_tokens: int, root: int, *, exact: boo
 
 def string_prefix(text: bytes, chunk_bytes: int, root: int, options: bytes = b"") -> Prefix:
     """`options` are whatever changes the rendering without being part of the text."""
-    keys = chain(text, chunk_bytes, xxh3_64_intdigest(b"string:" + options, root))
+    keys = chain(text, chunk_bytes, _string_seed(options, root))
     return Prefix(keys, len(text), Unit.BYTES, root, exact=False)
+
+
+class Pages:
+    """The keys of long texts, a page at a time: one hash of a known page stands for many."""
+
+    def __init__(self, chunk_bytes: int, max_bytes: int = _PAGES_BYTES) -> None:
+        self._chunk_bytes = chunk_bytes
+        self._memo = Memo[bytes](max_bytes)
+
+    def string_prefix(self, text: bytes, root: int, options: bytes = b"") -> Prefix:
+        """The same keys as the function of this name gives."""
+        width = self._chunk_bytes
+        size, parent = width * _PAGE_CHUNKS, _string_seed(options, root)
+        if len(text) < size:
+            return Prefix(chain(text, width, parent), len(text), Unit.BYTES, root, exact=False)
+        keys, view = array("Q"), memoryview(text)
+        for end in range(size, len(text) + 1, size):
+            page = view[end - size : end]
+            name = xxh3_64_intdigest(page, parent)
+            if (known := self._memo.get(name)) is None:
+                known = array("Q", chain(bytes(page), width, parent)).tobytes()
+                self._memo.put(name, known, len(known))
+            keys.frombytes(known)
+            parent = keys[-1]
+        keys.fromlist(chain(text[len(keys) * width :], width, parent))
+        return Prefix(keys, len(text), Unit.BYTES, root, exact=False)
+
+
+def _string_seed(options: bytes, root: int) -> int:
+    return xxh3_64_intdigest(b"string:" + options, root)

@@ -1,7 +1,7 @@
 """The gateway's own metrics, and the counting of each request in them."""
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import product
 from time import monotonic
 
@@ -49,6 +49,7 @@ _MODEL_COUNTERS = {
 class Metrics:
     def __init__(self, pools: Pools, log: TokenLog, reloader: Reloader) -> None:
         self.replicas = ReplicaMetrics(pools)
+        self.before_render: list[Callable[[], None]] = []  # They count what is still uncounted.
         self.registry = CollectorRegistry()
         self.registry.register(StateCollector(pools, log, reloader))
         ProcessCollector(registry=self.registry)
@@ -75,6 +76,8 @@ class Metrics:
             self._of_replica[name] = self._histograms(name, text, _PER_REPLICA, bounds)
 
     def render(self) -> bytes:
+        for catch_up in self.before_render:
+            catch_up()
         self._forget_the_gone()
         # A series that starts at 0 lets `rate` and `increase` see its first count.
         for pool in self._pools.by_name.values():

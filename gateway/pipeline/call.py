@@ -42,7 +42,7 @@ class Call(Struct, eq=False, weakref=True):
     prompts: Sequence[Prompt] = (UNREADABLE,)
     n: int = 1  # Choices for each prompt.
     bos_checked: bool = False
-    ids: list[list[int]] | None = None  # What the engine should see, if it was tokenised first.
+    ids: Sequence[Sequence[int]] | None = None  # What the engine should see, if tokenised first.
     ids_from_engine: bool = False
     prefix: Prefix | None = None
 

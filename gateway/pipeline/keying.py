@@ -11,14 +11,16 @@ from prefixgate.gateway.pipeline.call import Call
 from prefixgate.gateway.pipeline.pool import Pool
 from prefixgate.gateway.pipeline.tokenising import ask_engine, render_here
 from prefixgate.gateway.relay.failures import UpstreamError
-from prefixgate.routing.hashing import Prefix, Unit, root_key, string_prefix, token_prefix
+from prefixgate.routing.hashing import Prefix, Unit, root_key, token_prefix
 from prefixgate.routing.prompt import UNREADABLE
 from prefixgate.routing.tokens.errors import RenderError
 
 if TYPE_CHECKING:
     from prefixgate.routing.tokens.renderer import Renderer
+    from prefixgate.routing.tokens.turns import Turns, Work
 
 _INLINE_BYTES = 4096  # Tokenising this much takes about as long as the way to a thread.
+_INLINE_RENDER_BYTES, _INLINE_MESSAGES = 128 << 10, 64  # And so does rendering this much.
 
 
 async def find_prefix(call: Call, pool: Pool, settings: RoutingSettings) -> Prefix:
@@ -34,7 +36,7 @@ async def find_prefix(call: Call, pool: Pool, settings: RoutingSettings) -> Pref
         if prompt is UNREADABLE:
             call.warnings["unreadable_prompt"] = None
         elif settings.hashing == "string" or not _has_ids_to_hash(call, pool):
-            return string_prefix(prompt.text, settings.chunk_bytes, root, prompt.options)
+            return pool.pages.string_prefix(prompt.text, root, prompt.options)
         else:
             return await _from_tokens(call, pool, settings.block_tokens, root)
     except (RenderError, UpstreamError, OverflowError) as error:
@@ -55,6 +57,8 @@ async def _from_tokens(call: Call, pool: Pool, block_tokens: int, root: int) -> 
     if pool.renderer is not None and pool.tokenises_here and call.route.returns_ids:
         if len(call.body.raw) <= _INLINE_BYTES:
             return _tokenise(call, pool.renderer, block_tokens, root)
+        if pool.turns and (prefix := await _from_turns(call, pool.renderer, pool.turns, root)):
+            return prefix
         return await asyncio.to_thread(_tokenise, call, pool.renderer, block_tokens, root)
     member = pool.least_busy(call.only)
     if member is None:
@@ -63,6 +67,33 @@ async def _from_tokens(call: Call, pool: Pool, block_tokens: int, root: int) -> 
     if exact and len(ids) == len(call.prompts):
         call.ids, call.ids_from_engine = ids, True
     return token_prefix(ids[0] if ids else (), block_tokens, root)
+
+
+async def _from_turns(call: Call, renderer: "Renderer", turns: "Turns", root: int) -> Prefix | None:
+    """None if the prompt must be tokenised whole."""
+
+    def begin() -> "Work | None":
+        plain = renderer.plain_text(call.body.fields, chat=call.route.chat)
+        try:
+            return plain and turns.begin(*plain, root)
+        except UnicodeEncodeError:
+            return None
+
+    def finish(work: "Work | None") -> Prefix | None:
+        if work is None:
+            return None
+        prefix, ids = turns.finish(work)
+        call.ids = [ids]
+        return prefix
+
+    messages = call.body.fields.get("messages")
+    many = isinstance(messages, list) and len(messages) > _INLINE_MESSAGES
+    if many or len(call.body.raw) > _INLINE_RENDER_BYTES:
+        return await asyncio.to_thread(lambda: finish(begin()))
+    work = begin()
+    if work is None or work.new_bytes <= _INLINE_BYTES * renderer.tokenizer.speed:
+        return finish(work)
+    return await asyncio.to_thread(finish, work)
 
 
 def _tokenise(call: Call, renderer: "Renderer", block_tokens: int, root: int) -> Prefix:

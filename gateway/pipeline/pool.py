@@ -16,11 +16,13 @@ from prefixgate.gateway.pipeline.tokenising import agrees
 from prefixgate.gateway.tokenlog.record import TokenizerName
 from prefixgate.replicas import tokenizer_files
 from prefixgate.replicas.replica import Replica, State
+from prefixgate.routing.hashing import Pages
 from prefixgate.routing.messages import Job, Lease, Outcome, ReplicaInfo
 from prefixgate.routing.policies import load_policy
 
 if TYPE_CHECKING:
     from prefixgate.routing.tokens.renderer import Renderer
+    from prefixgate.routing.tokens.turns import Turns
 
 _log = logging.getLogger(__name__)
 
@@ -36,15 +38,17 @@ class PoolSettings:
     renderer: "Renderer | None"
     tokenizer: TokenizerName | None
     vocabulary: int | None
+    turns: "Turns | None" = None
 
     @classmethod
     def load(cls, model: ModelSettings, routing: RoutingSettings, old: "Pool | None") -> Self:
         """Blocks. Raises SettingsError."""
         load_policy(routing.policy)
         if old and _tokenising(model, routing) == _tokenising(old.model, old.routing):
-            return cls(model, routing, old.renderer, old.tokenizer, old.vocabulary)
+            return cls(model, routing, old.renderer, old.tokenizer, old.vocabulary, old.turns)
         renderer = _renderer(model, routing)
-        return cls(model, routing, renderer, _tokenizer_name(model), _vocabulary(model, renderer))
+        name, vocabulary = _tokenizer_name(model), _vocabulary(model, renderer)
+        return cls(model, routing, renderer, name, vocabulary, _turns(model, routing, renderer))
 
 
 class Pool:
@@ -56,6 +60,7 @@ class Pool:
         self.dispatcher = Dispatcher(settings.routing)
         self.scheduler = self.dispatcher.scheduler
         self.bos = BosGuard()
+        self.pages = Pages(settings.routing.chunk_bytes)
         self._engines_changed = self._locked_out = False
         self._disagreeing: set[str] = set()  # Replicas that tokenise otherwise than we do.
         self._greeted: dict[str, int] = {}  # The generation at which each was last ready.
@@ -143,7 +148,7 @@ class Pool:
 
     def _take_tokenizer(self, settings: PoolSettings) -> None:
         self.renderer, self.tokenizer = settings.renderer, settings.tokenizer
-        self.vocabulary = settings.vocabulary
+        self.vocabulary, self.turns = settings.vocabulary, settings.turns
         if self.model.tokens_only:
             self.bos.take_from(self.renderer.tokenizer if self.renderer else None)
 
@@ -193,6 +198,16 @@ def _vocabulary(model: ModelSettings, renderer: "Renderer | None") -> int | None
     return tokenizer_files.vocabulary_size(model) or (
         renderer.tokenizer.vocab_size if renderer else None
     )
+
+
+def _turns(
+    model: ModelSettings, routing: RoutingSettings, renderer: "Renderer | None"
+) -> "Turns | None":
+    if renderer is None or model.tokens_only:
+        return None
+    from prefixgate.routing.tokens.turns import Turns  # String mode never loads a tokenizer.
+
+    return Turns.of(renderer, routing.block_tokens)
 
 
 def _renderer(model: ModelSettings, routing: RoutingSettings) -> "Renderer | None":

@@ -1,7 +1,9 @@
 """The one exit of every call: its metrics, and a token-log record for each of its prompts."""
 
+import asyncio
+import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from itertools import count
 from time import gmtime, monotonic, strftime
@@ -17,26 +19,67 @@ from prefixgate.gateway.pipeline.tokenising import first_difference
 from prefixgate.gateway.relay.notes import Notes, count_ids
 from prefixgate.gateway.tokenlog.record import IdsFrom, Record
 from prefixgate.gateway.tokenlog.writer import TokenLog
+from prefixgate.routing.tokens.lazy_ids import LazyIds
+
+_logger = logging.getLogger(__name__)
 
 _MAX_NAME = 256
+# Made in a row, records cost far less than one after each request, with the CPU's caches cold.
+_BATCH_S, _BATCH_CALLS = 0.03, 32
+_MAX_BATCHED_BYTES = 64 << 10  # A call holds its body.
+
+Listener = Callable[[Call, Record], None]
 
 
 class Recorder:
     def __init__(self, log: TokenLog, metrics: Metrics, *, enabled: bool) -> None:
         self.enabled = enabled
         self.late_ids = LateIds()
-        self.listeners: list[Callable[[Call, Record], None]] = []  # They must be quick.
+        # Both kinds must be quick. The first hears as a call ends, so it turns batching off.
+        self.listeners: list[Listener] = []
+        self.patient_listeners: list[Listener] = []
         self._log = log
         self._metrics = metrics
         self._run = os.urandom(5).hex()
         self._serial = count()
+        self._batch: list[tuple[Call, Notes, float]] = []
+        self._timer: asyncio.TimerHandle | None = None
+        metrics.before_render.append(self.flush)
 
     def record(self, call: Call) -> None:
+        self._add(call)
+        self.flush()
+
+    def record_soon(self, call: Call) -> None:
+        """Whoever reads the results, or changes where they go, calls `flush` first."""
+        self._add(call)
+        large = len(call.body.raw) > _MAX_BATCHED_BYTES
+        if large or self.listeners or not call.notes.prompt_ids or len(self._batch) >= _BATCH_CALLS:
+            self.flush()
+        elif self._timer is None:
+            self._timer = asyncio.get_running_loop().call_later(_BATCH_S, self._on_timer)
+
+    def flush(self) -> None:
+        batch, self._batch = self._batch, []
+        for call, notes, total_s in batch:
+            try:
+                self._record(call, notes, total_s)
+            except Exception:  # The other records must not be lost with it.
+                _logger.exception("Request %s could not be recorded.", call.request_id)
+
+    def _add(self, call: Call) -> None:
         total_s, notes = monotonic() - call.arrived, call.notes
         if call.first_token_s is None and notes.timings:
             # A whole reply shows no first token, but the engine says when it had one.
             waits = (notes.timings.queue_time_ms, notes.timings.time_to_first_token_ms)
             call.first_token_s = call.queue_s + sum(filter(None, waits)) / 1000
+        self._batch.append((call, notes, total_s))
+
+    def _on_timer(self) -> None:
+        self._timer = None
+        self.flush()
+
+    def _record(self, call: Call, notes: Notes, total_s: float) -> None:
         self._metrics.observe(call, notes, total_s)
         if call.route.utility:
             return
@@ -69,7 +112,7 @@ class Recorder:
                 record.details = {name: more for name, more in warnings.items() if more}
                 self._metrics.warn(call, warnings)
             self._log.write(record)
-            for listener in self.listeners:
+            for listener in self.patient_listeners + self.listeners:
                 listener(call, record)
 
     def _describe(self, call: Call, notes: Notes, index: int, total_s: float) -> Record:
@@ -117,12 +160,16 @@ def _best_ids(
     if (sent := call.prompts[index].ids) is not None:
         return msgspec.json.encode(sent), "client"
     if call.ids:
-        return msgspec.json.encode(call.ids[index]), "engine" if call.ids_from_engine else "gateway"
+        return _as_json(call.ids[index]), "engine" if call.ids_from_engine else "gateway"
     return None, None
 
 
-def _drift(ours: list[int], reported: bytes) -> int | None:
-    if msgspec.json.encode(ours) == reported:
+def _as_json(ids: Sequence[int]) -> bytes:
+    return ids.json() if isinstance(ids, LazyIds) else msgspec.json.encode(ids)
+
+
+def _drift(ours: Sequence[int], reported: bytes) -> int | None:
+    if _as_json(ours) == reported:
         return None
     try:
         return first_difference(ours, msgspec.json.decode(reported))

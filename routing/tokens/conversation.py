@@ -44,10 +44,11 @@ class Conversation:
             self.messages = _developer_as_system(self.messages)
 
     def _message(self, given: Mapping[str, Any]) -> Message:
-        role = _string(given.get("role"), "a message's `role`")
-        plain = len(given) == 2 and role in ("user", "assistant") and not self._as_parts
-        if plain and isinstance(content := given.get("content"), str):
+        role, content = given.get("role"), given.get("content")
+        plain = len(given) == 2 and role in ("user", "assistant", "system") and not self._as_parts
+        if plain and isinstance(content, str) and not content.startswith(_BILLING_HEADER):
             return {"role": role, "content": content}
+        role = _string(role, "a message's `role`")
         parts = _given_parts(given)
         if role == "system":
             parts = _without_billing_header(parts)

@@ -77,14 +77,7 @@ class Renderer:
 
     def chat(self, body: Mapping[str, Any]) -> Rendered:
         request = read_request(body, ChatRequest)
-        arguments = self._template_arguments(request)
-        template = self._template(request, with_tools=arguments.get("tools") is not None)
-        form = self._options.content_format
-        conversation = Conversation(
-            request.messages,
-            as_parts=template.takes_parts if form == "auto" else form == "openai",
-            knows_developer=template.knows_developer,
-        )
+        template, conversation, arguments = self._set_out(request)
         sent_ids = (request.kv_transfer_params or {}).get("prompt_token_ids")
         if sent_ids and not (request.echo or request.return_prompt_text or conversation.media):
             return Rendered("", token_ids(sent_ids, "kv_transfer_params.prompt_token_ids"))
@@ -109,6 +102,42 @@ class Renderer:
         return [
             self._truncated("", token_ids(ids, "prompt"), request, generates) for ids in prompts
         ]
+
+    def plain_text(self, body: Mapping[str, Any], *, chat: bool) -> tuple[str, bool] | None:
+        """The arguments with which `encode` gives the request's ids; None if that takes more."""
+        if body.get("truncate_prompt_tokens") is not None or body.get("kv_transfer_params"):
+            return None
+        if not chat:
+            asked = read_request(body, CompletionRequest)
+            whole = asked.suffix is None and asked.prompt_embeds is None
+            text = asked.prompt
+            return (text, asked.add_special_tokens) if whole and isinstance(text, str) else None
+        request = read_request(body, ChatRequest)
+        template, conversation, arguments = self._set_out(request)
+        if conversation.media:
+            return None
+        text = template.render(conversation.messages, arguments, self.tokenizer.named_tokens)
+        return text, request.add_special_tokens
+
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        try:
+            return self.tokenizer.encode(text, add_special_tokens)
+        except UnicodeEncodeError as error:
+            half = f"\\u{ord(text[error.start]):04x}"
+            raise RenderError(f"the prompt holds {half}, half of a surrogate pair") from error
+        except Exception as error:  # tokenizers 0.x raises nothing narrower.
+            raise RenderError(f"the tokenizer refused the prompt: {error}") from error
+
+    def _set_out(self, request: ChatRequest) -> tuple[ChatTemplate, Conversation, dict[str, Any]]:
+        arguments = self._template_arguments(request)
+        template = self._template(request, with_tools=arguments.get("tools") is not None)
+        form = self._options.content_format
+        conversation = Conversation(
+            request.messages,
+            as_parts=template.takes_parts if form == "auto" else form == "openai",
+            knows_developer=template.knows_developer,
+        )
+        return template, conversation, arguments
 
     def _template_arguments(self, request: ChatRequest) -> dict[str, Any]:
         """Weakest first. As in vLLM, null and "auto" override nothing."""
@@ -147,17 +176,8 @@ class Renderer:
             )
         return self._compile(source)
 
-    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        try:
-            return self.tokenizer.encode(text, add_special_tokens)
-        except UnicodeEncodeError as error:
-            half = f"\\u{ord(text[error.start]):04x}"
-            raise RenderError(f"the prompt holds {half}, half of a surrogate pair") from error
-        except Exception as error:  # tokenizers 0.x raises nothing narrower.
-            raise RenderError(f"the tokenizer refused the prompt: {error}") from error
-
     def _from_text(self, text: str, request: Request, special: bool, generates: bool) -> Rendered:
-        ids = self._encode(text, special)
+        ids = self.encode(text, special)
         # Without a side the tokenizer does the cutting, and it spares the tokens that it adds.
         spared = special and request.truncation_side is None
         head = len(self.tokenizer.added_before) if spared else 0
@@ -184,10 +204,10 @@ class Renderer:
         spans, done = [], 0
         for marker in _MARKER.finditer(text):
             if marker[1] in digests:
-                ids += self._encode(text[done : marker.start()], False)
+                ids += self.encode(text[done : marker.start()], False)
                 start, done = len(ids), marker.end()
-                ids += self._encode(marker[0], False)
+                ids += self.encode(marker[0], False)
                 spans.append(MediaSpan(start, len(ids), marker[1]))
-        ids += self._encode(text[done:], False)
+        ids += self.encode(text[done:], False)
         ids += self.tokenizer.added_after if special else ()
         return Rendered(text, ids, exact=False, media=tuple(spans))

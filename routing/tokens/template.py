@@ -22,12 +22,13 @@ _END_MARK = "CONTINUE_FINAL_MESSAGE_TAG "
 _NOT_FOR_TEMPLATES = frozenset(
     {"continue_final_message", "tokenize", "padding", "truncation", "max_length"}
 )
+_DICT_ATTRIBUTES = frozenset(dir(dict))
 
 
 class ChatTemplate:
     def __init__(self, source: str, now: Callable[[], datetime]) -> None:
         """Raises RenderError if `source` is not valid Jinja."""
-        environment = ImmutableSandboxedEnvironment(
+        environment = _Sandbox(
             trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols]
         )
         environment.filters["tojson"] = _tojson
@@ -37,6 +38,8 @@ class ChatTemplate:
             self._variables = meta.find_undeclared_variables(tree) - _NOT_FOR_TEMPLATES
             helpers = {"raise_exception": _raise, "strftime_now": lambda form: now().strftime(form)}
             self._template = environment.from_string(source, helpers)
+            # Each rendering copies them, which is slow while they are a chain of maps.
+            self._template.globals = dict(self._template.globals)
         except (TemplateError, SyntaxError) as error:
             raise RenderError(f"the chat template is not valid Jinja: {error}") from error
         self.knows_developer = '"developer"' in source or "'developer'" in source
@@ -76,6 +79,14 @@ def _with_end_mark(message: Message) -> tuple[Message, str]:
             parts[index] = {**part, "text": part["text"] + _END_MARK}
             return {**message, "content": parts}, part["text"]
     raise RenderError("`continue_final_message` needs text in the last message")
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        """For `message.role`, Jinja would first look for an attribute, and fail slowly."""
+        if type(obj) is not dict or attribute in _DICT_ATTRIBUTES:
+            return super().getattr(obj, attribute)
+        return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
 
 
 class _Generation(Extension):

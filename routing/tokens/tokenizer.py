@@ -19,6 +19,8 @@ _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 class Tokenizer:
     """Never changes once built, so any number of threads may share one."""
 
+    speed = 4 if _COMPILES else 1  # At least this many times that of tokenizers 0.x.
+
     def __init__(
         self, definition: str, config: Mapping[str, Any], model: Mapping[str, Any]
     ) -> None:
@@ -72,6 +74,20 @@ class Tokenizer:
         ids: list[int] = encoding.ids
         return ids
 
+    def clean_cuts(self, text: str) -> list[str]:
+        """The added tokens in `text` before which any text can be cut and keep its ids."""
+        tokens = list(_added_tokens(self._backend).values())
+        if self._split_special or any(token.single_word for token in tokens):
+            return []
+        spellings = [token.content for token in tokens]
+        return [
+            token.content
+            for token in tokens
+            if token.content in text
+            and not (token.normalized or token.lstrip or token.content[0].isspace())
+            and not any(_may_overlap(other, token.content) for other in spellings)
+        ]
+
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
         """An id outside the vocabulary has no text."""
         known = [id_ for id_ in ids if self.token(id_)]
@@ -94,6 +110,12 @@ class Tokenizer:
         bare, wrapped = self.encode("a", False), self.encode("a", True)
         start = next(i for i in range(len(wrapped) + 1) if wrapped[i : i + len(bare)] == bare)
         return tuple(wrapped[:start]), tuple(wrapped[start + len(bare) :])
+
+
+def _may_overlap(other: str, token: str) -> bool:
+    """Whether a match of `other` could take in the start of `token`."""
+    longer = other != token and token in other
+    return longer or any(token.startswith(other[start:]) for start in range(1, len(other)))
 
 
 def _build(definition: Mapping[str, Any], config: Mapping[str, Any]) -> Any:
