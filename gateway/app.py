@@ -86,6 +86,7 @@ class Gateway:
             pools.by_name[name].retired = True
         try:
             await self._apply_to_log_and_fleet(settings)
+            self.recorder.flush()
             self.settings = self.pipeline.settings = settings
             self.recorder.enabled = settings.token_log.enabled
             for follow in self.on_settings:
@@ -127,6 +128,7 @@ class Gateway:
         ]
 
     async def _apply_to_log_and_fleet(self, settings: Settings) -> None:
+        self.recorder.flush()
         self.token_log.configure(settings.token_log)
         try:
             await self.tracing.configure(settings.tracing)
@@ -146,6 +148,7 @@ class Gateway:
         try:
             self.pipeline.cut_off()
             await self._until_idle(_LAST_REPLIES_S)
+            self.recorder.flush()
             await self.recorder.late_ids.close(0 if self._hurrying else _LAST_LOOK_UPS_S)
         finally:
             for task in self._tasks:
@@ -155,6 +158,7 @@ class Gateway:
             self._retries.crashes.close()
             for pool in self.pools.by_name.values():
                 pool.close()
+            self.recorder.flush()
             self.token_log.close()
             await self.fleet.stop()
             await self.tracing.close()

@@ -56,6 +56,7 @@ class Admin:
             _refuse_other_sites(request, any_host=key is not None)
             if request.path not in static.FILES:
                 Keyring([key] if key else []).identify(request.headers)
+            self._gateway.recorder.flush()
             return await handler(request)
         except ApiError as error:
             return web.Response(status=error.status, body=error.body(), headers=error.headers())

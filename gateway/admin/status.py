@@ -29,7 +29,7 @@ class Status:
         self._version = version("prefixgate")
         self._activity = Activity(self._started)
         self._recent = Recent(gateway.settings.token_log)
-        gateway.recorder.listeners.append(self._note)
+        gateway.recorder.patient_listeners.append(self._note)
         gateway.on_settings.append(lambda settings: self._recent.configure(settings.token_log))
 
     def add_routes(self, router: web.UrlDispatcher) -> None:

@@ -64,7 +64,7 @@ class Pipeline:
             self.open_calls -= 1
             if not self.open_calls:
                 self.idle.set()
-            self._recorder.record(call)
+            self._recorder.record_soon(call)
 
     async def refuse(self, call: Call, sink: Sink, error: ApiError) -> None:
         """For a call that cannot even be served: it gets its error, and its record."""

@@ -73,8 +73,11 @@ class Lifted:
 
     def numbered(self) -> bytes:
         """With each array's position in `arrays` in its place."""
-        heads = map(b"%b%d".__mod__, zip(self._around, range(len(self.arrays)), strict=False))
-        return b"".join([*heads, self._around[-1]])
+        around = self._around
+        if len(around) == 3:  # Of one prompt and one choice.
+            return b"%b0%b1%b" % (around[0], around[1], around[2])
+        heads = map(b"%b%d".__mod__, zip(around, range(len(self.arrays)), strict=False))
+        return b"".join([*heads, around[-1]])
 
 
 def read_as(shape: type[_Shape], payload: bytes) -> _Shape | None:
