@@ -13,6 +13,7 @@ import httpx
 import msgspec
 
 from prefixgate.replicas.metrics import Metrics, parse_metrics
+from prefixgate.replicas.quick_get import QuickGet
 from prefixgate.replicas.replica import Replica
 
 _MAX_REPLY_BYTES = 16 * 2**20
@@ -48,13 +49,20 @@ class _Reply:
 
 
 def new_client() -> httpx.AsyncClient:
-    return httpx.AsyncClient(trust_env=False, timeout=None, transport=_Spread())
+    return _Client()
+
+
+class _Client(httpx.AsyncClient):
+    def __init__(self) -> None:
+        self.quick = QuickGet(_MAX_REPLY_BYTES)
+        super().__init__(trust_env=False, timeout=None, transport=_Spread(self.quick))
 
 
 class _Spread(httpx.AsyncBaseTransport):
     """A pool for each address: a call costs httpx the square of its pool's size."""
 
-    def __init__(self) -> None:
+    def __init__(self, quick: QuickGet) -> None:
+        self._quick = quick  # Its connections close with ours.
         self._tls = ssl.create_default_context()
         self._pools: dict[bytes, httpx.AsyncHTTPTransport] = {}
         self._calls: Counter[bytes] = Counter()  # Those that wait for a reply.
@@ -74,6 +82,7 @@ class _Spread(httpx.AsyncBaseTransport):
             self._used_at[address] = monotonic()
 
     async def aclose(self) -> None:
+        self._quick.close()
         for pool in list(self._pools.values()):
             await pool.aclose()
 
@@ -160,6 +169,9 @@ class Probe:
 
     async def _send(self, path: str, body: object) -> _Reply:
         url, key = self._replica.url + path, self._replica.api_key
+        quick = self._client.quick if body is None and isinstance(self._client, _Client) else None
+        if quick and (answer := await quick.get(self._replica.url, path, key)):
+            return _Reply(*answer)
         headers = {"authorization": f"Bearer {key}"} if key else {}
         method = "GET" if body is None else "POST"
         content = bytearray()

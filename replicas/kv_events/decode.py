@@ -1,9 +1,12 @@
 """From vLLM's msgpack batches to the scheduler's cache events. No I/O, and it never raises."""
 
 from array import array
+from itertools import groupby
+from operator import attrgetter
 from typing import Any
 
 import msgspec
+from msgspec.structs import asdict
 
 from prefixgate.routing.hashing import root_key
 from prefixgate.routing.messages import (
@@ -31,6 +34,31 @@ class _Malformed(Exception):
     pass
 
 
+class _Event(msgspec.Struct, gc=False):
+    """As today's vLLM writes one. Far quicker to read than a dict, and there are many."""
+
+    type: str
+    block_hashes: list[int | bytes]
+    medium: str | None = None
+    group_idx: int | None = None
+    parent_block_hash: Any = None
+    token_ids: Any = None
+    block_size: Any = None
+    lora_id: Any = None
+    lora_name: Any = None
+    extra_keys: Any = None
+    kv_cache_spec_kind: Any = None
+
+
+class _Batch(msgspec.Struct, array_like=True):
+    time: Any
+    events: list[_Event]
+
+
+_read_batch = msgspec.msgpack.Decoder(_Batch).decode
+_kind_of = attrgetter("type", "medium", "group_idx")
+
+
 class Decoder:
     """For one engine process: it remembers which cache group it follows."""
 
@@ -47,7 +75,7 @@ class Decoder:
     def decode(self, payload: bytes) -> tuple[list[CacheEvent], int]:
         """A batch's events for the main cache, and how many could not be understood."""
         try:
-            batch = msgspec.msgpack.decode(payload)
+            batch = _read(payload)
         except (ValueError, TypeError, OverflowError, RecursionError):
             return [], 1
         if not (isinstance(batch, list) and len(batch) >= 2 and isinstance(batch[1], list)):
@@ -119,6 +147,21 @@ class Decoder:
                 rest = keys[1:] if adapter else keys
                 salt = next((key for key in rest if isinstance(key, str)), None)
         return root_key(adapter or self._model, salt)
+
+
+def _read(payload: bytes) -> Any:
+    try:
+        batch = _read_batch(payload)
+    except msgspec.ValidationError:
+        return msgspec.msgpack.decode(payload)
+    events: list[dict[str, Any]] = []
+    for (kind, medium, group), run in groupby(batch.events, _kind_of):
+        if kind == "BlockRemoved":
+            hashes = [each for event in run for each in event.block_hashes]
+            events.append(asdict(_Event(kind, hashes, medium, group)))
+        else:
+            events += map(asdict, run)
+    return [batch.time, events]
 
 
 def _as_map(event: object) -> dict[Any, Any]:

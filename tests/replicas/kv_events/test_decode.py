@@ -1,5 +1,7 @@
 """Each vLLM version's events, and garbage."""
 
+import random
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -127,3 +129,21 @@ def test_whatever_the_fields_hold_only_sound_events_come_out(changes):
     for event in events:
         assert len(event.token_ids) == len(event.hashes) * event.block_size
         assert all(0 <= token < 2**32 for token in event.token_ids)
+
+
+def test_a_batch_reads_the_same_the_quick_way_and_the_general_one():
+    def one():
+        hashes = [rng.choice([HASH, -5, 3, b"\1" * 32]) for _ in range(rng.randrange(3))]
+        kind = rng.choice(["BlockRemoved"] * 4 + ["BlockStored", "Unknown"])
+        where = {"medium": rng.choice(["GPU"] * 5 + ["CPU", None]), "group_idx": rng.randrange(2)}
+        return STORED | where | {"type": kind, "block_hashes": hashes}
+
+    def block_by_block(events):
+        parts = (event.hashes if type(event) is BlocksRemoved else [event] for event in events)
+        return [each for part in parts for each in part]
+
+    rng = random.Random(1)
+    for _ in range(300):
+        events = [one() for _ in range(rng.randrange(12))]
+        quick, general = decode(*events), decode(*events, ["AllBlocksCleared"])
+        assert (block_by_block(quick[0]), quick[1]) == (block_by_block(general[0][:-1]), general[1])
