@@ -51,15 +51,14 @@ class Body:
         changes = {**self._changes, **extra}
         if not changes:
             return (self.raw,)
-        added = {name: value for name, value in changes.items() if value is not REMOVE}
+        added = _without_removed(changes) if REMOVE in changes.values() else changes
         if self._spliceable and self.fields.keys().isdisjoint(extra):
             return _append(self.raw, self.write(added)) if added else (self.raw,)
         try:
             members: dict[str, Any] = _MEMBERS.decode(self.raw)
         except (ValueError, RecursionError):
             members = self.fields
-        kept = {name: value for name, value in (members | changes).items() if value is not REMOVE}
-        return (self.write(kept),)
+        return (self.write(_without_removed(members | changes)),)
 
     def write(self, value: Any) -> bytes:
         """JSON for a value made of this body's fields. `dumps` would turn an Infinity into null."""
@@ -82,6 +81,10 @@ def _dumps_leniently(value: Any) -> bytes:
 
 def _unwrap(raw: msgspec.Raw) -> Any:
     return json.loads(bytes(raw))
+
+
+def _without_removed(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value is not REMOVE}
 
 
 def _append(raw: bytes, added: bytes) -> Pieces:

@@ -6,6 +6,8 @@ Input is untrusted JSON of any shape; what is not understood is written as compa
 
 import json
 from collections.abc import Iterable, Mapping
+from itertools import repeat
+from operator import itemgetter
 from typing import Any
 
 from msgspec.json import Encoder
@@ -18,6 +20,7 @@ _RECORD, _UNIT = "\x1e", "\x1f"
 _BILLING = "x-anthropic-billing-header"
 
 _AS_SENT, _SORTED = Encoder(), Encoder(order="sorted")
+_role, _content = itemgetter("role"), itemgetter("content")
 
 
 class Transcript:
@@ -37,6 +40,13 @@ class Transcript:
             self.add_value(
                 "tools", [_function(tool, "description", "parameters") for tool in tools]
             )
+
+    def add_messages(self, messages: list[Any]) -> None:
+        if (pieces := _plain_pieces(messages)) is not None:
+            self._pieces += pieces
+            return
+        for message in messages:
+            self.add_message(message)
 
     def add_message(self, message: Any) -> None:
         if not isinstance(message, dict) or "role" not in message:
@@ -71,6 +81,21 @@ class Transcript:
 def options_of(fields: Mapping[str, Any], names: Iterable[str]) -> bytes:
     options = {name: fields[name] for name in filter(fields.get, names)}
     return _text(options, _SORTED).encode() if options else b""
+
+
+def _plain_pieces(messages: list[Any]) -> list[str] | None:
+    """All at once, if each message is just a role and a text."""
+    try:
+        roles, texts = [*map(_role, messages)], [*map(_content, messages)]
+        if sum(map(len, messages)) != 2 * len(messages) or {*map(type, roles)} != {str}:
+            return None
+        if any(map(str.startswith, texts, repeat(_BILLING))):
+            return None
+    except (KeyError, TypeError):
+        return None
+    pieces = [_RECORD, "", _UNIT, ""] * len(messages)
+    pieces[1::4], pieces[3::4] = roles, texts
+    return pieces
 
 
 def _function(item: Any, *names: str) -> Any:

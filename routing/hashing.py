@@ -11,8 +11,8 @@ from xxhash import xxh3_64_intdigest
 
 from prefixgate.routing.memo import Memo
 
-_PAGE_CHUNKS = 64
-_PAGES_BYTES = 16 << 20  # For the keys of about 300 MB of text.
+_PAGE_CHUNKS = 32
+_PAGES_BYTES = 16 << 20  # For the keys of about 200 MB of text.
 
 
 class Unit(Enum):

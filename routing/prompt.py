@@ -14,6 +14,7 @@ PAIR_FIELDS = (("query", "queries", "text_1", "data_1"), ("documents", "items", 
 _TRUNCATION = ("truncate_prompt_tokens", "truncation_side")
 # Options that only change the end, such as `add_generation_prompt`, leave the prefix alone.
 _CHAT_OPTIONS = ("chat_template", "chat_template_kwargs", "reasoning_effort", *_TRUNCATION)
+_CHAT_EXTRAS = frozenset({"tools", "documents", "add_special_tokens", *_CHAT_OPTIONS})
 
 
 class Prompt(Struct, frozen=True):
@@ -33,10 +34,12 @@ def read_chat(fields: Fields) -> list[Prompt]:
     if not isinstance(messages, list) or not messages:
         return [UNREADABLE]
     transcript = Transcript()
+    if _CHAT_EXTRAS.isdisjoint(fields):
+        transcript.add_messages(messages)
+        return [Prompt(transcript.encode(), None, b"chat", transcript.media)]
     transcript.add_tools(fields.get("tools"))
     transcript.add_value("documents", fields.get("documents"))
-    for message in messages:
-        transcript.add_message(message)
+    transcript.add_messages(messages)
     options = options_of(fields, _CHAT_OPTIONS)
     if fields.get("add_special_tokens"):
         options += b"+special"

@@ -15,6 +15,7 @@ from prefixgate.routing.prompt import PAIR_FIELDS, split_prompts
 # These can replace the prompt, fake cache hits, name other hosts or corrupt the KV events.
 _INTERNAL = ("kv_transfer_params", "ec_transfer_params")
 _INTERNAL_XARGS = (*_INTERNAL, "kv_cache_report_mode")
+_STEERING = frozenset({*_INTERNAL, "vllm_xargs"})
 
 _MEDIA_HOLDERS = ("messages", "input", "system", "content", "output", "source")
 _MEDIA_FIELDS = (*_MEDIA_HOLDERS, "previous_input_messages", *PAIR_FIELDS[0], *PAIR_FIELDS[1])
@@ -29,6 +30,8 @@ _PRIORITY_RANGE = 1000
 
 
 def refuse_internals(fields: Mapping[str, Any]) -> None:
+    if _STEERING.isdisjoint(fields):
+        return
     found = [name for name in _INTERNAL if fields.get(name)]
     if isinstance(extra := fields.get("vllm_xargs"), dict):
         found += [f"vllm_xargs.{name}" for name in _INTERNAL_XARGS if name in extra]
@@ -39,7 +42,7 @@ def refuse_internals(fields: Mapping[str, Any]) -> None:
 
 def refuse_too_many_prompts(fields: Mapping[str, Any]) -> None:
     """Each prompt costs a record, even if the engine refuses them all."""
-    for name in fields.keys() & _PROMPT_FIELDS:
+    for name in _PROMPT_FIELDS.intersection(fields):
         given = fields[name]
         prompts = given if name in PAIR_FIELDS[1] else split_prompts(given)
         if isinstance(prompts, list) and len(prompts) > MAX_PROMPTS:

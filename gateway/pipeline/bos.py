@@ -82,8 +82,8 @@ class BosGuard:
         """The warning that a prompt's final ids, a JSON array, deserve."""
         if self.bos is None:
             return None
-        first = [piece.strip(b"[] \n") for piece in ids[:64].split(b",")[:2]]
         bos = b"%d" % self.bos.id
+        first = ids[:64].translate(None, b"[] \n").split(b",", 2)[:2]
         if first[0] != bos:
             return "missing_bos"
         return "double_bos" if first == [bos, bos] else None

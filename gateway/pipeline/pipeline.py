@@ -25,6 +25,7 @@ from prefixgate.routing.prompt import UNREADABLE
 
 CLIENT_LEFT = 499  # The status that logs give to a request whose client did not wait.
 
+_SMALL_BYTES = 2048
 _OUTPUT_LIMITS = ("max_completion_tokens", "max_tokens", "max_output_tokens")
 
 
@@ -50,7 +51,8 @@ class Pipeline:
                 pool = await self.prepare(call)
                 if pool.model.tokens_only:
                     sink = tokens_only.ask_for_ids(call, pool, sink)
-                if call.bos_checked:  # The texts are as large as the body, and no longer needed.
+                # The texts are as large as the body, and no longer needed.
+                if call.bos_checked and len(call.body.raw) > _SMALL_BYTES:
                     call.prompts = [replace(prompt, text=b"") for prompt in call.prompts]
                 await self._deliver(call, pool, sink)
             except ApiError as error:

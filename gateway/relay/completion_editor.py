@@ -3,6 +3,7 @@
 import re
 from collections import deque
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
 
 from prefixgate.gateway.body import dumps
@@ -18,12 +19,16 @@ from prefixgate.gateway.relay.sse import DONE, Framer, data_of, event_of
 _CHAT_IDS = b'"finish_reason":null,"token_ids":'
 _COMPLETION_IDS = b'"finish_reason":null,"stop_reason":null,"prompt_token_ids":null,"token_ids":'
 _AFTER_IDS = b"]}]}\n\n"
+_CHAT_ENDS, _COMPLETION_ENDS = (
+    (before + b"[", before + b"null" + _AFTER_IDS[1:]) for before in (_CHAT_IDS, _COMPLETION_IDS)
+)
 _EMPTY_DELTA = b'"delta":{},"logprobs":null,'
 _NEWLINE = ord("\n")  # `in` is several times quicker with a number than with bytes.
 
 _HAS_LOGPROBS = re.compile(rb'"logprobs"\s*:\s*\{')
 _LATEST_EVENTS = 5  # Enough to reach back past a character of four tokens.
 _ABORTED = "aborted the request"
+_finish_reason = attrgetter("finish_reason")
 
 
 class CompletionEditor(Editor):
@@ -43,8 +48,7 @@ class CompletionEditor(Editor):
         self._rewrite: Callable[[bytes], bytes] | None = None
         self._held = b""  # A finish chunk that waits for the fingerprint.
         self._usage_seen = self._done = False
-        self._marker = (_CHAT_IDS if chat else _COMPLETION_IDS) + b"["
-        self._nulled_end = self._marker[:-1] + b"null" + _AFTER_IDS[1:]
+        self._marker, self._nulled_end = _CHAT_ENDS if chat else _COMPLETION_ENDS
         self._output: bytearray | None = None  # Set while deltas may take the short way.
 
     @property
@@ -199,7 +203,7 @@ class CompletionEditor(Editor):
 
 
 def _aborted(chunk: Chunk) -> bool:
-    return "abort" in [choice.finish_reason for choice in chunk.choices]
+    return "abort" in map(_finish_reason, chunk.choices)
 
 
 def _array(arrays: list[bytes], number: int | None) -> bytes | None:

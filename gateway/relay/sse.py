@@ -31,6 +31,8 @@ class Framer:
 
 def data_of(event: bytes) -> bytes | None:
     """An event's payload, or None if it has none, as with a keep-alive comment."""
+    if event.startswith(b"data:") and event[event.find(b"\n") :] == b"\n\n":  # One line.
+        return event[5:].strip()
     lines = [line[5:].strip() for line in event.split(b"\n") if line.startswith(b"data:")]
     return b"\n".join(lines) if lines else None
 

@@ -1,10 +1,12 @@
 import json
+import random
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from xxhash import xxh3_64_intdigest
 
+from prefixgate.routing.canonical import Transcript
 from prefixgate.routing.hashing import block_keys, chain, root_key, string_prefix
 from prefixgate.routing.prompt import UNREADABLE, read_chat, read_completion
 
@@ -117,3 +119,21 @@ def test_any_json_reads_as_bytes_or_ids(messages, tools, options):
     prompts = read_chat(fields) + read_completion(fields)
     assert len(prompts) >= 2
     assert all(isinstance(prompt.text, bytes) for prompt in prompts)
+
+
+def test_messages_added_together_read_as_they_do_one_by_one():
+    rng = random.Random(1)
+    odd = [
+        *("text", ["role", "content"], None, {"role": 1, "content": "a"}, {"role": "user", "a": 1}),
+        {"role": "user", "content": [{"type": "text", "text": "a"}]},
+        {"role": "user", "content": "a", "name": "b"},
+        {"role": "system", "content": "x-anthropic-billing-header: 1\na"},
+    ]
+    plain = [{"role": "user", "content": "é"}, {"content": "", "role": "system"}]
+    for _ in range(300):
+        messages = rng.choices(plain * 12 + odd, k=rng.randrange(5))
+        together, singly = Transcript(), Transcript()
+        together.add_messages(messages)
+        for message in messages:
+            singly.add_message(message)
+        assert together.encode() == singly.encode()
