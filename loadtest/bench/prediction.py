@@ -43,4 +43,5 @@ def predicted_hit_rate(samples: Sequence[Sample], block: int, contender: Contend
         for sample in samples
     ]
     fleet = _Fleet(plan.REPLICAS, plan.CACHE_TOKENS, speed=1 / plan.SHRINK)
-    return simulate(Scenario(Timeline("sent", block, calls), 1, fleet), modelled).hit_rate
+    scenario = Scenario(Timeline("sent", block, calls), 1, fleet, gateways=contender.gateways)
+    return simulate(scenario, modelled).hit_rate

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from statistics import fmean, geometric_mean
 
+from prefixgate.loadtest.bench.gateways import kept_table
 from prefixgate.loadtest.bench.results import Sweep
 from prefixgate.loadtest.client.table import markdown, percent
 
@@ -36,7 +37,8 @@ def report(sweeps: Sequence[Sweep]) -> str:
         for workload, routers in groups.items()
         for label, runs in routers.items()
     ]
-    parts = [markdown(head, rows), _ratios(groups), _accuracy(groups), _validity(sweeps)]
+    kept = kept_table([sweep for sweep in sweeps if sweep.flaw is None])
+    parts = [markdown(head, rows), _ratios(groups), kept, _accuracy(groups), _validity(sweeps)]
     return "\n\n".join(filter(None, parts))
 
 

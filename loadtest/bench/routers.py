@@ -19,6 +19,7 @@ from prefixgate.loadtest.client.reply import CHAT
 
 PROGRAMS = ("prefixgate", "vllm-router", "smg")
 _START_S = 120.0
+_MOST_GATEWAYS = 16
 _TOKEN_LOG = "tokens.jsonl"
 _PEER_ENV = {"HF_HUB_OFFLINE": "1", "RUST_LOG": "warn"}
 
@@ -27,6 +28,7 @@ _PEER_ENV = {"HF_HUB_OFFLINE": "1", "RUST_LOG": "warn"}
 class Contender:
     label: str
     # One of PROGRAMS, then a peer's own flags, or KEY=VALUE for prefixgate's `routing` section.
+    # `gateways=N` starts that many.
     command: str
     rule: str | None = None  # The simulator's baseline for a peer, if it has one.
 
@@ -41,7 +43,15 @@ class Contender:
     @property
     def routing(self) -> dict[str, object]:
         pairs = (arg.partition("=") for arg in self.args)
-        return {key: _scalar(value) for key, _, value in pairs}
+        return {key: _scalar(value) for key, _, value in pairs if key != "gateways"}
+
+    @property
+    def gateways(self) -> int:
+        """Raises BenchError."""
+        given = [arg.partition("=")[2] for arg in self.args if arg.startswith("gateways=")]
+        if given and not (given[-1].isdecimal() and 0 < int(given[-1]) <= _MOST_GATEWAYS):
+            raise BenchError(f"{self.command!r}: `gateways` must be from 1 to {_MOST_GATEWAYS}")
+        return int(given[-1]) if given else 1
 
     @property
     def needs_tcp_events(self) -> bool:
@@ -96,6 +106,8 @@ def started_router(
 def check_installed(contender: Contender, peers: Path) -> None:
     if contender.program not in PROGRAMS:
         raise BenchError(f"{contender.command!r} must start with one of {', '.join(PROGRAMS)}")
+    if contender.gateways > 1 and contender.program != "prefixgate":
+        raise BenchError(f"{contender.command!r}: only prefixgate takes `gateways`")
     if contender.program != "prefixgate" and not (peers / contender.program).exists():
         raise BenchError(f"{peers / contender.program} is missing: `make peers` installs it")
 

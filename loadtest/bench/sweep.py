@@ -56,7 +56,13 @@ def run_sweep(
             )
             backend = Backend(_ENGINES.model, urls, plan.BLOCK_SIZE, "sim")
             router = stack.enter_context(started_router(contender, backend, peers, folder))
-        warm_up, *stages = uvloop.run(_climb(trial, workload, router.url, urls))
+            more_urls = []
+            for number in range(1, contender.gateways):
+                (own := folder / f"gateway-{number}").mkdir()
+                another = started_router(contender, backend, peers, own)
+                more_urls.append(stack.enter_context(another).url)
+        target = Target(router.url, _ENGINES.model, more_urls=tuple(more_urls))
+        warm_up, *stages = uvloop.run(_climb(trial, workload, target, urls))
         blind_share = router.blind_share()
     summaries = [
         summarise(stage.samples, _offered(workload, stage.load), trial.stage_s, LIMITS)
@@ -65,7 +71,7 @@ def run_sweep(
     served = max((n for n, each in enumerate(summaries) if each.in_time >= ENOUGH), default=0)
     compared = [sample for stage in (warm_up, *stages[: served + 1]) for sample in stage.samples]
     predicted = predicted_hit_rate(compared, workload.block, contender)
-    accuracy = read_accuracy(router.token_log, len(compared), plan.BLOCK_SIZE)
+    accuracy = read_accuracy(router.token_log, len(compared) // contender.gateways, plan.BLOCK_SIZE)
     return Sweep(
         trial,
         summaries,
@@ -77,11 +83,13 @@ def run_sweep(
     )
 
 
-async def _climb(trial: Trial, workload: Workload, url: str, engines: list[str]) -> list[_Stage]:
+async def _climb(
+    trial: Trial, workload: Workload, target: Target, engines: list[str]
+) -> list[_Stage]:
     """The first stage only warms the caches, at the load of the second."""
     stages: list[_Stage] = []
     late_before = await asyncio.to_thread(_late_s, engines)
-    async with replaying(Target(url, _ENGINES.model), workload, trial.seed) as replayer:
+    async with replaying(target, workload, trial.seed) as replayer:
         for load in (trial.loads[0], *trial.loads):
             samples = await replayer.stage(load, trial.stage_s)
             late = await asyncio.to_thread(_late_s, engines)

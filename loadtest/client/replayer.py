@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Coroutine, Iterator
+from collections.abc import AsyncIterator, Coroutine, Iterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from itertools import count, cycle
@@ -35,19 +35,20 @@ class Target:
     url: str
     model: str | None = None  # Default: the first that the server lists.
     api_key: str | None = None
+    more_urls: tuple[str, ...] = ()  # Requests are dealt to these and `url` in turn.
 
 
 @asynccontextmanager
 async def replaying(target: Target, workload: Workload, seed: int) -> AsyncIterator["Replayer"]:
     """Raises ReplyError if the model cannot be found. Leaving it cancels what is in flight."""
-    url = target.url.rstrip("/").removesuffix("/v1")
+    url, *more = (each.rstrip("/").removesuffix("/v1") for each in (target.url, *target.more_urls))
     async with aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_S),
         timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_S),
         headers=headers_for(target.api_key),
     ) as session:
         model = target.model or await _find_model(session, url)
-        replayer = Replayer(session, url + CHAT, model, workload, seed)
+        replayer = Replayer(session, url + CHAT, model, workload, seed, [u + CHAT for u in more])
         try:
             yield replayer
         finally:
@@ -68,10 +69,16 @@ class Replayer:
     """Times count from when a request was due, so a late sender cannot flatter the server."""
 
     def __init__(
-        self, session: aiohttp.ClientSession, url: str, model: str, workload: Workload, seed: int
+        self,
+        session: aiohttp.ClientSession,
+        url: str,
+        model: str,
+        workload: Workload,
+        seed: int,
+        more_urls: Sequence[str] = (),
     ) -> None:
         self.samples: list[Sample] = []
-        self._session, self._url, self._model = session, url, model
+        self._session, self._urls, self._model = session, cycle([url, *more_urls]), model
         self._workload, self._seed = workload, seed
         self._requests: set[asyncio.Task[None]] = set()
         self._agents: set[asyncio.Task[None]] = set()
@@ -142,7 +149,7 @@ class Replayer:
         body = chat_body(self._model, messages, call.output_tokens, call.streamed)
         try:
             sample.lateness_s = time.monotonic() - reply.sent_at
-            async with self._session.post(self._url, data=body) as response:
+            async with self._session.post(next(self._urls), data=body) as response:
                 if response.status != 200:
                     check_status(response.status, await response.read())
                 async for data in response.content.iter_any():

@@ -5,7 +5,6 @@ import psutil
 import pytest
 from click.testing import CliRunner
 
-from prefixgate.loadtest.bench import plan
 from prefixgate.loadtest.bench.__main__ import main
 from prefixgate.loadtest.bench.plan import Trial
 from prefixgate.loadtest.bench.plot import plot
@@ -65,19 +64,41 @@ def test_the_ratio_is_against_the_best_peer_on_each_workload(tmp_path):
     assert (tmp_path / "goodput.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_several_gateways_are_compared_with_one_at_the_loads_that_it_serves():
+    one, other = sweep([100, 90, 50], "prefixgate hashing=token"), sweep([10, 0])
+    two = sweep([90, 81, 0], "prefixgate gateways=2 hashing=token")
+    four = sweep([95], "prefixgate hashing=token gateways=4")
+    text = report([one, other, two, four])
+    rows = [[cell.strip() for cell in row.split("|")[2:-1]] for row in text.splitlines()]
+    assert [two.trial.contender.label, "100.0%", "90.0%", "90.0%"] in rows
+    assert [four.trial.contender.label, "100.0%", "50.0%", "0.0%"] in rows
+
+
+@pytest.mark.parametrize(
+    "router", ["prefixgate gateways=0", "prefixgate gateways=x", "smg gateways=2"]
+)
+def test_a_wrong_number_of_gateways_is_refused(router):
+    result = CliRunner().invoke(main, ["--router", router])
+    assert result.exit_code == 1
+    assert "`gateways`" in result.stderr
+
+
 def test_a_trial_runs_the_gateway_on_simulated_engines_and_stops_them(
     tmp_path_factory, monkeypatch
 ):
     monkeypatch.setattr("prefixgate.loadtest.bench.sweep._DRAIN_S", 60)
     children = psutil.Process().children()
-    trial = Trial("hot", plan.contenders("hot")[0], seed=1, loads=(0.5, 0.5), stage_s=1)
+    two, folder = Contender("two", "prefixgate gateways=2"), tmp_path_factory.mktemp("b")
+    trial = Trial("hot", two, seed=1, loads=(0.5, 0.5), stage_s=1)
 
-    result = run_sweep(trial, Path(), tmp_path_factory.mktemp("b"), threading.Lock())
+    result = run_sweep(trial, Path(), folder, threading.Lock())
 
     assert [stage.failed for stage in result.stages] == [0, 0]
     assert result.hit_rate > 0.3
     assert result.predicted_hit_rate == pytest.approx(result.hit_rate, abs=0.15)
-    assert result.accuracy.requests > 10
+    assert result.accuracy.requests > 5
+    first, second = (len(log.read_text().splitlines()) for log in folder.rglob("tokens.jsonl"))
+    assert abs(first - second) <= 1
     assert set(psutil.Process().children()) <= set(children)
 
 
