@@ -24,3 +24,7 @@ class HealthSettings(Section, frozen=True, kw_only=True):
     log_dir: Annotated[
         str, Meta(min_length=1, description="Folder for the output of launched replicas.")
     ] = "logs/replicas"
+    shared_load_interval_s: Annotated[
+        float,
+        Meta(ge=0.05, description="Time between readings of a replica's load while others use it."),
+    ] = 0.25

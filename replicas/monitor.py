@@ -18,6 +18,7 @@ _log = logging.getLogger(__name__)
 _ANSWER_S = 5
 _GENERATE_S = 20
 _SURVEY_EVERY = 5  # Checks between looks at what seldom changes: adapters and event sources.
+_READING_PAUSES = 10  # So that a busy server spends at most a tenth of its time on our readings.
 _MIN_PAUSE_S = 0.05  # However many requests fail, checks come no faster.
 
 
@@ -34,6 +35,8 @@ class Monitor:
         self._checks = 0
         self._tokens = 0.0
         self._engine_busy = False
+        self._load_wanted = False
+        self._reading_s = 0.0
         self._hung = False
         self._cache_lost = False
 
@@ -69,8 +72,18 @@ class Monitor:
         await asyncio.sleep(min(period, _MIN_PAUSE_S))
         with suppress(TimeoutError):
             async with asyncio.timeout(period - _MIN_PAUSE_S):
+                await self._follow_load(health.shared_load_interval_s)
                 await self._woken.wait()
         self._woken.clear()
+
+    async def _follow_load(self, interval_s: float) -> None:
+        """Reads the gauges between checks, for as long as that is wanted and no check is."""
+        while self._load_wanted and self.trouble is None:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(max(interval_s, _READING_PAUSES * self._reading_s)):
+                    await self._woken.wait()
+                    return
+            await self._read_metrics()
 
     def _admit(self) -> None:
         if self._cache_lost:  # It refused a request during this very check.
@@ -97,7 +110,9 @@ class Monitor:
         return await self._look_for_hang()
 
     async def _read_metrics(self) -> None:
+        began, self._load_wanted = monotonic(), False
         metrics = await self._probe.metrics(self._answer_s)
+        self._reading_s = monotonic() - began
         if metrics is None:
             return
         if metrics.tokens is not None:
@@ -110,7 +125,7 @@ class Monitor:
             # A long prefill counts no tokens until it ends, but it fills the cache as it goes.
             self._vitals.observe(monotonic(), "cache", load.kv_usage)
             self._engine_busy = load.running + load.waiting > 0
-            self._context.observer.engine_load(self._replica, load)
+            self._load_wanted = bool(self._context.observer.engine_load(self._replica, load))
 
     async def _survey(self) -> Trouble | None:
         served = await self._probe.models(self._answer_s)

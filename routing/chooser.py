@@ -55,13 +55,14 @@ class Choice(Struct):
     unseen: bool  # This gateway has sent no earlier turn of it.
     policy: str
     quotes: list[_Quote]  # Best first.
+    opening: int = 0  # Tokens that any prompt finds in the cache.
 
     def lease(self, job: Job) -> Lease:
         shown = self.quotes[:_SHOWN]
         if (best := max(self.quotes, key=_CACHED)) not in shown:
             shown.append(best)
         decision = {"policy": self.policy, "candidates": list(map(_explain, shown))}
-        cached = self.match.tokens
+        cached = self.match.tokens or self.opening
         return Lease(job, self.replica.id, cached, cached / max(1, self.tokens), decision)
 
 
@@ -138,6 +139,7 @@ class Chooser:
             unseen,
             self._name,
             quotes,
+            0 if match.tokens or not keys else index.opening(prefix, replica.id),
         )
 
     def commit(self, job: Job, choice: Choice) -> None:
@@ -201,6 +203,7 @@ class Chooser:
         if slowness > 1 and self._dispatches - replica.last_sent > _RETRY_SLOW * len(self.ready):
             slowness = 1.0
         outside_work = replica.outside_work(now) if homes else 0
+        uncached = request.prompt_tokens - match.tokens
         candidate = Candidate(
             replica.id,
             match.tokens,
@@ -210,7 +213,7 @@ class Chooser:
             # At the fleet's speed, so that noise in the replica's own does not upset the choice.
             (replica.pending_work(now) + outside_work + ahead) * request.prefill_s * slowness,
             slowness,
-            self._index.eviction_age(replica.id, request.prompt_tokens - match.tokens, now),
+            self._index.eviction_age(replica.id, uncached, now, self.others.ever),
             replica.last_sent,
             replica.id == hinted,
             homes.get(replica, 0),

@@ -6,12 +6,12 @@ from math import inf
 from msgspec import Struct
 
 from prefixgate.routing.messages import BlocksStored, EngineLoad, Outcome, ReplicaInfo
+from prefixgate.routing.outside import OutsidePrefill
 from prefixgate.routing.speed import FleetSpeed, Speed
 
 _GAUGES_STALE_S = 10.0
-_HEAVY_STEP = 1500  # A step that stores this many tokens may have left more to prefill.
-_LONGEST_STREAK = 65536  # Tokens. A replay brings a whole cache at once.
 _EVENTS_LATE_S = 5.0  # Events of our own requests have all come by this long after the last.
+_MOST_RESTS = 3  # For replies to others, of which there may be no end.
 _REST_SHARE, _REST_FROM_STEPS, _REST_STEPS = 0.3, 10, 48
 
 
@@ -34,17 +34,17 @@ class ReplicaLoad:
         self.info = info
         self.id = info.id
         self.speed = Speed(fleet)
+        self.outside = OutsidePrefill()
         self.in_flight = 0
         self.running = 0  # Sequences, with those that bypassed the gateway.
         self.kv_tokens = 0
         self.free_at = 0.0  # When the prefill sent so far should be over. It drains by the clock.
         self.last_sent = 0  # These two count the scheduler's dispatches.
         self.last_placed = 0
+        self._works = fleet.works
         self._work_sent = 0.0
         self._finished_at = -inf
         self._unannounced = 0.0  # Of the prefill that we sent, what events have yet to show.
-        self._streak = 0.0  # Outside prefill in the latest run of heavy steps,
-        self._streak_until = -inf  # and when it is expected to end.
         self._newest: Task | None = None  # The last one sent, while it runs.
         self._prefilling: OrderedDict[Task, None] = OrderedDict()
         self._context = 0.0  # The integral of `kv_tokens` over time,
@@ -62,6 +62,16 @@ class ReplicaLoad:
     def has_outside_load(self) -> bool:
         return self._outside > 0
 
+    @property
+    def is_prefilling(self) -> bool:
+        return bool(self._prefilling)
+
+    @property
+    def prefilling_work(self) -> float:
+        """From the first task that has shown no token yet, to the last."""
+        first = next(iter(self._prefilling), None)
+        return self._work_sent - first.work_through + first.work if first else 0.0
+
     def is_left_alone(self, now: float) -> bool:
         """Whether nothing that it does now can be this gateway's doing."""
         return not self.in_flight and now > self._finished_at + _EVENTS_LATE_S
@@ -74,19 +84,23 @@ class ReplicaLoad:
         # Our sum counts a shared prefix once for each request; the engine's gauge does not.
         return self._usage * capacity + tokens > capacity * 0.5
 
-    def rested_at(self, seconds: float) -> float:
-        """When a prefill of `seconds` may follow the last one.
+    def rested_at(self, seconds: float, arrival: float = -inf) -> float:
+        """When a prefill of `seconds`, which has waited since `arrival`, may follow the last one.
 
         A short reply that has only just begun would sit out all of it, so it is first given some
         steps in which to finish.
         """
         step = self.speed.step_s(self.kv_tokens)
-        if self._newest is None or seconds < _REST_FROM_STEPS * step:
+        if seconds < _REST_FROM_STEPS * step:
             return -inf
-        return self.free_at + min(_REST_SHARE * seconds, _REST_STEPS * step)
+        rest_s = min(_REST_SHARE * seconds, _REST_STEPS * step)
+        began_at = self.outside.reply_began_at if self._outside else -inf
+        theirs = min(began_at, arrival + _MOST_RESTS * rest_s)
+        return (max(self.free_at, theirs) if self._newest else theirs) + rest_s
 
     def start(self, task: Task, now: float) -> None:
         self._newest = task
+        self._works.append(task.work)
         task.work_before = self._work_done(now)
         self._work_sent += task.work
         self._unannounced = task.work + (self._unannounced if self._prefilling else 0)
@@ -143,32 +157,29 @@ class ReplicaLoad:
         outside, self._surplus = min(surplus, self._surplus), surplus
         if shared and surplus:
             outside = load.running + load.waiting - (self.running - self._outside)
+        if shared and outside > self._outside:  # At some time since the last reading.
+            began_at = (now + self._gauges_at) / 2
+            self.outside.reply_began_at = max(self.outside.reply_began_at, began_at)
+        self.outside.waiting = min(load.waiting, outside)
         ours = self.kv_tokens - self._outside_tokens
         used = int(load.kv_usage * (self.info.cache_tokens or 0))
         self._set_outside(outside, max(0, used - ours) if outside else 0, now)
         self._peak = self.running - self._outside
         self._usage, self._gauges_at = load.kv_usage, now
-        if now > self._streak_until:
-            self._streak = 0
+        self.outside.expire(now)
 
     def stored(self, events: list[BlocksStored], now: float) -> None:
-        """Events show outside prefill sooner than gauges. It is taken to be half over."""
+        """Events show outside prefill sooner than gauges."""
         if not (tokens := sum([len(event.token_ids) for event in events])):
             return
         ours = min(tokens, self._unannounced) if self._prefilling else 0
         self._unannounced -= ours
-        if tokens < _HEAVY_STEP:
-            self._streak, self._streak_until = 0, now
-            return
-        self._streak = min(self._streak + tokens - ours, _LONGEST_STREAK)
-        self._streak_until = now + self._streak * self.speed.prefill_s
-        if self._outside:
-            self._set_outside(
-                self._outside, self._outside_tokens + int(min(tokens - ours, _LONGEST_STREAK)), now
-            )
+        theirs = self.outside.stepped(events, ours, self._works, self.speed.prefill_s, now)
+        if self._outside and theirs:
+            self._set_outside(self._outside, self._outside_tokens + theirs, now)
 
     def outside_work(self, now: float) -> float:
-        return max(0.0, self._streak_until - now) / self.speed.prefill_s
+        return self.outside.work(self._works, self.speed.prefill_s, now)
 
     def expire_gauges(self, now: float) -> None:
         if self._outside and now - self._gauges_at > _GAUGES_STALE_S:

@@ -26,6 +26,8 @@ _OVERTAKE = 20  # A job yields to later ones for this many times its own prefill
 _RESCORE_S, _RESCORE_STEPS = 0.25, 16
 _RESCORES = 8  # Most jobs that one call of `due` scores again just in case.
 _BATCH_STEPS = 12  # Prefill may always add up to the time of this many bare steps.
+_SETTLING_STEPS = 8  # A prefill that shows no first token is taken to be over this much late.
+_IN_USE_S = 30.0  # Since the last request.
 _LONG_WORK = 2048  # A prefill of fewer tokens stalls nobody for long.
 
 
@@ -50,6 +52,7 @@ class Scheduler:
         self._line = WaitingLine()
         self._look_at = inf  # No waiting job can leave before then, unless a message says so.
         self._now = 0.0
+        self._submitted_at = -inf
 
     def configure(self, settings: RoutingSettings) -> None:
         """Raises SettingsError, changing nothing, if the policy cannot be loaded."""
@@ -76,9 +79,13 @@ class Scheduler:
     def indexed_blocks(self) -> int:
         return self._index.blocks
 
+    def wants_fresh_load(self, now: float) -> bool:
+        """Whether it is placing requests on replicas that others use too."""
+        return now < self._submitted_at + _IN_USE_S and self._others.present(now)
+
     def submit(self, job: Job, now: float) -> Lease | None:
         """None if the job waits: `due` will return it. Raises QueueFull."""
-        self._now = now
+        self._now = self._submitted_at = now
         waiter = Waiter(job, pack(job.prefix.keys), now)
         line, settings = self._line, self._settings
         choice = self._score(waiter, now, line.work_by_replica())
@@ -158,6 +165,7 @@ class Scheduler:
                 self._others.notice(now)
             if self._others.present(now):
                 known.stored([e for e in events if isinstance(e, BlocksStored)], now)
+                self._freed(known, now)
 
     def _fleet_changed(self, now: float) -> None:
         self._chooser.ready = [load for load in self._replicas.values() if load.info.ready]
@@ -172,7 +180,8 @@ class Scheduler:
         if self._settings.queue == "off":
             return -inf
         room = _BATCH_STEPS * self._chooser.fleet.rates[2] - seconds
-        return replica.free_at - max(self._settings.queue_threshold_s, room)
+        ours = replica.free_at - max(self._settings.queue_threshold_s, room)
+        return max(ours, replica.outside.busy_until)
 
     def _admits_at(self, waiter: Waiter, replica: ReplicaLoad) -> float:
         opens_at = self._opens_at(replica, waiter.seconds)
@@ -180,20 +189,30 @@ class Scheduler:
             return opens_at
         if replica.is_full(waiter.tokens):
             return inf
+        if waiter.exposed and replica.is_prefilling:
+            return max(opens_at, replica.free_at + _SETTLING_STEPS * replica.speed.step_s(0))
         if waiter.work >= _LONG_WORK and len(self._line) < len(self._chooser.ready):
-            return max(opens_at, replica.rested_at(waiter.seconds))
+            return max(opens_at, replica.rested_at(waiter.seconds, waiter.arrival))
         return opens_at
 
     def _rank(self, waiter: Waiter) -> float:
         """Short prefills and urgent jobs go first, but for no more than half the time limit."""
         sixth, priority = self._settings.queue_timeout_s / 6, waiter.job.priority
         urgency = priority / (abs(priority) + 1)  # Between -1 and 1.
-        return waiter.arrival + min(_OVERTAKE * waiter.seconds, sixth) + urgency * sixth
+        yields_s = _OVERTAKE * waiter.seconds
+        # A prefill delays all who wait behind it, so in a long line it yields for longer, though
+        # never by as much as a step of priority is worth.
+        depth = len(self._line) / max(1, len(self._chooser.ready))
+        yields_s = max(yields_s, min(depth * yields_s, sixth / 3))
+        return waiter.arrival + min(yields_s, sixth) + urgency * sixth
 
     def _score(self, waiter: Waiter, now: float, ahead: dict[ReplicaLoad, float]) -> Choice | None:
         choice = self._chooser.choose(waiter.job, waiter.keys, ahead, now)
         if choice is not None:
             waiter.target, waiter.work, waiter.tokens = choice.replica, choice.work, choice.tokens
+            waiter.exposed = choice.replica.is_prefilling and self._index.is_next_out(
+                choice.match, choice.replica.id, choice.replica.prefilling_work
+            )
             waiter.seconds, waiter.scored_at = choice.work * choice.replica.speed.prefill_s, now
         return choice
 

@@ -1,5 +1,6 @@
 """An engine's speed, learned from how long its replies take."""
 
+from collections import deque
 from math import exp, inf, log
 
 # Attention makes a token at this position cost twice what the first does: the right order of
@@ -28,6 +29,7 @@ class FleetSpeed:
         self.rates = [0.02, 4e-5, 0.01, 4e-8]
         self.scatter = 1.0  # Variance of a replica's lag from one reply to the next.
         self.samples = 0
+        self.works: deque[float] = deque(maxlen=128)  # The sizes of the latest prefills.
 
     @property
     def costs(self) -> tuple[float, float, float]:

@@ -25,6 +25,7 @@ class Waiter(Struct, eq=False):
     seconds: float = 0  # Of prefill.
     tokens: int = 0
     scored_at: float = 0
+    exposed: bool = False  # The prefill under way there may evict its prefix.
 
 
 class WaitingLine:

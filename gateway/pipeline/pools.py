@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Iterator
 from dataclasses import dataclass
+from time import monotonic
 from typing import Any
 
 from prefixgate.gateway.errors import ApiError, quoted
@@ -80,9 +81,10 @@ class Pools:
         self.by_name[replica.model].remove(replica)
         self.announce()
 
-    def engine_load(self, replica: Replica, load: EngineLoad) -> None:
+    def engine_load(self, replica: Replica, load: EngineLoad) -> bool:
         pool = self.by_name[replica.model]
         pool.dispatcher.tell(pool.scheduler.engine_load, replica.id, load)
+        return pool.scheduler.wants_fresh_load(monotonic())
 
     def cache_events(self, replica: Replica, events: list[CacheEvent]) -> None:
         pool = self.by_name[replica.model]

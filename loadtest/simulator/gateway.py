@@ -3,9 +3,11 @@
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
+from math import inf
 
 from msgspec.structs import replace
 
+from prefixgate.config.health import HealthSettings
 from prefixgate.config.routing import RoutingSettings
 from prefixgate.loadtest.simulator.replica import Flight, Replica, Verdict
 from prefixgate.replicas.sim.work import Removed, Request, Step, Stored
@@ -14,7 +16,6 @@ from prefixgate.routing.messages import (
     BlocksRemoved,
     BlocksStored,
     CacheEvent,
-    EngineLoad,
     Expired,
     Job,
     Lease,
@@ -27,6 +28,7 @@ from prefixgate.routing.scheduler import Scheduler
 _ROOT = 1
 _PROGRESS_TOKENS = 32
 _BYTES_PER_TOKEN = 4
+_SHARED_GAUGES_S = HealthSettings().shared_load_interval_s
 
 
 @dataclass(slots=True)
@@ -60,7 +62,7 @@ class GatewayRouter:
     def wake_at(self) -> float:
         due = self._scheduler.next_due
         if due is None:
-            return self._gauges_at if self._sent else float("inf")
+            return self._gauges_at if self._sent else inf
         return min(due, self._gauges_at)
 
     def arrive(self, flight: Flight, now: float) -> list[Verdict]:
@@ -101,11 +103,10 @@ class GatewayRouter:
 
     def wake(self, now: float) -> list[Verdict]:
         if now >= self._gauges_at:
-            self._gauges_at = now + self._gauges_s
+            fresh = self._scheduler.wants_fresh_load(now)
+            self._gauges_at = now + min(self._gauges_s, _SHARED_GAUGES_S if fresh else inf)
             for name, replica in self._replicas.items():
-                engine = replica.engine
-                load = EngineLoad(len(engine.running), len(engine.waiting), engine.usage)
-                self._scheduler.engine_load(name, load, now)
+                self._scheduler.engine_load(name, replica.gauges, now)
         verdicts: list[Verdict] = []
         for item in self._scheduler.due(now):
             flight = self._waiting.pop(item.job)

@@ -9,6 +9,7 @@ from prefixgate.loadtest.simulator.engines import Windows
 from prefixgate.loadtest.simulator.workload import Call
 from prefixgate.replicas.sim.engine import Engine
 from prefixgate.replicas.sim.work import Request, Step
+from prefixgate.routing.messages import EngineLoad
 
 
 @dataclass(slots=True, eq=False)
@@ -25,8 +26,14 @@ class Replica:
     def __init__(self, number: int, engine: Engine[Flight], windows: Windows | None) -> None:
         self.number = number
         self.engine = engine
+        self.gauges = EngineLoad(0, 0, 0.0)
         self._windows = windows
         self._block = engine.config.block_size
+
+    def publish_gauges(self) -> None:
+        """As in vLLM, they show the end of the last step, and nothing that has come since."""
+        engine = self.engine
+        self.gauges = EngineLoad(len(engine.running), len(engine.waiting), engine.usage)
 
     def cached_tokens(self, flight: Flight) -> int:
         """The truth, counting prompts that wait here: a perfect index."""

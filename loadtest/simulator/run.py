@@ -107,6 +107,7 @@ class _Run:
 
     def _advance(self, replica: Replica, now: float) -> None:
         for step in replica.engine.advance(now):
+            replica.publish_gauges()
             self._router.stepped(replica, step)
             for request in step.finished:
                 self._tally.served(request, replica.number)

@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from prefixgate.routing.hashing import Prefix, Unit
 from prefixgate.routing.index.cache import Cache, Visit
+from prefixgate.routing.index.partings import Partings
 from prefixgate.routing.index.reply_ids import read_ids
 from prefixgate.routing.index.tree import Path, PrefixTree, Run, Shelf, held
 from prefixgate.routing.messages import (
@@ -19,6 +20,9 @@ from prefixgate.routing.messages import (
 )
 
 _SLACK = 1.25  # With events the tree only has to outlast the engine's cache.
+_RENEWALS = 8  # Open prompts may fill a swamped replica; each call looks at no more than this.
+_NEXT_OUT = 8  # Runs.
+_ANNOUNCED = 0.97  # Of a full cache: no event shows the last, partial blocks.
 _TRUSTED = 0.8  # Matches are discounted once replies confirm less than this share of them.
 
 
@@ -50,6 +54,7 @@ class PrefixIndex:
         self._tree: PrefixTree[Visit] = PrefixTree()
         self._caches: dict[str, Cache] = {}
         self._open: dict[Visit, Entry] = {}
+        self._partings = Partings()
         self._mirrored = 0
         self._bytes_seen, self._tokens_seen = 400.0, 100.0  # Decayed sums, for their ratio.
         self._output_reuse = 0.0  # Share of a reply that the next turn finds in the cache.
@@ -110,6 +115,26 @@ class PrefixIndex:
         tokens = claimed if cache.trust > _TRUSTED else int(claimed * cache.trust) // block * block
         return Match(tokens, claimed, depth, run, output)
 
+    def opening(self, prefix: Prefix, replica: str) -> int:
+        """The tokens to expect in cache for a text of which no chunk matches."""
+        if prefix.unit is Unit.TOKENS or not self._tree.shelves[replica].runs:
+            return 0
+        return self._partings.opening(prefix.root)
+
+    def is_next_out(self, match: Match, replica: str, tokens: float) -> bool:
+        """Whether storing `tokens` more may evict the match, on a replica whose events will say."""
+        shelf, cache = self._tree.shelves[replica], self._caches[replica]
+        if not cache.followed or shelf.tokens + tokens < (cache.info.cache_tokens or inf):
+            return False
+        for position, run in enumerate(islice(shelf.runs, _NEXT_OUT)):
+            if run is match.run:
+                return True
+            # Events may have taken all but a block of the oldest.
+            tokens -= (run.end - run.start) * run.tokens_per_key if position else 0
+            if tokens <= 0:
+                break
+        return False
+
     def announced(self, prefix: Prefix, path: Path[Visit]) -> dict[str, int]:
         """The replicas whose events show more of the prompt than was sent anywhere, in keys."""
         keys, unit, sent = prefix.keys, self._unit, path[-1][1] if path else 0
@@ -119,10 +144,16 @@ class PrefixIndex:
                 found[replica] = depth
         return found
 
-    def eviction_age(self, replica: str, tokens: int, now: float) -> float:
-        """Seconds since the last use of what storing `tokens` more would evict; inf if nothing."""
-        capacity, shelf = self._caches[replica].info.cache_tokens, self._tree.shelves[replica]
-        if not capacity or not shelf.runs or shelf.tokens + tokens < capacity:
+    def eviction_age(self, replica: str, tokens: int, now: float, shared: bool = False) -> float:
+        """Seconds since the last use of what storing `tokens` more would evict; inf if nothing.
+
+        On a `shared` replica, our prompts are a sample of all that it holds.
+        """
+        cache, shelf = self._caches[replica], self._tree.shelves[replica]
+        capacity, held = cache.info.cache_tokens, shelf.tokens
+        if shared and 0 < held < (all_held := len(cache.mirror) * cache.block_size / _ANNOUNCED):
+            tokens, held = int(tokens * held / all_held), all_held + tokens
+        if not capacity or not shelf.runs or held + tokens < capacity:
             return inf
         for run in islice(shelf.runs, 3):
             tokens -= int((run.end - run.start) * run.tokens_per_key)
@@ -181,6 +212,8 @@ class PrefixIndex:
             self._tree.weigh(run, *self._weights(entry.prefix, visit))
         if outcome.cached_tokens is not None:
             self._learn_hits(entry, outcome.cached_tokens, now)
+            if entry.prefix.unit is Unit.BYTES and visit.depth and entry.sure:
+                self._learn_parting(entry, outcome.cached_tokens)
         self._fit_replica(entry.cache, now)
 
     def apply(self, replica: str, events: Sequence[CacheEvent], now: float) -> None:
@@ -210,9 +243,15 @@ class PrefixIndex:
         output = visit.output if continues and prefix.size > visit.size else 0
         if prefix.unit is Unit.TOKENS:
             return depth * self._unit, output
+        shared = self._partings.shared_after(prefix.keys[depth - 1])
+        if shared is not None and not (continues and prefix.size >= visit.size + self._chunk_bytes):
+            return min(shared, visit.tokens), 0
         if continues:
             return visit.tokens, output
-        return visit.tokens * depth * self._chunk_bytes // visit.size, 0
+        whole = depth * self._chunk_bytes
+        # They part somewhere in the next chunk.
+        half = min(self._chunk_bytes, prefix.size - whole, visit.size - whole) // 2
+        return visit.tokens * (whole + half) // visit.size, 0
 
     def _add(
         self, replica: str, prefix: Prefix, keys: bytes, visit: Visit, now: float
@@ -232,12 +271,14 @@ class PrefixIndex:
     def _fit_replica(self, cache: Cache, now: float) -> None:
         shelf = self._tree.shelves[cache.info.id]
         room = (cache.info.cache_tokens or inf) * (_SLACK if cache.followed else 1)
+        renewals = _RENEWALS
         while shelf.tokens > room and shelf.runs:
             run = next(iter(shelf.runs))
             entry = self._open.get(run.value)
             if entry is None:
                 self._tree.shorten(run, shelf.tokens - room)
-            elif run.time < now:  # Blocks in use are not evicted.
+            elif run.time < now and renewals:  # Blocks in use are not evicted.
+                renewals -= 1
                 entry.run = self._add(run.replica, entry.prefix, entry.keys, run.value, now)
             else:
                 break
@@ -258,6 +299,16 @@ class PrefixIndex:
             visit.tokens = outcome.prompt_tokens
             self._bytes_seen = self._bytes_seen * 0.98 + prefix.size
             self._tokens_seen = self._tokens_seen * 0.98 + outcome.prompt_tokens
+
+    def _learn_parting(self, entry: Entry, cached: int) -> None:
+        prefix, match = entry.prefix, entry.match
+        visit = entry.run.value if match.run is None else match.run.value
+        chunk = visit.tokens * self._chunk_bytes // visit.size
+        if match.run is None:
+            self._partings.note_unmatched(prefix.root, cached, chunk)
+        elif cached + entry.cache.block_size <= visit.tokens:  # Else it went on from its end.
+            whole = visit.tokens * match.depth * self._chunk_bytes // visit.size
+            self._partings.note(prefix.keys[match.depth - 1], cached, whole, chunk)
 
     def _learn_hits(self, entry: Entry, cached: int, now: float) -> None:
         match, cache = entry.match, entry.cache

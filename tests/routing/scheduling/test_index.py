@@ -215,3 +215,34 @@ def test_a_prompt_that_parts_from_a_long_one_is_parsed_from_near_there(monkeypat
 @pytest.mark.parametrize("raw", [b"", b"null", b"[1,", b'["a"]', b"[-1]", b"[1.5]", b"[[1]]"])
 def test_what_is_no_array_of_ids_is_ignored(raw):
     assert reply_ids.read_ids(raw, 1, ROOT, None) is None
+
+
+@pytest.mark.parametrize("shared", [1280, 1296, 1312, 1328])
+def test_replies_show_where_texts_part_inside_a_chunk(shared):
+    bench, document = Bench("A", {"block_size": 16}), ids("document", shared)
+    first, second, third, fourth = (document + ids(n, 200) for n in range(4))
+    bench.serve(as_text(first), outcome=reply(first, cached=0))
+    guess = bench.serve(as_text(second), outcome=reply(second, cached=shared))
+    assert abs(guess.expected_cached_tokens - shared) <= 32
+    learned = bench.serve(as_text(third), outcome=reply(third, cached=shared - 320))  # Evicted.
+    assert learned.expected_cached_tokens == bench.cached(as_text(fourth), "A") == shared
+
+
+def test_an_opening_that_all_prompts_hit_is_expected_but_steers_nothing():
+    bench, leases = Bench("AB"), []
+    for number, cached in enumerate([0, 0, 16, 16, 16, 16, 16, 0, 16]):
+        prompt = ids(number, 300)
+        leases.append(bench.serve(as_text(prompt), outcome=reply(prompt, cached)))
+        if number == 5:
+            assert bench.cached(as_text(ids("salted", 300), root=7), "A") == 0
+    assert [lease.expected_cached_tokens for lease in leases] == [0, 0, 0, 0, 0, 0, 16, 16, 0]
+    assert "".join(lease.replica for lease in leases) == "ABABABABA"
+
+
+def test_a_swamped_replica_makes_a_dispatch_no_dearer(monkeypatch):
+    bench, added, add = Bench("A", {"cache_tokens": 1000}, queue="off"), [], PrefixTree.add
+    monkeypatch.setattr(PrefixTree, "add", lambda tree, run: (added.append(run), add(tree, run)))
+    for number in range(200):
+        bench.now += 1
+        bench.submit(as_tokens(ids(number, 500)))
+    assert 200 < len(added) < 10 * 200

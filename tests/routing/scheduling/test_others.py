@@ -56,7 +56,7 @@ def test_gateways_do_not_all_rush_to_the_replica_that_looks_idle():
         bench = gateway(name, URLS[:4])
         for number, running in enumerate([2, 3, 3, 3]):
             bench.scheduler.engine_load(f"{name}{number}", EngineLoad(running, 0, 0.1), bench.now)
-        taken[bench.urls[bench.submit(as_tokens(ids(name, 4000))).replica]] += 1
+        taken[bench.urls[bench.preview(as_tokens(ids(name, 4000))).replica]] += 1
     assert max(taken.values()) <= 4
 
 
@@ -86,3 +86,42 @@ def test_hits_that_it_did_not_expect_show_a_gateway_that_it_has_company():
     assert follows_the_hash()
     bench.now += 600
     assert not follows_the_hash()
+
+
+def steps_of(prompt, step=4096):
+    return [stored(prompt[: end + step], first=end // 16) for end in range(0, len(prompt), step)]
+
+
+def test_a_job_waits_out_the_long_prefill_of_another_gateway():
+    bench = gateway("a", URLS[:1], events=True)
+    *full, last = steps_of(ids("long", 3 * 4096 + 1000))
+    for step in full:
+        bench.events("a0", step)
+    assert bench.submit(as_tokens(ids("short", 100))) is None
+    assert bench.scheduler.due(bench.now) == []
+    bench.events("a0", last)
+    assert [lease.replica for lease in bench.scheduler.due(bench.now)] == ["a0"]
+
+
+@pytest.mark.parametrize("tokens", [100, 30_000])
+@pytest.mark.parametrize("theirs", [4096, 4096 + 1024, 1024])
+def test_endless_outside_work_does_not_starve_a_job(tokens, theirs):
+    bench, left = gateway("a", URLS[:1], events=True), []
+    for number in range(40):
+        for step in steps_of(ids(number, theirs)):
+            bench.now += 0.1
+            bench.events("a0", step)
+            bench.scheduler.engine_load("a0", EngineLoad(number + 1, 0, 0.1), bench.now)
+            left += bench.scheduler.due(bench.now)
+        if number == 3:
+            left += filter(None, [bench.submit(as_tokens(ids("ours", tokens)))])
+    assert len(left) == 1
+
+
+def test_fresh_gauges_are_wanted_only_with_both_company_and_traffic():
+    alone, shared = Bench(), gateway("a")
+    assert not shared.scheduler.wants_fresh_load(0)
+    for bench in (alone, shared):
+        bench.serve(as_tokens(ids("prompt", 100)))
+    assert [bench.scheduler.wants_fresh_load(1) for bench in (alone, shared)] == [False, True]
+    assert not shared.scheduler.wants_fresh_load(60)

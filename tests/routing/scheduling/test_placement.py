@@ -170,7 +170,7 @@ def test_a_prompt_that_never_reached_the_engine_is_not_expected_there(hashed):
     bench, prompt = Bench("A"), ids("prompt", 1280)
     bench.serve(hashed(prompt[:640]))
     bench.serve(hashed(prompt), outcome=Outcome())
-    assert bench.cached(hashed(prompt), "A") == pytest.approx(640, abs=2)
+    assert bench.cached(hashed(prompt), "A") in range(640, 640 + 64)  # Text: within its chunk.
 
 
 def test_a_large_fleet_finds_the_holder_and_explains_itself_briefly(hashed):
