@@ -56,6 +56,7 @@ class Choice(Struct):
     policy: str
     quotes: list[_Quote]  # Best first.
     opening: int = 0  # Tokens that any prompt finds in the cache.
+    path: Path[Visit] | None = None  # Good until the index next changes.
 
     def lease(self, job: Job) -> Lease:
         shown = self.quotes[:_SHOWN]
@@ -140,6 +141,7 @@ class Chooser:
             self._name,
             quotes,
             0 if match.tokens or not keys else index.opening(prefix, replica.id),
+            path,
         )
 
     def commit(self, job: Job, choice: Choice) -> None:
@@ -198,11 +200,15 @@ class Chooser:
         homes: dict[ReplicaLoad, float],
         now: float,
     ) -> _Quote:
-        replica.expire_gauges(now)
+        if shared := self.others.ever:  # Else no gauge has shown outside load.
+            replica.expire_gauges(now)
         slowness = replica.speed.slowness
         if slowness > 1 and self._dispatches - replica.last_sent > _RETRY_SLOW * len(self.ready):
             slowness = 1.0
-        outside_work = replica.outside_work(now) if homes else 0
+        if replica.free_at > now:
+            ahead += replica.pending_work(now)
+        if homes:
+            ahead += replica.outside_work(now)
         uncached = request.prompt_tokens - match.tokens
         candidate = Candidate(
             replica.id,
@@ -211,9 +217,9 @@ class Chooser:
             replica.running,
             replica.kv_tokens,
             # At the fleet's speed, so that noise in the replica's own does not upset the choice.
-            (replica.pending_work(now) + outside_work + ahead) * request.prefill_s * slowness,
+            ahead * request.prefill_s * slowness,
             slowness,
-            self._index.eviction_age(replica.id, uncached, now, self.others.ever),
+            self._index.eviction_age(replica.id, uncached, now, shared),
             replica.last_sent,
             replica.id == hinted,
             homes.get(replica, 0),

@@ -23,13 +23,9 @@ _SLACK, _SLACK_TOKENS = 0.1, 128  # Text is turned into tokens only roughly.
 
 class Others:
     def __init__(self) -> None:
+        self.ever = False  # Whether the replicas may hold prompts that this gateway did not send.
         self._until = -inf
         self._found = 0.0  # Share of the prompts new to us that a replica turned out to hold.
-
-    @property
-    def ever(self) -> bool:
-        """Whether the replicas may hold prompts that this gateway did not send."""
-        return self._until > -inf
 
     def present(self, now: float) -> bool:
         return now < self._until
@@ -38,7 +34,7 @@ class Others:
         """A replica has done work that this gateway did not send."""
         if not self.present(now):
             self._found = max(self._found, _FIRST_GUESS)
-        self._until = now + _REMEMBERED_S
+        self.ever, self._until = True, now + _REMEMBERED_S
 
     def learn(self, claimed: int, estimate: int, outcome: Outcome, now: float) -> None:
         """From a prompt new to us, of which we took `claimed` tokens in `estimate` for cached."""

@@ -259,7 +259,7 @@ class Scheduler:
         task = Task(job.sequences, choice.tokens, choice.work, now)
         replica.start(task, now)
         entry = self._index.sent(
-            job.prefix, waiter.keys, replica.id, choice.match, choice.tokens, now
+            job.prefix, waiter.keys, replica.id, choice.match, choice.tokens, now, choice.path
         )
         entry.run.value.home_key = choice.home_key
         self._leases[lease] = _Held(replica, task, entry, choice.unseen)

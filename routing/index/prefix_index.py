@@ -162,14 +162,21 @@ class PrefixIndex:
         return now - run.time
 
     def sent(
-        self, prefix: Prefix, keys: bytes, replica: str, match: Match, tokens: int, now: float
+        self,
+        prefix: Prefix,
+        keys: bytes,
+        replica: str,
+        match: Match,
+        tokens: int,
+        now: float,
+        path: Path[Visit] | None = None,
     ) -> Entry:
         """Written at dispatch, so that a burst with one new prefix is seen at once."""
         visit = Visit(len(prefix.keys), prefix.size, tokens, prefix.exact)
         if match.run is not None:
             visit.ids = match.run.value.ids
         sure = match.run is None or match.run.value.prefilled_at <= now
-        run = self._add(replica, prefix, keys, visit, now)
+        run = self._add(replica, prefix, keys, visit, now, path)
         entry = self._open[visit] = Entry(
             prefix, keys, match, self._caches[replica], run, now, sure
         )
@@ -254,17 +261,23 @@ class PrefixIndex:
         return visit.tokens * (whole + half) // visit.size, 0
 
     def _add(
-        self, replica: str, prefix: Prefix, keys: bytes, visit: Visit, now: float
+        self,
+        replica: str,
+        prefix: Prefix,
+        keys: bytes,
+        visit: Visit,
+        now: float,
+        path: Path[Visit] | None = None,
     ) -> Run[Visit]:
         per_key, tail, nbytes = self._weights(prefix, visit)
         run = Run(replica, keys, 0, per_key, now, visit, tail, nbytes)
         if keys:
-            self._tree.add(run)
+            self._tree.add(run, path)
         return run
 
     def _weights(self, prefix: Prefix, visit: Visit) -> tuple[float, float, int]:
         width = self._unit if prefix.unit is Unit.TOKENS else self._chunk_bytes
-        per_key = width * max(1, visit.tokens) / max(1, visit.size)
+        per_key = width * (visit.tokens or 1) / (visit.size or 1)
         tail = max(0, visit.tokens - per_key * visit.depth) + visit.output
         return per_key, tail, len(visit.ids.packed) if visit.ids else 0
 

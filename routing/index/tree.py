@@ -80,11 +80,14 @@ class PrefixTree(Generic[V]):
             path.append((node, at // KEY))
         return path
 
-    def add(self, run: Run[V]) -> None:
-        """Makes `run`, which starts at the root, the newest holder of all its keys."""
+    def add(self, run: Run[V], path: Path[V] | None = None) -> None:
+        """Makes `run`, which starts at the root, the newest holder of all its keys.
+
+        `path` is their `walk`, if the tree has not changed since.
+        """
         keys, depth = run.keys, 0
         above: Node[V] | None = None
-        for node, end in self.walk(keys):
+        for node, end in self.walk(keys) if path is None else path:
             self._split(node, end - depth)
             if (older := node.holders.get(run.replica)) is not None:
                 self._take_front(older, end - depth)

@@ -19,7 +19,9 @@ class Cost:
 
     def costs(self, request: Request, candidate: Candidate) -> dict[str, float]:
         tokens, running = request.prompt_tokens, candidate.running
-        cached = max(candidate.cached_tokens, request.hot_tokens)
+        cached = candidate.cached_tokens
+        if request.hot_tokens > cached:
+            cached = request.hot_tokens
         work = prefill_work(tokens, cached) * request.prefill_s * (1 - candidate.home)
         if candidate.hinted:
             work *= _HINT

@@ -241,7 +241,7 @@ def test_an_opening_that_all_prompts_hit_is_expected_but_steers_nothing():
 
 def test_a_swamped_replica_makes_a_dispatch_no_dearer(monkeypatch):
     bench, added, add = Bench("A", {"cache_tokens": 1000}, queue="off"), [], PrefixTree.add
-    monkeypatch.setattr(PrefixTree, "add", lambda tree, run: (added.append(run), add(tree, run)))
+    monkeypatch.setattr(PrefixTree, "add", lambda *given: (added.append(given), add(*given)))
     for number in range(200):
         bench.now += 1
         bench.submit(as_tokens(ids(number, 500)))
