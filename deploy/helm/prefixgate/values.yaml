@@ -36,7 +36,8 @@ engine:
 gateway:
   image: prefixgate:0.1.0  # Build it from deploy/Dockerfile, and push it to your registry.
   replicas: 2
-  # The settings file. The chart adds `models`, and the address and keys under `server`.
+  # The settings file. The chart adds `models` and `server.api_keys`. It fixes `server.host` and
+  # `server.port`, on which the Service and the probes rely, whatever is given here.
   settings:
     routing:
       hashing: token       # All gateways can then follow the same KV events.
