@@ -73,6 +73,8 @@ class Front:
     async def handle_plain(self, head: Head, connection: PlainConnection) -> bool:
         """Says whether the connection may carry another request."""
         request_id, headers = self._greet(head)
+        if head.closes:
+            headers.append(("Connection", "close"))
         sink = PlainSink(connection, headers, self._gateway.settings.server.write_timeout_s)
         try:
             await self._answer(head, connection, request_id, sink)
@@ -81,7 +83,7 @@ class Front:
                 raise
             await sink.send(_reply_to(error, head.path, request_id))
         last = head.closes or self._gateway.draining or connection.missing > 0
-        sink.finish(last)
+        sink.finish(say_last=last and not head.closes)
         if connection.writing_paused:
             await sink.drain()
         return not last

@@ -15,12 +15,12 @@ from prefixgate.gateway.relay.failures import JSON_TYPE, Broken, Failed, Reply
 from prefixgate.gateway.relay.notes import count_ids
 from prefixgate.gateway.relay.sse import DONE, Framer, data_of, event_of
 
-# How vLLM spells the end of an ordinary delta, before and after its ids.
+# How vLLM spells the end of an ordinary delta, before and after its array of ids.
 _CHAT_IDS = b'"finish_reason":null,"token_ids":'
 _COMPLETION_IDS = b'"finish_reason":null,"stop_reason":null,"prompt_token_ids":null,"token_ids":'
-_AFTER_IDS = b"]}]}\n\n"
+_AFTER_IDS = b"}]}\n\n"
 _CHAT_ENDS, _COMPLETION_ENDS = (
-    (before + b"[", before + b"null" + _AFTER_IDS[1:]) for before in (_CHAT_IDS, _COMPLETION_IDS)
+    (before + b"[", before + b"null" + _AFTER_IDS) for before in (_CHAT_IDS, _COMPLETION_IDS)
 )
 _EMPTY_DELTA = b'"delta":{},"logprobs":null,'
 _NEWLINE = ord("\n")  # `in` is several times quicker with a number than with bytes.
@@ -42,6 +42,8 @@ class CompletionEditor(Editor):
         self.latest: deque[bytes] = deque(maxlen=_LATEST_EVENTS)
         self.silent_ids = 0  # At the end of the output: a parser is holding their text back.
         self.additions = additions
+        self._strips_ids = additions.ids
+        self._between_events = True
         self._chat = chat
         self._n = n
         self.choices = prompts * n
@@ -66,9 +68,27 @@ class CompletionEditor(Editor):
         return lifted.nulled() if self.additions.ids else body
 
     def feed(self, data: bytes) -> bytes:
-        if not self._framer.pending and (edited := self._delta(data)):
+        if edited := self.quickly(data):
             return edited
-        return b"".join([self._delta(e) or self._event(e) for e in self._framer.feed(data)])
+        self._between_events = True
+        edited = b"".join([self.quickly(e) or self._event(e) for e in self._framer.feed(data)])
+        self._between_events = not self._framer.pending
+        return edited
+
+    def quickly(self, data: bytes) -> bytes | None:
+        """The short way, for exactly one ordinary delta: nearly all of a stream's events."""
+        output = self._output
+        if output is None or self.failure or not self._between_events:
+            return None
+        head, _, ids = data.partition(self._marker)
+        ids, _, end = ids.partition(b"]")
+        if end != _AFTER_IDS or _NEWLINE in head or head.endswith(_EMPTY_DELTA):
+            return None
+        if ids:
+            output += b"," + ids
+        self.notes.events += 1
+        self.latest.append(data)
+        return head + self._nulled_end if self._strips_ids else data
 
     def close(self) -> bytes:
         if self._done:
@@ -94,21 +114,8 @@ class CompletionEditor(Editor):
     def carry_on(self, rewrite: Callable[[bytes], bytes]) -> None:
         """Further events come from another replica; `rewrite` makes them fit this stream."""
         self.failure, self._output = None, None
-        self._framer = Framer()
+        self._framer, self._between_events = Framer(), True
         self._rewrite = rewrite
-
-    def _delta(self, event: bytes) -> bytes | None:
-        """The short way, for exactly one ordinary delta: nearly all of a stream's events."""
-        if self._output is None or self.failure:
-            return None
-        head, _, ids = event.partition(self._marker)
-        if ids[ids.find(b"]") :] != _AFTER_IDS or _NEWLINE in head or head.endswith(_EMPTY_DELTA):
-            return None
-        if ids := ids[: -len(_AFTER_IDS)]:
-            self._output += b"," + ids
-        self.notes.events += 1
-        self.latest.append(event)
-        return head + self._nulled_end if self.additions.ids else event
 
     def _edit(self, event: bytes) -> bytes:
         if self._done:

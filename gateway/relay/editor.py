@@ -36,6 +36,10 @@ class Editor:
         """The next bytes of a stream in, whole events out."""
         return b"".join(map(self._event, self._framer.feed(data)))
 
+    def quickly(self, data: bytes) -> bytes | None:
+        """What `feed` would give, if `data` is one ordinary event. Else None, and no effect."""
+        return None
+
     def flush(self) -> bytes:
         """The replica has ended its reply properly, though perhaps not its last event."""
         return self.feed(b"\n\n") if self._framer.pending.strip() else b""

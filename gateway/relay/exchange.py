@@ -122,10 +122,17 @@ class Relay(Exchange):
         self.streamed = status == 200 and kind.startswith("text/event-stream")
 
     def on_data(self, data: bytes) -> None:
+        editor = self._editor
+        if self.streamed and self._open and (edited := editor.quickly(data)):
+            self._held_bytes = 0
+            if flow := self._sink.write(edited):
+                self._obey(flow)
+            if editor.notes.events >= self._report_at:
+                self._report()
+            return
         if not self.streamed:
             super().on_data(data)
             return
-        editor = self._editor
         if edited := editor.feed(data):
             self._held_bytes = 0
             self._emit(edited)
@@ -171,13 +178,16 @@ class Relay(Exchange):
             self._held.append(data)
             self._wake()
         elif flow := self._sink.write(data):
-            if flow is Flow.ENOUGH:
-                self.enough = True
-                self.abandon(None)
-            elif self._connection is not None:
-                self._paused = True
-                self._connection.transport.pause_reading()
-                self._wake()
+            self._obey(flow)
+
+    def _obey(self, flow: Flow) -> None:
+        if flow is Flow.ENOUGH:
+            self.enough = True
+            self.abandon(None)
+        elif self._connection is not None:
+            self._paused = True
+            self._connection.transport.pause_reading()
+            self._wake()
 
     def _report(self) -> None:
         if self._report_at == self._first_event:

@@ -6,6 +6,9 @@ from typing import Any
 
 DONE = b"data: [DONE]\n\n"
 
+_SHORT_BYTES = 16384  # Beyond this, looking for single bytes is quicker than splitting.
+_RETURN = ord("\r")
+
 
 class Framer:
     __slots__ = ("pending",)
@@ -16,6 +19,10 @@ class Framer:
     def feed(self, data: bytes) -> list[bytes]:
         """The events that `data` completes, each with its blank line."""
         buffer = self.pending
+        if not buffer and len(data) < _SHORT_BYTES and _RETURN not in data:
+            *whole, rest = data.split(b"\n\n")
+            buffer += rest
+            return [event + b"\n\n" for event in whole]
         # Only what is new is searched, so an event of megabytes costs linear time.
         position = max(len(buffer) - 2, 0)
         buffer += data

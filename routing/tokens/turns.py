@@ -23,7 +23,7 @@ _ID_BYTES = 4
 _PROBE = {"messages": [{"role": role, "content": "a"} for role in ("user", "assistant") * 3][:-1]}
 
 
-class _Turn(NamedTuple):
+class _Turn(msgspec.Struct, gc=False):
     """What a piece of text adds to all that precedes it."""
 
     json: bytes  # A comma before each id.
@@ -81,9 +81,9 @@ class Turns:
             turns.append(turn)
         if work.special:
             turns.append(self._follow(turns[-1], list(tokenizer.added_after)))
-        json, keys, tokens, _, _ = zip(*turns, strict=True)
-        prefix = Prefix(array("Q", b"".join(keys)), tokens[-1], Unit.TOKENS, work.root, exact=True)
-        return prefix, LazyIds(list(json), tokens[-1])
+        keys, size = array("Q", b"".join([turn.keys for turn in turns])), turns[-1].tokens
+        prefix = Prefix(keys, size, Unit.TOKENS, work.root, exact=True)
+        return prefix, LazyIds([turn.json for turn in turns], size)
 
     def _follow(self, before: _Turn, ids: list[int]) -> _Turn:
         packed = array("I", before.rest)

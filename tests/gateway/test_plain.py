@@ -72,12 +72,14 @@ async def test_a_head_that_passes_as_plain_means_the_same_to_aiohttp():
     assert 500 < passed < 4000
 
 
+@pytest.mark.parametrize("connection", ["keep-alive", "close"])
 @pytest.mark.parametrize(
     "fields", [{}, {"stream": True}, {"priority": "high"}, {"text": "a" * 100_000}]
 )
-async def test_both_ways_give_the_same_reply(tmp_path, fields):
+async def test_both_ways_give_the_same_reply(tmp_path, fields, connection):
     async def ask(*more):
         headers = [("x-request-id", "same"), ("origin", "http://a.example"), *more]
+        headers.append(("connection", connection))
         body = {"messages": [user(fields.get("text", "hi"))], **fields}
         reply = await gateway.http.post(CHAT, json=body, headers=headers)
         assert reply.headers.pop("date").endswith(" GMT")

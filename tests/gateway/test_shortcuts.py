@@ -2,12 +2,14 @@
 
 import asyncio
 import json
+import random
 
 import pytest
 
 from prefixgate.gateway.pipeline import recorder
 from prefixgate.gateway.relay.exchange import fetch
 from prefixgate.gateway.relay.failures import Broken
+from prefixgate.gateway.relay.sse import Framer
 from prefixgate.gateway.relay.upstream import Origin
 from tests.support.gateway import gateway_on_sims, read_log, user
 from tests.support.texts import prose
@@ -17,6 +19,15 @@ USUAL = (
     b"content-length: 9\r\ncontent-type: application/json\r\n\r\n"
     b'{"a":123}'
 )
+
+
+def test_events_are_cut_alike_from_short_and_long_pieces():
+    rng, filler = random.Random(1), b"a" * 20_000
+    for _ in range(500):
+        data = b"".join(rng.choices([b"\n", b"\n", b"data: a", b"b"], k=rng.randrange(12)))
+        short, long = Framer(), Framer()
+        assert short.feed(data) == long.feed(data + filler)
+        assert short.pending + filler == long.pending
 
 
 async def test_a_record_that_waits_for_its_batch_is_seen_by_every_reader(tmp_path, monkeypatch):

@@ -45,10 +45,11 @@ class PlainSink:
 
     def write(self, data: bytes) -> Flow | None:
         connection = self._connection
-        if connection.transport.is_closing():
+        transport = connection.transport
+        if transport.is_closing():
             return Flow.FULL
         if data:
-            connection.transport.write(b"%x\r\n%b\r\n" % (len(data), data))
+            transport.write(b"%x\r\n%b\r\n" % (len(data), data))
         return Flow.FULL if connection.writing_paused else None
 
     async def drain(self) -> None:
@@ -57,10 +58,10 @@ class PlainSink:
     async def close(self) -> None:
         """The stream ends with `finish`."""
 
-    def finish(self, last: bool) -> None:
-        """`last`: the connection will close after this reply."""
+    def finish(self, *, say_last: bool) -> None:
+        """`say_last`: tell the client that the connection will close, if there is still time."""
         if self._reply is not None:
-            self._write_whole(self._reply, "Connection: close\r\n" if last else "")
+            self._write_whole(self._reply, "Connection: close\r\n" if say_last else "")
         elif self.committed and not self._connection.transport.is_closing():
             self._connection.transport.write(b"0\r\n\r\n")
 
