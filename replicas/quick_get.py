@@ -79,8 +79,10 @@ class QuickGet:
         connection = self._take(url) or await self._connect(host, int(port))
         if connection is None:
             return None
-        authorization = f"Authorization: Bearer {key}\r\n" if key else ""
-        request = f"GET {base}{path} HTTP/1.1\r\nHost: {address}\r\n{authorization}\r\n"
+        headers = f"Host: {address}\r\nAccept: */*\r\nUser-Agent: prefixgate\r\n"
+        if key:
+            headers += f"Authorization: Bearer {key}\r\n"
+        request = f"GET {base}{path} HTTP/1.1\r\n{headers}\r\n"
         answer = None
         try:
             answer = await connection.ask(request.encode())

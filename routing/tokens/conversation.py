@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from operator import itemgetter
 from typing import Any
 
 from prefixgate.routing.media import media_digest, modality
@@ -39,8 +40,8 @@ class Conversation:
     ) -> None:
         self.media: list[str] = []  # Digests, in order.
         self._as_parts = as_parts
-        self.messages = [self._message(message) for message in messages]
-        if not knows_developer and any(m["role"] == "developer" for m in self.messages):
+        self.messages = [*map(self._message, messages)]
+        if not knows_developer and "developer" in map(itemgetter("role"), self.messages):
             self.messages = _developer_as_system(self.messages)
 
     def _message(self, given: Mapping[str, Any]) -> Message:
