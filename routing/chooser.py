@@ -120,7 +120,11 @@ class Chooser:
         )
         output = min(self._output, job.max_output or self._output) * job.sequences
         request = Request(tokens, best if hot else 0, output, job.priority, *self.fleet.costs)
-        homes = self.others.discounts(ranked, 1 - best / tokens, prefix.exact) if ranked else {}
+        homes = (
+            self.others.discounts(ranked, 1 - best / tokens, prefix.exact, now) if ranked else {}
+        )
+        if homes and prefix.exact and ranked[0].info.events and not hot:
+            _spare_holders(homes, replicas, matches, best)
         quotes = [
             self._quote(request, replica, match, ahead.get(replica, 0), hinted, homes, now)
             for replica, match in zip(replicas, matches, strict=True)
@@ -247,6 +251,15 @@ def _fork(job: Job, path: Path[Visit]) -> int | None:
         if visit.depth == depth and visit.ended and visit.size <= job.prefix.size:
             return None
     return job.prefix.keys[depth - 1]
+
+
+def _spare_holders(
+    homes: dict[ReplicaLoad, float], replicas: list[ReplicaLoad], matches: list[Match], best: int
+) -> None:
+    """Where events show all that is cached, breaking a tie must not cost a hit."""
+    holders = [r for r, match in zip(replicas, matches, strict=True) if match.tokens == best]
+    if 2 * len(holders) <= len(replicas):
+        homes.update(dict.fromkeys(holders, max(homes.values())))
 
 
 def _shortlist(

@@ -16,7 +16,7 @@ _WEIGHT = 1 / 128  # Of one reply in the share of unexpected hits.
 _TELLING = 0.04  # A lone gateway's index is wrong less often than this.
 _FIRST_GUESS = 0.05
 _RANKED = 8
-_NEAR_TIE = 0.15  # These three were tuned in the simulator.
+_NEAR_TIE, _OWN = 0.12, 0.2  # These four were tuned in the simulator.
 _GAIN, _MOST = 12.0, 0.85
 _SLACK, _SLACK_TOKENS = 0.1, 128  # Text is turned into tokens only roughly.
 
@@ -47,16 +47,22 @@ class Others:
             self.notice(now)
 
     def discounts(
-        self, ranked: list[ReplicaLoad], unknown: float, exact: bool
+        self, ranked: list[ReplicaLoad], unknown: float, exact: bool, now: float = inf
     ) -> dict[ReplicaLoad, float]:
         """Shares of a prefill. `unknown` is the share of the prompt that has no match anywhere.
 
-        Small ones break near ties. The first replica may also hold what we cannot see.
+        Small ones break near ties. The first replica may also hold what we cannot see. Where events
+        show all, each gateway leans to the free replicas whose long prefills were its own, so that
+        two seldom pick the same one before a step has shown either what the other did.
         """
         step = _NEAR_TIE * unknown / len(ranked)
         shares = {replica: step * (len(ranked) - rank) for rank, replica in enumerate(ranked)}
         if not (exact and ranked[0].info.events):
             shares[ranked[0]] = min(_MOST, shares[ranked[0]] + _GAIN * self._found)
+        else:
+            for replica in ranked:
+                if replica.free_at <= now and not replica.outside_work(now):
+                    shares[replica] += _OWN * unknown * replica.outside.share
         return shares
 
 

@@ -7,19 +7,23 @@ from collections.abc import Collection
 from math import inf
 
 from prefixgate.routing.messages import BlocksStored, EngineHash
+from prefixgate.routing.speed import prefill_work
 
 _PROMPT_TOKENS = 256  # Fewer in a step may be replies that grew by a block.
 _HEAVY_STEP_S = 0.06  # Shorter ones are not waited for.
 _FULL = 0.85  # Of the largest step, whose budget the running sequences share.
 _LARGEST_STEP = 16384  # Tokens. A replay brings a whole cache at once.
 _LONGEST_STREAK = 65536  # Beyond this it is waited for no more, so that nothing starves.
+_LONGEST_PROMPT = 1 << 20
 _FADE = 0.999
+_SHARE_WEIGHT = 0.1
 
 
 class OutsidePrefill:
     def __init__(self) -> None:
         self.busy_until = -inf  # Unless events say sooner that it is over.
         self.reply_began_at = -inf
+        self.share = 0.0  # Of the recent full steps, what was this gateway's own.
         self.waiting = 0  # Requests behind it in the engine.
         self._step = 0.0  # Tokens in the largest step.
         self._streak = 0.0  # In the latest run of full steps.
@@ -47,18 +51,23 @@ class OutsidePrefill:
                 self.reply_began_at = now
             self._streak, self._ends_at, self.busy_until = 0, now, now
             return 0
-        self._streak = min(self._streak + tokens - ours, _LONGEST_STREAK)
-        done = min(self._done, self._streak)
+        self._streak += tokens - ours
+        done = min(self._done, self._streak, _LONGEST_PROMPT)
         # As much is left as of the prefills that got this far; with none to go by, as much again.
-        longer = [work - done for work in typical if work > done] if done else []
-        self._ends_at = now + (sum(longer) + done) / (len(longer) + 1) * token_s
+        so_far = prefill_work(int(done), 0)
+        longer = [work - so_far for work in typical if work > so_far] if done else []
+        left = (sum(longer) + min(so_far, _LONGEST_STREAK)) / (len(longer) + 1)
+        self._ends_at = now + left * token_s
         heavy = _HEAVY_STEP_S / token_s <= tokens <= before / _FULL
-        waited_for = heavy and tokens / 2 < self._streak < _LONGEST_STREAK
-        self.busy_until = now + 2 * tokens * token_s if waited_for else now
+        waited_for = heavy and tokens / 2 < self._streak < done + _LONGEST_STREAK
+        next_step_s = prefill_work(int(done) + tokens, int(done)) * token_s
+        self.busy_until = now + 2 * next_step_s if waited_for else now
+        self._ends_at = max(self._ends_at, now + next_step_s) if done else now
+        self.share += _SHARE_WEIGHT * (ours / tokens - self.share)
         return int(min(tokens - ours, _LONGEST_STREAK))
 
     def expire(self, now: float) -> None:
-        if now > self._ends_at:
+        if now > max(self._ends_at, self.busy_until):
             self._streak = 0
 
     def work(self, typical: Collection[float], token_s: float, now: float) -> float:

@@ -4,8 +4,17 @@ from collections import Counter
 
 import pytest
 
-from prefixgate.routing.messages import EngineLoad, ReplicaInfo
-from tests.routing.scheduling.support import Bench, as_text, as_tokens, ids, reply, stored
+from prefixgate.routing.messages import BlocksStored, EngineLoad, ReplicaInfo
+from tests.routing.scheduling.support import (
+    ROOT,
+    SILENT,
+    Bench,
+    as_text,
+    as_tokens,
+    ids,
+    reply,
+    stored,
+)
 
 URLS = [f"http://pod{number}" for number in range(12)]
 
@@ -125,3 +134,26 @@ def test_fresh_gauges_are_wanted_only_with_both_company_and_traffic():
         bench.serve(as_tokens(ids("prompt", 100)))
     assert [bench.scheduler.wants_fresh_load(1) for bench in (alone, shared)] == [False, True]
     assert not shared.scheduler.wants_fresh_load(60)
+
+
+def test_with_events_a_gateway_leans_to_its_own_replica_but_not_at_the_cost_of_a_hit():
+    bench = gateway("a", URLS[:2], events=True)
+    for number in range(12):
+        ours, theirs = ids(f"ours {number}", 4096), ids(f"theirs {number}", 4096)
+        lease = bench.submit(as_tokens(ours), on="a0")
+        bench.events("a0", stored(ours))
+        bench.events("a1", stored(theirs))
+        bench.now += 1
+        bench.scheduler.done(lease, SILENT, bench.now)
+    assert {bench.preview(as_tokens(ids(n, 4000))).replica for n in range(20)} == {"a0"}
+    assert bench.preview(as_tokens(theirs[:400] + ids("new", 3600))).replica == "a1"
+
+
+def test_one_very_long_prefill_is_waited_for_to_its_end():
+    bench, prompt = gateway("a", URLS[:1], events=True), ids("long", 24 * 4096)
+    for start in range(0, len(prompt), 4096):
+        blocks, bench.now = list(range(start // 16, start // 16 + 256)), bench.now + 0.1
+        parent = blocks[0] - 1 if start else None
+        bench.events("a0", BlocksStored(blocks, parent, prompt[start : start + 4096], 16, ROOT))
+    assert bench.submit(as_tokens(ids("short", 100))) is None
+    assert len(bench.drain()) == 1
