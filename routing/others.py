@@ -14,10 +14,10 @@ from prefixgate.routing.messages import Outcome
 _REMEMBERED_S = 300.0
 _WEIGHT = 1 / 128  # Of one reply in the share of unexpected hits.
 _TELLING = 0.04  # A lone gateway's index is wrong less often than this.
-_FIRST_GUESS = 0.05
+_FIRST_GUESS = 0.025
 _RANKED = 8
 _NEAR_TIE, _OWN = 0.12, 0.2  # These four were tuned in the simulator.
-_GAIN, _MOST = 12.0, 0.85
+_GAIN, _MOST = 30.0, 0.95
 _SLACK, _SLACK_TOKENS = 0.1, 128  # Text is turned into tokens only roughly.
 
 
