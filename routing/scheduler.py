@@ -22,6 +22,8 @@ from prefixgate.routing.messages import (
 from prefixgate.routing.waiting import WINDOW, Waiter, WaitingLine
 
 _OVERTAKE = 20  # A job yields to later ones for this many times its own prefill.
+_LONG_LINE = 2  # Jobs waiting for each replica. At twice this, the longest yield in full.
+_LONGEST_FEW = 8  # A power of a prefill's place among the recent ones, from 0 to 1.
 # A job whose replica stays busy looks for another after the longer of these.
 _RESCORE_S, _RESCORE_STEPS = 0.25, 16
 _RESCORES = 8  # Most jobs that one call of `due` scores again just in case.
@@ -199,12 +201,17 @@ class Scheduler:
         """Short prefills and urgent jobs go first, but for no more than half the time limit."""
         sixth, priority = self._settings.queue_timeout_s / 6, waiter.job.priority
         urgency = priority / (abs(priority) + 1)  # Between -1 and 1.
-        yields_s = _OVERTAKE * waiter.seconds
-        # A prefill delays all who wait behind it, so in a long line it yields for longer, though
-        # never by as much as a step of priority is worth.
-        depth = len(self._line) / max(1, len(self._chooser.ready))
-        yields_s = max(yields_s, min(depth * yields_s, sixth / 3))
+        # Never as much as a step of priority is worth.
+        yields_s = max(_OVERTAKE * waiter.seconds, self._backlog_share(waiter) * sixth / 3)
         return waiter.arrival + min(yields_s, sixth) + urgency * sixth
+
+    def _backlog_share(self, waiter: Waiter) -> float:
+        """From 0 to 1. A backlog falls on the few longest prefills, and not on everyone."""
+        excess = len(self._line) / max(1, len(self._chooser.ready)) / _LONG_LINE - 1
+        if excess <= 0 or not (works := self._chooser.fleet.works):
+            return 0.0
+        place = sum([work < waiter.work for work in works]) / len(works)
+        return place**_LONGEST_FEW * min(1, excess)
 
     def _score(self, waiter: Waiter, now: float, ahead: dict[ReplicaLoad, float]) -> Choice | None:
         choice = self._chooser.choose(waiter.job, waiter.keys, ahead, now)
