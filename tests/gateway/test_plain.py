@@ -16,6 +16,7 @@ from tests.gateway.test_limits import MIB, chat_of, limited
 from tests.support.gateway import CHAT, gateway_before, user
 from tests.support.scripted import DONE, delta, open_stream, role, scripted
 from tests.support.scripted import whole as whole_reply
+from tests.support.sim import sim_engine
 from tests.support.waiting import until
 
 TWICE = ("X-Twice: 1", "X-Twice: 2")  # Such a request is not plain.
@@ -174,3 +175,25 @@ async def test_stopping_closes_idle_connections(tmp_path):
         assert (await read_verdict(reader)).status == 200
     assert await reader.read() == b""
     writer.close()
+
+
+@pytest.mark.parametrize(
+    "sent", [b"GET / FOO\r\n", b"POST /health HTTP/1.1\r\nbad header\r\n", b"HELLO"]
+)
+async def test_a_head_is_refused_as_soon_as_it_goes_wrong(tmp_path, sent):
+    async with echoing(tmp_path) as gateway:
+        reader, writer = await asyncio.open_connection("127.0.0.1", gateway.port)
+        writer.write(sent)
+        assert b" 400 " in await reader.readline()
+        writer.close()
+
+
+async def test_a_client_that_sent_ahead_is_still_seen_to_leave(tmp_path):
+    async with sim_engine() as engine, gateway_before(tmp_path, engine) as gateway:
+        engine.fault(hang=True)
+        _, writer = await asyncio.open_connection("127.0.0.1", gateway.http.base_url.port)
+        writer.write(chat("first") + chat("x" * 200_000))
+        await until(lambda: engine.in_flight)
+        writer.close()
+        await until(lambda: not engine.in_flight)
+        assert (await gateway.records(1))[0]["status"] == 499

@@ -14,7 +14,8 @@ from prefixgate.gateway.api.plain.head import MAX_HEAD_BYTES, Head, may_begin_a_
 _log = logging.getLogger("prefixgate.http")
 
 _BLANK_LINE = b"\r\n\r\n"
-_MAX_AHEAD_BYTES = 1 << 16  # Of requests that are sent before their turn.
+# Of requests that are sent before their turn. Beyond it, a client's leaving goes unseen.
+_MAX_AHEAD_BYTES = 1 << 19
 _LINGER_S = 10  # Closing on a client that is still sending would reset it, and lose its reply.
 
 

@@ -16,7 +16,10 @@ _LENGTH = re.compile(rb"\r\ncontent-length: (.*?)(?=\r|\Z)", re.IGNORECASE)
 _NOT_PLAIN = frozenset(
     b"transfer-encoding content-encoding expect upgrade proxy-connection sec-websocket-key1".split()
 )
-_START = re.compile(rb"[A-Z]*+(?: [\t -\xff]*+(?:\r\n[\t -\xff]++)*+(?:\r(?:\n\r?)?)?)?")
+_START = re.compile(
+    rb"|G|GE|GET|P|PO|POS|POST|(?:GET|POST) [/\w]*+(?: (?:H|HT|HTT|HTTP/?[.01]{0,3}\r?)?)?|"
+    rb"(?:GET|POST) [/\w]++ HTTP/1\.1\r\n(?:[\w-]++: [ -~]*+\r\n)*+[\w-]*+(?::[ -~]*+)?\r?"
+)
 
 
 class Head:
