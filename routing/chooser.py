@@ -71,6 +71,7 @@ class Chooser:
     def __init__(self, settings: RoutingSettings, index: PrefixIndex) -> None:
         self.ready: list[ReplicaLoad] = []
         self._index = index
+        self._block_tokens = settings.block_tokens
         self._forks = Forks()
         self.fleet = FleetSpeed()
         self.others = Others()
@@ -112,7 +113,8 @@ class Chooser:
         matches = [index.match(prefix, path, replica.id, tokens, now) for replica in replicas]
         best = max([match.tokens for match in matches])
         new = fork is not None or not path
-        if announced:  # It goes on where another gateway's prompt did, so this is no fork.
+        sent = (path[-1][1] + 1) * self._block_tokens if path else 0
+        if announced or (prefix.exact and best > sent):  # It goes on where another's prompt did.
             fork = None
         mostly_new = 2 * best < tokens
         hot = fork is not None and self._forks.wants_copy(

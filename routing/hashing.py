@@ -28,6 +28,8 @@ class Prefix(Struct, frozen=True):
     unit: Unit
     root: int  # Seeds the chain of this prompt's token blocks, as KV events do: see `root_key`.
     exact: bool  # The keys are those of the very ids that the engine will see.
+    seed: int = 0  # Of a text's keys. It differs between chats and plain completions.
+    rest: bytes | None = None  # A text's end, after its last key.
 
 
 def root_key(model: str, salt: str | None = None) -> int:
@@ -59,8 +61,9 @@ def token_prefix(ids: Sequence[int], block_tokens: int, root: int, *, exact: boo
 
 def string_prefix(text: bytes, chunk_bytes: int, root: int, options: bytes = b"") -> Prefix:
     """`options` are whatever changes the rendering without being part of the text."""
-    keys = chain(text, chunk_bytes, _string_seed(options, root))
-    return Prefix(keys, len(text), Unit.BYTES, root, exact=False)
+    seed = _string_seed(options, root)
+    keys = chain(text, chunk_bytes, seed)
+    return Prefix(keys, len(text), Unit.BYTES, root, False, seed, text[len(keys) * chunk_bytes :])
 
 
 class Pages:
@@ -73,9 +76,10 @@ class Pages:
     def string_prefix(self, text: bytes, root: int, options: bytes = b"") -> Prefix:
         """The same keys as the function of this name gives."""
         width = self._chunk_bytes
-        size, parent = width * _PAGE_CHUNKS, _string_seed(options, root)
+        size = width * _PAGE_CHUNKS
         if len(text) < size:
-            return Prefix(chain(text, width, parent), len(text), Unit.BYTES, root, exact=False)
+            return string_prefix(text, width, root, options)
+        seed = parent = _string_seed(options, root)
         keys, view = array("Q"), memoryview(text)
         for end in range(size, len(text) + 1, size):
             page = view[end - size : end]
@@ -86,7 +90,7 @@ class Pages:
             keys.frombytes(known)
             parent = keys[-1]
         keys.fromlist(chain(text[len(keys) * width :], width, parent))
-        return Prefix(keys, len(text), Unit.BYTES, root, exact=False)
+        return Prefix(keys, len(text), Unit.BYTES, root, False, seed, text[len(keys) * width :])
 
 
 def _string_seed(options: bytes, root: int) -> int:

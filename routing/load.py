@@ -167,6 +167,8 @@ class ReplicaLoad:
         self._peak = self.running - self._outside
         self._usage, self._gauges_at = load.kv_usage, now
         self.outside.expire(now)
+        if not (load.running or load.waiting):  # It was cancelled, or ended with a full step.
+            self.outside.end(now)
 
     def stored(self, events: list[BlocksStored], now: float) -> None:
         """Events show outside prefill sooner than gauges."""

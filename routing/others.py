@@ -18,7 +18,7 @@ _FIRST_GUESS = 0.025
 _RANKED = 8
 _NEAR_TIE, _OWN = 0.12, 0.2  # These four were tuned in the simulator.
 _GAIN, _MOST = 30.0, 0.95
-_SLACK, _SLACK_TOKENS = 0.1, 128  # Text is turned into tokens only roughly.
+_SLACK, _SLACK_TOKENS = 0.1, 320  # Text is counted roughly, and a chunk's start has no key.
 
 
 class Others:

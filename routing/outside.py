@@ -49,7 +49,7 @@ class OutsidePrefill:
         if tokens < max(_PROMPT_TOKENS, _FULL * self._step):
             if self._streak or tokens - ours > _PROMPT_TOKENS:
                 self.reply_began_at = now
-            self._streak, self._ends_at, self.busy_until = 0, now, now
+            self.end(now)
             return 0
         self._streak += tokens - ours
         done = min(self._done, self._streak, _LONGEST_PROMPT)
@@ -65,6 +65,9 @@ class OutsidePrefill:
         self._ends_at = max(self._ends_at, now + next_step_s) if done else now
         self.share += _SHARE_WEIGHT * (ours / tokens - self.share)
         return int(min(tokens - ours, _LONGEST_STREAK))
+
+    def end(self, now: float) -> None:
+        self._streak, self._ends_at, self.busy_until = 0, now, now
 
     def expire(self, now: float) -> None:
         if now > max(self._ends_at, self.busy_until):

@@ -167,6 +167,8 @@ class Scheduler:
                 self._others.notice(now)
             if self._others.present(now):
                 known.stored([e for e in events if isinstance(e, BlocksStored)], now)
+                if not self.wants_fresh_load(now):  # No gauge would soon say that it is over.
+                    known.outside.busy_until = now
                 self._freed(known, now)
 
     def _fleet_changed(self, now: float) -> None:

@@ -30,6 +30,7 @@ class Visit(Struct, gc=False, eq=False):
     ended: bool = False
     confirmed_in: int = -1  # The epoch of the mirror that has seen all its blocks.
     home_key: int | None = None  # What its conversation is known by: see `Chooser._home_key`.
+    rest: bytes | None = None  # The prefix's.
 
 
 class Cache:

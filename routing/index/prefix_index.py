@@ -23,6 +23,7 @@ _SLACK = 1.25  # With events the tree only has to outlast the engine's cache.
 _RENEWALS = 8  # Open prompts may fill a swamped replica; each call looks at no more than this.
 _NEXT_OUT = 8  # Runs.
 _ANNOUNCED = 0.97  # Of a full cache: no event shows the last, partial blocks.
+_ROUGH = 5  # The tokens in a part of a text can be overestimated almost this many times.
 _TRUSTED = 0.8  # Matches are discounted once replies confirm less than this share of them.
 
 
@@ -119,7 +120,7 @@ class PrefixIndex:
         """The tokens to expect in cache for a text of which no chunk matches."""
         if prefix.unit is Unit.TOKENS or not self._tree.shelves[replica].runs:
             return 0
-        return self._partings.opening(prefix.root)
+        return self._partings.opening(prefix.seed)
 
     def is_next_out(self, match: Match, replica: str, tokens: float) -> bool:
         """Whether storing `tokens` more may evict the match, on a replica whose events will say."""
@@ -172,7 +173,7 @@ class PrefixIndex:
         path: Path[Visit] | None = None,
     ) -> Entry:
         """Written at dispatch, so that a burst with one new prefix is seen at once."""
-        visit = Visit(len(prefix.keys), prefix.size, tokens, prefix.exact)
+        visit = Visit(len(prefix.keys), prefix.size, tokens, prefix.exact, rest=prefix.rest)
         if match.run is not None:
             visit.ids = match.run.value.ids
         sure = match.run is None or match.run.value.prefilled_at <= now
@@ -251,10 +252,14 @@ class PrefixIndex:
         if prefix.unit is Unit.TOKENS:
             return depth * self._unit, output
         shared = self._partings.shared_after(prefix.keys[depth - 1])
-        if shared is not None and not (continues and prefix.size >= visit.size + self._chunk_bytes):
-            return min(shared, visit.tokens), 0
+        if continues and depth == len(prefix.keys) and prefix.rest and visit.rest:
+            continues = prefix.rest.startswith(visit.rest)  # Both end in this chunk.
+        elif shared is not None and prefix.size < visit.size + self._chunk_bytes:
+            continues = False
         if continues:
             return visit.tokens, output
+        if shared is not None:
+            return min(shared, visit.tokens), 0
         whole = depth * self._chunk_bytes
         # They part somewhere in the next chunk.
         half = min(self._chunk_bytes, prefix.size - whole, visit.size - whole) // 2
@@ -318,7 +323,7 @@ class PrefixIndex:
         visit = entry.run.value if match.run is None else match.run.value
         chunk = visit.tokens * self._chunk_bytes // visit.size
         if match.run is None:
-            self._partings.note_unmatched(prefix.root, cached, chunk)
+            self._partings.note_unmatched(prefix.seed, cached, self._chunk_bytes)
         elif cached + entry.cache.block_size <= visit.tokens:  # Else it went on from its end.
             whole = visit.tokens * match.depth * self._chunk_bytes // visit.size
             self._partings.note(prefix.keys[match.depth - 1], cached, whole, chunk)
@@ -338,8 +343,10 @@ class PrefixIndex:
         if (reset_by := cache.note_hit(claimed, cached, entry.sent_at)) is not None:
             self._tree.forget(cache.info.id, nextafter(reset_by, -inf))
             self._drop_mirror(cache, now)
-        if cached < claimed / 2 and match.run is not None and not cache.followed:
-            self._tree.forget(cache.info.id, match.run.time)  # What is older went before it.
+        if match.run is not None and not cache.followed:
+            counted = entry.prefix.unit is Unit.TOKENS or match.depth == match.run.value.depth
+            if cached < claimed / (2 if counted else _ROUGH):
+                self._tree.forget(cache.info.id, match.run.time)  # What is older went before it.
 
 
 _NO_MATCH = Match()

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from prefixgate.routing.hashing import block_keys, token_prefix
+from prefixgate.routing.hashing import block_keys, string_prefix, token_prefix
 from prefixgate.routing.index import reply_ids
 from prefixgate.routing.index.mirror import Mirror
 from prefixgate.routing.index.tree import PrefixTree, Run, Shelf, held, pack
@@ -235,6 +235,7 @@ def test_an_opening_that_all_prompts_hit_is_expected_but_steers_nothing():
         leases.append(bench.serve(as_text(prompt), outcome=reply(prompt, cached)))
         if number == 5:
             assert bench.cached(as_text(ids("salted", 300), root=7), "A") == 0
+            assert bench.cached(string_prefix(bytes(900), 256, ROOT, b"other route"), "A") == 0
     assert [lease.expected_cached_tokens for lease in leases] == [0, 0, 0, 0, 0, 0, 16, 16, 0]
     assert "".join(lease.replica for lease in leases) == "ABABABABA"
 
@@ -246,3 +247,23 @@ def test_a_swamped_replica_makes_a_dispatch_no_dearer(monkeypatch):
         bench.now += 1
         bench.submit(as_tokens(ids(number, 500)))
     assert 200 < len(added) < 10 * 200
+
+
+def test_a_learned_parting_does_not_hide_a_repeat_or_a_short_turn():
+    bench, system = Bench("A"), ids("system", 132)
+    for number in range(3):
+        prompt = system + ids(number, 38)
+        bench.serve(as_text(prompt), outcome=reply(prompt, cached=132 if number else 0, output=0))
+    others = [prompt, prompt + ids("turn", 10), system + ids("another", 38)]
+    assert [bench.cached(as_text(each), "A") for each in others] == [170, 170, 132]
+
+
+def test_a_text_of_mixed_scripts_is_learned_and_costs_no_other_entry():
+    """Its questions have five times the tokens for their size."""
+    bench, document, other = Bench("A"), ids("document", 1024), ids("other", 1024)
+    bench.serve(as_text(other), outcome=reply(other, cached=0))
+    for number in range(3):
+        outcome = reply(document + ids(number, 5000), cached=1024 if number else 0)
+        bench.serve(as_text(document + ids(number, 1000)), outcome=outcome)
+    assert bench.cached(as_text(document + ids("next", 1000)), "A") == 1024
+    assert bench.cached(as_text(other), "A") > 1000

@@ -101,14 +101,20 @@ def steps_of(prompt, step=4096):
     return [stored(prompt[: end + step], first=end // 16) for end in range(0, len(prompt), step)]
 
 
-def test_a_job_waits_out_the_long_prefill_of_another_gateway():
+@pytest.mark.parametrize("sign", ["a short step", "idle gauges"])
+def test_a_job_waits_out_the_long_prefill_of_another_gateway(sign):
     bench = gateway("a", URLS[:1], events=True)
     *full, last = steps_of(ids("long", 3 * 4096 + 1000))
-    for step in full:
+    for step in full[:2]:
         bench.events("a0", step)
+    bench.serve(as_tokens(ids("first", 100)))  # Until now no gauge was read often.
+    bench.events("a0", full[2])
     assert bench.submit(as_tokens(ids("short", 100))) is None
     assert bench.scheduler.due(bench.now) == []
-    bench.events("a0", last)
+    if sign == "a short step":
+        bench.events("a0", last)
+    else:
+        bench.scheduler.engine_load("a0", EngineLoad(0, 0, 0), bench.now)
     assert [lease.replica for lease in bench.scheduler.due(bench.now)] == ["a0"]
 
 
@@ -116,6 +122,7 @@ def test_a_job_waits_out_the_long_prefill_of_another_gateway():
 @pytest.mark.parametrize("theirs", [4096, 4096 + 1024, 1024])
 def test_endless_outside_work_does_not_starve_a_job(tokens, theirs):
     bench, left = gateway("a", URLS[:1], events=True), []
+    bench.serve(as_tokens(ids("first", 100)))
     for number in range(40):
         for step in steps_of(ids(number, theirs)):
             bench.now += 0.1
@@ -151,9 +158,26 @@ def test_with_events_a_gateway_leans_to_its_own_replica_but_not_at_the_cost_of_a
 
 def test_one_very_long_prefill_is_waited_for_to_its_end():
     bench, prompt = gateway("a", URLS[:1], events=True), ids("long", 24 * 4096)
+    bench.serve(as_tokens(ids("first", 100)))
     for start in range(0, len(prompt), 4096):
         blocks, bench.now = list(range(start // 16, start // 16 + 256)), bench.now + 0.1
         parent = blocks[0] - 1 if start else None
         bench.events("a0", BlocksStored(blocks, parent, prompt[start : start + 4096], 16, ROOT))
     assert bench.submit(as_tokens(ids("short", 100))) is None
     assert len(bench.drain()) == 1
+
+
+def test_a_conversation_in_the_events_is_no_hot_prefix_before_company_is_noticed():
+    bench, system = Bench(info={"events": True, "block_size": 16}), ids("system", 640)
+    for number in range(3):
+        bench.serve(as_tokens(system + ids(number, 300)), on="A")
+    bench.events("A", stored(chat := system + ids("theirs", 4000)))
+    assert bench.preview(as_tokens(chat + ids("more", 100))).replica == "A"
+
+
+def test_hits_within_the_first_chunk_are_no_sign_of_company():
+    bench = Bench()
+    for number in range(30):
+        bench.serve(as_text(prompt := ids(number, 380)), outcome=reply(prompt, cached=208))
+    assert not bench.scheduler.wants_fresh_load(bench.now)
+    assert bench.preview(as_text(ids("new", 380))).expected_cached_tokens == 208

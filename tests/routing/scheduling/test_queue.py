@@ -177,7 +177,8 @@ def test_short_prefills_go_together_to_an_engine_whose_steps_are_slow():
 def test_in_a_long_line_a_long_prefill_yields_for_longer_unless_it_is_urgent(line, priority, first):
     bench = Bench("A")
     assert all(bench.submit(as_tokens(ids(-n, 100))) for n in range(30))
-    bench.submit(as_tokens(ids("busy", 20_000)), streamed=True)
+    bench.now += 1
+    assert bench.submit(as_tokens(ids("busy", 20_000)), streamed=True)
     _wait(bench, *(_job(n, 20, priority=9) for n in range(line)))
     (long,) = _wait(bench, _job("long", 2000, priority=priority))
     bench.now += 10
