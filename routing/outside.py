@@ -59,7 +59,8 @@ class OutsidePrefill:
         left = (sum(longer) + min(so_far, _LONGEST_STREAK)) / (len(longer) + 1)
         self._ends_at = now + left * token_s
         heavy = _HEAVY_STEP_S / token_s <= tokens <= before / _FULL
-        waited_for = heavy and tokens / 2 < self._streak < done + _LONGEST_STREAK
+        # Only one long prompt is waited for. After many short ones, ours may share the next step.
+        waited_for = heavy and _FULL * tokens <= done and self._streak < done + _LONGEST_STREAK
         next_step_s = prefill_work(int(done) + tokens, int(done)) * token_s
         self.busy_until = now + 2 * next_step_s if waited_for else now
         self._ends_at = max(self._ends_at, now + next_step_s) if done else now

@@ -181,3 +181,11 @@ def test_hits_within_the_first_chunk_are_no_sign_of_company():
         bench.serve(as_text(prompt := ids(number, 380)), outcome=reply(prompt, cached=208))
     assert not bench.scheduler.wants_fresh_load(bench.now)
     assert bench.preview(as_text(ids("new", 380))).expected_cached_tokens == 208
+
+
+def test_full_steps_of_many_short_prompts_are_not_waited_for():
+    bench = gateway("a", URLS[:1], events=True)
+    bench.serve(as_tokens(ids("first", 100)))
+    for step in range(3):
+        bench.events("a0", *(stored(ids(f"{step} {n}", 512)) for n in range(8)))
+    assert bench.submit(as_tokens(ids("short", 100)))
