@@ -42,6 +42,9 @@ class Replica:
     key_refused: bool = False  # Waiting will not help: its key must be put right.
     block_size: int | None = None
     cache_tokens: int | None = None
+    host_tokens: int | None = None  # These three are as in `ReplicaInfo`.
+    disk: str | None = None
+    disk_tokens: int | None = None
     events: bool = False  # Its KV events are being followed.
     event_counts: EventCounts = field(default_factory=EventCounts)
     gpus: tuple[str, ...] = ()  # As CUDA_VISIBLE_DEVICES names them.

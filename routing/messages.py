@@ -21,6 +21,9 @@ class Job(Struct, eq=False):
     avoid: frozenset[str] = frozenset()  # Replicas that failed it: used only if no other is ready.
     only: frozenset[str] | None = None  # The replicas that can serve it, if not all can.
     body_bytes: int = 0  # Memory that the request holds while it waits.
+    other_size: int = 0  # Of all its prompts after the first, in the prefix's unit.
+    labelled: bool = True  # The engine will copy the lease's label into its KV events.
+    resumed: bool = False  # Its stream has begun, so it goes first and is never refused.
 
 
 class Lease(Struct, eq=False):
@@ -31,6 +34,8 @@ class Lease(Struct, eq=False):
     expected_cached_tokens: int
     match: float  # Share of the prompt expected in the replica's cache, 0 to 1.
     decision: dict[str, Any]  # The policy and each candidate's score, ready for JSON.
+    label: str = ""  # For the request's `X-Session-ID`; empty if the index needs none.
+    expected_tiers: dict[str, int] | None = None  # `expected_cached_tokens` by gpu, host and disk.
 
 
 @dataclass(slots=True, frozen=True)
@@ -69,6 +74,9 @@ class ReplicaInfo:
     cache_tokens: int | None = None
     events: bool = False  # Its KV events are being followed.
     url: str = ""  # Names it alike to all gateways, as ids may not.
+    host_tokens: int | None = None  # Its tier in host memory: 0 if it has none, None if unknown.
+    disk: str | None = None  # Names the store that it shares with others, where that is known.
+    disk_tokens: int | None = None  # What that store may hold.
 
 
 @dataclass(slots=True, frozen=True)
@@ -100,6 +108,13 @@ class BlocksRemoved(Struct, frozen=True):
 @dataclass(slots=True, frozen=True)
 class CacheCleared:
     """The engine's cache is empty, or events were lost and nothing known of it can be trusted."""
+
+
+class DiskDropped(Struct, frozen=True):
+    """Blocks that the gateway has deleted from a shared folder, which no engine announces."""
+
+    disk: str
+    hashes: list[int] | None  # The last 64 bits of the engine's; None for all that it held.
 
 
 CacheEvent = BlocksStored | BlocksRemoved | CacheCleared

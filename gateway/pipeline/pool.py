@@ -126,6 +126,9 @@ class Pool:
             replica.cache_tokens,
             replica.events,
             replica.url,
+            replica.host_tokens,
+            replica.disk,
+            replica.disk_tokens,
         )
         self.dispatcher.tell(self.scheduler.replica_changed, info)
         self._locked_out = all(member.replica.key_refused for member in self.members.values())
