@@ -6,9 +6,9 @@ from aiohttp import web
 
 from prefixgate.gateway.errors import ApiError
 from prefixgate.gateway.pipeline.pools import Pools
+from prefixgate.gateway.relay.editors.responses import ResponsesEditor
 from prefixgate.gateway.relay.exchange import Relay
 from prefixgate.gateway.relay.failures import Headers, UpstreamError
-from prefixgate.gateway.relay.responses_editor import ResponsesEditor
 from prefixgate.gateway.relay.sink import Sink
 
 # An id starts with a letter or digit, so the path cannot step out of /v1/responses.

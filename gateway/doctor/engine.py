@@ -12,8 +12,8 @@ from prefixgate.gateway.body import Body, dumps
 from prefixgate.gateway.doctor.watcher import Watcher
 from prefixgate.gateway.pipeline.member import Member
 from prefixgate.gateway.pipeline.routes import COMPLETIONS, Route
-from prefixgate.gateway.relay.additions import plan_additions
-from prefixgate.gateway.relay.completion_editor import CompletionEditor
+from prefixgate.gateway.relay.editors.additions import plan_additions
+from prefixgate.gateway.relay.editors.completion import CompletionEditor
 from prefixgate.gateway.relay.exchange import fetch
 from prefixgate.gateway.relay.failures import Broken, Declined, Failed, Reply, Unsupported
 from prefixgate.replicas.replica import Replica

@@ -7,14 +7,14 @@ from prefixgate.gateway.pipeline.call import Call
 from prefixgate.gateway.pipeline.member import Member
 from prefixgate.gateway.pipeline.pool import Pool
 from prefixgate.gateway.pipeline.routes import Kind
-from prefixgate.gateway.relay.additions import plan_additions
 from prefixgate.gateway.relay.chunks import Timings
-from prefixgate.gateway.relay.completion_editor import CompletionEditor
-from prefixgate.gateway.relay.editor import Editor
+from prefixgate.gateway.relay.editors.additions import plan_additions
+from prefixgate.gateway.relay.editors.base import Editor
+from prefixgate.gateway.relay.editors.completion import CompletionEditor
+from prefixgate.gateway.relay.editors.messages import MessagesEditor
+from prefixgate.gateway.relay.editors.responses import ResponsesEditor
 from prefixgate.gateway.relay.exchange import Relay
 from prefixgate.gateway.relay.failures import Broken, Failed, Headers, NotHere, Reply, UpstreamError
-from prefixgate.gateway.relay.messages_editor import MessagesEditor
-from prefixgate.gateway.relay.responses_editor import ResponsesEditor
 from prefixgate.gateway.relay.resume import Diverged, resume
 from prefixgate.gateway.relay.sink import Sink
 from prefixgate.routing.messages import Lease, Outcome

@@ -8,7 +8,7 @@ from msgspec import Struct, field
 
 from prefixgate.gateway.body import Body
 from prefixgate.gateway.pipeline.routes import RESPONSES, Route
-from prefixgate.gateway.relay.editor import Editor
+from prefixgate.gateway.relay.editors.base import Editor
 from prefixgate.gateway.relay.notes import Notes
 from prefixgate.routing.hashing import Prefix
 from prefixgate.routing.messages import Lease

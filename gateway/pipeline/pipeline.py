@@ -16,7 +16,7 @@ from prefixgate.gateway.pipeline.pools import Pools
 from prefixgate.gateway.pipeline.recorder import Recorder
 from prefixgate.gateway.pipeline.retries import History, Retries
 from prefixgate.gateway.pipeline.routes import speaks_anthropic
-from prefixgate.gateway.relay.completion_editor import CompletionEditor
+from prefixgate.gateway.relay.editors.completion import CompletionEditor
 from prefixgate.gateway.relay.failures import Broken, Failed, NotHere, Reply, UpstreamError
 from prefixgate.gateway.relay.resume import obstacle, tokens_left
 from prefixgate.gateway.relay.sink import Sink

@@ -4,7 +4,7 @@ import asyncio
 from typing import Protocol
 
 from prefixgate.gateway.body import Pieces
-from prefixgate.gateway.relay.editor import Editor
+from prefixgate.gateway.relay.editors.base import Editor
 from prefixgate.gateway.relay.failures import Broken, Headers, Refused, Reply, Stale, UpstreamError
 from prefixgate.gateway.relay.sink import Flow, Sink
 from prefixgate.gateway.relay.upstream import Connection, Origin

@@ -5,7 +5,7 @@ from typing import Any
 
 from prefixgate.gateway.body import REMOVE, dumps
 from prefixgate.gateway.relay.chunks import read_as
-from prefixgate.gateway.relay.completion_editor import CompletionEditor
+from prefixgate.gateway.relay.editors.completion import CompletionEditor
 from prefixgate.gateway.relay.failures import Unsupported, UpstreamError
 from prefixgate.gateway.relay.sse import chunks_in, data_of, event_of
 

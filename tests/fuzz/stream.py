@@ -7,12 +7,12 @@ import json
 from contextlib import suppress
 
 from prefixgate.gateway.errors import ApiError
-from prefixgate.gateway.relay.additions import plan_additions
-from prefixgate.gateway.relay.completion_editor import CompletionEditor
-from prefixgate.gateway.relay.editor import Editor
+from prefixgate.gateway.relay.editors.additions import plan_additions
+from prefixgate.gateway.relay.editors.base import Editor
+from prefixgate.gateway.relay.editors.completion import CompletionEditor
+from prefixgate.gateway.relay.editors.messages import MessagesEditor
+from prefixgate.gateway.relay.editors.responses import ResponsesEditor
 from prefixgate.gateway.relay.failures import UpstreamError
-from prefixgate.gateway.relay.messages_editor import MessagesEditor
-from prefixgate.gateway.relay.responses_editor import ResponsesEditor
 from prefixgate.gateway.relay.resume import obstacle, resume
 from prefixgate.gateway.relay.sse import Framer, data_of
 from tests.fuzz.mutation import mutated

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from prefixgate.gateway.relay.additions import plan_additions
-from prefixgate.gateway.relay.completion_editor import CompletionEditor
+from prefixgate.gateway.relay.editors.additions import plan_additions
+from prefixgate.gateway.relay.editors.completion import CompletionEditor
 from prefixgate.gateway.relay.failures import Broken, Failed
 from tests.support.scripted import DONE, delta, event, role
 

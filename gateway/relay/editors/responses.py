@@ -9,7 +9,7 @@ from msgspec import Struct
 from prefixgate.gateway.body import dumps
 from prefixgate.gateway.errors import ApiError
 from prefixgate.gateway.relay.chunks import Details, Timings, read_as
-from prefixgate.gateway.relay.editor import Editor
+from prefixgate.gateway.relay.editors.base import Editor
 from prefixgate.gateway.relay.failures import JSON_TYPE, Failed, Reply
 from prefixgate.gateway.relay.sse import data_of, event_of
 

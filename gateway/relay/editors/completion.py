@@ -8,9 +8,9 @@ from typing import Any
 
 from prefixgate.gateway.body import dumps
 from prefixgate.gateway.errors import ApiError
-from prefixgate.gateway.relay.additions import Additions
 from prefixgate.gateway.relay.chunks import Chunk, Lifted, read_as
-from prefixgate.gateway.relay.editor import Editor
+from prefixgate.gateway.relay.editors.additions import Additions
+from prefixgate.gateway.relay.editors.base import Editor
 from prefixgate.gateway.relay.failures import JSON_TYPE, Broken, Failed, Reply
 from prefixgate.gateway.relay.notes import count_ids
 from prefixgate.gateway.relay.sse import DONE, Framer, data_of, event_of

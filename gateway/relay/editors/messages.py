@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from prefixgate.gateway.errors import ApiError
 from prefixgate.gateway.relay.chunks import read_as
-from prefixgate.gateway.relay.editor import Editor
+from prefixgate.gateway.relay.editors.base import Editor
 from prefixgate.gateway.relay.failures import JSON_TYPE, Broken, Failed, Reply
 from prefixgate.gateway.relay.sse import data_of, event_of
 
