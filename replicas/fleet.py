@@ -4,14 +4,14 @@ import asyncio
 from collections.abc import Iterable, Mapping
 
 from prefixgate.config.settings import Settings
-from prefixgate.replicas.machine import Machine
-from prefixgate.replicas.member import Context
+from prefixgate.replicas.health.probe import new_client
 from prefixgate.replicas.owner import Owner
 from prefixgate.replicas.plan import Planner
-from prefixgate.replicas.pool import Pool
-from prefixgate.replicas.probe import new_client
+from prefixgate.replicas.process.machine import Machine
 from prefixgate.replicas.replica import Observer, Replica, State
+from prefixgate.replicas.rollout import Rollout
 from prefixgate.replicas.tasks import Changes, cancel, spawn
+from prefixgate.replicas.writer import Context
 
 
 class FleetError(Exception):
@@ -37,8 +37,8 @@ class Fleet:
         self._changes = Changes()
         self._context = Context(settings, observer, new_client(), Machine(), self._changes)
         self._planner = Planner()
-        self._pools: dict[str, Pool] = {}
-        self._first_pools: list[Pool] = []
+        self._rollouts: dict[str, Rollout] = {}
+        self._first_rollouts: list[Rollout] = []
         self._applying = asyncio.Lock()
         self._restarting = asyncio.Lock()
         self._stepper: asyncio.Task[None] | None = None
@@ -47,7 +47,7 @@ class Fleet:
     async def start(self) -> None:
         """Returns without waiting for readiness. On a SettingsError, nothing has started."""
         await self.apply(self._context.settings)
-        self._first_pools = list(self._pools.values())
+        self._first_rollouts = list(self._rollouts.values())
 
     async def apply(self, settings: Settings) -> None:
         """Check and adopt new settings; replicas follow in the background."""
@@ -56,28 +56,28 @@ class Fleet:
             if self._stopping:
                 return
             self._context.settings = settings
-            for name, pool in self._pools.items():
+            for name, rollout in self._rollouts.items():
                 if name not in plans:
-                    pool.follow(None)
+                    rollout.follow(None)
             for name, plan in plans.items():
-                if name not in self._pools:
-                    self._pools[name] = Pool(name, self._context, self._replicas)
-                self._pools[name].follow(plan)
+                if name not in self._rollouts:
+                    self._rollouts[name] = Rollout(name, self._context, self._replicas)
+                self._rollouts[name].follow(plan)
             for owner in self._owners():
                 owner.suspect()  # Ends its pause, which may be of the old `interval_s`.
             self._stepper = self._stepper or spawn(self._changes.until(self._step), "fleet")
             self._changes.notify()
 
     def _step(self) -> None:
-        for pool in list(self._pools.values()):
-            pool.step()
-            if not (pool.owners or pool.sources.running):
-                del self._pools[pool.name]
+        for rollout in list(self._rollouts.values()):
+            rollout.step()
+            if not (rollout.owners or rollout.sources.running):
+                del self._rollouts[rollout.name]
 
     async def stop(self, *, now: bool = False) -> None:
         """End every process, without waiting for requests. `now` also hurries an earlier call."""
-        for pool in self._pools.values():
-            pool.sources.follow(None)
+        for rollout in self._rollouts.values():
+            rollout.sources.follow(None)
         for owner in self._owners():
             owner.shut_down(now=now)
         self._stopping = self._stopping or spawn(self._close(), "stop of the fleet")
@@ -86,8 +86,8 @@ class Fleet:
     async def _close(self) -> None:
         if self._stepper:
             await cancel(self._stepper)
-        for pool in self._pools.values():
-            await pool.sources.finished()
+        for rollout in self._rollouts.values():
+            await rollout.sources.finished()
         for owner in self._owners():
             await owner.finished()
         await self._context.client.aclose()
@@ -97,7 +97,7 @@ class Fleet:
         """Completes if a model given at the start cannot be served. Later ones never count."""
 
         def explanation() -> str:
-            return "\n".join(filter(None, (pool.hopeless() for pool in self._first_pools)))
+            return "\n".join(filter(None, (rollout.hopeless() for rollout in self._first_rollouts)))
 
         await self._changes.until(explanation)
         return explanation()
@@ -105,7 +105,9 @@ class Fleet:
     @property
     def problem(self) -> str | None:
         """Why settings that were accepted are not what is running."""
-        return " ".join(filter(None, (pool.problem for pool in self._pools.values()))) or None
+        return (
+            " ".join(filter(None, (rollout.problem for rollout in self._rollouts.values()))) or None
+        )
 
     def refused(self, replica: Replica) -> None:
         """A request could not connect: the replica is out until it passes a check."""
@@ -154,7 +156,7 @@ class Fleet:
             return
         self._spare_the_last(owner, force=force)
         failures = owner.failures
-        self._pools[owner.replica.model].restart(owner)
+        self._rollouts[owner.replica.model].restart(owner)
         await self._changes.until(
             lambda: (
                 owner.replica.state is State.READY or owner.failures > failures or not owner.wanted
@@ -164,7 +166,7 @@ class Fleet:
             raise RestartFailed(f"The restart went no further. {owner.explanation}")
 
     def _owners(self) -> list[Owner]:
-        return [owner for pool in self._pools.values() for owner in pool.owners]
+        return [owner for rollout in self._rollouts.values() for owner in rollout.owners]
 
     def _find(self, name: str) -> Owner:
         for owner in self._owners():
@@ -174,7 +176,7 @@ class Fleet:
 
     def _spare_the_last(self, owner: Owner, *, force: bool) -> None:
         replica = owner.replica
-        if not force and self._pools[replica.model].ready() == [owner]:
+        if not force and self._rollouts[replica.model].ready() == [owner]:
             raise LastReplica(
                 f"{replica.id} is the last ready replica of {replica.model}. "
                 "Use force to take it anyway: requests will wait until one is ready."

@@ -7,17 +7,17 @@ from contextlib import AsyncExitStack
 from pathlib import Path
 from time import monotonic
 
+from prefixgate.replicas.health.monitor import Monitor
+from prefixgate.replicas.health.probe import Probe
 from prefixgate.replicas.kv_events.source import Source
-from prefixgate.replicas.launch import Launch
 from prefixgate.replicas.lifecycle import back_off_s
-from prefixgate.replicas.member import Context, Member
-from prefixgate.replicas.monitor import Monitor
-from prefixgate.replicas.output import Output
 from prefixgate.replicas.owner import Owner
-from prefixgate.replicas.probe import Probe
-from prefixgate.replicas.process import EngineProcess
+from prefixgate.replicas.process.engine import EngineProcess
+from prefixgate.replicas.process.launch import Launch
+from prefixgate.replicas.process.output import Output
 from prefixgate.replicas.replica import State
 from prefixgate.replicas.tasks import first
+from prefixgate.replicas.writer import Context, ReplicaWriter
 
 _log = logging.getLogger(__name__)
 
@@ -28,8 +28,8 @@ _FAILED_GRACE_S = 0.5  # Enough for a wrapper to pass SIGTERM on.
 
 
 class LaunchedOwner(Owner):
-    def __init__(self, member: Member, context: Context, launch: Launch) -> None:
-        super().__init__(member, context)
+    def __init__(self, writer: ReplicaWriter, context: Context, launch: Launch) -> None:
+        super().__init__(writer, context)
         self.launch = launch  # For the next start.
         self.proven: Launch | None = None  # The last with which it became ready.
         self.failed: Launch | None = None  # That of the last start, if it failed.
@@ -64,7 +64,7 @@ class LaunchedOwner(Owner):
             problem = await self._run(launch)
             if self._draining():
                 return
-            self.member.take_out(problem)
+            self.writer.take_out(problem)
             self._abandon()
             output = self._process.output if self._process else None
             await self._release()
@@ -79,12 +79,12 @@ class LaunchedOwner(Owner):
         def taken() -> bool:
             gpus = ledger.take(self, launch.need)
             self.has_gpus = gpus is not None
-            self.member.update(gpus=gpus or ())
+            self.writer.update(gpus=gpus or ())
             return self.has_gpus
 
         if not taken():
             _log.info("Replica %s waits for other replicas to free its GPUs.", self.replica.id)
-            self.member.update(problem="It waits for other replicas to free its GPUs.")
+            self.writer.update(problem="It waits for other replicas to free its GPUs.")
             await ledger.changes.until(taken)
 
     async def _take_turn(self) -> None:
@@ -115,7 +115,7 @@ class LaunchedOwner(Owner):
         output = Output(Path(health.log_dir, f"{replica.id}.log"), key)
         env = launch.env(replica.gpus, key, health.start_timeout_s)
         process = EngineProcess(launch.argv(self._port, events), env, output, self._machine)
-        self.member.update(url=f"http://127.0.0.1:{self._port}", api_key=key, pid=process.pid)
+        self.writer.update(url=f"http://127.0.0.1:{self._port}", api_key=key, pid=process.pid)
         kind = "simulated replica" if launch.model.engine == "sim" else "replica"
         where = f" on GPU {','.join(replica.gpus)}" if replica.gpus else ""
         _log.info("Starting %s %s%s; its output is in %s.", kind, replica.id, where, output.path)
@@ -125,8 +125,8 @@ class LaunchedOwner(Owner):
         if not await self._comes_up(process):
             limit = self._context.settings.health.start_timeout_s
             return f"was not ready within `start_timeout_s` ({limit:g} s)"
-        self.member.update(pid=process.pid)
-        self._monitor = monitor = Monitor(self.member, self._context, events)
+        self.writer.update(pid=process.pid)
+        self._monitor = monitor = Monitor(self.writer, self._context, events)
         while True:
             lost = await monitor.check()
             if self._ready_at is None and self.replica.state is State.READY:
@@ -165,7 +165,7 @@ class LaunchedOwner(Owner):
             await first(process.terminate(grace_s), self._told_to_kill())
             await process.kill()
             self._process = None
-            self.member.update(pid=None)
+            self.writer.update(pid=None)
         for file in self._events.files() if self._events else ():
             file.unlink(missing_ok=True)
         await self._end_turn()
@@ -186,7 +186,7 @@ class LaunchedOwner(Owner):
         self.failures += 1
         self.failed = launch if ready_at is None else None
         if output and ready_at is None:
-            self.member.take_out(f"{problem}; its last line: {output.last_line().rstrip('.')}")
+            self.writer.take_out(f"{problem}; its last line: {output.last_line().rstrip('.')}")
         times = f" That makes {self._streak} failures in a row." if self._streak > 1 else ""
         details = f" {output.explain()}" if output else ""
         self.explanation = f"Replica {self.replica.id} {problem}.{times}{details}"

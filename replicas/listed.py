@@ -3,20 +3,20 @@
 from time import monotonic
 
 from prefixgate.replicas.discovery.findings import Pod
-from prefixgate.replicas.member import Context, Member
-from prefixgate.replicas.monitor import Monitor
+from prefixgate.replicas.health.monitor import Monitor
+from prefixgate.replicas.health.probe import Fault
 from prefixgate.replicas.owner import Owner
-from prefixgate.replicas.probe import Fault
 from prefixgate.replicas.replica import State
+from prefixgate.replicas.writer import Context, ReplicaWriter
 
 
 class ListedOwner(Owner):
-    def __init__(self, member: Member, context: Context, pod: Pod | None) -> None:
-        super().__init__(member, context)
+    def __init__(self, writer: ReplicaWriter, context: Context, pod: Pod | None) -> None:
+        super().__init__(writer, context)
         self.pod = pod  # Another pod at the same address is another replica.
 
     async def _serve(self) -> None:
-        self._monitor = monitor = Monitor(self.member, self._context)
+        self._monitor = monitor = Monitor(self.writer, self._context)
         given_up_at: float | None = None
         while True:
             lost = await monitor.check()

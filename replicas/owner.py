@@ -8,19 +8,19 @@ import logging
 from abc import ABC, abstractmethod
 from time import monotonic
 
+from prefixgate.replicas.health.monitor import Monitor
 from prefixgate.replicas.lifecycle import Event
-from prefixgate.replicas.member import Context, Member
-from prefixgate.replicas.monitor import Monitor
 from prefixgate.replicas.replica import State
 from prefixgate.replicas.tasks import first, spawn
+from prefixgate.replicas.writer import Context, ReplicaWriter
 
 _log = logging.getLogger(__name__)
 _DRAIN_POLL_S = 0.05
 
 
 class Owner(ABC):
-    def __init__(self, member: Member, context: Context) -> None:
-        self.member, self.replica, self._context = member, member.replica, context
+    def __init__(self, writer: ReplicaWriter, context: Context) -> None:
+        self.writer, self.replica, self._context = writer, writer.replica, context
         self.wanted = True  # False: once drained, it stays stopped.
         self.retiring = False  # It leaves the fleet once stopped.
         self.failures = 0  # Of all kinds, so far.
@@ -31,7 +31,7 @@ class Owner(ABC):
 
     def drain(self) -> None:
         self.wanted = False
-        self.member.move(Event.DRAIN, problem="It is draining.")
+        self.writer.move(Event.DRAIN, problem="It is draining.")
 
     def restart(self) -> None:
         self.wanted = True
@@ -39,7 +39,7 @@ class Owner(ABC):
             self._task = spawn(self._own(), self._task.get_name())
             self._start_again()
         else:
-            self.member.move(Event.DRAIN, problem="It is draining before a restart.")
+            self.writer.move(Event.DRAIN, problem="It is draining before a restart.")
 
     def shut_down(self, *, now: bool) -> None:
         """Stop without waiting for requests; `now`, without waiting for the engine either."""
@@ -85,14 +85,14 @@ class Owner(ABC):
                 self._abandon()
             finally:
                 await self._release()
-            self.member.move(Event.GONE, problem="It is stopped.", pid=None)
+            self.writer.move(Event.GONE, problem="It is stopped.", pid=None)
             if not self.wanted:
                 _log.info("Replica %s has stopped.", self.replica.id)
                 return
             self._start_again()
 
     def _start_again(self) -> None:
-        self.member.move(
+        self.writer.move(
             Event.START,
             problem="It is starting.",
             restarts=self.replica.restarts + self.replica.launched,

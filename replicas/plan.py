@@ -10,8 +10,8 @@ from prefixgate.config.errors import SettingsError
 from prefixgate.config.models import NO_DATA_PARALLEL, ModelSettings, flag_values
 from prefixgate.config.settings import Settings
 from prefixgate.replicas.discovery.sources import check_access
-from prefixgate.replicas.gpus import GpuLedger, Need, list_gpus
-from prefixgate.replicas.launch import Launch, environment, find_command
+from prefixgate.replicas.process.gpus import GpuLedger, Need, list_gpus
+from prefixgate.replicas.process.launch import Launch, environment, find_command
 
 _DEFAULT_SIMULATED = 2
 

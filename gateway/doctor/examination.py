@@ -18,8 +18,8 @@ from prefixgate.gateway.doctor.findings import Finding, Level, Report
 from prefixgate.gateway.doctor.prompts import agreement
 from prefixgate.gateway.doctor.watcher import Watcher
 from prefixgate.replicas.fleet import Fleet
+from prefixgate.replicas.health.probe import Fault, Probe, Trouble, new_client
 from prefixgate.replicas.plan import Planner
-from prefixgate.replicas.probe import Fault, Probe, Trouble, new_client
 from prefixgate.replicas.replica import Replica, State
 from prefixgate.replicas.tasks import first
 

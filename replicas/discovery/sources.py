@@ -10,8 +10,8 @@ from prefixgate.config.errors import SettingsError
 from prefixgate.config.models import ModelSettings
 from prefixgate.replicas.discovery.dns import follow_name
 from prefixgate.replicas.discovery.findings import Findings, Found
-from prefixgate.replicas.member import Context
 from prefixgate.replicas.tasks import spawn
+from prefixgate.replicas.writer import Context
 
 
 async def check_access(model: str, settings: KubernetesSettings) -> None:

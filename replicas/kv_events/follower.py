@@ -6,11 +6,11 @@ from contextlib import suppress
 
 import zmq
 
+from prefixgate.replicas.health.probe import Probe
 from prefixgate.replicas.kv_events.source import Source, find_source
 from prefixgate.replicas.kv_events.subscriber import Subscriber
-from prefixgate.replicas.member import Context, Member
-from prefixgate.replicas.probe import Probe
 from prefixgate.replicas.tasks import cancel, spawn
+from prefixgate.replicas.writer import Context, ReplicaWriter
 from prefixgate.routing.messages import CacheCleared, CacheEvent
 
 _log = logging.getLogger(__name__)
@@ -18,8 +18,8 @@ _HANDSHAKE_S = 0.5
 
 
 class Follower:
-    def __init__(self, member: Member, context: Context, private: Source | None) -> None:
-        self._member, self._replica, self._context = member, member.replica, context
+    def __init__(self, writer: ReplicaWriter, context: Context, private: Source | None) -> None:
+        self._writer, self._replica, self._context = writer, writer.replica, context
         self._private = private  # The endpoints that the gateway gave a launched engine.
         self._source: Source | None = None
         self._task: asyncio.Task[None] | None = None
@@ -73,7 +73,7 @@ class Follower:
         self._set_live(False)
 
     def _set_live(self, live: bool) -> None:
-        self._member.update(events=live)
+        self._writer.update(events=live)
 
     def _deliver(self, events: list[CacheEvent]) -> None:
         self._context.observer.cache_events(self._replica, events)

@@ -15,8 +15,8 @@ import psutil
 import pytest
 
 from prefixgate.config.models import ModelSettings
-from prefixgate.replicas import machine
 from prefixgate.replicas.fleet import Fleet
+from prefixgate.replicas.process import machine
 from prefixgate.replicas.replica import State
 from prefixgate.routing.messages import EngineLoad
 from tests.support.fleet import STAND_IN, alive, write_program

@@ -75,14 +75,14 @@ class FleetMachine(RuleBasedStateMachine):
         self.loop.time = lambda: clock.now
         self.rig, self.engines, self.commands, self.faults = Rig(Path("unused")), [], [], []
         self.patch = pytest.MonkeyPatch()
-        for module in "launched", "monitor", "owner":
+        for module in "launched", "health.monitor", "owner":
             self.patch.setattr(f"prefixgate.replicas.{module}.monotonic", self.loop.time)
         self.patch.setattr("prefixgate.replicas.launched.EngineProcess", self.launch)
         self.patch.setattr(
             "prefixgate.replicas.tasks._log.error", lambda *a, **k: self.faults.append(k)
         )
         self.patch.setattr("prefixgate.replicas.plan.list_gpus", lambda *_: asyncio.sleep(0, GPUS))
-        client = httpx.AsyncClient(transport=httpx.MockTransport(self.answer))
+        client = httpx.MockTransport(self.answer)
         self.patch.setattr("prefixgate.replicas.fleet.new_client", lambda: client)
 
     def launch(self, *args):

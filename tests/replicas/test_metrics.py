@@ -3,7 +3,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from prefixgate.replicas.metrics import Metrics, parse_metrics
+from prefixgate.replicas.health.metrics import Metrics, parse_metrics
 from prefixgate.routing.messages import EngineLoad
 
 PAGE = b"""vllm:num_requests_running{engine="0",model_name="a } b"} 3.0

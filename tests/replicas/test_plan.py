@@ -9,9 +9,9 @@ from prefixgate.config.errors import SettingsError
 from prefixgate.config.models import ModelSettings
 from prefixgate.config.routing import RoutingSettings
 from prefixgate.config.settings import Settings
-from prefixgate.replicas.gpus import list_gpus
 from prefixgate.replicas.kv_events.source import Source
 from prefixgate.replicas.plan import Planner
+from prefixgate.replicas.process.gpus import list_gpus
 from tests.support.fleet import write_program, write_torch
 
 NVIDIA_SMI = "#!/bin/sh\necho '0, GPU-aaaa-1'\necho '1, GPU-bbbb-2'\necho '2, GPU-cccc-3'\n"

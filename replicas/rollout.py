@@ -5,18 +5,18 @@ import re
 from itertools import count
 
 from prefixgate.replicas.discovery.sources import Sources
-from prefixgate.replicas.launch import Launch
 from prefixgate.replicas.launched import LaunchedOwner
 from prefixgate.replicas.listed import ListedOwner
-from prefixgate.replicas.member import Context, Member
 from prefixgate.replicas.owner import Owner
 from prefixgate.replicas.plan import Plan
+from prefixgate.replicas.process.launch import Launch
 from prefixgate.replicas.replica import Replica, State
+from prefixgate.replicas.writer import Context, ReplicaWriter
 
 _log = logging.getLogger(__name__)
 
 
-class Pool:
+class Rollout:
     def __init__(self, name: str, context: Context, replicas: dict[str, Replica]) -> None:
         self.name = name
         self.owners: list[Owner] = []
@@ -49,8 +49,8 @@ class Pool:
             owner.retiring = True
         for _ in range(wanted - len(launched)):
             assert self._target is not None
-            member = self._new_member(url="", launched=True)
-            self._join(LaunchedOwner(member, self._context, self._target))
+            writer = self._new_writer(url="", launched=True)
+            self._join(LaunchedOwner(writer, self._context, self._target))
 
     def _list(self) -> None:
         """Follow the replicas that someone else runs, whichever source names them."""
@@ -58,26 +58,26 @@ class Pool:
         listed = {(o.replica.url, o.pod): o for o in self._staying() if isinstance(o, ListedOwner)}
         for url, pod in found.items():
             if (url, pod) not in listed:
-                member = self._new_member(url, api_key=self._api_key)
-                self._join(ListedOwner(member, self._context, pod))
+                writer = self._new_writer(url, api_key=self._api_key)
+                self._join(ListedOwner(writer, self._context, pod))
                 if pod:
-                    _log.info("Replica %s is the pod %s.", member.replica.id, pod.name)
+                    _log.info("Replica %s is the pod %s.", writer.replica.id, pod.name)
         for key, owner in listed.items():
             if key in found.items():
-                owner.member.update(api_key=self._api_key)
+                owner.writer.update(api_key=self._api_key)
             else:
                 owner.retiring = True
         self._context.changes.notify()
 
-    def _new_member(
+    def _new_writer(
         self, url: str, *, launched: bool = False, api_key: str | None = None
-    ) -> Member:
+    ) -> ReplicaWriter:
         short = self.name.rstrip("/").rpartition("/")[2].lower()
         stem = re.sub(r"[^a-z0-9._]+", "-", short).strip("-.")[:48] or "replica"
         name = next(name for n in count() if (name := f"{stem}-{n}") not in self._replicas)
         replica = Replica(name, self.name, url, api_key, launched, problem="It is starting.")
         replica.generation = self._last_generation.pop(name, -1) + 1
-        return Member(replica, self._changed)
+        return ReplicaWriter(replica, self._changed)
 
     def _join(self, owner: Owner) -> None:
         self.owners.append(owner)

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from prefixgate.config.errors import SettingsError
 from prefixgate.config.models import DEFAULT_COMMAND, ModelSettings, flag_values
-from prefixgate.replicas.gpus import Need
 from prefixgate.replicas.kv_events.source import Source
+from prefixgate.replicas.process.gpus import Need
 
 _NOT_INHERITED = (
     "VLLM_DP_SIZE",

@@ -9,7 +9,7 @@ import httpx
 
 from prefixgate.config.settings import Settings
 from prefixgate.replicas.lifecycle import Event, after
-from prefixgate.replicas.machine import Machine
+from prefixgate.replicas.process.machine import Machine
 from prefixgate.replicas.replica import Observer, Replica, State
 from prefixgate.replicas.tasks import Changes
 
@@ -22,12 +22,12 @@ class Context:
 
     settings: Settings  # Replaced when new ones are applied, so read it at each use.
     observer: Observer
-    client: httpx.AsyncClient
+    client: httpx.AsyncBaseTransport
     machine: Machine
     changes: Changes  # Notified whenever a replica changes.
 
 
-class Member:
+class ReplicaWriter:
     def __init__(self, replica: Replica, changed: Callable[[Replica], None]) -> None:
         self.replica = replica
         self._changed = changed

@@ -5,13 +5,13 @@ import logging
 from contextlib import suppress
 from time import monotonic
 
+from prefixgate.replicas.health.probe import Fault, Probe, Trouble
+from prefixgate.replicas.health.vitals import Verdict, Vitals
 from prefixgate.replicas.kv_events.follower import Follower
 from prefixgate.replicas.kv_events.source import Source
 from prefixgate.replicas.lifecycle import Event
-from prefixgate.replicas.member import Context, Member
-from prefixgate.replicas.probe import Fault, Probe, Trouble
 from prefixgate.replicas.replica import State
-from prefixgate.replicas.vitals import Verdict, Vitals
+from prefixgate.replicas.writer import Context, ReplicaWriter
 
 _log = logging.getLogger(__name__)
 
@@ -25,12 +25,14 @@ _MIN_PAUSE_S = 0.05  # However many requests fail, checks come no faster.
 class Monitor:
     """For one run of a launched engine, or for as long as a listed one is in service."""
 
-    def __init__(self, member: Member, context: Context, events: Source | None = None) -> None:
-        self._member, self._replica, self._context = member, member.replica, context
+    def __init__(
+        self, writer: ReplicaWriter, context: Context, events: Source | None = None
+    ) -> None:
+        self._writer, self._replica, self._context = writer, writer.replica, context
         self.trouble: Trouble | None = None  # What the last check found.
-        self._probe = Probe(context.client, member.replica)
+        self._probe = Probe(context.client, writer.replica)
         self._vitals = Vitals(monotonic())
-        self._follower = Follower(member, context, events)
+        self._follower = Follower(writer, context, events)
         self._woken = asyncio.Event()
         self._checks = 0
         self._tokens = 0.0
@@ -45,7 +47,7 @@ class Monitor:
 
     def refused(self) -> None:
         self._cache_lost = True
-        self._member.take_out("refuses connections")
+        self._writer.take_out("refuses connections")
         self.wake()
 
     async def close(self) -> None:
@@ -57,13 +59,13 @@ class Monitor:
         self._observe_replies()
         fault = trouble.fault if trouble else None
         verdict = self._vitals.judge(monotonic(), fault, self._context.settings.health.stall_s)
-        self._member.update(key_refused=fault is Fault.KEY)
+        self._writer.update(key_refused=fault is Fault.KEY)
         if trouble is None:
             self._admit()
             return False
         self._cache_lost |= fault is Fault.UNREACHABLE
         if verdict is not Verdict.UNSURE:
-            self._member.take_out(trouble.text)
+            self._writer.take_out(trouble.text)
         return verdict is Verdict.LOST
 
     async def pause(self) -> None:
@@ -88,7 +90,7 @@ class Monitor:
     def _admit(self) -> None:
         if self._cache_lost:  # It refused a request during this very check.
             return
-        if self._member.move(Event.UP, problem=None):
+        if self._writer.move(Event.UP, problem=None):
             _log.info("Replica %s is ready at %s.", self._replica.id, self._replica.url)
 
     @property
@@ -104,7 +106,7 @@ class Monitor:
         if self._cache_lost:
             self._cache_lost, due = False, True
             await self._follower.stop()
-            self._member.update(generation=self._replica.generation + 1)
+            self._writer.update(generation=self._replica.generation + 1)
         if due and (trouble := await self._survey()):
             return trouble
         return await self._look_for_hang()
@@ -120,7 +122,7 @@ class Monitor:
             self._tokens = metrics.tokens
             self._vitals.observe(monotonic(), "tokens", metrics.tokens)
         if metrics.block_size:
-            self._member.update(block_size=metrics.block_size, cache_tokens=metrics.cache_tokens)
+            self._writer.update(block_size=metrics.block_size, cache_tokens=metrics.cache_tokens)
         if load := metrics.load:
             # A long prefill counts no tokens until it ends, but it fills the cache as it goes.
             self._vitals.observe(monotonic(), "cache", load.kv_usage)
@@ -132,7 +134,7 @@ class Monitor:
         if isinstance(served, Trouble):
             return served
         if served is not None and _identities(served) != _identities(self._replica.served):
-            self._member.update(served=served)
+            self._writer.update(served=served)
             if served and all(entry["id"] != self._replica.model for entry in served):
                 names = [entry["id"] for entry in served[:5]]
                 message = "Replica %s serves %s, but its model's `name` is %r."

@@ -2,7 +2,7 @@
 
 from enum import Enum, auto
 
-from prefixgate.replicas.probe import Fault
+from prefixgate.replicas.health.probe import Fault
 
 _MISSES = 2  # Failed checks in a row; a single one can be chance.
 

@@ -4,6 +4,7 @@ import asyncio
 import errno
 import ssl
 from collections import Counter
+from contextlib import aclosing
 from dataclasses import dataclass
 from enum import Enum, auto
 from time import monotonic
@@ -12,8 +13,7 @@ from typing import Any
 import httpx
 import msgspec
 
-from prefixgate.replicas.metrics import Metrics, parse_metrics
-from prefixgate.replicas.quick_get import QuickGet
+from prefixgate.replicas.health.metrics import Metrics, parse_metrics
 from prefixgate.replicas.replica import Replica
 
 _MAX_REPLY_BYTES = 16 * 2**20
@@ -48,21 +48,15 @@ class _Reply:
             return None
 
 
-def new_client() -> httpx.AsyncClient:
-    return _Client()
-
-
-class _Client(httpx.AsyncClient):
-    def __init__(self) -> None:
-        self.quick = QuickGet(_MAX_REPLY_BYTES)
-        super().__init__(trust_env=False, timeout=None, transport=_Spread(self.quick))
+def new_client() -> httpx.AsyncBaseTransport:
+    """Bare: an `AsyncClient` would add cookies, proxies and a fifth to the cost of a check."""
+    return _Spread()
 
 
 class _Spread(httpx.AsyncBaseTransport):
     """A pool for each address: a call costs httpx the square of its pool's size."""
 
-    def __init__(self, quick: QuickGet) -> None:
-        self._quick = quick  # Its connections close with ours.
+    def __init__(self) -> None:
         self._tls = ssl.create_default_context()
         self._pools: dict[bytes, httpx.AsyncHTTPTransport] = {}
         self._calls: Counter[bytes] = Counter()  # Those that wait for a reply.
@@ -82,7 +76,6 @@ class _Spread(httpx.AsyncBaseTransport):
             self._used_at[address] = monotonic()
 
     async def aclose(self) -> None:
-        self._quick.close()
         for pool in list(self._pools.values()):
             await pool.aclose()
 
@@ -97,7 +90,7 @@ class _Spread(httpx.AsyncBaseTransport):
 
 
 class Probe:
-    def __init__(self, client: httpx.AsyncClient, replica: Replica) -> None:
+    def __init__(self, client: httpx.AsyncBaseTransport, replica: Replica) -> None:
         self._client = client
         self._replica = replica
 
@@ -169,13 +162,11 @@ class Probe:
 
     async def _send(self, path: str, body: object) -> _Reply:
         url, key = self._replica.url + path, self._replica.api_key
-        quick = self._client.quick if body is None and isinstance(self._client, _Client) else None
-        if quick and (answer := await quick.get(self._replica.url, path, key)):
-            return _Reply(*answer)
         headers = {"authorization": f"Bearer {key}"} if key else {}
         method = "GET" if body is None else "POST"
         content = bytearray()
-        async with self._client.stream(method, url, headers=headers, json=body) as response:
+        request = httpx.Request(method, url, headers=headers, json=body)
+        async with aclosing(await self._client.handle_async_request(request)) as response:
             async for chunk in response.aiter_bytes():
                 content += chunk
                 if len(content) > _MAX_REPLY_BYTES:

@@ -10,8 +10,8 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from prefixgate.replicas import process_tree
-from prefixgate.replicas.gpus import GpuLedger
+from prefixgate.replicas.process import tree
+from prefixgate.replicas.process.gpus import GpuLedger
 
 # Below the range that systems hand out themselves, where vLLM finds its internal ports and
 # outgoing connections could take ours while the engine loads.
@@ -57,7 +57,7 @@ class Machine:
             return
         folder = str(self.private_folder())
         self._watchdog = subprocess.Popen(
-            [sys.executable, "-I", "-S", process_tree.__file__, self.mark, folder],
+            [sys.executable, "-I", "-S", tree.__file__, self.mark, folder],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,

@@ -10,9 +10,9 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
-from prefixgate.replicas import process_tree
-from prefixgate.replicas.machine import Machine
-from prefixgate.replicas.output import Output
+from prefixgate.replicas.process import tree
+from prefixgate.replicas.process.machine import Machine
+from prefixgate.replicas.process.output import Output
 
 _log = logging.getLogger(__name__)
 _SLOW_DEATH_S = 30
@@ -31,7 +31,7 @@ class EngineProcess:
         # it reports an exit only once orphans, too, have closed the pipe.
         self._leader = subprocess.Popen(
             argv,
-            env={**env, process_tree.MARK: self._mark},
+            env={**env, tree.MARK: self._mark},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -58,7 +58,7 @@ class EngineProcess:
 
     async def listens_on(self, port: int) -> bool:
         """Whether the port is this engine's. If a wrapper started it, `pid` becomes its own."""
-        if not process_tree.can_inspect():
+        if not tree.can_inspect():
             return True
         pid = await asyncio.to_thread(self._listener, port)
         self.pid = pid or self.pid
@@ -68,7 +68,7 @@ class EngineProcess:
         """Ask it to stop, and give it some time. Only `kill` makes sure."""
         if self._exited.is_set():
             return
-        process_tree.send(self.pid, signal.SIGTERM)
+        tree.send(self.pid, signal.SIGTERM)
         with suppress(TimeoutError):
             async with asyncio.timeout(grace_s):
                 await self._exited.wait()
@@ -87,12 +87,12 @@ class EngineProcess:
 
     def _listener(self, port: int) -> int | None:
         try:
-            return process_tree.listener(process_tree.members([self._leader.pid], self._mark), port)
+            return tree.listener(tree.members([self._leader.pid], self._mark), port)
         except OSError:  # Out of file descriptors; the caller asks again.
             return None
 
     def _kill_members(self) -> list[int]:
         try:
-            return process_tree.kill([self._leader.pid], self._mark)
+            return tree.kill([self._leader.pid], self._mark)
         except OSError:  # Likewise.
             return [self._leader.pid]

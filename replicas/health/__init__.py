@@ -1,0 +1,1 @@
+"""Watching a replica over HTTP, and judging what it shows."""

@@ -1,0 +1,1 @@
+"""The processes of launched engines: their command lines, GPUs, output and keepers."""
