@@ -78,7 +78,8 @@ class GatewayRouter:
         return []
 
     def events_of(self, step: Step[Flight]) -> list[CacheEvent]:
-        return list(map(self._event, step.events)) if self._events else []
+        events = [e for e in step.events if isinstance(e, Stored | Removed)]
+        return list(map(self._event, events)) if self._events else []
 
     def stepped(self, replica: Replica, step: Step[Flight], events: list[CacheEvent]) -> None:
         """Every gateway hears the events, but only its own requests' replies."""

@@ -10,6 +10,7 @@ from prefixgate.replicas.sim.choice import Choice
 from prefixgate.replicas.sim.engine import Engine
 from prefixgate.replicas.sim.flags import Flags
 from prefixgate.replicas.sim.metrics import Metrics
+from prefixgate.replicas.sim.offloading import open_tiers
 from prefixgate.replicas.sim.work import Step
 
 if TYPE_CHECKING:
@@ -22,8 +23,11 @@ _FROZEN_S = 1.0  # A longer delay is not caught up with: the process was stopped
 
 class Driver:
     def __init__(self, flags: Flags) -> None:
-        self.engine: Engine[Choice] = Engine(flags.engine)
-        self.metrics = Metrics(flags)
+        """Raises StartError."""
+        block_bytes = flags.engine.block_size * flags.sim_token_bytes
+        tiers = open_tiers(flags.kv_transfer_config, flags.source, block_bytes, flags.sim_speed)
+        self.engine: Engine[Choice] = Engine(flags.engine, tiers)
+        self.metrics = Metrics(flags, tiers.host.capacity if tiers else 0)
         self.events: Publisher | None = None
         self._paused = False
         self._behind = False  # The last turn left steps undone, as is usual with no delay.
@@ -51,8 +55,10 @@ class Driver:
         self._paused = paused
         self._set_timer()
 
-    def reset_cache(self) -> bool:
+    def reset_cache(self, host_too: bool = False) -> bool:
         cleared = self.engine.cache.clear()
+        if cleared and host_too and self.engine.tiers:
+            self.engine.tiers.host.clear()
         if cleared and self.events:
             self.events.note_cleared()
         return cleared

@@ -12,9 +12,11 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import chain, count, islice
+from math import inf, nextafter
 from typing import Generic
 
 from prefixgate.replicas.sim.cache import BlockCache
+from prefixgate.replicas.sim.tiers import Moved, Tiers
 from prefixgate.replicas.sim.timing import Batch, LinearStepTime, Run, StepTime
 from prefixgate.replicas.sim.work import Removed, Request, Step, Stored, Tag
 
@@ -32,16 +34,18 @@ class EngineConfig:
 
 
 class Engine(Generic[Tag]):
-    def __init__(self, config: EngineConfig) -> None:
+    def __init__(self, config: EngineConfig, tiers: Tiers | None = None) -> None:
+        self.tiers = tiers
         self.config = config
         self.cache = BlockCache(config.cache_tokens // config.block_size)
         self.waiting: deque[Request[Tag]] = deque()
+        self.loading: deque[Request[Tag]] = deque()  # They hold blocks, but no place in a batch.
         self.running: list[Request[Tag]] = []
         self.preemptions = 0
         self._time = float("-inf")  # When the last step ended.
         self._run: Run | None = None
         self._batch: list[tuple[Request[Tag], int]] = []  # The run's requests, with their tokens.
-        self._events: list[Stored[Tag] | Removed] = []
+        self._events: list[Stored[Tag] | Removed | Moved] = []
         self._unmatchable = count(-1, -1)
 
     @property
@@ -49,7 +53,7 @@ class Engine(Generic[Tag]):
         """When `advance` next has something to do, or None if there is no work."""
         if self._run is not None:
             return self._run.end_of(self._run.steps)
-        if self.running:
+        if self.running or self.loading:
             return self._time
         return max(self._time, self.waiting[0].arrived_at) if self.waiting else None
 
@@ -67,8 +71,7 @@ class Engine(Generic[Tag]):
             raise ValueError(f"a request of {size} tokens cannot fit in a cache of {room}")
         request.arrived_at = now
         self.waiting.append(request)
-        if self._run is not None:
-            self._run.cut(now)
+        self._interrupt(now)
 
     def remove(self, request: Request[Tag], now: float) -> None:
         """End a request early. It does nothing to one that has ended."""
@@ -76,12 +79,12 @@ class Engine(Generic[Tag]):
             return
         request.finished_at = now
         if request.held:
-            self.running.remove(request)
+            self._offload(request)  # Tiers age blocks from the end of their last request.
+            (self.loading if request in self.loading else self.running).remove(request)
             self._release(request)
         else:
             self.waiting.remove(request)
-        if self._run is not None:
-            self._run.cut(now)
+        self._interrupt(now)
 
     def advance(self, now: float) -> Iterator[Step[Tag]]:
         """Do, as it is iterated, every step that ends by `now`, and start the next one.
@@ -99,13 +102,23 @@ class Engine(Generic[Tag]):
                 return
             yield self._complete(steps, self._run.end_of(steps))
 
+    def _interrupt(self, now: float) -> None:
+        if (run := self._run) is not None:
+            run.cut(now)
+            if not self._batch:  # It was only waiting for a load.
+                run.first_s = max(0, min(run.first_s, now - run.start))
+
     def _schedule(self, now: float) -> Run:
         self._batch = []
         preemptions = self.preemptions
         budget = self._schedule_running()
         calm = preemptions == self.preemptions
         if calm:
-            self._admit(budget, now)
+            self._admit(self._admit_loaded(budget, now), now)
+        if not self._batch and self.loading:
+            arrival = self.waiting[0].arrived_at if self.waiting else now
+            until = min(self.loading[0].loaded_at, arrival if arrival > now else inf)
+            return Run(now, 1, max(0, nextafter(until, inf) - now))
 
         context = prefill = positions = 0
         for request, tokens in self._batch:
@@ -121,6 +134,8 @@ class Engine(Generic[Tag]):
         if run.steps > 1:
             last = self.config.step_time(Batch(size, context + size * (run.steps - 1), 0, 0))
             run.growth_s = (last - run.first_s) / (run.steps - 1)
+            if self.loading and self.loading[0].loaded_at > now:
+                run.cut(self.loading[0].loaded_at)
         return run
 
     def _schedule_running(self) -> int:
@@ -155,6 +170,13 @@ class Engine(Generic[Tag]):
                 return False
         return True
 
+    def _admit_loaded(self, budget: int, now: float) -> int:
+        while budget and self.loading and len(self.running) < self.config.max_sequences:
+            if self.loading[0].loaded_at > now:
+                break
+            budget -= self._start(self.loading.popleft(), budget)
+        return budget
+
     def _admit(self, budget: int, now: float) -> None:
         block = self.config.block_size
         while budget and self.waiting and len(self.running) < self.config.max_sequences:
@@ -170,15 +192,38 @@ class Engine(Generic[Tag]):
             # The whole prompt must fit, not only its first chunk.
             if self._blocks(length) - len(hit) + self.cache.count_idle(hit) > self.cache.free:
                 return
-            self.running.append(self.waiting.popleft())
+            self.waiting.popleft()
             self.cache.hold(hit)
             request.stored, request.held, request.computed = hit, len(hit), len(hit) * block
+            loaded = self._load(request, limit // block, now)
             if request.scheduled_at is None:
                 request.scheduled_at, request.cached_tokens = now, request.computed
-            tokens = min(length - request.computed, budget)
-            self._grow(request, request.computed + tokens)
-            self._batch.append((request, tokens))
-            budget -= tokens
+                request.host_tokens, request.disk_tokens = loaded
+            if any(loaded):
+                self._reserve(request, length)  # Or others could leave it no room to finish.
+                self.loading.append(request)
+            else:
+                budget -= self._start(request, budget)
+
+    def _load(self, request: Request[Tag], end: int, now: float) -> tuple[int, int]:
+        """Asks the tiers for blocks up to `end`. Returns the tokens from the host and the disk."""
+        if self.tiers is None:
+            return 0, 0
+        block = self.config.block_size
+        host, disk = (block * n for n in self.tiers.match(request.keys[request.held : end]))
+        if host or disk:
+            request.computed += host + disk
+            request.loaded_at = self.tiers.load(host, disk, now)
+            self._events += self.tiers.keep(request.keys[: request.computed // block])
+        return host, disk
+
+    def _start(self, request: Request[Tag], budget: int) -> int:
+        """Returns the tokens that it takes of the step."""
+        tokens = min(request.prompt_tokens + request.generated - request.computed, budget)
+        self.running.append(request)
+        self._grow(request, request.computed + tokens)
+        self._batch.append((request, tokens))
+        return tokens
 
     def _quiet_steps(self) -> int:
         """How many steps this batch can decode with no preemption and no finish before the last."""
@@ -205,6 +250,7 @@ class Engine(Generic[Tag]):
             if request.computed < request.prompt_tokens + request.generated:
                 continue
             if not request.generated:
+                self._offload(request)
                 request.first_token_at = now
                 step.started.append(request)
             request.generated += steps
@@ -216,12 +262,20 @@ class Engine(Generic[Tag]):
             self.remove(request, now)
         return step
 
-    def _grow(self, request: Request[Tag], length: int) -> None:
-        """Hold blocks for `length` tokens. Whole ones can be hit before they are computed."""
+    def _offload(self, request: Request[Tag]) -> None:
+        if self.tiers is not None:
+            blocks = min(request.computed, request.prompt_tokens) // self.config.block_size
+            self._events += self.tiers.keep(request.keys[:blocks])
+
+    def _reserve(self, request: Request[Tag], length: int) -> None:
         if (more := self._blocks(length) - request.held) > 0:
             request.held += more
             if evicted := self.cache.reserve(more):
                 self._events.append(Removed(evicted))
+
+    def _grow(self, request: Request[Tag], length: int) -> None:
+        """Hold blocks for `length` tokens. Whole ones can be hit before they are computed."""
+        self._reserve(request, length)
         first, end = len(request.stored), length // self.config.block_size
         if end > first:
             keys = self._keys(request, max(0, first - 1), end)

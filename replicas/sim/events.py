@@ -12,9 +12,21 @@ import zmq.asyncio
 from prefixgate.replicas.sim.choice import Choice
 from prefixgate.replicas.sim.errors import StartError
 from prefixgate.replicas.sim.flags import EventsConfig, Flags
+from prefixgate.replicas.sim.tiers import Moved
 from prefixgate.replicas.sim.work import Removed, Stored
 
 _END = b"\xff" * 8
+_BARE: dict[str, Any] = {
+    "type": "BlockStored",
+    "block_hashes": None,
+    "parent_block_hash": None,
+    "token_ids": [],
+    "block_size": 0,
+    "lora_id": None,
+    "medium": None,
+    "lora_name": None,
+    "group_idx": 0,
+}
 
 
 class Publisher:
@@ -22,6 +34,7 @@ class Publisher:
         config = flags.kv_events_config
         self._block_size = flags.engine.block_size
         self._adapter_ids = {name: n for n, (name, _) in enumerate(flags.lora_modules, 1)}
+        self._folder = flags.kv_transfer_config.folder
         self._topic = config.topic.encode()
         self._sequence = 0
         self._sent: deque[tuple[bytes, bytes]] = deque(maxlen=config.buffer_steps)
@@ -43,16 +56,18 @@ class Publisher:
         """As in vLLM, it is told with the next step."""
         self._cleared = True
 
-    def publish(self, events: list[Stored[Choice] | Removed]) -> None:
+    def publish(self, events: list[Stored[Choice] | Removed | Moved]) -> None:
         """To be called after every step."""
-        if not events and not self._cleared:
-            return
         batch: list[Any] = [{"type": "AllBlocksCleared"}] if self._cleared else []
         for event in events:
             if isinstance(event, Stored):
                 batch.append(self._stored(event))
+            elif isinstance(event, Moved):
+                batch += self._moved(event)
             else:
-                batch += map(_removed, event.keys)
+                batch += [_removed([key], "GPU") for key in event.keys]
+        if not batch:
+            return
         frames = self._sequence.to_bytes(8), msgspec.msgpack.encode([time.time(), batch, 0])
         self._sequence, self._cleared = self._sequence + 1, False
         self._sent.append(frames)
@@ -102,11 +117,22 @@ class Publisher:
             "extra_keys": [prompt.extra_keys(at, at + size) for at in range(start, end, size)],
             "group_idx": 0,
             "kv_cache_spec_kind": "full_attention",
+            **({"session_id": prompt.session} if prompt.session else {}),
         }
 
+    def _moved(self, event: Moved) -> list[dict[str, Any]]:
+        """vLLM's default form: one hash each, and in no order."""
+        form = {**_BARE, "medium": event.medium}
+        if event.medium == "STORAGE":
+            if not (self._folder and self._folder.enable_kv_events):
+                return []
+            form |= {"locality": self._folder.locality} if self._folder.locality else {}
+        stored = [{**form, "block_hashes": [key]} for key in sorted(event.stored)]
+        return [_removed(event.removed, event.medium), *stored] if event.removed else stored
 
-def _removed(key: int) -> dict[str, Any]:
-    return {"type": "BlockRemoved", "block_hashes": [key], "medium": "GPU", "group_idx": 0}
+
+def _removed(keys: list[int], medium: str) -> dict[str, Any]:
+    return {"type": "BlockRemoved", "block_hashes": keys, "medium": medium, "group_idx": 0}
 
 
 def _bind(socket: zmq.Socket[Any], endpoint: str) -> str:

@@ -11,6 +11,7 @@ from prefixgate.replicas.render_flags import engine_options
 from prefixgate.replicas.sim.engine import EngineConfig
 from prefixgate.replicas.sim.errors import StartError
 from prefixgate.replicas.sim.faults import Faults
+from prefixgate.replicas.sim.offloading import TransferConfig
 from prefixgate.replicas.sim.timing import LinearStepTime
 from prefixgate.routing.tokens.errors import TokenizerUnavailable
 from prefixgate.routing.tokens.options import EngineOptions
@@ -51,12 +52,15 @@ class Flags(argparse.Namespace):
     tokenizer: str
     lora_modules: list[tuple[str, str]]
     kv_events_config: EventsConfig
+    kv_transfer_config: TransferConfig
     fingerprint_mode: str
     tool_call_parser: str | None
     enable_prompt_tokens_details: bool
     enable_scale_out: bool
     enable_per_request_metrics: bool
     skip_tokenizer_init: bool
+    sim_speed: float
+    sim_token_bytes: int
     sim_reply_tokens: int
     sim_start_delay: float
     sim_faults: Faults
@@ -90,6 +94,9 @@ def parse_flags(argv: Sequence[str]) -> Flags:
     except ValueError as error:
         raise StartError(f"VLLM_HTTP_TIMEOUT_KEEP_ALIVE must be seconds: {error}") from error
     flags.engine = _engine(flags)
+    if flags.kv_offloading_size:
+        flags.kv_transfer_config.kv_connector = "OffloadingConnector"
+        flags.kv_transfer_config.extra.cpu_bytes_to_use = flags.kv_offloading_size * 2**30
     try:
         flags.context_tokens = _context_tokens(engine_options(argv).max_model_len, flags.engine)
         flags.rendering = engine_options([*argv, f"--max-model-len={flags.context_tokens}"])
@@ -118,6 +125,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--max-num-batched-tokens", type=count, default=_DEFAULT.step_tokens)
     add("--num-gpu-blocks-override", type=count)
     add("--kv-events-config", type=_json(EventsConfig), default=EventsConfig(), metavar="JSON")
+    add("--kv-transfer-config", type=_json(TransferConfig), default="{}", metavar="JSON")
+    add("--kv-offloading-size", type=speed, metavar="GIB")
     add("--lora-modules", nargs="+", type=_adapter, default=[], metavar="NAME=PATH")
     add("--fingerprint-mode", default="full")
     for flag in (*_RENDERING, "--tool-call-parser"):
@@ -128,6 +137,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--sim-prefill-speed", type=speed, default=1.0, help="a further factor, for prefill")
     add("--sim-decode-speed", type=speed, default=1.0, help="a further factor, for decoding")
     add("--sim-cache-tokens", type=count, default=_DEFAULT.cache_tokens)
+    add("--sim-token-bytes", type=count, default=131_072, help="of KV cache, to size the tiers")
     add("--sim-reply-tokens", type=count, default=200, help="about when a reply ends by itself")
     add("--sim-start-delay", type=float, default=0.0, help="seconds before it listens")
     add("--sim-faults", type=_json(Faults), default=Faults(), metavar="JSON")

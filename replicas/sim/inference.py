@@ -104,6 +104,7 @@ class Inference:
         for prompt in prompts:
             self._prompts.check_length(prompt)
             prompt.adapter, prompt.salt = adapter, params.cache_salt
+            prompt.session = body.get("session_id") or exchange.headers.get("x-session-id")
         return params, prompts
 
     def _adapter(self, model: str | None) -> str | None:

@@ -29,7 +29,9 @@ class _Histogram:
 class Metrics:
     """A Prometheus collector over plain numbers, which cost less a token than its own types."""
 
-    def __init__(self, flags: Flags) -> None:
+    def __init__(self, flags: Flags, host_blocks: int = 0) -> None:
+        self._host_tokens = host_blocks * flags.engine.block_size
+        self._from_host = self._from_disk = 0
         self._flags = flags
         self._labels = {"engine": "0", "model_name": flags.served_model_name[0]}
         self._running = self._waiting = self._preemptions = 0
@@ -42,7 +44,8 @@ class Metrics:
 
     def note_state(self, engine: Engine[Choice]) -> None:
         """As in vLLM, gauges keep their last values while the engine is stuck."""
-        self._running, self._waiting = len(engine.running), len(engine.waiting)
+        self._running = len(engine.running)
+        self._waiting = len(engine.waiting) + len(engine.loading)
         self._usage, self._preemptions = engine.usage, engine.preemptions
 
     def note_tokens(self, first: int, later: int, step_s: float) -> None:
@@ -54,6 +57,8 @@ class Metrics:
         self._prompt_tokens += request.prompt_tokens
         self._queried += request.prompt_tokens if request.hit_limit is None else 0
         self._cached += request.cached_tokens
+        self._from_host += request.host_tokens
+        self._from_disk += request.disk_tokens
         self._first_token.observe(now - request.arrived_at)
 
     def note_finish(self, choice: Choice, reason: str, now: float) -> None:
@@ -65,23 +70,32 @@ class Metrics:
             self._prefill.observe(request.first_token_at - request.scheduled_at)
 
     def collect(self) -> Iterator[Metric]:
-        family = self._family
+        family, loaded = self._family, self._from_host + self._from_disk
+        local = self._cached - loaded
         yield family("num_requests_running", "gauge", self._running)
         yield family("num_requests_waiting", "gauge", self._waiting)
         reasons = {"capacity": self._waiting, "deferred": 0}
         yield family("num_requests_waiting_by_reason", "gauge", reasons, "reason")
         yield family("kv_cache_usage_perc", "gauge", self._usage)
         yield family("prefix_cache_queries", "counter", self._queried)
-        yield family("prefix_cache_hits", "counter", self._cached)
+        yield family("prefix_cache_hits", "counter", local)
+        asked_below = self._queried - local if self._host_tokens else 0
+        yield family("external_prefix_cache_queries", "counter", asked_below)
+        yield family("external_prefix_cache_hits", "counter", loaded)
         yield family("num_preemptions", "counter", self._preemptions)
         yield family("prompt_tokens", "counter", self._prompt_tokens)
         sources = {
             "local_compute": self._prompt_tokens - self._cached,
-            "local_cache_hit": self._cached,
-            "external_kv_transfer": 0,
+            "local_cache_hit": local,
+            "external_kv_transfer": loaded,
         }
         yield family("prompt_tokens_by_source", "counter", sources, "source")
         yield family("prompt_tokens_cached", "counter", self._cached)
+        tiers = {"device": local, "host": self._from_host, "disk": self._from_disk}
+        yield family("prompt_tokens_cached_by_source", "counter", tiers, "source")
+        if self._host_tokens:
+            sizes = {str(self._host_tokens): 1}
+            yield family("kv_offload_config_info", "gauge", sizes, "cpu_kv_cache_size_tokens")
         yield family("generation_tokens", "counter", self._generated)
         yield family("request_success", "counter", self._finished, "finished_reason")
         yield self._histogram("time_to_first_token_seconds", self._first_token)

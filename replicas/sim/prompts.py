@@ -22,6 +22,7 @@ class Prompt:
     )  # A digest and where its run starts.
     adapter: str | None = None
     salt: str | None = None
+    session: str | None = None  # Goes into the KV events of its blocks.
 
     def hashed_ids(self) -> list[int]:
         """The ids with each image's digest in place of its placeholders."""

@@ -167,7 +167,8 @@ class Server:
         exchange.respond(200, encode({"0": events.source} if events else {}))
 
     def _reset_cache(self, exchange: Exchange) -> None:
-        exchange.respond(200, encode({"success": self.driver.reset_cache()}))
+        host_too = parse_qs(exchange.target.partition("?")[2]).get("reset_external") == ["true"]
+        exchange.respond(200, encode({"success": self.driver.reset_cache(host_too)}))
 
     def _faults(self, exchange: Exchange) -> None:
         faults = read_params(read_body(exchange), Faults)

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar
 
+from prefixgate.replicas.sim.tiers import Moved
+
 Tag = TypeVar("Tag")
 
 
@@ -19,7 +21,12 @@ class Request(Generic[Tag]):
     hit_limit: int | None = None  # The most tokens that may come from the cache.
 
     # The engine writes the rest. Times are the caller's, and None until they have happened.
-    cached_tokens: int = field(default=0, init=False)  # When it was first scheduled.
+    cached_tokens: int = field(
+        default=0, init=False
+    )  # When it was first scheduled, from every tier,
+    host_tokens: int = field(default=0, init=False)  # of which these two were loaded.
+    disk_tokens: int = field(default=0, init=False)
+    loaded_at: float = field(default=0.0, init=False)
     generated: int = field(default=0, init=False)
     computed: int = field(default=0, init=False)  # Tokens whose KV it holds.
     preemptions: int = field(default=0, init=False)
@@ -57,4 +64,4 @@ class Step(Generic[Tag]):
     emitted: list[Request[Tag]]
     started: list[Request[Tag]]  # Those of them whose first token this is.
     finished: list[Request[Tag]]
-    events: list[Stored[Tag] | Removed]
+    events: list[Stored[Tag] | Removed | Moved]

@@ -140,3 +140,11 @@ def test_a_full_cache_evicts_the_oldest_prefix_from_its_tail(engine, block, salt
         for key in (hashes[2], hashes[1])
     ]
     assert engine.cached(oldest, cache_salt=salt) == block
+
+
+@pytest.mark.parametrize(("body", "label"), [({}, "header"), ({"session_id": "body"}, "body")])
+def test_stored_blocks_carry_the_requests_session(engine, block, salt, listener, body, label):
+    ids = [11] * block
+    body = {"prompt": [*ids, 1], "max_tokens": 1, "cache_salt": salt, **body}
+    engine.post("/v1/completions", json=body, headers={"X-Session-ID": "header"}).raise_for_status()
+    assert listener.stored(ids)["session_id"] == label

@@ -1,0 +1,80 @@
+"""The caches below the GPU's: host memory, and a disk that engines may share.
+
+As in vLLM, both are written through with a prompt's blocks, and the disk is read through the host.
+"""
+
+from collections import OrderedDict, deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import filterfalse, takewhile
+from typing import Literal, NamedTuple, Protocol
+
+Medium = Literal["CPU", "STORAGE"]
+
+
+class Moved(NamedTuple):
+    """What a tier took in, and what it let go to make room."""
+
+    medium: Medium
+    stored: list[int]
+    removed: list[int]
+
+
+class Store(Protocol):
+    def __contains__(self, key: int, /) -> bool: ...
+
+    def keep(self, keys: Sequence[int]) -> tuple[list[int], list[int]]:
+        """A prompt's leading blocks have been used. Returns the new ones, and those evicted."""
+
+
+class LruStore:
+    """Least recently used out, tails first."""
+
+    def __init__(self, blocks: int) -> None:
+        self.capacity = blocks
+        self._keys: OrderedDict[int, None] = OrderedDict()
+
+    def __contains__(self, key: int) -> bool:
+        return key in self._keys
+
+    def keep(self, keys: Sequence[int]) -> tuple[list[int], list[int]]:
+        held, keys = self._keys, keys[: self.capacity]
+        new = list(filterfalse(held.__contains__, keys))
+        held.update(dict.fromkeys(new))
+        deque(map(held.move_to_end, reversed(keys)), maxlen=0)
+        return new, [held.popitem(last=False)[0] for _ in range(len(held) - self.capacity)]
+
+    def clear(self) -> None:
+        self._keys.clear()
+
+
+@dataclass(slots=True)
+class Tiers:
+    """One engine's. The speeds are those of 131 kB a token at 25 and 5 GB/s."""
+
+    host: LruStore
+    disk: Store | None = None
+    host_token_s: float = 5.2e-6
+    disk_token_s: float = 26e-6
+    _free_at: float = field(default=float("-inf"), init=False)
+
+    def holds(self, key: int) -> bool:
+        return key in self.host or (self.disk is not None and key in self.disk)
+
+    def match(self, keys: Sequence[int]) -> tuple[int, int]:
+        """How many of the leading `keys` would load from the host, and how many from the disk."""
+        found = list(takewhile(self.holds, keys[: self.host.capacity]))
+        in_host = sum(map(self.host.__contains__, found))
+        return in_host, len(found) - in_host
+
+    def load(self, host_tokens: int, disk_tokens: int, now: float) -> float:
+        """When they will have arrived. Loads take turns."""
+        seconds = host_tokens * self.host_token_s + disk_tokens * self.disk_token_s
+        self._free_at = max(self._free_at, now) + seconds
+        return self._free_at
+
+    def keep(self, keys: Sequence[int]) -> list[Moved]:
+        moves = [Moved("CPU", *self.host.keep(keys))]
+        if self.disk is not None:
+            moves.append(Moved("STORAGE", *self.disk.keep(keys)))
+        return [move for move in moves if move.stored or move.removed]
