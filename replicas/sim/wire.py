@@ -14,8 +14,8 @@ from prefixgate.replicas.sim.prompts import IMAGE_TOKENS
 Json = dict[str, Any]
 P = TypeVar("P", bound=Params)
 
-# The vLLM whose replies these are checked against.
-VERSION = "0.32.0+simulated"
+# The vLLM whose form these replies have.
+VERSION = "0.35.0+simulated"
 
 
 class Wire(ABC, Generic[P]):
@@ -87,6 +87,7 @@ class Wire(ABC, Generic[P]):
             chunk["usage"] = self._running_usage(choice, choice.output_tokens)
         elif choice.finish_reason and self._fingerprint and not self._ends_with_usage:
             chunk["system_fingerprint"] = self._fingerprint
+        chunk["kv_transfer_params"] = None
         return chunk
 
     def _usage(self) -> Json:

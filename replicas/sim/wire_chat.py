@@ -25,6 +25,8 @@ class ChatWire(Wire[ChatParams]):
                 entry["finish_reason"] = self._finish_reason(choice)
                 entry["stop_reason"] = choice.stop_reason
             entry["token_ids"] = ids if params.return_token_ids else None
+            if choice.finish_reason:
+                entry["weight_versions"] = None
             chunks.append(self._chunk(choice, entry))
         return chunks
 
@@ -65,6 +67,7 @@ class ChatWire(Wire[ChatParams]):
             "stop_reason": choice.stop_reason,
             "token_ids": choice.output_ids if self.params.return_token_ids else None,
             "routed_experts": None,
+            "weight_versions": None,
         }
 
     def _called(self, choice: Choice) -> bool:

@@ -14,6 +14,7 @@ class CompletionWire(Wire[CompletionParams]):
         entry = self._entry(choice, choice.new_text, ids, first)
         entry["prompt_token_ids"] = choice.prompt.ids if tells_prompt else None
         entry["token_ids"] = ids if params.return_token_ids else None
+        entry["weight_versions"] = None
         return [self._chunk(choice, entry)]
 
     def _whole_choice(self, choice: Choice) -> Json:
@@ -24,6 +25,7 @@ class CompletionWire(Wire[CompletionParams]):
             "prompt_logprobs": self._logprobs.for_prompt(choice.prompt.ids, params.prompt_top),
             "prompt_token_ids": choice.prompt.ids if params.return_token_ids else None,
             "routed_experts": None,
+            "weight_versions": None,
         }
 
     def _entry(self, choice: Choice, text: str, ids: list[int], first: bool) -> Json:

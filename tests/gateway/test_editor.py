@@ -1,5 +1,7 @@
 import json
+import re
 
+import httpx
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -7,7 +9,10 @@ from hypothesis import strategies as st
 from prefixgate.gateway.relay.editors.additions import plan_additions
 from prefixgate.gateway.relay.editors.completion import CompletionEditor
 from prefixgate.gateway.relay.failures import Broken, Failed
+from prefixgate.gateway.relay.sse import Framer
+from tests.support.gateway import CHAT, COMPLETIONS, user
 from tests.support.scripted import DONE, delta, event, role
+from tests.support.sim import sim_engine
 
 USAGE = {"prompt_tokens": 3, "completion_tokens": 4, "prompt_tokens_details": {"cached_tokens": 2}}
 TRICKY = '"token_ids":[9], "finish_reason":null,"token_ids":[8]}]}\n\ndata: [DONE]'
@@ -98,3 +103,21 @@ def test_a_stream_cut_after_its_finish_is_closed_with_the_usage_that_was_asked_f
     usage, done = editor.close().split(b"\n\n", 1)
     counts = {"prompt_tokens": 2, "completion_tokens": 2, "total_tokens": 4}
     assert (json.loads(usage[6:])["usage"], done) == (counts, DONE)
+
+
+@pytest.mark.parametrize("chat", [True, False])
+@pytest.mark.parametrize("older", [False, True], ids=["0.35", "0.32"])
+async def test_the_engines_ordinary_chunks_take_the_short_way(chat, older):
+    fields = {"prompt": "Hi", "messages": [user("Hi")], "stream": True, "max_tokens": 12}
+    additions = plan_additions(fields, chat=chat, choices=1)
+    async with sim_engine() as sim, httpx.AsyncClient(base_url=sim.url) as http:
+        reply = await http.post(CHAT if chat else COMPLETIONS, json=fields | additions.fields)
+    stream = reply.content
+    assert b'}],"kv_transfer_params":null}' in stream
+    if older:
+        stream = re.sub(rb',"(weight_versions|kv_transfer_params)":null', b"", stream)
+    editor = CompletionEditor(additions, chat=chat, prompts=1, n=1)
+    events = Framer().feed(stream)
+    editor.feed(b"".join(events[:2]))
+    for each in events[2:-3]:
+        assert editor.quickly(each) == re.sub(rb'(?<="token_ids":)\[\d+\]', b"null", each)

@@ -77,7 +77,11 @@ def user(content):
 
 
 def keys(mapping):
-    return " ".join(mapping)
+    """Without those that vLLM 0.35 has added, since the real tests run on 0.32."""
+    added = {"weight_versions"}
+    if "choices" in mapping and "service_tier" not in mapping:  # A chunk.
+        added.add("kv_transfer_params")
+    return " ".join(key for key in mapping if key not in added)
 
 
 def compact(text):

@@ -18,9 +18,14 @@ from prefixgate.gateway.relay.sse import DONE, Framer, data_of, event_of
 # How vLLM spells the end of an ordinary delta, before and after its array of ids.
 _CHAT_IDS = b'"finish_reason":null,"token_ids":'
 _COMPLETION_IDS = b'"finish_reason":null,"stop_reason":null,"prompt_token_ids":null,"token_ids":'
-_AFTER_IDS = b"}]}\n\n"
+_AFTER_IDS = (
+    b'}],"kv_transfer_params":null}\n\n',
+    b',"weight_versions":null}],"kv_transfer_params":null}\n\n',
+    b"}]}\n\n",  # Before vLLM 0.35.
+)
 _CHAT_ENDS, _COMPLETION_ENDS = (
-    (before + b"[", before + b"null" + _AFTER_IDS) for before in (_CHAT_IDS, _COMPLETION_IDS)
+    (before + b"[", {after: before + b"null" + after for after in _AFTER_IDS})
+    for before in (_CHAT_IDS, _COMPLETION_IDS)
 )
 _EMPTY_DELTA = b'"delta":{},"logprobs":null,'
 _NEWLINE = ord("\n")  # `in` is several times quicker with a number than with bytes.
@@ -50,7 +55,7 @@ class CompletionEditor(Editor):
         self._rewrite: Callable[[bytes], bytes] | None = None
         self._held = b""  # A finish chunk that waits for the fingerprint.
         self._usage_seen = self._done = False
-        self._marker, self._nulled_end = _CHAT_ENDS if chat else _COMPLETION_ENDS
+        self._marker, self._nulled_ends = _CHAT_ENDS if chat else _COMPLETION_ENDS
         self._output: bytearray | None = None  # Set while deltas may take the short way.
 
     @property
@@ -82,13 +87,14 @@ class CompletionEditor(Editor):
             return None
         head, _, ids = data.partition(self._marker)
         ids, _, end = ids.partition(b"]")
-        if end != _AFTER_IDS or _NEWLINE in head or head.endswith(_EMPTY_DELTA):
+        nulled = self._nulled_ends.get(end)
+        if nulled is None or _NEWLINE in head or head.endswith(_EMPTY_DELTA):
             return None
         if ids:
             output += b"," + ids
         self.notes.events += 1
         self.latest.append(data)
-        return head + self._nulled_end if self._strips_ids else data
+        return head + nulled if self._strips_ids else data
 
     def close(self) -> bytes:
         if self._done:
@@ -200,8 +206,9 @@ class CompletionEditor(Editor):
         held, self._held = self._held, b""
         if not held or fingerprint is None:
             return held
-        head, brace, tail = held.rpartition(b"}")
-        return b'%b,"system_fingerprint":%b%b%b' % (head, dumps(fingerprint), brace, tail)
+        at = held.rfind(b',"kv_transfer_params":')  # It is the last member, since vLLM 0.35.
+        at = held.rindex(b"}") if at < 0 else at
+        return b'%b,"system_fingerprint":%b%b' % (held[:at], dumps(fingerprint), held[at:])
 
     def _compose(self, choices: list[Any], **more: Any) -> bytes:
         first = self.first or Chunk()

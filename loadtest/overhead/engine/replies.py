@@ -8,7 +8,7 @@ from prefixgate.loadtest.overhead.engine.tokens import Piece, array_of
 
 MODEL = "bench/model-8B-instruct"
 _OUTPUT_ID = b"1234"
-_FINGERPRINT = b'"system_fingerprint":"vllm-0.32.0-00000000"'
+_FINGERPRINT = b'"system_fingerprint":"vllm-0.35.0-00000000"'
 _TIMINGS = (
     b'"metrics":{"time_to_first_token_ms":0.05,"generation_time_ms":%g,"queue_time_ms":0.01,'
     b'"mean_itl_ms":%g,"tokens_per_second":100.0}'
@@ -38,7 +38,8 @@ class Reply:
             b'%b,"choices":[{"index":0,"message":{"role":"assistant","content":"%b","refusal":null,'
             b'"annotations":null,"audio":null,"function_call":null,"reasoning":null},'
             b'"logprobs":null,"finish_reason":"length","stop_reason":null,"token_ids":%b,'
-            b'"routed_experts":null}],"service_tier":null,%b,%b,"prompt_logprobs":null,'
+            b'"routed_experts":null,"weight_versions":null}],"service_tier":null,%b,%b,'
+            b'"prompt_logprobs":null,'
             b'"prompt_token_ids":%b,"prompt_text":null,"kv_transfer_params":null,%b}'
         ) % (
             *(self._start, b" word" * self.tokens, self._output(self.tokens)),
@@ -55,14 +56,15 @@ class Reply:
         """Its text is the time of sending, in microseconds."""
         return (
             b'data: %b,"choices":[{"index":0,"delta":{"content":"@%d"},"logprobs":null,'
-            b'"finish_reason":null,"token_ids":%b}]}\n\n'
+            b'"finish_reason":null,"token_ids":%b}],"kv_transfer_params":null}\n\n'
         ) % (self._start, time.monotonic_ns() // 1000, self._output(1))
 
     def ending(self) -> list[bytes]:
         """The last token, and the events that follow it."""
         finish = (
             b'data: %b,"choices":[{"index":0,"delta":{"content":" word"},"logprobs":null,'
-            b'"finish_reason":"length","stop_reason":null,"token_ids":%b}]'
+            b'"finish_reason":"length","stop_reason":null,"token_ids":%b,"weight_versions":null}],'
+            b'"kv_transfer_params":null'
         ) % (self._start, self._output(1))
         if not self._wants_usage:
             return [b"%b,%b}\n\n" % (finish, _FINGERPRINT), b"data: [DONE]\n\n"]
