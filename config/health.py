@@ -24,6 +24,10 @@ class HealthSettings(Section, frozen=True, kw_only=True):
     log_dir: Annotated[
         str, Meta(min_length=1, description="Folder for the output of launched replicas.")
     ] = "logs/replicas"
+    orphan_s: Annotated[
+        float,
+        Meta(ge=0, description="Time that launched replicas wait for a new gateway if this dies."),
+    ] = 0
     shared_load_interval_s: Annotated[
         float,
         Meta(ge=0.05, description="Time between readings of a replica's load while others use it."),

@@ -1,17 +1,27 @@
 """All replicas of all models: the one object that the gateway talks to."""
 
 import asyncio
-from collections.abc import Iterable, Mapping
+import logging
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
 
+from prefixgate.config.errors import SettingsError
 from prefixgate.config.settings import Settings
+from prefixgate.replicas.adoption import dismiss, find_survivors
 from prefixgate.replicas.health.probe import new_client
 from prefixgate.replicas.owner import Owner
-from prefixgate.replicas.plan import Planner
+from prefixgate.replicas.plan import Plan, Planner, why_not_writable
 from prefixgate.replicas.process.machine import Machine
 from prefixgate.replicas.replica import Observer, Replica, State
 from prefixgate.replicas.rollout import Rollout
-from prefixgate.replicas.tasks import Changes, cancel, spawn
+from prefixgate.replicas.tasks import Changes, cancel, in_thread, spawn
 from prefixgate.replicas.writer import Context
+
+_log = logging.getLogger(__name__)
+_ADOPTION_S = 2
+_TAKEN_OVER = "Another gateway has taken over. Ask that one."
 
 
 class FleetError(Exception):
@@ -30,43 +40,96 @@ class RestartFailed(FleetError):
     pass
 
 
+@dataclass(slots=True, frozen=True)
+class Prepared:
+    """Settings that have been checked against this machine."""
+
+    settings: Settings
+    plans: dict[str, Plan]
+
+
 class Fleet:
-    def __init__(self, settings: Settings, observer: Observer) -> None:
+    def __init__(self, settings: Settings, observer: Observer, home: Path | None = None) -> None:
+        """A later fleet with the same `home` finds this one's replicas. By default, none does."""
         self._replicas: dict[str, Replica] = {}
         self.replicas: Mapping[str, Replica] = self._replicas
         self._changes = Changes()
-        self._context = Context(settings, observer, new_client(), Machine(), self._changes)
+        self._context = Context(settings, observer, new_client(), Machine(home), self._changes)
         self._planner = Planner()
         self._rollouts: dict[str, Rollout] = {}
         self._first_rollouts: list[Rollout] = []
         self._applying = asyncio.Lock()
         self._restarting = asyncio.Lock()
         self._stepper: asyncio.Task[None] | None = None
+        self._dismissals: list[asyncio.Task[None]] = []
+        self._ending = asyncio.Event()
         self._stopping: asyncio.Task[None] | None = None
+        self._detached = False
 
-    async def start(self) -> None:
-        """Returns without waiting for readiness. On a SettingsError, nothing has started."""
-        await self.apply(self._context.settings)
-        self._first_rollouts = list(self._rollouts.values())
-
-    async def apply(self, settings: Settings) -> None:
-        """Check and adopt new settings; replicas follow in the background."""
+    async def start(self, prepared: Prepared | None = None) -> None:
+        """Adopt what runs in the home, and launch the rest. On a SettingsError, nothing has
+        started. Of all the replicas, it waits only for adopted ones, and only a moment."""
         async with self._applying:
-            plans = {plan.model.name: plan for plan in await self._planner.plan(settings)}
+            prepared = prepared or await self.prepare(self._context.settings)
             if self._stopping:
                 return
-            self._context.settings = settings
-            for name, rollout in self._rollouts.items():
-                if name not in plans:
-                    rollout.follow(None)
-            for name, plan in plans.items():
-                if name not in self._rollouts:
-                    self._rollouts[name] = Rollout(name, self._context, self._replicas)
-                self._rollouts[name].follow(plan)
-            for owner in self._owners():
-                owner.suspect()  # Ends its pause, which may be of the old `interval_s`.
-            self._stepper = self._stepper or spawn(self._changes.until(self._step), "fleet")
-            self._changes.notify()
+            adopted = self._adopt(prepared)
+            with suppress(TimeoutError):  # Which are ready decides which may be rolled.
+                async with asyncio.timeout(_ADOPTION_S):
+                    await self._changes.until(
+                        lambda: all(each.state is not State.STARTING for each in adopted)
+                    )
+            self.commit(prepared)
+            self._first_rollouts = list(self._rollouts.values())
+
+    def _adopt(self, prepared: Prepared) -> list[Replica]:
+        """Returns those that were ready."""
+        try:
+            survivors, strays = find_survivors(self._context, prepared.plans)
+        except OSError as error:
+            raise SettingsError(f"The replicas' folder cannot be used: {error}.") from None
+        for process in strays:
+            work = dismiss(process, self._context, self._ending)
+            self._dismissals.append(spawn(work, "stop of a stray engine"))
+        for survivor in survivors:
+            self._rollout(survivor.state.launch.model.name).adopt(survivor)
+        return [self._replicas[each.state.id] for each in survivors if each.state.ready]
+
+    async def apply(self, settings: Settings) -> None:
+        async with self._applying:
+            self.commit(await self.prepare(settings))
+
+    async def prepare(self, settings: Settings) -> Prepared:
+        """All that can fail, with a SettingsError. It changes nothing."""
+        plans = {plan.model.name: plan for plan in await self._planner.plan(settings)}
+        log_dir = settings.health.log_dir
+        if reason := await in_thread(why_not_writable, Path(log_dir)):
+            problem = f"health.log_dir: {log_dir} cannot be written ({reason})."
+            if log_dir != self._context.settings.health.log_dir:
+                raise SettingsError(problem)
+            if any(plan.count for plan in plans.values()):
+                _log.warning("%s The output of replicas is being lost.", problem)
+        return Prepared(settings, plans)
+
+    def commit(self, prepared: Prepared) -> None:
+        """Cannot fail. The replicas follow in the background."""
+        if self._stopping:
+            return
+        self._context.settings = prepared.settings
+        for name, rollout in self._rollouts.items():
+            if name not in prepared.plans:
+                rollout.follow(None)
+        for name, plan in prepared.plans.items():
+            self._rollout(name).follow(plan)
+        for owner in self._owners():
+            owner.settings_changed()
+        self._stepper = self._stepper or spawn(self._changes.until(self._step), "fleet")
+        self._changes.notify()
+
+    def _rollout(self, model: str) -> Rollout:
+        if model not in self._rollouts:
+            self._rollouts[model] = Rollout(model, self._context, self._replicas)
+        return self._rollouts[model]
 
     def _step(self) -> None:
         for rollout in list(self._rollouts.values()):
@@ -76,22 +139,37 @@ class Fleet:
 
     async def stop(self, *, now: bool = False) -> None:
         """End every process, without waiting for requests. `now` also hurries an earlier call."""
+        if not self._detached:
+            self._ending.set()
+            for owner in self._owners():
+                owner.shut_down(now=now)
+        await self._close_once()
+        self._context.machine.close()
+
+    async def detach(self) -> None:
+        """Stop supervising, and leave the engines to a successor. They are kept alive for it until
+        `stop`, which now ends none of them, or until this process ends."""
+        self._detached = self._detached or not self._stopping
+        await self._close_once()
+
+    async def _close_once(self) -> None:
         for rollout in self._rollouts.values():
             rollout.sources.follow(None)
-        for owner in self._owners():
-            owner.shut_down(now=now)
         self._stopping = self._stopping or spawn(self._close(), "stop of the fleet")
         await asyncio.shield(self._stopping)
 
     async def _close(self) -> None:
         if self._stepper:
             await cancel(self._stepper)
+        if self._detached:
+            await asyncio.gather(cancel(*self._dismissals), *(o.detach() for o in self._owners()))
+            self._changes.notify()
         for rollout in self._rollouts.values():
             await rollout.sources.finished()
         for owner in self._owners():
             await owner.finished()
+        await asyncio.gather(*self._dismissals, return_exceptions=True)
         await self._context.client.aclose()
-        await self._context.machine.close()
 
     async def failure(self) -> str:
         """Completes if a model given at the start cannot be served. Later ones never count."""
@@ -126,7 +204,7 @@ class Fleet:
         owner = self._find(id)
         self._spare_the_last(owner, force=force)
         owner.drain()
-        await self._changes.until(lambda: owner.wanted or owner.replica.state is State.STOPPED)
+        await self._until(lambda: owner.wanted or owner.replica.state is State.STOPPED)
 
     async def restart(self, ids: Iterable[str] | None = None, *, force: bool = False) -> None:
         """Restart these replicas, or all launched or drained ones, one at a time.
@@ -157,7 +235,7 @@ class Fleet:
         self._spare_the_last(owner, force=force)
         failures = owner.failures
         self._rollouts[owner.replica.model].restart(owner)
-        await self._changes.until(
+        await self._until(
             lambda: (
                 owner.replica.state is State.READY or owner.failures > failures or not owner.wanted
             )
@@ -165,10 +243,17 @@ class Fleet:
         if owner.failures > failures:
             raise RestartFailed(f"The restart went no further. {owner.explanation}")
 
+    async def _until(self, condition: Callable[[], bool]) -> None:
+        await self._changes.until(lambda: condition() or self._detached)
+        if not condition():
+            raise FleetError(_TAKEN_OVER)
+
     def _owners(self) -> list[Owner]:
         return [owner for rollout in self._rollouts.values() for owner in rollout.owners]
 
     def _find(self, name: str) -> Owner:
+        if self._detached:
+            raise FleetError(_TAKEN_OVER)
         for owner in self._owners():
             if owner.replica.id == name:
                 return owner

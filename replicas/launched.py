@@ -1,20 +1,21 @@
-"""A replica that the gateway runs: launched, watched, killed and launched again."""
+"""A replica that the gateway runs: launched or adopted, watched, killed and launched again."""
 
 import asyncio
 import logging
 import secrets
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 from time import monotonic
 
+from prefixgate.replicas.adoption import Survivor, until_idle
 from prefixgate.replicas.health.monitor import Monitor
-from prefixgate.replicas.health.probe import Probe
-from prefixgate.replicas.kv_events.source import Source
+from prefixgate.replicas.health.probe import Fault, Probe, Trouble
 from prefixgate.replicas.lifecycle import back_off_s
 from prefixgate.replicas.owner import Owner
-from prefixgate.replicas.process.engine import EngineProcess
-from prefixgate.replicas.process.launch import Launch
+from prefixgate.replicas.process.engine import EngineProcess, launch_engine
+from prefixgate.replicas.process.launch import Launch, event_source
 from prefixgate.replicas.process.output import Output
+from prefixgate.replicas.process.state import RunState
 from prefixgate.replicas.replica import State
 from prefixgate.replicas.tasks import first
 from prefixgate.replicas.writer import Context, ReplicaWriter
@@ -28,21 +29,48 @@ _FAILED_GRACE_S = 0.5  # Enough for a wrapper to pass SIGTERM on.
 
 
 class LaunchedOwner(Owner):
-    def __init__(self, writer: ReplicaWriter, context: Context, launch: Launch) -> None:
+    def __init__(self, writer: ReplicaWriter, context: Context, origin: Launch | Survivor) -> None:
         super().__init__(writer, context)
-        self.launch = launch  # For the next start.
         self.proven: Launch | None = None  # The last with which it became ready.
         self.failed: Launch | None = None  # That of the last start, if it failed.
         self._machine = context.machine
         self._process: EngineProcess | None = None
-        self._events: Source | None = None
+        self._state: RunState | None = None  # Of `_process`.
+        self._adopted = False  # So an earlier gateway may have requests on `_process`.
+        self._output: Output | None = None  # Of the last run, once that has ended.
         self._turn: AsyncExitStack | None = None  # Held while it starts or stops on its GPUs.
         self._ready_at: float | None = None
         self._streak = 0
         self._kill_now = asyncio.Event()
-        self._port = self._machine.take_port()
+        self._port = 0
+        self.launch = origin if isinstance(origin, Launch) else origin.state.launch  # The next.
+        if isinstance(origin, Survivor):
+            self._adopt(origin.process, origin.state)
+        else:
+            with suppress(OSError):  # Its start tries again, and says why it cannot.
+                self._port = self._machine.take_port()
+            self.has_gpus = self._machine.gpus.take(self, origin.need) is not None
         self.replica.url = f"http://127.0.0.1:{self._port}"
-        self.has_gpus = self._machine.gpus.take(self, launch.need) is not None
+
+    def _adopt(self, process: EngineProcess, state: RunState) -> None:
+        self._process, self._state, self._adopted = process, state, True
+        self._port = self._machine.keep_port(state.port)
+        self._machine.gpus.keep(self, state.gpus, state.launch.need)
+        self._machine.gpus.release(process)
+        self.has_gpus = True
+        if state.ready:
+            self.proven, self._ready_at = state.launch, monotonic()
+        replica = self.replica  # Nobody has heard of it yet.
+        replica.api_key, replica.gpus, replica.pid = state.key, state.gpus, process.pid
+        replica.generation, replica.restarts = state.generation, state.restarts
+        replica.last_failure = state.last_failure
+        _log.info("Replica %s is adopted from an earlier gateway.", replica.id)
+
+    def settings_changed(self) -> None:
+        super().settings_changed()
+        if self._process:
+            with suppress(OSError):
+                self._process.run.set_orphan_s(self._context.settings.health.orphan_s)
 
     def restart(self) -> None:
         self.failed, self._streak = None, 0
@@ -53,22 +81,30 @@ class LaunchedOwner(Owner):
             self._kill_now.set()
         super().shut_down(now=now)
 
+    async def detach(self) -> None:
+        await super().detach()
+        self._save()
+        if self._process:
+            self._process.let_go()
+
     def leave(self) -> None:
         self._machine.release_port(self._port)
 
     async def _serve(self) -> None:
         while True:
-            launch, self._ready_at = self.launch, None
-            await self._take_gpus(launch)
-            await self._take_turn()
-            problem = await self._run(launch)
+            launch, self._output = self._state.launch if self._state else self.launch, None
+            if not self._adopted:
+                self._ready_at = None
+                await self._take_gpus(launch)
+            if self._ready_at is None:
+                await self._take_turn()
+            trouble = await self._run(launch)
+            self.writer.take_out(trouble.text)
+            self._abandon(trouble.fault.cause)
             if self._draining():
                 return
-            self.writer.take_out(problem)
-            self._abandon()
-            output = self._process.output if self._process else None
             await self._release()
-            await asyncio.sleep(self._note_failure(launch, problem, output))
+            await asyncio.sleep(self._note_failure(launch, trouble.text))
             if self._draining():
                 return
             self._start_again()
@@ -98,43 +134,68 @@ class LaunchedOwner(Owner):
         if turn:
             await turn.aclose()
 
-    async def _run(self, launch: Launch) -> str:
-        """One run of the engine. Returns how it failed, to complete "It ..."."""
+    async def _run(self, launch: Launch) -> Trouble:
+        """One run of the engine. Returns how it failed."""
         try:
-            events = Source.private(self._machine.private_folder()) if launch.kv_events else None
-            self._events = events
-            self._process = process = self._spawn(launch, events)
+            process = self._process or self._spawn(launch)
         except (OSError, ValueError) as error:
-            return f"could not be launched: {error}"
-        return await first(process.exit(), self._watch(process, launch, events))
+            return Trouble(Fault.UNREACHABLE, f"could not be launched: {error}")
+        return await first(_exit(process), self._watch(process, launch))
 
-    def _spawn(self, launch: Launch, events: Source | None) -> EngineProcess:
+    def _spawn(self, launch: Launch) -> EngineProcess:
         health, replica = self._context.settings.health, self.replica
-        self._port = self._machine.take_port(self._port)
+        self._port = port = self._machine.take_port(self._port)
         key = launch.model.env.get("VLLM_API_KEY") or secrets.token_hex(24)
-        output = Output(Path(health.log_dir, f"{replica.id}.log"), key)
-        env = launch.env(replica.gpus, key, health.start_timeout_s)
-        process = EngineProcess(launch.argv(self._port, events), env, output, self._machine)
-        self.writer.update(url=f"http://127.0.0.1:{self._port}", api_key=key, pid=process.pid)
+        state = RunState(id=replica.id, launch=launch, port=port, key=key, gpus=replica.gpus)
+        run = self._machine.new_run()
+        try:
+            self._note(state).save(run)
+            run.set_orphan_s(health.orphan_s)
+            env = launch.env(replica.gpus, key, health.start_timeout_s)
+            process = launch_engine(run, launch.argv(port, run), env, self._log_file)
+        except BaseException:
+            run.remove()
+            raise
+        self._process, self._state = process, state
+        self.writer.update(url=state.url, api_key=key)
         kind = "simulated replica" if launch.model.engine == "sim" else "replica"
         where = f" on GPU {','.join(replica.gpus)}" if replica.gpus else ""
-        _log.info("Starting %s %s%s; its output is in %s.", kind, replica.id, where, output.path)
+        _log.info("Starting %s %s%s; its output is in %s.", kind, replica.id, where, self._log_file)
         return process
 
-    async def _watch(self, process: EngineProcess, launch: Launch, events: Source | None) -> str:
-        if not await self._comes_up(process):
-            limit = self._context.settings.health.start_timeout_s
-            return f"was not ready within `start_timeout_s` ({limit:g} s)"
+    @property
+    def _log_file(self) -> Path:
+        return Path(self._context.settings.health.log_dir, f"{self.replica.id}.log")
+
+    def _save(self) -> None:
+        if self._process and self._state:
+            self._note(self._state).save(self._process.run)
+
+    def _note(self, state: RunState) -> RunState:
+        state.generation, state.restarts = self.replica.generation, self.replica.restarts
+        state.last_failure, state.ready = self.replica.last_failure, self._ready_at is not None
+        return state
+
+    async def _watch(self, process: EngineProcess, launch: Launch) -> Trouble:
+        await process.started()
         self.writer.update(pid=process.pid)
+        if self._ready_at is not None:  # Adopted: its checks will tell whether it still is.
+            await process.listens_on(self._port)
+        elif not await self._comes_up(process):
+            limit = self._context.settings.health.start_timeout_s
+            return Trouble(Fault.SILENT, f"was not ready within `start_timeout_s` ({limit:g} s)")
+        self.writer.update(pid=process.pid)
+        events = event_source(process.run) if launch.kv_events else None
         self._monitor = monitor = Monitor(self.writer, self._context, events)
         while True:
             lost = await monitor.check()
             if self._ready_at is None and self.replica.state is State.READY:
                 self._ready_at, self.proven, self.failed = monotonic(), launch, None
+                self._save()
                 await self._end_turn()
             never_ready = self._ready_at is None and self.replica.state is State.FAILED
             if monitor.trouble and (lost or never_ready):
-                return monitor.trouble.text
+                return monitor.trouble
             await monitor.pause()
 
     async def _comes_up(self, process: EngineProcess) -> bool:
@@ -146,7 +207,7 @@ class LaunchedOwner(Owner):
             if waited >= reports * _PROGRESS_S:
                 reports += 1
                 message = "Replica %s has been starting for %.0f s: %s"
-                _log.info(message, self.replica.id, waited, process.output.last_line())
+                _log.info(message, self.replica.id, waited, Output(process.run.tail).last_line())
             await asyncio.sleep(min(0.03 + waited / 10, 0.5))
         return False
 
@@ -157,20 +218,29 @@ class LaunchedOwner(Owner):
         served = await probe.models(5)  # An engine in a container is no descendant of ours.
         return isinstance(served, list) and any(m["id"] == self.replica.model for m in served)
 
+    async def _drained(self) -> None:
+        await super()._drained()
+        if self._adopted:
+            impatient = self._context.changes.until(lambda: not self._patient)
+            await first(impatient, until_idle(self.replica, self._context))
+
     async def _release(self) -> None:
         await super()._release()
+        if self._detached:
+            return await self._end_turn()
         if process := self._process:
             await self._take_turn()
             grace_s = _STOP_GRACE_S if self._in_good_order() else _FAILED_GRACE_S
             await first(process.terminate(grace_s), self._told_to_kill())
             await process.kill()
-            self._process = None
+            self._output = Output(process.run.tail)
+            process.run.remove()
+            self._process, self._state, self._adopted = None, None, False
             self.writer.update(pid=None)
-        for file in self._events.files() if self._events else ():
-            file.unlink(missing_ok=True)
         await self._end_turn()
         if not self.wanted:
             self._machine.gpus.release(self)
+        return None
 
     def _in_good_order(self) -> bool:
         return self._ready_at is not None and self._draining()
@@ -178,9 +248,9 @@ class LaunchedOwner(Owner):
     async def _told_to_kill(self) -> None:
         await self._kill_now.wait()
 
-    def _note_failure(self, launch: Launch, problem: str, output: Output | None) -> float:
+    def _note_failure(self, launch: Launch, problem: str) -> float:
         """Report it, and return the seconds to wait before the next start."""
-        ready_at = self._ready_at
+        ready_at, output = self._ready_at, self._output
         stable = ready_at is not None and monotonic() - ready_at >= _STABLE_S
         self._streak = 1 if stable else self._streak + 1
         self.failures += 1
@@ -188,9 +258,13 @@ class LaunchedOwner(Owner):
         if output and ready_at is None:
             self.writer.take_out(f"{problem}; its last line: {output.last_line().rstrip('.')}")
         times = f" That makes {self._streak} failures in a row." if self._streak > 1 else ""
-        details = f" {output.explain()}" if output else ""
+        details = f" {output.explain(self._log_file)}" if output else ""
         self.explanation = f"Replica {self.replica.id} {problem}.{times}{details}"
         pause_s = back_off_s(self._streak, had_started=ready_at is not None)
         _log.warning("%s\nIt will be started again in %g s.", self.explanation, pause_s)
         self._context.changes.notify()
         return pause_s
+
+
+async def _exit(process: EngineProcess) -> Trouble:
+    return Trouble(Fault.UNREACHABLE, await process.exit())

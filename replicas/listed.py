@@ -27,9 +27,9 @@ class ListedOwner(Owner):
             # a long silence is a reason to keep giving up on them.
             fault = monitor.trouble.fault if monitor.trouble else None
             overdue = monotonic() - (given_up_at or 0) >= self._context.settings.health.stall_s
-            if not lost:
+            if not (lost and fault):
                 given_up_at = None
             elif given_up_at is None or fault is Fault.HUNG or (fault is Fault.SILENT and overdue):
                 given_up_at = monotonic()
-                self._abandon()
+                self._abandon(fault.cause)
             await monitor.pause()

@@ -6,12 +6,13 @@ Each source of replicas is a subclass that says how to keep one in service and h
 import asyncio
 import logging
 from abc import ABC, abstractmethod
+from itertools import count
 from time import monotonic
 
 from prefixgate.replicas.health.monitor import Monitor
-from prefixgate.replicas.lifecycle import Event
-from prefixgate.replicas.replica import State
-from prefixgate.replicas.tasks import first, spawn
+from prefixgate.replicas.lifecycle import Event, back_off_s
+from prefixgate.replicas.replica import Abandon, State
+from prefixgate.replicas.tasks import cancel, first, spawn
 from prefixgate.replicas.writer import Context, ReplicaWriter
 
 _log = logging.getLogger(__name__)
@@ -27,6 +28,7 @@ class Owner(ABC):
         self.explanation = ""  # Of the last failure.
         self._monitor: Monitor | None = None
         self._patient = True  # A drain waits for the requests in flight.
+        self._detached = False  # The replica is left as it is, for another gateway.
         self._task = spawn(self._own(), f"owner of {self.replica.id}")
 
     def drain(self) -> None:
@@ -45,6 +47,13 @@ class Owner(ABC):
         """Stop without waiting for requests; `now`, without waiting for the engine either."""
         self._patient = False
         self.drain()
+
+    async def detach(self) -> None:
+        self._detached = True
+        await cancel(self._task)
+
+    def settings_changed(self) -> None:
+        self.suspect()  # Ends its pause, which may be of the old `interval_s`.
 
     async def finished(self) -> None:
         await asyncio.wait([self._task])
@@ -79,10 +88,27 @@ class Owner(ABC):
             self._monitor = None
 
     async def _own(self) -> None:
+        """A fault of our own costs the replica a restart, not its supervision."""
+        for faults in count(1):
+            try:
+                return await self._live()
+            except Exception:  # noqa: BLE001
+                _log.exception("The supervision of replica %s failed.", self.replica.id)
+            await asyncio.sleep(back_off_s(faults, had_started=True))
+            self._start_again()
+        return None
+
+    async def _live(self) -> None:
         while True:
             try:
                 await first(self._serve(), self._drained())
-                self._abandon()
+                self._abandon(Abandon.DRAIN)
+            except Exception as error:
+                self.failures += 1
+                self.writer.take_out(f"met a fault in the gateway ({type(error).__name__})")
+                self.explanation = f"Replica {self.replica.id}: {self.replica.problem}"
+                self._abandon(Abandon.HUNG)
+                raise
             finally:
                 await self._release()
             self.writer.move(Event.GONE, problem="It is stopped.", pid=None)
@@ -102,13 +128,13 @@ class Owner(ABC):
     async def _drained(self) -> None:
         await self._context.changes.until(self._draining)
         began = monotonic()
-        while self._patient and (count := self._context.observer.in_flight(self.replica)):
+        while self._patient and (held := self._context.observer.in_flight(self.replica)):
             if monotonic() - began >= self._context.settings.health.drain_timeout_s:
                 message = "Replica %s still has %d requests after `drain_timeout_s`."
-                _log.warning(message, self.replica.id, count)
+                _log.warning(message, self.replica.id, held)
                 return
             await asyncio.sleep(_DRAIN_POLL_S)
 
-    def _abandon(self) -> None:
+    def _abandon(self, cause: Abandon) -> None:
         if self._context.observer.in_flight(self.replica):
-            self._context.observer.abandon(self.replica)
+            self._context.observer.abandon(self.replica, cause)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryFile
 
 import yaml
 from msgspec.structs import replace
@@ -14,6 +15,10 @@ from prefixgate.replicas.process.gpus import GpuLedger, Need, list_gpus
 from prefixgate.replicas.process.launch import Launch, environment, find_command
 
 _DEFAULT_SIMULATED = 2
+_NOT_OF_THE_ENGINE = {  # Settings whose change restarts no replica, and their defaults.
+    name: getattr(ModelSettings(name="any"), name)
+    for name in ("replicas", "urls", "dns", "kubernetes", "api_key", "aliases", "routing")
+}
 
 
 @dataclass(slots=True)
@@ -53,7 +58,7 @@ class Planner:
             need = Need(model.gpus_per_replica, await self._list_gpus(model, command[0]))
         own_events = flag_values(model.args, "--kv-events-config") is not None
         launch = Launch(
-            replace(model, replicas=None, urls=(), dns=None, kubernetes=None, api_key=None),
+            replace(model, **_NOT_OF_THE_ENGINE),
             command,
             need,
             kv_events=settings.routing.kv_events != "off" and not own_events,
@@ -72,6 +77,16 @@ class Planner:
                 "to run on the CPU, or `engine: sim` to try the gateway with simulated replicas."
             )
         return self._gpus[key]
+
+
+def why_not_writable(folder: Path) -> str | None:
+    """Tries the folder, or the nearest that exists above it, and leaves nothing."""
+    try:
+        existing = next(each for each in (folder, *folder.absolute().parents) if each.exists())
+        TemporaryFile(dir=existing).close()
+    except (OSError, ValueError) as error:
+        return getattr(error, "strerror", None) or str(error)
+    return None
 
 
 def _share_gpus(plans: list[Plan]) -> None:

@@ -15,6 +15,20 @@ class State(StrEnum):
     FAILED = "failed"
 
 
+class Abandon(StrEnum):
+    """Why a replica's requests must move. Only a crash can be the doing of one of them."""
+
+    CRASH = "crash"  # Its process or its engine ended, unasked.
+    HUNG = "hung"  # The gateway has given up on it.
+    DRAIN = "drain"  # The gateway is stopping it, and waits no longer.
+
+
+@dataclass(slots=True, frozen=True)
+class Failure:
+    at: float  # Unix time.
+    cause: str  # A sentence.
+
+
 @dataclass(slots=True)
 class EventCounts:
     """Of a replica's KV events, over all its restarts. Changes here are not announced."""
@@ -39,6 +53,7 @@ class Replica:
     pid: int | None = None
     restarts: int = 0
     problem: str | None = None  # Why it is not ready, in a sentence.
+    last_failure: Failure | None = None  # Stays after it has recovered.
     key_refused: bool = False  # Waiting will not help: its key must be put right.
     block_size: int | None = None
     cache_tokens: int | None = None
@@ -70,5 +85,5 @@ class Observer(Protocol):
     def progress(self, replica: Replica) -> int:
         """A count that grows with its output. A hung engine still sends headers and errors."""
 
-    def abandon(self, replica: Replica) -> None:
-        """It is hung or dead: the requests that it holds must move elsewhere."""
+    def abandon(self, replica: Replica, cause: Abandon) -> None:
+        """The requests that it holds must move elsewhere."""

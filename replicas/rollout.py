@@ -4,6 +4,7 @@ import logging
 import re
 from itertools import count
 
+from prefixgate.replicas.adoption import Survivor
 from prefixgate.replicas.discovery.sources import Sources
 from prefixgate.replicas.launched import LaunchedOwner
 from prefixgate.replicas.listed import ListedOwner
@@ -30,6 +31,11 @@ class Rollout:
         self._last_ready: Replica | None = None
         # Ids are used again, which bounds the metrics' labels; the generation tells holders apart.
         self._last_generation: dict[str, int] = {}
+
+    def adopt(self, survivor: Survivor) -> None:
+        """Call before `follow`, which counts it in, and rolls it if its settings are old."""
+        replica = Replica(survivor.state.id, self.name, "", None, True, problem="It is starting.")
+        self._join(LaunchedOwner(ReplicaWriter(replica, self._changed), self._context, survivor))
 
     def follow(self, plan: Plan | None) -> None:
         """Add replicas and mark those that must go. `step` does the rest. None: the model goes."""

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 _T = TypeVar("_T")
@@ -34,6 +35,15 @@ def spawn(work: Coroutine[Any, Any, None], name: str) -> asyncio.Task[None]:
 def _report_crash(task: asyncio.Task[None]) -> None:
     if not task.cancelled() and (error := task.exception()):
         _log.error("The task '%s' crashed.", task.get_name(), exc_info=error)
+
+
+async def in_thread(work: Callable[..., _T], *args: object) -> _T:
+    """In a thread of its own: the loop's pool may be full of long prompts."""
+    executor = ThreadPoolExecutor(1)
+    try:
+        return await asyncio.wrap_future(executor.submit(work, *args))
+    finally:
+        executor.shutdown(wait=False)
 
 
 async def cancel(*tasks: asyncio.Task[Any]) -> None:

@@ -1,6 +1,7 @@
 """A replica's record, and the only code that writes it."""
 
 import logging
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +11,7 @@ import httpx
 from prefixgate.config.settings import Settings
 from prefixgate.replicas.lifecycle import Event, after
 from prefixgate.replicas.process.machine import Machine
-from prefixgate.replicas.replica import Observer, Replica, State
+from prefixgate.replicas.replica import Failure, Observer, Replica, State
 from prefixgate.replicas.tasks import Changes
 
 _log = logging.getLogger(__name__)
@@ -48,7 +49,8 @@ class ReplicaWriter:
 
     def take_out(self, problem: str) -> None:
         """`problem` completes "It ..."."""
-        if self.move(Event.DOWN, problem=f"It {problem}."):
+        failure = Failure(time.time(), f"It {problem}.")
+        if self.move(Event.DOWN, problem=failure.cause, last_failure=failure):
             _log.warning("Replica %s (%s) %s.", self.replica.id, self.replica.url, problem)
-        elif self.replica.state is State.FAILED:
-            self.update(problem=f"It {problem}.")
+        elif self.replica.state is State.FAILED and self.replica.problem != failure.cause:
+            self.update(problem=failure.cause, last_failure=failure)

@@ -3,7 +3,7 @@
 import asyncio
 from contextlib import suppress
 
-from prefixgate.replicas.replica import Replica
+from prefixgate.replicas.replica import Abandon, Replica
 from prefixgate.replicas.tasks import Changes
 from prefixgate.routing.messages import BlocksStored, CacheEvent, EngineLoad
 
@@ -47,7 +47,7 @@ class Watcher:
     def progress(self, replica: Replica) -> int:
         return 0
 
-    def abandon(self, replica: Replica) -> None:
+    def abandon(self, replica: Replica, cause: Abandon) -> None:
         """Each of the doctor's calls has a time limit of its own."""
 
 

@@ -10,7 +10,7 @@ from prefixgate.gateway.errors import ApiError, quoted
 from prefixgate.gateway.pipeline.member import Member
 from prefixgate.gateway.pipeline.pool import Pool
 from prefixgate.gateway.relay.failures import Abandoned
-from prefixgate.replicas.replica import Replica
+from prefixgate.replicas.replica import Abandon, Replica
 from prefixgate.routing.messages import CacheEvent, EngineLoad
 
 
@@ -96,7 +96,7 @@ class Pools:
     def progress(self, replica: Replica) -> int:
         return self._member(replica).progress
 
-    def abandon(self, replica: Replica) -> None:
+    def abandon(self, replica: Replica, cause: Abandon) -> None:
         for attempt in list(self._member(replica).attempts):
             attempt.abandon(Abandoned("stopped working"))
 

@@ -25,6 +25,10 @@ class Metrics:
     block_size: int | None
     cache_tokens: int | None
 
+    @property
+    def busy(self) -> bool:
+        return self.load is not None and self.load.running + self.load.waiting > 0
+
 
 def parse_metrics(page: bytes) -> Metrics:
     page = b"\n" + page

@@ -126,7 +126,7 @@ class Monitor:
         if load := metrics.load:
             # A long prefill counts no tokens until it ends, but it fills the cache as it goes.
             self._vitals.observe(monotonic(), "cache", load.kv_usage)
-            self._engine_busy = load.running + load.waiting > 0
+            self._engine_busy = metrics.busy
             self._load_wanted = bool(self._context.observer.engine_load(self._replica, load))
 
     async def _survey(self) -> Trouble | None:

@@ -14,7 +14,7 @@ import httpx
 import msgspec
 
 from prefixgate.replicas.health.metrics import Metrics, parse_metrics
-from prefixgate.replicas.replica import Replica
+from prefixgate.replicas.replica import Abandon, Replica
 
 _MAX_REPLY_BYTES = 16 * 2**20
 _UNUSED_S = 8
@@ -28,6 +28,11 @@ class Fault(Enum):
     KEY = auto()
     HUNG = auto()
     OURS = auto()  # The gateway has run out of sockets, which says nothing about the replica.
+
+    @property
+    def cause(self) -> Abandon:
+        """If a replica's requests are given up for this."""
+        return Abandon.CRASH if self in (Fault.UNREACHABLE, Fault.UNHEALTHY) else Abandon.HUNG
 
 
 @dataclass(slots=True, frozen=True)

@@ -1,6 +1,5 @@
 """Where an engine's events are to be had, seen from the gateway."""
 
-import secrets
 from dataclasses import dataclass
 from ipaddress import ip_address
 from pathlib import Path
@@ -16,12 +15,6 @@ class Source:
     # The engine names one host. Either it connects there, and we must bind, or it has bound that
     # address itself, and then we cannot.
     try_bind: bool = False
-
-    @classmethod
-    def private(cls, folder: Path) -> "Source":
-        """New for each launch, so that nothing from an earlier process can arrive on it."""
-        stem = f"ipc://{folder}/{secrets.token_hex(6)}"
-        return cls(f"{stem}.events", f"{stem}.replay")
 
     def files(self) -> list[Path]:
         addresses = (self.endpoint, self.replay or "")

@@ -1,98 +1,147 @@
-"""One run of an engine, from its launch until the last of its processes is gone."""
+"""One run of an engine as the gateway sees it, until the last of its processes is gone."""
 
 import asyncio
+import json
 import logging
-import secrets
+import os
 import signal
 import subprocess
+import sys
+import tempfile
 import threading
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 
 from prefixgate.replicas.process import tree
-from prefixgate.replicas.process.machine import Machine
-from prefixgate.replicas.process.output import Output
+from prefixgate.replicas.process.run import Run
+from prefixgate.replicas.tasks import Changes, in_thread
 
 _log = logging.getLogger(__name__)
 _SLOW_DEATH_S = 30
+_KEEPER_S = 3  # For it to write the last of the output.
+_KEEPER = (sys.executable, "-P", "-m", "prefixgate.replicas.process.keeper")
+
+
+def launch_engine(
+    run: Run, argv: Sequence[str], env: Mapping[str, str], log: Path
+) -> "EngineProcess":
+    order = {"argv": argv, "env": env, "log": str(log.absolute()), "key": env["VLLM_API_KEY"]}
+    os.mkfifo(run.bell, 0o600)
+    with run.bell.open("r+b", buffering=0) as bell, tempfile.TemporaryFile(dir=run.folder) as text:
+        text.write(json.dumps(order).encode())
+        text.seek(0)
+        process = EngineProcess(run)
+        try:  # Not asyncio's subprocess: that one is killed when its loop closes.
+            keeper = subprocess.Popen(
+                [*_KEEPER, run.folder],
+                stdin=text,
+                stdout=bell,
+                stderr=subprocess.DEVNULL,
+                start_new_session=True,  # It must survive a signal to the gateway's whole group.
+            )
+        except OSError:
+            process.let_go()
+            raise
+    threading.Thread(target=keeper.wait, daemon=True).start()
+    return process
 
 
 class EngineProcess:
-    def __init__(
-        self, argv: Sequence[str], env: Mapping[str, str], output: Output, machine: Machine
-    ) -> None:
-        self.output = output
-        self._machine = machine
-        self._mark = f"{machine.mark}-{secrets.token_hex(8)}"
-        self._exited = asyncio.Event()
-        machine.ensure_watchdog()
-        # Not asyncio's subprocess: a cancellation could lose that one while it is being made, and
-        # it reports an exit only once orphans, too, have closed the pipe.
-        self._leader = subprocess.Popen(
-            argv,
-            env={**env, tree.MARK: self._mark},
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            start_new_session=True,
-        )
-        self.pid = self._leader.pid
-        machine.guard(self.pid)
-        self._copier = threading.Thread(target=output.copy, args=[self._leader.stdout], daemon=True)
-        self._copier.start()
-        threading.Thread(target=self._reap, args=[asyncio.get_running_loop()], daemon=True).start()
+    """The same whether this gateway launched it or an earlier one did."""
 
-    def _reap(self, loop: asyncio.AbstractEventLoop) -> None:
-        self._leader.wait()
-        with suppress(RuntimeError):  # The loop has closed.
-            loop.call_soon_threadsafe(self._exited.set)
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        self.pid: int | None = None
+        self.ending: str | None = None  # Completes "It ...".
+        self._leader: int | None = None
+        self._changes = Changes()
+        self._bell: int | None = None  # Open for as long as the keeper lives.
+        with suppress(FileNotFoundError):
+            self._bell = os.open(run.bell, os.O_RDONLY | os.O_NONBLOCK)
+            asyncio.get_running_loop().add_reader(self._bell, self._hear)
+        self._hear()
+
+    def _hear(self) -> None:
+        with suppress(BlockingIOError):
+            while self._bell is not None and os.read(self._bell, 64):
+                pass
+            self.let_go()
+        try:
+            status = json.loads(self.run.status.read_bytes())
+        except (FileNotFoundError, ValueError):
+            status = {}
+        except OSError:  # Out of file descriptors.
+            asyncio.get_running_loop().call_later(0.1, self._hear)
+            return
+        self.ending = self.ending or status.get("ending")
+        if self._bell is not None:  # Without a keeper, the pid may be from before a reboot.
+            self._leader = self._leader or status.get("pid")
+            self.pid = self.pid or self._leader
+        if self._bell is None:
+            self.ending = self.ending or "lost its keeper process"
+        self._changes.notify()
+
+    def let_go(self) -> None:
+        """Stop watching, and leave it as it is."""
+        if self._bell is not None:
+            asyncio.get_running_loop().remove_reader(self._bell)
+            os.close(self._bell)
+            self._bell = None
+
+    async def started(self) -> None:
+        await self._changes.until(lambda: self.pid or self.ending)
 
     async def exit(self) -> str:
         """Waits for the leader's end, and describes it."""
-        await self._exited.wait()
-        code = self._leader.returncode
-        if code >= 0:
-            return f"exited with code {code}"
-        return f"was ended by signal {-code} ({signal.strsignal(-code)})"
+        await self._changes.until(lambda: self.ending)
+        return str(self.ending)
 
     async def listens_on(self, port: int) -> bool:
         """Whether the port is this engine's. If a wrapper started it, `pid` becomes its own."""
         if not tree.can_inspect():
             return True
-        pid = await asyncio.to_thread(self._listener, port)
+        pid = await in_thread(self._listener, port)
         self.pid = pid or self.pid
         return pid is not None
 
     async def terminate(self, grace_s: float) -> None:
         """Ask it to stop, and give it some time. Only `kill` makes sure."""
-        if self._exited.is_set():
-            return
-        tree.send(self.pid, signal.SIGTERM)
         with suppress(TimeoutError):
             async with asyncio.timeout(grace_s):
-                await self._exited.wait()
+                await self.started()
+                if self.pid and not self.ending:
+                    tree.send(self.pid, signal.SIGTERM)
+                await self.exit()
 
     async def kill(self) -> None:
-        """Returns only when nothing is left that could hold a GPU."""
+        """Returns only when nothing is left that could hold a GPU or memory."""
+        await self.started()
         complain_at = time.monotonic() + _SLOW_DEATH_S
-        while alive := await asyncio.to_thread(self._kill_members):
+        while alive := await in_thread(self._kill_members):
             if time.monotonic() > complain_at:
                 _log.warning("Still waiting for the killed processes %s to end.", alive)
                 complain_at += _SLOW_DEATH_S
             await asyncio.sleep(0.05)
-        await self._exited.wait()
-        self._machine.forget(self._leader.pid)
-        await asyncio.to_thread(self._copier.join, 1)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_KEEPER_S):
+                await self._changes.until(lambda: self._bell is None)
+        self.let_go()
+        await in_thread(self.run.free_memory)
+
+    @property
+    def _leaders(self) -> list[int]:
+        return [self._leader] if self._leader else []
 
     def _listener(self, port: int) -> int | None:
         try:
-            return tree.listener(tree.members([self._leader.pid], self._mark), port)
+            return tree.listener(tree.members(self._leaders, self.run.mark), port)
         except OSError:  # Out of file descriptors; the caller asks again.
             return None
 
     def _kill_members(self) -> list[int]:
         try:
-            return tree.kill([self._leader.pid], self._mark)
+            return tree.kill(self._leaders, self.run.mark)
         except OSError:  # Likewise.
-            return [self._leader.pid]
+            return self._leaders

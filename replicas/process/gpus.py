@@ -110,6 +110,10 @@ class GpuLedger:
         self._held[holder] = gpus, share
         return gpus
 
+    def keep(self, holder: object, gpus: tuple[str, ...], need: Need) -> None:
+        """For an engine that is running on these already."""
+        self._held[holder] = gpus, min(need.amount, 1)
+
     def release(self, holder: object) -> None:
         if self._held.pop(holder, None):
             self.changes.notify()

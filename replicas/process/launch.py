@@ -12,6 +12,7 @@ from prefixgate.config.errors import SettingsError
 from prefixgate.config.models import DEFAULT_COMMAND, ModelSettings, flag_values
 from prefixgate.replicas.kv_events.source import Source
 from prefixgate.replicas.process.gpus import Need
+from prefixgate.replicas.process.run import Run
 
 _NOT_INHERITED = (
     "VLLM_DP_SIZE",
@@ -33,13 +34,14 @@ class Launch:
     need: Need
     kv_events: bool  # The gateway gives the engine its endpoints.
 
-    def argv(self, port: int, events: Source | None) -> list[str]:
+    def argv(self, port: int, run: Run) -> list[str]:
         model = self.model
         flags = ["--host", "127.0.0.1", "--port", str(port)]
         for flag, *values in self._default_flags():
             if flag_values(model.args, flag) is None:
                 flags += [flag, *values]
-        if events:
+        if self.kv_events:
+            events = event_source(run)
             config = {
                 "enable_kv_cache_events": True,
                 "publisher": "zmq",
@@ -80,6 +82,11 @@ class Launch:
         # vLLM compiles kernels with tools such as ninja, which are installed beside it.
         folders = [env.get("PATH", os.defpath), str(Path(self.command[0]).parent)]
         return env | {"PATH": os.pathsep.join(folders)}
+
+
+def event_source(run: Run) -> Source:
+    """Private, as events carry prompts; and new, so that none comes from an earlier process."""
+    return Source(f"ipc://{run.folder}/events", f"ipc://{run.folder}/replay")
 
 
 def environment(model: ModelSettings) -> dict[str, str]:

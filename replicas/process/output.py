@@ -1,17 +1,14 @@
 """An engine's output: kept in a rotated file, and quoted with a hint when the engine fails."""
 
-import logging
 import os
 import re
-from collections import deque
-from io import TextIOWrapper
-from logging.handlers import RotatingFileHandler
+from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
 from typing import IO
 
-_log = logging.getLogger(__name__)
-
 _FILE_BYTES = 10 * 2**20
+_TAIL_BYTES = 2**16
 _OLD_FILES = 2
 _LINE_BYTES = 16_384
 _KEPT_LINES = 400  # vLLM prints two long tracebacks after the line that names the cause.
@@ -38,51 +35,50 @@ _HINTS = {
 }
 
 
-class _LogFile(RotatingFileHandler):
-    _warned = False
+def copy_output(pipe: IO[bytes], key: str, log: Path, tail: Path) -> None:
+    """Blocks until the pipe ends. Keeps reading on a full disk, or the engine would block."""
+    with suppress(OSError):
+        log.parent.mkdir(parents=True, exist_ok=True)
+    while raw := pipe.readline(_LINE_BYTES):
+        line = raw.decode(errors="replace").rstrip().replace(key, "[key]")
+        _append(log, line, _FILE_BYTES)
+        # A progress bar redraws itself after a carriage return.
+        shown = _UNPRINTABLE.sub("", line.rpartition("\r")[2])
+        if shown and not _OUR_PROBES.search(shown):
+            _append(tail, shown[:_QUOTED_CHARS], _TAIL_BYTES)
 
-    def _open(self) -> TextIOWrapper:
-        Path(self.baseFilename).parent.mkdir(parents=True, exist_ok=True)
-        flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT
+
+def _append(path: Path, line: str, max_bytes: int) -> None:
+    data = line.encode() + b"\n"
+    with suppress(OSError):
+        if path.is_file() and path.stat().st_size + len(data) > max_bytes:
+            for older, newer in pairwise(_oldest_first(path)):
+                with suppress(FileNotFoundError):
+                    newer.replace(older)
         # Private, because engines can be told to log prompts.
-        return os.fdopen(os.open(self.baseFilename, flags, 0o600), "a", encoding="utf-8")
+        with os.fdopen(os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600), "ab") as file:
+            file.write(data)
 
-    def handleError(self, record: logging.LogRecord) -> None:
-        if not self._warned:
-            self._warned = True
-            _log.warning("%s cannot be written, so that output is being lost.", self.baseFilename)
+
+def _oldest_first(path: Path) -> list[Path]:
+    return [*(Path(f"{path}.{age}") for age in range(_OLD_FILES, 0, -1)), path]
 
 
 class Output:
-    """Of one launch."""
+    """The last lines of one run, as they are now."""
 
-    def __init__(self, path: Path, secret: str) -> None:
-        self.path = path
-        self._secret = secret
-        self._lines: deque[str] = deque(maxlen=_KEPT_LINES)
-
-    def copy(self, pipe: IO[bytes]) -> None:
-        """Blocks until the pipe ends. Keeps reading on a full disk, or the engine would block."""
-        file = _LogFile(self.path, maxBytes=_FILE_BYTES, backupCount=_OLD_FILES, delay=True)
-        with pipe:
-            while raw := pipe.readline(_LINE_BYTES):
-                line = raw.decode(errors="replace").rstrip().replace(self._secret, "[key]")
-                file.emit(logging.makeLogRecord({"msg": line}))
-                # A progress bar redraws itself after a carriage return.
-                shown = _UNPRINTABLE.sub("", line.rpartition("\r")[2])
-                if shown and not _OUR_PROBES.search(shown):
-                    self._lines.append(shown[:_QUOTED_CHARS])
-        try:
-            file.close()
-        except OSError:
-            file.handleError(logging.makeLogRecord({}))
+    def __init__(self, tail: Path) -> None:
+        self._lines: list[str] = []
+        for file in _oldest_first(tail):
+            with suppress(OSError):
+                self._lines += file.read_text(encoding="utf-8", errors="replace").splitlines()
 
     def last_line(self) -> str:
         return self._lines[-1] if self._lines else "no output yet"
 
-    def explain(self) -> str:
+    def explain(self, log: Path) -> str:
         """The last lines, and a hint if the output shows a common cause."""
-        lines = list(self._lines.copy())
+        lines = self._lines[-_KEPT_LINES:]
         if not lines:
             return "It printed nothing."
         quoted, hint = lines[-_QUOTED_LINES:], []
@@ -91,5 +87,5 @@ class Output:
                 quoted = quoted if cause in quoted else [cause, "...", *quoted]
                 hint = [f"Hint: {advice}"]
                 break
-        heading = f"Its last lines (all are in {self.path}):"
+        heading = f"Its last lines (all are in {log}):"
         return "\n".join([heading, *(f"    {line}" for line in quoted), *hint])

@@ -1,20 +1,13 @@
-"""Finding and killing all the processes of an engine. Run as a program, this is the watchdog.
-
-The watchdog starts without site-packages, so this file imports only the standard library.
-"""
+"""Finding and killing all the processes of an engine. Keepers import this."""
 
 import os
-import shutil
 import signal
-import sys
-import time
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 
 MARK = "PREFIXGATE_LAUNCH"  # In an engine's environment; finds children that leave its session.
 _PROC = Path("/proc")
-_WATCHDOG_GRACE_S = 3
 
 
 def can_inspect() -> bool:
@@ -22,7 +15,7 @@ def can_inspect() -> bool:
 
 
 def members(leaders: Collection[int], mark: str) -> list[int]:
-    """The live processes in these leaders' sessions, or whose MARK starts with `mark`."""
+    """The live processes in these leaders' sessions, or with this MARK."""
     if not can_inspect():
         return [leader for leader in leaders if _group_exists(leader)]
     needle = f"{MARK}={mark}".encode()
@@ -78,24 +71,3 @@ def _group_exists(leader: int) -> bool:
     except (ProcessLookupError, PermissionError):
         return False
     return True
-
-
-def _watch(mark: str, folder: str) -> None:
-    """Each line of input lists the current leaders. Input ends when the gateway does."""
-    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.SIG_IGN)
-    leaders: set[int] = set()
-    for line in sys.stdin:
-        leaders = set(map(int, line.split()))
-    for leader in leaders:  # A wrapper such as `docker run` can pass on only this signal.
-        send(leader, signal.SIGTERM)
-    deadline = time.monotonic() + _WATCHDOG_GRACE_S
-    while time.monotonic() < deadline and members(leaders, mark):
-        time.sleep(0.1)
-    while time.monotonic() < deadline + 60 and kill(leaders, mark):
-        time.sleep(0.1)
-    shutil.rmtree(folder, ignore_errors=True)
-
-
-if __name__ == "__main__":
-    _watch(*sys.argv[1:])

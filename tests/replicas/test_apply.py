@@ -141,3 +141,18 @@ async def test_a_new_interval_counts_at_once(rig):
     await rig.apply(model, interval_s=0.02)
     await until(lambda: engine.calls.count(("/health", None)) > 3)
     assert rig.seen.history[-1].generation == 0
+
+
+async def test_preparing_changes_nothing_and_refuses_a_log_dir_that_cannot_be_written(rig):
+    (replica,) = await rig.start(rig.model())
+    (rig.folder / "file").touch()
+    with pytest.raises(SettingsError, match=r"health\.log_dir: .* cannot be written"):
+        await rig.fleet.prepare(rig.settings(rig.model(), log_dir=str(rig.folder / "file/logs")))
+
+    more = rig.model(replicas=2, aliases=("other",))
+    prepared = await rig.fleet.prepare(rig.settings(more, log_dir=str(rig.folder / "new")))
+    assert (len(rig.fleet.replicas), (rig.folder / "new").exists()) == (1, False)
+
+    rig.fleet.commit(prepared)
+    await rig.all_ready(2)
+    assert replica.restarts == 0

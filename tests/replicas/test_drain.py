@@ -34,6 +34,7 @@ async def test_requests_that_outlast_the_drain_limit_are_moved(rig):
     rig.seen.requests[replica.id] = 1
     await rig.fleet.drain(replica.id)
     assert (replica.state, rig.seen.abandoned) == (State.STOPPED, [replica.id])
+    assert rig.seen.causes == ["drain"]
 
 
 async def test_a_drained_url_stays_out_until_it_is_restarted(rig):

@@ -6,8 +6,8 @@ import os
 import resource
 import signal
 import stat
-import subprocess
-import sys
+import threading
+import time
 from pathlib import Path
 
 import httpx
@@ -17,7 +17,7 @@ import pytest
 from prefixgate.config.models import ModelSettings
 from prefixgate.replicas.fleet import Fleet
 from prefixgate.replicas.process import machine
-from prefixgate.replicas.replica import State
+from prefixgate.replicas.replica import Abandon, State
 from prefixgate.routing.messages import EngineLoad
 from tests.support.fleet import STAND_IN, alive, write_program
 from tests.support.waiting import free_port, until
@@ -59,7 +59,7 @@ async def test_event_sockets_are_private_and_removed_afterwards(rig):
 
     assert stat.S_IMODE(folder.stat().st_mode) == 0o700
     await rig.fleet.stop()
-    assert not folder.exists()
+    assert not folder.parent.exists()
 
 
 async def test_an_engine_with_only_a_health_route_becomes_ready(rig):
@@ -84,9 +84,40 @@ async def test_a_dead_engines_child_is_gone_before_the_replacement_starts(rig, c
     await until(lambda: replica.pid not in (old, None))
 
     assert not alive(orphan)
-    assert rig.seen.abandoned == [replica.id]
+    assert (rig.seen.abandoned, rig.seen.causes) == ([replica.id], [Abandon.CRASH])
     await rig.all_ready()
     assert (replica.restarts, replica.generation) == (1, 1)
+    assert "ended by signal 9" in replica.last_failure.cause
+    assert 0 <= time.time() - replica.last_failure.at < 120
+
+
+async def test_a_restart_does_not_wait_behind_a_full_thread_pool(rig):
+    (replica,) = await rig.start(rig.model())
+    loop, free = asyncio.get_running_loop(), threading.Event()
+    busy = [loop.run_in_executor(None, free.wait) for _ in range(40)]
+    try:
+        os.kill(replica.pid, signal.SIGKILL)
+        await until(lambda: replica.restarts == 1 and replica.routable)
+    finally:
+        free.set()
+        await asyncio.gather(*busy)
+
+
+async def test_a_fault_in_the_supervision_costs_one_restart(rig, caplog, monkeypatch):
+    (replica,) = await rig.start(rig.model())
+    old, rig.seen.requests[replica.id] = replica.pid, 1
+
+    def fail_once(*_):
+        monkeypatch.undo()
+        raise KeyError
+
+    monkeypatch.setattr(rig.seen, "engine_load", fail_once)
+    await until(lambda: replica.restarts == 1 and replica.routable)
+
+    assert (alive(old), rig.seen.causes) == (False, [Abandon.HUNG])
+    assert "fault in the gateway" in replica.last_failure.cause
+    assert "KeyError" in caplog.text
+    caplog.clear()
 
 
 async def test_stop_ends_every_process_and_task_and_can_be_repeated(rig):
@@ -125,35 +156,6 @@ async def test_stop_during_start_launches_nothing(rig):
     assert rig.seen.history == []
 
 
-GATEWAY = """
-import asyncio, pathlib, sys
-from tests.support.fleet import Rig
-
-async def main():
-    rig = Rig(pathlib.Path(sys.argv[1]))
-    await rig.start(rig.model("--child"), rig.model("--child-session", "--stubborn", name="n"))
-    print("ready", flush=True)
-    await asyncio.sleep(100)
-
-asyncio.run(main())
-"""
-
-
-async def test_replicas_do_not_outlive_a_killed_gateway(rig):
-    argv, root = [sys.executable, "-c", GATEWAY, rig.folder], Path(__file__).parents[2]
-    with subprocess.Popen(
-        argv, stdout=subprocess.PIPE, cwd=root, start_new_session=True
-    ) as gateway:
-        try:
-            assert gateway.stdout.readline() == b"ready\n"
-            pids = [child.pid for child in psutil.Process(gateway.pid).children(recursive=True)]
-        finally:
-            os.killpg(gateway.pid, signal.SIGKILL)
-
-    assert len(pids) == 5  # Two engines, their children and the watchdog.
-    await until(lambda: not any(map(alive, pids)), within=10)
-
-
 async def test_an_engine_whose_core_died_is_replaced(rig, caplog):
     (replica,) = await rig.start(rig.model())
     await tell(replica, health=503)
@@ -175,7 +177,7 @@ async def test_a_hung_engine_gives_up_its_requests_and_is_replaced(rig, fault):
     await rig.apply(rig.model())
 
     await until(lambda: replica.restarts == 1 and replica.routable)
-    assert not alive(old)
+    assert (alive(old), rig.seen.causes) == (False, [Abandon.HUNG])
 
 
 async def test_an_engine_that_streams_but_answers_no_probe_is_left_alone(rig):

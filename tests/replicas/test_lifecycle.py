@@ -37,8 +37,8 @@ class PretendEngine:
 
     pids = count(1)
 
-    def __init__(self, argv, env, output, _machine):
-        self.argv, self.output, self.pid = argv, output, next(self.pids)
+    def __init__(self, run, argv, env, _log):
+        self.argv, self.run, self.pid = argv, run, next(self.pids)
         self.port = int(argv[argv.index("--port") + 1])
         self.gpus = env["CUDA_VISIBLE_DEVICES"].split(",")
         self.share = 0.5 if "--gpu-memory-utilization" in argv else 1
@@ -50,6 +50,9 @@ class PretendEngine:
 
     def listen(self):
         self.loading = False
+
+    async def started(self):
+        pass
 
     async def exit(self):
         await self.exited.wait()
@@ -77,7 +80,9 @@ class FleetMachine(RuleBasedStateMachine):
         self.patch = pytest.MonkeyPatch()
         for module in "launched", "health.monitor", "owner":
             self.patch.setattr(f"prefixgate.replicas.{module}.monotonic", self.loop.time)
-        self.patch.setattr("prefixgate.replicas.launched.EngineProcess", self.launch)
+        self.patch.setattr("prefixgate.replicas.launched.launch_engine", self.launch)
+        self.patch.setattr("prefixgate.replicas.fleet.in_thread", lambda *_: asyncio.sleep(0))
+        self.patch.setattr("prefixgate.replicas.owner._log.exception", self.faults.append)
         self.patch.setattr(
             "prefixgate.replicas.tasks._log.error", lambda *a, **k: self.faults.append(k)
         )

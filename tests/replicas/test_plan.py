@@ -2,6 +2,7 @@
 
 import os
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -9,11 +10,12 @@ from prefixgate.config.errors import SettingsError
 from prefixgate.config.models import ModelSettings
 from prefixgate.config.routing import RoutingSettings
 from prefixgate.config.settings import Settings
-from prefixgate.replicas.kv_events.source import Source
 from prefixgate.replicas.plan import Planner
 from prefixgate.replicas.process.gpus import list_gpus
+from prefixgate.replicas.process.run import Run
 from tests.support.fleet import write_program, write_torch
 
+RUN = Run(Path("/home/run-0123456789ab"))
 NVIDIA_SMI = "#!/bin/sh\necho '0, GPU-aaaa-1'\necho '1, GPU-bbbb-2'\necho '2, GPU-cccc-3'\n"
 
 
@@ -38,8 +40,9 @@ async def plans(*models, **sections):
 
 
 async def command_line(*args, **fields):
-    launch = (await plans(model(*args, **fields)))["m"].launch
-    return " ".join(launch.argv(8100, None))
+    routing = RoutingSettings(kv_events="off")
+    launch = (await plans(model(*args, **fields), routing=routing))["m"].launch
+    return " ".join(launch.argv(8100, RUN))
 
 
 @pytest.mark.parametrize(
@@ -150,7 +153,7 @@ async def test_flags_follow_the_settings(fields, present, absent):
 async def test_events_are_asked_for_unless_they_are_off_or_the_users_own():
     launch = (await plans(model()))["m"].launch
     assert launch.kv_events
-    assert '"replay_endpoint": "ipc://r"' in launch.argv(1, Source("ipc://e", "ipc://r"))[-1]
+    assert f'"replay_endpoint": "ipc://{RUN.folder}/replay"' in launch.argv(1, RUN)[-1]
     off = await plans(model(), routing=RoutingSettings(kv_events="off"))
     own = await plans(model("--kv-events-config.enable_kv_cache_events true"))
     assert not off["m"].launch.kv_events

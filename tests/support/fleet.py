@@ -24,7 +24,7 @@ STAND_IN = (sys.executable, "-I", "-S", "-u", stand_in_engine.__file__)
 class Recorder:
     def __init__(self):
         self.history = []  # A copy of the replica at each change.
-        self.removed, self.abandoned = [], []
+        self.removed, self.abandoned, self.causes = [], [], []
         self.loads, self.events = {}, defaultdict(list)
         self.requests = Counter()
         self.streaming = set()  # The ids of the replicas whose replies keep coming.
@@ -51,7 +51,8 @@ class Recorder:
         self._received[replica.id] += replica.id in self.streaming
         return self._received[replica.id]
 
-    def abandon(self, replica):
+    def abandon(self, replica, cause):
+        self.causes.append(cause)
         self.abandoned.append(replica.id)
         self.requests[replica.id] = 0
 
@@ -83,8 +84,8 @@ class Rig:
         routing = RoutingSettings(kv_events=kv_events)
         return Settings(models=models, health=HealthSettings(**health), routing=routing)
 
-    async def start(self, *models, ready=True, **settings):
-        self.fleet = Fleet(self.settings(*models, **settings), self.seen)
+    async def start(self, *models, ready=True, home=None, **settings):
+        self.fleet = Fleet(self.settings(*models, **settings), self.seen, home)
         await self.fleet.start()
         if ready:
             await self.all_ready()
