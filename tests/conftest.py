@@ -3,7 +3,7 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support.vllm import START_S, reference_vllm
+from tests.support.vllm import START_S, reference_vllm, scripted_vllm
 
 settings.register_profile(
     "seeded",
@@ -33,4 +33,11 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session")
 def real_vllm(tmp_path_factory):
     with reference_vllm(tmp_path_factory.mktemp("vllm")) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def real_agent(tmp_path_factory):
+    """Its parsers know their markers by the text, which takes several tokens."""
+    with scripted_vllm(tmp_path_factory.mktemp("agent"), "hermes", "olmo3") as running:
         yield running

@@ -1,12 +1,13 @@
 """One sequence of a reply: its tokens, their text, its block keys, and why it ended."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from itertools import chain
 
 from prefixgate.replicas.sim.flags import Flags
 from prefixgate.replicas.sim.model import Model
 from prefixgate.replicas.sim.params import Params
 from prefixgate.replicas.sim.prompts import Prompt
+from prefixgate.replicas.sim.script import NO_SCRIPT, Script
 from prefixgate.replicas.sim.work import Request
 from prefixgate.routing.hashing import block_keys, root_key
 from prefixgate.routing.tokens.detokenizer import Detokenizer
@@ -27,9 +28,8 @@ class Choice:
         params: Params,
         model: Model,
         flags: Flags,
-        script: Sequence[int] = (),
+        script: Script = NO_SCRIPT,
     ) -> None:
-        """The output begins with `script`, if there is one, and would end after it."""
         self.index = index
         self.prompt = prompt
         self.ids = prompt.ids.copy()  # The output is appended.
@@ -45,9 +45,9 @@ class Choice:
         self._stops_from = size + params.min_tokens
         eos_from = None if params.ignore_eos else self._stops_from
         self._tokens: Iterator[int] = model.tokens(self.ids, index % params.choices, eos_from)
-        if script:
-            ends = self._eos_id is not None and len(script) >= params.min_tokens
-            self._tokens = chain(script, [model.eos_id or 0] * ends, self._tokens)
+        if script is not NO_SCRIPT:
+            ends = script.ends and self._eos_id is not None and len(script.ids) >= params.min_tokens
+            self._tokens = chain(script.ids, [model.eos_id or 0] * ends, self._tokens)
 
         self._leak = ""
         self._detokenizer = None if flags.skip_tokenizer_init else self._primed(model, params)
@@ -58,9 +58,8 @@ class Choice:
         hashed = prompt.hashed_ids() if prompt.images else prompt.ids
         keys = block_keys(hashed, self._block_size, self._root)
         self._block = hashed[len(keys) * self._block_size :]
-        room = flags.context_tokens - size
         hit_limit = None if params.prompt_top is None else 0
-        self.request = Request(keys, size, min(params.output_limit or room, room), self, hit_limit)
+        self.request = Request(keys, size, output_limit(params, flags, size), self, hit_limit)
 
     @property
     def output_ids(self) -> list[int]:
@@ -111,3 +110,8 @@ class Choice:
             self._leak = tokenizer.decode(ids, skip).rstrip(_BROKEN)
         include_stop = params.include_stop_str_in_output
         return Detokenizer(tokenizer, ids, params.stops, include_stop, skip, params.min_tokens)
+
+
+def output_limit(params: Params, flags: Flags, prompt_tokens: int) -> int:
+    cap = flags.override_generation_config.get("max_new_tokens")
+    return min(filter(None, (params.output_limit, cap, flags.context_tokens - prompt_tokens)))

@@ -9,6 +9,7 @@ _TYPES = {
     429: "RateLimitError",
     503: "ServiceUnavailableError",
 }
+_ANTHROPIC_TYPES = {404: "not_found_error", 429: "rate_limit_error", 503: "overloaded_error"}
 
 
 class StartError(Exception):
@@ -26,6 +27,11 @@ class ApiError(Exception):
 
     def body(self) -> bytes:
         return json.dumps(self._body, separators=(",", ":")).encode()
+
+    def anthropic(self) -> dict[str, object]:
+        other = "api_error" if self.status >= 500 else "invalid_request_error"
+        error = {"type": _ANTHROPIC_TYPES.get(self.status, other), "message": str(self)}
+        return {"type": "error", "error": error}
 
     def event(self) -> bytes:
         """Inside a stream, and only there, vLLM's JSON has spaces."""

@@ -24,6 +24,7 @@ _SWITCHES = (
     "--enable-scale-out",
     "--enable-per-request-metrics",
     "--enable-auto-tool-choice",
+    "--enable-force-include-usage",
     "--tokens-only",
     "--skip-tokenizer-init",
     "--exclude-tools-when-tool-choice-none",
@@ -55,6 +56,9 @@ class Flags(argparse.Namespace):
     kv_transfer_config: TransferConfig
     fingerprint_mode: str
     tool_call_parser: str | None
+    reasoning_parser: str | None
+    enable_force_include_usage: bool
+    override_generation_config: dict[str, Any]
     enable_prompt_tokens_details: bool
     enable_scale_out: bool
     enable_per_request_metrics: bool
@@ -128,8 +132,9 @@ def _parser() -> argparse.ArgumentParser:
     add("--kv-transfer-config", type=_json(TransferConfig), default="{}", metavar="JSON")
     add("--kv-offloading-size", type=speed, metavar="GIB")
     add("--lora-modules", nargs="+", type=_adapter, default=[], metavar="NAME=PATH")
+    add("--override-generation-config", type=_json(dict[str, Any]), default={}, metavar="JSON")
     add("--fingerprint-mode", default="full")
-    for flag in (*_RENDERING, "--tool-call-parser"):
+    for flag in (*_RENDERING, "--tool-call-parser", "--reasoning-parser"):
         add(flag)
     for flag in _SWITCHES:
         add(flag, action=argparse.BooleanOptionalAction, default=False)

@@ -43,9 +43,10 @@ class Exchange:
         self._unsent.append(_head(200, lines))
         self.flush()
 
-    def send_event(self, data: bytes) -> None:
+    def send_event(self, event: bytes) -> None:
         """It leaves with the next `flush`."""
-        self._unsent.append(b"%x\r\ndata: %b\n\n\r\n" % (len(data) + 8, data))
+        if event:
+            self._unsent.append(b"%x\r\n%b\r\n" % (len(event), event))
 
     def end_stream(self) -> None:
         self._unsent.append(b"0\r\n\r\n")

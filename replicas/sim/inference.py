@@ -6,7 +6,9 @@ from typing import Any, TypeVar
 
 from msgspec.json import encode
 
-from prefixgate.replicas.sim.choice import Choice
+from prefixgate.replicas.sim.as_chat import from_messages, from_responses
+from prefixgate.replicas.sim.choice import Choice, output_limit
+from prefixgate.replicas.sim.derender import DerenderParams, derendered
 from prefixgate.replicas.sim.driver import Driver
 from prefixgate.replicas.sim.errors import ApiError, engine_dead
 from prefixgate.replicas.sim.faults import Faults
@@ -14,6 +16,7 @@ from prefixgate.replicas.sim.flags import Flags
 from prefixgate.replicas.sim.http import Exchange
 from prefixgate.replicas.sim.model import Model
 from prefixgate.replicas.sim.params import (
+    Body,
     ChatParams,
     CompletionParams,
     DetokenizeParams,
@@ -24,10 +27,12 @@ from prefixgate.replicas.sim.params import (
 )
 from prefixgate.replicas.sim.prompts import IMAGE_TOKENS, Prompt, Prompts
 from prefixgate.replicas.sim.reply import Reply
-from prefixgate.replicas.sim.tool_call import tool_call
+from prefixgate.replicas.sim.script import NO_SCRIPT, Script, plan_of
 from prefixgate.replicas.sim.wire import Json, Wire
 from prefixgate.replicas.sim.wire_chat import ChatWire
 from prefixgate.replicas.sim.wire_completion import CompletionWire
+from prefixgate.replicas.sim.wire_messages import MessagesWire
+from prefixgate.replicas.sim.wire_responses import ResponsesWire
 from prefixgate.routing.tokens.renderer import Renderer
 
 _P = TypeVar("_P", bound=Params)
@@ -47,28 +52,44 @@ class Inference:
         self._model = Model(renderer.tokenizer, flags.sim_reply_tokens)
 
     def chat(self, exchange: Exchange) -> None:
-        params, prompts = self._read(exchange, ChatParams)
-        call = tool_call(params)
-        script = self._model.tokenizer.encode(call.text, False) if call else []
-        choices = self._choices(params, prompts, script)
-        wire = ChatWire(_reply_id(exchange, params), params, choices, self._model, self._flags)
-        wire.call = call
-        self._generate(exchange, wire, prompts)
+        self._converse(exchange, read_body(exchange), ChatWire)
+
+    def messages(self, exchange: Exchange) -> None:
+        body = from_messages(read_body(exchange))
+        try:
+            self._converse(exchange, body, MessagesWire)
+        except ApiError as error:
+            exchange.respond(error.status, encode(error.anthropic()))
+
+    def responses(self, exchange: Exchange) -> None:
+        self._converse(exchange, from_responses(read_body(exchange)), ResponsesWire)
+
+    def count_tokens(self, exchange: Exchange) -> None:
+        body = from_messages({**read_body(exchange), "max_tokens": 1})
+        [prompt] = self._read(exchange, body, ChatParams)[1]
+        exchange.respond(200, encode({"input_tokens": len(prompt.ids)}))
 
     def completion(self, exchange: Exchange) -> None:
-        params, prompts = self._read(exchange, CompletionParams)
+        params, prompts = self._read(exchange, read_body(exchange), CompletionParams)
         spells_tokens = params.logprobs is not None and not params.return_tokens_as_token_ids
         if self._flags.skip_tokenizer_init and spells_tokens:
             raise ApiError("With no tokenizer, `logprobs` needs `return_tokens_as_token_ids`.")
-        reply_id, choices = _reply_id(exchange, params), self._choices(params, prompts, [])
+        reply_id, choices = _reply_id(exchange, params), self._choices(params, prompts, NO_SCRIPT)
         wire = CompletionWire(reply_id, params, choices, self._model, self._flags)
         self._generate(exchange, wire, prompts)
 
-    def render_chat(self, exchange: Exchange) -> None:
-        exchange.respond(200, encode(self._render(exchange, ChatParams)[0]))
+    def render_chat(self, exchange: Exchange, as_chat: Callable[[Body], Body] = dict) -> None:
+        body = as_chat(read_body(exchange))
+        exchange.respond(200, encode(self._render(exchange, body, ChatParams)[0]))
 
     def render_completion(self, exchange: Exchange) -> None:
-        exchange.respond(200, encode(self._render(exchange, CompletionParams)))
+        exchange.respond(200, encode(self._render(exchange, read_body(exchange), CompletionParams)))
+
+    def derender(self, exchange: Exchange) -> None:
+        self._require_scale_out()
+        asked = read_params(read_body(exchange), DerenderParams)
+        self._adapter(asked.model)
+        exchange.respond(200, encode(derendered(asked, self._flags, self._prompts.tokenizer)))
 
     def tokenize(self, exchange: Exchange) -> None:
         body, tokenizer = read_body(exchange), self._prompts.tokenizer
@@ -94,8 +115,30 @@ class Inference:
         self._adapter(params.model)
         exchange.respond(200, encode({"prompt": self._prompts.tokenizer.decode(params.tokens)}))
 
-    def _read(self, exchange: Exchange, kind: type[_P]) -> tuple[_P, list[Prompt]]:
-        body = read_body(exchange)
+    def _converse(self, exchange: Exchange, body: Body, kind: type[ChatWire]) -> None:
+        params, prompts = self._read(exchange, body, ChatParams)
+        choices = self._choices(params, prompts, self._script(params, body, prompts[0]))
+        reply_id = _reply_id(exchange, params)
+        if kind is ResponsesWire:
+            reply_id = params.request_id or f"resp_{secrets.token_hex(8)}"
+        self._generate(exchange, kind(reply_id, params, choices, self._model, self._flags), prompts)
+
+    def _script(self, params: ChatParams, body: Body, prompt: Prompt) -> Script:
+        """The prompt may hold the start of the answer, as ids or as a message to be continued."""
+        plan = plan_of(params, reasons=self._flags.reasoning_parser is not None)
+        if plan is None:
+            return NO_SCRIPT
+        asked = prompt.ids
+        if params.continue_final_message and len(params.messages) > 1:
+            opened = {"messages": params.messages[:-1], "add_generation_prompt": True}
+            asked = self._prompts.chat({**body, **opened, "continue_final_message": False}).ids
+        elif not prompt.text:
+            asked = self._prompts.chat({**body, "kv_transfer_params": None}).ids
+        if prompt.ids[: len(asked)] != asked:
+            return NO_SCRIPT
+        return plan.after(prompt.ids[len(asked) :], self._model.tokenizer)
+
+    def _read(self, exchange: Exchange, body: Body, kind: type[_P]) -> tuple[_P, list[Prompt]]:
         params = read_params(body, kind)
         adapter = self._adapter(params.model)
         params.check(self._flags.context_tokens)
@@ -116,7 +159,7 @@ class Inference:
             return model
         raise ApiError(f"The model `{model}` does not exist. Try {names[0]}.", "model", 404)
 
-    def _choices(self, params: Params, prompts: list[Prompt], script: list[int]) -> list[Choice]:
+    def _choices(self, params: Params, prompts: list[Prompt], script: Script) -> list[Choice]:
         each = (prompt for prompt in prompts for _ in range(params.choices))
         return [
             Choice(index, prompt, params, self._model, self._flags, script)
@@ -134,7 +177,7 @@ class Inference:
         if struck and faults.status:
             error = ApiError("A simulated fault refused this request.", status=faults.status)
             wait = "" if faults.retry_after is None else f"retry-after: {faults.retry_after}\r\n"
-            exchange.respond(faults.status, error.body(), extra=wait)
+            exchange.respond(faults.status, wire.refusal(error), extra=wait)
             return
         reply = Reply(exchange, wire, self._driver, self.open_replies)
         try:  # As in vLLM, these errors come inside a stream.
@@ -149,12 +192,15 @@ class Inference:
     def _text(self, prompt: Prompt) -> str:
         return prompt.text or self._model.tokenizer.decode(prompt.ids)
 
-    def _render(self, exchange: Exchange, kind: type[Params]) -> list[Json]:
+    def _render(self, exchange: Exchange, body: Body, kind: type[Params]) -> list[Json]:
+        self._require_scale_out()
+        params, prompts = self._read(exchange, body, kind)
+        reply_id = _reply_id(exchange, params)
+        return [_rendered(reply_id, params, prompt, self._flags) for prompt in prompts]
+
+    def _require_scale_out(self) -> None:
         if not self._flags.enable_scale_out:
             raise ApiError("Start the engine with --enable-scale-out for this route.", status=403)
-        params, prompts = self._read(exchange, kind)
-        reply_id, context = _reply_id(exchange, params), self._flags.context_tokens
-        return [_rendered(reply_id, params, prompt, context) for prompt in prompts]
 
 
 def _reply_id(exchange: Exchange, params: Params) -> str:
@@ -163,8 +209,7 @@ def _reply_id(exchange: Exchange, params: Params) -> str:
     return f"chatcmpl-{own}" if isinstance(params, ChatParams) else f"cmpl-{own}"
 
 
-def _rendered(reply_id: str, params: Params, prompt: Prompt, context_tokens: int) -> Json:
-    room = context_tokens - len(prompt.ids)
+def _rendered(reply_id: str, params: Params, prompt: Prompt, flags: Flags) -> Json:
     runs = [{"offset": at, "length": IMAGE_TOKENS} for _, at in prompt.images]
     features = {
         "mm_hashes": {"image": [digest for digest, _ in prompt.images]},
@@ -182,7 +227,7 @@ def _rendered(reply_id: str, params: Params, prompt: Prompt, context_tokens: int
             "temperature": 1.0 if params.temperature is None else params.temperature,
             "stop": params.stops,
             "stop_token_ids": params.stop_token_ids or [],
-            "max_tokens": min(params.output_limit or room, room),
+            "max_tokens": output_limit(params, flags, len(prompt.ids)),
         },
         "model": params.model,
         "reasoning_ended": None,

@@ -119,6 +119,15 @@ class ChatParams(Params, kw_only=True):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     return_prompt_text: bool | None = None
+    include_reasoning: bool = True
+    chat_template_kwargs: dict[str, Any] | None = None
+    vllm_xargs: dict[str, Any] | None = None
+    enable_response_messages: bool = False  # Of /v1/responses.
+
+    @property
+    def thinks(self) -> bool:
+        default = self.reasoning_effort != "none"
+        return bool((self.chat_template_kwargs or {}).get("enable_thinking", default))
 
     @property
     def output_limit(self) -> int | None:

@@ -30,6 +30,8 @@ class Reply:
         exchange.on_leave = self._close
         if self._streams:
             exchange.start_stream()
+            self._send(wire.first_chunks())
+            exchange.flush()
 
     def start(self, cut: Cut | None, after_chunks: int) -> None:
         self._cut, self._cut_after = cut, after_chunks
@@ -43,10 +45,10 @@ class Reply:
 
     def fail(self, error: ApiError) -> None:
         if self._streams:
-            self._exchange.send_event(error.event())
+            self._exchange.send_event(self._wire.failure(error))
             self._end_stream()
         else:
-            self._exchange.respond(error.status, error.body())
+            self._exchange.respond(error.status, self._wire.refusal(error))
         self._close()
 
     def abort(self) -> None:
@@ -96,10 +98,10 @@ class Reply:
 
     def _send(self, chunks: list[dict[str, Any]]) -> None:
         for chunk in chunks:
-            self._exchange.send_event(encode(chunk))
+            self._exchange.send_event(self._wire.event(chunk))
 
     def _end_stream(self) -> None:
-        self._exchange.send_event(b"[DONE]")
+        self._exchange.send_event(self._wire.ENDING)
         self._exchange.end_stream()
 
     def _stop_generating(self) -> None:

@@ -5,11 +5,13 @@ import hmac
 import secrets
 import time
 from collections.abc import Callable
+from functools import partial
 from urllib.parse import parse_qs
 
 from msgspec.json import encode
 from prometheus_client import generate_latest
 
+from prefixgate.replicas.sim.as_chat import from_messages, from_responses
 from prefixgate.replicas.sim.driver import Driver
 from prefixgate.replicas.sim.errors import ApiError, StartError, engine_dead
 from prefixgate.replicas.sim.faults import Faults
@@ -44,6 +46,15 @@ class Server:
             "/v1/completions": ("POST", inference.completion),
             "/v1/chat/completions/render": ("POST", inference.render_chat),
             "/v1/completions/render": ("POST", inference.render_completion),
+            "/v1/chat/completions/derender": ("POST", inference.derender),
+            "/v1/messages": ("POST", inference.messages),
+            "/v1/messages/count_tokens": ("POST", inference.count_tokens),
+            "/v1/messages/render": ("POST", partial(inference.render_chat, as_chat=from_messages)),
+            "/v1/responses": ("POST", inference.responses),
+            "/v1/responses/render": (
+                "POST",
+                partial(inference.render_chat, as_chat=from_responses),
+            ),
             "/tokenize": ("POST", inference.tokenize),
             "/detokenize": ("POST", inference.detokenize),
             "/v1/models": ("GET", self._models),

@@ -4,7 +4,10 @@ import time
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar, Generic, TypeVar
 
+from msgspec.json import encode
+
 from prefixgate.replicas.sim.choice import Choice
+from prefixgate.replicas.sim.errors import ApiError
 from prefixgate.replicas.sim.flags import Flags
 from prefixgate.replicas.sim.logprobs import Logprobs
 from prefixgate.replicas.sim.model import Model
@@ -21,6 +24,7 @@ VERSION = "0.35.0+simulated"
 class Wire(ABC, Generic[P]):
     WHOLE: ClassVar[str]
     CHUNK: ClassVar[str]
+    ENDING: ClassVar[bytes] = b"data: [DONE]\n\n"
 
     def __init__(
         self, reply_id: str, params: P, choices: list[Choice], model: Model, flags: Flags
@@ -36,8 +40,29 @@ class Wire(ABC, Generic[P]):
         self._head["model"] = name
         self._fingerprint = None if flags.fingerprint_mode == "none" else f"vllm-{VERSION}"
         options = params.stream_options or StreamOptions()
+        if flags.enable_force_include_usage:
+            options = StreamOptions(include_usage=True, continuous_usage_stats=True)
         self._ends_with_usage = options.include_usage
         self._always_usage = options.include_usage and options.continuous_usage_stats
+        self._set_up()
+
+    def _set_up(self) -> None:
+        """Sets up what a subclass adds."""
+
+    def first_chunks(self) -> list[Json]:
+        """Those that come before the prefill."""
+        return []
+
+    def event(self, chunk: Json) -> bytes:
+        return b"data: %b\n\n" % encode(chunk)
+
+    def failure(self, error: ApiError) -> bytes:
+        """Inside a stream."""
+        return b"data: %b\n\n" % error.event()
+
+    def refusal(self, error: ApiError) -> bytes:
+        """In place of a reply."""
+        return error.body()
 
     @abstractmethod
     def chunks(self, choice: Choice, ids: list[int]) -> list[Json]:
@@ -78,6 +103,9 @@ class Wire(ABC, Generic[P]):
     def _created_cache_tokens(self) -> int | None:
         return None
 
+    def _output_details(self) -> Json | None:
+        return None
+
     def _running_usage(self, choice: Choice, output: int) -> Json:
         return _counts(len(choice.prompt.ids), output)
 
@@ -102,7 +130,7 @@ class Wire(ABC, Generic[P]):
         return {
             **_counts(sum(len(choice.prompt.ids) for choice in firsts), output),
             "prompt_tokens_details": details if self._flags.enable_prompt_tokens_details else None,
-            "completion_tokens_details": None,
+            "completion_tokens_details": self._output_details(),
         }
 
     def _metrics(self) -> Json | None:

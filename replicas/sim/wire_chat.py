@@ -2,7 +2,7 @@
 
 from prefixgate.replicas.sim.choice import Choice
 from prefixgate.replicas.sim.params import ChatParams
-from prefixgate.replicas.sim.tool_call import ToolCall
+from prefixgate.replicas.sim.parser import Parser
 from prefixgate.replicas.sim.wire import Json, Wire
 
 
@@ -10,21 +10,24 @@ class ChatWire(Wire[ChatParams]):
     WHOLE = "chat.completion"
     CHUNK = "chat.completion.chunk"
 
-    call: ToolCall | None = None  # What each choice begins with.
-    _begun = False
+    def _set_up(self) -> None:
+        self._begun = False
+        self._parsers = [self._parser(choice) for choice in self.choices]
+        self._shows_ids = self.params.include_reasoning or not self._parsers[0].active
 
     def chunks(self, choice: Choice, ids: list[int]) -> list[Json]:
         params = self.params
         chunks = [] if self._begun else self._opening()
         self._begun = True
-        delta = self._delta(choice)
-        if delta or choice.finish_reason or params.logprobs or params.return_token_ids:
+        delta = self._delta(choice, ids)
+        with_ids = params.return_token_ids and self._shows_ids
+        if delta or choice.finish_reason or params.logprobs or with_ids:
             entry = {"index": choice.index, "delta": delta, "logprobs": self._logprobs_of(ids)}
             entry["finish_reason"] = None
             if choice.finish_reason:
                 entry["finish_reason"] = self._finish_reason(choice)
                 entry["stop_reason"] = choice.stop_reason
-            entry["token_ids"] = ids if params.return_token_ids else None
+            entry["token_ids"] = ids if with_ids else None
             if choice.finish_reason:
                 entry["weight_versions"] = None
             chunks.append(self._chunk(choice, entry))
@@ -40,19 +43,36 @@ class ChatWire(Wire[ChatParams]):
         chunks = [chunk(choice, role) | self._prompt() for choice in self.choices]
         return chunks + [chunk(choice, {"content": echo}) for choice in self.choices if echo]
 
-    def _delta(self, choice: Choice) -> Json:
-        """Empty while a parser has nothing to say."""
-        if self.call:
-            return self.call.delta(choice.text_length, choice.new_text) or {}
-        if self._flags.tool_call_parser and not choice.new_text:
-            return {}
-        return {"content": choice.new_text}
+    def _parser(self, choice: Choice) -> Parser:
+        return Parser(self.params, self._flags, self._tokenizer, choice.prompt.ids)
+
+    def _delta(self, choice: Choice, ids: list[int]) -> Json:
+        last = choice.finish_reason is not None
+        return self._parsers[choice.index].feed(choice.new_text, len(ids), last=last)
+
+    def _parsed(self, choice: Choice) -> Json:
+        """The whole output as one delta. A call that was cut short is plain text."""
+        text, counting = "".join(choice.pieces), self._parsers[choice.index]
+        parser = self._parser(choice)
+        delta = parser.feed(text, choice.output_tokens, last=True)
+        for piece in choice.pieces if parser.active else ():
+            counting.feed(piece, 1, last=False)
+        if parser.inside_call:
+            counting.calls = 0
+            return {
+                "content": text[text.index("<tool_call>") :],
+                "reasoning": delta.get("reasoning"),
+            }
+        return delta
 
     def _whole_choice(self, choice: Choice) -> Json:
-        text, calls = "".join(choice.pieces), {}
-        if self.call and self._called(choice):
-            text, calls = text[len(self.call.text) :], {"tool_calls": [self.call.whole()]}
-        text = self._echo() + text
+        parsed = self._parsed(choice)
+        text = self._echo() + (parsed.get("content") or "")
+        found = [
+            {name: call[name] for name in ("id", "type", "function")}
+            for call in parsed.get("tool_calls", ())
+        ]
+        calls = {"tool_calls": found} if found else {}
         return {
             "index": choice.index,
             "message": {
@@ -60,7 +80,7 @@ class ChatWire(Wire[ChatParams]):
                 "content": (text or None) if calls else text,
                 **dict.fromkeys(("refusal", "annotations", "audio", "function_call")),
                 **calls,
-                "reasoning": None,
+                "reasoning": parsed.get("reasoning"),
             },
             "logprobs": self._logprobs_of(choice.output_ids),
             "finish_reason": self._finish_reason(choice),
@@ -70,14 +90,13 @@ class ChatWire(Wire[ChatParams]):
             "weight_versions": None,
         }
 
-    def _called(self, choice: Choice) -> bool:
-        return self.call is not None and "".join(choice.pieces).startswith(self.call.text)
-
     def _finish_reason(self, choice: Choice) -> str | None:
-        named = isinstance(self.params.tool_choice, dict)
-        if choice.finish_reason == "stop" and not named and self._called(choice):
-            return "tool_calls"
-        return choice.finish_reason
+        called = self._parsers[choice.index].calls > 0
+        return finish_reason(self.params, choice.finish_reason, called=called)
+
+    def _output_details(self) -> Json | None:
+        tokens = sum(parser.reasoning_tokens for parser in self._parsers)
+        return {"reasoning_tokens": tokens} if self._flags.reasoning_parser else None
 
     def _logprobs_of(self, ids: list[int]) -> Json | None:
         top = self.params.top
@@ -113,3 +132,8 @@ class ChatWire(Wire[ChatParams]):
 
     def _running_usage(self, choice: Choice, output: int) -> Json:
         return super()._running_usage(choice, output) | {"completion_tokens_details": None}
+
+
+def finish_reason(params: ChatParams, engines: str | None, *, called: bool) -> str | None:
+    named = isinstance(params.tool_choice, dict)
+    return "tool_calls" if engines == "stop" and called and not named else engines

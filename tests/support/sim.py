@@ -26,7 +26,7 @@ DEFAULTS = [
     *("--port", "0", "--sim-speed", "inf"),
     *("--enable-prompt-tokens-details", "--enable-scale-out"),
 ]
-GENERATING = ("/v1/chat/completions", "/v1/completions")
+GENERATING = ("/v1/chat/completions", "/v1/completions", "/v1/messages", "/v1/responses")
 
 
 @dataclass

@@ -31,6 +31,7 @@ ENV = {
 }
 TOKENIZER_FILES = ["*.json", "*.jinja", "merges.txt"]
 START_S = 600
+_SPARE_TOKENS = ("<repo_name>", "<reponame>", "<file_sep>", "<filename>")
 
 
 @dataclass
@@ -133,3 +134,44 @@ def reference_vllm(folder):
         env={"VLLM_SERVER_DEV_MODE": "1"},
     ) as url:
         yield RunningVllm(url, tokenizer)
+
+
+@contextmanager
+def scripted_vllm(folder, tool_parser, reasoning_parser, markers=()):
+    """It writes `vllm_xargs.script`, so one layer of random weights will do.
+
+    Each of `markers` becomes a single token. SCRIPTED_VLLM_URL names an engine started this way.
+    """
+    tokenizer = write_bos_tokenizer(folder / "tokenizer")
+    for name in ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"):
+        _with_markers(tokenizer / name, dict(zip(_SPARE_TOKENS, markers, strict=False)))
+    if url := os.environ.get("SCRIPTED_VLLM_URL"):
+        yield RunningVllm(url, tokenizer)
+        return
+    with serving(
+        folder,
+        *("--tokenizer", str(tokenizer), "--logits-processors", "scripted_model:Scripted"),
+        *("--load-format", "dummy", "--hf-overrides", '{"num_hidden_layers": 1}'),
+        *("--enable-auto-tool-choice", "--tool-call-parser", tool_parser),
+        *("--reasoning-parser", reasoning_parser),
+        env={"PYTHONPATH": str(_alone_in(folder / "path")), "VLLM_USE_V2_MODEL_RUNNER": "0"},
+    ) as url:
+        yield RunningVllm(url, tokenizer)
+
+
+def _alone_in(folder):
+    """Its neighbours here would hide vLLM's own modules."""
+    folder.mkdir()
+    shutil.copy(Path(__file__).with_name("scripted_model.py"), folder)
+    return folder
+
+
+def _with_markers(path, renamed):
+    """Spare special tokens get new text, and become ordinary added ones."""
+    data = json.loads(path.read_text())
+    for token in (*data.get("added_tokens", ()), *data.get("added_tokens_decoder", {}).values()):
+        if token["content"] in renamed:
+            token |= {"content": renamed[token["content"]], "special": False}
+    vocabulary = data.get("model", {}).get("vocab", {})
+    vocabulary |= {new: vocabulary.pop(old) for old, new in renamed.items() if old in vocabulary}
+    path.write_text(json.dumps(data))
