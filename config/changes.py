@@ -2,6 +2,8 @@
 
 from operator import attrgetter
 
+from msgspec.structs import replace
+
 from prefixgate.config.errors import SettingsError
 from prefixgate.config.settings import Settings
 
@@ -17,7 +19,23 @@ _FIXED = {
     "server.admin_port": _ALREADY_BOUND,
     "server.tls_cert": _ALREADY_BOUND,
     "server.tls_key": _ALREADY_BOUND,
+    "server.workers": "the processes are already running",
 }
+_OWN_SECTIONS = ("cluster", "token_log", "logging", "tracing")
+
+
+def with_own_parts(shared: Settings, own: Settings) -> Settings:
+    """A cluster's settings as one of its gateways runs them: where it listens and logs is its own.
+
+    Raises ValueError if that would open its port to all.
+    """
+    keys = (key.removeprefix("server.") for key in _FIXED if key.startswith("server."))
+    server = {key: getattr(own.server, key) for key in keys}
+    return replace(
+        shared,
+        server=replace(shared.server, allow_anonymous=own.server.allow_anonymous, **server),
+        **{name: getattr(own, name) for name in _OWN_SECTIONS},
+    )
 
 
 def check_change(old: Settings, new: Settings) -> None:
@@ -27,6 +45,8 @@ def check_change(old: Settings, new: Settings) -> None:
         for key, reason in _FIXED.items()
         if (before := attrgetter(key)(old)) != (after := attrgetter(key)(new))
     ]
+    if old.cluster != new.cluster:
+        refusals.append("cluster cannot change: the links between gateways are already open")
     was_bare = {model.name: model.tokens_only for model in old.models}
     refusals += [
         f"`tokens_only` of {model.name} cannot change: old and new replicas would need "

@@ -30,14 +30,18 @@ class KubernetesSettings(Section, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         for key in ("service", "namespace", "port"):
-            value = getattr(self, key)
-            if isinstance(value, str) and not _LABEL.fullmatch(value):
-                raise ValueError(
-                    f"{key}: {value!r} is not a Kubernetes name: up to 63 lower-case letters, "
-                    "digits and dashes, with no dot"
-                )
+            if isinstance(value := getattr(self, key), str):
+                check_name(key, value)
         if isinstance(self.port, int) and not 0 < self.port < 2**16:
             raise ValueError("port: a number must be from 1 to 65535")
+
+
+def check_name(key: str, value: str) -> None:
+    if not _LABEL.fullmatch(value):
+        raise ValueError(
+            f"{key}: {value!r} is not a Kubernetes name: up to 63 lower-case letters, "
+            "digits and dashes, with no dot"
+        )
 
 
 def split_dns(text: str) -> tuple[str, int]:

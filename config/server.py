@@ -1,11 +1,13 @@
 """The `server` section: where the gateway listens, and for whom."""
 
 from ipaddress import ip_address
-from typing import Annotated
+from typing import Annotated, Literal
 
 from msgspec import Meta
 
 from prefixgate.config.section import Section
+
+MAX_WORKERS = 64
 
 _Text = Annotated[str, Meta(min_length=1)]
 
@@ -51,6 +53,10 @@ class ServerSettings(Section, frozen=True, kw_only=True):
         _Text | None,
         Meta(description="Key of the admin port. Without one, that port stays on loopback."),
     ] = None
+    workers: Annotated[
+        Annotated[int, Meta(ge=1, le=MAX_WORKERS)] | Literal["auto"],
+        Meta(description="Relay processes; 1 keeps all in one process. `auto` follows the fleet."),
+    ] = "auto"
     api_keys: Annotated[
         tuple[_Text | ApiKey, ...],
         Meta(description="Clients' keys, as strings or mappings. Empty: none is asked for."),

@@ -4,6 +4,7 @@ from typing import Annotated
 
 from msgspec import Meta, field
 
+from prefixgate.config.cluster import ClusterSettings
 from prefixgate.config.health import HealthSettings
 from prefixgate.config.model_routing import laid_over
 from prefixgate.config.models import ModelSettings
@@ -17,6 +18,7 @@ from prefixgate.config.tokens import TokenLogSettings, TokenSettings
 
 class Settings(Section, frozen=True, kw_only=True):
     server: ServerSettings = field(default_factory=ServerSettings)
+    cluster: ClusterSettings | None = None
     models: Annotated[tuple[ModelSettings, ...], Meta(min_length=1)]
     routing: RoutingSettings = field(default_factory=RoutingSettings)
     health: HealthSettings = field(default_factory=HealthSettings)
@@ -36,6 +38,11 @@ class Settings(Section, frozen=True, kw_only=True):
                         "For more copies of one model, raise its `replicas`."
                     )
                 names.add(name)
+            if self.cluster and (model.replicas or not model.run_elsewhere):
+                raise ValueError(
+                    f"models.{position}.name: a cluster launches no replicas, since any gateway "
+                    f"may be its core. Give {model.name} `urls`, `dns` or `kubernetes` alone."
+                )
 
     def routing_for(self, model: ModelSettings) -> RoutingSettings:
         return laid_over(model.routing, self.routing)

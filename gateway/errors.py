@@ -1,6 +1,7 @@
 """Errors that the gateway itself answers with."""
 
 import json
+import os
 from http import HTTPStatus
 from math import ceil
 
@@ -63,3 +64,24 @@ class ApiError(Exception):
 def quoted(text: str) -> str:
     """A client's text, short and printable enough for a message."""
     return ascii(text if len(text) <= 120 else text[:120] + "...")
+
+
+def shutting_down() -> ApiError:
+    message = "The gateway is shutting down. Send the request again."
+    return ApiError(503, message, retry_after_s=1, cause="shutdown")
+
+
+def model_removed(name: str) -> ApiError:
+    return ApiError(404, f"The model {name} is no longer served.", cause="unknown_model")
+
+
+def waited_too_long() -> ApiError:
+    message = "No replica could take the request within the queue's time limit. Try again later."
+    return ApiError(503, message, retry_after_s=5, cause="queue_timeout")
+
+
+def shortage_advice(error: OSError) -> str:
+    return (
+        f"the gateway cannot open another connection ({os.strerror(error.errno or 0)}). The "
+        "operator should raise its limit of open files (`ulimit -n`, or systemd's LimitNOFILE)"
+    )

@@ -1,130 +1,95 @@
-"""A gateway with its two ports open."""
+"""A gateway with its ports open, from its start or take-over to its end."""
 
 import asyncio
 import logging
 import os
-import socket
-import ssl
-from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+import secrets
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
 from dataclasses import dataclass
-from functools import partial
+from pathlib import Path
 
-from aiohttp import web
-from aiohttp.http import HttpProcessingError
-from yarl import URL
+from xxhash import xxh3_64_hexdigest
 
 from prefixgate.config.errors import SettingsError
-from prefixgate.config.server import ServerSettings, is_loopback
 from prefixgate.config.settings import Settings
-from prefixgate.gateway.admin.app import Admin
-from prefixgate.gateway.api.front import Front
-from prefixgate.gateway.api.plain.connection import PlainConnection, Port
-from prefixgate.gateway.app import Gateway
-from prefixgate.gateway.reloading import Source
+from prefixgate.gateway.api.listening import Tally
+from prefixgate.gateway.core.reloading import Source
+from prefixgate.gateway.processes.parts import Boot, CorePart, RelayPart
+from prefixgate.gateway.processes.sockets import close_all, listen, url_of
+from prefixgate.gateway.processes.succession import Door, Predecessor, is_lived_in
+from prefixgate.gateway.processes.supervisor import Supervisor
+from prefixgate.replicas.process.home import hold, home_for
 
-_BACKLOG = 4096
-_LAST_WRITES_S = 5
-_ANY_ADDRESS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+_log = logging.getLogger(__name__)
+
+_ADOPTION_S = 5  # For the replicas that were ready to be seen so again.
 
 
 @dataclass(slots=True, frozen=True)
 class Service:
-    gateway: Gateway
+    supervisor: Supervisor
+    door: Door
     url: str
     admin_url: str
 
 
-class _MainServer(web.Server):
-    """Makes each connection's handler, with the time limit that is in force at that moment."""
-
-    def __init__(self, gateway: Gateway) -> None:
-        front = Front(gateway)
-        super().__init__(front.handle, handler_cancellation=True)
-        self._gateway = gateway
-        self._plain = Port(front.plain_paths, front.handle_plain)
-
-    def __call__(self) -> PlainConnection:  # type: ignore[override]
-        idle_s = self._gateway.settings.server.read_timeout_s
-        return PlainConnection(self._plain, partial(self._general, idle_s), idle_s)
-
-    async def shutdown(self, timeout: float | None = None) -> None:  # noqa: ASYNC109
-        await asyncio.gather(self._plain.close(_LAST_WRITES_S), super().shutdown(timeout))
-
-    def _general(self, idle_s: float) -> web.RequestHandler:
-        return web.RequestHandler(
-            self,
-            loop=asyncio.get_running_loop(),
-            access_log=None,  # type: ignore[arg-type]
-            logger=_http_log,
-            # aiohttp counts this from the connection's start too, so it bounds slow headers.
-            keepalive_timeout=idle_s,
-        )
-
-
 @asynccontextmanager
-async def serving(settings: Settings, source: Source | None = None) -> AsyncIterator[Service]:
+async def serving(
+    settings: Settings,
+    source: Source | None = None,
+    *,
+    take_over: bool = False,
+    on_part: Callable[[CorePart | RelayPart], None] = lambda part: None,
+) -> AsyncIterator[Service]:
     """The ports are taken first, so that a busy one is a SettingsError before anything starts."""
-    server = settings.server
-    tls = _tls(server)
-    admin_host = server.host if server.admin_key or is_loopback(server.host) else "127.0.0.1"
+    home, old = _home(settings, source), None
     async with AsyncExitStack() as stack:
-        main = stack.enter_context(_listen(server.host, server.port, "port"))
-        admin = stack.enter_context(_listen(admin_host, server.admin_port, "admin_port"))
-        # Entered before the gateway so that it closes after it: cut-off calls still get answers.
-        ports = await stack.enter_async_context(AsyncExitStack())
-        gateway = await stack.enter_async_context(Gateway(settings, source))
-        front_runner = web.ServerRunner(_MainServer(gateway), shutdown_timeout=_LAST_WRITES_S)
-        admin_runner = web.AppRunner(
-            Admin(gateway).application(),
-            handler_cancellation=True,
-            access_log=None,
-            logger=_http_log,
-            shutdown_timeout=0.1,
-        )
-        for runner, listener, context in ((front_runner, main, tls), (admin_runner, admin, None)):
-            await runner.setup()
-            ports.push_async_callback(runner.cleanup)
-            await web.SockSite(runner, listener, ssl_context=context, backlog=_BACKLOG).start()
-        yield Service(gateway, _url(main, "https" if tls else "http"), _url(admin, "http"))
+        if take_over and is_lived_in(home):
+            old = stack.enter_context(closing(Predecessor(home)))
+        elif take_over:
+            _log.info("No gateway runs at this address, so there is none to take over from.")
+        elif not settings.server.port and is_lived_in(home):
+            home = _home(settings, None)
+        sockets = listen(settings, old.sockets if old else {})
+        stack.callback(close_all, sockets.values())
+        try:
+            stack.enter_context(hold(home))
+        except OSError as error:
+            raise SettingsError(f"cannot use the gateway's private folder: {error}.") from None
+        stack.callback(os.close, tally := Tally.create())
+        supervisor = Supervisor(Boot(settings, source, home, sockets, tally, 0, bool(old)), on_part)
+        door = None
+        try:
+            await _start(supervisor, old)
+            door = Door(supervisor)
+            main = url_of(sockets["port"], "https" if settings.server.tls_cert else "http")
+            yield Service(supervisor, door, main, url_of(sockets["admin_port"], "http"))
+        finally:
+            if door:
+                door.close()
+            await supervisor.stop(keep_replicas=bool(old) and door is None)
 
 
-def _listen(host: str, port: int, key: str) -> socket.socket:
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    try:
-        return socket.create_server((host, port), family=family, backlog=_BACKLOG)
-    except OSError as error:
-        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error
-        raise SettingsError(
-            f"cannot listen on {host}:{port}: {reason}. Change `server.host` or `server.{key}` "
-            f"(--{key.replace('_', '-')})."
-        ) from None
+async def _start(supervisor: Supervisor, old: Predecessor | None) -> None:
+    await supervisor.prepare()
+    if old:
+        await old.step_down()
+    await supervisor.start_core()
+    if old:
+        with suppress(TimeoutError):
+            await asyncio.wait_for(supervisor.ready.wait(), _ADOPTION_S)
+    await supervisor.open()
+    if old:
+        await old.leave()
+        _log.info("The old gateway has handed over, and is finishing its requests.")
 
 
-def _tls(server: ServerSettings) -> ssl.SSLContext | None:
-    if server.tls_cert is None:
-        return None
-    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-    try:
-        context.load_cert_chain(server.tls_cert, server.tls_key, password="")
-    except OSError as error:
-        raise SettingsError(
-            f"cannot use `server.tls_cert` and `server.tls_key`: {error}. They must be PEM files "
-            "that belong together, the key without a passphrase."
-        ) from None
-    return context
-
-
-def _url(listener: socket.socket, scheme: str) -> str:
-    host, port = listener.getsockname()[:2]
-    return str(URL.build(scheme=scheme, host=_ANY_ADDRESS.get(host, host), port=port))
-
-
-def _is_our_fault(record: logging.LogRecord) -> bool:
-    """aiohttp logs a malformed request with its bytes, which may hold a key."""
-    error = record.exc_info[1] if record.exc_info else None
-    return not isinstance(error, HttpProcessingError | web.RequestPayloadError)
-
-
-_http_log = logging.getLogger("prefixgate.http")
-_http_log.addFilter(_is_our_fault)
+def _home(settings: Settings, source: Source | None) -> Path:
+    """Named after the address or, where the system picks the port, after the settings file."""
+    server = settings.server
+    if server.port:
+        name = f"{server.host} {server.port} {Path('/proc/self/ns/net').stat().st_ino}"
+    else:
+        name = str(source.path.absolute()) if source else secrets.token_hex()
+    return home_for(xxh3_64_hexdigest(os.fsencode(name))[:12])

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from math import inf
 
+from msgspec.structs import replace
+
 from prefixgate.config.routing import RoutingSettings
 from prefixgate.routing.chooser import Choice, Chooser
 from prefixgate.routing.index.prefix_index import Entry, PrefixIndex
@@ -101,6 +103,12 @@ class Scheduler:
         line.add(waiter, self._rank(waiter))
         self._look_at = now
         return None
+
+    def adopt(self, job: Job, replica: str, now: float) -> Lease:
+        """For a job that is already running there."""
+        waiter = Waiter(replace(job, only=frozenset({replica})), pack(job.prefix.keys), now)
+        choice = self._score(waiter, now, {})
+        return self._dispatch(waiter, choice, now) if choice else Lease(job, replica, 0, 0.0, {})
 
     def withdraw(self, job: Job) -> None:
         self._line.discard(job)

@@ -1,128 +1,106 @@
 """The admin port: what the replicas are doing, and the operations on them."""
 
-import asyncio
-import logging
-from collections.abc import Coroutine
-from time import monotonic
-from typing import Any
+import json
+from functools import partial
+from typing import Literal
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 from yarl import URL
 
-from prefixgate.config.errors import SettingsError
 from prefixgate.config.server import is_loopback
 from prefixgate.gateway.admin import static
-from prefixgate.gateway.admin.status import Status, show_replica
-from prefixgate.gateway.api.access import Keyring
-from prefixgate.gateway.app import Gateway
 from prefixgate.gateway.body import Body
+from prefixgate.gateway.call import Call
 from prefixgate.gateway.errors import ApiError, quoted
-from prefixgate.gateway.pipeline.call import Call
+from prefixgate.gateway.keys import Keyring
+from prefixgate.gateway.link.messages import Grant, Operate, Page, Preview, Reload, Show
 from prefixgate.gateway.pipeline.pipeline import job_of
-from prefixgate.gateway.pipeline.routes import CHAT, COMPLETIONS
-from prefixgate.replicas.fleet import FleetError, LastReplica, UnknownReplica
+from prefixgate.gateway.pipeline.relay import Relay
+from prefixgate.gateway.routes import CHAT, COMPLETIONS
 
-_log = logging.getLogger(__name__)
-
-_STATUS_OF = {UnknownReplica: 404, LastReplica: 409}
+_PAGES: dict[str, Page] = {
+    "/admin/gateways": "gateways",
+    "/admin/replicas": "replicas",
+    "/admin/requests": "requests",
+    "/admin/requests/{id:.+}": "request",
+}
 
 
 class Admin:
-    def __init__(self, gateway: Gateway) -> None:
-        self._gateway = gateway
-        self._operations: set[asyncio.Task[None]] = set()
+    """Any relay takes the call, and the core answers it."""
+
+    def __init__(self, relay: Relay) -> None:
+        self._relay = relay
 
     def application(self) -> web.Application:
         app = web.Application(
             middlewares=[self._guard],
-            client_max_size=int(self._gateway.settings.server.max_body_mb * 2**20),
+            client_max_size=int(self._relay.settings.server.max_body_mb * 2**20),
         )
         static.add_page(app)
-        Status(self._gateway).add_routes(app.router)
-        app.router.add_get("/admin/replicas", self._replicas)
-        app.router.add_post("/admin/replicas/{id}/drain", self._drain)
-        app.router.add_post("/admin/replicas/{id}/restart", self._restart)
+        for path, page in _PAGES.items():
+            app.router.add_get(path, partial(self._show, page))
+        app.router.add_get("/admin/status", self._status)
+        app.router.add_post("/admin/replicas/{id}/drain", partial(self._operate, "drain"))
+        app.router.add_post("/admin/replicas/{id}/restart", partial(self._operate, "restart"))
+        app.router.add_post("/admin/restart", partial(self._operate, "restart"))
         app.router.add_post("/admin/reload", self._reload)
-        app.router.add_post("/admin/restart", self._restart)
         app.router.add_post("/admin/route", self._route)
-        app.on_cleanup.append(self._cancel_operations)
         return app
 
     @web.middleware
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        key = self._gateway.settings.server.admin_key
+        key = self._relay.settings.server.admin_key
         try:
             _refuse_other_sites(request, any_host=key is not None)
             if request.path not in static.FILES:
                 Keyring([key] if key else []).identify(request.headers)
-            self._gateway.recorder.flush()
             return await handler(request)
         except ApiError as error:
             return web.Response(status=error.status, body=error.body(), headers=error.headers())
 
-    async def _replicas(self, request: web.Request) -> web.Response:
-        replicas = self._gateway.fleet.replicas.values()
-        return web.json_response([show_replica(self._gateway, replica) for replica in replicas])
+    async def _show(self, page: Page, request: web.Request) -> web.Response:
+        shown = await self._relay.ask(Show(page, _id(request) or ""), bytes)
+        return web.Response(body=shown, content_type="application/json")
 
-    async def _drain(self, request: web.Request) -> web.Response:
-        drain = self._gateway.fleet.drain(request.match_info["id"], force=_flag(request, "force"))
-        return await self._operate(request, drain)
+    async def _status(self, request: web.Request) -> web.Response:
+        status = json.loads(await self._relay.ask(Show("status"), bytes))
+        return web.json_response(status | {"state": "draining"} if self._relay.draining else status)
 
-    async def _restart(self, request: web.Request) -> web.Response:
-        ids = list(request.match_info.values()) or None
-        restart = self._gateway.fleet.restart(ids, force=_flag(request, "force"))
-        return await self._operate(request, restart)
+    async def _operate(
+        self, operation: Literal["drain", "restart"], request: web.Request
+    ) -> web.Response:
+        order = Operate(operation, _id(request), _flag(request, "force"), _flag(request, "wait"))
+        await self._relay.ask(order, None)
+        return await self._show("replicas", request)
 
     async def _reload(self, request: web.Request) -> web.Response:
-        reloader = self._gateway.reloader
-        try:
-            await reloader.reload()
-        except SettingsError as error:
-            raise ApiError(400, f"The old settings stay in force: {error}") from None
-        assert reloader.source is not None
-        return web.json_response({"path": str(reloader.source.path)})
+        return web.json_response({"path": await self._relay.ask(Reload(), str)})
 
     async def _route(self, request: web.Request) -> web.Response:
-        body = Body(await request.read())
+        body, pipeline = Body(await request.read()), self._relay.pipeline
         route = CHAT if "messages" in body.fields else COMPLETIONS
         call = Call(route, route.path, "", body)
-        pool = await self._gateway.pipeline.prepare(call)
-        lease = pool.scheduler.preview(job_of(call), monotonic())
-        if lease is None:
-            raise ApiError(503, f"No replica of {pool.name} is ready. Try again later.")
+        model = pipeline.resolve(call)
+        await pipeline.prepare(call, model)
+        grant: Grant = await self._relay.ask(Preview(model.name, job_of(call)), Grant)
         return web.json_response(
             {
-                "model": pool.name,
-                "replica": lease.replica,
-                "match": lease.match,
-                "expected_cached_tokens": lease.expected_cached_tokens,
+                "model": model.name,
+                "replica": grant.replica,
+                "match": grant.match,
+                "expected_cached_tokens": grant.expected_cached_tokens,
+                "expected_tiers": grant.expected_tiers,
                 "warnings": list(call.warnings),
-                "decision": lease.decision,
+                "decision": grant.decision,
             }
         )
 
-    async def _operate(self, request: web.Request, work: Coroutine[Any, Any, None]) -> web.Response:
-        """The work goes on even if the caller leaves. With `wait`, the answer comes at its end."""
-        task = asyncio.create_task(work)
-        self._operations.add(task)
-        task.add_done_callback(self._finished)
-        await asyncio.sleep(0)  # The fleet refuses what it will refuse before its first await.
-        try:
-            if task.done() or _flag(request, "wait"):
-                await asyncio.shield(task)
-        except FleetError as error:
-            raise ApiError(_STATUS_OF.get(type(error), 500), str(error)) from None
-        return await self._replicas(request)
 
-    def _finished(self, task: asyncio.Task[None]) -> None:
-        self._operations.discard(task)
-        if not task.cancelled() and (error := task.exception()):
-            _log.warning("%s", error)
-
-    async def _cancel_operations(self, app: web.Application) -> None:
-        for task in self._operations:
-            task.cancel()
+def _id(request: web.Request) -> str | None:
+    given = request.match_info.get("id")
+    return given and given.encode(errors="replace").decode()
 
 
 def _flag(request: web.Request, name: str) -> bool:

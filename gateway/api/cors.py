@@ -2,13 +2,12 @@
 
 from aiohttp import web
 
-from prefixgate.gateway.api.plain.head import Head
 from prefixgate.gateway.relay.failures import Headers
 
 _EXPOSED = "x-request-id, x-prefixgate-replica, x-prefixgate-match, retry-after"
 
 
-def cors_headers(request: web.BaseRequest | Head, origins: tuple[str, ...]) -> Headers:
+def cors_headers(request: web.BaseRequest, origins: tuple[str, ...]) -> Headers:
     if not origins:
         return []
     origin, headers = request.headers.get("Origin", ""), [("Vary", "Origin")]

@@ -1,7 +1,8 @@
 """The main port's handler. Only the routes named here exist; nothing else reaches an engine."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from time import monotonic
 from typing import TYPE_CHECKING
 
 from aiohttp import web
@@ -10,23 +11,21 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from prefixgate.config.server import is_loopback
 from prefixgate.gateway.api import guards
-from prefixgate.gateway.api.access import Client, Keyring
 from prefixgate.gateway.api.cors import cors_headers
 from prefixgate.gateway.api.generate.request import read_request
 from prefixgate.gateway.api.generate.serve import generate
 from prefixgate.gateway.api.http_sink import HttpSink
 from prefixgate.gateway.api.intake import Intake, check_size, headers_to_send_on, request_id_of
-from prefixgate.gateway.api.plain.connection import PlainConnection
-from prefixgate.gateway.api.plain.head import Head
-from prefixgate.gateway.api.plain.sink import PlainSink
 from prefixgate.gateway.api.stored import STORED_PATH, relay_stored
-from prefixgate.gateway.app import Gateway
 from prefixgate.gateway.body import Body, dumps
-from prefixgate.gateway.errors import ApiError, quoted
-from prefixgate.gateway.pipeline.call import Call
-from prefixgate.gateway.pipeline.pipeline import CLIENT_LEFT, shutting_down
-from prefixgate.gateway.pipeline.routes import COMPLETIONS, ROUTES, speaks_anthropic
-from prefixgate.gateway.relay.failures import JSON_TYPE, Headers, Reply
+from prefixgate.gateway.call import Call
+from prefixgate.gateway.errors import ApiError, quoted, shutting_down
+from prefixgate.gateway.keys import Client, Keyring
+from prefixgate.gateway.link.messages import Page, Show
+from prefixgate.gateway.pipeline.pipeline import CLIENT_LEFT
+from prefixgate.gateway.pipeline.relay import Relay
+from prefixgate.gateway.relay.failures import JSON_TYPE, Reply
+from prefixgate.gateway.routes import COMPLETIONS, ROUTES, speaks_anthropic
 
 if TYPE_CHECKING:
     from prefixgate.gateway.tracing.spans import Trace
@@ -37,161 +36,126 @@ _log = logging.getLogger(__name__)
 _GENERATE = "/generate"
 _ROUTES = {**ROUTES, _GENERATE: COMPLETIONS}
 
-_Request = web.BaseRequest | Head
-_BodySource = web.BaseRequest | PlainConnection
-_ClientSink = HttpSink | PlainSink
-
 
 class Front:
-    def __init__(self, gateway: Gateway) -> None:
-        self._gateway = gateway
-        self._keys = gateway.settings.server.api_keys
+    def __init__(self, relay: Relay, relays: Callable[[], int]) -> None:
+        self.retiring = False  # Requests are still served, but each ends its connection.
+        self.open_requests = 0
+        self.busy_at = 0.0  # When the last one ended.
+        self._relay = relay
+        self._keys = relay.settings.server.api_keys
         self._keyring = Keyring(self._keys)
-        self._intake = Intake()
-        self._exposed = not is_loopback(gateway.settings.server.host)
-        self._open_pages: dict[str, Callable[[], Reply]] = {
-            "/health": lambda: _json(200, {"status": "ok"}),
+        self._intake = Intake(relays)
+        self._exposed = not is_loopback(relay.settings.server.host)
+        self._open_pages: dict[str, Callable[[], Awaitable[Reply]]] = {
+            "/health": self._health,
             "/ready": self._ready,
-            "/metrics": self._metrics,
+            "/metrics": lambda: self._metrics("metrics"),
+            "/metrics/replicas": lambda: self._metrics("engine_metrics"),
         }
-        self.plain_paths = {*_ROUTES, *self._open_pages, "/v1/models"}
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
-        request_id, headers = self._greet(request)
-        sink = HttpSink(request, headers, self._gateway.settings.server.write_timeout_s)
+        server = self._relay.settings.server
+        if server.api_keys is not self._keys:
+            self._keys, self._keyring = server.api_keys, Keyring(server.api_keys)
+        request_id = request_id_of(request)
+        headers = [("x-request-id", request_id), *cors_headers(request, server.cors_origins)]
+        sink = HttpSink(request, headers, server.write_timeout_s, self._is_leaving)
+        self.open_requests += 1
         try:
-            await self._answer(request, request, request_id, sink)
+            await self._answer(request, request_id, sink)
         except Exception as error:
             if sink.committed and not isinstance(error, ApiError | ConnectionError):
                 raise  # aiohttp logs it and cuts the connection, which clients notice.
             await sink.send(_reply_to(error, request.path, request_id))
+        finally:
+            self.open_requests -= 1
+            self.busy_at = monotonic()
         assert sink.response is not None
-        if self._gateway.draining or not request.content.is_eof():
+        if self._relay.draining or not request.content.is_eof():
             sink.response.force_close()
         return sink.response
 
-    async def handle_plain(self, head: Head, connection: PlainConnection) -> bool:
-        """Says whether the connection may carry another request."""
-        request_id, headers = self._greet(head)
-        if head.closes:
-            headers.append(("Connection", "close"))
-        sink = PlainSink(connection, headers, self._gateway.settings.server.write_timeout_s)
-        try:
-            await self._answer(head, connection, request_id, sink)
-        except Exception as error:
-            if sink.committed:
-                raise
-            await sink.send(_reply_to(error, head.path, request_id))
-        last = head.closes or self._gateway.draining or connection.missing > 0
-        sink.finish(say_last=last and not head.closes)
-        if connection.writing_paused:
-            await sink.drain()
-        return not last
+    def _is_leaving(self) -> bool:
+        return self.retiring or self._relay.draining
 
-    def _greet(self, request: _Request) -> tuple[str, Headers]:
-        """The request's id, and the headers that any reply to it has."""
-        server = self._gateway.settings.server
-        if server.api_keys is not self._keys:
-            self._keyring.replace(server.api_keys)
-            self._keys = server.api_keys
-        request_id = request_id_of(request)
-        headers = [("x-request-id", request_id)]
-        if server.cors_origins:
-            headers += cors_headers(request, server.cors_origins)
-        return request_id, headers
-
-    async def _answer(
-        self, request: _Request, source: _BodySource, request_id: str, sink: _ClientSink
-    ) -> None:
+    async def _answer(self, request: web.BaseRequest, request_id: str, sink: HttpSink) -> None:
         path = request.path
         if request.method == "OPTIONS":  # A browser asks this before it will send a key.
             return await sink.send(Reply(204, [], b""))
         if page := self._open_pages.get(path):
             _expect(request, "GET", "HEAD")
-            return await sink.send(page())
-        if path == "/metrics/replicas":
-            _expect(request, "GET", "HEAD")
-            merged = await self._gateway.metrics.replicas.render()
-            return await sink.send(Reply(200, [_METRICS_TYPE], merged))
+            return await sink.send(await page())
         client = self._keyring.identify(request.headers)
         if route := _ROUTES.get(path):
             _expect(request, "POST")
-            return await self._infer(request, source, Call(route, path, request_id), client, sink)
+            return await self._infer(request, Call(route, path, request_id), client, sink)
         if path == "/v1/models":
             _expect(request, "GET", "HEAD")
-            entries = [target.entry for target in self._gateway.pools.targets.values()]
+            entries = [target.entry for target in self._relay.models.targets.values()]
             return await sink.send(_json(200, {"object": "list", "data": entries}))
-        if isinstance(request, web.BaseRequest) and (stored := STORED_PATH.fullmatch(path)):
+        if stored := STORED_PATH.fullmatch(path):
             _expect(request, "POST" if stored["cancel"] else "GET")
-            return await relay_stored(self._gateway.pools, request, stored["id"], sink)
+            return await relay_stored(self._relay, request, stored["id"], sink)
         known = ", ".join([*_ROUTES, "/v1/models"])
         raise ApiError(404, f"There is no route {quoted(path)}. Use one of: {known}.")
 
     async def _infer(
-        self,
-        request: _Request,
-        source: _BodySource,
-        call: Call,
-        client: Client | None,
-        sink: _ClientSink,
+        self, request: web.BaseRequest, call: Call, client: Client | None, sink: HttpSink
     ) -> None:
-        pipeline = self._gateway.pipeline
-        admitted, raw = None, b""
-        tracer = self._gateway.tracing.tracer
+        relay = self._relay
+        admission, raw = None, b""
+        tracer = relay.tracing.tracer
         trace = tracer.begin(call, request.headers) if tracer else None
         try:
-            if self._gateway.draining:
+            if relay.draining:
                 raise shutting_down()
-            if client:
-                client.admit()
-                admitted = client
-            if isinstance(source, PlainConnection):
-                raw = await self._intake.read_plain(source, self._gateway.settings.server)
-            else:
-                raw = await self._intake.read(source, self._gateway.settings.server)
+            if client and client.limited:
+                admission = await relay.line.admit(client.account)
+            raw = await self._intake.read(request, relay.settings.server)
             call.body = Body(raw)
             guards.refuse_too_many_prompts(call.body.fields)
             if call.path == _GENERATE:
                 await self._generate(call, request, client, sink, trace)
             else:
                 self._vet(call, request, client, trace)
-                await pipeline.serve(call, sink)
+                await relay.pipeline.serve(call, sink)
         except ApiError as error:
-            await pipeline.refuse(call, sink, error)
+            await relay.pipeline.refuse(call, sink, error)
         finally:
             self._intake.open_bytes -= len(raw)
-            if admitted:
-                admitted.open_requests -= 1
+            if admission is not None:
+                relay.line.release(admission)
             if trace:
                 trace.end(sink.status or CLIENT_LEFT)
 
     async def _generate(
         self,
         whole: Call,
-        request: _Request,
+        request: web.BaseRequest,
         client: Client | None,
-        sink: _ClientSink,
+        sink: HttpSink,
         trace: "Trace | None",
     ) -> None:
         asked = read_request(whole.body.fields)
         calls, size = [], 0
         for index, item in enumerate(asked.items):
-            model = self._gateway.pools.resolve(item.completion.get("model")).entry
+            model = self._relay.models.resolve(item.completion.get("model")).entry
             body = Body(whole.body.write(item.for_engine(model.get("max_model_len"))))
             # Shared fields are copied to each prompt, which must not multiply the body's limit.
             size += len(body.raw)
-            check_size(size // 2, self._gateway.settings.server)
+            check_size(size // 2, self._relay.settings.server)
             calls.append(replace(whole, body=body, first_index=index, warnings={}))
             self._vet(calls[-1], request, client, trace)
-        await generate(self._gateway.pipeline, asked, calls, sink)
+        await generate(self._relay.pipeline, asked, calls, sink)
 
     def _vet(
-        self, call: Call, request: _Request, client: Client | None, trace: "Trace | None"
+        self, call: Call, request: web.BaseRequest, client: Client | None, trace: "Trace | None"
     ) -> None:
         fields, key = call.body.fields, client.key if client else None
         guards.refuse_internals(fields)
         if self._exposed:
-            guards.refuse_foreign_media(fields, self._gateway.settings.server.media_domains)
+            guards.refuse_foreign_media(fields, self._relay.settings.server.media_domains)
         if key and self._keyring.has_tenants and not call.route.utility:
             guards.salt_for_tenant(call.body, key.tenant)
         call.priority = guards.priority_of(call.body, request.headers, key)
@@ -203,14 +167,18 @@ class Front:
         if trace:
             trace.pass_on(call)
 
-    def _ready(self) -> Reply:
-        gateway = self._gateway
-        if gateway.ready:
-            return _json(200, {"status": "ready"})
-        return _json(503, {"status": "draining" if gateway.draining else "waiting for replicas"})
+    async def _health(self) -> Reply:
+        return _json(200, {"status": "ok"})
 
-    def _metrics(self) -> Reply:
-        return Reply(200, [_METRICS_TYPE], self._gateway.metrics.render())
+    async def _ready(self) -> Reply:
+        if self._relay.ready:
+            return _json(200, {"status": "ready"})
+        return _json(
+            503, {"status": "draining" if self._relay.draining else "waiting for replicas"}
+        )
+
+    async def _metrics(self, page: Page) -> Reply:
+        return Reply(200, [_METRICS_TYPE], await self._relay.ask(Show(page), bytes))
 
 
 def _reply_to(error: Exception, path: str, request_id: str) -> Reply:
@@ -222,7 +190,7 @@ def _reply_to(error: Exception, path: str, request_id: str) -> Reply:
     return Reply(error.status, error.headers(), error.body(anthropic=speaks_anthropic(path)))
 
 
-def _expect(request: _Request, *methods: str) -> None:
+def _expect(request: web.BaseRequest, *methods: str) -> None:
     if request.method not in methods:
         raise ApiError(405, f"{request.path} takes {methods[0]}.")
 

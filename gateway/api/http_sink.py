@@ -5,7 +5,7 @@ transport, because its own `write` must be awaited, and we write from a socket's
 """
 
 import asyncio
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 
 from aiohttp import HttpVersion11, web
 
@@ -16,7 +16,15 @@ _UNPAUSED_BYTES = 1 << 16  # A transport takes this much without making its writ
 
 
 class HttpSink:
-    def __init__(self, request: web.BaseRequest, headers: Headers, write_timeout_s: float) -> None:
+    def __init__(
+        self,
+        request: web.BaseRequest,
+        headers: Headers,
+        write_timeout_s: float,
+        is_last: Callable[[], bool],
+    ) -> None:
+        """`is_last`: whether the reply should say that the connection closes after it."""
+        self._is_last = is_last
         self.committed = False
         self.response: web.StreamResponse | None = None
         self._request = request
@@ -32,6 +40,8 @@ class HttpSink:
     async def send(self, reply: Reply) -> None:
         headers = reply.headers + self._headers
         self.response = web.Response(status=reply.status, body=reply.body, headers=headers)
+        if self._is_last():
+            self.response.force_close()
         if len(reply.body) > _UNPAUSED_BYTES:  # aiohttp would wait for the client for ever.
             await self.response.prepare(self._request)
             await self._in_time(self.response.write_eof())
@@ -39,6 +49,8 @@ class HttpSink:
     async def open(self, headers: Headers) -> None:
         self.response = web.StreamResponse(headers=headers + self._headers)
         self.committed = True
+        if self._is_last():
+            self.response.force_close()
         await self.response.prepare(self._request)
 
     def write(self, data: bytes) -> Flow | None:

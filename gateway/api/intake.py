@@ -3,14 +3,12 @@
 import asyncio
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Callable
 
 from aiohttp import HttpVersion11, web
 from aiohttp.http import HttpProcessingError
 
 from prefixgate.config.server import ServerSettings
-from prefixgate.gateway.api.plain.connection import PlainConnection
-from prefixgate.gateway.api.plain.head import Head
 from prefixgate.gateway.errors import ApiError
 
 _MIB = 1 << 20
@@ -24,28 +22,23 @@ _NOT_SENT_ON = frozenset(
 )
 
 
-def request_id_of(request: web.BaseRequest | Head) -> str:
+def request_id_of(request: web.BaseRequest) -> str:
     theirs = request.headers.get("x-request-id")
     return theirs if theirs and _SANE_ID.fullmatch(theirs) else os.urandom(8).hex()
 
 
-def headers_to_send_on(request: web.BaseRequest | Head) -> bytes:
-    if type(request) is not Head:
-        return _lines_to_send_on(request.raw_headers)
-    if request.sent_on is None:
-        request.sent_on = _lines_to_send_on(request.raw_headers)
-    return request.sent_on
-
-
-def _lines_to_send_on(headers: Iterable[tuple[bytes, bytes]]) -> bytes:
-    return b"".join([b"%b: %b\r\n" % it for it in headers if it[0].lower() not in _NOT_SENT_ON])
+def headers_to_send_on(request: web.BaseRequest) -> bytes:
+    lines = (b"%b: %b\r\n" % it for it in request.raw_headers if it[0].lower() not in _NOT_SENT_ON)
+    return b"".join(lines)
 
 
 class Intake:
     """Counts the bytes in all open requests' bodies."""
 
-    def __init__(self) -> None:
+    def __init__(self, relays: Callable[[], int]) -> None:
+        """Each of the gateway's `relays` gets an equal part of the limit."""
         self.open_bytes = 0
+        self._relays = relays
 
     async def read(self, request: web.BaseRequest, limits: ServerSettings) -> bytes:
         """The body, decompressed. The caller takes its length off `open_bytes` when done."""
@@ -64,26 +57,6 @@ class Intake:
             raise
         return b"".join(pieces)
 
-    async def read_plain(self, connection: PlainConnection, limits: ServerSettings) -> bytes:
-        """The same, from a connection that aiohttp does not have."""
-        check_size(connection.length, limits)
-        pieces, counted = connection.take_pieces(), connection.length - connection.missing
-        try:
-            self._count(counted, limits)
-            if connection.missing:
-                async with asyncio.timeout(limits.read_timeout_s):
-                    while connection.missing:
-                        await connection.news()
-                        pieces += connection.take_pieces()
-                        before, counted = counted, connection.length - connection.missing
-                        self._count(counted - before, limits)
-        except BaseException as error:
-            self.open_bytes -= counted
-            if isinstance(error, TimeoutError):
-                raise _too_slow(limits) from None
-            raise
-        return b"".join(pieces)
-
     async def _read_slowly(
         self, request: web.BaseRequest, pieces: list[bytes], limits: ServerSettings
     ) -> None:
@@ -96,25 +69,18 @@ class Intake:
                 while piece := await request.content.readany():
                     size = self._take(pieces, piece, size, limits)
         except TimeoutError:
-            raise _too_slow(limits) from None
+            message = f"The request body took over {limits.read_timeout_s:g} s to arrive."
+            raise ApiError(408, f"{message} Send it again.") from None
 
     def _take(self, pieces: list[bytes], piece: bytes, size: int, limits: ServerSettings) -> int:
         pieces.append(piece)
         self.open_bytes += len(piece)
         check_size(size + len(piece), limits)
-        self._count(0, limits)
-        return size + len(piece)
-
-    def _count(self, size: int, limits: ServerSettings) -> None:
-        self.open_bytes += size
-        if self.open_bytes > max(limits.max_open_bodies_mb, limits.max_body_mb) * _MIB:
+        open_mb = self.open_bytes / _MIB
+        if open_mb > limits.max_body_mb and open_mb > limits.max_open_bodies_mb / self._relays():
             message = "The gateway holds too many bytes of requests. Try again shortly."
             raise ApiError(429, message, retry_after_s=1, cause="queue_full")
-
-
-def _too_slow(limits: ServerSettings) -> ApiError:
-    message = f"The request body took over {limits.read_timeout_s:g} s to arrive."
-    return ApiError(408, f"{message} Send it again.")
+        return size + len(piece)
 
 
 def check_size(size: int, limits: ServerSettings) -> None:

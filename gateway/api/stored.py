@@ -5,9 +5,9 @@ import re
 from aiohttp import web
 
 from prefixgate.gateway.errors import ApiError
-from prefixgate.gateway.pipeline.pools import Pools
+from prefixgate.gateway.pipeline.relay import Relay
 from prefixgate.gateway.relay.editors.responses import ResponsesEditor
-from prefixgate.gateway.relay.exchange import Relay
+from prefixgate.gateway.relay.exchange import Carrier
 from prefixgate.gateway.relay.failures import Headers, UpstreamError
 from prefixgate.gateway.relay.sink import Sink
 
@@ -24,31 +24,30 @@ class _Unwatched:
     def first_event(self) -> None:
         """No lease is held, so there is no one to tell."""
 
-    progress = first_event
-
     def reply_headers(self) -> Headers:
         return [("x-prefixgate-replica", self._replica)]
 
 
-async def relay_stored(pools: Pools, request: web.BaseRequest, id_: str, sink: Sink) -> None:
-    """Asks the replica that made it, or else each in turn: another gateway may have placed it."""
-    members = [member for member in pools.members() if member.replica.url]
-    members.sort(key=lambda m: (id_ not in m.responses, not m.replica.routable))
+async def relay_stored(relay: Relay, request: web.BaseRequest, id_: str, sink: Sink) -> None:
+    """Asks the replica that made it, or else each in turn: the core may have forgotten."""
+    holder = await relay.pipeline.holder_of(id_)
+    endpoints = [endpoint for endpoint in relay.models.endpoints() if endpoint.replica.url]
+    endpoints.sort(key=lambda each: (each.replica.id != holder, not each.replica.routable))
     unreachable = None
-    for member in members:
-        editor, watcher = ResponsesEditor(member.note_response), _Unwatched(member.replica.id)
-        relay = Relay(member.origin, editor, sink, watcher)
+    for endpoint in endpoints:
+        editor, watcher = ResponsesEditor(lambda _: None), _Unwatched(endpoint.replica.id)
+        carrier = Carrier(endpoint.origin, editor, sink, watcher)
         try:
-            head = member.origin.head(request.method, request.rel_url.raw_path_qs, 0)
-            reply = await relay.run(head, b"")
+            head = endpoint.origin.head(request.method, request.rel_url.raw_path_qs, 0)
+            reply = await carrier.run(head, b"")
         except UpstreamError as failure:
-            error = ApiError(502, f"Replica {member.replica.id} {failure}. Try again.")
+            error = ApiError(502, f"Replica {endpoint.replica.id} {failure}. Try again.")
             if sink.committed:
                 sink.write(editor.fail(error))
                 return
-            unreachable = error if member.replica.routable else unreachable
+            unreachable = error if endpoint.replica.routable else unreachable
             continue
-        if relay.streamed:
+        if carrier.streamed:
             return
         if reply.status != 404:
             await sink.send(reply._replace(headers=reply.headers + watcher.reply_headers()))

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from prefixgate.gateway.batch.lines import BadLine, Request
 from prefixgate.gateway.errors import quoted
-from prefixgate.gateway.pipeline.routes import ROUTES, Route
+from prefixgate.gateway.routes import ROUTES, Route
 from prefixgate.routing.hashing import root_key, string_prefix
 from prefixgate.routing.prompt import UNREADABLE
 

@@ -12,7 +12,7 @@ import msgspec
 
 from prefixgate.gateway.body import Body
 from prefixgate.gateway.errors import ApiError, quoted
-from prefixgate.gateway.pipeline.routes import ROUTES, Route
+from prefixgate.gateway.routes import ROUTES, Route
 
 _MEMBERS = msgspec.json.Decoder(dict[str, msgspec.Raw])
 _BLANK = " \t\n\ufeff\x1a"  # Joined files have a byte order mark midway, and DOS ends with Ctrl-Z.

@@ -6,16 +6,15 @@ import os
 from collections import defaultdict
 from contextlib import suppress
 
-from prefixgate.gateway.app import Gateway
 from prefixgate.gateway.batch.backlog import Backlog, Order, Stored
 from prefixgate.gateway.batch.errors import Stopped
 from prefixgate.gateway.batch.lanes import Lanes, Turn
-from prefixgate.gateway.batch.placement import planned_replica
 from prefixgate.gateway.batch.progress import Progress
 from prefixgate.gateway.batch.results import Failure, Response, Results
 from prefixgate.gateway.batch.sending import send
 from prefixgate.gateway.errors import ApiError
-from prefixgate.gateway.pipeline.pool import Pool
+from prefixgate.gateway.pipeline.relay import Relay
+from prefixgate.gateway.prompts.model import Model
 from prefixgate.replicas.replica import State
 
 _log = logging.getLogger(__name__)
@@ -46,54 +45,53 @@ class Run:
         )
         progress.begin()
 
-    async def send_all(self, gateway: Gateway, concurrency: int) -> None:
+    async def send_all(self, relay: Relay, concurrency: int) -> None:
         """Raises Stopped. Requests that are open when it ends early leave no result."""
         try:
             async with asyncio.TaskGroup() as tasks:
                 ticker = tasks.create_task(self._keep_showing())
-                for pool in gateway.pools.by_name.values():
-                    await _until_served(gateway, pool)
-                await _wait_for_stragglers(gateway)
+                for model in relay.models.by_name.values():
+                    await _until_served(relay, model)
+                await _wait_for_stragglers(relay)
                 self._progress.begin()
                 feeders = [
-                    tasks.create_task(self._feed(gateway, pool, Lanes(order, concurrency)))
-                    for pool, order in (await self._orders(gateway)).items()
+                    tasks.create_task(self._feed(relay, model, Lanes(order, concurrency)))
+                    for model, order in (await self._orders(relay)).items()
                 ]
                 await asyncio.gather(*feeders)
                 ticker.cancel()
         except ExceptionGroup as group:
             raise _first(group) from None
 
-    async def _orders(self, gateway: Gateway) -> dict[Pool, Order]:
-        orders: dict[Pool, Order] = defaultdict(Order)
-        for model, entry in self._backlog.by_prefix():
+    async def _orders(self, relay: Relay) -> dict[Model, Order]:
+        orders: dict[Model, Order] = defaultdict(Order)
+        for name, entry in self._backlog.by_prefix():
             try:
-                orders[gateway.pools.resolve(model).pool].add(entry)
+                orders[relay.models.resolve(name).model].add(entry)
             except ApiError:  # The pipeline refuses it too, and logs it as it would online.
-                await self._send(gateway, self._backlog.fetch(entry.line))
+                await self._send(relay, self._backlog.fetch(entry.line))
         return orders
 
-    async def _feed(self, gateway: Gateway, pool: Pool, lanes: Lanes) -> None:
+    async def _feed(self, relay: Relay, model: Model, lanes: Lanes) -> None:
         freed = asyncio.Event()
 
         async def take(turn: Turn, request: Stored) -> None:
-            planned_replica.set(turn.replica)
-            await self._send(gateway, request)
+            await self._send(relay, request, turn.replica)
             lanes.done(turn)
             freed.set()
 
         async with asyncio.TaskGroup() as tasks:
             while lanes.unsent:
-                await _until_served(gateway, pool)
-                caches = {m.replica.id: m.replica.cache_tokens for m in pool.routable()}
+                await _until_served(relay, model)
+                caches = {m.replica.id: m.replica.cache_tokens for m in model.routable()}
                 for turn in lanes.turns(caches):
                     tasks.create_task(take(turn, self._backlog.fetch(turn.line)))
                 freed.clear()
                 with suppress(TimeoutError):  # A replica may have joined meanwhile.
                     await asyncio.wait_for(freed.wait(), _TICK_S)
 
-    async def _send(self, gateway: Gateway, request: Stored) -> None:
-        call, response, failure = await send(gateway.pipeline, request)
+    async def _send(self, relay: Relay, request: Stored, lane: str | None = None) -> None:
+        call, response, failure = await send(relay.pipeline, request, lane)
         self._record(request.line, request.custom_id, request.digest, response, failure)
         self._progress.count_tokens(call.notes.prompt_tokens, call.notes.cached_tokens)
 
@@ -119,25 +117,27 @@ class Run:
             await asyncio.sleep(_TICK_S)
 
 
-async def _until_served(gateway: Gateway, pool: Pool) -> None:
+async def _until_served(relay: Relay, model: Model) -> None:
     """An ejected replica stays routable if it is the last, but would fail every line in turn."""
-    limit_s = gateway.settings.health.start_timeout_s
+    limit_s = relay.settings.health.start_timeout_s
     try:
         async with asyncio.timeout(limit_s):
-            while not pool.ready:
-                await gateway.pools.changed.wait()
+            await relay.models.changes.until(lambda: model.ready)
     except TimeoutError:
-        replicas = (member.replica for member in pool.members.values())
+        replicas = (endpoint.replica for endpoint in model.endpoints.values())
         problems = " ".join(f"{r.id}: {r.problem or r.state}" for r in replicas)
-        raise Stopped(f"No replica of {pool.name} was ready in {limit_s:g} s. {problems}") from None
+        raise Stopped(
+            f"No replica of {model.name} was ready in {limit_s:g} s. {problems}"
+        ) from None
 
 
-async def _wait_for_stragglers(gateway: Gateway) -> None:
-    replicas = gateway.fleet.replicas.values()
+async def _wait_for_stragglers(relay: Relay) -> None:
+    models = relay.models
     with suppress(TimeoutError):
         async with asyncio.timeout(_STRAGGLERS_S):
-            while any(replica.state is State.STARTING for replica in replicas):
-                await gateway.pools.changed.wait()
+            await models.changes.until(
+                lambda: all(each.replica.state is not State.STARTING for each in models.endpoints())
+            )
 
 
 def _first(error: Exception) -> Exception:

@@ -9,8 +9,8 @@ from prefixgate.gateway.api import guards
 from prefixgate.gateway.batch.backlog import Stored
 from prefixgate.gateway.batch.results import Failure, Response
 from prefixgate.gateway.body import Body
+from prefixgate.gateway.call import Call
 from prefixgate.gateway.errors import ApiError
-from prefixgate.gateway.pipeline.call import Call
 from prefixgate.gateway.pipeline.pipeline import Pipeline
 from prefixgate.gateway.relay.failures import Headers, Reply
 
@@ -43,8 +43,10 @@ class _Collector:
         pass
 
 
-async def send(pipeline: Pipeline, request: Stored) -> tuple[Call, Response, Failure | None]:
-    call = Call(request.route, request.route.path, os.urandom(8).hex())
+async def send(
+    pipeline: Pipeline, request: Stored, lane: str | None
+) -> tuple[Call, Response, Failure | None]:
+    call = Call(request.route, request.route.path, os.urandom(8).hex(), planned=lane)
     sink = _Collector()
     try:
         call.body = Body(request.body)

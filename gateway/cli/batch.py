@@ -13,7 +13,7 @@ import uvloop
 
 from prefixgate.config.loader import load_settings
 from prefixgate.config.settings import Settings
-from prefixgate.gateway.app import Gateway
+from prefixgate.gateway.app import in_one_process
 from prefixgate.gateway.batch.backlog import Backlog
 from prefixgate.gateway.batch.errors import Stopped, Unusable
 from prefixgate.gateway.batch.lines import read_lines
@@ -21,7 +21,8 @@ from prefixgate.gateway.batch.placement import following_lanes
 from prefixgate.gateway.batch.progress import Progress
 from prefixgate.gateway.batch.results import Results
 from prefixgate.gateway.batch.run import Run
-from prefixgate.gateway.cli.runtime import Signals, first_of, prepare_process
+from prefixgate.gateway.cli.runtime import Signals, prepare_process
+from prefixgate.replicas.tasks import first
 from prefixgate.routing.policies import load_policy
 
 _INTERRUPTED = 130
@@ -101,11 +102,11 @@ def _run(
 
 async def _send(run: Run, settings: Settings, concurrency: int) -> None:
     signals = Signals()
-    async with Gateway(settings) as gateway:
+    async with in_one_process(settings) as gateway:
         signals.take_over(gateway.hurry)
-        sending = asyncio.create_task(run.send_all(gateway, concurrency))
+        sending = asyncio.create_task(run.send_all(gateway.relay, concurrency))
         try:
-            ended = await first_of(asyncio.wait([sending]), signals.wait(), gateway.fleet.failure())
+            ended = await first(asyncio.wait([sending]), signals.wait(), gateway.fleet.failure())
         finally:
             # Before the gateway stops, or its errors for the open requests would pass for results.
             sending.cancel()

@@ -3,12 +3,11 @@
 import asyncio
 import resource
 import signal
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
 
 from prefixgate.config.observability import LoggingSettings
-from prefixgate.gateway.cli.logs import configure_logs
+from prefixgate.gateway.logs import configure_logs
 
 
 def prepare_process(logs: LoggingSettings) -> None:
@@ -25,12 +24,12 @@ class Signals:
 
     def __init__(self) -> None:
         self._received = asyncio.Event()
-        self._on_second: Callable[[], None] | None = None
+        self._on_second: Callable[[], object] | None = None
         self._task = asyncio.current_task()
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, self._receive)
 
-    def take_over(self, on_second: Callable[[], None]) -> None:
+    def take_over(self, on_second: Callable[[], object]) -> None:
         self._on_second = on_second
 
     async def wait(self) -> None:
@@ -42,14 +41,3 @@ class Signals:
         elif self._on_second is not None and self._received.is_set():
             self._on_second()
         self._received.set()
-
-
-async def first_of(*works: Coroutine[Any, Any, Any]) -> Any:
-    """The result of the work that ends first. The others are cancelled."""
-    tasks = [asyncio.create_task(work) for work in works]
-    try:
-        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        for task in tasks:
-            task.cancel()
-    return done.pop().result()

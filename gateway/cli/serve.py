@@ -1,11 +1,12 @@
 """`prefixgate serve`."""
 
 import asyncio
-import gc
 import json
 import logging
+import os
 import shlex
 import signal
+import socket
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -14,56 +15,73 @@ import click
 import uvloop
 
 from prefixgate.config.settings import Settings
-from prefixgate.gateway.cli.logs import configure_logs
-from prefixgate.gateway.cli.runtime import Signals, first_of, prepare_process
+from prefixgate.gateway.cli.runtime import Signals, prepare_process
 from prefixgate.gateway.cli.settings_flags import settings_command, settings_loader
-from prefixgate.gateway.reloading import Source
+from prefixgate.gateway.core.reloading import Source
+from prefixgate.gateway.processes.tuning import follow_logging, settle_down
 from prefixgate.gateway.service import Service, serving
+from prefixgate.gateway.tasks import Tasks
+from prefixgate.replicas.tasks import first
 
 _log = logging.getLogger(__name__)
 
-_YOUNG_OBJECTS = 10_000  # Requests make no cycles, so frequent collections would find nothing.
 _CHAT_EXAMPLE = ("chat/completions", {"messages": [{"role": "user", "content": "Hello!"}]})
 _IDS_EXAMPLE = ("completions", {"prompt": [1, 2, 3]})
 
 
 @settings_command("serve")
+@click.option(
+    "--take-over",
+    is_flag=True,
+    help="Replace the gateway at this address, keeping its ports, replicas and index.",
+)
 @click.pass_context
-def command(ctx: click.Context, /, config: Path | None, **flags: Any) -> None:
+def command(ctx: click.Context, /, config: Path | None, take_over: bool, **flags: Any) -> None:
     """Launch the replicas and serve. Arguments after `--` go to vLLM."""
     load = settings_loader(ctx, config, flags)
     settings, source = load(), Source(config, load) if config else None
     prepare_process(settings.logging)
     with suppress(asyncio.CancelledError):  # A signal came before the gateway was up.
-        if failure := uvloop.run(_serve(settings, source)):
+        if failure := uvloop.run(_serve(settings, source, take_over=take_over)):
             raise click.ClickException(failure)
 
 
-async def _serve(settings: Settings, source: Source | None) -> str | None:
-    """Serves until a signal. Returns the reason if the replicas cannot be started."""
-    signals = Signals()
+async def _serve(settings: Settings, source: Source | None, *, take_over: bool) -> str | None:
+    """Until a signal or a successor. Returns the reason if the replicas cannot be started."""
+    signals, tasks = Signals(), Tasks()
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
-    async with serving(settings, source) as service:
-        gateway = service.gateway
-        signals.take_over(gateway.hurry)
-        gateway.on_settings.append(lambda new: configure_logs(new.logging))
-        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, gateway.reloader.start_reload)
-        gc.freeze()  # What has been loaded so far stays, so the collector need not look at it.
-        gc.set_threshold(_YOUNG_OBJECTS)
+    async with serving(settings, source, take_over=take_over, on_part=follow_logging) as service:
+        supervisor = service.supervisor
+        signals.take_over(lambda: tasks.start(supervisor.tell("hurry")))
+        loop = asyncio.get_running_loop()
+        loop.add_signal_handler(signal.SIGHUP, lambda: tasks.start(supervisor.reload()))
+        settle_down()
+        _tell_systemd(f"MAINPID={os.getpid()}\nREADY=1")
         _log.info("Listening on %s, and for admin on %s.", service.url, service.admin_url)
-        announcer = asyncio.create_task(_announce(service))
-        failure: str | None = await first_of(signals.wait(), gateway.fleet.failure())
+        announcer = tasks.start(_announce(service))
+        failure = await first(signals.wait(), service.door.until_replaced(), supervisor.failure())
         announcer.cancel()
-        if failure is None:
-            count = gateway.pipeline.open_calls
+        service.door.close()
+        if service.door.replaced:
+            _log.info("Leaving after %d open requests.", await supervisor.open_calls())
+            await supervisor.retire()
+        elif failure is None:
+            draining = tasks.start(supervisor.tell("drain"))
+            count = await supervisor.open_calls()
             _log.info("Stopping after %d open requests. Signal again to stop at once.", count)
-            await gateway.drain()
+            await draining
         return failure
 
 
+def _tell_systemd(news: str) -> None:
+    if address := os.environ.get("NOTIFY_SOCKET"):
+        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as notices, suppress(OSError):
+            notices.sendto(news.encode(), f"\0{address[1:]}" if address[0] == "@" else address)
+
+
 async def _announce(service: Service) -> None:
-    await service.gateway.until_ready()
-    settings = service.gateway.settings
+    await service.supervisor.ready.wait()
+    settings = service.supervisor.boot.settings
     model = settings.models[0]
     path, request = _IDS_EXAMPLE if model.tokens_only else _CHAT_EXAMPLE
     data = shlex.quote(json.dumps({"model": model.name, **request, "max_tokens": 32}))

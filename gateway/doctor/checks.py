@@ -46,7 +46,7 @@ async def _run(check: _Check, engine: Engine) -> Finding:
         seen, answered = f"It {error}", isinstance(error, Declined)
     except RecursionError:
         seen, answered = "It sent JSON that is nested too deeply to read", False
-    if check is serving.completions or (not answered and await engine.member.is_dead()):
+    if check is serving.completions or (not answered and await engine.is_dead()):
         change = "Look for the cause in the engine's output."
         return Finding(check.__name__, Level.BROKEN, seen, "Requests fail.", change)
     return Finding(

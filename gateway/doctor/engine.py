@@ -10,12 +10,19 @@ from prefixgate.config.models import ModelSettings
 from prefixgate.config.settings import Settings
 from prefixgate.gateway.body import Body, dumps
 from prefixgate.gateway.doctor.watcher import Watcher
-from prefixgate.gateway.pipeline.member import Member
-from prefixgate.gateway.pipeline.routes import COMPLETIONS, Route
 from prefixgate.gateway.relay.editors.additions import plan_additions
 from prefixgate.gateway.relay.editors.completion import CompletionEditor
+from prefixgate.gateway.relay.endpoint import Endpoint
 from prefixgate.gateway.relay.exchange import fetch
-from prefixgate.gateway.relay.failures import Broken, Declined, Failed, Reply, Unsupported
+from prefixgate.gateway.relay.failures import (
+    Broken,
+    Declined,
+    Failed,
+    Reply,
+    Unsupported,
+    UpstreamError,
+)
+from prefixgate.gateway.routes import COMPLETIONS, Route
 from prefixgate.replicas.replica import Replica
 
 _QUICK_S = 5
@@ -38,8 +45,7 @@ class Engine:
     ) -> None:
         self.replica, self.model, self.settings, self.watcher = replica, model, settings, watcher
         self.routing = settings.routing_for(model)
-        self.member = Member(replica)
-        self.member.refresh()
+        self.endpoint = Endpoint(replica)
         self.answers: dict[tuple[Route, bool], Answer] = {}  # By route, and whether streamed.
 
     @property
@@ -54,10 +60,19 @@ class Engine:
         return {"prompt": list(_PLAIN_IDS[:4]) if self.model.tokens_only else _QUESTION}
 
     def body(self, fields: dict[str, Any]) -> Body:
-        return Body(dumps({"model": self.member.served_name, **fields}))
+        return Body(dumps({"model": self.endpoint.served_name, **fields}))
 
     async def get(self, path: str) -> Reply:
         return await self._fetch(path, None, _QUICK_S)
+
+    async def is_dead(self) -> bool:
+        """Slow is not dead."""
+        try:
+            return (await fetch(self.endpoint.origin, "/health", None, _QUICK_S)).status >= 500
+        except UpstreamError:
+            return True
+        except TimeoutError:
+            return False
 
     async def post(self, path: str, fields: dict[str, Any]) -> Reply:
         reply = await self._fetch(path, self.body(fields).raw, self.settings.health.stall_s)
@@ -90,7 +105,7 @@ class Engine:
 
     async def _fetch(self, path: str, body: bytes | None, timeout_s: float) -> Reply:
         try:
-            return await fetch(self.member.origin, path, body, timeout_s)
+            return await fetch(self.endpoint.origin, path, body, timeout_s)
         except TimeoutError:
             raise Broken(f"did not answer {path} within {timeout_s:g} s") from None
 

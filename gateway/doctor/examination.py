@@ -142,7 +142,7 @@ async def _examine_replica(engine: Engine) -> list[Finding]:
     try:
         return [Finding("reach", Level.OK, "It is healthy"), *await check_engine(engine)]
     finally:
-        engine.member.origin.close()
+        engine.endpoint.origin.close()
 
 
 def _not_launched(model: str | None, explanation: str) -> Report:

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING
 from prefixgate.gateway.body import dumps
 from prefixgate.gateway.doctor.engine import Engine
 from prefixgate.gateway.doctor.findings import Finding, Level
-from prefixgate.gateway.pipeline.bos import BosGuard
-from prefixgate.gateway.pipeline.routes import CHAT, RESPONSES, Route
-from prefixgate.gateway.pipeline.tokenising import agrees, ask_engine, first_difference, render_here
+from prefixgate.gateway.prompts.bos import BosGuard
+from prefixgate.gateway.prompts.tokenising import agrees, ask_engine, first_difference, render_here
 from prefixgate.gateway.relay.failures import Declined, Unsupported
+from prefixgate.gateway.routes import CHAT, RESPONSES, Route
 from prefixgate.replicas.tokenizer_files import (
     TokenizerUnavailable,
     load_renderer,
@@ -30,7 +30,9 @@ _TWO_BOS = "The model sees a start that it was not trained on"
 async def render(engine: Engine) -> Finding:
     for route, answer in engine.latest.items():
         try:
-            ids, exact = await ask_engine(engine.member, route, engine.body(engine.question(route)))
+            ids, exact = await ask_engine(
+                engine.endpoint, route, engine.body(engine.question(route))
+            )
         except Unsupported:
             ids, exact = [], False
         if not exact:
@@ -82,7 +84,7 @@ async def _compare(engine: Engine, renderer: "Renderer") -> Finding:
         if (position := first_difference(ours, theirs)) is not None:
             seen = f"The gateway's ids for {route.path} differ from its own at token {position}"
             return _disagreement(engine, seen)
-    if not await agrees(renderer, engine.member):
+    if not await agrees(renderer, engine.endpoint):
         return _disagreement(engine, "The gateway's ids differ for turns, tools or unusual text")
     return Finding("template", Level.OK, "The gateway makes the same ids as the engine")
 
@@ -131,7 +133,7 @@ async def responses_bos(engine: Engine) -> Finding:
     if guard.bos is None:
         return Finding("responses_bos", Level.OK, "Its tokenizer adds no BOS")
     try:
-        rendered = await engine.member.render(RESPONSES, engine.body({"input": "Hello."}))
+        rendered = await engine.endpoint.render(RESPONSES, engine.body({"input": "Hello."}))
     except Declined as error:
         return Finding("responses_bos", Level.SKIPPED, f"For /v1/responses it {error}")
     if any(guard.verdict(ids) == "double_bos" for ids in rendered):
@@ -146,16 +148,16 @@ async def responses_bos(engine: Engine) -> Finding:
 
 
 async def _bos_guard(engine: Engine) -> BosGuard:
-    await engine.member.tokenize({"prompt": "a"})  # The guard takes a refusal for "no BOS".
+    await engine.endpoint.tokenize({"prompt": "a"})  # The guard takes a refusal for "no BOS".
     guard = BosGuard()
-    await guard.start_asking(engine.member)
+    await guard.start_asking(engine.endpoint)
     return guard
 
 
 async def _prompt_ids(engine: Engine, route: Route) -> list[int]:
     if ids := engine.latest[route].prompt_ids:
         return ids
-    prompts, _ = await ask_engine(engine.member, route, engine.body(engine.question(route)))
+    prompts, _ = await ask_engine(engine.endpoint, route, engine.body(engine.question(route)))
     return prompts[0] if prompts else []
 
 

@@ -5,9 +5,9 @@ from typing import Any
 
 from prefixgate.gateway.doctor.engine import Engine, json_of, unseen_prompt
 from prefixgate.gateway.doctor.findings import Finding, Level
-from prefixgate.gateway.pipeline.routes import CHAT, COMPLETIONS, Route
 from prefixgate.gateway.relay.failures import Declined, Unsupported, UpstreamError
 from prefixgate.gateway.relay.resume import obstacle
+from prefixgate.gateway.routes import CHAT, COMPLETIONS, Route
 
 _POOLING: dict[str, dict[str, Any]] = {
     "/v1/embeddings": {"input": "a"},
@@ -25,7 +25,7 @@ async def version(engine: Engine) -> Finding:
 
 
 async def model(engine: Engine) -> Finding:
-    name, served = engine.model.name, engine.member.served_name
+    name, served = engine.model.name, engine.endpoint.served_name
     if not engine.replica.served:
         return Finding(
             "model",
@@ -137,7 +137,7 @@ async def _why_not_resumable(engine: Engine, route: Route) -> str | None:
     sent = {"kv_transfer_params": {"prompt_token_ids": ids}} if route.chat else {"prompt": ids}
     try:
         if not engine.model.tokens_only:
-            await engine.member.detokenize(first.output_ids)
+            await engine.endpoint.detokenize(first.output_ids)
         second = await engine.generate(route, first.request | sent)
     except Declined as error:
         return f"it {error}"
@@ -168,7 +168,7 @@ async def _takes_only_ids(engine: Engine) -> bool:
     except UpstreamError:
         return False
     try:
-        await engine.member.tokenize({"prompt": "a"})
+        await engine.endpoint.tokenize({"prompt": "a"})
     except UpstreamError:
         return True
     return False

@@ -1,27 +1,18 @@
-"""The gateway's own metrics, and the counting of each request in them."""
+"""One gateway's metrics. The core keeps them, from what that gateway's relays tell it."""
 
-import asyncio
-from collections.abc import Callable, Iterable
 from itertools import product
-from time import monotonic
 
-from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client import CollectorRegistry, generate_latest
 
-from prefixgate.gateway.metrics.replicas import ReplicaMetrics
+from prefixgate.gateway.link.messages import Report, Summary, Tick
 from prefixgate.gateway.metrics.series import Counters, Histograms, Labels
-from prefixgate.gateway.metrics.state import StateCollector
-from prefixgate.gateway.pipeline.call import Call
-from prefixgate.gateway.pipeline.pools import Pools
-from prefixgate.gateway.relay.notes import Notes
-from prefixgate.gateway.reloading import Reloader
-from prefixgate.gateway.tokenlog.writer import TokenLog
+from prefixgate.gateway.metrics.state import Snapshot, StateCollector
 
 _PER_REPLICA = ("model", "replica")
 _WAIT_S = (0.001, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
 _TOKEN_S = (0.005, 0.01, 0.02, 0.03, 0.05, 0.075, 0.1, 0.2, 0.5, 1)
 _SHARE = (0, 0.01, 0.05, 0.1, 0.25, 0.5, 1)
 _LAG_S = (0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 5)
-_LAG_EVERY_S = 0.25
 
 _COUNTERS = {
     "prompt_tokens": "Prompt tokens, as the engines counted them.",
@@ -47,13 +38,9 @@ _MODEL_COUNTERS = {
 
 
 class Metrics:
-    def __init__(self, pools: Pools, log: TokenLog, reloader: Reloader) -> None:
-        self.replicas = ReplicaMetrics(pools)
-        self.before_render: list[Callable[[], None]] = []  # They count what is still uncounted.
+    def __init__(self) -> None:
+        self.ticks: dict[int, Tick] = {}  # The latest of each relay, by pid. Its counts outlive it.
         self.registry = CollectorRegistry()
-        self.registry.register(StateCollector(pools, log, reloader))
-        ProcessCollector(registry=self.registry)
-        self._pools = pools
         self._requests = self._counters(
             "requests",
             "Finished requests, by HTTP status; 499 if the client left.",
@@ -75,66 +62,55 @@ class Metrics:
         for name, (text, bounds) in _HISTOGRAMS.items():
             self._of_replica[name] = self._histograms(name, text, _PER_REPLICA, bounds)
 
-    def render(self) -> bytes:
-        for catch_up in self.before_render:
-            catch_up()
-        self._forget_the_gone()
+    def render(self, state: Snapshot) -> bytes:
+        self.forget_the_gone(state)
         # A series that starts at 0 lets `rate` and `increase` see its first count.
-        for pool in self._pools.by_name.values():
-            for counters in self._of_model.values():
-                counters.start((pool.name,))
-            for replica, family in product(pool.members, self._of_replica.values()):
-                family.start((pool.name, replica))
-        return generate_latest(self.registry)
+        for model, counters in product(state.models, self._of_model.values()):
+            counters.start((model.name,))
+        for replica, family in product(state.replicas, self._of_replica.values()):
+            family.start((replica.model, replica.id))
+        now = StateCollector(state, self.ticks.values())
+        return generate_latest(now) + generate_latest(self.registry)
 
-    async def watch(self) -> None:
-        """Measures the event loop's lag, and bounds the series even if nobody scrapes them."""
-        fleet = self._pools.changed
-        while True:
-            due = monotonic() + _LAG_EVERY_S
-            await asyncio.sleep(_LAG_EVERY_S)
-            self._lag.add((), max(monotonic() - due, 0))
-            if fleet.is_set():
-                fleet = self._pools.changed
-                self._forget_the_gone()
+    def note_tick(self, pid: int, tick: Tick) -> None:
+        self.ticks[pid] = tick
+        self._lag.add((), tick.lag_s)
 
-    def observe(self, call: Call, notes: Notes, total_s: float) -> None:
-        model, lease = call.pool.name if call.pool else "", call.lease
-        self._requests.add((model, lease.replica if lease else "", call.path, str(call.status)), 1)
-        if call.attempts > 1:
-            self._of_model["retries"].add((model,), len(call.warnings.get("retried", ())))
-            self._of_model["failovers"].add((model,), len(call.warnings.get("resumed", ())))
-        if lease is None:
+    def observe(self, report: Report) -> None:
+        key = (report.model, report.replica)
+        self._requests.add((*key, report.route, str(report.status)), 1)
+        if report.retries or report.failovers:
+            self._of_model["retries"].add(key[:1], report.retries)
+            self._of_model["failovers"].add(key[:1], report.failovers)
+        if not report.replica:
             return
-        families, key = self._of_replica, (model, lease.replica)
-        families["queue_wait_seconds"].add(key, call.queue_s)
-        families["request_duration_seconds"].add(key, total_s)
-        output = max(notes.output_tokens or 0, 0)
+        families, output = self._of_replica, report.output_tokens
+        families["queue_wait_seconds"].add(key, report.queue_s)
+        families["request_duration_seconds"].add(key, report.total_s)
         families["output_tokens"].add(key, output)
-        if call.first_token_s is not None:
-            families["time_to_first_token_seconds"].add(key, call.first_token_s)
+        if report.first_token_s is not None:
+            families["time_to_first_token_seconds"].add(key, report.first_token_s)
             if output > 1:
-                per_token = max(total_s - call.first_token_s, 0) / (output - 1)
+                per_token = max(report.total_s - report.first_token_s, 0) / (output - 1)
                 families["time_per_output_token_seconds"].add(key, per_token)
-        if (prompt := notes.prompt_tokens or 0) > 0:
-            expected = lease.expected_cached_tokens
+        if prompt := report.prompt_tokens:
+            expected = report.expected_cached_tokens
             families["prompt_tokens"].add(key, prompt)
             families["expected_cached_tokens"].add(key, expected)
-            if (cached := notes.cached_tokens) is not None:
+            if (cached := report.cached_tokens) is not None:
                 families["cached_tokens"].add(key, max(cached, 0))
                 families["cache_prediction_error_ratio"].add(key, abs(expected - cached) / prompt)
 
-    def warn(self, call: Call, warnings: Iterable[str]) -> None:
-        model = call.pool.name if call.pool else ""
-        for warning in warnings:
+    def warn(self, model: str, summary: Summary) -> None:
+        for warning in summary.warnings:
             self._warnings.add((model, warning), 1)
             if warning == "tokenizer_drift":
                 self._of_model[warning].add((model,), 1)
 
-    def _forget_the_gone(self) -> None:
+    def forget_the_gone(self, state: Snapshot) -> None:
         """Drops the series of replicas and models that have been removed."""
-        models = {"", *self._pools.by_name}
-        replicas = {(m.replica.model, m.replica.id) for m in self._pools.members()}
+        models = {"", *(model.name for model in state.models)}
+        replicas = {(replica.model, replica.id) for replica in state.replicas}
         replicas |= {(model, "") for model in models}
         for family in (self._requests, *self._of_replica.values()):
             for key in [key for key in family.series if key[:2] not in replicas]:

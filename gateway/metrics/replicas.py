@@ -3,13 +3,12 @@
 import asyncio
 import re
 from collections import defaultdict
-from contextlib import closing
+from collections.abc import Mapping
 from time import monotonic
 
-from prefixgate.gateway.pipeline.pools import Pools
-from prefixgate.gateway.relay.exchange import fetch
-from prefixgate.gateway.relay.failures import UpstreamError
-from prefixgate.gateway.relay.upstream import Origin
+import httpx
+
+from prefixgate.replicas.health.probe import Probe
 from prefixgate.replicas.replica import Replica, State
 
 _FRESH_S = 5  # Anyone may scrape, so the engines are asked no more often than this.
@@ -37,8 +36,8 @@ _Pages = dict[tuple[str, str], bytes | None]  # By model and replica; None if it
 
 
 class ReplicaMetrics:
-    def __init__(self, pools: Pools) -> None:
-        self._pools = pools
+    def __init__(self, replicas: Mapping[str, Replica], client: httpx.AsyncBaseTransport) -> None:
+        self._replicas, self._client = replicas, client
         self._page: asyncio.Task[bytes] | None = None
         self._stale_at = 0.0
 
@@ -54,20 +53,15 @@ class ReplicaMetrics:
             self._page.cancel()
 
     async def _collect(self) -> bytes:
-        replicas = {(m.replica.model, m.replica.id): m.replica for m in self._pools.members()}
-        pages = await asyncio.gather(*map(_page_of, replicas.values()))
+        replicas = {(replica.model, replica.id): replica for replica in self._replicas.values()}
+        pages = await asyncio.gather(*map(self._page_of, replicas.values()))
         return await asyncio.to_thread(merge_pages, dict(zip(replicas, pages, strict=True)))
 
-
-async def _page_of(replica: Replica) -> bytes | None:
-    if not replica.url or replica.state in (State.STARTING, State.STOPPED):
-        return None
-    with closing(Origin(replica.url, replica.api_key)) as origin:
-        try:
-            reply = await fetch(origin, "/metrics", None, _TIMEOUT_S)
-        except (UpstreamError, TimeoutError):
+    async def _page_of(self, replica: Replica) -> bytes | None:
+        if not replica.url or replica.state in (State.STARTING, State.STOPPED):
             return None
-    return reply.body if reply.status == 200 and len(reply.body) <= _MAX_PAGE_BYTES else None
+        page = await Probe(self._client, replica).metrics_page(_TIMEOUT_S)
+        return page if page and len(page) <= _MAX_PAGE_BYTES else None
 
 
 def merge_pages(pages: _Pages) -> bytes:

@@ -1,18 +1,35 @@
 """What is already counted elsewhere, read when it is scraped."""
 
-import asyncio
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from importlib.metadata import version
-from typing import Any
+from typing import Any, NamedTuple
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from prefixgate.gateway.pipeline.pool import Pool
-from prefixgate.gateway.pipeline.pools import Pools
-from prefixgate.gateway.reloading import Reloader
-from prefixgate.gateway.tokenlog.writer import TokenLog
+from prefixgate.gateway.link.messages import Standing, Tick
 from prefixgate.replicas.replica import Replica, State
+
+_VERSION = version("prefixgate")
+
+
+class ModelState(NamedTuple):
+    name: str
+    retired: bool
+    ready: bool
+    queued: int
+    index_blocks: int
+
+
+class Snapshot(NamedTuple):
+    """Requests are those of one gateway, so that the pages of a cluster add up."""
+
+    models: list[ModelState]
+    replicas: list[Replica]
+    in_flight: Mapping[str, int]
+    standing: Standing
+    tasks: int
+
 
 # As in Prometheus, a name that ends in _total is a counter's.
 _OF_REPLICA: dict[str, tuple[str, Callable[[Replica], float]]] = {
@@ -29,43 +46,40 @@ _OF_REPLICA: dict[str, tuple[str, Callable[[Replica], float]]] = {
         lambda r: r.event_counts.skipped,
     ),
 }
-_OF_MODEL: dict[str, tuple[str, Callable[[Pool], float]]] = {
-    "model_ready": ("1 if the model has a ready replica, else 0.", lambda pool: pool.ready),
+_OF_MODEL: dict[str, tuple[str, Callable[[ModelState], float]]] = {
+    "model_ready": ("1 if the model has a ready replica, else 0.", lambda model: model.ready),
     "queued_requests": (
         "Requests that wait in the gateway for a replica.",
-        lambda pool: pool.scheduler.waiting,
+        lambda model: model.queued,
     ),
     "index_blocks": (
         "Blocks of prompts in the prefix index.",
-        lambda pool: pool.scheduler.indexed_blocks(),
+        lambda model: model.index_blocks,
     ),
 }
 
 
 class StateCollector(Collector):
-    def __init__(self, pools: Pools, log: TokenLog, reloader: Reloader) -> None:
-        self._pools = pools
-        self._log = log
-        self._reloader = reloader
-        self._version = version("prefixgate")
+    def __init__(self, state: Snapshot, ticks: Collection[Tick]) -> None:
+        self._state, self._ticks = state, ticks
 
     def collect(self) -> Iterator[Metric]:
         yield from self._of_replicas()
         for name, (text, read) in _OF_MODEL.items():
-            values = {(pool.name,): read(pool) for pool in self._pools.serving}
+            values = {(m.name,): read(m) for m in self._state.models if not m.retired}
             yield _family(name, text, ("model",), values)
         yield from self._of_gateway()
 
     def _of_replicas(self) -> Iterator[Metric]:
         labels = ("model", "replica")
-        replicas = {(m.replica.model, m.replica.id): m.replica for m in self._pools.members()}
+        replicas = {(replica.model, replica.id): replica for replica in self._state.replicas}
         for name, (text, read) in _OF_REPLICA.items():
             yield _family(name, text, labels, {key: read(r) for key, r in replicas.items()})
         yield _family(
             "requests_in_flight",
             "The gateway's requests that the replica has now.",
             labels,
-            {key: self._pools.in_flight(r) for key, r in replicas.items()},
+            {key: self._state.in_flight.get(r.id, 0) for key, r in replicas.items()},
         )
         yield _family(
             "replica_state",
@@ -75,19 +89,21 @@ class StateCollector(Collector):
         )
 
     def _of_gateway(self) -> Iterator[Metric]:
-        log, reloader = self._log, self._reloader
-        yield _family("build_info", "Always 1.", ("version",), {(self._version,): 1})
+        standing = self._state.standing
+        written = sum(tick.log_written for tick in self._ticks)
+        dropped = sum(tick.log_dropped for tick in self._ticks)
+        yield _family("build_info", "Always 1.", ("version",), {(_VERSION,): 1})
         yield _family(
             "reloads_total",
             "Reloads of the settings file, by whether they were applied or refused.",
             ("result",),
-            {("applied",): reloader.applied, ("refused",): reloader.refused},
+            {("applied",): standing.applied, ("refused",): standing.refused},
         )
         for name, text, value in (
-            ("event_loop_tasks", "Unfinished asyncio tasks.", len(asyncio.all_tasks())),
-            ("settings_in_force", "1 if the settings file is in force.", not reloader.problem),
-            ("token_log_records_total", "Records written to the token log.", log.written),
-            ("token_log_dropped_records_total", "Records lost to a slow or bad disk.", log.dropped),
+            ("event_loop_tasks", "Unfinished asyncio tasks.", self._state.tasks),
+            ("settings_in_force", "1 if the settings file is in force.", not standing.problem),
+            ("token_log_records_total", "Records written to the token log.", written),
+            ("token_log_dropped_records_total", "Records lost to a slow or bad disk.", dropped),
         ):
             yield _family(name, text, (), {(): value})
 

@@ -1,81 +1,89 @@
 """One try of a request on one replica. It holds the lease, and releases it on every exit."""
 
+import re
+from functools import partial
 from time import monotonic
 from typing import Any
 
-from prefixgate.gateway.pipeline.call import Call
-from prefixgate.gateway.pipeline.member import Member
-from prefixgate.gateway.pipeline.pool import Pool
-from prefixgate.gateway.pipeline.routes import Kind
+from prefixgate.gateway.call import Call
+from prefixgate.gateway.link.line import Line
+from prefixgate.gateway.link.messages import Grant, Stored
+from prefixgate.gateway.prompts.model import Model
 from prefixgate.gateway.relay.chunks import Timings
 from prefixgate.gateway.relay.editors.additions import plan_additions
 from prefixgate.gateway.relay.editors.base import Editor
 from prefixgate.gateway.relay.editors.completion import CompletionEditor
 from prefixgate.gateway.relay.editors.messages import MessagesEditor
 from prefixgate.gateway.relay.editors.responses import ResponsesEditor
-from prefixgate.gateway.relay.exchange import Relay
-from prefixgate.gateway.relay.failures import Broken, Failed, Headers, NotHere, Reply, UpstreamError
+from prefixgate.gateway.relay.endpoint import Endpoint
+from prefixgate.gateway.relay.exchange import Carrier
+from prefixgate.gateway.relay.failures import Broken, Failed, Headers, Reply, UpstreamError
 from prefixgate.gateway.relay.resume import Diverged, resume
 from prefixgate.gateway.relay.sink import Sink
-from prefixgate.routing.messages import Lease, Outcome
+from prefixgate.gateway.routes import Kind
+from prefixgate.routing.messages import Outcome
 
 _WORTH_RETRYING = frozenset({500, 502, 503, 504})
+_MAX_RESPONSE_ID = 256
+_THEIR_LABEL = re.compile(rb"^x-session-id:.*\n", re.IGNORECASE | re.MULTILINE)
 
 
 class Attempt:
-    def __init__(self, call: Call, pool: Pool, member: Member, lease: Lease, sink: Sink) -> None:
-        self.call = call
-        self._pool = pool
-        self._member = member
-        self._lease = lease
+    def __init__(
+        self, call: Call, model: Model, endpoint: Endpoint, grant: Grant, line: Line, sink: Sink
+    ) -> None:
+        self.call, self.grant = call, grant
+        self.replica = endpoint.replica  # As it was when the attempt began.
+        self._model = model
+        self._endpoint = endpoint
+        self._line = line
         self._sink = sink
         self._resumed = sink.committed
-        self._earlier_events = call.notes.events if self._resumed else 0
+        self._told = call.notes.events if self._resumed else 0
         self._editor: Editor | None = None
-        self._relay: Relay | None = None
+        self._carrier: Carrier | None = None
         self._abandoned: UpstreamError | None = None
         self._completed = False
         self._events, self._quiet_since = 0, 0.0
 
-    @property
-    def output(self) -> int:
-        """Events and whole replies that only a working engine could have sent."""
-        editor = self._editor
-        if editor is None or editor.notes.error_status or self.call.route.utility:
-            return 0
-        return editor.notes.events - self._earlier_events + self._completed
-
     async def run(self, double_bos: str) -> Reply | None:
         """The whole reply, or None if it was a stream, which the sink has then had."""
-        call, member = self.call, self._member
-        call.lease, call.member, call.generation = self._lease, member, member.replica.generation
+        call, endpoint = self.call, self._endpoint
+        call.grant, call.generation = self.grant, self.replica.generation
         call.attempts += 1
-        member.attempts.add(self)
+        endpoint.open_attempts += 1
         try:
             if not call.bos_checked:
                 await self._check_bos(double_bos)
             editor, changes = await self._resume() if self._resumed else self._begin()
             if self._abandoned:
                 raise self._abandoned
-            body = call.body.pieces(editor.added | changes | member.naming(call.body))
-            head = member.origin.head("POST", call.route.path, sum(map(len, body)), call.headers)
+            body = call.body.pieces(editor.added | changes | endpoint.naming(call.body))
+            size = sum(map(len, body))
+            head = endpoint.origin.head("POST", call.route.path, size, self._headers())
             self._editor = editor
-            relay = self._relay = Relay(member.origin, editor, self._sink, self)
-            reply = await relay.run(head, *body)
-            whole = None if relay.streamed else self._finish(reply, editor)
+            carrier = self._carrier = Carrier(endpoint.origin, editor, self._sink, self)
+            reply = await carrier.run(head, *body)
+            whole = None if carrier.streamed else self._finish(reply, editor)
             self._completed = reply.status == 200 and editor.notes.error_status is None
-            member.trusted |= self._completed
             return whole
         finally:
-            self._relay = None  # It refers back to us, which would leave work for the collector.
-            member.attempts.discard(self)
-            member.past_output += self.output
-            self._pool.release(self._lease, self._outcome())
+            self._carrier = None  # It refers back to us, which would leave work for the collector.
+            endpoint.open_attempts -= 1
+            self._line.release(self.grant.id, self._outcome())
 
     def abandon(self, error: UpstreamError) -> None:
         self._abandoned = error
-        if self._relay is not None:
-            self._relay.abandon(error)
+        if self._carrier is not None:
+            self._carrier.abandon(error)
+
+    def growth(self) -> int | None:
+        """The stream's tokens, if a working engine has added some since this was last asked."""
+        editor = self._editor
+        if editor is None or editor.notes.error_status or editor.notes.events <= self._told:
+            return None
+        self._told = editor.notes.events
+        return self._told
 
     def check_stall(self, now: float, stall_s: float) -> None:
         """Gives up on a stream that has fallen silent, even if its replica serves others."""
@@ -83,7 +91,11 @@ class Attempt:
         call = self.call
         silent_ok = not call.route.returns_ids or call.body.fields.get("include_reasoning") is False
         events = self.call.notes.events
-        if events != self._events or silent_ok or not (self._relay and self._relay.expects_events):
+        if (
+            events != self._events
+            or silent_ok
+            or not (self._carrier and self._carrier.expects_events)
+        ):
             self._events, self._quiet_since = events, now
         elif now - self._quiet_since >= stall_s:
             self.abandon(Broken(f"sent nothing on a stream for {stall_s:g} s"))
@@ -92,26 +104,28 @@ class Attempt:
         call = self.call
         if not self._resumed:
             call.first_token_s = monotonic() - call.arrived
-        self._pool.scheduler.first_token(self._lease, monotonic(), self._prompt_ids())
-        self._pool.dispatcher.start_due()
-
-    def progress(self) -> None:
-        self._pool.dispatcher.tell(
-            self._pool.scheduler.progress, self._lease, self.call.notes.events
-        )
+        self._line.first_token(self.grant.id)
 
     def reply_headers(self) -> Headers:
-        lease = self._lease
         return [
-            ("x-prefixgate-replica", lease.replica),
-            ("x-prefixgate-match", f"{lease.match:.3f}"),
+            ("x-prefixgate-replica", self.grant.replica),
+            ("x-prefixgate-match", f"{self.grant.match:.3f}"),
         ]
+
+    def _headers(self) -> bytes:
+        """The engine copies the label into its KV events, which ties them to this attempt."""
+        headers, label = self.call.headers, self.grant.label
+        if not label:
+            return headers
+        if self.call.hint is not None:
+            headers = _THEIR_LABEL.sub(b"", headers)
+        return b"%bX-Session-ID: %b\r\n" % (headers, label.encode())
 
     async def _check_bos(self, policy: str) -> None:
         """For a request that came before any replica could be asked about the BOS."""
-        call, guard = self.call, self._pool.bos
+        call, guard = self.call, self._model.bos
         if not guard.known:
-            await guard.learn(self._member)
+            await guard.learn(self._endpoint)
         if guard.known and guard.check(call, policy):
             call.ids = None
 
@@ -122,7 +136,7 @@ class Attempt:
             additions = plan_additions(call.body.fields, chat=chat, choices=prompts * call.n)
             call.editor = CompletionEditor(additions, chat=chat, prompts=prompts, n=call.n)
         elif call.route.kind is Kind.RESPONSES:
-            call.editor = ResponsesEditor(self._member.note_response)
+            call.editor = ResponsesEditor(partial(_note_stored, self._line, self.replica.id))
         else:
             call.editor = MessagesEditor() if call.route.kind is Kind.MESSAGES else Editor()
         return call.editor, {}
@@ -130,7 +144,7 @@ class Attempt:
     async def _resume(self) -> tuple[Editor, dict[str, Any]]:
         call = self.call
         assert isinstance(call.editor, CompletionEditor)
-        detokenize = None if self._pool.model.tokens_only else self._member.detokenize
+        detokenize = None if self._model.settings.tokens_only else self._endpoint.detokenize
         changes = await resume(call.body.fields, call.editor, detokenize, chat=call.route.chat)
         return call.editor, changes
 
@@ -139,7 +153,7 @@ class Attempt:
         if reply.status in _WORTH_RETRYING:
             raise Failed(reply)
         if reply.status == 404 and self.call.previous_response:
-            raise NotHere(reply)
+            raise Failed(reply, blames=False)
         if self._resumed:
             raise Diverged(f"would not continue the stream: it {Failed(reply)}")
         if reply.status != 200:
@@ -168,6 +182,10 @@ class Attempt:
             engine_first_token_s=_seconds(timings.time_to_first_token_ms),
             engine_per_token_s=_seconds(timings.mean_itl_ms),
         )
+
+
+def _note_stored(line: Line, replica: str, response: str) -> None:
+    line.tell(Stored(response[:_MAX_RESPONSE_ID], replica))
 
 
 def _seconds(milliseconds: float | None) -> float | None:

@@ -4,13 +4,16 @@ import asyncio
 from collections.abc import Callable
 
 from prefixgate.gateway.body import dumps
+from prefixgate.gateway.call import Call
 from prefixgate.gateway.errors import ApiError
-from prefixgate.gateway.pipeline.call import Call
-from prefixgate.gateway.pipeline.member import Member
-from prefixgate.gateway.pipeline.routes import Kind
+from prefixgate.gateway.prompts.model import Model
+from prefixgate.gateway.relay.endpoint import Endpoint
 from prefixgate.gateway.relay.failures import UpstreamError
+from prefixgate.gateway.routes import Kind
+from prefixgate.gateway.tasks import Tasks
 from prefixgate.routing.prompt import split_prompts
 
+_REFUSED = "the gateway refused the request"
 _AT_ONCE = 4
 _MAX_WAITING = 1000
 _MAX_WAITING_BYTES = 128 << 20
@@ -29,60 +32,55 @@ Deliver = Callable[[dict[int, bytes]], None]
 class LateIds:
     def __init__(self) -> None:
         self._turns = asyncio.Semaphore(_AT_ONCE)
-        self._tasks: set[asyncio.Task[dict[int, bytes]]] = set()
+        self._tasks = Tasks()
         self._bytes = 0
 
-    def look_up(self, call: Call, deliver: Deliver) -> None:
+    def look_up(self, call: Call, model: Model | None, deliver: Deliver) -> None:
         """Calls `deliver` exactly once, with each prompt's ids or, and a warning, with none."""
         size = len(call.body.raw)
-        if reason := _why_not(call):
-            deliver(_unavailable(call, reason))
+        if (reason := _why_not(call)) or model is None:
+            deliver(_unavailable(call, reason or _REFUSED))
             return
         if len(self._tasks) >= _MAX_WAITING or self._bytes + size > _MAX_WAITING_BYTES:
             deliver(_unavailable(call, "too many look-ups were waiting"))
             return
 
         def finish(task: asyncio.Task[dict[int, bytes]]) -> None:
-            self._tasks.discard(task)
             self._bytes -= size
             stopped = task.cancelled()
             deliver(_unavailable(call, "the gateway stopped") if stopped else task.result())
 
         self._bytes += size
-        task = asyncio.create_task(self._render(call))
-        self._tasks.add(task)
-        task.add_done_callback(finish)
+        self._tasks.start(self._render(call, model)).add_done_callback(finish)
 
     async def close(self, grace_s: float) -> None:
         if self._tasks:
             await asyncio.wait(self._tasks, timeout=grace_s)
-        for task in self._tasks:
-            task.cancel()
+        self._tasks.cancel()
         if self._tasks:
             await asyncio.wait(self._tasks)
 
-    async def _render(self, call: Call) -> dict[int, bytes]:
-        assert call.pool is not None
+    async def _render(self, call: Call, model: Model) -> dict[int, bytes]:
         async with self._turns:
-            member = call.member
-            if member is None or not member.replica.routable:
-                member = call.pool.least_busy(call.only)
-            if member is None:
+            endpoint = model.endpoints.get(call.grant.replica) if call.grant else None
+            if endpoint is None or not endpoint.replica.routable:
+                endpoint = model.least_busy(call.only)
+            if endpoint is None:
                 return _unavailable(call, "no replica was ready to render the prompt")
             try:
                 if call.route.pooling:
-                    return await _tokenize_inputs(call, member)
+                    return await _tokenize_inputs(call, endpoint)
                 media = bool(call.prompts[0].media)
-                return dict(enumerate(await member.render(call.route, call.body, media=media)))
+                return dict(enumerate(await endpoint.render(call.route, call.body, media=media)))
             except UpstreamError as error:
-                return _unavailable(call, f"replica {member.replica.id} {error}")
+                return _unavailable(call, f"replica {endpoint.replica.id} {error}")
             except (ApiError, RecursionError):
                 return _unavailable(call, "the body is nested too deeply to send on")
 
 
 def _why_not(call: Call) -> str | None:
     if call.prefix is None or "crashes_replicas" in call.warnings:
-        return "the gateway refused the request"
+        return _REFUSED
     if call.previous_response:
         return "the engine does not render a request that builds on a stored response"
     if call.route.kind is Kind.SCORE:
@@ -92,7 +90,7 @@ def _why_not(call: Call) -> str | None:
     return None
 
 
-async def _tokenize_inputs(call: Call, member: Member) -> dict[int, bytes]:
+async def _tokenize_inputs(call: Call, endpoint: Endpoint) -> dict[int, bytes]:
     """Pooling routes have no /render."""
     fields = call.body.fields
     shared = {name: fields[name] for name in _TOKENIZE_FIELDS if name in fields}
@@ -100,7 +98,7 @@ async def _tokenize_inputs(call: Call, member: Member) -> dict[int, bytes]:
         requests = [{"add_generation_prompt": False, **shared}]
     else:
         requests = [{**shared, "prompt": text} for text in split_prompts(fields.get("input"))]
-    return {i: dumps((await member.tokenize(one)).tokens) for i, one in enumerate(requests)}
+    return {i: dumps((await endpoint.tokenize(one)).tokens) for i, one in enumerate(requests)}
 
 
 def _unavailable(call: Call, reason: str) -> dict[int, bytes]:

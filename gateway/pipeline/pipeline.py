@@ -1,44 +1,50 @@
 """The phases of a request. Every route and the batch command come through `Pipeline.serve`."""
 
 import asyncio
+from contextlib import suppress
 from time import monotonic
 
 from msgspec.structs import replace
+from xxhash import xxh3_64_intdigest
 
 from prefixgate.config.settings import Settings
-from prefixgate.gateway.errors import ApiError
-from prefixgate.gateway.pipeline import tokens_only
+from prefixgate.gateway.call import Call
+from prefixgate.gateway.errors import ApiError, model_removed, shutting_down
+from prefixgate.gateway.link.line import Line
+from prefixgate.gateway.link.messages import Grant, Locate
+from prefixgate.gateway.link.questions import NoAnswer
 from prefixgate.gateway.pipeline.attempt import Attempt
-from prefixgate.gateway.pipeline.call import Call
-from prefixgate.gateway.pipeline.keying import find_prefix
-from prefixgate.gateway.pipeline.pool import Pool
-from prefixgate.gateway.pipeline.pools import Pools
 from prefixgate.gateway.pipeline.recorder import Recorder
-from prefixgate.gateway.pipeline.retries import History, Retries
-from prefixgate.gateway.pipeline.routes import speaks_anthropic
+from prefixgate.gateway.pipeline.retries import History, may_retry
+from prefixgate.gateway.prompts import tokens_only
+from prefixgate.gateway.prompts.catalog import Catalog
+from prefixgate.gateway.prompts.keying import find_prefix
+from prefixgate.gateway.prompts.model import Model
 from prefixgate.gateway.relay.editors.completion import CompletionEditor
-from prefixgate.gateway.relay.failures import Broken, Failed, NotHere, Reply, UpstreamError
+from prefixgate.gateway.relay.failures import Broken, Reply, UpstreamError
 from prefixgate.gateway.relay.resume import obstacle, tokens_left
 from prefixgate.gateway.relay.sink import Sink
-from prefixgate.routing.messages import Job, Outcome
+from prefixgate.gateway.routes import speaks_anthropic
+from prefixgate.routing.hashing import Unit
+from prefixgate.routing.messages import Job
 from prefixgate.routing.prompt import UNREADABLE
 
 CLIENT_LEFT = 499  # The status that logs give to a request whose client did not wait.
 
 _SMALL_BYTES = 2048
 _OUTPUT_LIMITS = ("max_completion_tokens", "max_tokens", "max_output_tokens")
+_NO_TICKET = -1
 
 
 class Pipeline:
-    def __init__(
-        self, settings: Settings, pools: Pools, retries: Retries, recorder: Recorder
-    ) -> None:
+    def __init__(self, settings: Settings, models: Catalog, line: Line, recorder: Recorder) -> None:
         self.settings = settings
+        self.attempts: set[Attempt] = set()
         self.open_calls = 0
         self.idle = asyncio.Event()
         self.idle.set()
-        self._pools = pools
-        self._retries = retries
+        self._models = models
+        self._line = line
         self._recorder = recorder
         self._cut_off = False
 
@@ -46,15 +52,14 @@ class Pipeline:
         """Gives the sink a reply or an error, and records the call however it ends."""
         self.open_calls += 1
         self.idle.clear()
+        model = None
         try:
             try:
-                pool = await self.prepare(call)
-                if pool.model.tokens_only:
-                    sink = tokens_only.ask_for_ids(call, pool, sink)
-                # The texts are as large as the body, and no longer needed.
-                if call.bos_checked and len(call.body.raw) > _SMALL_BYTES:
-                    call.prompts = [replace(prompt, text=b"") for prompt in call.prompts]
-                await self._deliver(call, pool, sink)
+                model = self.resolve(call)
+                await self.prepare(call, model)
+                if model.settings.tokens_only:
+                    sink = tokens_only.ask_for_ids(call, model, sink)
+                await self._deliver(call, model, sink)
             except ApiError as error:
                 await _fail(call, sink, error)
         except (asyncio.CancelledError, ConnectionError):
@@ -66,60 +71,67 @@ class Pipeline:
             self.open_calls -= 1
             if not self.open_calls:
                 self.idle.set()
-            self._recorder.record_soon(call)
+            self._recorder.record(call, model)
 
     async def refuse(self, call: Call, sink: Sink, error: ApiError) -> None:
         """For a call that cannot even be served: it gets its error, and its record."""
         try:
             await _fail(call, sink, error)
         finally:
-            self._recorder.record(call)
+            self._recorder.record(call, None)
 
-    async def prepare(self, call: Call) -> Pool:
-        """Finds the call's model, prompts and prefix keys. Sends it nowhere."""
+    def resolve(self, call: Call) -> Model:
         fields = call.body.fields
         call.streamed |= fields.get("stream") is True
         call.n = _positive(fields.get("n")) or 1
-        target = self._pools.resolve(fields.get("model"))
-        pool = call.pool = target.pool
-        call.only, call.adapter = target.only, target.adapter
-        if fields.get("model") in pool.model.aliases:
-            call.body.set("model", pool.name)
+        target = self._models.resolve(fields.get("model"))
+        call.model, call.only, call.adapter = target.model.name, target.only, target.adapter
+        if fields.get("model") in target.model.settings.aliases:
+            call.body.set("model", call.model)
+        return target.model
+
+    async def prepare(self, call: Call, model: Model) -> None:
+        """Finds the call's prompts and prefix keys. Sends it nowhere."""
+        call.digest = xxh3_64_intdigest(call.body.raw)
         if id_ := call.previous_response:
-            holders = [m.replica.id for m in pool.routable(call.only) if id_ in m.responses]
-            call.only = frozenset(holders) or call.only
-        self._retries.crashes.admit(call)
+            holder = await self.holder_of(id_)
+            if holder in (endpoint.replica.id for endpoint in model.routable(call.only)):
+                call.only = frozenset({holder})
         _read_prompts(call)
-        if pool.bos.known and pool.bos.check(call, self.settings.tokens.double_bos):
+        if model.bos.known and model.bos.check(call, self.settings.tokens.double_bos):
             _read_prompts(call)
-        if pool.model.tokens_only:
-            await tokens_only.tokenise(call, pool)
-        call.prefix = await find_prefix(call, pool, self.settings.routing)
-        return pool
+        if model.settings.tokens_only:
+            await tokens_only.tokenise(call, model)
+        call.prefix = await find_prefix(call, model, self.settings.routing)
+        call.other_size = _other_size(call)
+        # The texts are as large as the body, and no longer needed.
+        if call.bos_checked and len(call.body.raw) > _SMALL_BYTES:
+            call.prompts = [replace(prompt, text=b"") for prompt in call.prompts]
+
+    async def holder_of(self, response: str) -> str:
+        """The replica that stored it. Empty if that is not known, so that each must be asked."""
+        with suppress(NoAnswer, UnicodeEncodeError):
+            return await self._line.ask(Locate(response), str | None) or ""
+        return ""
 
     def cut_off(self) -> None:
         """Ends every open call with an error."""
         self._cut_off = True
-        for pool in self._pools.by_name.values():
-            pool.dispatcher.refuse_waiting(shutting_down())
-        for member in self._pools.members():
-            for attempt in list(member.attempts):
-                attempt.abandon(Broken("was left at shutdown"))
+        self._line.refuse_waiting(shutting_down())
+        for attempt in list(self.attempts):
+            attempt.abandon(Broken("was left at shutdown"))
 
-    async def _deliver(self, call: Call, pool: Pool, sink: Sink) -> None:
+    async def _deliver(self, call: Call, model: Model, sink: Sink) -> None:
         history: History | None = None
         while True:
             try:
-                reply = await self._attempt(call, pool, sink, history)
-                self._retries.succeeded()
+                reply = await self._attempt(call, model, sink, history)
                 break
             except UpstreamError as failure:
                 history = history or History()
-                if await self._recover(call, sink, failure, history):
+                if await self._recover(call, model, sink, failure, history):
                     continue
-                reply = (
-                    failure.reply if isinstance(failure, Failed) and not sink.committed else None
-                )
+                reply = None if sink.committed else failure.reply
                 break
         call.status = reply.status if reply else 200
         if status := call.notes.error_status or (call.status if call.status >= 400 else None):
@@ -127,42 +139,53 @@ class Pipeline:
         await (sink.send(reply) if reply else sink.close())
 
     async def _attempt(
-        self, call: Call, pool: Pool, sink: Sink, history: History | None
+        self, call: Call, model: Model, sink: Sink, history: History | None
     ) -> Reply | None:
         while not self._cut_off:
-            if pool.retired:
-                raise model_removed(pool)
-            asked = monotonic()
-            try:
-                lease = await pool.lease(job_of(call, history), call.route.utility)
-            finally:
-                call.queue_s += monotonic() - asked
-            member = pool.members.get(lease.replica)
-            if member is not None and not self._cut_off:
-                attempt = Attempt(call, pool, member, lease, sink)
-                return await attempt.run(self.settings.tokens.double_bos)
-            pool.release(lease, Outcome())
+            if model.retired:
+                raise model_removed(model.name)
+            grant = await self._place(call, model, job_of(call, history, resumed=sink.committed))
+            if (endpoint := model.endpoints.get(grant.replica)) and not self._cut_off:
+                attempt = Attempt(call, model, endpoint, grant, self._line, sink)
+                self.attempts.add(attempt)
+                try:
+                    return await attempt.run(self.settings.tokens.double_bos)
+                finally:
+                    self.attempts.remove(attempt)
+            self._line.release(grant.id)
         raise shutting_down()
 
+    async def _place(self, call: Call, model: Model, job: Job) -> Grant:
+        if call.route.utility and (endpoint := model.least_busy(job.only, job.avoid)):
+            return Grant(_NO_TICKET, endpoint.replica.id)
+        if call.planned and not call.attempts:
+            planned = frozenset({call.planned})
+            job.only = planned if model.routable(planned & (job.only or planned)) else job.only
+        asked = monotonic()
+        try:
+            return await self._line.lease(model.name, job, call.digest)
+        finally:
+            call.queue_s += monotonic() - asked
+
     async def _recover(
-        self, call: Call, sink: Sink, failure: UpstreamError, history: History
+        self, call: Call, model: Model, sink: Sink, failure: UpstreamError, history: History
     ) -> bool:
         """True: try again. False: the reply is as whole as it will get. Else raises ApiError."""
         if self._cut_off:
             raise shutting_down()
-        assert call.lease is not None
-        what = f"Replica {call.lease.replica} {failure}."
-        allowed = await self._retries.allow(call, failure, history, self.settings.retry)
+        assert call.grant is not None
+        what = f"Replica {call.grant.replica} {failure}."
+        allowed = await may_retry(call, model, failure, history, self._line, self.settings.retry)
         if sink.committed:
             return _may_resume(call, sink, what, allowed)
-        if allowed and not isinstance(failure, NotHere):
+        if allowed and failure.blames:
             call.warnings.setdefault("retried", []).append(what)
-        if not allowed and not isinstance(failure, Failed):
-            raise ApiError(502, f"{what} Try again.", cause="replica_failed")
+        if not (allowed or failure.reply):
+            raise ApiError(failure.status, f"{what} Try again.", cause="replica_failed")
         return allowed
 
 
-def job_of(call: Call, history: History | None = None) -> Job:
+def job_of(call: Call, history: History | None = None, *, resumed: bool = False) -> Job:
     assert call.prefix is not None
     fields = call.body.fields
     return Job(
@@ -177,16 +200,19 @@ def job_of(call: Call, history: History | None = None) -> Job:
         avoid=history.avoid if history else frozenset(),
         only=call.only,
         body_bytes=len(call.body.raw),
+        other_size=call.other_size,
+        labelled=not fields.get("session_id"),
+        resumed=resumed,
     )
 
 
-def shutting_down() -> ApiError:
-    message = "The gateway is shutting down. Send the request again."
-    return ApiError(503, message, retry_after_s=1, cause="shutdown")
-
-
-def model_removed(pool: Pool) -> ApiError:
-    return ApiError(404, f"The model {pool.name} is no longer served.", cause="unknown_model")
+def _other_size(call: Call) -> int:
+    """Of the prompts after the first, in the unit of the first."""
+    if len(call.prompts) == 1 or call.prefix is None:
+        return 0
+    sizes = [len(prompt.ids or prompt.text) for prompt in call.prompts]
+    as_text = call.prefix.unit is Unit.BYTES
+    return sum(sizes[1:]) if as_text else sum(sizes[1:]) * call.prefix.size // max(sizes[0], 1)
 
 
 def _read_prompts(call: Call) -> None:

@@ -1,98 +1,82 @@
-"""The one exit of every call: its metrics, and a token-log record for each of its prompts."""
+"""The one exit of every call: a report to the core, and a record for each of its prompts."""
 
-import asyncio
 import logging
 import os
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from itertools import count
+from operator import attrgetter
 from time import gmtime, monotonic, strftime
 
 import msgspec
 from msgspec import Raw
 from xxhash import xxh3_64_hexdigest
 
-from prefixgate.gateway.metrics import Metrics
-from prefixgate.gateway.pipeline.call import Call
+from prefixgate.config.tokens import TokenLogSettings
+from prefixgate.gateway.call import Call
+from prefixgate.gateway.link.line import Line
+from prefixgate.gateway.link.messages import Report, Summary
 from prefixgate.gateway.pipeline.late_ids import LateIds
-from prefixgate.gateway.pipeline.tokenising import first_difference
+from prefixgate.gateway.pipeline.recent import Recent
+from prefixgate.gateway.prompts.model import Model
+from prefixgate.gateway.prompts.tokenising import first_difference
 from prefixgate.gateway.relay.notes import Notes, count_ids
 from prefixgate.gateway.tokenlog.record import IdsFrom, Record
 from prefixgate.gateway.tokenlog.writer import TokenLog
 from prefixgate.routing.tokens.lazy_ids import LazyIds
 
-_logger = logging.getLogger(__name__)
+_logger = logging.getLogger("prefixgate.requests")
 
 _MAX_NAME = 256
-# Made in a row, records cost far less than one after each request, with the CPU's caches cold.
-_BATCH_S, _BATCH_CALLS = 0.03, 32
-_MAX_BATCHED_BYTES = 64 << 10  # A call holds its body.
-
-Listener = Callable[[Call, Record], None]
+_SUMMARY = attrgetter(*Summary.__struct_fields__)
 
 
 class Recorder:
-    def __init__(self, log: TokenLog, metrics: Metrics, *, enabled: bool) -> None:
-        self.enabled = enabled
+    def __init__(self, settings: TokenLogSettings, line: Line) -> None:
+        """Raises SettingsError."""
+        self.log = TokenLog(settings)
+        self.recent = Recent(settings)
         self.late_ids = LateIds()
-        # Both kinds must be quick. The first hears as a call ends, so it turns batching off.
-        self.listeners: list[Listener] = []
-        self.patient_listeners: list[Listener] = []
-        self._log = log
-        self._metrics = metrics
+        self.listeners: list[Callable[[Call, Record], None]] = []  # They must be quick.
+        self._enabled = settings.enabled
+        self._line = line
         self._run = os.urandom(5).hex()
         self._serial = count()
-        self._batch: list[tuple[Call, Notes, float]] = []
-        self._timer: asyncio.TimerHandle | None = None
-        metrics.before_render.append(self.flush)
 
-    def record(self, call: Call) -> None:
-        self._add(call)
-        self.flush()
+    def configure(self, settings: TokenLogSettings) -> None:
+        """Raises SettingsError, and changes nothing, for a bad path."""
+        self.log.configure(settings)
+        self.recent.configure(settings)
+        self._enabled = settings.enabled
 
-    def record_soon(self, call: Call) -> None:
-        """Whoever reads the results, or changes where they go, calls `flush` first."""
-        self._add(call)
-        large = len(call.body.raw) > _MAX_BATCHED_BYTES
-        if large or self.listeners or not call.notes.prompt_ids or len(self._batch) >= _BATCH_CALLS:
-            self.flush()
-        elif self._timer is None:
-            self._timer = asyncio.get_running_loop().call_later(_BATCH_S, self._on_timer)
+    def record(self, call: Call, model: Model | None) -> None:
+        try:
+            self._record(call, model, call.notes, monotonic() - call.arrived)
+        except Exception:  # The client has its reply, and must not get an error for this.
+            _logger.exception("Request %s could not be recorded.", call.request_id)
 
-    def flush(self) -> None:
-        batch, self._batch = self._batch, []
-        for call, notes, total_s in batch:
-            try:
-                self._record(call, notes, total_s)
-            except Exception:  # The other records must not be lost with it.
-                _logger.exception("Request %s could not be recorded.", call.request_id)
-
-    def _add(self, call: Call) -> None:
-        total_s, notes = monotonic() - call.arrived, call.notes
+    def _record(self, call: Call, model: Model | None, notes: Notes, total_s: float) -> None:
         if call.first_token_s is None and notes.timings:
             # A whole reply shows no first token, but the engine says when it had one.
             waits = (notes.timings.queue_time_ms, notes.timings.time_to_first_token_ms)
             call.first_token_s = call.queue_s + sum(filter(None, waits)) / 1000
-        self._batch.append((call, notes, total_s))
-
-    def _on_timer(self) -> None:
-        self._timer = None
-        self.flush()
-
-    def _record(self, call: Call, notes: Notes, total_s: float) -> None:
-        self._metrics.observe(call, notes, total_s)
+        self._line.tell(_report(call, notes, total_s))
         if call.route.utility:
             return
         lacking = len(notes.prompt_ids) < len(call.prompts) and not call.ids_from_engine
-        given_ids = call.prompts[0].ids or (call.pool and call.pool.model.tokens_only)
-        if lacking and self.enabled and not given_ids:
-            self.late_ids.look_up(call, lambda ids: self._write(call, notes, ids, total_s))
+        given_ids = call.prompts[0].ids or (model and model.settings.tokens_only)
+        if lacking and self._enabled and not given_ids:
+            self.late_ids.look_up(call, model, lambda ids: self._write(call, model, ids, total_s))
         else:
-            self._write(call, notes, {}, total_s)
+            self._write(call, model, {}, total_s)
 
-    def _write(self, call: Call, notes: Notes, late: dict[int, bytes], total_s: float) -> None:
+    def _write(
+        self, call: Call, model: Model | None, late: dict[int, bytes], total_s: float
+    ) -> None:
+        notes = call.notes
         for index in range(len(call.prompts)):
             record = self._describe(call, notes, index, total_s)
+            record.tokenizer = model.tokenizer if model else None
             warnings = dict(call.warnings)
             reported = notes.prompt_ids.get(index) or late.get(index)
             ids, record.ids_from = _best_ids(call, index, reported)
@@ -103,21 +87,27 @@ class Recorder:
                 record.prompt_token_ids = Raw(ids)
                 single = len(call.prompts) == 1
                 record.prompt_tokens = (single and notes.prompt_tokens) or count_ids(ids)
-                if call.pool and (verdict := call.pool.bos.verdict(ids)):
+                if model and (verdict := model.bos.verdict(ids)):
                     warnings.setdefault(verdict)
             if reported and call.ids and (drift := _drift(call.ids[index], reported)) is not None:
                 warnings["tokenizer_drift"] = {"position": drift}
             if warnings:
                 record.warnings = list(warnings)
                 record.details = {name: more for name, more in warnings.items() if more}
-                self._metrics.warn(call, warnings)
-            self._log.write(record)
-            for listener in self.patient_listeners + self.listeners:
-                listener(call, record)
+            self._publish(call, record)
+
+    def _publish(self, call: Call, record: Record) -> None:
+        self.log.write(record)
+        self.recent.add(record)
+        self._line.tell(Summary(*_SUMMARY(record)))
+        if _logger.isEnabledFor(logging.DEBUG):
+            _logger.debug("%s", _one_line(record))
+        for listener in self.listeners:
+            listener(call, record)
 
     def _describe(self, call: Call, notes: Notes, index: int, total_s: float) -> Record:
-        pool, lease, fields = call.pool, call.lease, call.body.fields
-        model, salt = fields.get("model"), fields.get("cache_salt")
+        grant, fields = call.grant, call.body.fields
+        salt = fields.get("cache_salt")
         choices = range(index * call.n, index * call.n + min(call.n, len(notes.output) or 1))
         single = len(call.prompts) == 1
         second, millisecond = divmod(int(call.wall_time * 1000), 1000)
@@ -126,13 +116,12 @@ class Recorder:
             time=f"{_utc(second)}.{millisecond:03}Z",
             request_id=call.request_id,
             route=call.path,
-            model=pool.name if pool else model[:_MAX_NAME] if isinstance(model, str) else None,
+            model=call.model or _name(fields.get("model")),
             status=call.status,
             prompt_index=call.first_index + index,
             prompt_tokens=notes.prompt_tokens if single else None,
             # Of several prompts, the engine reports the hit of one, and does not say which.
             cached_tokens=notes.cached_tokens if single else None,
-            tokenizer=pool.tokenizer if pool else None,
             adapter=call.adapter and call.adapter[:_MAX_NAME],
             salt_digest=_digest(salt) if isinstance(salt, str) else None,
             media_digests=list(call.prompts[index].media),
@@ -146,10 +135,44 @@ class Recorder:
             attempts=call.attempts,
             replica_generation=call.generation,
         )
-        if lease:
-            record.replica, record.decision = lease.replica, lease.decision
-            record.expected_cached_tokens = None if index else lease.expected_cached_tokens
+        if grant:
+            record.replica, record.decision = grant.replica, grant.decision
+            if not index:
+                record.expected_cached_tokens = grant.expected_cached_tokens
+                record.expected_tiers = grant.expected_tiers
         return record
+
+
+def _report(call: Call, notes: Notes, total_s: float) -> Report:
+    grant = call.grant
+    return Report(
+        call.model or "",
+        grant.replica if grant else "",
+        call.path,
+        call.status,
+        len(call.warnings.get("retried", ())),
+        len(call.warnings.get("resumed", ())),
+        call.queue_s,
+        call.first_token_s,
+        total_s,
+        max(notes.prompt_tokens or 0, 0),
+        notes.cached_tokens,
+        max(notes.output_tokens or 0, 0),
+        grant.expected_cached_tokens if grant else 0,
+        grant.expected_tiers if grant else None,
+    )
+
+
+def _one_line(record: Record) -> str:
+    return (
+        f"Request {record.request_id} at {record.route}: {record.status} from "
+        f"{record.replica or 'the gateway'} in {record.total_ms} ms, "
+        f"{record.cached_tokens or 0} of {record.prompt_tokens or 0} prompt tokens seen cached."
+    )
+
+
+def _name(given: object) -> str | None:
+    return given[:_MAX_NAME].encode(errors="replace").decode() if isinstance(given, str) else None
 
 
 def _best_ids(

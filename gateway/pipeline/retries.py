@@ -4,29 +4,15 @@ import logging
 from dataclasses import dataclass, field
 
 from prefixgate.config.retry import RetrySettings
+from prefixgate.gateway.call import Call
 from prefixgate.gateway.errors import ApiError
-from prefixgate.gateway.pipeline.call import Call
-from prefixgate.gateway.pipeline.crashes import Crashes, Incident
-from prefixgate.gateway.pipeline.member import Member
-from prefixgate.gateway.pipeline.pool import Pool
-from prefixgate.gateway.relay.failures import (
-    Abandoned,
-    Declined,
-    Failed,
-    NotHere,
-    Refused,
-    UpstreamError,
-)
-from prefixgate.gateway.relay.resume import Diverged
-from prefixgate.replicas.fleet import Fleet
+from prefixgate.gateway.link.line import Line
+from prefixgate.gateway.link.messages import Failure, Unreachable, Verdict
+from prefixgate.gateway.link.questions import NoAnswer
+from prefixgate.gateway.prompts.model import Model
+from prefixgate.gateway.relay.failures import UpstreamError
 
 _log = logging.getLogger(__name__)
-
-# The budget is for retrying error replies. Only a retry that fails again spends it, so one bad
-# replica cannot use it up, while requests that fail everywhere soon stop being multiplied.
-# Once it is spent, a retry may still go to a replica whose last request succeeded.
-_BUDGET = 20.0
-_EARNED_PER_SUCCESS = 0.1
 
 
 @dataclass(slots=True)
@@ -35,104 +21,59 @@ class History:
 
     avoid: frozenset[str] = frozenset()  # For the next attempt.
     tried: set[str] = field(default_factory=set)
-    unreachable: set[tuple[str, int | None]] = field(default_factory=set)
+    unreachable: set[tuple[str, int]] = field(default_factory=set)  # Replicas and generations.
     deliveries: int = 0
-    # One for each life of a replica, which cannot crash twice.
-    incidents: dict[tuple[str, int | None], Incident] = field(default_factory=dict)
+    incidents: list[int] = field(default_factory=list)  # As the core numbers them.
 
 
-class Retries:
-    def __init__(self, fleet: Fleet) -> None:
-        self.crashes = Crashes()
-        self._fleet = fleet
-        self._budget = _BUDGET
-
-    def succeeded(self) -> None:
-        self._budget = min(self._budget + _EARNED_PER_SUCCESS, _BUDGET)
-
-    async def allow(
-        self, call: Call, failure: UpstreamError, history: History, settings: RetrySettings
-    ) -> bool:
-        """Notes the failure. Raises ApiError if there is more to tell the client than that."""
-        pool, member = call.pool, call.member
-        assert pool is not None
-        assert member is not None
-        _log.debug("Replica %s %s.", member.replica.id, failure)
-        history.tried.add(member.replica.id)
-        history.avoid = frozenset(history.tried)
-        if isinstance(failure, Refused):
-            self._take_out(call, member)
-            _note_unreachable(call, member, history)
-            return True
-        if isinstance(failure, NotHere):
-            return bool(_untried(pool, call, history))
-        history.deliveries += 1
-        member.trusted = False
-        if isinstance(failure, Abandoned):
-            _note_unreachable(call, member, history)
-        if isinstance(failure, Diverged | Declined):
-            return False
-
-        incident = self.crashes.note(call, member, certain=isinstance(failure, Abandoned))
-        history.incidents[member.replica.id, call.generation] = incident
-        if _same_life(call, member):
-            self._fleet.suspect(member.replica)
-        await self.crashes.judge(call, [*history.incidents.values()], settings.quarantine_s)
-
-        if isinstance(failure, Failed) and history.deliveries > 1:
-            self._budget = max(self._budget - 1, 0)
-        within_limit = history.deliveries < settings.max_attempts
-        return within_limit and await self._has_prospects(call, failure, history, incident)
-
-    async def _has_prospects(
-        self, call: Call, failure: UpstreamError, history: History, incident: Incident
-    ) -> bool:
-        pool, member = call.pool, call.member
-        assert pool is not None
-        assert member is not None
-        others = _untried(pool, call, history)
-        if isinstance(failure, Failed) and self._budget < 1:
-            history.avoid |= {id_ for id_ in others if not pool.members[id_].trusted}
-            others = [id_ for id_ in others if id_ not in history.avoid]
-        if others:
-            history.avoid |= _spread(incident, others)
-            return True
-        # Trying again can still help if the replica died and will be replaced.
-        if await incident.was_crash():
-            self._take_out(call, member)
-            return True
-        return not isinstance(failure, Failed)
-
-    def _take_out(self, call: Call, member: Member) -> None:
-        if _same_life(call, member):
-            self._fleet.refused(member.replica)
+async def may_retry(
+    call: Call,
+    model: Model,
+    error: UpstreamError,
+    history: History,
+    line: Line,
+    settings: RetrySettings,
+) -> bool:
+    """Notes the failure. Raises ApiError if there is more to tell the client than that."""
+    assert call.grant is not None
+    life = replica, _ = call.grant.replica, call.generation or 0
+    _log.debug("Replica %s %s.", replica, error)
+    history.tried.add(replica)
+    history.avoid = frozenset(history.tried)
+    history.deliveries += error.delivered
+    if error.lost:
+        if not error.delivered:
+            line.tell(Unreachable(*life))
+        if life in history.unreachable:  # The last replica standing keeps being offered.
+            raise _none_reachable(model)
+        history.unreachable.add(life)
+    routable = (endpoint.replica.id for endpoint in model.routable(call.only))
+    untried = [name for name in routable if name not in history.tried]
+    worth_it = error.retryable and (bool(untried) or error.reply is None)
+    if not (error.delivered and error.blames):
+        return worth_it
+    failure = Failure(
+        *life,
+        call.digest,
+        call.request_id,
+        error.lost,
+        error.reply is not None,
+        history.deliveries,
+        untried,
+        history.incidents,
+    )
+    try:
+        verdict: Verdict = await line.ask(failure, Verdict)
+    except NoAnswer:
+        return worth_it and history.deliveries < settings.max_attempts
+    history.avoid |= set(verdict.avoid)
+    history.incidents = verdict.incidents
+    return verdict.retry
 
 
-def _note_unreachable(call: Call, member: Member, history: History) -> None:
-    """The last replica standing keeps being offered. Raises ApiError the second time."""
-    life = (member.replica.id, call.generation)
-    if life in history.unreachable:
-        message = (
-            f"No replica of {member.replica.model} can be reached. Try again later; the operator "
-            "can see why with `prefixgate status`."
-        )
-        raise ApiError(503, message, retry_after_s=2, cause="no_replica")
-    history.unreachable.add(life)
-
-
-def _same_life(call: Call, member: Member) -> bool:
-    """A failure says nothing about the process that has since taken the replica's place."""
-    return member.replica.generation == call.generation
-
-
-def _untried(pool: Pool, call: Call, history: History) -> list[str]:
-    ids = (member.replica.id for member in pool.routable(call.only))
-    return [id_ for id_ in ids if id_ not in history.tried]
-
-
-def _spread(incident: Incident, others: list[str]) -> set[str]:
-    """Which to avoid, so that victims go to each in turn and a guilty one is soon alone."""
-    if len(incident.victims) == 1:
-        return set()
-    incident.placed += 1
-    return set(others) - {others[incident.placed % len(others)]}
+def _none_reachable(model: Model) -> ApiError:
+    message = (
+        f"No replica of {model.name} can be reached. Try again later; the operator can see why "
+        "with `prefixgate status`."
+    )
+    return ApiError(503, message, retry_after_s=2, cause="no_replica")

@@ -5,12 +5,11 @@ from typing import Protocol
 
 from prefixgate.gateway.body import Pieces
 from prefixgate.gateway.relay.editors.base import Editor
-from prefixgate.gateway.relay.failures import Broken, Headers, Refused, Reply, Stale, UpstreamError
+from prefixgate.gateway.relay.failures import Broken, Headers, Refused, Reply, UpstreamError
 from prefixgate.gateway.relay.sink import Flow, Sink
 from prefixgate.gateway.relay.upstream import Connection, Origin
 
 _MAX_HELD_BYTES = 512 << 20  # Of a whole reply, or of a stream since its last event.
-_PROGRESS_EVENTS = 32
 
 
 class Exchange:
@@ -28,9 +27,12 @@ class Exchange:
         self._held_bytes = 0
 
     async def run(self, *request: bytes | memoryview) -> Reply:
+        connection = self._origin.reuse() or await self._origin.connect()
         try:
-            await self._send(self._origin.reuse() or await self._origin.connect(), request)
-        except Stale as stale:
+            await self._send(connection, request)
+        except Broken as stale:
+            if stale.lost or not connection.was_stale:
+                raise
             self._ended, self._error = False, None
             try:
                 connection = await self._origin.connect()
@@ -91,12 +93,10 @@ class Exchange:
 class Watcher(Protocol):
     def first_event(self) -> None: ...
 
-    def progress(self) -> None: ...
-
     def reply_headers(self) -> Headers: ...
 
 
-class Relay(Exchange):
+class Carrier(Exchange):
     """Streams the reply if it is a stream. Its task wakes only at the start, at the end, and
     while the client is slow; the chunks in between go from socket to socket in `on_data`."""
 
@@ -109,12 +109,13 @@ class Relay(Exchange):
         self._watcher = watcher
         self._open = sink.committed
         self._paused = False
-        self._first_event = self._report_at = editor.notes.events + 1
+        self._earlier_events = editor.notes.events
+        self._begun = False
 
     @property
     def expects_events(self) -> bool:
         """The stream has begun and is being read, so a long silence is the replica's fault."""
-        return self._report_at > self._first_event and not self._paused
+        return self._begun and not self._paused
 
     def on_head(self, status: int, headers: Headers) -> None:
         self._status, self._headers = status, headers
@@ -127,8 +128,8 @@ class Relay(Exchange):
             self._held_bytes = 0
             if flow := self._sink.write(edited):
                 self._obey(flow)
-            if editor.notes.events >= self._report_at:
-                self._report()
+            if not self._begun:
+                self._see_if_begun()
             return
         if not self.streamed:
             super().on_data(data)
@@ -138,8 +139,8 @@ class Relay(Exchange):
             self._emit(edited)
         else:
             self._count(data)
-        if editor.notes.events >= self._report_at:
-            self._report()
+        if not self._begun:
+            self._see_if_begun()
         if editor.failure is not None:
             self.abandon(editor.failure)
 
@@ -189,12 +190,10 @@ class Relay(Exchange):
             self._connection.transport.pause_reading()
             self._wake()
 
-    def _report(self) -> None:
-        if self._report_at == self._first_event:
+    def _see_if_begun(self) -> None:
+        if self._editor.notes.events > self._earlier_events:
+            self._begun = True
             self._watcher.first_event()
-        else:
-            self._watcher.progress()
-        self._report_at = self._editor.notes.events + _PROGRESS_EVENTS
 
 
 async def fetch(origin: Origin, path: str, body: bytes | None, timeout_s: float) -> Reply:

@@ -1,4 +1,4 @@
-"""How an attempt on a replica can fail. Each of these may be tried again on another."""
+"""How a call to a replica can fail."""
 
 from typing import NamedTuple
 
@@ -14,35 +14,47 @@ class Reply(NamedTuple):
 
 
 class UpstreamError(Exception):
-    """The message completes "Replica X ..."."""
+    """The message completes "Replica X ...". The fields say what follows from it."""
+
+    delivered = True  # The replica may have worked on the request, so the attempt counts.
+    retryable = False  # Another replica may do better.
+    blames = False  # The replica may be at fault, so it is checked.
+    lost = False  # The replica is known to be out of reach.
+    reply: Reply | None = None  # Its own error, which is passed on if no other does better.
+    status = 502  # For the client, otherwise.
 
 
 class Refused(UpstreamError):
-    """No connection was made, so the replica has not seen the request."""
+    """No connection was made."""
+
+    delivered, retryable, blames, lost = False, True, True, True
+
+
+class Shortage(UpstreamError):
+    """The gateway itself could not open a connection."""
+
+    delivered, status = False, 503
 
 
 class Broken(UpstreamError):
     """The request was sent, and the reply did not come whole."""
 
+    retryable = blames = True
 
-class Stale(Broken):
-    """A kept-alive connection closed before any reply: most likely it had just timed out."""
-
-
-class Abandoned(Broken):
-    """The fleet gave the replica up as hung or dead."""
+    def __init__(self, what: str, *, lost: bool = False) -> None:
+        super().__init__(what)
+        self.lost = lost
 
 
 class Failed(UpstreamError):
-    """The replica answered with an error of its own, which is passed on if no other does better."""
+    """The replica answered with an error. Without `blames`, it lacks what another may have."""
 
-    def __init__(self, reply: Reply) -> None:
+    retryable = True
+    reply: Reply
+
+    def __init__(self, reply: Reply, *, blames: bool = True) -> None:
         super().__init__(f"answered {reply.status}: {reply.body[:300].decode(errors='replace')}")
-        self.reply = reply
-
-
-class NotHere(Failed):
-    """The replica does not hold the stored response that the request builds on."""
+        self.reply, self.blames, self.delivered = reply, blames, blames
 
 
 class Declined(UpstreamError):

@@ -16,7 +16,9 @@ from httptools import HttpParserError, HttpParserUpgrade, HttpResponseParser
 from yarl import URL
 
 from prefixgate.gateway.body import Pieces
-from prefixgate.gateway.relay.failures import JSON_TYPE, Broken, Headers, Refused, Stale
+from prefixgate.gateway.errors import shortage_advice
+from prefixgate.gateway.relay.failures import JSON_TYPE, Broken, Headers, Refused, Shortage
+from prefixgate.replicas.health.probe import SHORTAGES
 
 IDLE_S = 4  # Below the 5 s after which vLLM closes an idle connection.
 _CONNECT_S = 10
@@ -55,6 +57,11 @@ class Connection(asyncio.Protocol):
         self._missing = 0  # Of the body of a reply with the usual head.
         self.on_body = self._pieces.append
         self._parser: HttpResponseParser | None = HttpResponseParser(cast("Any", self))
+
+    @property
+    def was_stale(self) -> bool:
+        """It was kept alive, and closed before any reply: most likely it had just timed out."""
+        return self._parser is None and bool(self.idle_since) and not self._answered
 
     def send(self, request: Pieces, receiver: Receiver) -> None:
         self._receiver = receiver
@@ -103,8 +110,8 @@ class Connection(asyncio.Protocol):
         self._reusable = False
         if self._ends_at_close and exc is None:
             self._end(None)
-        elif self.idle_since and not self._answered:
-            self._end(Stale("closed the connection without a reply"))
+        elif self.was_stale:
+            self._end(Broken("closed the connection without a reply"))
         else:
             self._end(Broken("closed the connection before the end of its reply"))
 
@@ -188,6 +195,8 @@ class Origin:
                     lambda: Connection(self), self._url.raw_host or "", self._url.port or 0, ssl=tls
                 )
         except OSError as error:
+            if error.errno in SHORTAGES:
+                raise Shortage(f"was not called: {shortage_advice(error)}") from error
             raise Refused(f"could not be reached ({error or 'timed out'})") from error
         return connection
 

@@ -45,3 +45,4 @@ class Record(Struct, kw_only=True):
     total_ms: float | None = None
     attempts: int = 0
     replica_generation: int | None = None
+    expected_tiers: dict[str, int] | None = None  # `expected_cached_tokens` by gpu, host and disk.

@@ -164,6 +164,12 @@ class TokenLog:
             self.oldest_time = _first_time(file.rotates_at) if file and file.rotates_at else None
 
 
+def check_path(settings: TokenLogSettings) -> None:
+    """Raises the SettingsError that `TokenLog.configure` would."""
+    if file := _open(settings):
+        file.close()
+
+
 def _destination(settings: TokenLogSettings) -> tuple[str, float] | None:
     return (settings.path, settings.max_total_mb) if settings.enabled else None
 

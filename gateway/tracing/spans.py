@@ -17,8 +17,8 @@ from opentelemetry.trace import Span, SpanKind, StatusCode, set_span_in_context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from prefixgate.config.observability import TracingSettings
-from prefixgate.gateway.pipeline.call import Call
-from prefixgate.gateway.pipeline.routes import Kind
+from prefixgate.gateway.call import Call
+from prefixgate.gateway.routes import Kind
 
 _PATH = "/v1/traces"
 _THEIR_CONTEXT = re.compile(rb"^trace(?:parent|state):.*\n", re.IGNORECASE | re.MULTILINE)
@@ -93,14 +93,14 @@ class Trace:
         for call, span in self._children:
             if span.is_recording():
                 _describe(span, call)
-            _end(span, call.status if call.pool else status)
+            _end(span, call.status if call.model else status)
         _end(self._span, status)
         self._on_end()
 
 
 def _describe(span: Span, call: Call) -> None:
-    notes, lease = call.notes, call.lease
-    operation, model = _OPERATIONS.get(call.route.kind), call.pool.name if call.pool else None
+    notes, grant = call.notes, call.grant
+    operation, model = _OPERATIONS.get(call.route.kind), call.model
     if operation and model:
         span.update_name(f"{operation} {model}")
     attributes = {
@@ -109,9 +109,9 @@ def _describe(span: Span, call: Call) -> None:
         "gen_ai.usage.input_tokens": notes.prompt_tokens,
         "gen_ai.usage.cache_read.input_tokens": notes.cached_tokens,
         "gen_ai.usage.output_tokens": notes.output_tokens,
-        "prefixgate.replica": lease.replica if lease else None,
-        "prefixgate.policy": lease.decision.get("policy") if lease else None,
-        "prefixgate.expected_cached_tokens": lease.expected_cached_tokens if lease else None,
+        "prefixgate.replica": grant.replica if grant else None,
+        "prefixgate.policy": grant.decision.get("policy") if grant else None,
+        "prefixgate.expected_cached_tokens": grant.expected_cached_tokens if grant else None,
         "prefixgate.attempts": call.attempts,
         "prefixgate.queue_s": call.queue_s,
         "prefixgate.first_token_s": call.first_token_s,

@@ -18,14 +18,22 @@ class Tracing:
     def __init__(self) -> None:
         self.tracer: Tracer | None = None
         self._settings: TracingSettings | None = None
+        self._prepared: tuple[TracingSettings, Tracer | None] | None = None
 
-    async def configure(self, settings: TracingSettings) -> None:
-        """Raises SettingsError, and changes nothing, if the spans cannot be sent."""
+    async def prepare(self, settings: TracingSettings) -> None:
+        """Raises SettingsError if the spans cannot be sent. Nothing changes until `commit`."""
+        self.commit(apply=False)
         if settings != self._settings:
-            new = await asyncio.to_thread(_tracer, settings) if _wanted(settings) else None
-            old, self.tracer, self._settings = self.tracer, new, settings
-            if old:
-                old.retire()
+            tracer = await asyncio.to_thread(_tracer, settings) if _wanted(settings) else None
+            self._prepared = settings, tracer
+
+    def commit(self, *, apply: bool) -> None:
+        if self._prepared:
+            (settings, spare), self._prepared = self._prepared, None
+            if apply:
+                spare, self.tracer, self._settings = self.tracer, spare, settings
+            if spare:
+                spare.retire()
 
     async def close(self) -> None:
         """Waits a little for the last spans, but not for a collector that is down."""

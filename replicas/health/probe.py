@@ -18,7 +18,7 @@ from prefixgate.replicas.replica import Abandon, Replica
 
 _MAX_REPLY_BYTES = 16 * 2**20
 _UNUSED_S = 8
-_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
+SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 
 
 class Fault(Enum):
@@ -108,10 +108,12 @@ class Probe:
         return None
 
     async def metrics(self, within_s: float) -> Metrics | None:
+        page = await self.metrics_page(within_s)
+        return None if page is None else parse_metrics(page)
+
+    async def metrics_page(self, within_s: float) -> bytes | None:
         reply = await self._call("/metrics", within_s)
-        if isinstance(reply, Trouble) or reply.status != 200:
-            return None
-        return parse_metrics(reply.body)
+        return None if isinstance(reply, Trouble) or reply.status != 200 else reply.body
 
     async def models(self, within_s: float) -> list[dict[str, Any]] | Trouble | None:
         """None if it has no list. vLLM asks for no key on /health, so a wrong one shows here."""
@@ -149,7 +151,7 @@ class Probe:
                     reply = await self._send(path, body)  # It closed an idle connection just then.
         except (httpx.ConnectError, httpx.InvalidURL, UnicodeError) as error:
             cause = _root_cause(error)
-            ours = isinstance(cause, OSError) and cause.errno in _SHORTAGES
+            ours = isinstance(cause, OSError) and cause.errno in SHORTAGES
             reason = "connection refused" if isinstance(cause, ConnectionRefusedError) else cause
             return Trouble(
                 Fault.OURS if ours else Fault.UNREACHABLE, f"cannot be reached: {reason}"

@@ -7,8 +7,8 @@ from prefixgate.gateway.api import guards
 from prefixgate.gateway.api.generate.request import read_request
 from prefixgate.gateway.body import Body
 from prefixgate.gateway.errors import ApiError
-from prefixgate.gateway.pipeline.routes import ROUTES
 from prefixgate.gateway.relay.editors.additions import plan_additions
+from prefixgate.gateway.routes import ROUTES
 from prefixgate.routing.hashing import root_key, string_prefix, token_prefix
 from tests.fuzz.mutation import mutated
 

@@ -7,9 +7,9 @@ import pytest
 import yaml
 
 from prefixgate.config.loader import load_settings
-from prefixgate.gateway.reloading import Source
+from prefixgate.gateway.core.reloading import Source
 from prefixgate.gateway.service import serving
-from tests.support.gateway import PROGRAM, Client, served, settings_data
+from tests.support.gateway import PROGRAM, Client, Inside, served, settings_data
 from tests.support.sim import MODEL, sim_engine
 from tests.support.traffic import under_load
 from tests.support.waiting import until
@@ -31,7 +31,7 @@ async def live(folder, models):
     async with serving(load_settings(path), Source(path, lambda: load_settings(path))) as service:
         client = Client(service.url, service.admin_url, folder / "tokens.jsonl")
         client.gateway, client.path, client.text, client.reload = (
-            service.gateway,
+            Inside(service),
             path,
             text,
             reload,
@@ -83,8 +83,8 @@ async def test_refused_settings_change_nothing_and_say_why(gateway, wrong, cause
     wrong["models"] = [gateway.entry, *filter(None, [wrong.pop("extra", None)])]
     reply = await gateway.reload(**wrong)
     assert (reply.status_code, cause in reply.text) == (400, True)
-    assert cause in gateway.gateway.reloader.problem
-    assert (await policy(gateway), list(gateway.gateway.pools.by_name)) == ("cost", [MODEL])
+    assert cause in gateway.gateway.reloader.refusal
+    assert (await policy(gateway), list(gateway.gateway.models.by_name)) == ("cost", [MODEL])
     assert (await gateway.record_of(await gateway.chat("hi")))["status"] == 200
 
 
@@ -109,7 +109,7 @@ async def test_models_come_and_go_and_an_open_request_finishes(gateway):
         for sim in gateway.engines:
             sim.fault()
         assert (await open_request).status_code == 200
-        await until(lambda: list(gateway.gateway.pools.by_name) == ["new"])
+        await until(lambda: list(gateway.gateway.models.by_name) == ["new"])
         await gateway.reload()
         assert (await gateway.chat("hi")).status_code == 200
 

@@ -176,7 +176,8 @@ async def test_every_way_to_end_releases_the_load_and_leaves_no_state(tmp_path):
         assert len(await gateway.records(120)) == 120
         assert [replica["in_flight"] for replica in await gateway.replicas()] == [0, 0]
         assert live.pipeline.open_calls == 0
-        assert not any(member.attempts for member in live.pools.members())
+        assert not live.pipeline.attempts
+        assert not any(peer.tickets for peer in live.core.peers)
         await until(lambda: (gc.collect(), len(calls))[1] == 0)
 
 

@@ -172,7 +172,7 @@ async def test_models_aliases_and_adapters_are_listed_once_and_go_where_they_are
     ):
         model = {"name": "base", "urls": [a.url, b.url, f"http://127.0.0.1:{free_port()}"]}
         async with gateway_with(tmp_path, [model], wait=False) as gateway:
-            await until(lambda: len(gateway.gateway.pools.by_name["base"].routable()) == 2)
+            await until(lambda: len(gateway.gateway.models.by_name["base"].routable()) == 2)
             listed = (await gateway.http.get("/v1/models")).json()["data"]
             assert sorted(entry["id"] for entry in listed) == ["alias-1", "base", "poet"]
             assert listed[0]["max_model_len"] == 999

@@ -144,8 +144,8 @@ async def test_a_match_reaches_past_a_long_shared_prefix(tmp_path, hashing):
     prompts = [f"{shared} {prose(seed, 10_000)}" for seed in (1, 2)]
     async with on_bare_replicas(tmp_path, hashing, 2, policy="round_robin") as gateway:
         homes = [replica(await gateway.complete(prompt)) for prompt in prompts]
-        (pool,) = gateway.gateway.pools.by_name.values()
-        pool.scheduler.configure(replace(gateway.gateway.settings.routing, policy="cost"))
+        (model,) = gateway.gateway.core.models.values()
+        model.scheduler.configure(replace(gateway.gateway.settings.routing, policy="cost"))
         again = [await gateway.complete(f"{prompt}\nOne more line.") for prompt in prompts]
     assert homes[0] != homes[1]
     assert list(map(replica, again)) == homes

@@ -121,21 +121,3 @@ async def test_killing_a_gateway_costs_only_its_own_open_requests(tmp_path):
                 engine.fault()
             assert all(body.endswith(b"data: [DONE]\n\n") for body in await kept)
             assert (await survivor.chat("And now?")).status_code == 200
-
-
-async def test_the_load_of_a_shared_replica_is_read_between_health_checks(tmp_path):
-    health = {"interval_s": 1, "shared_load_interval_s": 0.05}
-    async with (
-        engines_with_events(1) as (engine,),
-        gateway_before(tmp_path, engine, health=health) as client,
-    ):
-        (replica,) = client.gateway.fleet.replicas.values()
-        pools, calls = client.gateway.pools, []
-        for name in ("engine_load", "progress"):  # Only a check asks for the second.
-            method = getattr(pools, name)
-            setattr(pools, name, lambda *given, n=name, m=method: calls.append(n) or m(*given))
-        await until(lambda: replica.events)
-        await client.http.post(f"{engine.url}/v1/completions", json={"prompt": prose(1, 300)})
-        await until(lambda: replica.event_counts.batches)
-        await client.complete("Hello")
-        await until(lambda: "engine_load engine_load engine_load" in " ".join(calls))

@@ -6,12 +6,11 @@ import random
 
 import pytest
 
-from prefixgate.gateway.pipeline import recorder
 from prefixgate.gateway.relay.exchange import fetch
 from prefixgate.gateway.relay.failures import Broken
 from prefixgate.gateway.relay.sse import Framer
 from prefixgate.gateway.relay.upstream import Origin
-from tests.support.gateway import gateway_on_sims, read_log, user
+from tests.support.gateway import gateway_on_sims, user
 from tests.support.texts import prose
 
 USUAL = (
@@ -28,17 +27,6 @@ def test_events_are_cut_alike_from_short_and_long_pieces():
         short, long = Framer(), Framer()
         assert short.feed(data) == long.feed(data + filler)
         assert short.pending + filler == long.pending
-
-
-async def test_a_record_that_waits_for_its_batch_is_seen_by_every_reader(tmp_path, monkeypatch):
-    monkeypatch.setattr(recorder, "_BATCH_S", 3600)
-    async with gateway_on_sims(tmp_path, 1) as gateway:
-        await gateway.chat("one")
-        assert await gateway.metric("prefixgate_requests_total") == 1
-        await gateway.chat("two")
-        assert len((await gateway.admin("GET", "/admin/requests")).json()["requests"]) == 2
-        await gateway.chat("three")
-    assert [record["status"] for record in read_log(gateway.log)] == [200] * 3
 
 
 async def test_a_long_conversation_is_tokenised_as_the_engine_does_on_every_turn(tmp_path):

@@ -52,7 +52,7 @@ def read_log(path):
 def settings_data(folder, models, **sections):
     """Settings with free ports, and with every file inside `folder`."""
     base = {
-        "server": {"port": 0, "admin_port": 0},
+        "server": {"port": 0, "admin_port": 0, "workers": 1},
         "token_log": {"path": str(folder / "tokens.jsonl")},
         "health": {"interval_s": 0.2, "log_dir": str(folder / "replicas")},
     }
@@ -120,16 +120,31 @@ class Client:
         )
 
 
+class Inside:
+    """The objects of a gateway that runs in this event loop."""
+
+    def __init__(self, service):
+        self.supervisor = service.supervisor
+        self.seat, self.relay = self.supervisor.core.part.seat, self.supervisor.relays[0].part.relay
+        self.apply, self.reloader = self.seat.apply, self.seat.reloader
+
+    fleet = property(lambda self: self.seat.running.fleet)
+    core = property(lambda self: self.seat.running.core)
+
+    def __getattr__(self, name):
+        return getattr(self.relay, name)
+
+
 @asynccontextmanager
 async def gateway_with(folder, models, wait=True, **sections):
-    """In this event loop. The client's `gateway` is the object itself."""
+    """In this event loop. The client's `gateway` has its objects."""
     settings = build_settings(settings_data(folder, models, **sections), "the test")
     async with serving(settings) as service:
         client = Client(service.url, service.admin_url, settings.token_log.path, models[0]["name"])
-        client.gateway = service.gateway
+        client.gateway = Inside(service)
         async with client.http:
-            replicas = service.gateway.fleet.replicas.values()
-            await until(lambda: not wait or all(replica.state == "ready" for replica in replicas))
+            endpoints = client.gateway.models.endpoints
+            await until(lambda: not wait or all(e.replica.state == "ready" for e in endpoints()))
             yield client
 
 
@@ -139,8 +154,12 @@ async def gateway_before(folder, *engines, model=None, **sections):
     entry = {"name": MODEL, "tokenizer": "sim", "urls": [engine.url for engine in engines]}
     async with gateway_with(folder, [entry | (model or {})], **sections) as client:
         by_url = {engine.url: engine for engine in engines}
-        replicas = client.gateway.fleet.replicas
-        client.engine_of = lambda reply: by_url[replicas[reply.headers["x-prefixgate-replica"]].url]
+
+        def engine_of(reply):
+            urls = {e.replica.id: e.replica.url for e in client.gateway.models.endpoints()}
+            return by_url[urls[reply.headers["x-prefixgate-replica"]]]
+
+        client.engine_of = engine_of
         client.engines = engines
         yield client
 

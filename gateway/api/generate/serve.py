@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from prefixgate.gateway.api.generate.request import GenerateRequest, Item
 from prefixgate.gateway.api.generate.result import Json, Result
 from prefixgate.gateway.body import dumps
-from prefixgate.gateway.pipeline.call import Call
+from prefixgate.gateway.call import Call
 from prefixgate.gateway.pipeline.pipeline import Pipeline
 from prefixgate.gateway.relay.failures import JSON_TYPE, Headers, Reply
 from prefixgate.gateway.relay.sink import Flow, Sink

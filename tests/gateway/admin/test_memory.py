@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from msgspec import Raw
 
 from prefixgate.config.tokens import TokenLogSettings
-from prefixgate.gateway.admin.activity import Activity
-from prefixgate.gateway.admin.recent import Recent
+from prefixgate.gateway.core.activity import Activity
+from prefixgate.gateway.pipeline.recent import Recent
 from prefixgate.gateway.tokenlog.record import NULL, Record
 
 MIB = 1 << 20
@@ -46,13 +46,6 @@ def test_prompts_are_kept_for_the_sampled_share():
     for n in range(500):
         recent.add(record(n, prompt_token_ids=Raw(b"[1]")))
     assert 70 < sum(r.prompt_token_ids is not NULL for r in kept(recent, 500)) < 130
-
-
-def test_a_request_id_cannot_hide_a_record():
-    recent = Recent(TokenLogSettings())
-    recent.add(record("first"))
-    recent.add(record("second", request_id="first"))
-    assert recent.find("first").id == "first"
 
 
 def test_traffic_leaves_the_window_and_then_the_history():

@@ -33,7 +33,7 @@ async def test_the_page_asks_for_the_key_and_shows_markup_as_coloured_text(tmp_p
         await gateway.chat(STORY)
         reply = await gateway.chat(STORY + MARKUP)
         await gateway.chat("Hello", model=MARKUP[:80])
-        gateway.gateway.reloader._refusal = MARKUP
+        gateway.gateway.reloader.refusal = MARKUP
         await page.locator("#problems").get_by_text(MARKUP).wait_for()
         await page.locator("#requests tbody tr").nth(2).wait_for()
         await page.locator("#requests tbody tr").nth(0).click()

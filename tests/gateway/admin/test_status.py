@@ -44,7 +44,9 @@ async def test_status_has_the_hit_rate_that_the_engines_reported(tmp_path):
         cached = sum(usage["prompt_tokens_details"]["cached_tokens"] for usage in usages)
         rate = cached / sum(usage["prompt_tokens"] for usage in usages)
         oldest = (await gateway.records(3))[0]["time"]
-        await until(lambda: gateway.gateway.token_log.oldest_time)
+        await until(
+            lambda: any(peer.tick and peer.tick.log_oldest for peer in gateway.gateway.core.peers)
+        )
 
         status = json.loads((await status_command(gateway.admin_url, "--json")).output)
         table = (await status_command(gateway.admin_url)).output
@@ -60,7 +62,7 @@ async def test_status_has_the_hit_rate_that_the_engines_reported(tmp_path):
 
 async def test_status_says_that_the_settings_are_not_in_force_in_plain_text(tmp_path):
     async with gateway_on_sims(tmp_path) as gateway:
-        gateway.gateway.reloader._refusal = "line 3: [bold]\x1b[2J is no policy"
+        gateway.gateway.reloader.refusal = "line 3: [bold]\x1b[2J is no policy"
         table = (await status_command(gateway.admin_url)).output
     assert r"is NOT in force: line 3: [bold]\x1b[2J is no policy" in table
 
@@ -159,3 +161,11 @@ async def test_refused_requests_are_listed_and_unknown_ones_explained(tmp_path):
         unknown = await get(gateway, "/admin/requests/nothing")
     assert [request["status"] for request in listed] == [404, 200]
     assert "prefixgate explain" in unknown["error"]["message"]
+
+
+async def test_a_request_id_cannot_hide_a_record(tmp_path):
+    async with gateway_on_sims(tmp_path) as gateway:
+        first = await gateway.record_of(await gateway.chat("one"))
+        await gateway.chat("two", {"x-request-id": first["id"]})
+        shown = await gateway.admin("GET", f"/admin/requests/{first['id']}")
+    assert shown.json()["request_id"] == first["request_id"]

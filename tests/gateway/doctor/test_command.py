@@ -64,7 +64,7 @@ def test_it_takes_every_flag_of_serve():
         text = CliRunner().invoke(main, [name, "--help"]).output
         return {line.split()[0] for line in text.splitlines() if line.startswith("  --")}
 
-    assert flags("doctor") == flags("serve") | {"--json"}
+    assert flags("doctor") ^ flags("serve") == {"--json", "--take-over"}
 
 
 async def test_it_launches_one_replica_of_each_model_and_leaves_nothing(tmp_path, tmp_path_factory):

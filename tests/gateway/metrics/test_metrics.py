@@ -53,7 +53,7 @@ async def test_the_series_of_removed_replicas_and_models_go_away(tmp_path):
             settings = gateway.gateway.settings
             fewer = msgspec.structs.replace(settings, models=settings.models[:1])
             await gateway.gateway.apply(fewer)
-            await until(lambda: "leaver" not in gateway.gateway.pools.by_name)
+            await until(lambda: "leaver" not in gateway.gateway.models.by_name)
             assert "leaver" not in (await gateway.http.get("/metrics")).text
             assert await gateway.metric("prefixgate_requests_total", model=MODEL) == 1
 
@@ -83,16 +83,12 @@ async def test_a_silent_replica_delays_a_scrape_but_does_not_fail_it(tmp_path, m
 
 async def test_many_scrapes_ask_an_engine_once(tmp_path, monkeypatch):
     monkeypatch.setattr("prefixgate.gateway.metrics.replicas._FRESH_S", 600)
-    async with gateway_on_sims(tmp_path) as gateway:
-        await gateway.chat("Hello")
+    async with gateway_on_sims(tmp_path, health={"interval_s": 600, "stall_s": 2400}) as gateway:
         [engine] = gateway.engines
+        engine.received.clear()
         for _ in range(2):
             await asyncio.gather(*(gateway.http.get("/metrics/replicas") for _ in range(10)))
-        # The health checks' client names itself.
-        ours = [
-            r for r in engine.received if r.path == "/metrics" and "user-agent" not in r.headers
-        ]
-        assert len(ours) == 1
+        assert [request.path for request in engine.received].count("/metrics") == 1
 
 
 def test_families_stay_together_and_labels_do_not_clash():

@@ -1,0 +1,67 @@
+"""One request, and all that is learned about it on its way."""
+
+from collections.abc import Sequence
+from time import monotonic, time
+from typing import Any
+
+from msgspec import Struct, field
+
+from prefixgate.gateway.body import Body
+from prefixgate.gateway.link.messages import Grant
+from prefixgate.gateway.relay.editors.base import Editor
+from prefixgate.gateway.relay.notes import Notes
+from prefixgate.gateway.routes import RESPONSES, Route
+from prefixgate.routing.hashing import Prefix
+from prefixgate.routing.prompt import UNREADABLE, Prompt
+
+_NO_BODY = Body(b"{}")
+
+
+class Call(Struct, eq=False, weakref=True):
+    # From the client.
+    route: Route  # The engine's route.
+    path: str  # The one that the client called, which the log names.
+    request_id: str
+    body: Body = _NO_BODY
+    headers: bytes = b""  # Header lines to send on.
+    first_index: int = 0  # Of its first prompt, where one request became several calls.
+    streamed: bool = False
+    priority: int = 0
+    hint: int | None = None
+    planned: str | None = None  # The replica that a batch wants for its first attempt.
+    arrived: float = field(default_factory=monotonic)
+    wall_time: float = field(default_factory=time)
+
+    # Before routing.
+    model: str | None = None  # A served one, whatever the client called it.
+    adapter: str | None = None
+    only: frozenset[str] | None = None  # The replicas that have its model, if not all do.
+    prompts: Sequence[Prompt] = (UNREADABLE,)
+    n: int = 1  # Choices for each prompt.
+    bos_checked: bool = False
+    ids: Sequence[Sequence[int]] | None = None  # What the engine should see, if tokenised first.
+    ids_from_engine: bool = False
+    prefix: Prefix | None = None
+    other_size: int = 0  # Of the prompts after the first, in the prefix's unit.
+    digest: int = 0  # Of the body.
+
+    # Of the latest attempt.
+    grant: Grant | None = None
+    generation: int | None = None
+    editor: Editor | None = None
+
+    # In the end.
+    status: int = 500
+    attempts: int = 0
+    queue_s: float = 0.0
+    first_token_s: float | None = None
+    warnings: dict[str, Any] = field(default_factory=dict)  # Name to details, or to None.
+
+    @property
+    def notes(self) -> Notes:
+        return self.editor.notes if self.editor else Notes()
+
+    @property
+    def previous_response(self) -> str | None:
+        id_ = self.body.fields.get("previous_response_id") if self.route is RESPONSES else None
+        return id_ if isinstance(id_, str) and id_ else None

@@ -1,0 +1,1 @@
+"""Several gateways under one core: choosing it, and reaching it safely."""

@@ -1,0 +1,127 @@
+"""Finds the gateway whose core this one should follow, and takes the others' calls."""
+
+import asyncio
+import logging
+import socket
+import ssl
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING
+
+from prefixgate.config.cluster import ClusterSettings, split_address
+from prefixgate.config.discovery import KubernetesSettings
+from prefixgate.config.errors import SettingsError
+from prefixgate.config.settings import Settings
+from prefixgate.gateway.cluster.tls import contexts_for
+from prefixgate.gateway.errors import ApiError
+from prefixgate.gateway.link.messages import Hello, Join, Role
+from prefixgate.gateway.link.questions import NoAnswer, Questions
+from prefixgate.gateway.link.transports import Framed, Link
+from prefixgate.gateway.tasks import Tasks
+
+if TYPE_CHECKING:
+    from prefixgate.gateway.cluster.lease import Lease
+
+_log = logging.getLogger(__name__)
+
+_ANSWER_S = 2.0
+_HANDSHAKE_S = 10
+
+
+class Contact:
+    """Another gateway, and a link to it for questions."""
+
+    def __init__(self, address: str, tls: ssl.SSLContext) -> None:
+        self.address = address
+        self._tls = tls
+        self.link = self.dial()
+        self.questions = Questions.on(self.link)
+
+    def dial(self) -> Link:
+        host, port = split_address(self.address)
+        connect = asyncio.get_running_loop().create_connection
+        return Framed().dial(partial(connect, host=host, port=port, ssl=self._tls))
+
+
+class Membership:
+    def __init__(self, settings: Settings, cluster: ClusterSettings, hello: Hello) -> None:
+        """Raises SettingsError."""
+        self.problem: str | None = None  # Why a gateway that answers cannot be joined.
+        self._cluster, self._hello = cluster, hello
+        self._tls = contexts_for(cluster.key)
+        self._lease = _lease(settings, cluster)
+        self._contacts: dict[str, Contact] = {}
+        self._server: asyncio.Server | None = None
+        self._tasks = Tasks()
+
+    async def start(self, listener: socket.socket, accept: Callable[[Link], Link]) -> None:
+        self._server = await asyncio.get_running_loop().create_server(
+            lambda: accept(Framed()),  # type: ignore[arg-type, return-value]
+            sock=listener.dup(),
+            ssl=self._tls.server,
+            ssl_handshake_timeout=_HANDSHAKE_S,
+        )
+        if self._lease:
+            self._tasks.start(self._lease.keep())
+            await self._lease.tried.wait()
+
+    async def stop(self) -> None:
+        self._tasks.cancel()
+        if self._server:
+            self._server.close()
+        for contact in self._contacts.values():
+            contact.link.close()
+        if self._lease:
+            await self._lease.release()
+
+    async def find_core(self) -> Contact | None:
+        """The first that is a core and will have us. None: this gateway must be its own."""
+        addresses = [*filter(None, [self._lease.holder] if self._lease else self._cluster.peers)]
+        if self._cluster.address in addresses:
+            del addresses[addresses.index(self._cluster.address) :]
+        for gone in self._contacts.keys() - addresses:
+            self._contacts.pop(gone).link.close()
+        problem, core = None, None
+        for address in addresses:
+            try:
+                role = await self._ask(address)
+            except ApiError as error:
+                problem = f"The gateway at {address} cannot be joined: {error.message}."
+                continue
+            if role in ("core", "yourself"):
+                core = self._contacts[address] if role == "core" else None
+                break
+        if problem and problem != self.problem:
+            _log.error("%s %s", problem, "" if core else "This one serves by itself meanwhile.")
+        self.problem = None if core else problem
+        return core
+
+    async def _ask(self, address: str) -> Role | None:
+        """None if it does not answer. Raises ApiError if it refuses."""
+        contact = self._contacts.get(address)
+        if contact is None or contact.link.closed:
+            contact = self._contacts[address] = Contact(address, self._tls.client)
+        try:
+            async with asyncio.timeout(_ANSWER_S):
+                role: Role = await contact.questions.ask(Join(self._hello), Role)
+                return role
+        except (NoAnswer, TimeoutError):
+            contact.link.close()
+        if isinstance(contact.link.problem, ssl.SSLCertVerificationError):
+            raise ApiError(401, "it has another `cluster.key`")
+        return None
+
+
+def _lease(settings: Settings, cluster: ClusterSettings) -> "Lease | None":
+    if (name := cluster.kubernetes_lease) is None:
+        return None
+    try:
+        from prefixgate.gateway.cluster.lease import Lease
+    except ImportError:
+        message = (
+            "cluster.kubernetes_lease: install the extra, `pip install 'prefixgate[kubernetes]'`."
+        )
+        raise SettingsError(message) from None
+    known = (model.kubernetes for model in settings.models if model.kubernetes)
+    kubeconfig = next((each.kubeconfig for each in known), None)
+    return Lease(name, cluster.address, KubernetesSettings(service=name, kubeconfig=kubeconfig))

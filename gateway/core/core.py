@@ -1,0 +1,201 @@
+"""Takes the relays' messages and the fleet's news, and decides. It does no I/O."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Iterator
+from copy import copy
+from typing import Any
+
+from prefixgate.config.settings import Settings
+from prefixgate.gateway.core.accounts import accounts_for
+from prefixgate.gateway.core.dispatch import Dispatcher, refuse
+from prefixgate.gateway.core.peer import Peer, Ticket
+from prefixgate.gateway.core.quarantine import Quarantine
+from prefixgate.gateway.core.stored import StoredResponses
+from prefixgate.gateway.errors import ApiError, model_removed
+from prefixgate.gateway.link import messages as m
+from prefixgate.replicas.replica import Abandon, Replica
+from prefixgate.routing.messages import CacheEvent, EngineLoad
+
+_log = logging.getLogger(__name__)
+
+_REJOIN_S = 2.0  # A relay that has lost its link has told of its open requests by then.
+
+# The budget is for retrying error replies. Only a retry that fails again spends it, so one bad
+# replica cannot use it up, while requests that fail everywhere soon stop being multiplied.
+_RETRY_BUDGET = 20.0
+_EARNED_PER_SUCCESS = 0.1
+
+
+class Core:
+    """Also the fleet's `Observer`."""
+
+    def __init__(
+        self, settings: Settings, clock: Callable[[], float], wake_at: Callable[[float], None]
+    ) -> None:
+        """`wake_at` asks for a call of `start_due` at that time. Raises SettingsError."""
+        self.settings = settings
+        self.peers: set[Peer] = set()  # Those that have been welcomed.
+        self.quarantine = Quarantine()
+        self.stored = StoredResponses()
+        self.retry_budget = _RETRY_BUDGET
+        self.trusted: set[str] = set()  # The replicas whose last request succeeded.
+        self._clock, self._wake_at = clock, wake_at
+        self._accounts = accounts_for(settings.server.api_keys, {})
+        self._progress: Counter[str] = Counter()
+        self._unsure_until = 0.0
+        self._handlers: dict[type, Callable[[Peer, Any, float], None]] = {
+            m.Admit: self._admit,
+            m.Submit: self._submit,
+            m.FirstToken: self._first_token,
+            m.Done: self._done,
+            m.Tick: self._tick,
+            m.Stored: lambda _, told, now: self.stored.note(told.response, told.replica),
+        }
+        self.models = self.prepare(settings)  # Retired ones too, until their last replica has gone.
+
+    def prepare(self, settings: Settings) -> dict[str, Dispatcher]:
+        """Raises SettingsError if a policy cannot start. Changes nothing."""
+        return {
+            model.name: Dispatcher(model, settings.routing_for(model), self._wake_at)
+            for model in settings.models
+        }
+
+    def commit(self, settings: Settings, prepared: dict[str, Dispatcher]) -> None:
+        self.settings = settings
+        self._accounts = accounts_for(settings.server.api_keys, self._accounts)
+        old = self.models
+        self.models = prepared | old  # In the settings' order.
+        for name, model in old.items():
+            if new := prepared.get(name):
+                model.configure(new.model, new.routing, self._clock())
+            else:
+                model.retire()
+                self._forget_if_empty(model)
+
+    @property
+    def serving(self) -> list[Dispatcher]:
+        return [model for model in self.models.values() if not model.retired]
+
+    def replicas(self) -> Iterator[Replica]:
+        for model in self.models.values():
+            yield from model.replicas.values()
+
+    def tickets_on(self, replica: Replica) -> set[Ticket]:
+        return self.models[replica.model].running[replica.id]
+
+    def welcome(self, peer: Peer) -> None:
+        self.peers.add(peer)
+        peer.link.send(m.Welcome([*map(copy, self.replicas())]))
+
+    def drop(self, peer: Peer) -> None:
+        """Its link has closed, which releases all that it held."""
+        self.peers.discard(peer)
+        if peer.tickets:
+            self.expect_relays()
+        # Those that wait go first, or they would be granted the room that the others leave.
+        tickets = sorted(peer.tickets, key=lambda id_: peer.tickets[id_].lease is not None)
+        for id_ in (*tickets, *peer.admitted):
+            self._done(peer, m.Done(id_), self._clock())
+
+    def expect_relays(self) -> None:
+        """Requests may be running that it has not heard of, so no replica is idle for now."""
+        self._unsure_until = self._clock() + _REJOIN_S
+
+    def broadcast(self, message: m.Message) -> None:
+        for peer in list(self.peers):
+            peer.link.send(message)
+
+    def handle(self, peer: Peer, message: m.Message, now: float) -> None:
+        self._handlers[type(message)](peer, message, now)
+
+    def start_due(self, now: float) -> None:
+        for model in self.models.values():
+            model.start_due(now)
+
+    def _admit(self, peer: Peer, admit: m.Admit, now: float) -> None:
+        account = self._accounts.get(admit.account)
+        try:
+            if account and not admit.running:
+                account.check(now)
+        except ApiError as error:
+            peer.link.send(m.Refuse(admit.id, m.Refusal.of(error)))
+            return
+        if account:
+            account.open_requests += 1
+            peer.admitted[admit.id] = account
+        peer.link.send(m.Admitted(admit.id))
+
+    def _submit(self, peer: Peer, submit: m.Submit, now: float) -> None:
+        ticket = Ticket(peer, submit)
+        if (model := self.models.get(submit.model)) is None:
+            refuse(ticket, model_removed(submit.model))
+            return
+        peer.tickets[submit.id] = ticket
+        if submit.running_at is not None:
+            model.adopt(ticket, now)
+            return
+        try:
+            self.quarantine.check(submit.digest, now)
+            model.submit(ticket, now)
+        except ApiError as error:
+            refuse(ticket, error)
+
+    def _first_token(self, peer: Peer, first: m.FirstToken, now: float) -> None:
+        ticket = peer.tickets.get(first.id)
+        if ticket and ticket.lease and (model := self.models.get(ticket.submit.model)):
+            model.scheduler.first_token(ticket.lease, now)
+            model.start_due(now)
+
+    def _tick(self, peer: Peer, tick: m.Tick, now: float) -> None:
+        for id_, tokens in tick.output:
+            ticket = peer.tickets.get(id_)
+            if ticket and ticket.lease and (model := self.models.get(ticket.submit.model)):
+                self._progress[ticket.lease.replica] += 1
+                model.scheduler.progress(ticket.lease, tokens, now)
+
+    def _done(self, peer: Peer, done: m.Done, now: float) -> None:
+        if account := peer.admitted.pop(done.id, None):
+            account.open_requests -= 1
+        ticket = peer.tickets.pop(done.id, None)
+        if ticket is None or (model := self.models.get(ticket.submit.model)) is None:
+            return
+        if ticket.lease and done.outcome and done.outcome.completed:
+            self._progress[ticket.lease.replica] += 1
+            self.trusted.add(ticket.lease.replica)
+            self.retry_budget = min(self.retry_budget + _EARNED_PER_SUCCESS, _RETRY_BUDGET)
+        model.finish(ticket, done.outcome, now)
+
+    def replica_changed(self, replica: Replica) -> None:
+        self.broadcast(m.Changed(copy(replica)))  # First, since grants may follow.
+        self.models[replica.model].replica_changed(replica, self._clock())
+
+    def replica_removed(self, replica: Replica) -> None:
+        model = self.models[replica.model]
+        model.replica_removed(replica, self._clock())
+        self.trusted.discard(replica.id)
+        self.broadcast(m.Removed(replica.model, replica.id))
+        self._forget_if_empty(model)
+
+    def engine_load(self, replica: Replica, load: EngineLoad) -> None:
+        model, now = self.models[replica.model], self._clock()
+        model.scheduler.engine_load(replica.id, load, now)
+        model.start_due(now)
+
+    def cache_events(self, replica: Replica, events: list[CacheEvent]) -> None:
+        model, now = self.models[replica.model], self._clock()
+        model.scheduler.cache_events(replica.id, events, now)
+        model.start_due(now)
+
+    def in_flight(self, replica: Replica) -> int:
+        return len(self.tickets_on(replica)) or int(self._clock() < self._unsure_until)
+
+    def progress(self, replica: Replica) -> int:
+        return self._progress[replica.id]
+
+    def abandon(self, replica: Replica, cause: Abandon) -> None:
+        self.broadcast(m.Abandon(replica.model, replica.url, cause))
+
+    def _forget_if_empty(self, model: Dispatcher) -> None:
+        if model.retired and not model.replicas:
+            del self.models[model.name]

@@ -1,0 +1,149 @@
+"""A core at work: its clock, its fleet, and its links to the relays."""
+
+import asyncio
+from contextlib import suppress
+from functools import partial
+from math import inf
+from pathlib import Path
+from time import monotonic
+
+from prefixgate.config.changes import check_change
+from prefixgate.config.errors import SettingsError
+from prefixgate.config.settings import Settings
+from prefixgate.gateway.core.core import Core
+from prefixgate.gateway.core.desk import Desk
+from prefixgate.gateway.core.peer import Peer
+from prefixgate.gateway.core.traffic import Traffic
+from prefixgate.gateway.errors import ApiError
+from prefixgate.gateway.link import messages as m
+from prefixgate.gateway.link.questions import NoAnswer, Questions
+from prefixgate.gateway.link.transports import Link
+from prefixgate.gateway.tasks import Tasks
+from prefixgate.replicas.fleet import Fleet, Prepared
+
+_TIMER_RESOLUTION_S = 0.001
+_ROUND_S = 1.0
+_SILENT_ROUNDS = 6  # Counted in rounds, so that a stall of our own is not blamed on a relay.
+_TIDY_ROUNDS = 60
+
+
+class RunningCore:
+    def __init__(self, settings: Settings, home: Path | None) -> None:
+        """Raises SettingsError."""
+        self.core = Core(settings, monotonic, self._wake_at)
+        self.fleet = Fleet(settings, self.core, home)
+        self.traffic = Traffic(self.core, monotonic())
+        self.desk = Desk(self.core, self.fleet, self.traffic)
+        self._linked: set[Peer] = set()  # Whether welcomed yet or not.
+        self._settling = asyncio.Lock()  # Held while any relay has settings prepared.
+        self._timer: asyncio.TimerHandle | None = None
+        self._due = inf
+        self._plans: Prepared | None = None
+        self._tasks = Tasks()
+
+    async def prepare(self) -> None:
+        """The slow part of a start, which another core may still be running through."""
+        self._plans = await self.fleet.prepare(self.core.settings)
+
+    async def start(self) -> None:
+        """Raises SettingsError. `stop` must follow either way."""
+        await self.fleet.start(self._plans)
+        self._tasks.start(self._keep_watch())
+
+    async def stop(self, *, keep_replicas: bool = False) -> None:
+        self._tasks.cancel()
+        for peer in list(self._linked):
+            peer.link.close()
+        if self._timer:
+            self._timer.cancel()
+        await self.desk.close()
+        if keep_replicas:
+            await self.fleet.detach()
+        await self.fleet.stop()
+
+    def greet(self, link: Link, hello: m.Hello) -> None:
+        """Takes over a link whose first message this was."""
+        if cause := m.mismatch(hello, self.core.settings):
+            link.send(m.Rejected(cause))
+            return
+        peer = Peer(hello, link, Questions(link, self.desk.answer))
+        link.on_message, link.on_close = partial(self._hear, peer), partial(self._drop, peer)
+        self._linked.add(peer)
+        self._tasks.start(self._welcome(peer))
+
+    async def apply(self, settings: Settings) -> None:
+        """Adopts new settings everywhere, or raises SettingsError and changes nothing."""
+        async with self._settling:
+            check_change(self.core.settings, settings)
+            models = self.core.prepare(settings)
+            try:
+                asked = (_prepare(peer, settings) for peer in self.core.peers)
+                for refusal in await asyncio.gather(*asked):
+                    if refusal:
+                        raise SettingsError(refusal)
+                plans = await self.fleet.prepare(settings)
+            except BaseException:
+                self.core.broadcast(m.Commit(apply=False))
+                raise
+            self.core.broadcast(m.Commit(apply=True))
+            self.core.commit(settings, models)
+            self.fleet.commit(plans)
+
+    async def _welcome(self, peer: Peer) -> None:
+        async with self._settling:
+            refusal = await _prepare(peer, self.core.settings)
+            peer.link.send(m.Commit(apply=not refusal))
+            if refusal:
+                peer.link.send(m.Rejected(refusal.rstrip(".")))
+            elif not peer.link.closed:
+                self.core.welcome(peer)
+
+    def _hear(self, peer: Peer, message: m.Message) -> None:
+        if isinstance(message, m.Report | m.Summary):
+            self.traffic.note(peer, message, monotonic())
+        elif isinstance(message, m.Ask | m.Answer):
+            peer.questions.handle(message)
+        elif isinstance(message, m.Unreachable):
+            self.desk.crashes.take_out(message.replica, message.generation)
+        else:
+            self.core.handle(peer, message, monotonic())
+            if isinstance(message, m.Tick):
+                peer.tick, peer.silent_rounds = message, 0
+                self.traffic.metrics[peer.hello.gateway].note_tick(peer.hello.pid, message)
+                peer.link.send(m.Tock())
+
+    def _drop(self, peer: Peer) -> None:
+        self._linked.discard(peer)
+        peer.questions.close()
+        self.core.drop(peer)
+
+    def _wake_at(self, due: float) -> None:
+        if due < self._due:
+            if self._timer:
+                self._timer.cancel()
+            delay = max(due - monotonic(), 0) + _TIMER_RESOLUTION_S
+            self._due, self._timer = due, asyncio.get_running_loop().call_later(delay, self._wake)
+
+    def _wake(self) -> None:
+        self._due, self._timer = inf, None
+        self.core.start_due(monotonic())
+
+    async def _keep_watch(self) -> None:
+        while True:
+            for _ in range(_TIDY_ROUNDS):
+                await asyncio.sleep(_ROUND_S)
+                for peer in list(self._linked):
+                    peer.silent_rounds += 1
+                    if peer.silent_rounds > _SILENT_ROUNDS:
+                        peer.link.close()
+            self.traffic.forget_the_gone()
+
+
+async def _prepare(peer: Peer, settings: Settings) -> str | None:
+    """Why the relay cannot take them. One that has left gets them when it comes back."""
+    try:
+        with suppress(NoAnswer):
+            await peer.questions.ask(m.Prepare(settings))
+    except ApiError as error:
+        return error.message
+    return None

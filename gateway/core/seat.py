@@ -1,0 +1,251 @@
+"""A gateway's place at the core: it runs one, or carries its relays' links to the one that does.
+
+What is each gateway's own stays here either way: its settings file, and its processes' metrics.
+"""
+
+import asyncio
+import logging
+import os
+import socket
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from msgspec.structs import replace
+from prometheus_client import generate_latest
+
+from prefixgate.config.changes import check_change, with_own_parts
+from prefixgate.config.errors import SettingsError
+from prefixgate.config.settings import Settings
+from prefixgate.gateway.core.reloading import Reloader, Source
+from prefixgate.gateway.core.running import RunningCore
+from prefixgate.gateway.errors import ApiError
+from prefixgate.gateway.link import messages as m
+from prefixgate.gateway.link.questions import NoAnswer, Questions
+from prefixgate.gateway.link.transports import Direct, Link
+from prefixgate.gateway.metrics.processes import Processes
+from prefixgate.gateway.tasks import Tasks
+
+if TYPE_CHECKING:
+    from prefixgate.gateway.cluster.membership import Contact, Membership
+
+_log = logging.getLogger(__name__)
+
+_ELECTION_S = 0.25
+
+
+class Seat:
+    def __init__(
+        self, settings: Settings, source: Source | None, gateway: str, home: Path | None = None
+    ) -> None:
+        self.settings = settings  # Those of this gateway's own file.
+        self.running: RunningCore | None = None
+        self.reloader = Reloader(source, self.apply)
+        self.on_settings: list[Callable[[Settings], None]] = []  # Told of each that is applied.
+        self.closing = False
+        self._gateway, self._home = gateway, home
+        self._membership: Membership | None = None
+        self._next: RunningCore | None = None
+        self._followed: Contact | None = None
+        self._relays: dict[Link, int] = {}  # With their pids.
+        self._callers: set[Link] = set()  # Other gateways.
+        self._tasks = Tasks()
+        self._hurrying: asyncio.Task[None] | None = None
+
+    async def prepare(self) -> None:
+        """Raises SettingsError if no core could start here. It disturbs no running one."""
+        self._next = RunningCore(self.settings, self._home)
+        await self._next.prepare()
+
+    async def start(
+        self, cluster_port: socket.socket | None = None, *, successor: bool = False
+    ) -> None:
+        """Raises SettingsError. `stop` must follow either way."""
+        if self.settings.cluster and cluster_port:
+            from prefixgate.gateway.cluster.membership import Membership  # Slow to load.
+
+            hello = m.hello_from(self._gateway, self.settings)
+            self._membership = Membership(self.settings, self.settings.cluster, hello)
+            await self._membership.start(cluster_port, self._accept_gateway)
+            await self._follow(await self._membership.find_core())
+            self._tasks.start(self._keep_electing(self._membership))
+        else:
+            await self._follow(None)
+        self._tasks.start(self.reloader.watch())
+        if successor:
+            await self.reloader.catch_up(self.settings)
+
+    def hurry(self) -> None:
+        """The replicas are ended with no grace."""
+        if self.running:
+            self._hurrying = self._hurrying or asyncio.create_task(
+                self.running.fleet.stop(now=True)
+            )
+
+    async def stop(self, *, keep_replicas: bool = False) -> None:
+        self.closing = True
+        self._tasks.cancel()
+        self.reloader.close()
+        for link in [*self._relays, *self._callers]:
+            link.close()
+        if self._membership:
+            await self._membership.stop()
+        if self._next:
+            await self._next.stop(keep_replicas=True)
+        if self.running:
+            await self.running.stop(keep_replicas=keep_replicas)
+
+    def dial(self) -> Link:
+        """For a relay in this process."""
+        link = Direct()
+        self.accept(link.other)
+        return link
+
+    def accept(self, link: Link) -> None:
+        """From one of this gateway's relays."""
+        link.on_message = partial(self._bridge, link)
+
+    async def apply(self, settings: Settings) -> None:
+        """Adopts new settings on every gateway, or raises SettingsError and changes nothing."""
+        if self.closing:
+            raise SettingsError("the gateway is stopping.")
+        check_change(self.settings, settings)
+        old, self.settings = self.settings, settings
+        try:
+            if self.running:
+                await self.running.apply(settings)
+            else:
+                await self._ask_core(m.Propose(settings), None)
+        except (ApiError, SettingsError) as error:
+            self.settings = old
+            raise SettingsError(str(error)) from None
+        for follow in self.on_settings:
+            follow(settings)
+
+    def _bridge(self, link: Link, hello: m.Hello) -> None:
+        if self.closing or not (core := self._dial_core()):
+            link.close()
+            return
+        questions = Questions(link, self._answer_relay)
+
+        def up(message: m.Message) -> None:
+            if isinstance(message, m.Ask) and isinstance(message.question, m.Show | m.Reload):
+                questions.handle(message)
+            else:
+                core.send(message)
+
+        def down(message: m.Message) -> None:
+            if isinstance(message, m.Ask) and isinstance(message.question, m.Prepare):
+                try:
+                    ours = with_own_parts(message.question.settings, self.settings)
+                except ValueError as error:
+                    core.send(m.Answer(message.id, None, m.Refusal.of(ApiError(400, str(error)))))
+                    return
+                message = m.Ask(message.id, m.Prepare(ours))
+            link.send(message)
+
+        def close() -> None:
+            del self._relays[link]
+            questions.close()
+            core.close()
+
+        self._relays[link] = hello.pid
+        link.on_message, link.on_close = up, close
+        core.on_message, core.on_close = link.send if self.running else down, link.close
+        core.send(hello)
+
+    def _dial_core(self) -> Link | None:
+        if self.running is None:
+            return self._followed.dial() if self._followed else None
+        link = Direct()
+        link.other.on_message = partial(self.running.greet, link.other)
+        return link
+
+    async def _ask_core(self, question: m.Question, kind: Any) -> Any:
+        if self._followed is None:
+            raise NoAnswer
+        return await self._followed.questions.ask(question, kind)
+
+    async def _answer_relay(self, question: m.Show | m.Reload) -> bytes | str | None:
+        reloader = self.reloader
+        path = str(reloader.source.path) if reloader.source else None
+        if isinstance(question, m.Reload):
+            try:
+                await reloader.reload()
+            except SettingsError as error:
+                raise ApiError(400, f"The old settings stay in force: {error}") from None
+            return path
+        problem = reloader.refusal or (self._membership.problem if self._membership else None)
+        standing = m.Standing(self._gateway, path, problem, reloader.applied, reloader.refused)
+        show = replace(question, standing=standing)
+        page: bytes = await (
+            self._answer_gateway(show) if self.running else self._ask_core(show, bytes)
+        )
+        if show.page == "metrics":
+            page += generate_latest(Processes({os.getpid(), *self._relays.values()}))
+        return page
+
+    def _accept_gateway(self, link: Link) -> Link:
+        """Another gateway's link is for one of its relays, or else for its own questions."""
+
+        def first(message: m.Message) -> None:
+            if not isinstance(message, m.Hello):
+                Questions.on(link, self._answer_gateway)
+                self._callers = {link, *(each for each in self._callers if not each.closed)}
+                link.on_message(message)
+            elif self.running:
+                self.running.greet(link, message)
+            else:
+                link.close()
+
+        link.on_message = first
+        return link
+
+    async def _answer_gateway(self, question: m.Join | m.Propose | m.Show) -> Any:
+        if isinstance(question, m.Join):
+            if cause := m.mismatch(question.hello, self.settings):
+                raise ApiError(409, cause)
+            if question.hello.gateway == self._gateway:
+                return "yourself"
+            return "core" if self.running else "follower"
+        if self.running is None:
+            raise NoAnswer
+        if isinstance(question, m.Show):
+            return await self.running.desk.show(question)
+        try:
+            return await self.running.apply(with_own_parts(question.settings, self.settings))
+        except (SettingsError, ValueError) as error:
+            raise ApiError(400, str(error)) from None
+
+    async def _keep_electing(self, membership: "Membership") -> None:
+        while True:
+            await asyncio.sleep(_ELECTION_S)
+            try:
+                await self._follow(await membership.find_core())
+            except SettingsError as error:
+                _log.error("This gateway cannot be the core: %s", error)
+
+    async def _follow(self, core: "Contact | None") -> None:
+        """None: run one here."""
+        before, self._followed = self._followed, core
+        if core is before and (core or self.running):
+            return
+        for link in list(self._relays):
+            link.close()
+        if core:
+            _log.info("The core is the gateway at %s.", core.address)
+            running, self.running, self._next = self.running or self._next, None, None
+            if running:
+                await running.stop()
+            return
+        running = self._next or RunningCore(self.settings, self._home)
+        self._next = None
+        try:
+            await running.start()
+        except BaseException:
+            await running.stop(keep_replicas=True)
+            raise
+        self.running = running
+        if self._membership:
+            _log.info("This gateway is the core.")

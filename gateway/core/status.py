@@ -1,0 +1,119 @@
+"""What `prefixgate status` and the status page read."""
+
+import json
+import os
+import socket
+from contextlib import suppress
+from importlib.metadata import version
+from time import monotonic
+from typing import Any
+
+from msgspec.structs import asdict
+from yarl import URL
+
+from prefixgate.gateway.core.activity import SLICE_S, WINDOW_S
+from prefixgate.gateway.core.core import Core
+from prefixgate.gateway.core.dispatch import Dispatcher
+from prefixgate.gateway.core.traffic import Traffic
+from prefixgate.gateway.errors import ApiError, quoted
+from prefixgate.gateway.link.messages import Inspect, Standing
+from prefixgate.gateway.link.questions import NoAnswer
+from prefixgate.replicas.replica import Replica
+
+_LISTED = 50
+_NO_MORE = b'{"decision": {}, "details": {}, "prompt": null}'  # Its relay no longer has it.
+
+
+class Status:
+    def __init__(self, core: Core, traffic: Traffic) -> None:
+        self._core, self._traffic, self._activity = core, traffic, traffic.activity
+        self._started = monotonic()
+        self._version = version("prefixgate")
+
+    def overview(self, standing: Standing) -> dict[str, Any]:
+        core, now = self._core, monotonic()
+        ready = core.serving and all(model.ready for model in core.serving)
+        return {
+            "version": self._version,
+            "state": "ready" if ready else "not ready",
+            "uptime_s": now - self._started,
+            "hashing": core.settings.routing.hashing,
+            "settings": {
+                "path": standing.path,
+                "problem": standing.problem,
+                "reloads_applied": standing.applied,
+                "reloads_refused": standing.refused,
+            },
+            "token_log": self._token_log(),
+            "window_s": WINDOW_S,
+            "traffic": self._activity.summary(now),
+            "models": [self._model(model, now) for model in core.models.values()],
+            "replicas": [
+                shown | {"traffic": self._activity.summary(now, replica=shown["id"])}
+                for shown in self.replicas()
+            ],
+            "gateways": self.gateways(),
+        }
+
+    def replicas(self) -> list[dict[str, Any]]:
+        return list(map(self._replica, self._core.replicas()))
+
+    def gateways(self) -> list[dict[str, Any]]:
+        relays = sorted((peer.hello.host, peer.hello.pid) for peer in self._core.peers)
+        core = {"role": "core", "pid": os.getpid(), "host": socket.gethostname()}
+        return [core, *({"role": "relay", "pid": pid, "host": host} for host, pid in relays)]
+
+    def requests(self) -> dict[str, Any]:
+        newest = list(self._traffic.recent)[: -_LISTED - 1 : -1]
+        return {
+            "requests": [asdict(summary) for summary, _ in newest],
+            "slice_s": SLICE_S,
+            "history": self._activity.history(monotonic()),
+        }
+
+    async def request(self, name: str) -> dict[str, Any]:
+        if (found := self._traffic.find(name)) is None:
+            advice = "For older ones, use `prefixgate explain`."
+            raise ApiError(404, f"No recent request has the id {quoted(name)}. {advice}")
+        (summary, peer), more = found, None
+        with suppress(NoAnswer):
+            more = await peer.questions.ask(Inspect(summary.id), bytes | None)
+        return {**asdict(summary), **json.loads(more or _NO_MORE)}
+
+    def _token_log(self) -> dict[str, Any]:
+        settings = self._core.settings.token_log
+        ticks = [tick for each in self._traffic.metrics.values() for tick in each.ticks.values()]
+        oldest = (peer.tick.log_oldest for peer in self._core.peers if peer.tick)
+        return {
+            "enabled": settings.enabled,
+            "path": settings.path,
+            "sample": settings.sample,
+            "oldest_time": min(filter(None, oldest), default=None),
+            "written": sum(tick.log_written for tick in ticks),
+            "dropped": sum(tick.log_dropped for tick in ticks),
+        }
+
+    def _model(self, model: Dispatcher, now: float) -> dict[str, Any]:
+        return {
+            "name": model.name,
+            "simulated": model.model.engine == "sim",
+            "policy": model.routing.policy,
+            "queued": model.scheduler.waiting,
+            "traffic": self._activity.summary(now, model=model.name),
+        }
+
+    def _replica(self, replica: Replica) -> dict[str, Any]:
+        return {
+            "id": replica.id,
+            "model": replica.model,
+            "state": replica.state.value,
+            "url": str(URL(replica.url).with_user(None)) if replica.url else None,
+            "pid": replica.pid,
+            "restarts": replica.restarts,
+            "in_flight": len(self._core.tickets_on(replica)),
+            "problem": replica.problem,
+            "generation": replica.generation,
+            "block_size": replica.block_size,
+            "cache_tokens": replica.cache_tokens,
+            "kv_events": replica.events,
+        }

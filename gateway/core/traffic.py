@@ -1,0 +1,62 @@
+"""What the relays have told of finished requests: metrics, recent requests and their figures."""
+
+from collections import Counter, defaultdict, deque
+
+from prefixgate.gateway.core.activity import Activity
+from prefixgate.gateway.core.core import Core
+from prefixgate.gateway.core.peer import Peer
+from prefixgate.gateway.link.messages import Report, Standing, Summary
+from prefixgate.gateway.metrics import Metrics
+from prefixgate.gateway.metrics.state import ModelState, Snapshot
+
+_MAX_RECENT = 500
+
+
+class Traffic:
+    def __init__(self, core: Core, now: float) -> None:
+        self.activity = Activity(now)
+        self.metrics: defaultdict[str, Metrics] = defaultdict(Metrics)  # By gateway.
+        self.recent: deque[tuple[Summary, Peer]] = deque(maxlen=_MAX_RECENT)
+        self._core = core
+
+    def note(self, peer: Peer, message: Report | Summary, now: float) -> None:
+        metrics = self.metrics[peer.hello.gateway]
+        if isinstance(message, Report):
+            metrics.observe(message)
+            return
+        model = message.model if message.model in self._core.models else None
+        self.recent.append((message, peer))
+        self.activity.add(message, model, now)
+        if message.warnings:
+            metrics.warn(model or "", message)
+
+    def find(self, name: str) -> tuple[Summary, Peer] | None:
+        """By its id, or else the newest with that request id, which a client may have chosen."""
+        by_id = (entry for entry in self.recent if entry[0].id == name)
+        by_request = (entry for entry in reversed(self.recent) if entry[0].request_id == name)
+        return next(by_id, None) or next(by_request, None)
+
+    def render(self, standing: Standing) -> bytes:
+        return self.metrics[standing.gateway].render(self._snapshot(standing))
+
+    def forget_the_gone(self) -> None:
+        """Bounds the series even if nobody scrapes them."""
+        present = {peer.hello.gateway for peer in self._core.peers}
+        for gateway in list(self.metrics):
+            if gateway in present:
+                self.metrics[gateway].forget_the_gone(self._snapshot(Standing(gateway)))
+            else:
+                del self.metrics[gateway]
+
+    def _snapshot(self, standing: Standing) -> Snapshot:
+        core = self._core
+        peers = [peer for peer in core.peers if peer.hello.gateway == standing.gateway]
+        tickets = [ticket for peer in peers for ticket in peer.tickets.values()]
+        queued = Counter(ticket.submit.model for ticket in tickets if not ticket.lease)
+        models = [
+            ModelState(name, it.retired, it.ready, queued[name], it.scheduler.indexed_blocks())
+            for name, it in core.models.items()
+        ]
+        in_flight = Counter(ticket.lease.replica for ticket in tickets if ticket.lease)
+        tasks = sum(peer.tick.tasks for peer in peers if peer.tick)
+        return Snapshot(models, list(core.replicas()), in_flight, standing, tasks)

@@ -1,0 +1,242 @@
+"""A relay's line to whichever process is the core. It outlasts any one link, and any one core."""
+
+import asyncio
+import logging
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import count
+from math import inf
+from time import monotonic
+from typing import Any, Protocol
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from prefixgate.gateway.errors import ApiError, waited_too_long
+from prefixgate.gateway.link import messages as m
+from prefixgate.gateway.link.alone import place
+from prefixgate.gateway.link.questions import NoAnswer, Questions
+from prefixgate.gateway.link.transports import Link
+from prefixgate.replicas.replica import Replica
+from prefixgate.routing.messages import Job, Outcome
+
+_log = logging.getLogger(__name__)
+
+_PATIENCE_S = 1.0  # Without a core for this long, requests are placed here.
+_SILENT_TICKS = 5  # Counted in ticks, so that a stall of our own is not blamed on the core.
+_REDIAL_S = 0.05
+_REFUSED_S = 2.0
+_MAX_UNSENT = 100_000
+
+Dial = Callable[[], Link]
+
+
+class Listener(Protocol):
+    """The relay, as its line sees it."""
+
+    def hear(self, message: m.Welcome | m.Changed | m.Removed | m.Abandon | m.Commit) -> None: ...
+
+    async def answer(self, question: m.Prepare | m.Inspect) -> Any: ...
+
+    def tick(self, lag_s: float) -> m.Tick: ...
+
+    def loads(self, model: str) -> dict[str, int]:
+        """Its open requests on each replica that can be tried."""
+
+    def replica(self, model: str, id_: str) -> Replica | None: ...
+
+    def queue_timeout_s(self, model: str) -> float: ...
+
+
+class _Ticket(Struct):
+    message: m.Admit | m.Submit  # As the next core must hear it.
+    waiter: "asyncio.Future[m.Grant | m.Admitted | ApiError]"
+    since: float
+    streaming: bool = False
+
+
+class Line:
+    def __init__(self, dial: Dial, hello: m.Hello, listener: Listener) -> None:
+        self._dial = dial
+        self.joined = asyncio.Event()
+        self._hello = hello
+        self._listener = listener
+        self._link: Link | None = None
+        self._questions: Questions | None = None
+        self._core: Link | None = None  # The link, once the core has welcomed us on it.
+        self._ids = count()
+        self._tickets: dict[int, _Ticket] = {}
+        self._unsent: deque[m.Message] = deque(maxlen=_MAX_UNSENT)
+        self._unanswered = 0
+        self._alone_at = monotonic() + _PATIENCE_S
+        self._redial_at = 0.0
+        self._complaint: str | None = None
+
+    async def admit(self, account: str) -> int:
+        """Counts a request against its key's limits, until `release`. Raises ApiError."""
+        return (await self._open(m.Admit(next(self._ids), account))).id
+
+    async def lease(self, model: str, job: Job, digest: int) -> m.Grant:
+        """A replica for one attempt, until `release`. Raises ApiError."""
+        grant = await self._open(m.Submit(next(self._ids), model, job, digest))
+        assert isinstance(grant, m.Grant)
+        return grant
+
+    def first_token(self, id_: int) -> None:
+        if ticket := self._tickets.get(id_):
+            ticket.streaming = True
+            if self._core:
+                self._core.send(m.FirstToken(id_))
+
+    def release(self, id_: int, outcome: Outcome | None = None) -> None:
+        if self._tickets.pop(id_, None) and self._core:
+            try:
+                self._core.send(m.Done(id_, outcome))
+            except OverflowError:  # The engine gave a count beyond 64 bits.
+                self._core.send(m.Done(id_))
+
+    def refuse_waiting(self, error: ApiError, model: str | None = None) -> None:
+        for ticket in self._waiting():
+            if model is None or getattr(ticket.message, "model", None) == model:
+                ticket.waiter.set_result(error)
+
+    def tell(self, message: m.Report | m.Summary | m.Stored | m.Unreachable) -> None:
+        """If there is no core, the next one hears it."""
+        if self._core:
+            self._core.send(message)
+        else:
+            self._unsent.append(message)
+
+    async def ask(self, question: m.Question, kind: Any, wait_s: float = 0) -> Any:
+        """Raises ApiError, which is NoAnswer if no core comes within `wait_s`."""
+        if not self._core and wait_s:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self.joined.wait(), wait_s)
+        if not (self._core and self._questions):
+            raise NoAnswer
+        return await self._questions.ask(question, kind)
+
+    async def run(self) -> None:
+        """Keeps a link open, and the heartbeat going."""
+        due = monotonic()
+        while True:
+            self.connect()
+            if (now := monotonic()) >= due:
+                self._beat(now - due)
+                due = now + m.TICK_S
+            if self._core is None:
+                self._place_alone(now)
+            await asyncio.sleep(max(due - now, 0.001) if self._core else _REDIAL_S)
+
+    def close(self) -> None:
+        self._redial_at = inf
+        if self._link:
+            self._link.close()
+
+    async def _open(self, message: m.Admit | m.Submit) -> m.Grant | m.Admitted:
+        waiter = asyncio.get_running_loop().create_future()
+        ticket = self._tickets[message.id] = _Ticket(message, waiter, monotonic())
+        try:
+            if self._core:
+                self._core.send(message)
+            elif ticket.since >= self._alone_at:
+                self._settle_alone(ticket, ticket.since)
+            result: m.Grant | m.Admitted | ApiError = await waiter
+            if isinstance(result, ApiError):
+                raise result
+        except BaseException:
+            self.release(message.id)
+            raise
+        return result
+
+    def _waiting(self) -> list[_Ticket]:
+        return [ticket for ticket in self._tickets.values() if not ticket.waiter.done()]
+
+    def _settle(self, answer: m.Grant | m.Admitted | m.Refuse) -> None:
+        ticket = self._tickets.get(answer.id)
+        if ticket is None or ticket.waiter.done():  # Its `Done` is on the way.
+            return
+        if isinstance(answer, m.Refuse):
+            ticket.waiter.set_result(answer.refusal.error())
+            return
+        if isinstance(ticket.message, m.Admit):
+            ticket.message = replace(ticket.message, running=True)
+        elif isinstance(answer, m.Grant):
+            replica = self._listener.replica(ticket.message.model, answer.replica)
+            ticket.message = replace(ticket.message, running_at=replica.url if replica else "")
+        ticket.waiter.set_result(answer)
+
+    def _place_alone(self, now: float) -> None:
+        if now >= self._alone_at:
+            for ticket in self._waiting():
+                self._settle_alone(ticket, now)
+
+    def _settle_alone(self, ticket: _Ticket, now: float) -> None:
+        message = ticket.message
+        if isinstance(message, m.Admit):
+            self._settle(m.Admitted(message.id))
+        elif replica := place(message.job, self._listener.loads(message.model)):
+            self._settle(m.Grant(message.id, replica, decision={"policy": "no_core"}))
+        elif now - ticket.since >= self._listener.queue_timeout_s(message.model):
+            ticket.waiter.set_result(waited_too_long())
+
+    def connect(self) -> None:
+        """Tries now, if there is no link."""
+        if self._link or monotonic() < self._redial_at:
+            return
+        if not (link := self._dial()).closed:
+            self._link, self._questions = link, Questions(link, self._listener.answer)
+            self._unanswered = 0
+            link.on_message, link.on_close = self._hear, self._lost
+            link.send(self._hello)
+
+    def _beat(self, lag_s: float) -> None:
+        tick = self._listener.tick(lag_s)
+        if self._link and self._unanswered >= _SILENT_TICKS:
+            self._link.close()
+            self._alone_at = 0.0
+        elif self._link:
+            self._unanswered += 1
+            self._link.send(tick)
+
+    def _hear(self, message: m.Message) -> None:
+        self._unanswered = 0
+        if isinstance(message, m.Grant | m.Admitted | m.Refuse):
+            self._settle(message)
+        elif isinstance(message, m.Ask | m.Answer):
+            assert self._questions is not None
+            self._questions.handle(message)
+        elif isinstance(message, m.Welcome):
+            self._listener.hear(message)
+            self._join()
+        elif isinstance(message, m.Changed | m.Removed | m.Abandon | m.Commit):
+            self._listener.hear(message)
+        elif isinstance(message, m.Rejected):
+            if message.cause != self._complaint:
+                _log.warning("The core refuses this relay, which goes on alone: %s.", message.cause)
+            self._complaint, self._redial_at = message.cause, monotonic() + _REFUSED_S
+            assert self._link is not None
+            self._link.close()
+
+    def _join(self) -> None:
+        core = self._core = self._link
+        assert core is not None
+        # What runs is told first, so that what waits is placed around it.
+        for ticket in sorted(self._tickets.values(), key=lambda ticket: not ticket.waiter.done()):
+            core.send(ticket.message)
+            if ticket.streaming:
+                core.send(m.FirstToken(ticket.message.id))
+        while self._unsent:
+            with suppress(OverflowError):
+                core.send(self._unsent.popleft())
+        self.joined.set()
+
+    def _lost(self) -> None:
+        if self._core:
+            self._alone_at = monotonic() + _PATIENCE_S
+        if self._questions:
+            self._questions.close()
+        self._link = self._core = self._questions = None
+        self.joined.clear()
+        self._listener.hear(m.Commit(apply=False))

@@ -1,0 +1,178 @@
+"""The role that carries: a pipeline, kept in step with the core's settings and replicas."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+from time import monotonic
+from typing import Any
+
+from prefixgate.config.errors import SettingsError
+from prefixgate.config.settings import Settings
+from prefixgate.gateway.body import dumps
+from prefixgate.gateway.errors import ApiError, shutting_down
+from prefixgate.gateway.link import messages as m
+from prefixgate.gateway.link.line import Dial, Line
+from prefixgate.gateway.pipeline.pipeline import Pipeline
+from prefixgate.gateway.pipeline.recorder import Recorder
+from prefixgate.gateway.prompts.catalog import Catalog
+from prefixgate.gateway.prompts.model import Loaded
+from prefixgate.gateway.prompts.token_texts import show_prompt
+from prefixgate.gateway.relay.failures import Broken
+from prefixgate.gateway.tasks import Tasks
+from prefixgate.gateway.tokenlog.writer import check_path
+from prefixgate.gateway.tracing.switch import Tracing
+from prefixgate.replicas.replica import Replica
+
+_log = logging.getLogger(__name__)
+
+_LAST_LOOK_UPS_S = 5
+_LAST_REPLIES_S = 2
+_FOR_A_CORE_S = 3  # How long an operator's question waits for one.
+
+
+class Relay:
+    def __init__(self, settings: Settings, gateway: str, dial: Dial) -> None:
+        """Raises SettingsError."""
+        self.settings = settings
+        self.draining = False  # New requests are refused.
+        self.models = Catalog()
+        self.line = Line(dial, m.hello_from(gateway, settings), self)
+        self.recorder = Recorder(settings.token_log, self.line)
+        self.pipeline = Pipeline(settings, self.models, self.line, self.recorder)
+        self.tracing = Tracing()
+        self.on_settings: list[Callable[[Settings], None]] = []  # Told of each that is applied.
+        self._prepared: tuple[Settings, list[Loaded]] | None = None
+        self._hurried = False
+        self._tasks = Tasks()
+
+    @property
+    def ready(self) -> bool:
+        return self.models.ready and not self.draining
+
+    async def start(self) -> None:
+        """Raises SettingsError. `stop` must follow either way."""
+        await self._prepare(self.settings)
+        self._commit(apply=True)
+        self._tasks.start(self.line.run())
+        self._tasks.start(self._keep_sweeping())
+
+    async def ask(self, question: m.Question, kind: Any) -> Any:
+        """For an operator. Raises ApiError."""
+        return await self.line.ask(question, kind, _FOR_A_CORE_S)
+
+    async def drain(self) -> None:
+        """Takes no new requests, and waits up to `drain_timeout_s` for the open ones."""
+        self.draining = True
+        for model in self.models.by_name.values():
+            if not model.routable():
+                self.line.refuse_waiting(shutting_down(), model.name)
+        await self._until_idle(self.settings.health.drain_timeout_s)
+
+    def hurry(self) -> None:
+        """Cuts a drain or a stop short: open requests get an error."""
+        self._hurried = True
+        self.pipeline.cut_off()
+
+    async def stop(self) -> None:
+        self.draining = True
+        try:
+            self.pipeline.cut_off()
+            await self._until_idle(_LAST_REPLIES_S)
+            await self.recorder.late_ids.close(0 if self._hurried else _LAST_LOOK_UPS_S)
+        finally:
+            self._tasks.cancel()
+            self.line.close()
+            self.models.close()
+            self.recorder.log.close()
+            await self.tracing.close()
+
+    def hear(self, message: m.Welcome | m.Changed | m.Removed | m.Abandon | m.Commit) -> None:
+        match message:
+            case m.Changed(replica):
+                self.models.update(replica)
+            case m.Removed(model, name):
+                self.models.remove(model, name)
+            case m.Welcome(replicas):
+                self.models.replace(replicas)
+            case m.Commit(apply):
+                self._commit(apply=apply)
+            case m.Abandon(model, url):
+                for attempt in list(self.pipeline.attempts):
+                    if (attempt.replica.model, attempt.replica.url) == (model, url):
+                        attempt.abandon(Broken("stopped working", lost=True))
+
+    async def answer(self, question: m.Prepare | m.Inspect) -> bytes | None:
+        if isinstance(question, m.Inspect):
+            return await self._inspect(question.record)
+        try:
+            await self._prepare(question.settings)
+        except SettingsError as error:
+            raise ApiError(400, str(error)) from None
+        return None
+
+    def tick(self, lag_s: float) -> m.Tick:
+        grown = ((attempt.grant.id, attempt.growth()) for attempt in self.pipeline.attempts)
+        output, log = [(id_, tokens) for id_, tokens in grown if tokens], self.recorder.log
+        tasks = len(asyncio.all_tasks())
+        return m.Tick(output, lag_s, tasks, log.written, log.dropped, log.oldest_time)
+
+    def loads(self, model: str) -> dict[str, int]:
+        able = self.models.by_name[model].routable() if model in self.models.by_name else ()
+        return {endpoint.replica.id: endpoint.open_attempts for endpoint in able}
+
+    def replica(self, model: str, id_: str) -> Replica | None:
+        known = self.models.by_name.get(model)
+        endpoint = known.endpoints.get(id_) if known else None
+        return endpoint.replica if endpoint else None
+
+    def queue_timeout_s(self, model: str) -> float:
+        known = self.models.by_name.get(model)
+        return known.routing.queue_timeout_s if known else 0
+
+    async def _prepare(self, settings: Settings) -> None:
+        loaded = []
+        for model in settings.models:
+            old, routing = self.models.by_name.get(model.name), settings.routing_for(model)
+            loaded.append(await asyncio.to_thread(Loaded.load, model, routing, old))
+        if settings.token_log != self.settings.token_log:
+            check_path(settings.token_log)
+        await self.tracing.prepare(settings.tracing)
+        self._prepared = settings, loaded
+
+    def _commit(self, *, apply: bool) -> None:
+        prepared, self._prepared = self._prepared, None
+        self.tracing.commit(apply=apply)
+        if not (apply and prepared):
+            return
+        self.settings = self.pipeline.settings = prepared[0]
+        self.models.configure(prepared[1])
+        try:
+            self.recorder.configure(self.settings.token_log)
+        except SettingsError as error:  # The path was good a moment ago.
+            _log.error("The token log stays where it was: %s", error)
+        for follow in self.on_settings:
+            follow(self.settings)
+
+    async def _inspect(self, id_: str) -> bytes | None:
+        if (record := self.recorder.recent.find(id_)) is None:
+            return None
+        prompt = await show_prompt(record, self.models.by_name.get(record.model or ""))
+        return dumps({"decision": record.decision, "details": record.details, "prompt": prompt})
+
+    async def _until_idle(self, timeout_s: float) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout_s):
+                await self.pipeline.idle.wait()
+
+    async def _keep_sweeping(self) -> None:
+        while True:
+            await asyncio.sleep(min(self.settings.health.stall_s / 4, 1))
+            self._sweep(self.settings.health.stall_s)
+
+    def _sweep(self, stall_s: float) -> None:
+        """Closes idle connections, and gives up on streams that have fallen silent."""
+        for endpoint in self.models.endpoints():
+            endpoint.origin.close_idle()
+        for attempt in list(self.pipeline.attempts):
+            attempt.check_stall(monotonic(), stall_s)

@@ -1,0 +1,1 @@
+"""One gateway as one or many processes: starting, replacing and succeeding them."""

@@ -1,0 +1,188 @@
+"""The two parts of a gateway, each with its sockets. They run alike in one process or in many."""
+
+import asyncio
+import socket
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from time import monotonic
+
+from aiohttp import web
+from msgspec import Struct
+
+from prefixgate.config.settings import Settings
+from prefixgate.gateway.admin.app import Admin
+from prefixgate.gateway.api.front import Front
+from prefixgate.gateway.api.listening import Listener, Tally
+from prefixgate.gateway.api.port import Port, http_log
+from prefixgate.gateway.core.reloading import Source
+from prefixgate.gateway.core.seat import Seat
+from prefixgate.gateway.link.transports import Framed, Link
+from prefixgate.gateway.pipeline.relay import Relay
+from prefixgate.gateway.processes.sockets import Sockets, tls_of
+from prefixgate.gateway.tasks import Tasks
+
+_LAST_WRITES_S = 5
+_QUIET_S = 1.0  # A client that reuses its connection has done so by then, and been told to close.
+_POLL_S = 0.05
+
+
+@dataclass(slots=True, frozen=True)
+class Boot:
+    """All that a part needs to start."""
+
+    settings: Settings
+    source: Source | None
+    home: Path
+    sockets: Sockets
+    tally: int  # A descriptor.
+    slot: int = 0  # A relay's place in the tally.
+    successor: bool = False  # Another core has run these replicas.
+
+    @property
+    def gateway(self) -> str:
+        """Its name in a cluster, which a take-over keeps."""
+        return f"{socket.gethostname()} {self.home.name}"
+
+    @property
+    def core_path(self) -> Path:
+        return self.home / "core.sock"
+
+
+class Pulse(Struct):
+    """How a part is doing."""
+
+    ready: bool = False  # These two are a relay's,
+    replicas: int = 0
+    open_calls: int = 0
+    failure: str | None = None  # and these the core's: why the replicas cannot be started,
+    settings: Settings | None = None  # and any that have come into force since the last pulse.
+
+
+class CorePart:
+    def __init__(self, boot: Boot) -> None:
+        self.seat = Seat(boot.settings, boot.source, boot.gateway, boot.home)
+        self._boot = boot
+        self._server: asyncio.Server | None = None
+        self._told = boot.settings
+        self._failure: asyncio.Task[str] | None = None
+        self._tasks = Tasks()
+
+    async def prepare(self) -> None:
+        """This and `start` raise SettingsError. `stop` or `step_down` must follow either way."""
+        await self.seat.prepare()
+
+    async def start(self) -> None:
+        await self.seat.start(self._boot.sockets.get("cluster"), successor=self._boot.successor)
+        loop, path = asyncio.get_running_loop(), str(self._boot.core_path)
+        self._server = await loop.create_unix_server(self._accept, path)
+        if self.seat.running and not self._boot.successor:
+            self._failure = self._tasks.start(self.seat.running.fleet.failure())
+
+    async def pulse(self) -> Pulse:
+        failure = self._failure.result() if self._failure and self._failure.done() else None
+        told, self._told = self._told, self.seat.settings
+        return Pulse(failure=failure, settings=None if told is self._told else self._told)
+
+    async def reload(self) -> None:
+        self.seat.reloader.start_reload()
+
+    async def drain(self) -> None:
+        self.seat.closing = True
+
+    async def hurry(self) -> None:
+        self.seat.hurry()
+
+    async def step_down(self) -> None:
+        """Leaves the replicas and the index to the next core."""
+        await self._end(keep_replicas=True)
+
+    async def stop(self) -> None:
+        await self._end(keep_replicas=False)
+
+    def _accept(self) -> Framed:
+        self.seat.accept(link := Framed())
+        return link
+
+    async def _end(self, *, keep_replicas: bool) -> None:
+        self._tasks.cancel()
+        self._failure = None
+        if server := self._server:
+            self._server = None
+            server.close()
+            self._boot.core_path.unlink(missing_ok=True)
+        await self.seat.stop(keep_replicas=keep_replicas)
+
+
+class RelayPart:
+    def __init__(self, boot: Boot) -> None:
+        """Raises SettingsError."""
+        self.seat: Seat | None = None  # The core's, while that is in this process.
+        self._boot = boot
+        tls, tally = tls_of(boot.settings.server), Tally(boot.tally, boot.slot)
+        self.relay = relay = Relay(boot.settings, boot.gateway, self._dial)
+        self._front = Front(relay, lambda: tally.relays)
+        self._main = Port(self._front.handle, self._idle_s, boot.sockets["port"], tls, tally)
+        self._admin = web.AppRunner(
+            Admin(relay).application(),
+            handler_cancellation=True,
+            access_log=None,
+            logger=http_log,
+            shutdown_timeout=0.1,
+        )
+        self._listeners = [self._main.listener]
+
+    async def prepare(self) -> None:
+        """Raises SettingsError. `stop` must follow either way."""
+        await self.relay.start()
+        await self._admin.setup()
+        assert self._admin.server is not None
+        self._listeners.append(Listener(self._boot.sockets["admin_port"], self._admin.server))
+
+    async def open(self) -> None:
+        """Once it knows the replicas, it takes its share of the connections."""
+        await self.relay.line.joined.wait()
+        for listener in self._listeners:
+            listener.open()
+
+    async def pulse(self) -> Pulse:
+        models, calls = self.relay.models, self.relay.pipeline.open_calls
+        return Pulse(models.ready, sum(1 for _ in models.endpoints()), calls)
+
+    async def drain(self) -> None:
+        await self.relay.drain()
+
+    async def hurry(self) -> None:
+        self.relay.hurry()
+        self._front.busy_at = 0
+
+    async def retire(self) -> None:
+        """Leaves new connections to other relays, and serves its own to their end."""
+        front, began = self._front, monotonic()
+        front.retiring, front.busy_at = True, began
+        for listener in self._listeners:
+            listener.close()
+        while self._main.listener.connections:
+            quiet = not front.open_requests and monotonic() > front.busy_at + _QUIET_S
+            if quiet or monotonic() > began + self.relay.settings.health.drain_timeout_s:
+                return
+            await asyncio.sleep(_POLL_S)
+
+    async def stop(self) -> None:
+        """The ports close last, so that calls that are cut off still get their answers."""
+        try:
+            await self.relay.stop()
+        finally:
+            for listener in self._listeners:
+                listener.close()
+            await self._main.close(_LAST_WRITES_S)
+            await self._admin.cleanup()
+
+    def _idle_s(self) -> float:
+        return self.relay.settings.server.read_timeout_s
+
+    def _dial(self) -> Link:
+        if self.seat:
+            return self.seat.dial()
+        connect = asyncio.get_running_loop().create_unix_connection
+        return Framed().dial(partial(connect, path=str(self._boot.core_path)))

@@ -1,0 +1,1 @@
+"""A relay's view of the models: their names, tokenizers and BOS, and a prompt's keys."""
