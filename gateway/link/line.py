@@ -39,7 +39,7 @@ class Listener(Protocol):
 
     async def answer(self, question: m.Prepare | m.Inspect) -> Any: ...
 
-    def tick(self, lag_s: float) -> m.Tick: ...
+    def tick(self, lag_s: float | None) -> m.Tick: ...
 
     def loads(self, model: str) -> dict[str, int]:
         """Its open requests on each replica that can be tried."""
@@ -115,6 +115,8 @@ class Line:
                 await asyncio.wait_for(self.joined.wait(), wait_s)
         if not (self._core and self._questions):
             raise NoAnswer
+        if isinstance(question, m.Show):  # What it shows of this relay must be up to date.
+            self._core.send(self._listener.tick(None))
         return await self._questions.ask(question, kind)
 
     async def run(self) -> None:

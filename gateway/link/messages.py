@@ -99,7 +99,7 @@ class Tick(Tagged):
     """Every `TICK_S`. It is also the heartbeat."""
 
     output: list[tuple[int, int]]  # The tickets whose streams have grown, and their tokens so far.
-    lag_s: float  # How late the event loop ran this timer.
+    lag_s: float | None  # How late the event loop ran the timer, if that sent it.
     tasks: int
     log_written: int
     log_dropped: int

@@ -74,7 +74,8 @@ class Metrics:
 
     def note_tick(self, pid: int, tick: Tick) -> None:
         self.ticks[pid] = tick
-        self._lag.add((), tick.lag_s)
+        if tick.lag_s is not None:
+            self._lag.add((), tick.lag_s)
 
     def observe(self, report: Report) -> None:
         key = (report.model, report.replica)

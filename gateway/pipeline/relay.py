@@ -111,7 +111,7 @@ class Relay:
             raise ApiError(400, str(error)) from None
         return None
 
-    def tick(self, lag_s: float) -> m.Tick:
+    def tick(self, lag_s: float | None) -> m.Tick:
         grown = ((attempt.grant.id, attempt.growth()) for attempt in self.pipeline.attempts)
         output, log = [(id_, tokens) for id_, tokens in grown if tokens], self.recorder.log
         tasks = len(asyncio.all_tasks())
