@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Sequence
-from itertools import takewhile
 from typing import Annotated, Literal
 from urllib.parse import urlsplit
 
 from msgspec import Meta, field
 from msgspec.structs import force_setattr
 
+from prefixgate.config.cache import CacheSettings
 from prefixgate.config.discovery import KubernetesSettings, split_dns
+from prefixgate.config.engine_args import flag_of, flag_values, with_config_file
 from prefixgate.config.model_routing import ModelRouting
 from prefixgate.config.section import Section
 
@@ -18,7 +19,7 @@ _RESERVED_FLAGS = ("--host", "--port", "--uds", "--api-key")
 _TENSOR_PARALLEL = ("--tensor-parallel-size", "-tp")
 _OTHER_PARALLEL = (("--pipeline-parallel-size", "-pp"), ("--prefill-context-parallel-size", "-pcp"))
 _DATA_PARALLEL = (("--data-parallel-size", "-dp"), ("--data-parallel-size-local", "-dpl"))
-NO_DATA_PARALLEL = (
+_NO_DATA_PARALLEL = (
     "data parallelism hides several caches behind one port, where no request can be routed to "
     "its prefix. Set `replicas` instead"
 )
@@ -70,6 +71,7 @@ class ModelSettings(Section, frozen=True, kw_only=True):
         tuple[Annotated[str, Meta(min_length=1)], ...],
         Meta(description="Other names that clients may send as `model`."),
     ] = ()
+    cache: CacheSettings = field(default_factory=CacheSettings)
     routing: ModelRouting = field(default_factory=ModelRouting)
 
     def __post_init__(self) -> None:
@@ -84,15 +86,15 @@ class ModelSettings(Section, frozen=True, kw_only=True):
         if self.api_key and not (self.api_key.isascii() and self.api_key.isprintable()):
             raise ValueError("api_key: must be printable ASCII on one line, as it goes in a header")
         _refuse_data_parallel("command", self.command)
-        _refuse_data_parallel("args", self.args)
+        _refuse_data_parallel("args", self.engine_args)
         if self.env.get("VLLM_DP_SIZE", "1") != "1":
-            raise ValueError(f"env: VLLM_DP_SIZE: {NO_DATA_PARALLEL}")
+            raise ValueError(f"env: VLLM_DP_SIZE: {_NO_DATA_PARALLEL}")
         self._check_args()
         self._settle_gpus()
 
     def _check_args(self) -> None:
         for word in self.args:
-            flag = _flag(word)
+            flag = flag_of(word)
             for reserved in _RESERVED_FLAGS:
                 if len(flag) > len("--h") and reserved.startswith(flag):  # vLLM takes prefixes.
                     raise ValueError(
@@ -105,7 +107,7 @@ class ModelSettings(Section, frozen=True, kw_only=True):
 
     def _settle_gpus(self) -> None:
         """Left at 1, `gpus_per_replica` follows the parallel sizes in `args`."""
-        gpus, tensor = self.gpus_per_replica, _size("args", self.args, _TENSOR_PARALLEL)
+        gpus, tensor = self.gpus_per_replica, _size("args", self.engine_args, _TENSOR_PARALLEL)
         if gpus > 1 and not float(gpus).is_integer():
             raise ValueError("gpus_per_replica: above 1, it must be a whole number")
         asked = (tensor or 1) * self._stages
@@ -123,8 +125,13 @@ class ModelSettings(Section, frozen=True, kw_only=True):
         return bool(self.urls or self.dns or self.kubernetes)
 
     @property
+    def engine_args(self) -> tuple[str, ...]:
+        """All that the engine is told by `args`, the file that their `--config` names included."""
+        return with_config_file(self.args)
+
+    @property
     def _stages(self) -> int:
-        return math.prod(_size("args", self.args, names) or 1 for names in _OTHER_PARALLEL)
+        return math.prod(_size("args", self.engine_args, names) or 1 for names in _OTHER_PARALLEL)
 
     @property
     def tensor_parallel(self) -> int:
@@ -134,24 +141,6 @@ class ModelSettings(Section, frozen=True, kw_only=True):
     def weights(self) -> str:
         """The hub id or folder that the engine loads."""
         return self.source or self.name
-
-
-def flag_values(args: Sequence[str], *names: str) -> list[str] | None:
-    """What follows the last use of a flag, in any spelling that vLLM takes; None if absent."""
-    for index in reversed(range(len(args))):
-        if _flag(args[index]) in names:
-            _, equals, value = args[index].partition("=")
-            if equals:
-                return [value]
-            return list(takewhile(lambda word: not word.startswith("-"), args[index + 1 :]))
-    return None
-
-
-def _flag(word: str) -> str:
-    """`--some-flag` from `--some_flag=3` or `--some-flag.key`; empty for a value."""
-    if not word.startswith("-"):
-        return ""
-    return word.partition("=")[0].partition(".")[0].replace("_", "-")
 
 
 def _size(field: str, args: Sequence[str], names: Sequence[str]) -> int | None:
@@ -167,7 +156,7 @@ def _refuse_data_parallel(field: str, args: Sequence[str]) -> None:
     for names in _DATA_PARALLEL:
         values = flag_values(args, *names)
         if values and values[0].isdecimal() and int(values[0]) > 1:
-            raise ValueError(f"{field}: {names[0]} {values[0]}: {NO_DATA_PARALLEL}")
+            raise ValueError(f"{field}: {names[0]} {values[0]}: {_NO_DATA_PARALLEL}")
 
 
 def _base_urls(urls: Sequence[str]) -> tuple[str, ...]:

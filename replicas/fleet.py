@@ -12,11 +12,12 @@ from prefixgate.config.settings import Settings
 from prefixgate.replicas.adoption import dismiss, find_survivors
 from prefixgate.replicas.health.probe import new_client
 from prefixgate.replicas.owner import Owner
-from prefixgate.replicas.plan import Plan, Planner, why_not_writable
+from prefixgate.replicas.plan import Plan, Planner, disk_caps, memory_demand, why_not_writable
 from prefixgate.replicas.process.machine import Machine
 from prefixgate.replicas.replica import Observer, Replica, State
 from prefixgate.replicas.rollout import Rollout
 from prefixgate.replicas.tasks import Changes, cancel, in_thread, spawn
+from prefixgate.replicas.tiers.disks import Disks
 from prefixgate.replicas.writer import Context
 
 _log = logging.getLogger(__name__)
@@ -54,7 +55,8 @@ class Fleet:
         self._replicas: dict[str, Replica] = {}
         self.replicas: Mapping[str, Replica] = self._replicas
         self._changes = Changes()
-        self._context = Context(settings, observer, new_client(), Machine(home), self._changes)
+        machine, disks = Machine(home), Disks(observer)
+        self._context = Context(settings, observer, new_client(), machine, disks, self._changes)
         self._planner = Planner()
         self._rollouts: dict[str, Rollout] = {}
         self._first_rollouts: list[Rollout] = []
@@ -116,6 +118,8 @@ class Fleet:
         if self._stopping:
             return
         self._context.settings = prepared.settings
+        self._context.machine.memory.demand = memory_demand(prepared.plans.values())
+        self._context.disks.follow(disk_caps(prepared.plans.values()))
         for name, rollout in self._rollouts.items():
             if name not in prepared.plans:
                 rollout.follow(None)
@@ -169,6 +173,7 @@ class Fleet:
         for owner in self._owners():
             await owner.finished()
         await asyncio.gather(*self._dismissals, return_exceptions=True)
+        await self._context.disks.close()
         await self._context.client.aclose()
 
     async def failure(self) -> str:

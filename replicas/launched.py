@@ -9,7 +9,8 @@ from time import monotonic
 
 from prefixgate.replicas.adoption import Survivor, until_idle
 from prefixgate.replicas.health.monitor import Monitor
-from prefixgate.replicas.health.probe import Fault, Probe, Trouble
+from prefixgate.replicas.health.probe import Fault, Trouble
+from prefixgate.replicas.health.startup import comes_up
 from prefixgate.replicas.lifecycle import back_off_s
 from prefixgate.replicas.owner import Owner
 from prefixgate.replicas.process.engine import EngineProcess, launch_engine
@@ -18,11 +19,12 @@ from prefixgate.replicas.process.output import Output
 from prefixgate.replicas.process.state import RunState
 from prefixgate.replicas.replica import State
 from prefixgate.replicas.tasks import first
+from prefixgate.replicas.tiers.choice import TierChoice
+from prefixgate.replicas.tiers.flags import NIXL_PORT, Tiers, uses_nixl
 from prefixgate.replicas.writer import Context, ReplicaWriter
 
 _log = logging.getLogger(__name__)
 
-_PROGRESS_S = 15  # Between reports on a start.
 _STABLE_S = 30  # Ready for this long, its earlier failures no longer count.
 _STOP_GRACE_S = 10
 _FAILED_GRACE_S = 0.5  # Enough for a wrapper to pass SIGTERM on.
@@ -42,7 +44,8 @@ class LaunchedOwner(Owner):
         self._ready_at: float | None = None
         self._streak = 0
         self._kill_now = asyncio.Event()
-        self._port = 0
+        self._port = self._side_port = 0
+        self._tiers = TierChoice(writer, context)
         self.launch = origin if isinstance(origin, Launch) else origin.state.launch  # The next.
         if isinstance(origin, Survivor):
             self._adopt(origin.process, origin.state)
@@ -58,12 +61,16 @@ class LaunchedOwner(Owner):
         self._machine.gpus.keep(self, state.gpus, state.launch.need)
         self._machine.gpus.release(process)
         self.has_gpus = True
+        self._tiers.take(state.launch, state.tiers)
         if state.ready:
+            self._tiers.settle()
             self.proven, self._ready_at = state.launch, monotonic()
         replica = self.replica  # Nobody has heard of it yet.
         replica.api_key, replica.gpus, replica.pid = state.key, state.gpus, process.pid
         replica.generation, replica.restarts = state.generation, state.restarts
         replica.last_failure = state.last_failure
+        for name, value in self._tiers.facts(state.launch).items():
+            setattr(replica, name, value)
         _log.info("Replica %s is adopted from an earlier gateway.", replica.id)
 
     def settings_changed(self) -> None:
@@ -73,7 +80,7 @@ class LaunchedOwner(Owner):
                 self._process.run.set_orphan_s(self._context.settings.health.orphan_s)
 
     def restart(self) -> None:
-        self.failed, self._streak = None, 0
+        self.failed, self._streak, self._tiers.failed_with = None, 0, None
         super().restart()
 
     def shut_down(self, *, now: bool) -> None:
@@ -89,6 +96,8 @@ class LaunchedOwner(Owner):
 
     def leave(self) -> None:
         self._machine.release_port(self._port)
+        self._machine.release_port(self._side_port)
+        self._tiers.leave()
 
     async def _serve(self) -> None:
         while True:
@@ -103,8 +112,12 @@ class LaunchedOwner(Owner):
             self._abandon(trouble.fault.cause)
             if self._draining():
                 return
+            automatic = self._state is not None and self._state.tiers.automatic
             await self._release()
-            await asyncio.sleep(self._note_failure(launch, trouble.text))
+            if automatic and self._ready_at is None:
+                self._drop_tier(launch, trouble.text)
+            else:
+                await asyncio.sleep(self._note_failure(launch, trouble.text))
             if self._draining():
                 return
             self._start_again()
@@ -137,30 +150,38 @@ class LaunchedOwner(Owner):
     async def _run(self, launch: Launch) -> Trouble:
         """One run of the engine. Returns how it failed."""
         try:
-            process = self._process or self._spawn(launch)
+            process = self._process or self._spawn(launch, await self._tiers.choose(launch))
         except (OSError, ValueError) as error:
             return Trouble(Fault.UNREACHABLE, f"could not be launched: {error}")
         return await first(_exit(process), self._watch(process, launch))
 
-    def _spawn(self, launch: Launch) -> EngineProcess:
+    def _spawn(self, launch: Launch, tiers: Tiers) -> EngineProcess:
         health, replica = self._context.settings.health, self.replica
         self._port = port = self._machine.take_port(self._port)
         key = launch.model.env.get("VLLM_API_KEY") or secrets.token_hex(24)
-        state = RunState(id=replica.id, launch=launch, port=port, key=key, gpus=replica.gpus)
+        state = RunState(
+            id=replica.id, launch=launch, port=port, key=key, gpus=replica.gpus, tiers=tiers
+        )
+        env = launch.env(replica.gpus, key, health.start_timeout_s)
+        env |= tiers.env(env)
+        if uses_nixl(launch.model) and NIXL_PORT not in env:
+            self._side_port = self._machine.take_port(self._side_port)
+            env[NIXL_PORT] = str(self._side_port)
         run = self._machine.new_run()
         try:
             self._note(state).save(run)
             run.set_orphan_s(health.orphan_s)
-            env = launch.env(replica.gpus, key, health.start_timeout_s)
-            process = launch_engine(run, launch.argv(port, run), env, self._log_file)
+            process = launch_engine(run, launch.argv(port, run, tiers), env, self._log_file)
         except BaseException:
             run.remove()
             raise
         self._process, self._state = process, state
-        self.writer.update(url=state.url, api_key=key)
+        self._tiers.take(launch, tiers)
+        self.writer.update(url=state.url, api_key=key, **self._tiers.facts(launch))
         kind = "simulated replica" if launch.model.engine == "sim" else "replica"
         where = f" on GPU {','.join(replica.gpus)}" if replica.gpus else ""
-        _log.info("Starting %s %s%s; its output is in %s.", kind, replica.id, where, self._log_file)
+        message = "Starting %s %s%s%s; its output is in %s."
+        _log.info(message, kind, replica.id, where, tiers.in_words(), self._log_file)
         return process
 
     @property
@@ -181,9 +202,11 @@ class LaunchedOwner(Owner):
         self.writer.update(pid=process.pid)
         if self._ready_at is not None:  # Adopted: its checks will tell whether it still is.
             await process.listens_on(self._port)
-        elif not await self._comes_up(process):
+        elif not await comes_up(self.replica, process, self._port, self._context):
             limit = self._context.settings.health.start_timeout_s
             return Trouble(Fault.SILENT, f"was not ready within `start_timeout_s` ({limit:g} s)")
+        elif await self._tiers.weights_changed(launch):
+            return Trouble(Fault.SILENT, "was loading while its weights changed")
         self.writer.update(pid=process.pid)
         events = event_source(process.run) if launch.kv_events else None
         self._monitor = monitor = Monitor(self.writer, self._context, events)
@@ -192,31 +215,13 @@ class LaunchedOwner(Owner):
             if self._ready_at is None and self.replica.state is State.READY:
                 self._ready_at, self.proven, self.failed = monotonic(), launch, None
                 self._save()
+                self._tiers.settle()
+                process.run.free_memory()  # All have mapped it, so now it goes when they do.
                 await self._end_turn()
             never_ready = self._ready_at is None and self.replica.state is State.FAILED
             if monitor.trouble and (lost or never_ready):
                 return monitor.trouble
             await monitor.pause()
-
-    async def _comes_up(self, process: EngineProcess) -> bool:
-        probe = Probe(self._context.client, self.replica)
-        began, reports = monotonic(), 1
-        while (waited := monotonic() - began) < self._context.settings.health.start_timeout_s:
-            if await probe.health(5) is None and await self._is_ours(process, probe):
-                return True
-            if waited >= reports * _PROGRESS_S:
-                reports += 1
-                message = "Replica %s has been starting for %.0f s: %s"
-                _log.info(message, self.replica.id, waited, Output(process.run.tail).last_line())
-            await asyncio.sleep(min(0.03 + waited / 10, 0.5))
-        return False
-
-    async def _is_ours(self, process: EngineProcess, probe: Probe) -> bool:
-        """Another server may have taken the port while the engine was loading."""
-        if await process.listens_on(self._port):
-            return True
-        served = await probe.models(5)  # An engine in a container is no descendant of ours.
-        return isinstance(served, list) and any(m["id"] == self.replica.model for m in served)
 
     async def _drained(self) -> None:
         await super()._drained()
@@ -235,6 +240,7 @@ class LaunchedOwner(Owner):
             await process.kill()
             self._output = Output(process.run.tail)
             process.run.remove()
+            self._tiers.release()
             self._process, self._state, self._adopted = None, None, False
             self.writer.update(pid=None)
         await self._end_turn()
@@ -248,6 +254,17 @@ class LaunchedOwner(Owner):
     async def _told_to_kill(self) -> None:
         await self._kill_now.wait()
 
+    def _drop_tier(self, launch: Launch, problem: str) -> None:
+        """Not yet a failure of the settings, which did not ask for that tier."""
+        self._tiers.failed_with = launch
+        _log.warning(
+            "Replica %s %s with a cache tier in host memory, so it starts again without one. "
+            "`cache.host_mb: 0` skips this try. %s",
+            self.replica.id,
+            problem,
+            self._output.explain(self._log_file) if self._output else "",
+        )
+
     def _note_failure(self, launch: Launch, problem: str) -> float:
         """Report it, and return the seconds to wait before the next start."""
         ready_at, output = self._ready_at, self._output
@@ -255,6 +272,8 @@ class LaunchedOwner(Owner):
         self._streak = 1 if stable else self._streak + 1
         self.failures += 1
         self.failed = launch if ready_at is None else None
+        if ready_at is None and self._streak % 2 == 0:  # So the tier was not to blame.
+            self._tiers.failed_with = None
         if output and ready_at is None:
             self.writer.take_out(f"{problem}; its last line: {output.last_line().rstrip('.')}")
         times = f" That makes {self._streak} failures in a row." if self._streak > 1 else ""

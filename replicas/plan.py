@@ -1,19 +1,28 @@
 """From the settings to the replicas that should exist. Nothing is started here."""
 
+import logging
+import os
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryFile
 
-import yaml
 from msgspec.structs import replace
 
+from prefixgate.config.cache import CacheSettings
+from prefixgate.config.engine_args import flag_values
 from prefixgate.config.errors import SettingsError
-from prefixgate.config.models import NO_DATA_PARALLEL, ModelSettings, flag_values
+from prefixgate.config.models import ModelSettings
 from prefixgate.config.settings import Settings
 from prefixgate.replicas.discovery.sources import check_access
 from prefixgate.replicas.process.gpus import GpuLedger, Need, list_gpus
 from prefixgate.replicas.process.launch import Launch, environment, find_command
+from prefixgate.replicas.tasks import in_thread
+from prefixgate.replicas.tiers.choice import engines_of, shares_memory
+from prefixgate.replicas.tiers.flags import has_own_tiers, refuse_fixed_ports
+from prefixgate.replicas.tiers.memory import Demand
 
+_log = logging.getLogger(__name__)
 _DEFAULT_SIMULATED = 2
 _NOT_OF_THE_ENGINE = {  # Settings whose change restarts no replica, and their defaults.
     name: getattr(ModelSettings(name="any"), name)
@@ -43,6 +52,9 @@ class Planner:
         plans = [await self._plan(model, settings) for model in settings.models]
         plans.sort(key=lambda plan: (len(plan.need.among), -plan.need.amount))
         _share_gpus(plans)
+        for plan in plans:
+            if plan.count > 1:
+                refuse_fixed_ports(plan.model, environment(plan.model))
         return plans
 
     async def _plan(self, model: ModelSettings, settings: Settings) -> Plan:
@@ -50,15 +62,15 @@ class Planner:
             await check_access(model.name, model.kubernetes)
         if model.run_elsewhere and not model.replicas:
             return Plan(model)
-        _check_config_file(model)
         command = find_command(model)
         simulated = model.engine == "sim"
         need = Need()
         if model.gpus_per_replica and not simulated:
             need = Need(model.gpus_per_replica, await self._list_gpus(model, command[0]))
-        own_events = flag_values(model.args, "--kv-events-config") is not None
+        own_events = flag_values(model.engine_args, "--kv-events-config") is not None
+        cache = await in_thread(_cache_of, model)
         launch = Launch(
-            replace(model, **_NOT_OF_THE_ENGINE),
+            replace(model, cache=cache, **_NOT_OF_THE_ENGINE),
             command,
             need,
             kv_events=settings.routing.kv_events != "off" and not own_events,
@@ -77,6 +89,39 @@ class Planner:
                 "to run on the CPU, or `engine: sim` to try the gateway with simulated replicas."
             )
         return self._gpus[key]
+
+
+def _cache_of(model: ModelSettings) -> CacheSettings:
+    """What of it bears on a running engine."""
+    cache = model.cache
+    if has_own_tiers(model):
+        if cache.disk or cache.host_mb not in ("auto", 0):
+            _log.warning("Model %s: `cache` is not used, as its `args` set up tiers.", model.name)
+        return CacheSettings()
+    disk = cache.disk and os.path.abspath(os.path.expanduser(cache.disk))  # noqa: PTH100, PTH111
+    if disk and (reason := why_not_writable(Path(disk))):
+        raise SettingsError(f"Model {model.name}: cache.disk: {disk} cannot be written ({reason}).")
+    return CacheSettings(host_mb=cache.host_mb, disk=disk)
+
+
+def memory_demand(plans: Iterable[Plan]) -> Demand:
+    launches = [plan.launch for plan in plans if plan.launch for _ in range(plan.count)]
+    sizes = [launch.model.cache.host_mb for launch in launches if engines_of(launch)]
+    return Demand(
+        engines=sum(map(engines_of, launches)),
+        fixed_bytes=sum(size * 2**20 for size in sizes if isinstance(size, int)),
+        weight=sum(launch.need.amount for launch in launches if shares_memory(launch)),
+    )
+
+
+def disk_caps(plans: Iterable[Plan]) -> dict[Path, int | None]:
+    """Of the models that name one folder, the lowest `disk_mb` holds."""
+    stated: dict[Path, list[int]] = {}
+    for plan in plans:
+        if plan.launch and (disk := plan.launch.model.cache.disk):
+            cap = plan.model.cache.disk_mb
+            stated.setdefault(Path(disk), []).extend([] if cap == "auto" else [cap * 2**20])
+    return {disk: min(caps, default=None) for disk, caps in stated.items()}
 
 
 def why_not_writable(folder: Path) -> str | None:
@@ -118,15 +163,3 @@ def _misfit(plans: list[Plan]) -> Plan | None:
         if any(ledger.take(object(), plan.need) is None for _ in range(plan.count)):
             return plan
     return None
-
-
-def _check_config_file(model: ModelSettings) -> None:
-    """vLLM's `--config FILE` is one more way to ask for data parallelism."""
-    for name in flag_values(model.args, "--config") or []:
-        try:
-            options = yaml.safe_load(Path(name).read_bytes())
-        except (OSError, yaml.YAMLError):
-            return  # The engine may see other files than we do, and reports a bad one itself.
-        for key, value in options.items() if isinstance(options, dict) else ():
-            if str(key).replace("_", "-") == "data-parallel-size" and str(value) != "1":
-                raise SettingsError(f"Model {model.name}: {name} sets {key}: {NO_DATA_PARALLEL}.")

@@ -1,5 +1,6 @@
 """What the rest of the program sees of a replica, and what the fleet tells it."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, Protocol
@@ -60,6 +61,8 @@ class Replica:
     host_tokens: int | None = None  # These three are as in `ReplicaInfo`.
     disk: str | None = None
     disk_tokens: int | None = None
+    # Cached tokens by the engine's own count, over all its restarts. Changes are not announced.
+    tier_hits: Counter[str] = field(default_factory=Counter)
     events: bool = False  # Its KV events are being followed.
     event_counts: EventCounts = field(default_factory=EventCounts)
     gpus: tuple[str, ...] = ()  # As CUDA_VISIBLE_DEVICES names them.

@@ -45,7 +45,7 @@ def tokenizer_source(model: ModelSettings) -> str | None:
         return None
     default = _SIM if model.engine == "sim" else model.weights
     # `args` come last on the engine's command line, so they win there too.
-    return flag_value(model.args, "--tokenizer") or model.tokenizer or default
+    return flag_value(model.engine_args, "--tokenizer") or model.tokenizer or default
 
 
 def tokenizer_revision(model: ModelSettings) -> str | None:
@@ -67,7 +67,7 @@ def vocabulary_size(model: ModelSettings) -> int | None:
     """By the model's config.json, if that is on disk. It can exceed the tokenizer's."""
     from huggingface_hub import try_to_load_from_cache
 
-    folder, revision = _local_folder(model.weights), flag_value(model.args, "--revision")
+    folder, revision = _local_folder(model.weights), flag_value(model.engine_args, "--revision")
     try:
         file = (
             folder / "config.json"
@@ -104,12 +104,14 @@ def load_renderer(model: ModelSettings) -> "Renderer":
         )
     from prefixgate.routing.tokens.renderer import Renderer
 
-    options = engine_options(model.args)
+    options = engine_options(model.engine_args)
     return Renderer.from_folder(tokenizer_folder(source, _asked_revision(model)), options)
 
 
 def _asked_revision(model: ModelSettings) -> str | None:
-    return flag_value(model.args, "--tokenizer-revision") or flag_value(model.args, "--revision")
+    return flag_value(model.engine_args, "--tokenizer-revision") or flag_value(
+        model.engine_args, "--revision"
+    )
 
 
 def _local_folder(source: str) -> Path | None:

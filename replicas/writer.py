@@ -13,6 +13,7 @@ from prefixgate.replicas.lifecycle import Event, after
 from prefixgate.replicas.process.machine import Machine
 from prefixgate.replicas.replica import Failure, Observer, Replica, State
 from prefixgate.replicas.tasks import Changes
+from prefixgate.replicas.tiers.disks import Disks
 
 _log = logging.getLogger(__name__)
 
@@ -25,6 +26,7 @@ class Context:
     observer: Observer
     client: httpx.AsyncBaseTransport
     machine: Machine
+    disks: Disks
     changes: Changes  # Notified whenever a replica changes.
 
 

@@ -27,6 +27,9 @@ _PARAMETERS = (
         "--gpus-per-replica", metavar="N", help="0 runs on the CPU; a fraction shares a GPU."
     ),
     click.option("--command", metavar="TEXT", help="Launch this in place of `vllm serve`."),
+    click.option("--cache-host-mb", metavar="SIZE", help="Host memory for each replica's cache."),
+    click.option("--cache-disk", metavar="FOLDER", help="A cache that the replicas share."),
+    click.option("--cache-disk-mb", metavar="SIZE", help="The most that this folder may hold."),
     click.option("--tokenizer", metavar="NAME", help="Hub id or folder. Default: the model's."),
     click.option("--url", "urls", metavar="URL", multiple=True, help="A replica that is running."),
     click.option("--hashing", metavar="string|token", help="How prefixes are hashed."),
@@ -84,6 +87,8 @@ def _settings(config: Path | None, flags: dict[str, Any], engine_args: list[str]
     model: dict[str, Any] = {}
     for name, value in flags.items():
         section = data.setdefault(_SECTION_OF[name], {}) if name in _SECTION_OF else model
+        if name.startswith("cache_"):
+            section, name = model.setdefault("cache", {}), name.removeprefix("cache_")
         section[name] = list(value) if isinstance(value, tuple) else value
     checks = {"routing.policy": load_policy}
     if config is None:

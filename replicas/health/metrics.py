@@ -1,18 +1,24 @@
 """The few figures that the gateway needs from an engine's /metrics."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from prefixgate.routing.messages import EngineLoad
 
 # The page has a thousand lines and is read every few seconds, so only these are parsed.
 _SAMPLE = re.compile(
     rb"\nvllm:(num_requests_running|num_requests_waiting|(?:kv|gpu)_cache_usage_perc|"
-    rb"prompt_tokens_total|generation_tokens_total)(?:\{.*\})? +(\S+)"
+    rb"(?:prompt|generation)_tokens_total|(?:external_)?prefix_cache_queries_total)"
+    rb"(?:\{.*\})? +(\S+)"
 )
 _CACHE_INFO = re.compile(rb"\nvllm:cache_config_info\{(.*)\}")
+_HOST_TOKENS = re.compile(
+    rb'\nvllm:kv_offload_config_info\{.*cpu_kv_cache_size_tokens="(\d{1,15})"'
+)
+_BY_TIER = re.compile(rb'\nvllm:prompt_tokens_cached_by_source_total\{.*source="(\w+)".*\} +(\S+)')
+_TIER_NAMES = {b"device": "gpu", b"host": "host", b"disk": "disk"}  # Any other is `remote`.
 _NUMERIC_LABEL = re.compile(rb'(\w+)="(\d{1,15})"')
 
 
@@ -24,6 +30,8 @@ class Metrics:
     tokens: float | None  # Prompt and generated tokens since the engine started.
     block_size: int | None
     cache_tokens: int | None
+    host_tokens: int | None = None
+    hits: dict[str, int] = field(default_factory=dict)  # Cached tokens so far, by tier.
 
     @property
     def busy(self) -> bool:
@@ -32,11 +40,7 @@ class Metrics:
 
 def parse_metrics(page: bytes) -> Metrics:
     page = b"\n" + page
-    samples: defaultdict[bytes, list[float]] = defaultdict(list)
-    for name, text in _SAMPLE.findall(page):
-        with suppress(ValueError):
-            if 0 <= (value := float(text)) < 2**63:
-                samples[name].append(value)
+    samples = _by_name(_SAMPLE.findall(page))
 
     load = None
     if running := samples[b"num_requests_running"]:
@@ -49,4 +53,23 @@ def parse_metrics(page: bytes) -> Metrics:
     labels = {name: int(value) for name, value in _NUMERIC_LABEL.findall(info[1] if info else b"")}
     block = labels.get(b"block_size", 0)
     capacity = labels.get(b"kv_cache_size_tokens") or labels.get(b"num_gpu_blocks", 0) * block
-    return Metrics(load, sum(tokens) if tokens else None, block or None, capacity or None)
+
+    sizes = [int(size) for size in _HOST_TOKENS.findall(page)]
+    # An engine with any tier asks it for whatever the GPU lacks.
+    asked_below = samples[b"external_prefix_cache_queries_total"]
+    none = sum(samples[b"prefix_cache_queries_total"]) and asked_below and not sum(asked_below)
+    host = sum(sizes) if sizes else 0 if none else None
+    hits: Counter[str] = Counter()
+    for source, counts in _by_name(_BY_TIER.findall(page)).items():
+        hits[_TIER_NAMES.get(source, "remote")] += int(sum(counts))
+    total = sum(tokens) if tokens else None
+    return Metrics(load, total, block or None, capacity or None, host, dict(hits))
+
+
+def _by_name(found: list[tuple[bytes, bytes]]) -> defaultdict[bytes, list[float]]:
+    samples: defaultdict[bytes, list[float]] = defaultdict(list)
+    for name, text in found:
+        with suppress(ValueError):
+            if 0 <= (value := float(text)) < 2**63:
+                samples[name].append(value)
+    return samples

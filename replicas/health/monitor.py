@@ -36,6 +36,7 @@ class Monitor:
         self._woken = asyncio.Event()
         self._checks = 0
         self._tokens = 0.0
+        self._hits: dict[str, int] = {}
         self._engine_busy = False
         self._load_wanted = False
         self._reading_s = 0.0
@@ -123,11 +124,21 @@ class Monitor:
             self._vitals.observe(monotonic(), "tokens", metrics.tokens)
         if metrics.block_size:
             self._writer.update(block_size=metrics.block_size, cache_tokens=metrics.cache_tokens)
+        if metrics.host_tokens or not self._replica.launched:
+            self._writer.update(host_tokens=metrics.host_tokens)
+        self._count_hits(metrics.hits)
         if load := metrics.load:
             # A long prefill counts no tokens until it ends, but it fills the cache as it goes.
             self._vitals.observe(monotonic(), "cache", load.kv_usage)
             self._engine_busy = metrics.busy
             self._load_wanted = bool(self._context.observer.engine_load(self._replica, load))
+
+    def _count_hits(self, hits: dict[str, int]) -> None:
+        """From this gateway's first reading on. An engine that restarts counts from 0 again."""
+        for tier, count in hits.items():
+            before = self._hits.get(tier, 0) if self._hits else count
+            self._replica.tier_hits[tier] += count - before if count >= before else count
+        self._hits = hits or self._hits
 
     async def _survey(self) -> Trouble | None:
         served = await self._probe.models(self._answer_s)

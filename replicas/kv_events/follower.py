@@ -76,4 +76,5 @@ class Follower:
         self._writer.update(events=live)
 
     def _deliver(self, events: list[CacheEvent]) -> None:
+        self._context.disks.note(self._replica, events)
         self._context.observer.cache_events(self._replica, events)

@@ -1,4 +1,4 @@
-"""Which GPUs an engine would see, and who holds which."""
+"""Asking an engine's program and the driver what they have, and who holds which GPU."""
 
 import asyncio
 import os
@@ -15,6 +15,10 @@ from prefixgate.replicas.tasks import Changes
 
 _LIST_TIMEOUT_S = 180  # Importing torch from a cold disk is slow.
 _COUNT_WITH_TORCH = "import torch; print('gpus:', torch.cuda.device_count())"
+_VLLM_VERSION = (  # Builds go by several names, and importing vLLM takes seconds.
+    "import importlib.util as u, runpy; home = u.find_spec('vllm').submodule_search_locations[0]; "
+    "print('vllm:', runpy.run_path(home + '/_version.py')['__version__'])"
+)
 _PYTHON = r"(?:[^\s\"']*/)?python[\d.]*"
 # The second form is what pip writes when the interpreter's path is long or has a space.
 _SHEBANG = re.compile(
@@ -33,6 +37,23 @@ async def list_gpus(program: str, env: Mapping[str, str]) -> tuple[str, ...]:
             names = map(str, range(count)) if visible is None else filter(None, visible[:count])
             return tuple(names)
     return await _ask_driver(visible, env)
+
+
+async def gpu_bytes(env: Mapping[str, str]) -> int | None:
+    """The memory of this machine's largest GPU."""
+    query = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
+    sizes = re.findall(r"^ *(\d+) *$", await _output_of(query, env), re.MULTILINE)
+    return max(map(int, sizes)) * 2**20 if sizes else None
+
+
+async def engine_version(program: str, env: Mapping[str, str]) -> str:
+    """Of the vLLM that a Python program would load. Of any other program, its size and time."""
+    if python := _interpreter(program, env):
+        answer = await _output_of([python, "-c", _VLLM_VERSION], env)
+        if found := re.search(r"^vllm: (.+)$", answer, re.MULTILINE):
+            return found[1]
+    facts = os.stat(program)  # noqa: PTH116
+    return f"{facts.st_size} {facts.st_mtime_ns}"
 
 
 def _interpreter(program: str, env: Mapping[str, str]) -> str | None:

@@ -8,11 +8,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from prefixgate.config.engine_args import flag_values
 from prefixgate.config.errors import SettingsError
-from prefixgate.config.models import DEFAULT_COMMAND, ModelSettings, flag_values
+from prefixgate.config.models import DEFAULT_COMMAND, ModelSettings
 from prefixgate.replicas.kv_events.source import Source
 from prefixgate.replicas.process.gpus import Need
 from prefixgate.replicas.process.run import Run
+from prefixgate.replicas.tiers.flags import Tiers, args_with_tiers
 
 _NOT_INHERITED = (
     "VLLM_DP_SIZE",
@@ -34,11 +36,12 @@ class Launch:
     need: Need
     kv_events: bool  # The gateway gives the engine its endpoints.
 
-    def argv(self, port: int, run: Run) -> list[str]:
+    def argv(self, port: int, run: Run, tiers: Tiers) -> list[str]:
         model = self.model
         flags = ["--host", "127.0.0.1", "--port", str(port)]
         for flag, *values in self._default_flags():
-            if flag_values(model.args, flag) is None:
+            given = model.args if flag == "--served-model-name" else model.engine_args
+            if flag_values(given, flag) is None:
                 flags += [flag, *values]
         if self.kv_events:
             events = event_source(run)
@@ -49,7 +52,7 @@ class Launch:
                 "replay_endpoint": events.replay,
             }
             flags += ["--kv-events-config", json.dumps(config)]
-        return [*self.command, model.weights, *flags, *model.args]
+        return [*self.command, model.weights, *flags, *args_with_tiers(model, tiers, run.mark)]
 
     def _default_flags(self) -> list[tuple[str, ...]]:
         model, gpus = self.model, self.need.amount
@@ -58,13 +61,13 @@ class Launch:
             ("--enable-prompt-tokens-details",),
             ("--enable-scale-out",),
         ]
-        if flag_values(model.args, "--disable-log-stats") is None:
+        if flag_values(model.engine_args, "--disable-log-stats") is None:
             flags.append(("--enable-per-request-metrics",))
         if model.tokenizer and model.tokenizer.lower() != "none":
             flags.append(("--tokenizer", model.tokenizer))
         if model.tokens_only:
             flags.append(("--tokens-only",))
-        if gpus and model.tensor_parallel > 1 and flag_values(model.args, "-tp") is None:
+        if gpus and model.tensor_parallel > 1 and flag_values(model.engine_args, "-tp") is None:
             flags.append(("--tensor-parallel-size", str(model.tensor_parallel)))
         if 0 < gpus < 1:
             flags.append(("--gpu-memory-utilization", f"{gpus * _USABLE_MEMORY:.4g}"))

@@ -1,4 +1,4 @@
-"""What the launched replicas share: ports, GPUs and the gateway's home."""
+"""What the launched replicas share: ports, GPUs, memory and the gateway's home."""
 
 import secrets
 import socket
@@ -8,6 +8,7 @@ from pathlib import Path
 from prefixgate.replicas.process.gpus import GpuLedger
 from prefixgate.replicas.process.home import hold, home_for
 from prefixgate.replicas.process.run import Run
+from prefixgate.replicas.tiers.memory import MemoryLedger
 
 # Below the range that systems hand out themselves, where vLLM finds its internal ports and
 # outgoing connections could take ours while the engine loads.
@@ -17,6 +18,7 @@ _PORTS = range(20_000, 32_000)
 class Machine:
     def __init__(self, home: Path | None) -> None:
         self.gpus = GpuLedger()
+        self.memory = MemoryLedger()
         self._home = home or home_for(secrets.token_hex(6))
         self._held: ExitStack | None = None
         self._ports: set[int] = set()

@@ -8,6 +8,7 @@ import msgspec
 from prefixgate.replicas.process.launch import Launch
 from prefixgate.replicas.process.run import Run
 from prefixgate.replicas.replica import Failure
+from prefixgate.replicas.tiers.flags import Tiers
 
 
 class RunState(msgspec.Struct, kw_only=True):
@@ -19,6 +20,7 @@ class RunState(msgspec.Struct, kw_only=True):
     port: int
     key: str
     gpus: tuple[str, ...]
+    tiers: Tiers = Tiers()
     ready: bool = False  # It has been, at some time.
     generation: int = 0
     restarts: int = 0

@@ -209,7 +209,7 @@ async def test_a_gateway_out_of_sockets_does_not_blame_its_replicas(rig):
 
 
 async def test_a_slow_start_is_left_alone_and_a_failed_one_is_reported(rig, caplog, monkeypatch):
-    monkeypatch.setattr("prefixgate.replicas.launched._PROGRESS_S", 0.1)
+    monkeypatch.setattr("prefixgate.replicas.health.startup._PROGRESS_S", 0.1)
     gate = rig.folder / "gate"
     models = rig.model("--gate", gate, name="slow"), rig.model("--fail", "no such luck", name="bad")
     await rig.start(*models, ready=False, stall_s=0.2)

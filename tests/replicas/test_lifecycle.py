@@ -13,6 +13,7 @@ from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
+from prefixgate.config.cache import CacheSettings
 from prefixgate.replicas.fleet import Fleet, FleetError
 from prefixgate.replicas.lifecycle import TRANSITIONS, back_off_s
 from prefixgate.replicas.replica import State
@@ -20,6 +21,7 @@ from tests.support.fleet import Rig
 
 GPUS = ("0", "1", "2", "3")
 SHAPES = st.sampled_from([(1, 1), (2, 1), (4, 1), (2, 2), (1, 4), (3, 0.5), (5, 0.5)])
+NO_TIER = CacheSettings(host_mb=0)
 PICKS = st.integers(0, 4)
 
 
@@ -30,6 +32,10 @@ class JumpingSelector(selectors.DefaultSelector):
         assert timeout is not None, "every task waits for ever"
         self.now += timeout
         return []
+
+
+async def at_once(work, *args):
+    return work(*args)
 
 
 class PretendEngine:
@@ -78,10 +84,11 @@ class FleetMachine(RuleBasedStateMachine):
         self.loop.time = lambda: clock.now
         self.rig, self.engines, self.commands, self.faults = Rig(Path("unused")), [], [], []
         self.patch = pytest.MonkeyPatch()
-        for module in "launched", "health.monitor", "owner":
+        for module in "launched", "health.monitor", "health.startup", "owner":
             self.patch.setattr(f"prefixgate.replicas.{module}.monotonic", self.loop.time)
         self.patch.setattr("prefixgate.replicas.launched.launch_engine", self.launch)
-        self.patch.setattr("prefixgate.replicas.fleet.in_thread", lambda *_: asyncio.sleep(0))
+        for module in "fleet", "plan":
+            self.patch.setattr(f"prefixgate.replicas.{module}.in_thread", at_once)
         self.patch.setattr("prefixgate.replicas.owner._log.exception", self.faults.append)
         self.patch.setattr(
             "prefixgate.replicas.tasks._log.error", lambda *a, **k: self.faults.append(k)
@@ -111,7 +118,7 @@ class FleetMachine(RuleBasedStateMachine):
         return httpx.Response(200 if request.url.path == "/health" else 404)
 
     def settings(self, shape, flag):
-        model = self.rig.model(flag, replicas=shape[0], gpus_per_replica=shape[1])
+        model = self.rig.model(flag, replicas=shape[0], gpus_per_replica=shape[1], cache=NO_TIER)
         return self.rig.settings(
             model, kv_events="off", interval_s=4, stall_s=16, drain_timeout_s=3
         )

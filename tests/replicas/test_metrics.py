@@ -23,6 +23,19 @@ def test_series_are_summed_and_capacity_falls_back_to_blocks():
     assert parse_metrics(PAGE) == Metrics(EngineLoad(4, 2, 0.5), 1020, 16, 1600)
 
 
+def test_tiers_are_read_where_the_engine_tells_of_them():
+    asked = b"vllm:prefix_cache_queries_total 9\nvllm:external_prefix_cache_queries_total %d\n"
+    tiers = b"""vllm:kv_offload_config_info{cpu_kv_cache_size_tokens="640",tier="0:primary"} 1.0
+vllm:kv_offload_config_info{cpu_kv_cache_size_tokens="",tier="1:fs"} 1.0
+vllm:prompt_tokens_cached_by_source_total{engine="0",source="device"} 32.0
+vllm:prompt_tokens_cached_by_source_total{engine="0",source="p2p"} 1.0
+vllm:prompt_tokens_cached_by_source_total{engine="0",source="external_unspecified"} 2.0
+"""
+    pages = asked % 0, asked % 9, asked % 9 + tiers
+    assert [parse_metrics(page).host_tokens for page in pages] == [0, None, 640]
+    assert parse_metrics(tiers).hits == {"gpu": 32, "remote": 3}
+
+
 def test_another_programs_page_says_nothing():
     assert parse_metrics(b"<html>up 1</html>") == Metrics(None, None, None, None)
 

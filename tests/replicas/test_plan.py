@@ -2,6 +2,7 @@
 
 import os
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,8 @@ from prefixgate.config.settings import Settings
 from prefixgate.replicas.plan import Planner
 from prefixgate.replicas.process.gpus import list_gpus
 from prefixgate.replicas.process.run import Run
+from prefixgate.replicas.render_flags import engine_options
+from prefixgate.replicas.tiers.flags import Tiers
 from tests.support.fleet import write_program, write_torch
 
 RUN = Run(Path("/home/run-0123456789ab"))
@@ -42,7 +45,7 @@ async def plans(*models, **sections):
 async def command_line(*args, **fields):
     routing = RoutingSettings(kv_events="off")
     launch = (await plans(model(*args, **fields), routing=routing))["m"].launch
-    return " ".join(launch.argv(8100, RUN))
+    return " ".join(launch.argv(8100, RUN, Tiers()))
 
 
 @pytest.mark.parametrize(
@@ -153,9 +156,9 @@ async def test_flags_follow_the_settings(fields, present, absent):
 async def test_events_are_asked_for_unless_they_are_off_or_the_users_own():
     launch = (await plans(model()))["m"].launch
     assert launch.kv_events
-    assert f'"replay_endpoint": "ipc://{RUN.folder}/replay"' in launch.argv(1, RUN)[-1]
+    assert f'"replay_endpoint": "ipc://{RUN.folder}/replay"' in launch.argv(1, RUN, Tiers())[-1]
     off = await plans(model(), routing=RoutingSettings(kv_events="off"))
-    own = await plans(model("--kv-events-config.enable_kv_cache_events true"))
+    own = await plans(model("--kv-events-config.enable_kv_cache_events true", replicas=1))
     assert not off["m"].launch.kv_events
     assert not own["m"].launch.kv_events
 
@@ -170,10 +173,42 @@ async def test_risky_variables_are_not_inherited_but_can_be_set(monkeypatch):
     assert (env["CUDA_VISIBLE_DEVICES"], env["VLLM_HTTP_TIMEOUT_KEEP_ALIVE"]) == ("2,3", "120")
 
 
-async def test_data_parallelism_in_an_engine_config_file_is_refused(tmp_path):
+def test_data_parallelism_in_an_engine_config_file_is_refused(tmp_path):
     (tmp_path / "engine.yaml").write_text("data_parallel_size: 2")
-    with pytest.raises(SettingsError, match="Set `replicas` instead"):
-        await plans(model(f"--config {tmp_path}/engine.yaml"))
+    with pytest.raises(ValueError, match="Set `replicas` instead"):
+        model(f"--config {tmp_path}/engine.yaml")
+
+
+async def test_an_engine_config_file_is_read_like_args_which_win(tmp_path):
+    (tmp_path / "engine.yaml").write_text(
+        "tensor-parallel-size: 2\ndisable_log_stats: true\nchat-template: '{{ x }}'\nport: 1\n"
+    )
+    args = f"--config {tmp_path}/engine.yaml"
+    line = await command_line(args)
+    assert ("per-request" in line, "--tensor" in line) == (False, False)
+    assert (await plans(model(args)))["m"].count == 2
+    assert model(f"{args} -tp 4").gpus_per_replica == 4
+    assert engine_options(model(args).engine_args).chat_template == "{{ x }}"
+
+
+NIXL = '--kv-transfer-config {"kv_connector":"NixlConnector"}'
+EVENTS = "--kv-events-config.enable_kv_cache_events true --kv-events-config.endpoint "
+
+
+@pytest.mark.parametrize(
+    ("args", "env", "fixed"),
+    [
+        (NIXL, {"VLLM_NIXL_SIDE_CHANNEL_PORT": "5600"}, "VLLM_NIXL_SIDE_CHANNEL_PORT is set"),
+        ('--kv-events-config {"enable_kv_cache_events":true}', {}, "binds tcp://.:5557"),
+        (EVENTS + "ipc:///tmp/events", {}, "binds ipc:///tmp/events"),
+        (EVENTS + "tcp://*:0", {}, None),
+        (EVENTS + "tcp://collector:5557", {}, None),
+    ],
+)
+async def test_several_replicas_cannot_share_a_fixed_port(args, env, fixed):
+    await plans(model(args, env=env, replicas=1))
+    with pytest.raises(SettingsError, match=fixed) if fixed else nullcontext():
+        await plans(model(args, env=env, replicas=2))
 
 
 @pytest.mark.parametrize(

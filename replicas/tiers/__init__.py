@@ -1,0 +1,1 @@
+"""The caches below a launched engine's GPUs: sizing them, naming them and clearing up."""

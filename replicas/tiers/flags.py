@@ -1,0 +1,114 @@
+"""The flags that give an engine its tiers, and that keep a user's own apart between replicas."""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from prefixgate.config.engine_args import flag_groups, flag_object, flag_of, flag_values
+from prefixgate.config.errors import SettingsError
+from prefixgate.config.models import ModelSettings
+
+TRANSFER = "--kv-transfer-config"
+NIXL_PORT = "VLLM_NIXL_SIDE_CHANNEL_PORT"
+_PLUGIN = Path(__file__).with_name("plugin")
+
+
+@dataclass(slots=True, frozen=True)
+class Tiers:
+    """Those that the gateway gives one run of an engine."""
+
+    host_bytes: int = 0
+    disk: str | None = None  # The folder for its weights.
+    automatic: bool = False  # Nobody asked for them, so they must not keep it from starting.
+    on_cpu: bool = False
+
+    def config(self, engine_id: str) -> dict[str, Any]:
+        extra: dict[str, Any] = {"cpu_bytes_to_use": self.host_bytes}
+        if self.disk:
+            folder = {"type": "fs", "root_dir": self.disk, "enable_kv_events": True}
+            extra |= {"spec_name": "TieringOffloadingSpec", "secondary_tiers": [folder]}
+        if self.on_cpu:
+            extra |= {"spec_name": "CpuTiers", "spec_module_path": "prefixgate_cpu_tiers"}
+        return {
+            "kv_connector": "OffloadingConnector",
+            "kv_role": "kv_both",
+            "kv_load_failure_policy": "recompute",
+            "engine_id": engine_id,
+            "kv_connector_extra_config": extra,
+        }
+
+    def in_words(self) -> str:
+        host = f", with {self.host_bytes >> 20:,} MB of cache in host memory" * bool(
+            self.host_bytes
+        )
+        return f"{host} and more in {self.disk}" if self.disk else host
+
+    def env(self, env: Mapping[str, str]) -> dict[str, str]:
+        folders = filter(None, (env.get("PYTHONPATH"), str(_PLUGIN)))
+        return {"PYTHONPATH": os.pathsep.join(folders)} if self.on_cpu else {}
+
+
+def has_own_tiers(model: ModelSettings) -> bool:
+    return flag_values(_all_args(model), TRANSFER, "--kv-offloading-size") is not None
+
+
+def uses_nixl(model: ModelSettings) -> bool:
+    return "Nixl" in str(flag_object(_all_args(model), TRANSFER))
+
+
+def args_with_tiers(model: ModelSettings, tiers: Tiers, mark: str) -> list[str]:
+    """The model's `args`, with an engine id that holds `mark`. Two engines with one id would
+    share their host tier's file, and the id is how that file is found afterwards."""
+    if tiers.host_bytes:
+        return [TRANSFER, json.dumps(tiers.config(f"prefixgate-{mark}")), *model.args]
+    own = flag_object(_all_args(model), TRANSFER)
+    if not (isinstance(own, dict) and any(key in str(own) for key in ("engine_id", "spec_name"))):
+        return list(model.args)
+    rest = [
+        word for each in flag_groups(model.args) if flag_of(each[0]) != TRANSFER for word in each
+    ]
+    return [*rest, TRANSFER, json.dumps(_marked({"engine_id": None} | own, mark))]
+
+
+def _marked(value: Any, mark: str) -> Any:
+    """A MultiConnector's parts can have ids of their own."""
+    if isinstance(value, list):
+        return [_marked(each, mark) for each in value]
+    if not isinstance(value, dict):
+        return value
+    return {
+        key: f"{each or 'prefixgate'}-{mark}" if key == "engine_id" else _marked(each, mark)
+        for key, each in value.items()
+    }
+
+
+def refuse_fixed_ports(model: ModelSettings, env: Mapping[str, str]) -> None:
+    """For a model with several launched replicas. Raises SettingsError."""
+    if uses_nixl(model) and NIXL_PORT in env:
+        fixed = f"{NIXL_PORT} is set"
+    elif address := _bound_for_events(_all_args(model)):
+        fixed = f"--kv-events-config binds {address}"
+    else:
+        return
+    raise SettingsError(
+        f"Model {model.name}: {fixed}, and its replicas cannot share that. "
+        "Remove it, and the gateway gives each replica its own."
+    )
+
+
+def _bound_for_events(args: Sequence[str]) -> str | None:
+    """An endpoint that names a host is not bound: any number of engines can connect to it."""
+    events = flag_object(args, "--kv-events-config")
+    if not (isinstance(events, dict) and events.get("enable_kv_cache_events")):
+        return None
+    endpoint = str(events.get("endpoint", "tcp://*:5557"))
+    binds = any(sign in endpoint for sign in ("*", "::", "ipc://"))
+    bound = (endpoint if binds else None, events.get("replay_endpoint"))
+    return next((str(a) for a in bound if a and not str(a).endswith((":0", ":*"))), None)
+
+
+def _all_args(model: ModelSettings) -> tuple[str, ...]:
+    return (*model.command, *model.engine_args)

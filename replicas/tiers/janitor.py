@@ -1,0 +1,140 @@
+"""Keeps one folder under its cap. It runs as a process of its own, as a full disk has millions of
+files, and answers each `Order` on its standard input with a `Report`.
+
+What it learns of use it writes into the files' times, where the next gateway finds it.
+"""
+
+import os
+import shutil
+import signal
+import sys
+import time
+from array import array
+from collections import Counter, defaultdict
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal
+
+from msgspec import Struct, msgpack
+
+from prefixgate.replicas.tiers.folder import Block, find_blocks, remove_empty_folders, room
+from prefixgate.replicas.tiers.recency import Recency
+
+LENGTH_BYTES = 8  # Before each message.
+_HIGH, _LOW = 0.9, 0.8  # Of the cap: engines go on writing while a round is under way.
+_REST = 50  # Times as long as a round took, unless the disk fills sooner.
+_RANK_NS = 100
+
+
+class Use(Struct, array_like=True):
+    """An event of a GPU's cache."""
+
+    weights: str
+    replica: str
+    kind: Literal["stored", "removed", "cleared"]
+    blocks: bytes = b""  # Packed, 64 bits each.
+    parent: int | None = None
+
+
+class Order(Struct):
+    cap_bytes: int | None
+    in_use: list[str]  # The subfolders that replicas have.
+    uses: list[Use]
+    last: bool = False  # Write down what is known, as the gateway is stopping.
+
+
+class Report(Struct):
+    """The dicts are by subfolder."""
+
+    cap_bytes: int
+    block_bytes: dict[str, int]
+    dropped: dict[str, bytes | None]  # Packed hashes; None if someone else has deleted them all.
+
+
+class Janitor:
+    def __init__(self, disk: Path) -> None:
+        self._disk = disk
+        self._recency: defaultdict[str, Recency] = defaultdict(Recency)
+        self._held: Counter[str] = Counter()  # Bytes, after the last round.
+        self._disk_used = 0  # Of the whole disk, at that time.
+        self._rest_until = 0.0
+
+    def handle(self, order: Order) -> Report | None:
+        """None if no round was due."""
+        for use in order.uses:
+            recency = self._recency[use.weights]
+            if use.kind == "stored":
+                recency.stored(use.replica, use.parent, array("Q", use.blocks))
+            elif use.kind == "removed":
+                recency.removed(use.replica, array("Q", use.blocks))
+            else:
+                recency.cleared(use.replica)
+        self._disk.mkdir(mode=0o700, parents=True, exist_ok=True)
+        began, disk_used = time.monotonic(), shutil.disk_usage(self._disk).used
+        guess = self._held.total() + max(0, disk_used - self._disk_used)
+        if began < self._rest_until and guess <= _HIGH * self._cap(order, guess) and not order.last:
+            return None
+        report = self._round(order, disk_used)
+        self._rest_until = began + _REST * (time.monotonic() - began)
+        return report
+
+    def _cap(self, order: Order, ours: int) -> int:
+        return min(room(self._disk, ours), order.cap_bytes or sys.maxsize)
+
+    def _round(self, order: Order, disk_used: int) -> Report:
+        blocks = self._dated_blocks()
+        held: Counter[str] = Counter()
+        hashes: defaultdict[str, set[int]] = defaultdict(set)  # Each rank has a file for each.
+        for block in blocks:
+            held[block.weights] += block.size
+            hashes[block.weights].add(block.hash)
+        cap = self._cap(order, total := held.total())
+        report = Report(cap, {name: held[name] // len(hashes[name]) for name in held}, {})
+        if total > _HIGH * cap:
+            dropped: defaultdict[str, array[int]] = defaultdict(lambda: array("Q"))
+            for block in sorted(blocks):
+                if held.total() <= _LOW * cap:
+                    break
+                with suppress(OSError):
+                    Path(block.path).unlink(missing_ok=True)
+                    held[block.weights] -= block.size
+                    dropped[block.weights].append(block.hash)
+            report.dropped = {name: each.tobytes() for name, each in dropped.items()}
+        report.dropped |= dict.fromkeys(set(+self._held) - set(hashes))
+        for name in report.dropped.keys() - set(+held) - set(order.in_use):
+            remove_empty_folders(self._disk / name)
+        for name in self._recency.keys() - set(order.in_use):
+            del self._recency[name]
+        self._held, self._disk_used = held, disk_used - (total - held.total())
+        return report
+
+    def _dated_blocks(self) -> list[Block]:
+        now = time.time_ns()
+        dates = {
+            name: {block: now - rank * _RANK_NS for rank, block in enumerate(recency.ranking())}
+            for name, recency in self._recency.items()
+        }
+        blocks = []
+        for block in find_blocks(self._disk):
+            if used_ns := dates.get(block.weights, {}).get(block.hash):
+                with suppress(OSError):
+                    os.utime(block.path, ns=(used_ns, used_ns))
+            blocks.append(block._replace(used_ns=used_ns) if used_ns else block)
+        return blocks
+
+
+def framed(message: Order | Report | None) -> bytes:
+    content = msgpack.encode(message)
+    return len(content).to_bytes(LENGTH_BYTES) + content
+
+
+def _main(disk: str) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The gateway ends us, by closing our input.
+    janitor, orders, reports = Janitor(Path(disk)), sys.stdin.buffer, sys.stdout.buffer
+    while length := int.from_bytes(orders.read(LENGTH_BYTES)):
+        reports.write(framed(janitor.handle(msgpack.decode(orders.read(length), type=Order))))
+        reports.flush()
+
+
+if __name__ == "__main__":
+    _main(sys.argv[1])
