@@ -55,6 +55,8 @@ def _facts(record: Record) -> Iterator[tuple[str, str]]:
         yield "Time (ms)", listed
     expected, actual = _cell(record.expected_cached_tokens), _cell(record.cached_tokens)
     yield "Cached", f"expected {expected}, actual {actual}, of {_cell(record.prompt_tokens)} tokens"
+    if any((record.expected_tiers or {}).values()):
+        yield "Tiers", f"expected {_listed(record.expected_tiers or {})}"
     rest = {key: value for key, value in record.decision.items() if key != "candidates"}
     if rest:
         yield "Decision", _listed(rest)

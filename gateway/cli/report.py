@@ -14,18 +14,32 @@ from prefixgate.gateway.tokenlog.commands import (
     print_json,
     records_of,
 )
-from prefixgate.gateway.tokenlog.misses import Misses, find_misses
+from prefixgate.gateway.tokenlog.misses import TIER_SIZES, Misses, find_misses
 from prefixgate.gateway.tokenlog.reader import BadLines
 
 
 @click.command("report")
 @log_options
-def command(log: Path, tokenizer: str | None, as_json: bool) -> None:
+@click.option(
+    "--tier-tokens",
+    "sizes",
+    metavar="N",
+    multiple=True,
+    type=click.IntRange(min=1),
+    default=TIER_SIZES,
+    help="Say what a cache tier of this size would have saved. May be repeated.",
+)
+def command(log: Path, tokenizer: str | None, as_json: bool, sizes: tuple[int, ...]) -> None:
     """Rank the causes of missed cache in a token log."""
     texts, bad = Texts(tokenizer), BadLines()
-    misses = find_misses(records_of(log, bad), texts.text)
+    ordered = sorted(set(sizes))
+    misses = find_misses(records_of(log, bad), texts.text, tier_sizes=ordered)
+    savings = [
+        {"tokens": size, "host": misses.saved["host", size], "disk": misses.saved["disk", size]}
+        for size in ordered
+    ]
     if not as_json:
-        _print(misses)
+        _print(misses, savings)
         return
     print_json(
         {
@@ -34,6 +48,8 @@ def command(log: Path, tokenizer: str | None, as_json: bool) -> None:
             "records_without_cached_tokens": misses.unreported,
             "prompt_tokens": misses.prompt_tokens,
             "cached_tokens": misses.cached_tokens,
+            "cached_tokens_by_tier": misses.hits,
+            "saved_by_a_tier": savings,
             "forgot_old_prompts": misses.forgot,
             "causes": _ranked(misses),
         }
@@ -54,10 +70,13 @@ def _ranked(misses: Misses) -> list[dict[str, Any]]:
     ]
 
 
-def _print(misses: Misses) -> None:
+def _print(misses: Misses, savings: list[dict[str, int]]) -> None:
     total, cached = misses.prompt_tokens, misses.cached_tokens
     hit_rate = f" ({cached / total:.1%})" if total else ""
     click.echo(f"{misses.records:,} records, {total:,} prompt tokens, {cached:,} cached{hit_rate}.")
+    if misses.hits.keys() & {"host", "disk"}:
+        hits = (f"{tier} {tokens:,}" for tier, tokens in misses.hits.most_common())
+        click.echo(f"By tier, as the gateway foresaw them: {', '.join(hits)}.")
     for rank, row in enumerate(_ranked(misses), start=1):
         lost = row["tokens_lost"]
         click.echo(
@@ -66,6 +85,8 @@ def _print(misses: Misses) -> None:
             f"in {row['prompts']:,} prompt(s). {row['advice']}\n"
             f"   Example: {_example(row['example'])}"
         )
+    if any(row["disk"] for row in savings):
+        _print_savings(savings, total - cached)
     if misses.unreported:
         click.echo(
             f"\nLeft out: {misses.unreported:,} record(s) without `cached_tokens`. Those requests "
@@ -77,6 +98,14 @@ def _print(misses: Misses) -> None:
             "\nTo bound memory, prompts long unused were forgotten: if one came back, "
             "it counted as new content."
         )
+
+
+def _print_savings(savings: list[dict[str, int]], missed: int) -> None:
+    click.echo("\nMissed tokens that a tier would have saved, by its size over all replicas:")
+    click.echo(f"{'Tokens':>14}{'In host memory':>26}{'On a shared disk':>26}")
+    for row in savings:
+        cells = (f"{row[tier]:,} ({row[tier] / missed:.1%})" for tier in ("host", "disk"))
+        click.echo(f"{row['tokens']:>14,}" + "".join(cell.rjust(26) for cell in cells))
 
 
 def _example(example: dict[str, Any]) -> str:

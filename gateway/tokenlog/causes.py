@@ -22,7 +22,7 @@ class Cause(StrEnum):
 EXPLANATIONS = {
     Cause.EVICTED: (
         "Evicted: this replica had the prefix, and no longer does",
-        "Give the replicas more KV cache, or add replicas.",
+        "Add a tier with `cache.host_mb` or `cache.disk`, or add replicas.",
     ),
     Cause.RESTARTED: (
         "The replica restarted, or its cache was reset, since it had the prefix",

@@ -49,6 +49,7 @@ class Node:
     record: str  # The latest whose prompt holds it.
     holders: dict[Cache, Sighting] = field(default_factory=dict)
     children: "dict[object, Node]" = field(default_factory=dict)
+    turn: int = 0  # Of that prompt, in its model's `ReuseDistances`.
     size: int = 0  # What it was last counted as, in bytes.
 
     def prefix(self) -> Ids:
@@ -96,7 +97,9 @@ class History:
                     break
         return list(found.values())
 
-    def add(self, model: object, ids: Ids, path: list[Node], cache: Cache, seen: Sighting) -> None:
+    def add(
+        self, model: object, ids: Ids, path: list[Node], cache: Cache, seen: Sighting, turn: int
+    ) -> None:
         """`path` is what `path` has just given for these ids."""
         at = sum(len(node.ids) for node in path)
         if at < len(ids):
@@ -107,7 +110,7 @@ class History:
                 self._anchors[digest % len(self._anchors)] = digest >> 40 << 40 | leaf.serial
         holder_bytes = _HOLDER_BYTES + len(seen.record) + 100 * len(cache.media)
         for node in reversed(path):
-            node.record = seen.record
+            node.record, node.turn = seen.record, turn
             if node.holders.pop(cache, None) is None:
                 if len(node.holders) == _MAX_HOLDERS:
                     del node.holders[next(iter(node.holders))]
@@ -131,7 +134,7 @@ class History:
     def _split(self, parent: Node, tail: Node, at: int) -> Node:
         """The tail keeps its serial, so its anchors still lead to a prefix that holds them."""
         head = self._attach(parent, tail.key, tail.ids[:at], tail.record)
-        head.holders = dict(tail.holders)
+        head.holders, head.turn = dict(tail.holders), tail.turn
         self._charge(head, _HOLDER_BYTES * len(head.holders))
         self._charge(tail, -at * tail.ids.itemsize)
         tail.ids, tail.parent = tail.ids[at:], head

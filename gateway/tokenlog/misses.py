@@ -4,9 +4,10 @@ import heapq
 import math
 import re
 from array import array
-from collections.abc import Callable, Iterable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate
+from itertools import accumulate, product
 from typing import TypeVar
 
 from prefixgate.gateway.tokenlog.causes import Cause
@@ -14,7 +15,9 @@ from prefixgate.gateway.tokenlog.edits import Edit, find_edit
 from prefixgate.gateway.tokenlog.history import Cache, History, Node, Sighting
 from prefixgate.gateway.tokenlog.ids import Ids, unpack_ids
 from prefixgate.gateway.tokenlog.record import Record, TokenizerName
+from prefixgate.gateway.tokenlog.reuse import ReuseDistances
 
+TIER_SIZES = (1_000_000, 4_000_000, 16_000_000)
 _MEMORY_BYTES = 144 << 20
 _RECORD_BYTES = 8 << 10  # A parsed record without its ids, with a decision among dozens.
 _USUAL_BLOCK, _CPU_BLOCK = 16, 128  # vLLM's defaults.
@@ -22,6 +25,11 @@ _HITS_TO_TRUST = 8  # Different values of `cached_tokens` before their divisor i
 _DOUBT_BYTES = 1000
 _CLOCK = re.compile(r"\d:\d\d|\d{4}[-/]\d\d?[-/]\d|\d\d?[/.]\d\d?[/.]\d{4}|\b1\d{9}(\d{3})?\b")
 _RANK = {cause: rank for rank, cause in enumerate(Cause)}
+_SAVED_BY = {  # A host tier is its replica's own, and goes with it.
+    Cause.EVICTED: ("host", "disk"),
+    Cause.RESTARTED: ("disk",),
+    Cause.ELSEWHERE: ("disk",),
+}
 
 _Key = TypeVar("_Key")
 
@@ -48,6 +56,8 @@ class Misses:
     prompt_tokens: int = 0
     cached_tokens: int = 0
     losses: dict[Cause, Loss] = field(default_factory=dict)
+    hits: Counter[str] = field(default_factory=Counter)  # `cached_tokens`, by tier.
+    saved: Counter[tuple[str, int]] = field(default_factory=Counter)  # By a tier and its size.
     forgot: bool = False  # Some old prompts did not fit in memory, so count as new if they return.
 
 
@@ -64,9 +74,11 @@ def find_misses(
     records: Iterable[Record],
     decode: Callable[[TokenizerName | None, Ids], str | None],
     memory_bytes: int = _MEMORY_BYTES,
+    tier_sizes: Sequence[int] = TIER_SIZES,
 ) -> Misses:
     """`decode` gives the text of some ids, or None if it lacks that tokenizer."""
-    analysis = _Analysis(History(memory_bytes * 13 // 16), memory_bytes // 16 // _DOUBT_BYTES)
+    history = History(memory_bytes * 13 // 16)
+    analysis = _Analysis(history, memory_bytes // 16 // _DOUBT_BYTES, tier_sizes)
     for record in _by_arrival(records, memory_bytes // 8):
         analysis.add(record)
     misses, doubts = analysis.misses, analysis.doubts
@@ -77,6 +89,18 @@ def find_misses(
             misses.losses, Cause.TIMESTAMP if _CLOCK.search(text) else doubt.cause, doubts[doubt]
         )
     return misses
+
+
+def by_tier(cached: int, expected: dict[str, int] | None) -> Counter[str]:
+    """A reply does not say which tier served it, so the gateway's forecast decides, nearest first.
+    What it did not foresee counts for the lowest tier that it named."""
+    hits: Counter[str] = Counter()
+    lowest = "gpu" if expected else "unknown"
+    for tier in ("gpu", "host", "disk"):
+        if (tokens := (expected or {}).get(tier, 0)) > 0:
+            hits[tier], lowest = min(tokens, cached - hits.total()), tier
+    hits[lowest] += cached - hits.total()
+    return +hits
 
 
 def _tally(losses: dict[_Key, Loss], key: _Key, more: Loss) -> None:
@@ -105,11 +129,12 @@ def _by_arrival(records: Iterable[Record], room: int) -> Iterator[Record]:
 
 
 class _Analysis:
-    def __init__(self, history: History, max_doubts: int) -> None:
+    def __init__(self, history: History, max_doubts: int, tier_sizes: Sequence[int]) -> None:
         self.misses = Misses()
         self.history = history
         self.doubts: dict[_Doubt, Loss] = {}
-        self._max_doubts = max_doubts
+        self._max_doubts, self._tier_sizes = max_doubts, tier_sizes
+        self._reuse: defaultdict[str | None, ReuseDistances] = defaultdict(ReuseDistances)
         self._hits: dict[str | None, set[int]] = {}  # By model: a few values of `cached_tokens`.
 
     def add(self, record: Record) -> None:
@@ -123,6 +148,7 @@ class _Analysis:
             cached = max(0, min(record.cached_tokens, total))
             self.misses.prompt_tokens += total
             self.misses.cached_tokens += cached
+            self.misses.hits += by_tier(cached, record.expected_tiers)
             if not ids:
                 self._lose(Cause.UNKNOWN, Example(None, record.id, None, total - cached))
         reached_a_cache = cached is not None or record.status == 200 or record.first_token_ms
@@ -137,7 +163,11 @@ class _Analysis:
         if cached is not None:
             seen_to = self._blame_seen(record, cache, path, cached, len(ids))
             self._blame_unseen(record, ids, path, seen_to)
-        self.history.add(model, ids, path, cache, Sighting(record.id, record.time))
+        reuse = self._reuse[record.model]
+        for node in path:
+            reuse.use_again(node.turn, len(node.ids))
+        turn = reuse.add(len(ids))
+        self.history.add(model, ids, path, cache, Sighting(record.id, record.time), turn)
         self.misses.forgot = self.history.forgot
 
     def _blame_seen(
@@ -147,7 +177,10 @@ class _Analysis:
         block = self._block_size(record.model, cached)
         lost: dict[Cause, tuple[int, str]] = {}
         blamed_to, end, earlier = cached, 0, None
+        turn = newer_to = 0  # Up to there, later prompts than the node's have used the path.
         for node in path:
+            if node.turn != turn:
+                turn, newer_to = node.turn, end
             if end + len(node.ids) > cached:
                 if not (nearest := _nearest_holder(node, cache, record.time)):
                     break
@@ -156,12 +189,20 @@ class _Analysis:
                 usable = min(end + len(node.ids), total - 1) // block * block
                 if usable > blamed_to:
                     lost[cause] = (lost.get(cause, (0, ""))[0] + usable - blamed_to, earlier)
+                    self._count_saved(record, cause, turn, blamed_to - newer_to, usable - blamed_to)
                     blamed_to = usable
             end += len(node.ids)
         for cause, (tokens, holder) in lost.items():
             self._lose(cause, Example(holder, record.id, None, tokens))
         self._lose(Cause.PARTIAL_BLOCK, Example(earlier, record.id, None, end - blamed_to))
         return max(end, cached)
+
+    def _count_saved(self, record: Record, cause: Cause, turn: int, ahead: int, lost: int) -> None:
+        """A tier drops tails first, so it keeps the tokens `ahead` of the lost ones for longer."""
+        if tiers := _SAVED_BY.get(cause):
+            distance = self._reuse[record.model].since(turn) + ahead
+            for tier, size in product(tiers, self._tier_sizes):
+                self.misses.saved[tier, size] += max(0, min(lost, size - distance))
 
     def _blame_unseen(self, record: Record, ids: Ids, path: list[Node], start: int) -> None:
         ends = accumulate(len(node.ids) for node in path)

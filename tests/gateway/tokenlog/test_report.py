@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from prefixgate.gateway.tokenlog.misses import find_misses
 from prefixgate.gateway.tokenlog.record import TokenizerName
+from prefixgate.gateway.tokenlog.reuse import ReuseDistances
 from prefixgate.replicas.tokenizer_files import tokenizer_folder
 from prefixgate.routing.tokens.tokenizer import Tokenizer
 from tests.gateway.tokenlog.records import record, run, save
@@ -212,3 +213,46 @@ def test_memory_stays_bounded_and_a_prompt_in_use_is_never_forgotten(length, cou
     assert misses.forgot
     assert peak < 1.5 * budget
     assert misses.losses["evicted"].tokens == (count // 10 - 1) * 32
+
+
+def test_hits_are_shown_by_tier_with_what_a_tier_would_have_saved(tmp_path):
+    a, b, c = (fresh(name, 1025) for name in "abc")
+    tiers = {"gpu": 256, "host": 512, "disk": 0}
+    records = [
+        *(record(n, ids, second=n) for n, ids in enumerate((a, b, a))),
+        record(3, b, second=3, replica="m-1"),
+        record(4, c, second=4, cached_tokens=640, expected_tiers=tiers),
+    ]
+    log = save(tmp_path / "log", records)
+    sizes = [word for size in (1025, 1125, 9999) for word in ("--tier-tokens", size)]
+
+    found = json.loads(run("report", "--log", log, "--json", *sizes).stdout)
+
+    assert found["cached_tokens_by_tier"] == {"gpu": 256, "host": 384}
+    saved = [(row["host"], row["disk"]) for row in found["saved_by_a_tier"]]
+    assert saved == [(0, 0), (100, 200), (1024, 2048)]
+    text = run("report", "--log", log).stdout
+    assert "host 384, gpu 256" in text
+    assert "2,048 (45.7%)" in text
+    assert "expected gpu 256, host 512, disk 0" in run("explain", "4", "--log", log).stdout
+
+
+@given(st.lists(st.text("ab", min_size=1, max_size=5), max_size=25), st.integers(1, 12))
+def test_the_saving_is_that_of_a_cache_that_drops_the_least_recently_used(prompts, blocks):
+    held, hits, records = {}, 0, []
+    for n, prompt in enumerate(prompts):
+        chain = [prompt[:length] for length in range(1, len(prompt) + 1)]
+        hits += sum(block in held for block in chain[:-1])  # The last token is always computed.
+        for block in reversed(chain):
+            held[block] = held.pop(block, None)
+        held = dict(list(held.items())[-blocks:])
+        records.append(record(n, [ord(each) for each in prompt for _ in range(16)], second=n))
+    misses = find_misses(records, lambda *_: None, tier_sizes=[16 * blocks])
+    assert misses.saved["host", 16 * blocks] == 16 * hits
+
+
+def test_reuse_distances_stay_close_when_old_prompts_are_grouped():
+    reuse = ReuseDistances()
+    turns = [reuse.add(10) for _ in range(10_000)]
+    for turn in turns[::997]:
+        assert reuse.since(turn) == pytest.approx(10 * (10_000 - turn), rel=0.02)
