@@ -36,6 +36,7 @@ from prefixgate.routing.policies import load_policy
 
 _IDS = msgspec.json.Decoder(list[Annotated[int, msgspec.Meta(ge=0, lt=2**32)]] | None)
 _FILE = click.Path(dir_okay=False, path_type=Path)
+_OF_ENGINES = "cache_tokens host_tokens disk_tokens disk_speed engine sliding_window speed"
 _HEADINGS = (
     "router,replicas,gateways,load,requests,in time,refused,hit rate,latency,p50 first,p99 first"
 )
@@ -77,7 +78,7 @@ class _Positive(click.FloatRange):
     multiple=True,
     type=click.IntRange(1, 64),
     default=[1],
-    help="Behind a round-robin front; a baseline is always one. Repeatable.",
+    help="Relays of one scheduler, 1 ms from it; a baseline is always one. Repeatable.",
 )
 @click.option(
     "--load",
@@ -88,6 +89,10 @@ class _Positive(click.FloatRange):
 )
 @click.option("--capacity", is_flag=True, help="Sweep for the load at which 90% are in time.")
 @click.option("--cache-tokens", type=click.IntRange(1), default=430_000, help="Of each replica.")
+@click.option("--host-tokens", type=click.IntRange(0), default=0, help="Each one's host tier.")
+@click.option("--disk-tokens", type=click.IntRange(0), default=0, help="A disk that they share.")
+@click.option("--disk-speed", type=_Positive(), default=1.0, help="Multiplies its 5 GB/s.")
+@click.option("--blind", is_flag=True, help="Baselines know nothing of those two tiers.")
 @click.option(
     "--engine",
     type=click.Choice(["linear", "roofline"]),
@@ -165,12 +170,12 @@ def _plan(
     workload: Workload, contenders: dict[str, Contender], options: dict[str, Any]
 ) -> Iterator[Series]:
     limits = Limits(options["first_token_s"], options["per_token_s"])
-    engines = {key: options[key] for key in ("cache_tokens", "engine", "sliding_window", "speed")}
+    engines = {key: options[key] for key in _OF_ENGINES.split()}
     for replicas in options["replicas"]:
         fleet = Fleet(replicas, **engines)
         for name, contender in contenders.items():
             for gateways in (1,) if isinstance(contender, str) else options["gateways"]:
-                scenario = Scenario(workload, workload.load, fleet, limits, gateways=gateways)
+                scenario = Scenario(workload, workload.load, fleet, limits, gateways=gateways, blind=options["blind"])
                 yield Series(name, contender, scenario, options["seeds"])
 
 

@@ -7,6 +7,7 @@ from random import Random
 from typing import Literal
 
 from prefixgate.replicas.sim.engine import EngineConfig
+from prefixgate.replicas.sim.tiers import LruStore, Tiers
 from prefixgate.replicas.sim.timing import Batch, LinearStepTime
 
 _WINDOW_TOKENS = 4096
@@ -21,6 +22,19 @@ class Fleet:
     sliding_window: bool = False
     speed: float = 1.0  # Of every engine, against the model's own.
     slow_replicas: int = 0  # This many run at a third of that speed.
+    host_tokens: int = 0  # Of each replica.
+    disk_tokens: int = 0  # Shared.
+    disk_speed: float = 1.0
+
+    def tiers(self, block: int) -> list[Tiers | None]:
+        """For each replica. A disk is read through host memory, so it brings some with it."""
+        host = (self.host_tokens or (self.cache_tokens if self.disk_tokens else 0)) // block
+        disk = LruStore(self.disk_tokens // block) if self.disk_tokens else None
+        each = [Tiers(LruStore(host), disk) if host else None for _ in range(self.replicas)]
+        for tiers in filter(None, each):
+            tiers.host_token_s /= self.speed
+            tiers.disk_token_s /= self.speed * self.disk_speed
+        return each
 
     def config(self, replica: int, block: int, rng: Random) -> EngineConfig:
         speed = self.speed / 3 if replica < self.slow_replicas else self.speed

@@ -1,7 +1,8 @@
 """Other routers' published rules with their default constants, as baselines.
 
 Each is given more than it has in life: a perfect index, gauges with no delay, and the moment of
-every first token, streamed or not. Ties are broken at random.
+every first token, streamed or not. Ties are broken at random. Unless it is blind, a rule
+knows the tiers too, and counts a block there as most of one in the GPU.
 """
 
 from collections.abc import Callable
@@ -12,6 +13,8 @@ from statistics import fmean, pstdev
 
 from prefixgate.loadtest.simulator.replica import Flight, Replica, Verdict
 from prefixgate.replicas.sim.work import Step
+
+_TIER_WORTH = 0.8
 
 
 @dataclass(slots=True)
@@ -132,7 +135,8 @@ BASELINES: dict[str, Rule] = {"plain-round-robin": _round_robin, **PEERS, POOLED
 class RuleRouter:
     wake_at = inf
 
-    def __init__(self, rule: Rule, replicas: list[Replica], rng: Random) -> None:
+    def __init__(self, rule: Rule, replicas: list[Replica], rng: Random, *, blind: bool) -> None:
+        self._blind = blind
         self._rule = rule
         self._views = [View(replica) for replica in replicas]
         self._rng = rng
@@ -142,7 +146,10 @@ class RuleRouter:
         tokens = flight.call.prompt_tokens
         views = self._rng.sample(self._views, len(self._views))
         for view in views:
-            cached = view.replica.cached_tokens(flight)
+            cached = view.replica.cached_tokens(flight, tiers=False)
+            if view.replica.engine.tiers and not self._blind:
+                below = view.replica.cached_tokens(flight, tiers=True) - cached
+                cached += int(_TIER_WORTH * below)
             view.hit, view.new = cached / tokens, tokens - cached
         view = self._rule(views)
         self._sent += 1

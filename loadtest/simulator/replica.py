@@ -33,11 +33,11 @@ class Replica:
     def publish_gauges(self) -> None:
         """As in vLLM, they show the end of the last step, and nothing that has come since."""
         engine = self.engine
-        self.gauges = EngineLoad(len(engine.running), len(engine.waiting), engine.usage)
+        self.gauges = EngineLoad(len(engine.running), len(engine.waiting) + len(engine.loading), engine.usage)
 
-    def cached_tokens(self, flight: Flight) -> int:
+    def cached_tokens(self, flight: Flight, *, tiers: bool) -> int:
         """The truth, counting prompts that wait here: a perfect index."""
-        blocks = self._cached_blocks(flight)
+        blocks = self._cached_blocks(flight, tiers=tiers)
         if self._windows is not None:
             blocks = self._windows.usable(flight.keys, blocks)
         return blocks * self._block
@@ -46,12 +46,12 @@ class Replica:
         call = flight.call
         request = Request(flight.keys, call.prompt_tokens, call.output_tokens, flight)
         if self._windows is not None:
-            blocks = self._cached_blocks(flight)
+            blocks = self._cached_blocks(flight, tiers=True)
             request.hit_limit = self._windows.usable(flight.keys, blocks) * self._block
             self._windows.keep(flight.keys, blocks, call.prompt_tokens // self._block)
         self.engine.add(request, now)
 
-    def _cached_blocks(self, flight: Flight) -> int:
+    def _cached_blocks(self, flight: Flight, *, tiers: bool) -> int:
         keys, match = flight.keys, self.engine.cache.match
         limit = (flight.call.prompt_tokens - 1) // self._block
         if not limit:
@@ -59,10 +59,12 @@ class Replica:
         blocks = 0
         if match(keys[:1]):
             blocks = bisect_left(keys, True, 1, limit, key=lambda key: not match((key,)))
-        for other in (*self.engine.running[-1:], *self.engine.waiting):
+        for other in (*self.engine.running[-1:], *self.engine.loading, *self.engine.waiting):
             end = min(limit, other.prompt_tokens // self._block)
             while blocks < end and other.keys[blocks] == keys[blocks]:
                 blocks += 1
+        if tiers and (below := self.engine.tiers) is not None:
+            blocks = bisect_left(keys, True, blocks, limit, key=lambda key: not below.holds(key))
         return blocks
 
 

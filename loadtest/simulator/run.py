@@ -34,6 +34,7 @@ class Scenario:
     seed: int = 0
     pace: float = 1.0  # Divides all of the workload's times, to keep up with a faster fleet.
     gateways: int = 1  # A baseline is always one router.
+    blind: bool = False  # A baseline knows nothing of the tiers.
 
 
 def simulate(scenario: Scenario, contender: Contender) -> Result:
@@ -46,7 +47,8 @@ class _Run:
         self._replicas = _replicas(scenario, pooled=contender == POOLED)
         self._router: Router
         if isinstance(contender, str):
-            self._router = RuleRouter(BASELINES[contender], self._replicas, Random(scenario.seed))
+            rule, rng = BASELINES[contender], Random(scenario.seed)
+            self._router = RuleRouter(rule, self._replicas, rng, blind=scenario.blind)
         else:
             view = contender, self._replicas, scenario.workload.block, _GAUGES_S
             self._router = Front([GatewayRouter(*view) for _ in range(scenario.gateways)])
@@ -136,8 +138,8 @@ def _replicas(scenario: Scenario, *, pooled: bool) -> list[Replica]:
     shared = BlockCache(blocks * fleet.replicas)
     shared_windows = Windows(fleet.cache_tokens * fleet.replicas)
     replicas = []
-    for number in range(fleet.replicas):
-        engine: Engine[Flight] = Engine(fleet.config(number, workload.block, rng))
+    for number, tiers in enumerate(fleet.tiers(workload.block)):
+        engine: Engine[Flight] = Engine(fleet.config(number, workload.block, rng), tiers)
         windows = shared_windows if pooled else Windows(fleet.cache_tokens)
         if pooled:
             engine.cache = shared
