@@ -36,7 +36,7 @@ class RoutingSettings(Section, frozen=True, kw_only=True):
     ] = 2.0
     max_index_blocks: Annotated[
         int, Meta(ge=1, description="Most chunks and blocks that one model's index holds.")
-    ] = 4_000_000
+    ] = 32_000_000
     kv_events: Annotated[
         Literal["auto", "off"], Meta(description="Follow the engines' KV cache events.")
     ] = "auto"

@@ -1,11 +1,12 @@
 """What the rest of the program sees of a replica, and what the fleet tells it."""
 
 from collections import Counter
+import asyncio
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, Protocol
 
-from prefixgate.routing.messages import CacheEvent, EngineLoad
+from prefixgate.routing.messages import BatchMark, CacheEvent, EngineLoad
 
 
 class State(StrEnum):
@@ -39,6 +40,23 @@ class EventCounts:
     skipped: int = 0  # Events, or whole batches, that were malformed or of an unknown type.
 
 
+class EventRewind:
+    """Asks a replica's follower to tell its events again, for an index that was restored."""
+
+    def __init__(self) -> None:
+        self.asked = asyncio.Event()
+        self._mark: BatchMark | None = None
+
+    def to(self, mark: BatchMark) -> None:
+        self._mark = mark
+        self.asked.set()
+
+    def take(self) -> BatchMark | None:
+        mark, self._mark = self._mark, None
+        self.asked.clear()
+        return mark
+
+
 @dataclass(slots=True, eq=False)
 class Replica:
     """Written only by the replica's owner in the fleet; everyone else reads."""
@@ -65,6 +83,7 @@ class Replica:
     tier_hits: Counter[str] = field(default_factory=Counter)
     events: bool = False  # Its KV events are being followed.
     event_counts: EventCounts = field(default_factory=EventCounts)
+    event_rewind: EventRewind = field(default_factory=EventRewind, repr=False)
     gpus: tuple[str, ...] = ()  # As CUDA_VISIBLE_DEVICES names them.
     served: list[dict[str, Any]] = field(default_factory=list)  # The entries of its /v1/models.
 

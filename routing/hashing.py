@@ -23,13 +23,16 @@ class Unit(Enum):
 class Prefix(Struct, frozen=True):
     """All that the scheduler knows of a prompt."""
 
-    keys: Sequence[int]  # One per whole chunk or block; a last, partial one has none.
+    keys: bytes  # Packed: one for each whole chunk or block, or one for a text shorter than that.
     size: int  # Of the whole prompt, in `unit`.
     unit: Unit
     root: int  # Seeds the chain of this prompt's token blocks, as KV events do: see `root_key`.
     exact: bool  # The keys are those of the very ids that the engine will see.
-    seed: int = 0  # Of a text's keys. It differs between chats and plain completions.
-    rest: bytes | None = None  # A text's end, after its last key.
+    rest: int = 0  # A digest of a text's end, after its last key.
+
+
+def pack(keys: list[int]) -> bytes:
+    return array("Q", keys).tobytes()
 
 
 def root_key(model: str, salt: str | None = None) -> int:
@@ -56,14 +59,14 @@ def block_keys(ids: Sequence[int], block_tokens: int, parent: int) -> list[int]:
 
 
 def token_prefix(ids: Sequence[int], block_tokens: int, root: int, *, exact: bool = True) -> Prefix:
-    return Prefix(block_keys(ids, block_tokens, root), len(ids), Unit.TOKENS, root, exact)
+    return Prefix(pack(block_keys(ids, block_tokens, root)), len(ids), Unit.TOKENS, root, exact)
 
 
 def string_prefix(text: bytes, chunk_bytes: int, root: int, options: bytes = b"") -> Prefix:
     """`options` are whatever changes the rendering without being part of the text."""
     seed = _string_seed(options, root)
-    keys = chain(text, chunk_bytes, seed)
-    return Prefix(keys, len(text), Unit.BYTES, root, False, seed, text[len(keys) * chunk_bytes :])
+    keys = chain(text, min(chunk_bytes, len(text) or 1), seed)
+    return _of_text(text, pack(keys), chunk_bytes, root)
 
 
 class Pages:
@@ -79,18 +82,23 @@ class Pages:
         size = width * _PAGE_CHUNKS
         if len(text) < size:
             return string_prefix(text, width, root, options)
-        seed = parent = _string_seed(options, root)
+        parent = _string_seed(options, root)
         keys, view = array("Q"), memoryview(text)
         for end in range(size, len(text) + 1, size):
             page = view[end - size : end]
             name = xxh3_64_intdigest(page, parent)
             if (known := self._memo.get(name)) is None:
-                known = array("Q", chain(bytes(page), width, parent)).tobytes()
+                known = pack(chain(bytes(page), width, parent))
                 self._memo.put(name, known, len(known))
             keys.frombytes(known)
             parent = keys[-1]
         keys.fromlist(chain(text[len(keys) * width :], width, parent))
-        return Prefix(keys, len(text), Unit.BYTES, root, False, seed, text[len(keys) * width :])
+        return _of_text(text, keys.tobytes(), width, root)
+
+
+def _of_text(text: bytes, keys: bytes, width: int, root: int) -> Prefix:
+    rest = xxh3_64_intdigest(text[len(text) // width * width :])
+    return Prefix(keys, len(text), Unit.BYTES, root, False, rest)
 
 
 def _string_seed(options: bytes, root: int) -> int:

@@ -1,10 +1,11 @@
 """What the scheduler is told and what it answers: plain data, so it could live in any process."""
 
-from collections.abc import Sequence
+from array import array
 from dataclasses import dataclass
+from enum import Enum
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Raw, Struct, msgpack
 
 from prefixgate.routing.hashing import Prefix
 
@@ -40,9 +41,10 @@ class Lease(Struct, eq=False):
 
 @dataclass(slots=True, frozen=True)
 class Expired:
-    """The job waited past the queue's time limit, and has left the queue."""
+    """The job has left the queue with no replica: as a rule, at the queue's time limit."""
 
     job: Job
+    stranded: bool = False  # Sooner, because all the replicas that its `only` names are gone.
 
 
 class QueueFull(Exception):
@@ -59,7 +61,6 @@ class Outcome(Struct, frozen=True):
     prompt_tokens: int | None = None
     cached_tokens: int | None = None
     output_tokens: int | None = None
-    prompt_ids: bytes | None = None  # The engine's JSON array, unparsed; for single prompts only.
     engine_queue_s: float | None = None  # These three are the engine's own per-request timings.
     engine_first_token_s: float | None = None
     engine_per_token_s: float | None = None
@@ -73,10 +74,11 @@ class ReplicaInfo:
     block_size: int | None = None  # The engine's own, in tokens; None until known.
     cache_tokens: int | None = None
     events: bool = False  # Its KV events are being followed.
-    url: str = ""  # Names it alike to all gateways, as ids may not.
+    url: str = ""  # With `life`, names it to another core, as ids may not.
     host_tokens: int | None = None  # Its tier in host memory: 0 if it has none, None if unknown.
     disk: str | None = None  # Names the store that it shares with others, where that is known.
     disk_tokens: int | None = None  # What that store may hold.
+    life: str = ""  # Differs after a restart, where that is known: a process id, say.
 
 
 @dataclass(slots=True, frozen=True)
@@ -88,26 +90,57 @@ class EngineLoad:
     kv_usage: float  # Share of the cache held by live requests, 0 to 1.
 
 
-EngineHash = int | bytes
+class Medium(Enum):
+    GPU = "gpu"
+    HOST = "host"
+    DISK = "disk"  # Taken to be shared by all of a model's replicas,
+    OWN_DISK = "own disk"  # unless the engine says that it is not.
 
 
 class BlocksStored(Struct, frozen=True):
-    """Consecutive blocks of the engine's size: `len(token_ids) == len(hashes) * block_size`."""
+    """Consecutive blocks in the GPU's cache. Hashes are the last 64 bits of the engine's."""
 
-    hashes: list[EngineHash]
-    parent: EngineHash | None  # None at the start of a prompt.
-    token_ids: Sequence[int]
+    hashes: list[int]
+    parent: int | None  # None at the start of a prompt.
+    token_ids: Raw  # Still in msgpack, since few are ever read.
     block_size: int
     root: int  # `root_key` of the model or adapter and the salt; counts only without a parent.
+    label: str = ""  # The request's `X-Session-ID`.
+
+    def ids(self) -> list[int] | None:
+        """None unless they are those of just these blocks."""
+        try:
+            ids: list[int] = msgpack.decode(self.token_ids)
+            array("I").fromlist(ids)
+        except (ValueError, TypeError, OverflowError, RecursionError):
+            return None
+        return ids if len(ids) == len(self.hashes) * self.block_size else None
+
+
+class BlocksCopied(Struct, frozen=True):
+    """Blocks that a tier below the GPU has stored, in any order."""
+
+    hashes: list[int]
+    medium: Medium
 
 
 class BlocksRemoved(Struct, frozen=True):
-    hashes: list[EngineHash]
+    hashes: list[int]
+    medium: Medium = Medium.GPU
 
 
 @dataclass(slots=True, frozen=True)
 class CacheCleared:
-    """The engine's cache is empty, or events were lost and nothing known of it can be trusted."""
+    """The engine's caches are empty, or events were lost and nothing known can be trusted."""
+
+    only_gpu: bool = False  # The engine's own reset, which may or may not spare its host tier.
+
+
+class BatchMark(Struct, frozen=True):
+    """The events up to here were those of the engine's batch with this number and digest."""
+
+    sequence: int
+    digest: int
 
 
 class DiskDropped(Struct, frozen=True):
@@ -117,4 +150,4 @@ class DiskDropped(Struct, frozen=True):
     hashes: list[int] | None  # The last 64 bits of the engine's; None for all that it held.
 
 
-CacheEvent = BlocksStored | BlocksRemoved | CacheCleared
+CacheEvent = BlocksStored | BlocksCopied | BlocksRemoved | CacheCleared | DiskDropped | BatchMark

@@ -2,16 +2,17 @@
 
 from dataclasses import dataclass
 from math import inf
-
-from msgspec.structs import replace
+from operator import attrgetter
 
 from prefixgate.config.routing import RoutingSettings
-from prefixgate.routing.chooser import Choice, Chooser
-from prefixgate.routing.index.prefix_index import Entry, PrefixIndex
-from prefixgate.routing.index.tree import pack
+from prefixgate.routing import gates, tuning
+from prefixgate.routing.chooser import Ahead, Choice, Chooser
+from prefixgate.routing.index import snapshot
+from prefixgate.routing.index.prefix_index import PrefixIndex
+from prefixgate.routing.index.tiers import Entry
 from prefixgate.routing.load import ReplicaLoad, Task
 from prefixgate.routing.messages import (
-    BlocksStored,
+    BatchMark,
     CacheEvent,
     EngineLoad,
     Expired,
@@ -21,18 +22,9 @@ from prefixgate.routing.messages import (
     QueueFull,
     ReplicaInfo,
 )
-from prefixgate.routing.waiting import WINDOW, Waiter, WaitingLine
+from prefixgate.routing.waiting import WINDOW, Waiter, WaitingLine, rank
 
-_OVERTAKE = 20  # A job yields to later ones for this many times its own prefill.
-_LONG_LINE = 2  # Jobs waiting for each replica. At twice this, the longest yield in full.
-_LONGEST_FEW = 8  # A power of a prefill's place among the recent ones, from 0 to 1.
-# A job whose replica stays busy looks for another after the longer of these.
-_RESCORE_S, _RESCORE_STEPS = 0.25, 16
 _RESCORES = 8  # Most jobs that one call of `due` scores again just in case.
-_BATCH_STEPS = 12  # Prefill may always add up to the time of this many bare steps.
-_SETTLING_STEPS = 8  # A prefill that shows no first token is taken to be over this much late.
-_IN_USE_S = 30.0  # Since the last request.
-_LONG_WORK = 2048  # A prefill of fewer tokens stalls nobody for long.
 
 
 @dataclass(slots=True)
@@ -40,29 +32,26 @@ class _Held:
     replica: ReplicaLoad
     task: Task
     entry: Entry
-    unseen: bool
 
 
 class Scheduler:
     def __init__(self, settings: RoutingSettings) -> None:
         self._settings = settings
-        self._index = PrefixIndex(
-            settings.block_tokens, settings.chunk_bytes, settings.max_index_blocks
-        )
+        self._index = PrefixIndex(settings)
         self._chooser = Chooser(settings, self._index)
-        self._others = self._chooser.others
         self._replicas: dict[str, ReplicaLoad] = {}
         self._leases: dict[Lease, _Held] = {}
         self._line = WaitingLine()
+        self._stranded: list[Job] = []
         self._look_at = inf  # No waiting job can leave before then, unless a message says so.
         self._now = 0.0
-        self._submitted_at = -inf
+        self.shares_replicas = False  # Their gauges have shown lasting load that we did not send.
 
     def configure(self, settings: RoutingSettings) -> None:
         """Raises SettingsError, changing nothing, if the policy cannot be loaded."""
         self._chooser.configure(settings)
         self._settings = settings
-        self._index.resize(settings.max_index_blocks, self._now)
+        self._index.resize(settings.max_index_blocks)
         self._look_at = self._now
 
     @property
@@ -83,43 +72,49 @@ class Scheduler:
     def indexed_blocks(self) -> int:
         return self._index.blocks
 
-    def wants_fresh_load(self, now: float) -> bool:
-        """Whether it is placing requests on replicas that others use too."""
-        return now < self._submitted_at + _IN_USE_S and self._others.present(now)
-
     def submit(self, job: Job, now: float) -> Lease | None:
         """None if the job waits: `due` will return it. Raises QueueFull."""
-        self._now = self._submitted_at = now
-        waiter = Waiter(job, pack(job.prefix.keys), now)
-        line, settings = self._line, self._settings
-        choice = self._score(waiter, now, line.work_by_replica())
+        self._now = now
+        waiter, line, settings = Waiter(job, now), self._line, self._settings
+        choice = self._score(waiter, now, {} if job.resumed else line.work)
         if choice and self._admits_at(waiter, choice.replica) <= now:
             contested = line and settings.queue != "off"
             if not (contested and line.has_better(self._rank(waiter), choice.replica)):
-                return self._dispatch(waiter, choice, now)
+                return self._dispatch(job, choice, now)
         too_large = line.body_bytes + job.body_bytes > settings.max_queue_mb * 2**20
-        if len(line) >= settings.max_queue or too_large:
+        if (len(line) >= settings.max_queue or too_large) and not job.resumed:
             raise QueueFull(self._retry_after(now))
         line.add(waiter, self._rank(waiter))
         self._look_at = now
+        if choice is None:
+            self._check_stranded(job)
         return None
 
-    def adopt(self, job: Job, replica: str, now: float) -> Lease:
-        """For a job that is already running there."""
-        waiter = Waiter(replace(job, only=frozenset({replica})), pack(job.prefix.keys), now)
-        choice = self._score(waiter, now, {})
-        return self._dispatch(waiter, choice, now) if choice else Lease(job, replica, 0, 0.0, {})
+    def adopt(self, job: Job, replica: str, now: float, label: str = "") -> Lease:
+        """A lease for a job that is running already, with the label that it was sent with."""
+        load = self._replicas.get(replica)
+        choice = load and self._chooser.choose(job, {}, now, load)
+        if not choice:
+            return Lease(job, replica, 0, 0.0, {})
+        choice.work = 0  # Its prefill is most likely over,
+        lease = self._dispatch(job, choice, now, label)
+        held = self._leases[lease]
+        held.task.timed = held.entry.sure = False  # and we know neither when it began nor on what.
+        return lease
 
     def withdraw(self, job: Job) -> None:
         self._line.discard(job)
 
     def preview(self, job: Job, now: float) -> Lease | None:
-        choice = self._chooser.choose(job, pack(job.prefix.keys), self._line.work_by_replica(), now)
+        choice = self._chooser.choose(job, self._line.work, now)
         return choice.lease(job) if choice else None
 
     def due(self, now: float) -> list[Lease | Expired]:
         self._now = now
         out: list[Lease | Expired] = []
+        while self._stranded:
+            if self._line.discard(job := self._stranded.pop()):
+                out.append(Expired(job, stranded=True))
         if now >= self._look_at:
             out += self._release(now)
         limit = self._settings.queue_timeout_s
@@ -128,11 +123,11 @@ class Scheduler:
             out.append(Expired(oldest.job))
         return out
 
-    def first_token(self, lease: Lease, now: float, prompt_ids: bytes | None = None) -> None:
+    def first_token(self, lease: Lease, now: float) -> None:
         held = self._leases.get(lease)
         if held is not None and held.task.first_token_at is None:
             held.replica.first_token(held.task, now)
-            self._index.prefilled(held.entry, prompt_ids, now)
+            held.entry.visit.prefilled = True
             self._freed(held.replica, now)
 
     def progress(self, lease: Lease, output_tokens: int, now: float) -> None:
@@ -142,103 +137,108 @@ class Scheduler:
     def done(self, lease: Lease, outcome: Outcome, now: float) -> None:
         if (held := self._leases.pop(lease, None)) is not None:
             held.replica.finish(held.task, outcome, now)
-            self._index.ended(held.entry, outcome, now)
+            self._index.ended(held.entry, outcome, now > held.task.prefilled_by, now)
             self._chooser.learn(lease.job, outcome)
-            if held.unseen and lease.job.sequences == 1:
-                estimate = held.task.tokens - held.task.output
-                self._others.learn(held.entry.match.claimed, estimate, outcome, now)
             self._freed(held.replica, now)
 
     def replica_changed(self, info: ReplicaInfo, now: float) -> None:
         if info.id not in self._replicas:
             self._replicas[info.id] = ReplicaLoad(info, self._chooser.fleet)
         self._replicas[info.id].info = info
-        self._index.set_replica(info, now)
+        self._index.set_replica(info)
         self._fleet_changed(now)
 
     def replica_removed(self, replica: str, now: float) -> None:
         if self._replicas.pop(replica, None) is not None:
             self._index.remove_replica(replica)
             self._fleet_changed(now)
+            for job in self._line.jobs():
+                self._check_stranded(job)
 
     def engine_load(self, replica: str, load: EngineLoad, now: float) -> None:
         if (known := self._replicas.get(replica)) is not None:
-            known.report(load, now, self._others.present(now))
-            if known.has_outside_load:
-                self._others.notice(now)
+            known.report(load, now)
+            self.shares_replicas |= now - known.outside_since >= tuning.LASTING_S
             self._freed(known, now)
 
     def cache_events(self, replica: str, events: list[CacheEvent], now: float) -> None:
-        if (known := self._replicas.get(replica)) is not None:
-            self._index.apply(replica, events, now)
-            if known.is_left_alone(now) and BlocksStored in map(type, events):
-                self._others.notice(now)
-            if self._others.present(now):
-                known.stored([e for e in events if isinstance(e, BlocksStored)], now)
-                if not self.wants_fresh_load(now):  # No gauge would soon say that it is over.
-                    known.outside.busy_until = now
-                self._freed(known, now)
+        self._index.apply(replica, events, now)
+
+    def export(self, now: float) -> bytes:
+        """The index, for `restore`."""
+        return snapshot.export(self._index, self._hashing, now)
+
+    def restore(self, data: bytes, now: float) -> dict[str, BatchMark]:
+        """Takes over what `data` says of today's replicas; nothing, if it is of another version.
+
+        Returns for each replica the batch after which its events must be told again.
+        """
+        index = PrefixIndex(self._settings)
+        for load in self._replicas.values():
+            index.set_replica(load.info)
+        if not snapshot.restore(index, data, self._hashing, now):
+            return {}
+        self._index = self._chooser.index = index
+        for lease, held in self._leases.items():
+            if self._replicas.get(lease.replica) is held.replica:
+                held.entry = index.carry_over(lease.job, held.entry, now)
+        caches = index.shelves.caches
+        return {name: cache.mark for name, cache in caches.items() if cache.mark is not None}
+
+    @property
+    def _hashing(self) -> str:
+        settings = self._settings
+        return f"{settings.hashing} {settings.chunk_bytes} {settings.block_tokens}"
 
     def _fleet_changed(self, now: float) -> None:
-        self._chooser.ready = [load for load in self._replicas.values() if load.info.ready]
+        by_turn = sorted(self._replicas.values(), key=attrgetter("last_sent"))
+        self._chooser.ready = {load.id: load for load in by_turn if load.info.ready}
         self._line.reconsider()
         self._look_at = now
 
-    def _freed(self, replica: ReplicaLoad, now: float) -> None:
-        self._look_at = min(self._look_at, max(now, self._opens_at(replica)))
+    def _check_stranded(self, job: Job) -> None:
+        if job.only is not None and job.only.isdisjoint(self._replicas):
+            self._stranded.append(job)
 
-    def _opens_at(self, replica: ReplicaLoad, seconds: float = 0.0) -> float:
-        """To a prefill of `seconds`. Short ones go together, to share the fixed cost of a step."""
+    def _freed(self, replica: ReplicaLoad, now: float) -> None:
+        if self._look_at > now:
+            self._look_at = min(self._look_at, max(now, replica.free_at - self._allowed_s()))
+
+    def _allowed_s(self) -> float:
+        """The most prefill that a replica may have pending while any job can be sent there."""
         if self._settings.queue == "off":
-            return -inf
-        room = _BATCH_STEPS * self._chooser.fleet.rates[2] - seconds
-        ours = replica.free_at - max(self._settings.queue_threshold_s, room)
-        return max(ours, replica.outside.busy_until)
+            return inf
+        return gates.pending_allowed_s(self._chooser.fleet.step_s, self._settings.queue_threshold_s)
 
     def _admits_at(self, waiter: Waiter, replica: ReplicaLoad) -> float:
-        opens_at = self._opens_at(replica, waiter.seconds)
         if self._settings.queue == "off":
-            return opens_at
-        if replica.is_full(waiter.tokens):
-            return inf
-        if waiter.exposed and replica.is_prefilling:
-            return max(opens_at, replica.free_at + _SETTLING_STEPS * replica.speed.step_s(0))
-        if waiter.work >= _LONG_WORK and len(self._line) < len(self._chooser.ready):
-            return max(opens_at, replica.rested_at(waiter.seconds, waiter.arrival))
-        return opens_at
+            return -inf
+        crowded = len(self._line) >= len(self._chooser.ready)
+        return gates.opens_at(waiter, replica, self._settings.queue_threshold_s, crowded)
 
     def _rank(self, waiter: Waiter) -> float:
-        """Short prefills and urgent jobs go first, but for no more than half the time limit."""
-        sixth, priority = self._settings.queue_timeout_s / 6, waiter.job.priority
-        urgency = priority / (abs(priority) + 1)  # Between -1 and 1.
-        # Never as much as a step of priority is worth.
-        yields_s = max(_OVERTAKE * waiter.seconds, self._backlog_share(waiter) * sixth / 3)
-        return waiter.arrival + min(yields_s, sixth) + urgency * sixth
+        backlog = len(self._line) / max(1, len(self._chooser.ready))
+        return rank(waiter, self._settings.queue_timeout_s, backlog, self._chooser.fleet.works)
 
-    def _backlog_share(self, waiter: Waiter) -> float:
-        """From 0 to 1. A backlog falls on the few longest prefills, and not on everyone."""
-        excess = len(self._line) / max(1, len(self._chooser.ready)) / _LONG_LINE - 1
-        if excess <= 0 or not (works := self._chooser.fleet.works):
-            return 0.0
-        place = sum([work < waiter.work for work in works]) / len(works)
-        return place**_LONGEST_FEW * min(1, excess)
-
-    def _score(self, waiter: Waiter, now: float, ahead: dict[ReplicaLoad, float]) -> Choice | None:
-        choice = self._chooser.choose(waiter.job, waiter.keys, ahead, now)
+    def _score(self, waiter: Waiter, now: float, ahead: Ahead) -> Choice | None:
+        choice = self._chooser.choose(waiter.job, ahead, now)
         if choice is not None:
-            waiter.target, waiter.work, waiter.tokens = choice.replica, choice.work, choice.tokens
-            waiter.exposed = choice.replica.is_prefilling and self._index.is_next_out(
-                choice.match, choice.replica.id, choice.replica.prefilling_work
+            replica = choice.replica
+            self._line.aim(waiter, replica, choice.work)
+            waiter.tokens = choice.tokens + choice.other_tokens
+            waiter.exposed = replica.is_prefilling and self._index.is_next_out(
+                choice.match, replica.id, replica.prefilling_work
             )
-            waiter.seconds, waiter.scored_at = choice.work * choice.replica.speed.prefill_s, now
+            waiter.seconds, waiter.scored_at = choice.work * replica.speed.prefill_s, now
         return choice
 
     def _release(self, now: float) -> list[Lease]:
         """Offers the open replicas to the waiting jobs, best rank first."""
-        ready, front = self._chooser.ready, self._line.front()
-        offered = {replica for replica in ready if self._opens_at(replica) <= now}
-        ahead: dict[ReplicaLoad, float] = {}  # Work of the jobs passed over, by their replica.
-        stale_s = max(_RESCORE_S, _RESCORE_STEPS * self._chooser.fleet.rates[2])
+        ready, front = self._chooser.ready.values(), self._line.front()
+        allowed_s = self._allowed_s()
+        offered = {replica for replica in ready if replica.free_at - allowed_s <= now}
+        ahead: Ahead = {}  # Work of the jobs passed over.
+        stale_s = max(tuning.RESCORE_S, tuning.RESCORE_STEPS * self._chooser.fleet.step_s)
         leases, wakes, rescores = [], [now + stale_s], _RESCORES
         for waiter in front:
             if not offered:
@@ -255,8 +255,8 @@ class Scheduler:
                 target = choice.replica
                 if target in offered and self._admits_at(waiter, target) <= now:
                     self._line.discard(waiter.job)
-                    leases.append(self._dispatch(waiter, choice, now))
-                    if self._opens_at(target) > now:
+                    leases.append(self._dispatch(waiter.job, choice, now))
+                    if target.free_at - allowed_s > now:
                         offered.remove(target)
                     continue
                 rescores -= 1
@@ -264,22 +264,20 @@ class Scheduler:
             if target in offered:  # It is kept for this job, or smaller ones might starve it.
                 offered.remove(target)
                 wakes.append(self._admits_at(waiter, target))
-        wakes += [at for replica in ready if (at := self._opens_at(replica)) > now]
+        wakes += [at for replica in ready if (at := replica.free_at - allowed_s) > now]
         more_in_view = offered and len(front) == WINDOW and self._line.front() != front
         self._look_at = now if more_in_view else min(wakes) if ready and front else inf
         return leases
 
-    def _dispatch(self, waiter: Waiter, choice: Choice, now: float) -> Lease:
-        job, replica = waiter.job, choice.replica
-        lease = choice.lease(job)
+    def _dispatch(self, job: Job, choice: Choice, now: float, label: str | None = None) -> Lease:
+        replica, match = choice.replica, choice.match
+        entry = self._index.sent(job, replica.id, match, choice.tokens, choice.path, now, label)
+        lease = choice.lease(job, entry.label)
         self._chooser.commit(job, choice)
-        task = Task(job.sequences, choice.tokens, choice.work, now)
+        tokens = choice.tokens + choice.other_tokens
+        task = Task(job.sequences, tokens, choice.work, now, match.host, match.disk)
         replica.start(task, now)
-        entry = self._index.sent(
-            job.prefix, waiter.keys, replica.id, choice.match, choice.tokens, now, choice.path
-        )
-        entry.run.value.home_key = choice.home_key
-        self._leases[lease] = _Held(replica, task, entry, choice.unseen)
+        self._leases[lease] = _Held(replica, task, entry)
         return lease
 
     def _retry_after(self, now: float) -> float:

@@ -175,7 +175,14 @@ def _plan(
         fleet = Fleet(replicas, **engines)
         for name, contender in contenders.items():
             for gateways in (1,) if isinstance(contender, str) else options["gateways"]:
-                scenario = Scenario(workload, workload.load, fleet, limits, gateways=gateways, blind=options["blind"])
+                scenario = Scenario(
+                    workload,
+                    workload.load,
+                    fleet,
+                    limits,
+                    gateways=gateways,
+                    blind=options["blind"],
+                )
                 yield Series(name, contender, scenario, options["seeds"])
 
 

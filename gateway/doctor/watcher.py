@@ -55,5 +55,5 @@ def _starts(prompt: list[int], event: CacheEvent) -> bool:
     return (
         isinstance(event, BlocksStored)
         and event.parent is None
-        and list(event.token_ids[: event.block_size]) == prompt[: event.block_size]
+        and (event.ids() or [])[: event.block_size] == prompt[: event.block_size]
     )

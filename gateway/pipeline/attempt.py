@@ -160,24 +160,19 @@ class Attempt:
             return reply
         return Reply(200, reply.headers, editor.whole(reply.body))
 
-    def _prompt_ids(self) -> bytes | None:
-        call = self.call
-        return call.notes.prompt_ids.get(0) if len(call.prompts) == 1 else None
-
     def _outcome(self) -> Outcome:
         if self._editor is None:
             return Outcome()
         notes = self._editor.notes
         timings = notes.timings or Timings()
         if self._resumed:  # Its counts and times mix two replicas' work.
-            return Outcome(prefilled=self._completed, prompt_ids=self._prompt_ids())
+            return Outcome(prefilled=self._completed)
         return Outcome(
             completed=self._completed,
             prefilled=self._completed or bool(notes.prompt_ids),
             prompt_tokens=notes.prompt_tokens if len(self.call.prompts) == 1 else None,
             cached_tokens=notes.cached_tokens if len(self.call.prompts) == 1 else None,
             output_tokens=notes.output_tokens,
-            prompt_ids=self._prompt_ids(),
             engine_queue_s=_seconds(timings.queue_time_ms),
             engine_first_token_s=_seconds(timings.time_to_first_token_ms),
             engine_per_token_s=_seconds(timings.mean_itl_ms),

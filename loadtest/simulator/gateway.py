@@ -1,24 +1,30 @@
 """The real scheduler, told only what the gateway would learn over HTTP and from KV events."""
 
 from array import array
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from math import inf
 
+from msgspec import Raw, msgpack
 from msgspec.structs import replace
 
-from prefixgate.config.health import HealthSettings
 from prefixgate.config.routing import RoutingSettings
 from prefixgate.loadtest.simulator.replica import Flight, Replica, Verdict
-from prefixgate.replicas.sim.work import Removed, Request, Step, Stored
-from prefixgate.routing.hashing import Prefix, string_prefix, token_prefix
+from prefixgate.replicas.sim.tiers import LruStore, Moved
+from prefixgate.replicas.sim.work import Removed, Step, Stored
+from prefixgate.routing.hashing import Prefix, Unit, pack, token_prefix
 from prefixgate.routing.messages import (
+    BlocksCopied,
     BlocksRemoved,
     BlocksStored,
     CacheEvent,
+    DiskDropped,
     Expired,
     Job,
     Lease,
+    Medium,
     Outcome,
     QueueFull,
     ReplicaInfo,
@@ -28,7 +34,7 @@ from prefixgate.routing.scheduler import Scheduler
 _ROOT = 1
 _PROGRESS_TOKENS = 32
 _BYTES_PER_TOKEN = 4
-_SHARED_GAUGES_S = HealthSettings().shared_load_interval_s
+_DISK = "folder"
 
 
 @dataclass(slots=True)
@@ -38,88 +44,106 @@ class _Sent:
 
 
 class GatewayRouter:
-    """A block's ids, and its text, are its key followed by zeros."""
+    """A block's ids are its key followed by zeros. Relays are `link_s` from the scheduler."""
 
     def __init__(
-        self, settings: RoutingSettings, replicas: list[Replica], block: int, gauges_s: float
+        self, settings: RoutingSettings, replicas: list[Replica], gauges_s: float, link_s: float
     ) -> None:
+        block = self._block = replicas[0].engine.config.block_size
         # A trace tells prompts apart by whole blocks, so smaller units would show nothing more.
         sizes = {"block_tokens": block, "chunk_bytes": block * _BYTES_PER_TOKEN}
         self._scheduler = Scheduler(replace(settings, **sizes))
         self._as_text = settings.hashing == "string"
         self._events = settings.kv_events == "auto"
         self._replicas = {str(replica.number): replica for replica in replicas}
-        self._block = block
         self._gauges_s, self._gauges_at = gauges_s, 0.0
+        self._link_s = link_s
+        self._link: deque[tuple[float, Callable[[float], None]]] = deque()  # Both ways.
+        self._verdicts: list[Verdict] = []
         self._waiting: dict[Job, Flight] = {}
         self._sent: dict[Flight, _Sent] = {}
         for name, replica in self._replicas.items():
-            capacity = replica.engine.cache.capacity * block
-            info = ReplicaInfo(name, True, 0, block, capacity, self._events)
-            self._scheduler.replica_changed(info, 0.0)
+            self._scheduler.replica_changed(self._info(name, replica), 0.0)
 
     @property
     def wake_at(self) -> float:
         due = self._scheduler.next_due
         if due is None:
-            return self._gauges_at if self._sent else inf
-        return min(due, self._gauges_at)
+            due = self._gauges_at if self._sent else inf
+        return min(
+            due, self._gauges_at if self._waiting else inf, self._link[0][0] if self._link else inf
+        )
 
     def arrive(self, flight: Flight, now: float) -> list[Verdict]:
         self._gauges_at = max(self._gauges_at, now)
-        job = Job(self._prefix(flight), flight.call.streamed)
-        try:
-            lease = self._scheduler.submit(job, now)
-        except QueueFull:
-            return [(flight, None)]
-        if lease is not None:
-            return [self._send(flight, lease)]
-        self._waiting[job] = flight
-        return []
+        self._cross(partial(self._submit, flight), now)
+        return self._take_verdicts()
 
-    def events_of(self, step: Step[Flight]) -> list[CacheEvent]:
-        events = [e for e in step.events if isinstance(e, Stored | Removed)]
-        return list(map(self._event, events)) if self._events else []
-
-    def stepped(self, replica: Replica, step: Step[Flight], events: list[CacheEvent]) -> None:
-        """Every gateway hears the events, but only its own requests' replies."""
+    def stepped(self, replica: Replica, step: Step[Flight]) -> None:
         scheduler, now = self._scheduler, step.ended_at
-        if events:
+        if step.events and self._events:
+            events = [told for event in step.events for told in self._told(event)]
             scheduler.cache_events(str(replica.number), events, now)
         for request in step.started:
-            if request.tag.call.streamed and request.tag in self._sent:
-                scheduler.first_token(self._sent[request.tag].lease, now, self._json(request))
+            if request.tag.call.streamed:
+                self._cross(partial(scheduler.first_token, self._sent[request.tag].lease), now)
         for request in step.emitted:
-            if (sent := self._sent.get(request.tag)) is None:
-                continue
+            sent = self._sent[request.tag]
             if request.generated - sent.reported >= _PROGRESS_TOKENS and request.tag.call.streamed:
                 sent.reported = request.generated
-                scheduler.progress(sent.lease, request.generated, now)
+                self._cross(partial(scheduler.progress, sent.lease, request.generated), now)
         for request in step.finished:
-            if (sent := self._sent.pop(request.tag, None)) is None:
-                continue
-            ids = None if request.tag.call.streamed else self._json(request)
             counts = request.prompt_tokens, request.cached_tokens, request.generated
-            scheduler.done(sent.lease, Outcome(True, True, *counts, ids), now)
+            lease = self._sent.pop(request.tag).lease
+            self._cross(partial(scheduler.done, lease, Outcome(True, True, *counts)), now)
 
     def wake(self, now: float) -> list[Verdict]:
+        while self._link and self._link[0][0] <= now:
+            self._link.popleft()[1](now)
         if now >= self._gauges_at:
-            fresh = self._scheduler.wants_fresh_load(now)
-            self._gauges_at = now + min(self._gauges_s, _SHARED_GAUGES_S if fresh else inf)
+            self._gauges_at = now + self._gauges_s
             for name, replica in self._replicas.items():
                 self._scheduler.engine_load(name, replica.gauges, now)
-        verdicts: list[Verdict] = []
         for item in self._scheduler.due(now):
-            flight = self._waiting.pop(item.job)
-            verdicts.append(
-                (flight, None) if isinstance(item, Expired) else self._send(flight, item)
+            self._answer(
+                self._waiting.pop(item.job), None if isinstance(item, Expired) else item, now
             )
+        return self._take_verdicts()
+
+    def _cross(self, message: Callable[[float], None], now: float) -> None:
+        if self._link_s:
+            self._link.append((now + self._link_s, message))
+        else:
+            message(now)
+
+    def _submit(self, flight: Flight, now: float) -> None:
+        job = Job(self._prefix(flight), flight.call.streamed)
+        try:
+            if lease := self._scheduler.submit(job, now):
+                self._answer(flight, lease, now)
+            else:
+                self._waiting[job] = flight
+        except QueueFull:
+            self._answer(flight, None, now)
+
+    def _answer(self, flight: Flight, lease: Lease | None, now: float) -> None:
+        replica = None
+        if lease is not None:
+            self._sent[flight], replica = _Sent(lease), self._replicas[lease.replica]
+            flight.expected_cached, flight.label = lease.expected_cached_tokens, lease.label
+        self._cross(lambda _: self._verdicts.append((flight, replica)), now)
+
+    def _take_verdicts(self) -> list[Verdict]:
+        verdicts, self._verdicts = self._verdicts, []
         return verdicts
 
-    def _send(self, flight: Flight, lease: Lease) -> Verdict:
-        self._sent[flight] = _Sent(lease)
-        flight.expected_cached = lease.expected_cached_tokens
-        return flight, self._replicas[lease.replica]
+    def _info(self, name: str, replica: Replica) -> ReplicaInfo:
+        block, tiers = self._block, replica.engine.tiers
+        capacity = replica.engine.cache.capacity * block
+        host = tiers.host.capacity * block if tiers else 0
+        disk = tiers.disk.capacity * block if tiers and isinstance(tiers.disk, LruStore) else None
+        folder = None if disk is None else _DISK
+        return ReplicaInfo(name, True, 0, block, capacity, self._events, name, host, folder, disk)
 
     def _ids(self, keys: Sequence[int], tokens: int) -> "array[int]":
         ids = array("I", bytes(4 * tokens))
@@ -130,23 +154,30 @@ class GatewayRouter:
 
     def _prefix(self, flight: Flight) -> Prefix:
         tokens = flight.call.prompt_tokens
-        ids = self._ids(flight.keys[: tokens // self._block], tokens)
+        keys = flight.keys[: tokens // self._block]
         if self._as_text:
-            return string_prefix(ids.tobytes(), self._block * _BYTES_PER_TOKEN, _ROOT)
-        return token_prefix(ids, self._block, _ROOT)
+            return Prefix(pack(keys), tokens * _BYTES_PER_TOKEN, Unit.BYTES, _ROOT, exact=False)
+        return token_prefix(self._ids(keys, tokens), self._block, _ROOT)
 
-    def _json(self, request: Request[Flight]) -> bytes | None:
-        """The prompt's ids as a reply carries them, where the scheduler has a use for them."""
-        if not (self._as_text and self._events):
-            return None
-        blocks, rest = divmod(request.prompt_tokens, self._block)
-        halves = array("I", array("Q", request.keys[:blocks]).tobytes())
-        form = (b"%d,%d," + b"0," * (self._block - 2)) * blocks + b"0," * rest
-        return b"[" + form[:-1] % tuple(halves) + b"]"
-
-    def _event(self, event: Stored[Flight] | Removed) -> CacheEvent:
+    def _told(self, event: Stored[Flight] | Removed | Moved) -> list[CacheEvent]:
         if isinstance(event, Removed):
-            return BlocksRemoved([*event.keys])
-        keys = event.keys if event.keys[-1] >= 0 else [key % 2**64 for key in event.keys]
-        ids = self._ids(keys, len(keys) * self._block)
-        return BlocksStored([*event.keys], event.parent, ids, self._block, _ROOT)
+            return [BlocksRemoved(_unsigned(event.keys))]
+        if isinstance(event, Moved):
+            host = event.medium == "CPU"
+            gone = (
+                BlocksRemoved(event.removed, Medium.HOST)
+                if host
+                else DiskDropped(_DISK, event.removed)
+            )
+            copied = BlocksCopied(event.stored, Medium.HOST if host else Medium.DISK)
+            return [told for told in (gone, copied) if told.hashes]
+        hashes, flight, ids = _unsigned(event.keys), event.request.tag, Raw()
+        in_prompt = (event.first + len(hashes)) * self._block <= flight.call.prompt_tokens
+        if not (self._as_text or (in_prompt and flight.label)):  # Else nobody reads them.
+            ids = Raw(msgpack.encode(self._ids(hashes, len(hashes) * self._block).tolist()))
+        parent = None if event.parent is None else event.parent % 2**64
+        return [BlocksStored(hashes, parent, ids, self._block, _ROOT, flight.label)]
+
+
+def _unsigned(keys: list[int]) -> list[int]:
+    return keys if min(keys) >= 0 else [key % 2**64 for key in keys]

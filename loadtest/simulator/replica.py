@@ -20,6 +20,7 @@ class Flight:
     session: Iterator[Call] | None = None  # The calls that follow this one.
     salt: int = 0
     expected_cached: int = 0
+    label: str = ""
 
 
 class Replica:
@@ -33,7 +34,9 @@ class Replica:
     def publish_gauges(self) -> None:
         """As in vLLM, they show the end of the last step, and nothing that has come since."""
         engine = self.engine
-        self.gauges = EngineLoad(len(engine.running), len(engine.waiting) + len(engine.loading), engine.usage)
+        self.gauges = EngineLoad(
+            len(engine.running), len(engine.waiting) + len(engine.loading), engine.usage
+        )
 
     def cached_tokens(self, flight: Flight, *, tiers: bool) -> int:
         """The truth, counting prompts that wait here: a perfect index."""

@@ -9,7 +9,6 @@ from random import Random
 
 from prefixgate.config.routing import RoutingSettings
 from prefixgate.loadtest.simulator.engines import Fleet, Windows
-from prefixgate.loadtest.simulator.front import Front
 from prefixgate.loadtest.simulator.gateway import GatewayRouter
 from prefixgate.loadtest.simulator.peers import BASELINES, POOLED, RuleRouter
 from prefixgate.loadtest.simulator.replica import Flight, Replica, Router, Verdict
@@ -20,6 +19,7 @@ from prefixgate.replicas.sim.engine import Engine
 from prefixgate.routing.hashing import chain
 
 _GAUGES_S = 2.0
+_LINK_S = 0.001  # Each way, between a relay and the core.
 _STAGGER_S = 60.0  # Agents start within this time.
 
 Contender = RoutingSettings | str  # The gateway with these settings, or a baseline's name.
@@ -33,7 +33,7 @@ class Scenario:
     limits: Limits = field(default_factory=Limits)
     seed: int = 0
     pace: float = 1.0  # Divides all of the workload's times, to keep up with a faster fleet.
-    gateways: int = 1  # A baseline is always one router.
+    gateways: int = 1  # Relays around the one scheduler. A baseline is always one router.
     blind: bool = False  # A baseline knows nothing of the tiers.
 
 
@@ -50,8 +50,8 @@ class _Run:
             rule, rng = BASELINES[contender], Random(scenario.seed)
             self._router = RuleRouter(rule, self._replicas, rng, blind=scenario.blind)
         else:
-            view = contender, self._replicas, scenario.workload.block, _GAUGES_S
-            self._router = Front([GatewayRouter(*view) for _ in range(scenario.gateways)])
+            link_s = _LINK_S if scenario.gateways > 1 else 0.0
+            self._router = GatewayRouter(contender, self._replicas, _GAUGES_S, link_s)
         self._tally = Tally(scenario.limits, len(self._replicas))
         self._wakes = [inf] * len(self._replicas)
         self._arrivals: list[tuple[float, int, Call, Iterator[Call] | None, int]] = []

@@ -1,20 +1,20 @@
 """From vLLM's msgpack batches to the scheduler's cache events. No I/O, and it never raises."""
 
 from array import array
-from itertools import groupby
+from itertools import chain, groupby
 from operator import attrgetter
 from typing import Any
 
-import msgspec
-from msgspec.structs import asdict
+from msgspec import Raw, Struct, msgpack
 
 from prefixgate.routing.hashing import root_key
 from prefixgate.routing.messages import (
+    BlocksCopied,
     BlocksRemoved,
     BlocksStored,
     CacheCleared,
     CacheEvent,
-    EngineHash,
+    Medium,
 )
 
 # Older versions send an event as an array: its type, then as many of these as they know.
@@ -27,36 +27,53 @@ _ARRAY_FIELDS = {
 }
 # Cache groups that keep only part of a prefix, so that their blocks say little about a hit.
 _PARTIAL_KINDS = ("sliding", "mamba", "local", "cross", "encoder", "unknown")
-_NO_HASHES = {"block_hashes": None}
+_MEDIA = {"GPU": Medium.GPU, "CPU": Medium.HOST, "STORAGE": Medium.DISK}
+_NIL = Raw(b"\xc0")
+_UNREADABLE = (ValueError, TypeError, OverflowError, RecursionError)
 
 
-class _Malformed(Exception):
+class _Event(Struct, gc=False, tag=True, tag_field="type"):
+    block_hashes: list[int | bytes] = []
+    medium: str | None = None
+    group_idx: int | None = None
+    locality: str | None = None
+
+
+class AllBlocksCleared(_Event):
     pass
 
 
-class _Event(msgspec.Struct, gc=False):
-    """As today's vLLM writes one. Far quicker to read than a dict, and there are many."""
-
-    type: str
-    block_hashes: list[int | bytes]
-    medium: str | None = None
-    group_idx: int | None = None
-    parent_block_hash: Any = None
-    token_ids: Any = None
-    block_size: Any = None
-    lora_id: Any = None
-    lora_name: Any = None
-    extra_keys: Any = None
-    kv_cache_spec_kind: Any = None
+class BlockRemoved(_Event):
+    pass
 
 
-class _Batch(msgspec.Struct, array_like=True):
-    time: Any
-    events: list[_Event]
+class BlockStored(_Event):
+    parent_block_hash: int | bytes | None = None
+    token_ids: Raw = _NIL
+    block_size: int = 0
+    lora_id: int | None = None
+    lora_name: str | None = None
+    extra_keys: Raw = _NIL
+    kv_cache_spec_kind: str | None = None
+    session_id: str | None = None
 
 
-_read_batch = msgspec.msgpack.Decoder(_Batch).decode
-_kind_of = attrgetter("type", "medium", "group_idx")
+_Any = BlockRemoved | BlockStored | AllBlocksCleared
+
+
+class _Batch(Struct, array_like=True):
+    time: Raw
+    events: list[_Any]
+
+
+class _OddBatch(Struct, array_like=True):
+    time: Raw
+    events: list[Any]
+
+
+_read_batch, _read_event = msgpack.Decoder(_Batch).decode, msgpack.Decoder(_Any).decode
+_kind_of = attrgetter("__class__", "medium", "group_idx", "locality")
+_hashes_of = attrgetter("block_hashes")
 
 
 class Decoder:
@@ -73,124 +90,100 @@ class Decoder:
         return self._group is not None or not self._saw_partial_group
 
     def decode(self, payload: bytes) -> tuple[list[CacheEvent], int]:
-        """A batch's events for the main cache, and how many could not be understood."""
-        try:
-            batch = _read(payload)
-        except (ValueError, TypeError, OverflowError, RecursionError):
-            return [], 1
-        if not (isinstance(batch, list) and len(batch) >= 2 and isinstance(batch[1], list)):
-            return [], 1
-        return self._events(batch[1])
+        """A batch's events, and how many could not be understood.
 
-    def _events(self, batch: list[Any]) -> tuple[list[CacheEvent], int]:
-        """vLLM tells of each evicted block in an event of its own. Runs of those become one."""
+        vLLM tells of most blocks in an event each. Runs of those become one.
+        """
+        batch, skipped = _read(payload)
         events: list[CacheEvent] = []
-        removed: list[EngineHash] = []
-        skipped, run_fields = 0, None
-        for raw in batch:
-            try:
-                fields = raw if type(raw) is dict else _as_map(raw)
-                if run_fields and fields | _NO_HASHES == run_fields:
-                    removed += _hashes(fields)
-                    continue
-                run_fields = None
-                if event := self._event(fields):
-                    events.append(event)
-                if isinstance(event, BlocksRemoved):
-                    removed, run_fields = event.hashes, fields | _NO_HASHES
-            except _Malformed:
-                skipped += 1
+        for (kind, name, group, locality), run in groupby(batch, _kind_of):
+            medium = _MEDIA.get((name or "GPU").upper())
+            if medium is Medium.DISK and locality == "LOCAL":
+                medium = Medium.OWN_DISK
+            if kind is AllBlocksCleared:
+                events.append(CacheCleared(only_gpu=True))
+            elif medium is None or (group is not None and self._group not in (None, group)):
+                continue
+            elif kind is BlockRemoved or medium is not Medium.GPU:
+                hashes = _numbers([*chain.from_iterable(map(_hashes_of, run))])
+                told = BlocksRemoved if kind is BlockRemoved else BlocksCopied
+                events.append(told(hashes, medium))
+            else:
+                for stored in run:
+                    assert isinstance(stored, BlockStored)
+                    skipped += not self._add_stored(stored, events)
         return events, skipped
 
-    def _event(self, event: dict[Any, Any]) -> CacheEvent | None:
-        kind = event.get("type")
-        if kind == "AllBlocksCleared":
-            return CacheCleared()
-        if kind not in ("BlockStored", "BlockRemoved"):
-            raise _Malformed
-        if (_text(event, "medium") or "GPU").upper() != "GPU":
-            return None
-        group = event["group_idx"] if isinstance(event.get("group_idx"), int) else None
-        if group is not None and self._group not in (None, group):
-            return None
-        if kind == "BlockRemoved":
-            return BlocksRemoved(_hashes(event))
-        if any(word in _text(event, "kv_cache_spec_kind") for word in _PARTIAL_KINDS):
+    def _add_stored(self, event: BlockStored, events: list[CacheEvent]) -> bool:
+        """Returns whether it was understood."""
+        kind = event.kv_cache_spec_kind or ""
+        if kind != "full_attention" and any(word in kind for word in _PARTIAL_KINDS):
             self._saw_partial_group = True
-            return None
-        stored = self._stored(event)
-        self._group = self._group if group is None else group
-        return stored
+            return True
+        # An old version's adapter is known only by a number.
+        if event.block_size < 1 or (event.lora_id and not event.lora_name):
+            return False
+        if event.group_idx is not None:
+            self._group = event.group_idx
+        parent = event.parent_block_hash
+        stored = BlocksStored(
+            _numbers(event.block_hashes),
+            None if parent is None else _number(parent),
+            event.token_ids,
+            event.block_size,
+            self._root(event) if parent is None else 0,
+            event.session_id or "",
+        )
+        events.append(stored)
+        return True
 
-    def _stored(self, event: dict[Any, Any]) -> BlocksStored:
-        hashes, ids, size = _hashes(event), event.get("token_ids"), event.get("block_size")
-        if not (isinstance(ids, list) and isinstance(size, int) and size > 0):
-            raise _Malformed
-        if len(ids) != len(hashes) * size:
-            raise _Malformed
-        try:
-            array("I").fromlist(ids)
-        except (TypeError, OverflowError):
-            raise _Malformed from None
-        parent = event.get("parent_block_hash")
-        root = self._root(event, salted=parent is None)
-        return BlocksStored(hashes, None if parent is None else _hash(parent), ids, size, root)
-
-    def _root(self, event: dict[Any, Any], *, salted: bool) -> int:
-        adapter = _text(event, "lora_name")
-        if event.get("lora_id") and not adapter:
-            raise _Malformed  # An old version's adapter, of which we know only a number.
+    def _root(self, event: BlockStored) -> int:
         salt = None
-        match event.get("extra_keys"):
-            case [list(keys), *_] if salted:
+        try:
+            extra_keys = msgpack.decode(event.extra_keys)
+        except _UNREADABLE:
+            extra_keys = None
+        match extra_keys:
+            case [list(keys), *_]:
                 # Unlabelled: the adapter's name if any, [hash, offset] for each medium, the salt.
-                rest = keys[1:] if adapter else keys
+                rest = keys[1:] if event.lora_name else keys
                 salt = next((key for key in rest if isinstance(key, str)), None)
-        return root_key(adapter or self._model, salt)
+        return root_key(event.lora_name or self._model, salt)
 
 
-def _read(payload: bytes) -> Any:
+def _read(payload: bytes) -> tuple[list[_Any], int]:
+    """An event of an old form is put in today's, and an odd one does not spoil its batch."""
     try:
-        batch = _read_batch(payload)
-    except msgspec.ValidationError:
-        return msgspec.msgpack.decode(payload)
-    events: list[dict[str, Any]] = []
-    for (kind, medium, group), run in groupby(batch.events, _kind_of):
-        if kind == "BlockRemoved":
-            hashes = [each for event in run for each in event.block_hashes]
-            events.append(asdict(_Event(kind, hashes, medium, group)))
-        else:
-            events += map(asdict, run)
-    return [batch.time, events]
+        return _read_batch(payload).events, 0
+    except _UNREADABLE:
+        pass
+    try:
+        odd = msgpack.decode(payload, type=_OddBatch).events
+    except _UNREADABLE:
+        return [], 1
+    events = []
+    for event in odd:
+        match event:
+            case [str(kind), *values]:
+                event = {
+                    "type": kind,
+                    **dict(zip(_ARRAY_FIELDS.get(kind, ()), values, strict=False)),
+                }
+        try:
+            events.append(_read_event(msgpack.encode(event)))
+        except _UNREADABLE:
+            continue
+    return events, len(odd) - len(events)
 
 
-def _as_map(event: object) -> dict[Any, Any]:
-    match event:
-        case [str(kind), *values]:
-            return {"type": kind, **dict(zip(_ARRAY_FIELDS.get(kind, ()), values, strict=False))}
-    raise _Malformed
-
-
-def _text(event: dict[Any, Any], name: str) -> str:
-    value = event.get(name)
-    return value if isinstance(value, str) else ""
-
-
-def _hashes(event: dict[Any, Any]) -> list[EngineHash]:
-    hashes = event.get("block_hashes")
-    if not isinstance(hashes, list):
-        raise _Malformed
+def _numbers(hashes: list[Any]) -> list[int]:
     try:
         array("Q").fromlist(hashes)
     except (TypeError, OverflowError):
-        return [_hash(each) for each in hashes]
+        return list(map(_number, hashes))
     return hashes
 
 
-def _hash(value: object) -> int:
+def _number(value: int | bytes) -> int:
     """The low 64 bits, unsigned: what vLLM itself sends when asked for integers."""
-    if isinstance(value, bytes):
-        return int.from_bytes(value[-8:], "big")
-    if isinstance(value, int):
-        return value % 2**64
-    raise _Malformed
+    return int.from_bytes(value[-8:], "big") if isinstance(value, bytes) else value % 2**64

@@ -65,9 +65,8 @@ class Follower:
                     await self._context.changes.until(lambda: self._replica.events)
 
     async def _follow(self, source: Source) -> None:
-        model, counts = self._replica.model, self._replica.event_counts
         with suppress(zmq.ZMQError):  # `refresh` warns, and tries again.
-            await Subscriber(source, model, counts, self._set_live, self._deliver).run()
+            await Subscriber(source, self._replica, self._set_live, self._deliver).run()
         if self._replica.events:
             self._deliver([CacheCleared()])  # The next subscriber replays from the start.
         self._set_live(False)

@@ -3,23 +3,26 @@
 import asyncio
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from time import monotonic
 
 import zmq
-import zmq.asyncio
+from xxhash import xxh3_64_intdigest
 from zmq.utils.monitor import parse_monitor_message
 
 from prefixgate.replicas.kv_events.decode import Decoder
 from prefixgate.replicas.kv_events.source import Source
-from prefixgate.replicas.replica import EventCounts
+from prefixgate.replicas.replica import Replica
 from prefixgate.replicas.tasks import first
-from prefixgate.routing.messages import CacheCleared, CacheEvent
+from prefixgate.routing.messages import BatchMark, CacheCleared, CacheEvent
 
-_REPLAY_WAIT_MS = 2000  # For each reply: vLLM can drop replies, the end marker too.
+_REPLAY_WAIT_S = 2.0  # For each reply: vLLM can drop replies, the end marker too.
 _END_OF_REPLAY = 2**64 - 1
 _QUEUED_BATCHES = 10_000  # As many as vLLM keeps for a replay.
-# One turn of a busy event loop serves many requests, and each of them causes several batches.
-_BATCHES_A_TURN = 64
+_TURN_S = 0.001  # A backlog keeps the event loop for this long at a time, or to keep up with it.
 _MAX_BATCH_BYTES = 64 * 2**20
+_DIGESTED_BYTES = 256  # A batch begins with its time.
+
+_Socket = zmq.Socket[bytes]
 
 
 class Subscriber:
@@ -28,15 +31,16 @@ class Subscriber:
     def __init__(
         self,
         source: Source,
-        model: str,
-        counts: EventCounts,
+        replica: Replica,
         live: Callable[[bool], None],
         deliver: Callable[[list[CacheEvent]], None],
     ) -> None:
-        self._source, self._counts, self._live, self._deliver = source, counts, live, deliver
-        self._decoder = Decoder(model)
+        self._source, self._live, self._deliver = source, live, deliver
+        self._counts, self._rewind = replica.event_counts, replica.event_rewind
+        self._decoder = Decoder(replica.model)
         self._next = 0  # The sequence number that should come next.
-        self._taken = 0
+        self._last: BatchMark | None = None  # The last that came live.
+        self._turn_ends_at = 0.0
 
     async def run(self) -> None:
         """Returns when the connection is lost. Raises ZMQError for an unusable address."""
@@ -50,87 +54,131 @@ class Subscriber:
             stack.callback(socket.disable_monitor)
             self._attach(socket)
             # ZeroMQ "connects" to anything without complaint; only a handshake shows a publisher.
-            while await _next_event(watcher) != zmq.EVENT_HANDSHAKE_SUCCEEDED:
+            while await self._next_event(watcher) != zmq.EVENT_HANDSHAKE_SUCCEEDED:
                 pass
             self._live(True)
             # A second handshake ends it too: two engines at one address cannot be told apart.
-            await first(self._receive(socket), _next_event(watcher))
+            await first(self._follow(socket), self._next_event(watcher))
 
-    def _attach(self, socket: zmq.asyncio.Socket) -> None:
+    def _attach(self, socket: _Socket) -> None:
         if self._source.try_bind:
             with suppress(zmq.ZMQError):
                 socket.bind(self._source.endpoint)
                 return
         socket.connect(self._source.endpoint)
 
-    async def _receive(self, socket: zmq.asyncio.Socket) -> None:
-        await self._replay()
-        last = (-1, b"")
+    async def _follow(self, socket: _Socket) -> None:
         while True:
-            batch = self._split(await socket.recv_multipart())
-            if batch is None or batch == last:
+            mark = self._rewind.take()
+            await first(self._receive(socket, mark), self._rewind.asked.wait())
+
+    async def _receive(self, socket: _Socket, mark: BatchMark | None) -> None:
+        if mark is not None:
+            await self._go_back_to(mark)
+        await self._replay()
+        while True:
+            batch = self._split(await self._read(socket))
+            if batch is None or batch[0] == self._last:
                 continue
-            sequence, payload = batch
-            if sequence <= last[0]:  # The engine has started again.
-                self._deliver([CacheCleared()])
-                self._next = 0
-            last = batch
-            if sequence > self._next:
+            mark, payload = batch
+            if self._last and mark.sequence <= self._last.sequence:
+                self._start_again()
+            self._last = mark
+            if mark.sequence > self._next:
                 self._counts.gaps += self._next > 0
                 await self._replay()
-            await self._accept(sequence, payload)
+            self._accept(mark, payload)
+
+    async def _go_back_to(self, mark: BatchMark) -> None:
+        """The index is now another core's, and holds only if the engine is still the same."""
+        self._next = mark.sequence + 1
+        if not self._source.replay:
+            self._last = self._last or mark
+            if self._last != mark and self._last.sequence <= mark.sequence:
+                self._start_again()
+            return
+        with _socket(zmq.DEALER, self._source.replay) as socket:
+            batch = await self._replayed(socket) if self._ask(socket, mark.sequence) else None
+        if batch is None or batch[0] != mark:
+            self._start_again()
+
+    def _start_again(self) -> None:
+        self._deliver([CacheCleared()])
+        self._next = 0
 
     async def _replay(self) -> None:
         """Fetch what the engine still has, from `_next` on, asking again while that helps."""
         while self._source.replay:
             asked = self._next
             with _socket(zmq.DEALER, self._source.replay) as socket:
-                try:
-                    socket.connect(self._source.replay)
-                except zmq.ZMQError:
+                if not self._ask(socket, asked):
                     return
-                await socket.send_multipart([b"", asked.to_bytes(8, "big")])
                 if await self._read_replay(socket, asked) or self._next == asked:
                     return
 
-    async def _read_replay(self, socket: zmq.asyncio.Socket, asked: int) -> bool:
+    def _ask(self, socket: _Socket, sequence: int) -> bool:
+        try:
+            socket.connect(self._source.replay or "")
+            socket.send_multipart([b"", sequence.to_bytes(8, "big")], zmq.NOBLOCK)
+        except zmq.ZMQError:
+            return False
+        return True
+
+    async def _read_replay(self, socket: _Socket, asked: int) -> bool:
         """Whether it was complete."""
-        while await socket.poll(_REPLAY_WAIT_MS):
-            batch = self._split(await socket.recv_multipart())
-            if batch is None:
-                return False
-            if batch[0] == _END_OF_REPLAY:
+        while batch := await self._replayed(socket):
+            if batch[0].sequence == _END_OF_REPLAY:
                 return True
-            if batch[0] > self._next > asked:  # Dropped on the way, not gone from the engine.
+            if batch[0].sequence > self._next > asked:  # Dropped on the way, not by the engine.
                 return False
-            await self._accept(*batch)
+            self._accept(*batch)
         return False
 
-    async def _accept(self, sequence: int, payload: bytes) -> None:
-        if sequence >= self._next:
-            events, skipped = self._decoder.decode(payload)
-            if sequence > self._next > 0:  # Removals may be among what was lost.
-                events.insert(0, CacheCleared())
-            self._next = sequence + 1
-            self._counts.batches += 1
-            self._counts.skipped += skipped
-            self._live(self._decoder.useful)
-            if events:
-                self._deliver(events)
-        self._taken += 1
-        if self._taken % _BATCHES_A_TURN == 0:
-            await asyncio.sleep(0)  # A socket with a backlog never suspends its reader.
+    async def _replayed(self, socket: _Socket) -> tuple[BatchMark, bytes] | None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_REPLAY_WAIT_S):
+                return self._split(await self._read(socket))
+        return None
 
-    def _split(self, frames: list[bytes]) -> tuple[int, bytes] | None:
+    def _accept(self, mark: BatchMark, payload: bytes) -> None:
+        if mark.sequence < self._next or self._rewind.asked.is_set():
+            return
+        useful = self._decoder.useful
+        events, skipped = self._decoder.decode(payload)
+        if mark.sequence > self._next > 0:  # Removals may be among what was lost.
+            events.insert(0, CacheCleared())
+        self._next = mark.sequence + 1
+        self._counts.batches += 1
+        self._counts.skipped += skipped
+        if self._decoder.useful != useful:
+            self._live(self._decoder.useful)
+        self._deliver([*events, mark])
+
+    def _split(self, frames: list[bytes]) -> tuple[BatchMark, bytes] | None:
         """Whether a topic comes before the sequence number and payload depends on the version."""
         if len(frames) < 2 or len(frames[-2]) != 8:
             self._counts.skipped += 1
             return None
-        return int.from_bytes(frames[-2], "big"), frames[-1]
+        digest = xxh3_64_intdigest(frames[-1][:_DIGESTED_BYTES])
+        return BatchMark(int.from_bytes(frames[-2], "big"), digest), frames[-1]
+
+    async def _read(self, socket: _Socket) -> list[bytes]:
+        if not _has_message(socket):
+            await _message(socket)
+            self._turn_ends_at = monotonic() + _TURN_S
+        elif (began := monotonic()) > self._turn_ends_at:
+            await asyncio.sleep(0)
+            # A long turn of the loop served many requests, and each of them causes batches.
+            self._turn_ends_at = (now := monotonic()) + max(_TURN_S, (now - began) / 2)
+        return socket.recv_multipart(zmq.NOBLOCK)
+
+    async def _next_event(self, watcher: _Socket) -> int:
+        await _message(watcher)
+        return int(parse_monitor_message(watcher.recv_multipart(zmq.NOBLOCK))["event"])
 
 
-def _socket(kind: int, address: str) -> zmq.asyncio.Socket:
-    socket = zmq.asyncio.Context.instance().socket(kind)
+def _socket(kind: int, address: str) -> _Socket:
+    socket: _Socket = zmq.Context.instance().socket(kind)
     socket.linger = 0
     socket.rcvhwm = _QUEUED_BATCHES
     socket.maxmsgsize = _MAX_BATCH_BYTES
@@ -140,5 +188,17 @@ def _socket(kind: int, address: str) -> zmq.asyncio.Socket:
     return socket
 
 
-async def _next_event(watcher: zmq.asyncio.Socket) -> int:
-    return int(parse_monitor_message(await watcher.recv_multipart())["event"])
+def _has_message(socket: _Socket) -> bool:
+    return socket.getsockopt(zmq.EVENTS) in (1, 3)  # POLLIN, with or without POLLOUT.
+
+
+async def _message(socket: _Socket) -> None:
+    """Waits for one, at a fraction of the cost of pyzmq's own asyncio sockets."""
+    loop, stirred = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(descriptor := socket.fileno(), stirred.set)
+    try:
+        while not _has_message(socket):
+            stirred.clear()
+            await stirred.wait()
+    finally:
+        loop.remove_reader(descriptor)

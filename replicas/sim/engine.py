@@ -20,6 +20,8 @@ from prefixgate.replicas.sim.tiers import Moved, Tiers
 from prefixgate.replicas.sim.timing import Batch, LinearStepTime, Run, StepTime
 from prefixgate.replicas.sim.work import Removed, Request, Step, Stored, Tag
 
+_unmatchable = count(-1, -1)  # One for all engines, whose blocks must not seem alike.
+
 
 @dataclass(frozen=True, slots=True)
 class EngineConfig:
@@ -46,7 +48,6 @@ class Engine(Generic[Tag]):
         self._run: Run | None = None
         self._batch: list[tuple[Request[Tag], int]] = []  # The run's requests, with their tokens.
         self._events: list[Stored[Tag] | Removed | Moved] = []
-        self._unmatchable = count(-1, -1)
 
     @property
     def wake_at(self) -> float | None:
@@ -287,7 +288,7 @@ class Engine(Generic[Tag]):
         known, made_up = len(request.keys), request.made_up_keys
         if end <= known:
             return request.keys[first:end]
-        made_up.extend(islice(self._unmatchable, max(0, end - known - len(made_up))))
+        made_up.extend(islice(_unmatchable, max(0, end - known - len(made_up))))
         return request.keys[first:] + made_up[max(0, first - known) : end - known]
 
     def _release(self, request: Request[Tag]) -> None:

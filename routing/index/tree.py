@@ -1,4 +1,4 @@
-"""Which replica was sent which prefixes: a radix tree over runs of keys, least recently used out.
+"""Which cache was sent which prefixes: a radix tree over runs of keys, least recently used out.
 
 Keys are chained, so one key names a whole prefix. Nodes therefore need no pointers: each is filed
 under its first key, and a walk looks up the prompt's next key. Keys stay packed in `bytes`, and
@@ -9,36 +9,30 @@ Invariant: on each replica a run is never newer than the runs that hold its pref
 oldest run, tail first, thus never leaves a hole.
 """
 
-from array import array
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Generic, TypeVar
 
 from msgspec import Struct
 
 KEY = 8  # Bytes in a packed key. All positions in this module count keys, not bytes.
 
-_RUN_BYTES = 640  # A run, its node and their entries in the maps.
-_BYTES_PER_BLOCK = 64  # Memory allowed for each block of the cap; binds only if runs are tiny.
+# A run takes as much memory as this many blocks, so the cap on blocks also bounds tiny runs.
+_BLOCKS_PER_RUN, _FEWEST_RUNS = 80, 4096
 
 V = TypeVar("V")
-
-
-def pack(keys: Sequence[int]) -> bytes:
-    return array("Q", keys).tobytes()
 
 
 class Run(Struct, Generic[V], gc=False, eq=False):
     """The part of a prompt on a replica that no later prompt there has used."""
 
-    replica: str
+    replica: str  # Or the name of a tier below one.
     keys: bytes
     start: int
     tokens_per_key: float
     time: float
     value: V
     tail_tokens: float = 0  # Cache space taken beyond the last key, such as the output.
-    value_bytes: int = 0
 
     @property
     def end(self) -> int:
@@ -67,16 +61,14 @@ class PrefixTree(Generic[V]):
     def __init__(self) -> None:
         self.blocks = 0  # A block counts once for each replica that holds it.
         self.shelves: dict[str, Shelf[V]] = {}
-        self._nodes: dict[bytes, Node[V]] = {}
-        self._runs: OrderedDict[Run[V], None] = OrderedDict()
-        self._bytes = 0
+        self.nodes: dict[bytes, Node[V]] = {}
+        self.runs: OrderedDict[Run[V], None] = OrderedDict()
 
     def walk(self, keys: bytes) -> Path[V]:
         path: Path[V] = []
         at = 0
-        while (node := self._nodes.get(keys[at : at + KEY])) is not None:
-            whole = keys.startswith(node.keys, at)
-            at += len(node.keys) if whole else _common_bytes(node.keys, keys, at)
+        while (node := self.nodes.get(keys[at : at + KEY])) is not None:
+            at += common_keys(node.keys, 0, keys, at // KEY) * KEY
             path.append((node, at // KEY))
         return path
 
@@ -94,21 +86,24 @@ class PrefixTree(Generic[V]):
             node.holders[run.replica] = run
             above, depth = self._join(above, node), end
         if rest := keys[depth * KEY :]:
-            node = self._nodes[rest[:KEY]] = Node(rest, {run.replica: run})
+            node = self.nodes[rest[:KEY]] = Node(rest, {run.replica: run})
             self._join(above, node)
-        self._runs[run] = self.shelves[run.replica].runs[run] = None
-        self._bytes += _RUN_BYTES + run.value_bytes
-        self.shelves[run.replica].tokens += run.tail_tokens
-        self._count(run, len(keys) // KEY)
+        self._file(run)
 
-    def weigh(self, run: Run[V], tokens_per_key: float, tail_tokens: float, nbytes: int) -> None:
+    def load(self, runs: Iterable[Run[V]], nodes: Iterable[tuple[bytes, Iterable[Run[V]]]]) -> None:
+        """Fills an empty tree with another's runs, oldest first, and its nodes with theirs."""
+        for run in runs:
+            self._file(run)
+        for keys, holders in nodes:
+            if by_name := {run.replica: run for run in holders}:
+                self.nodes[keys[:KEY]] = Node(keys, by_name)
+
+    def weigh(self, run: Run[V], tokens_per_key: float, tail_tokens: float) -> None:
         """Corrects what was guessed of a run when it was added."""
         if run.keys:
             change = (tokens_per_key - run.tokens_per_key) * (len(run.keys) // KEY)
             self.shelves[run.replica].tokens += change + tail_tokens - run.tail_tokens
-            self._bytes += nbytes - run.value_bytes
             run.tokens_per_key, run.tail_tokens = tokens_per_key, tail_tokens
-            run.value_bytes = nbytes
 
     def cut(self, run: Run[V], depth: int) -> None:
         """Forgets the run beyond `depth`. No older run on its replica may continue that part."""
@@ -118,29 +113,29 @@ class PrefixTree(Generic[V]):
         at = 0
         while at < len(run.keys):
             first = run.keys[at : at + KEY]
-            node = self._nodes[first]
+            node = self.nodes[first]
             if at < keep:
                 self._split(node, (keep - at) // KEY)
             else:
                 del node.holders[run.replica]
                 if not node.holders:
-                    del self._nodes[first]
+                    del self.nodes[first]
             at += len(node.keys)
         self._shrink(run, run.keys[:keep])
 
     def shorten(self, run: Run[V], tokens: float) -> None:
         """Takes some of `tokens` off the end of a replica's oldest run."""
         if run.tail_tokens:
-            self.weigh(run, run.tokens_per_key, 0, run.value_bytes)
+            self.weigh(run, run.tokens_per_key, 0)
         else:
             self.cut(run, run.end - 1 - int(tokens / run.tokens_per_key))
 
     def fit(self, blocks: int) -> None:
         while self.blocks > blocks:
-            run = next(iter(self._runs))
+            run = next(iter(self.runs))
             self.cut(run, run.end - (self.blocks - blocks))
-        while self._bytes > max(blocks * _BYTES_PER_BLOCK, 1 << 20):
-            self.cut(next(iter(self._runs)), 0)
+        while len(self.runs) > max(blocks // _BLOCKS_PER_RUN, _FEWEST_RUNS):
+            self.cut(next(iter(self.runs)), 0)
 
     def forget(self, replica: str, until: float) -> None:
         """Drops the replica's runs that were last used at or before `until`."""
@@ -148,16 +143,22 @@ class PrefixTree(Generic[V]):
         while runs and (run := next(iter(runs))).time <= until:
             self.cut(run, 0)
 
+    def _file(self, run: Run[V]) -> None:
+        shelf, blocks = self.shelves[run.replica], len(run.keys) // KEY
+        self.runs[run] = shelf.runs[run] = None
+        self.blocks += blocks
+        shelf.tokens += run.tail_tokens + blocks * run.tokens_per_key
+
     def _split(self, node: Node[V], length: int) -> None:
         if rest := node.keys[length * KEY :]:
-            self._nodes[rest[:KEY]] = Node(rest, node.holders.copy())
+            self.nodes[rest[:KEY]] = Node(rest, node.holders.copy())
             node.keys = node.keys[: length * KEY]
 
     def _join(self, above: Node[V] | None, node: Node[V]) -> Node[V]:
         """Keeps a conversation in one node however many turns it has."""
         if above is None or above.holders != node.holders:
             return node
-        del self._nodes[node.keys[:KEY]]
+        del self.nodes[node.keys[:KEY]]
         above.keys += node.keys
         return above
 
@@ -170,9 +171,8 @@ class PrefixTree(Generic[V]):
         run.keys = keys
         if not keys:
             shelf = self.shelves[run.replica]
-            del self._runs[run], shelf.runs[run]
+            del self.runs[run], shelf.runs[run]
             shelf.tokens -= run.tail_tokens
-            self._bytes -= _RUN_BYTES + run.value_bytes
 
     def _count(self, run: Run[V], blocks: int) -> None:
         self.blocks += blocks
@@ -187,14 +187,16 @@ def held(path: Path[V], replica: str) -> tuple[Run[V] | None, int]:
     return None, 0
 
 
-def _common_bytes(node: bytes, keys: bytes, offset: int) -> int:
-    """Equal keys mean equal prefixes, so the first difference can be found by bisection."""
-    low, high = 1, min(len(node), len(keys) - offset) // KEY
+def common_keys(one: bytes, start: int, other: bytes, other_start: int) -> int:
+    """How many agree from those places on. Equal keys mean equal prefixes, so it can bisect."""
+    start, other_start = start * KEY, other_start * KEY
+    low, high = 0, min(len(one) - start, len(other) - other_start) // KEY
+    middle = high
     while low < high:
-        middle = (low + high + 1) // 2
         at = (middle - 1) * KEY
-        if keys.startswith(node[at : at + KEY], offset + at):
+        if other.startswith(one[start + at : start + at + KEY], other_start + at):
             low = middle
         else:
             high = middle - 1
-    return low * KEY
+        middle = (low + high + 1) // 2
+    return low

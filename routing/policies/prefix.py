@@ -9,7 +9,9 @@ class LongestPrefix:
         pass
 
     def costs(self, request: Request, candidate: Candidate) -> dict[str, float]:
+        # A token in a lower tier counts for a little less than one in the GPU.
+        cached = candidate.cached_tokens + 0.9 * candidate.host_tokens + 0.8 * candidate.disk_tokens
         return {
-            "uncached": (request.prompt_tokens - candidate.cached_tokens) * (1 - candidate.home),
+            "uncached": request.prompt_tokens - cached,
             "load": candidate.running / (candidate.running + 1),  # Always less than one token.
         }

@@ -15,11 +15,13 @@ class Request(Struct, gc=False):
     prefill_s: float  # The fleet's typical time for a token at the start of a prompt,
     step_s: float  # for a decode step,
     context_s: float  # and what each token held by running requests adds to a step.
+    host_s: float = 0  # Its time to load a token from host memory,
+    disk_s: float = 0  # and from the disk.
 
 
 class Candidate(Struct, gc=False):
     replica: str
-    cached_tokens: int
+    cached_tokens: int  # In the GPU's cache.
     in_flight: int  # This gateway's requests.
     running: int  # Sequences, with those that bypassed the gateway.
     kv_tokens: int  # Held by those.
@@ -28,7 +30,10 @@ class Candidate(Struct, gc=False):
     eviction_age_s: float  # Since the last use of what this prompt would evict; inf if nothing.
     last_sent: int  # Higher for a replica that was chosen more recently.
     hinted: bool  # The request's session was last served here.
-    home: float = 0  # The share of its prefill to discount, so that several gateways agree.
+    home: float = 0  # Always 0.
+    host_tokens: int = 0  # Those that follow `cached_tokens` in host memory,
+    disk_tokens: int = 0  # and after them on the disk.
+    pending_fetch_s: float = 0  # Loads that would run before this request's.
 
 
 class Policy(Protocol):

@@ -81,7 +81,7 @@ class Turns:
             turns.append(turn)
         if work.special:
             turns.append(self._follow(turns[-1], list(tokenizer.added_after)))
-        keys, size = array("Q", b"".join([turn.keys for turn in turns])), turns[-1].tokens
+        keys, size = b"".join([turn.keys for turn in turns]), turns[-1].tokens
         prefix = Prefix(keys, size, Unit.TOKENS, work.root, exact=True)
         return prefix, LazyIds([turn.json for turn in turns], size)
 

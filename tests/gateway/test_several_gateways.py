@@ -6,14 +6,11 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from tempfile import TemporaryDirectory
 
 import httpx
-import pytest
 
-from tests.support.gateway import CHAT, gateway_before, served, text_of, user
+from tests.support.gateway import CHAT, gateway_before, served, user
 from tests.support.sim import MODEL, sim_engine
 from tests.support.texts import prose
 from tests.support.waiting import until
-
-SYSTEM = {"role": "system", "content": prose("system", 200)}
 
 
 @asynccontextmanager
@@ -45,38 +42,6 @@ async def gateways_before(folder, engines, count, hashing):
         replicas = [r for client in gateways for r in client.gateway.fleet.replicas.values()]
         await until(lambda: all(replica.events for replica in replicas))
         yield gateways
-
-
-async def hit_rate(gateways):
-    """The front deals each turn of a conversation to the next gateway."""
-    slots, usages = asyncio.Semaphore(4), []
-
-    async def talk(number):
-        messages = [SYSTEM]
-        for turn in range(4):
-            messages.append(user(prose(f"{len(gateways)} {number} {turn}", 200)))
-            async with slots:
-                reply = await gateways[(number + turn) % len(gateways)].chat(messages)
-            messages.append({"role": "assistant", "content": text_of(reply)})
-            usages.append(reply.json()["usage"])
-
-    await asyncio.gather(*map(talk, range(32)))
-    cached = sum(usage["prompt_tokens_details"]["cached_tokens"] for usage in usages)
-    return cached / sum(usage["prompt_tokens"] for usage in usages)
-
-
-@pytest.mark.parametrize(("hashing", "kept"), [("token", 0.97), ("string", 0.9)])
-async def test_two_and_four_gateways_keep_the_hit_rate_of_one(tmp_path, hashing, kept):
-    rates = {}
-    for count in (1, 2, 4):
-        async with (
-            engines_with_events(4) as engines,
-            gateways_before(tmp_path, engines, count, hashing) as gateways,
-        ):
-            rates[count] = await hit_rate(gateways)
-            assert min(len(engine.requests) for engine in engines) > 0
-    print(hashing, {count: f"{rate:.3f}" for count, rate in rates.items()})
-    assert min(rates[2], rates[4]) >= kept * rates[1] > 0.5
 
 
 async def test_a_gateway_that_starts_late_finds_what_the_first_one_cached(tmp_path):

@@ -15,7 +15,7 @@ def test_keys_from_remembered_pages_are_the_same(max_bytes):
         root, options = rng.randrange(2), rng.choice([b"", b"chat"])
         ours = pages.string_prefix(texts[-1], root, options)
         whole = string_prefix(texts[-1], 8, root, options)
-        assert (list(ours.keys), ours.size, ours.root) == (whole.keys, whole.size, whole.root)
+        assert ours == whole
 
 
 def test_a_memo_keeps_what_is_used_and_stays_within_its_room():

@@ -54,7 +54,7 @@ def test_a_chain_of_blocks_can_be_continued_from_any_key():
 def test_model_salt_and_options_each_start_another_chain():
     roots = [root_key("a"), root_key("b"), root_key("a", "b"), root_key("ab"), root_key("b", "a")]
     keys = {
-        string_prefix(b"x" * 16, 16, r, options).keys[0] for r in roots for options in (b"", b"o")
+        string_prefix(b"x" * 16, 16, r, options).keys[:8] for r in roots for options in (b"", b"o")
     }
     assert len(keys) == 10
 

@@ -5,11 +5,18 @@ import random
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec import Raw
 from msgspec.msgpack import encode
 
 from prefixgate.replicas.kv_events.decode import Decoder
 from prefixgate.routing.hashing import root_key
-from prefixgate.routing.messages import BlocksRemoved, BlocksStored, CacheCleared
+from prefixgate.routing.messages import (
+    BlocksCopied,
+    BlocksRemoved,
+    BlocksStored,
+    CacheCleared,
+    Medium,
+)
 
 HASH = 2**64 - 5
 STORED = {
@@ -22,7 +29,7 @@ STORED = {
     "medium": "GPU",
     "lora_name": None,
 }
-EXPECTED = BlocksStored([HASH], None, [7, 8], 2, root_key("m"))
+EXPECTED = BlocksStored([HASH], None, Raw(encode([7, 8])), 2, root_key("m"))
 
 
 def decode(*events, decoder=None):
@@ -34,10 +41,10 @@ def decode(*events, decoder=None):
     "shape",
     [
         lambda event: event,
-        lambda event: event | {"session_id": "s", "new": [1]},
+        lambda event: event | {"new": [1]},
         lambda event: list(event.values())[:6],
         lambda event: list(event.values()),
-        lambda event: [*event.values(), "new", {"newer": 1}, 3, None, 4],
+        lambda event: [*event.values(), None, 3, None, {"newer": 1}],
     ],
 )
 def test_every_format_gives_the_same_event(spelling, shape):
@@ -47,7 +54,7 @@ def test_every_format_gives_the_same_event(spelling, shape):
 def test_removals_and_resets_come_as_arrays_or_maps():
     arrays = ["BlockRemoved", [-5]], ["AllBlocksCleared"]
     maps = {"type": "BlockRemoved", "block_hashes": [HASH]}, {"type": "AllBlocksCleared"}
-    assert decode(*arrays) == decode(*maps) == ([BlocksRemoved([HASH]), CacheCleared()], 0)
+    assert decode(*arrays) == decode(*maps) == ([BlocksRemoved([HASH]), CacheCleared(True)], 0)
 
 
 @pytest.mark.parametrize(
@@ -56,8 +63,6 @@ def test_removals_and_resets_come_as_arrays_or_maps():
         {"type": "BlockMoved"},
         ["BlockMoved", 1],
         None,
-        STORED | {"token_ids": [7]},
-        STORED | {"token_ids": [7, 2**32]},
         STORED | {"block_hashes": ["text"]},
         STORED | {"lora_id": 3},
     ],
@@ -67,9 +72,23 @@ def test_an_odd_event_is_counted_and_its_batch_kept(odd):
     assert decode(odd, STORED) == ([EXPECTED], 1)
 
 
-def test_offloaded_blocks_are_ignored():
-    stored = STORED | {"medium": "CPU", "token_ids": []}
-    assert decode(stored, ["BlockRemoved", [HASH], "STORAGE"]) == ([], 0)
+def test_tier_events_come_together_by_their_medium_and_labels_are_kept():
+    bare = STORED | {"token_ids": [], "block_size": 0}
+    events, skipped = decode(
+        STORED | {"session_id": "lease"},
+        *(bare | {"medium": "CPU", "block_hashes": [n]} for n in (2, 1)),
+        bare | {"medium": "STORAGE"},
+        bare | {"medium": "STORAGE", "locality": "LOCAL"},
+        bare | {"medium": "TAPE"},
+        ["BlockRemoved", [3], "cpu"],
+    )
+    assert (events[0].label, events[0].ids(), skipped) == ("lease", [7, 8], 0)
+    assert events[1:] == [
+        BlocksCopied([2, 1], Medium.HOST),
+        BlocksCopied([HASH], Medium.DISK),
+        BlocksCopied([HASH], Medium.OWN_DISK),
+        BlocksRemoved([3], Medium.HOST),
+    ]
 
 
 @pytest.mark.parametrize(
@@ -101,7 +120,7 @@ def test_a_hybrid_model_is_followed_by_one_full_attention_group():
 def test_damaged_bytes_never_raise(noise, at):
     payload = encode([1.5, [STORED], 0])
     events, skipped = Decoder("m").decode(payload[:at] + noise + payload[at + len(noise) :])
-    assert all(isinstance(event, BlocksStored) for event in events)
+    assert len(events) <= 1
     assert skipped <= 2
 
 
@@ -127,8 +146,10 @@ VALUES = st.recursive(
 def test_whatever_the_fields_hold_only_sound_events_come_out(changes):
     events, _ = decode(STORED | changes, list((STORED | changes).values()))
     for event in events:
-        assert len(event.token_ids) == len(event.hashes) * event.block_size
-        assert all(0 <= token < 2**32 for token in event.token_ids)
+        assert all(0 <= each < 2**64 for each in event.hashes)
+        if isinstance(event, BlocksStored) and (ids := event.ids()) is not None:
+            assert len(ids) == len(event.hashes) * event.block_size
+            assert all(0 <= token < 2**32 for token in ids)
 
 
 def test_a_batch_reads_the_same_the_quick_way_and_the_general_one():

@@ -14,7 +14,7 @@ from msgspec.msgpack import encode
 
 from prefixgate.replicas.replica import EventCounts
 from prefixgate.routing.hashing import root_key
-from prefixgate.routing.messages import BlocksStored, CacheCleared
+from prefixgate.routing.messages import BatchMark, BlocksStored, CacheCleared
 from tests.support.vllm import BLOCK_SIZE
 from tests.support.waiting import free_port, until
 
@@ -84,9 +84,12 @@ async def follow(rig, publisher):
 
 
 async def expect(rig, *expected):
-    events = rig.seen.events["m-0"]
-    await until(lambda: len(events) >= len(expected))
-    assert ["clear" if e == CacheCleared() else e.hashes[0] for e in events] == list(expected)
+    def told():
+        events = [e for e in rig.seen.events["m-0"] if not isinstance(e, BatchMark)]
+        return ["clear" if e == CacheCleared() else e.hashes[0] for e in events]
+
+    await until(lambda: len(told()) >= len(expected))
+    assert told() == list(expected)
 
 
 async def test_earlier_batches_are_replayed_and_none_comes_twice(rig, publish):
@@ -96,6 +99,18 @@ async def test_earlier_batches_are_replayed_and_none_comes_twice(rig, publish):
     await publisher.send(3, 4, 4, 5)
     await expect(rig, 0, 1, 2, 3, 4, 5)
     assert replica.event_counts == EventCounts(batches=6)
+
+
+@pytest.mark.parametrize(("same", "again"), [(True, [2, 3]), (False, ["clear", 0, 1, 2, 3])])
+async def test_a_restored_index_is_told_what_followed_its_mark(rig, publish, same, again):
+    publisher = publish()
+    replica = await follow(rig, publisher)
+    await publisher.send(0, 1, 2, 3)
+    await expect(rig, 0, 1, 2, 3)
+    mark = [e for e in rig.seen.events["m-0"] if isinstance(e, BatchMark)][1]
+    replica.event_rewind.to(mark if same else BatchMark(1, digest=0))
+    await publisher.send(4)
+    await expect(rig, 0, 1, 2, 3, *again, 4)
 
 
 async def test_a_gap_is_replayed(rig, publish):
@@ -213,6 +228,6 @@ async def test_real_vllms_events_are_found_and_understood(rig, real_vllm):
     (event,) = await until(
         lambda: [e for e in events if isinstance(e, BlocksStored) and e.root == root]
     )
-    assert (event.token_ids, event.block_size, event.parent) == (ids[:-1], BLOCK_SIZE, None)
+    assert (event.ids(), event.block_size, event.parent) == (ids[:-1], BLOCK_SIZE, None)
     assert (replica.events, replica.block_size) == (True, BLOCK_SIZE)
     assert replica.event_counts.skipped == 0

@@ -1,11 +1,12 @@
 """A scheduler with a clock that the test moves, and prompts made to measure."""
 
-import json
 from random import Random
+
+from msgspec import Raw, msgpack
 
 from prefixgate.config.routing import RoutingSettings
 from prefixgate.routing.hashing import root_key, string_prefix, token_prefix
-from prefixgate.routing.messages import BlocksStored, Job, Outcome, ReplicaInfo
+from prefixgate.routing.messages import BlocksCopied, BlocksStored, Job, Outcome, ReplicaInfo
 from prefixgate.routing.scheduler import Scheduler
 
 ROOT = root_key("model")
@@ -25,20 +26,19 @@ def as_text(tokens, root=ROOT):
 
 
 def reply(tokens, cached=None, output=20):
-    return Outcome(True, True, len(tokens), cached, output, json.dumps(tokens).encode())
+    return Outcome(True, True, len(tokens), cached, output)
 
 
 def hashes(tokens, block=16):
     """An engine's own hash for each whole block."""
-    return [hash(tuple(tokens[:end])) for end in range(block, len(tokens) + 1, block)]
+    return [hash(tuple(tokens[:end])) % 2**64 for end in range(block, len(tokens) + 1, block)]
 
 
-def stored(tokens, block=16, first=0, root=ROOT):
+def stored(tokens, block=16, first=0, root=ROOT, label=""):
     names = hashes(tokens, block)
     parent = names[first - 1] if first else None
-    return BlocksStored(
-        names[first:], parent, tokens[first * block : len(names) * block], block, root
-    )
+    raw = Raw(msgpack.encode(tokens[first * block : len(names) * block]))
+    return BlocksStored(names[first:], parent, raw, block, root, label)
 
 
 class Bench:
@@ -46,7 +46,9 @@ class Bench:
         self.scheduler = Scheduler(RoutingSettings(**settings))
         self.now = 0.0
         for name in replicas:
-            self.scheduler.replica_changed(ReplicaInfo(name, True, **(info or {})), self.now)
+            self.scheduler.replica_changed(
+                ReplicaInfo(name, True, url=name, **(info or {})), self.now
+            )
 
     def submit(self, prefix, on=None, **job):
         only = None if on is None else frozenset([on])
@@ -56,9 +58,21 @@ class Bench:
         lease = self.submit(prefix, on, **job)
         self.now += seconds
         if lease.job.streamed:
-            self.scheduler.first_token(lease, self.now, outcome.prompt_ids)
+            self.scheduler.first_token(lease, self.now)
         self.scheduler.done(lease, outcome, self.now)
         return lease
+
+    def store(self, hashed, tokens, on, *media, first=0, block=16, cached=None):
+        """Serves a prompt with its labelled events, and lets the time for late ones pass."""
+        lease = self.submit(hashed(tokens), on)
+        copies = [BlocksCopied(hashes(tokens, block)[::-1], medium) for medium in media]
+        self.events(on, stored(tokens, block, first, label=lease.label), *copies)
+        self.scheduler.done(lease, reply(tokens, cached, output=1), self.now)
+        self.now += 10
+        return lease
+
+    def tiers(self, prefix, on):
+        return list(self.preview(prefix, on).expected_tiers.values())
 
     def preview(self, prefix, on=None, **job):
         only = None if on is None else frozenset([on])

@@ -1,14 +1,10 @@
-import json
-
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from prefixgate.routing.hashing import block_keys, string_prefix, token_prefix
-from prefixgate.routing.index import reply_ids
-from prefixgate.routing.index.mirror import Mirror
-from prefixgate.routing.index.tree import PrefixTree, Run, Shelf, held, pack
-from prefixgate.routing.messages import BlocksRemoved, CacheCleared, ReplicaInfo
+from prefixgate.routing.hashing import block_keys, pack, string_prefix, token_prefix
+from prefixgate.routing.index.tree import PrefixTree, Run, Shelf, held
+from prefixgate.routing.messages import BlocksRemoved, CacheCleared, Outcome, ReplicaInfo
 from tests.routing.scheduling.support import (
     ROOT,
     Bench,
@@ -65,7 +61,7 @@ def test_the_index_keeps_to_its_cap_and_keeps_a_favourite():
 
 
 def test_events_keep_to_the_cap_too():
-    bench = Bench("A", EVENTS, max_index_blocks=200)
+    bench = Bench("A", EVENTS, hashing="token", max_index_blocks=200)
     for number in range(50):
         bench.events("A", stored([number] * 320))
         assert 0 <= bench.scheduler.indexed_blocks() <= 200
@@ -82,8 +78,7 @@ def test_without_events_a_full_cache_loses_its_oldest_tail_first(hashed):
 def test_a_restart_empties_that_replica_alone(hashed, info):
     bench = Bench("AB", info)
     for name in "AB":
-        bench.events(name, stored(PROMPT))
-        bench.serve(hashed(PROMPT), name, reply(PROMPT))
+        bench.store(hashed, PROMPT, name)
     old = bench.submit(hashed(PROMPT), "A")
     bench.scheduler.replica_changed(ReplicaInfo("A", True, 1, **info), bench.now)
     bench.now += 3
@@ -94,150 +89,160 @@ def test_a_restart_empties_that_replica_alone(hashed, info):
 
 def test_a_cleared_cache_leaves_no_entries(hashed):
     bench = Bench("A", EVENTS)
-    bench.serve(hashed(PROMPT), outcome=reply(PROMPT))
-    bench.events("A", stored(PROMPT), CacheCleared())
+    bench.store(hashed, PROMPT, "A")
+    bench.events("A", CacheCleared())
     assert bench.scheduler.indexed_blocks() == 0
     assert bench.cached(hashed(PROMPT), "A") == 0
+
+
+@pytest.mark.parametrize("reply_first", [True, False])
+def test_a_reset_that_is_told_with_a_prompts_own_step_spares_that_prompt(hashed, reply_first):
+    bench = Bench("A", EVENTS)
+    bench.store(hashed, PROMPT, "A")
+    lease = bench.submit(hashed(PROMPT))
+    steps = [
+        lambda: bench.events("A", CacheCleared(only_gpu=True), stored(PROMPT, label=lease.label)),
+        lambda: bench.scheduler.done(lease, reply(PROMPT, cached=0), bench.now),
+    ]
+    for step in reversed(steps) if reply_first else steps:
+        step()
+    bench.now += 60
+    assert bench.cached(hashed(LONGER), "A") == 1280
 
 
 @pytest.mark.parametrize("info", [{}, EVENTS])
 def test_replies_show_a_reset_that_no_event_did(hashed, info):
     bench, prompts = Bench("A", info), [ids(number, 640) for number in range(12)]
     for prompt in prompts:
-        bench.events("A", stored(prompt))
-        bench.serve(hashed(prompt), outcome=reply(prompt, cached=0))
+        bench.store(hashed, prompt, "A", cached=0)
     for prompt in prompts[:3]:
-        bench.events("A", stored(prompt))
-        bench.serve(hashed(prompt), outcome=reply(prompt, cached=0))
+        bench.store(hashed, prompt, "A", cached=0)
     assert [bench.cached(hashed(prompt), "A") for prompt in prompts[3:]] == [0] * 9
 
 
 def test_matches_are_discounted_where_replies_keep_falling_short():
     bench = Bench("A", EVENTS)
-    bench.events("A", stored(PROMPT))
+    bench.store(as_tokens, PROMPT, "A")
     for _ in range(40):
         bench.serve(as_tokens(LONGER[:1290]), outcome=reply(LONGER[:1290], cached=768))
     assert bench.cached(as_tokens(LONGER), "A") == pytest.approx(768, abs=32)
 
 
 @pytest.mark.parametrize("block", [1, 8, 16, 24, 64, 544])
-def test_events_are_recut_and_matches_rounded_down_to_the_engines_blocks(block):
+def test_matches_are_rounded_down_to_the_engines_blocks(hashed, block):
     bench = Bench("A", {"events": True})
-    bench.events("A", stored(PROMPT[: 600 // block * block], block))
-    bench.events("A", stored(PROMPT, block, first=600 // block))
-    assert bench.cached(as_tokens(LONGER), "A") == 1280 // block * block
+    bench.store(hashed, PROMPT, "A", block=block)
+    assert bench.cached(hashed(LONGER), "A") == 1280 // block * block
     bench.events("A", BlocksRemoved(hashes(PROMPT, block)[640 // block :]))
-    assert bench.cached(as_tokens(LONGER), "A") == 640 // block * block
+    assert bench.cached(hashed(LONGER), "A") == 640 // block * block
 
 
-def test_a_block_stored_twice_stays_until_it_is_removed_twice():
-    mirror, keys = Mirror(16), block_keys(PROMPT, 16, ROOT)
+@pytest.mark.parametrize("block", [16, 64])
+def test_in_token_mode_prompts_that_others_sent_are_known_by_their_ids(block):
+    bench, sibling = Bench("A", {"events": True}, hashing="token"), PROMPT[:640] + ids("own", 640)
+    bench.events("A", stored(PROMPT[:512], block), stored(PROMPT, block, first=512 // block))
+    bench.events("A", stored(sibling, block, first=640 // block))
+    bench.events("A", stored(LONGER[: 1280 + block], block, first=1280 // block))
+    bench.now += 10
+    assert bench.cached(as_tokens(LONGER), "A") == 1280 + block
+    assert bench.cached(as_tokens([*sibling, 1]), "A") == 1280
+    bench.events("A", BlocksRemoved(hashes(LONGER, block)[768 // block : 1280 // block + 1]))
+    assert bench.cached(as_tokens(LONGER), "A") == 768
+
+
+def test_in_token_mode_a_turn_hits_as_much_of_the_last_reply_as_it_repeats():
+    bench = Bench("A", EVENTS, hashing="token")
+    lease = bench.submit(as_tokens(PROMPT[:1000]))
+    bench.events("A", stored(PROMPT[:1000], label=lease.label))
+    for block in range(62, 80):
+        bench.events("A", stored(PROMPT[: 16 * block + 16], first=block, label=lease.label))
+    bench.scheduler.done(lease, reply(PROMPT[:1000], output=281), bench.now)
+    turns = LONGER, PROMPT[:1100] + ids("rewritten", 300)
+    assert [bench.cached(as_tokens(turn), "A") for turn in turns] == [1280, 1088]
+
+
+def test_a_block_stored_twice_stays_until_it_is_removed_twice(hashed):
+    bench = Bench("A", EVENTS)
     for _ in range(2):
-        mirror.store(stored(PROMPT))
+        bench.store(hashed, PROMPT, "A")
     for left in (1280, 0, 0):
-        mirror.remove(hashes(PROMPT))
-        assert mirror.tokens_held(keys, 5000) == left
+        bench.events("A", BlocksRemoved(hashes(PROMPT)))
+        assert bench.cached(hashed(LONGER), "A") == left
 
 
-def test_a_burst_sees_its_first_prompt_before_any_event_and_forgets_it_if_none_comes(hashed):
+def test_a_burst_sees_its_first_prompt_before_any_event(hashed):
     bench = Bench(info=EVENTS, policy="prefix")
-    prompts = [ids("new", 512) + ids(number, 20) for number in range(4)]
-    leases = [bench.submit(hashed(prompt)) for prompt in prompts]
+    leases = [bench.submit(hashed(ids("new", 512) + ids(number, 20))) for number in range(4)]
     assert {lease.replica for lease in leases} == {"A"}
     assert [lease.match > 0.9 for lease in leases] == [False, True, True, True]
-    for lease, prompt in zip(leases, prompts, strict=True):
-        bench.scheduler.done(lease, reply(prompt), bench.now)
-    bench.now += 2
-    assert bench.cached(hashed(prompts[0]), "A") > 490
-    bench.now += 30
-    assert bench.cached(hashed(prompts[0]), "A") == 0
 
 
 def _inexact(tokens):
     return token_prefix([id_ + 1 for id_ in tokens], 16, ROOT, exact=False)
 
 
+@pytest.mark.parametrize("hashing", ["string", "token"])
 @pytest.mark.parametrize("hashed", [as_text, as_tokens, _inexact])
 @pytest.mark.parametrize("events_first", [True, False])
-@pytest.mark.parametrize("streamed", [True, False])
-def test_an_eviction_shows_at_once_through_the_ids_in_the_reply(hashed, events_first, streamed):
-    bench = Bench("A", EVENTS)
+def test_an_eviction_shows_at_once_through_the_label(hashing, hashed, events_first):
+    bench = Bench("A", EVENTS, hashing=hashing)
+    lease = bench.submit(hashed(PROMPT))
     if events_first:
-        bench.events("A", stored(PROMPT))
-    bench.serve(hashed(PROMPT), outcome=reply(PROMPT), streamed=streamed)
+        bench.events("A", stored(PROMPT, label=lease.label))
+    bench.scheduler.done(lease, reply(PROMPT), bench.now)
     if not events_first:
-        bench.events("A", stored(PROMPT))
+        bench.events("A", stored(PROMPT, label=lease.label))
     assert bench.cached(hashed(LONGER), "A") == 1280
     bench.events("A", BlocksRemoved(hashes(PROMPT)[30:]))
     assert bench.cached(hashed(LONGER), "A") == 480
 
 
-def test_a_replica_that_was_warm_before_its_events_were_followed_still_matches(hashed):
-    bench = Bench("A", EVENTS)
-    lease = bench.submit(hashed(PROMPT))
-    bench.events("A", stored(PROMPT, first=10))
+@pytest.mark.parametrize(
+    ("hashing", "hashed", "left"), [("token", as_tokens, 480), ("string", as_text, 1280)]
+)
+def test_with_no_label_ids_are_hashed_or_the_estimate_stands(hashing, hashed, left):
+    bench = Bench("A", EVENTS, hashing=hashing)
+    lease = bench.submit(hashed(PROMPT), labelled=False)
+    bench.events("A", stored(PROMPT))
+    bench.now += 5
     bench.scheduler.done(lease, reply(PROMPT), bench.now)
-    bench.now += 60
+    bench.now += 5
+    bench.events("A", BlocksRemoved(hashes(PROMPT)[30:]))
+    assert (lease.label, bench.cached(hashed(LONGER), "A")) == ("", left)
+
+
+def test_a_replica_that_was_warm_before_its_events_were_followed_is_followed_too(hashed):
+    bench = Bench("A", EVENTS)
+    bench.store(hashed, PROMPT, "A", first=10, cached=160)
     assert bench.cached(hashed(LONGER), "A") == 1280
+    bench.events("A", BlocksRemoved(hashes(PROMPT)[30:]))
+    assert bench.cached(hashed(LONGER), "A") == 480
 
 
-@given(st.lists(st.tuples(st.integers(0, 60), st.integers(0, 200))), st.sampled_from([",", ", "]))
-def test_ids_read_turn_by_turn_give_the_keys_of_the_whole(turns, comma):
-    tokens, earlier = [], None
-    for number, (rewritten, added) in enumerate(turns):
-        tokens = tokens[: max(0, len(tokens) - rewritten)] + ids(number, added)
-        raw = json.dumps(tokens, separators=(comma, ":")).encode()
-        earlier = reply_ids.read_ids(raw, 16, ROOT, earlier)
-        assert (list(earlier.keys), earlier.tokens) == (block_keys(tokens, 16, ROOT), len(tokens))
+def test_a_hybrid_models_partial_blocks_do_not_blind_the_index(hashed):
+    bench = Bench("A", {"events": True})
+    lease = bench.submit(hashed(LONGER))
+    tail = stored(LONGER, 32, first=42, label=lease.label)
+    bench.events("A", stored(PROMPT, 128, label=lease.label), tail)
+    bench.scheduler.done(lease, reply(LONGER), bench.now)
+    bench.events("A", BlocksRemoved([*tail.hashes, *hashes(PROMPT, 128)[5:]]))
+    assert bench.cached(hashed(LONGER), "A") == 640
 
 
-def test_only_the_ids_that_are_new_are_parsed(monkeypatch):
-    bench, parsed = Bench("A", EVENTS), []
-    bench.serve(as_text(PROMPT), outcome=reply(PROMPT))
-    monkeypatch.setattr(reply_ids, "_decode", lambda raw: parsed.extend(json.loads(raw)) or parsed)
-    bench.serve(as_text(LONGER), outcome=reply(LONGER))
-    assert 100 <= len(parsed) <= 150
+@pytest.mark.parametrize("info", [{}, EVENTS])
+def test_a_prompt_whose_client_gave_up_on_the_reply_goes_back_there(hashed, info):
+    bench = Bench(info=info)
+    bench.serve(hashed(PROMPT), "B", Outcome(), seconds=30)
+    again = bench.preview(hashed(PROMPT))
+    assert (again.replica, again.match > 0.9) == ("B", True)
 
 
-@pytest.mark.parametrize("comma", [",", ", "])
-@pytest.mark.parametrize("shared", [0, 100, 3000, 9001, 9999])
-def test_a_prompt_that_parts_from_a_long_one_is_parsed_from_near_there(monkeypatch, shared, comma):
-    first, parsed = ids("first", 10_000), []
-    second = first[:shared] + ids("second", 500)
-    raws = [json.dumps(tokens, separators=(comma, ":")).encode() for tokens in (first, second)]
-    earlier = reply_ids.read_ids(raws[0], 16, ROOT, None)
-    monkeypatch.setattr(reply_ids, "_decode", lambda raw: parsed.extend(json.loads(raw)) or parsed)
-    read = reply_ids.read_ids(raws[1], 16, ROOT, earlier)
-    assert (list(read.keys), read.tokens) == (block_keys(second, 16, ROOT), len(second))
-    assert len(parsed) < 3000
-
-
-@pytest.mark.parametrize("raw", [b"", b"null", b"[1,", b'["a"]', b"[-1]", b"[1.5]", b"[[1]]"])
-def test_what_is_no_array_of_ids_is_ignored(raw):
-    assert reply_ids.read_ids(raw, 1, ROOT, None) is None
-
-
-@pytest.mark.parametrize("shared", [1280, 1296, 1312, 1328])
-def test_replies_show_where_texts_part_inside_a_chunk(shared):
-    bench, document = Bench("A", {"block_size": 16}), ids("document", shared)
-    first, second, third, fourth = (document + ids(n, 200) for n in range(4))
-    bench.serve(as_text(first), outcome=reply(first, cached=0))
-    guess = bench.serve(as_text(second), outcome=reply(second, cached=shared))
-    assert abs(guess.expected_cached_tokens - shared) <= 32
-    learned = bench.serve(as_text(third), outcome=reply(third, cached=shared - 320))  # Evicted.
-    assert learned.expected_cached_tokens == bench.cached(as_text(fourth), "A") == shared
-
-
-def test_an_opening_that_all_prompts_hit_is_expected_but_steers_nothing():
-    bench, leases = Bench("AB"), []
-    for number, cached in enumerate([0, 0, 16, 16, 16, 16, 16, 0, 16]):
-        prompt = ids(number, 300)
-        leases.append(bench.serve(as_text(prompt), outcome=reply(prompt, cached)))
-        if number == 5:
-            assert bench.cached(as_text(ids("salted", 300), root=7), "A") == 0
-            assert bench.cached(string_prefix(bytes(900), 256, ROOT, b"other route"), "A") == 0
-    assert [lease.expected_cached_tokens for lease in leases] == [0, 0, 0, 0, 0, 0, 16, 16, 0]
-    assert "".join(lease.replica for lease in leases) == "ABABABABA"
+def test_a_text_shorter_than_a_chunk_finds_its_cache():
+    bench, text = Bench(info={"block_size": 16}), string_prefix(b"short " * 30, 256, ROOT)
+    bench.serve(text, "B", reply(range(45)))
+    again = bench.preview(text)
+    assert (again.replica, again.expected_cached_tokens) == ("B", 32)
+    assert bench.cached(string_prefix(b"other " * 30, 256, ROOT), "B") == 0
 
 
 def test_a_swamped_replica_makes_a_dispatch_no_dearer(monkeypatch):
@@ -249,21 +254,18 @@ def test_a_swamped_replica_makes_a_dispatch_no_dearer(monkeypatch):
     assert 200 < len(added) < 10 * 200
 
 
-def test_a_learned_parting_does_not_hide_a_repeat_or_a_short_turn():
+def test_a_repeat_is_told_from_a_text_that_parts_in_its_last_chunk():
     bench, system = Bench("A"), ids("system", 132)
-    for number in range(3):
-        prompt = system + ids(number, 38)
-        bench.serve(as_text(prompt), outcome=reply(prompt, cached=132 if number else 0, output=0))
-    others = [prompt, prompt + ids("turn", 10), system + ids("another", 38)]
-    assert [bench.cached(as_text(each), "A") for each in others] == [170, 170, 132]
+    prompt, sibling = (system + ids(name, 38) for name in ("one", "other"))
+    bench.serve(as_text(prompt), outcome=reply(prompt, output=0))
+    assert [bench.cached(as_text(each), "A") for each in (prompt, sibling)] == [170, 149]
 
 
-def test_a_text_of_mixed_scripts_is_learned_and_costs_no_other_entry():
+def test_a_text_of_mixed_scripts_costs_no_other_entry():
     """Its questions have five times the tokens for their size."""
     bench, document, other = Bench("A"), ids("document", 1024), ids("other", 1024)
     bench.serve(as_text(other), outcome=reply(other, cached=0))
     for number in range(3):
         outcome = reply(document + ids(number, 5000), cached=1024 if number else 0)
         bench.serve(as_text(document + ids(number, 1000)), outcome=outcome)
-    assert bench.cached(as_text(document + ids("next", 1000)), "A") == 1024
     assert bench.cached(as_text(other), "A") > 1000

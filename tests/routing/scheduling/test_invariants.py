@@ -8,11 +8,13 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 
 from prefixgate.config.routing import RoutingSettings
 from prefixgate.routing.messages import (
+    BlocksCopied,
     BlocksRemoved,
     CacheCleared,
     EngineLoad,
     Expired,
     Job,
+    Medium,
     Outcome,
     QueueFull,
     ReplicaInfo,
@@ -21,7 +23,7 @@ from prefixgate.routing.policies import BUILT_IN
 from prefixgate.routing.scheduler import Scheduler
 from tests.routing.scheduling.support import as_text, as_tokens, hashes, reply, stored
 
-_LIMITS = {"max_index_blocks": 300, "max_queue": 8, "queue_threshold_s": 0.01}
+_LIMITS = {"hashing": "token", "max_index_blocks": 300, "max_queue": 8, "queue_threshold_s": 0.01}
 _names = st.sampled_from("ABC")
 _prompts = st.lists(st.sampled_from([[1] * 5, [2] * 64, [3] * 700]), max_size=3).map(
     lambda parts: [id_ for part in parts for id_ in part]
@@ -66,7 +68,13 @@ class Fleet(RuleBasedStateMachine):
     @rule(pick=st.integers(0, 9))
     def stream(self, pick):
         lease = self.leases[pick % len(self.leases)]
-        self.scheduler.first_token(lease, self.now, reply(self.prompts[lease.job]).prompt_ids)
+        self.scheduler.first_token(lease, self.now)
+        event = stored(
+            self.prompts[lease.job],
+            first=pick % 2 * (len(self.prompts[lease.job]) > 16),
+            label=lease.label,
+        )
+        self.scheduler.cache_events(lease.replica, [event], self.now)
         self.scheduler.progress(lease, 32, self.now)
 
     @precondition(lambda self: self.leases)
@@ -83,9 +91,10 @@ class Fleet(RuleBasedStateMachine):
         generation=st.integers(0, 1),
         events=st.booleans(),
         capacity=st.sampled_from([None, 100, 1500]),
+        host=st.sampled_from([None, 0, 3000]),
     )
-    def change(self, name, ready, generation, events, capacity):
-        info = ReplicaInfo(name, ready, generation, 16, capacity, events)
+    def change(self, name, ready, generation, events, capacity, host=None):
+        info = ReplicaInfo(name, ready, generation, 16, capacity, events, name, host)
         self.scheduler.replica_changed(info, self.now)
         (self.ready.add if ready else self.ready.discard)(name)
 
@@ -95,15 +104,27 @@ class Fleet(RuleBasedStateMachine):
         self.ready.discard(name)
         self.counted = {lease for lease in self.counted if lease.replica != name}
 
-    @rule(name=_names, prompt=_prompts, kind=st.integers(0, 2), running=st.integers(0, 9))
+    @rule(name=_names, prompt=_prompts, kind=st.integers(0, 4), running=st.integers(0, 9))
     def report(self, name, prompt, kind, running):
-        event = [stored(prompt), BlocksRemoved(hashes(prompt)), CacheCleared()][kind]
+        medium, names = list(Medium)[running % 4], hashes(prompt)
+        copied = BlocksCopied(names, list(Medium)[1 + running % 3])
+        event = [
+            stored(prompt),
+            copied,
+            BlocksRemoved(names, medium),
+            CacheCleared(),
+            CacheCleared(only_gpu=True),
+        ][kind]
         self.scheduler.cache_events(name, [event], self.now)
         self.scheduler.engine_load(name, EngineLoad(running, 0, running / 9), self.now)
 
     @rule(policy=st.sampled_from(list(BUILT_IN)), queue=st.sampled_from(["auto", "off"]))
     def configure(self, policy, queue):
         self.scheduler.configure(RoutingSettings(policy=policy, queue=queue, **_LIMITS))
+
+    @rule()
+    def hand_over(self):
+        self.scheduler.restore(self.scheduler.export(self.now), self.now)
 
     @rule(seconds=st.sampled_from([0, 0.01, 2]))
     def tick(self, seconds):

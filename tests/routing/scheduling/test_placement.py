@@ -207,3 +207,20 @@ def test_a_large_fleet_looks_past_replicas_whose_one_request_is_a_long_prefill()
     for n in range(2):
         bench.scheduler.first_token(bench.submit(as_tokens(ids(n, 100)), on="r11"), bench.now)
     assert bench.preview(as_tokens(ids("short", 100))).replica == "r11"
+
+
+def test_all_the_prompts_of_a_request_count_as_load(hashed):
+    bench, first = Bench("AB"), hashed(ids("first", 50))
+    batch = bench.submit(first, sequences=9, other_size=first.size * 8 * 160)
+    for number in range(12):  # More sequences than the batch has.
+        bench.scheduler.first_token(bench.submit(hashed(ids(number, 20)), "B"), bench.now)
+    assert (batch.replica, bench.submit(hashed(ids("short", 50))).replica) == ("A", "B")
+
+
+def test_only_lasting_outside_load_says_that_the_replicas_are_shared():
+    bench, said = Bench("A"), []
+    for running in [3] * 5 + [0] + [3] * 20:
+        bench.now += 2
+        bench.scheduler.engine_load("A", EngineLoad(running, 0, 0.1), bench.now)
+        said.append(bench.scheduler.shares_replicas)
+    assert (any(said[:20]), said[-1]) == (False, True)

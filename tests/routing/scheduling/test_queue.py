@@ -104,10 +104,28 @@ def test_a_full_queue_refuses_until_a_job_leaves(limit):
 @pytest.mark.parametrize("queue", ["auto", "off"])
 def test_jobs_wait_for_a_replica_that_can_serve_them_until_the_time_limit(queue):
     bench = Bench([], queue=queue, queue_timeout_s=30)
+    bench.scheduler.replica_changed(ReplicaInfo("B", ready=False), 0)
     stranded, served = _wait(bench, _job(1, 100, only=frozenset("B")), _job(2, 100))
     bench.scheduler.replica_changed(ReplicaInfo("A", True), 1)
     lease, expired = bench.drain()
     assert (lease.job, expired, bench.now) == (served, Expired(stranded), 30)
+
+
+def test_a_job_whose_only_replicas_are_gone_comes_back_at_once():
+    bench, _ = _busy("ABC")
+    early, other = _wait(bench, *(_job(n, 5000, only=frozenset(n)) for n in ("A", "AB")))
+    bench.scheduler.replica_removed("A", 0)
+    (late,) = _wait(bench, _job("late", 100, only=frozenset("A")))
+    assert bench.scheduler.next_due == 0
+    assert set(bench.scheduler.due(0)) == {Expired(job, stranded=True) for job in (early, late)}
+    assert [lease.job for lease in bench.drain()] == [other]
+
+
+def test_a_resumed_stream_goes_first_and_is_never_refused():
+    bench, _ = _busy(max_queue=2)
+    _wait(bench, _job("short", 100), _job("urgent", 100, priority=-9))
+    (resumed,) = _wait(bench, _job("resumed", 9000, resumed=True))
+    assert bench.drain()[0].job is resumed
 
 
 def test_turning_the_queue_off_lets_the_waiting_go_and_keeps_the_index():
@@ -121,6 +139,7 @@ def test_turning_the_queue_off_lets_the_waiting_go_and_keeps_the_index():
 
 def test_jobs_that_no_replica_can_serve_hold_up_no_others():
     bench, _ = _busy()
+    bench.scheduler.replica_changed(ReplicaInfo("B", ready=False), 0)
     _wait(bench, *(Job(as_tokens([]), only=frozenset("B")) for _ in range(600)))
     bench.scheduler.replica_changed(ReplicaInfo("A", True), bench.now)
     (job,) = _wait(bench, _job("servable", 100))
@@ -150,7 +169,7 @@ def test_pending_prefill_drains_at_the_speed_that_replies_have_shown(tokens_per_
             bench.scheduler.first_token(lease, bench.now + prefill_s)
         bench.now += prefill_s + output * step_s
         timings = (0, prefill_s, step_s) if told_by == "engine's timings" else ()
-        outcome = Outcome(True, True, tokens, 0, output, None, *timings)
+        outcome = Outcome(True, True, tokens, 0, output, *timings)
         bench.scheduler.done(lease, outcome, bench.now)
     start = bench.now
     bench.submit(as_tokens(ids("long", 9000)))
@@ -193,7 +212,7 @@ def test_a_prefix_that_the_running_prefill_may_evict_is_looked_up_again(hashed, 
     prompts = [ids(n, 640) for n in range(4)]
     for prompt in prompts:
         lease = bench.submit(hashed(prompt))
-        bench.events("A", stored(prompt))
+        bench.events("A", stored(prompt, label=lease.label))
         bench.scheduler.done(lease, reply(prompt, output=0), bench.now)
     running = bench.submit(hashed(ids("new", 400)), streamed=True)
     lease = bench.submit(hashed(prompts[age] + ids("more", 100)))

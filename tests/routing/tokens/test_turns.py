@@ -46,7 +46,7 @@ def test_ids_and_keys_are_those_of_the_whole_text(tmp_path, kind, definition, co
         whole = renderer.encode(texts[-1], special)
         assert (ids, len(ids), json.loads(ids.json())) == (whole, len(whole), whole)
         expected = token_prefix(whole, 4, root)
-        assert (list(prefix.keys), prefix.size) == (expected.keys, expected.size)
+        assert (prefix.keys, prefix.size) == (expected.keys, expected.size)
 
 
 def test_only_the_new_turn_is_tokenised_and_roots_share_nothing(tmp_path):

@@ -1,0 +1,54 @@
+"""Why a job waits although it has a replica. Each reason gives the time until which it holds."""
+
+from math import inf
+
+from prefixgate.routing import tuning
+from prefixgate.routing.load import ReplicaLoad
+from prefixgate.routing.waiting import Waiter
+
+
+def opens_at(waiter: Waiter, replica: ReplicaLoad, threshold_s: float, crowded: bool) -> float:
+    """`crowded` says that as many jobs wait as there are replicas."""
+    return max(
+        prefill_pending(waiter, replica, threshold_s),
+        memory_full(waiter, replica),
+        prefix_exposed(waiter, replica),
+        -inf if crowded else reply_just_begun(waiter, replica),
+    )
+
+
+def pending_allowed_s(step_s: float, threshold_s: float, prefill_s: float = 0.0) -> float:
+    """Short prefills go together, to share the fixed cost of a step."""
+    return max(threshold_s, tuning.BATCH_STEPS * step_s - prefill_s)
+
+
+def prefill_pending(waiter: Waiter, replica: ReplicaLoad, threshold_s: float) -> float:
+    """It would only wait in the engine, where nothing can pass it and it cannot move."""
+    step_s = replica.speed.fleet.step_s
+    return replica.free_at - pending_allowed_s(step_s, threshold_s, waiter.seconds)
+
+
+def memory_full(waiter: Waiter, replica: ReplicaLoad) -> float:
+    """Running requests leave it no room."""
+    capacity, tokens = replica.info.cache_tokens, waiter.tokens
+    if not capacity or not replica.in_flight or replica.kv_tokens + tokens <= capacity:
+        return -inf
+    # Our sum counts a shared prefix once for each request; the engine's gauge does not.
+    return inf if replica.usage * capacity + tokens > capacity * tuning.FULL else -inf
+
+
+def prefix_exposed(waiter: Waiter, replica: ReplicaLoad) -> float:
+    """The prefill under way may evict its prefix, so the choice should rest on what is left."""
+    if not (waiter.exposed and replica.is_prefilling):
+        return -inf
+    return replica.free_at + tuning.SETTLING_STEPS * replica.speed.step_s(0)
+
+
+def reply_just_begun(waiter: Waiter, replica: ReplicaLoad) -> float:
+    """A short reply would sit out all of a long prefill, so it gets some steps to finish in."""
+    if waiter.work < tuning.LONG_WORK or replica.newest is None:
+        return -inf
+    step_s = replica.speed.step_s(replica.kv_tokens)
+    if waiter.seconds < tuning.REST_FROM_STEPS * step_s:
+        return -inf
+    return replica.free_at + min(tuning.REST_SHARE * waiter.seconds, tuning.REST_STEPS * step_s)

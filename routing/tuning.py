@@ -1,0 +1,58 @@
+"""Every tuned number of the scheduler, with its unit and where it comes from.
+
+"Simulated" means chosen in the fleet simulator, over all its workloads and both engine models.
+"Judged" means set by reasoning, with results that hardly depend on it.
+"""
+
+# Speeds. First guesses: a mid-sized model on a data-centre GPU, 131 kB a token at 25 and 5 GB/s.
+REQUEST_S, PREFILL_S, STEP_S, CONTEXT_S = 0.02, 4e-5, 0.01, 4e-8
+HOST_S, DISK_S = 5.2e-6, 26e-6  # To load a token.
+DOUBLING_POSITION = 32768  # Attention doubles a token's cost here, for dense models of 7 to 70B.
+TIME_NOISE = 0.15  # Variance of the logarithm of one observed time. Simulated.
+SPEED_DRIFT = 0.0005  # Added to a variance with each observation, so learning goes on. Simulated.
+MAX_CONTEXT_SHARE = 1 / 400  # Reading a token's KV, against computing it. From GPUs' data sheets.
+JITTER_S = 0.05  # Differences this small say more about the network than an engine. Judged.
+RETRY_SLOW = 20  # Rounds of the fleet after which a slow replica is tried again. Judged.
+
+# The `cost` rule. All simulated.
+STALL = 0.25  # Weight of the time that each running sequence sits out a prefill.
+DECODE = 1.5  # Weight of slower steps: above 1, since those who come later suffer them too.
+FETCH = 2.0  # Weight of a load's time: it also holds the link, and GPU memory.
+SEQUENCE_TOKENS = 400  # A sequence slows a step as much as this many tokens of context,
+SEQUENCE_WORK = 128  # and takes as much compute as this many tokens of prefill.
+WARM_S = 20.0  # A prefix last used this long ago is half as likely to be wanted again.
+HINT = 0.9  # Share of a prefill that counts on a session's last replica.
+
+# Hot prefixes. Simulated.
+HOT_WINDOW = 16  # Shares are taken over about this many new conversations for each replica.
+TOKENS_PER_FORK = 8192  # A prefix must prove itself once more for this many before it is copied.
+TRIFLE_TOKENS = 128  # Such as a template's default system prompt: never worth crowding for.
+
+# The queue. Simulated.
+OVERTAKE = 20  # A job yields to later ones for this many times its own prefill.
+LONG_LINE = 2  # Jobs waiting for each replica. At twice this, the longest yield in full.
+LONGEST_FEW = 8  # A power of a prefill's place among the recent ones, from 0 to 1.
+RESCORE_S, RESCORE_STEPS = 0.25, 16  # A job looks for another replica after the longer of these.
+BATCH_STEPS = 12  # Prefill may always add up to the time of this many bare steps.
+SETTLING_STEPS = 8  # A prefill that shows no first token is taken to be over this much late.
+FULL = 0.5  # Share of a cache that its own gauge must show in use before it counts as full.
+LONG_WORK = 2048  # A prefill of fewer tokens stalls nobody for long.
+REST_SHARE, REST_FROM_STEPS, REST_STEPS = 0.3, 10, 48  # See `gates.reply_just_begun`.
+
+# The index. Judged.
+EVENTS_LATE_S = 2.0  # How long after a reply its events may still come.
+SHELF_SLACK = 1.25  # Times a cache's size, for which prompts are kept while events say what goes.
+UNANNOUNCED_TOKENS = 1 << 18  # And the room for those on their way, if its size is unknown.
+HOST_GUESS, DISK_GUESS = 4, 8  # Times a GPU's cache: a tier of unknown size, for each replica.
+TRUST_RATE = 0.1  # Weight of one reply in a tier's trust.
+TRUSTED = 0.8  # Matches are discounted once replies confirm less than this share of them.
+MISSES_OF_A_RESET = 3  # Complete ones, in a row.
+SURPRISE, SURPRISE_TOKENS = 0.25, 256  # A hit beyond both, in share and size, was not foreseen.
+TEXT_NOISE = 0.1  # Share of a prompt within which a count says nothing about a further tier.
+ROUGH_TEXT = 5  # The tokens in a part of a text can be overestimated almost this many times.
+RATIO_DECAY = 0.98  # Of the tokens in a byte, with each reply.
+REUSE_RATE = 0.25  # Weight of one reply in the share of outputs that next turns hit.
+
+# Load that bypasses the gateway. Judged.
+GAUGES_STALE_S = 10.0
+LASTING_S = 30.0  # It is no passing probe once the gauges have shown it for this long.
