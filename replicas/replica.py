@@ -1,7 +1,7 @@
 """What the rest of the program sees of a replica, and what the fleet tells it."""
 
-from collections import Counter
 import asyncio
+from collections import Counter
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, Protocol

@@ -103,6 +103,7 @@ class Dispatcher:
             replica.host_tokens,
             replica.disk,
             replica.disk_tokens,
+            str(replica.pid or ""),
         )
         self.scheduler.replica_changed(info, now)
         self._locked_out = all(each.key_refused for each in self.replicas.values())

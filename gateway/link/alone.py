@@ -16,7 +16,7 @@ def place(job: Job, loads: Mapping[str, int]) -> str | None:
     able = [name for name in able if name not in job.avoid] or able
     if not able:
         return None
-    keys = job.prefix.keys
+    keys = memoryview(job.prefix.keys).cast("Q")
     if not keys:
         return min(able, key=loads.__getitem__)
     key = keys[min(len(keys), _EARLY_KEYS) - 1]

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 from abc import ABC, abstractmethod
-from array import array
 from collections.abc import Awaitable, Callable
 from typing import Any, cast
 
@@ -57,7 +56,7 @@ class Direct(Link):
         self.other.close()
 
 
-_ENCODER = msgspec.msgpack.Encoder(enc_hook=lambda keys: cast("array[int]", keys).tolist())
+_ENCODER = msgspec.msgpack.Encoder()
 _DECODE = msgspec.msgpack.Decoder(Message).decode
 
 

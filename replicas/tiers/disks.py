@@ -22,6 +22,7 @@ from prefixgate.routing.messages import (
     CacheCleared,
     CacheEvent,
     DiskDropped,
+    Medium,
 )
 
 _log = logging.getLogger(__name__)
@@ -81,9 +82,9 @@ class Disks:
         whose, uses = (user.folder.name, replica.id), self._disk(user.folder.parent).uses
         for event in events:
             if isinstance(event, BlocksStored):
-                uses.append(Use(*whose, "stored", _packed(event.hashes), event.parent))  # type: ignore[arg-type]
-            elif isinstance(event, BlocksRemoved):
-                uses.append(Use(*whose, "removed", _packed(event.hashes)))  # type: ignore[arg-type]
+                uses.append(Use(*whose, "stored", _packed(event.hashes), event.parent))
+            elif isinstance(event, BlocksRemoved) and event.medium is Medium.GPU:
+                uses.append(Use(*whose, "removed", _packed(event.hashes)))
             elif isinstance(event, CacheCleared):
                 uses.append(Use(*whose, "cleared"))
 
@@ -162,7 +163,7 @@ class Disks:
         replicas = [user.replica for user in self._users.values() if user.folder == folder]
         replicas.sort(key=lambda replica: replica.routable)
         for replica in {replica.model: replica for replica in replicas}.values():
-            self._observer.cache_events(replica, [dropped])  # type: ignore[list-item]
+            self._observer.cache_events(replica, [dropped])
 
 
 def _packed(hashes: list[int]) -> bytes:
