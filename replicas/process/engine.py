@@ -119,7 +119,8 @@ class EngineProcess:
         """Returns only when nothing is left that could hold a GPU or memory."""
         await self.started()
         complain_at = time.monotonic() + _SLOW_DEATH_S
-        while alive := await in_thread(self._kill_members):
+        killing = tree.Killing(self._leaders, self.run.mark)
+        while alive := await in_thread(self._kill_members, killing):
             if time.monotonic() > complain_at:
                 _log.warning("Still waiting for the killed processes %s to end.", alive)
                 complain_at += _SLOW_DEATH_S
@@ -140,8 +141,8 @@ class EngineProcess:
         except OSError:  # Out of file descriptors; the caller asks again.
             return None
 
-    def _kill_members(self) -> list[int]:
+    def _kill_members(self, killing: tree.Killing) -> list[int]:
         try:
-            return tree.kill(self._leaders, self.run.mark)
+            return killing.step()
         except OSError:  # Likewise.
             return self._leaders

@@ -44,7 +44,8 @@ def keep(run: Run, order: dict[str, Any]) -> None:
     if code < 0:
         ending = f"was ended by signal {-code} ({signal.strsignal(-code)})"
     _report(run, pid=engine.pid, ending=ending)
-    while tree.kill([engine.pid], run.mark):
+    killing = tree.Killing([engine.pid], run.mark)
+    while killing.step():
         time.sleep(0.05)
     copier.join(1)
     run.free_memory()
@@ -97,7 +98,7 @@ def _end_orphan(run: Run, home: int, leader: int) -> None:
     run.state.unlink(missing_ok=True)  # Too late to adopt it.
     tree.send(leader, signal.SIGTERM)  # A wrapper such as `docker run` can pass on only this.
     time.sleep(_GRACE_S)
-    tree.send(-leader, signal.SIGKILL)
+    tree.send(leader, signal.SIGKILL)
 
 
 if __name__ == "__main__":

@@ -2,12 +2,14 @@
 
 import os
 import signal
+import time
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 
 MARK = "PREFIXGATE_LAUNCH"  # In an engine's environment; finds children that leave its session.
 _PROC = Path("/proc")
+_TRACKER_S = 3
 
 
 def can_inspect() -> bool:
@@ -31,14 +33,28 @@ def members(leaders: Collection[int], mark: str) -> list[int]:
     return found
 
 
-def kill(leaders: Collection[int], mark: str) -> list[int]:
-    """Send SIGKILL to all members, and return those that have not ended yet."""
-    for leader in leaders:
-        send(-leader, signal.SIGKILL)
-    alive = members(leaders, mark)
-    for pid in alive:
-        send(pid, signal.SIGKILL)
-    return alive
+class Killing:
+    """Python's resource tracker goes last: once the rest are dead, it clears their /dev/shm."""
+
+    def __init__(self, leaders: Collection[int], mark: str) -> None:
+        self._leaders, self._mark = leaders, mark
+        self._others_at = time.monotonic()  # When any but a tracker was last alive.
+
+    def step(self) -> list[int]:
+        """Send SIGKILL, and return the members that have not ended yet."""
+        alive = members(self._leaders, self._mark)
+        if doomed := [pid for pid in alive if not _is_tracker(pid)]:
+            self._others_at = time.monotonic()
+        for pid in alive if time.monotonic() - self._others_at > _TRACKER_S else doomed:
+            send(pid if can_inspect() else -pid, signal.SIGKILL)
+        return alive
+
+
+def _is_tracker(pid: int) -> bool:
+    try:
+        return b"from multiprocessing.resource_tracker" in (_PROC / f"{pid}/cmdline").read_bytes()
+    except OSError:
+        return False
 
 
 def send(pid: int, number: int) -> None:

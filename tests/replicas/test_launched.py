@@ -91,6 +91,15 @@ async def test_a_dead_engines_child_is_gone_before_the_replacement_starts(rig, c
     assert 0 <= time.time() - replica.last_failure.at < 120
 
 
+async def test_a_killed_engines_shared_memory_is_freed(rig):
+    (replica,) = await rig.start(rig.model("--shm", "--child"))
+    file = Path("/dev/shm", rig.started(replica)["shared"])
+    assert file.exists()
+    os.kill(replica.pid, signal.SIGKILL)
+    await until(lambda: replica.restarts)
+    assert not file.exists()
+
+
 async def test_a_restart_does_not_wait_behind_a_full_thread_pool(rig):
     (replica,) = await rig.start(rig.model())
     loop, free = asyncio.get_running_loop(), threading.Event()

@@ -3,7 +3,7 @@
 It notes each start and each unanswered call in $RECORD. Flags: `--gate FILE` (listen only once FILE
 exists, `{gpu}` standing for its GPUs), `--fail TEXT` (print it and exit with 3), `--fail-if FILE`,
 `--child` (start a child that ignores SIGTERM; `--child-session`: in a session of its own),
-`--fail-with TEXT` (fail if that is in its `--kv-transfer-config`),
+`--fail-with TEXT` (fail if that is in its `--kv-transfer-config`), `--shm` (as vLLM does),
 `--stubborn` (ignore SIGTERM) and `--bare` (serve only /health). `GET /set?name=value` changes it.
 """
 
@@ -120,7 +120,12 @@ def main():
     if "--stubborn" in sys.argv:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
     child = start_child() if {"--child", "--child-session"} & set(sys.argv) else None
-    record("start", argv=sys.argv[1:], env=dict(os.environ), child=child)
+    shared = None
+    if "--shm" in sys.argv:
+        from multiprocessing.shared_memory import SharedMemory
+
+        shared = SharedMemory(create=True, size=1).name
+    record("start", argv=sys.argv[1:], env=dict(os.environ), child=child, shared=shared)
     print("loading with key", os.environ.get("VLLM_API_KEY"))
     if option("--fail-with") and option("--fail-with") in option("--kv-transfer-config", ""):
         sys.exit("that connector is not supported")
