@@ -1,9 +1,8 @@
 # Set PREFIXGATE_API_KEY and GRAFANA_PASSWORD, then:
 #   docker compose --profile gpu up --build      vLLM on GPUs 0 and 1
 #   docker compose --profile sim up --build      two simulated engines, with no GPU
+# HOST_CACHE_GIB=128 gives each engine a cache tier of that size in host memory.
 name: prefixgate
-
-x-model: &model ${MODEL:-Qwen/Qwen3-0.6B}
 
 x-gateway-image: &gateway-image
   build: {context: ../.., dockerfile: deploy/Dockerfile, target: gateway}
@@ -15,14 +14,11 @@ x-gateway-image: &gateway-image
 # The gateway finds every container with the alias `vllm`. KV events carry prompts, so engines
 # publish no port and share their network with the gateway alone.
 x-engine: &engine
-  command:
-    - *model
-    - --host=0.0.0.0
-    - --port=8000
-    - --enable-prompt-tokens-details
-    - --enable-per-request-metrics
-    - --enable-scale-out
-    - '--kv-events-config={"enable_kv_cache_events":true,"endpoint":"tcp://*:5557","replay_endpoint":"tcp://*:5558"}'
+  command: >-
+    '${MODEL:-Qwen/Qwen3-0.6B}' --host=0.0.0.0 --port=8000
+    --enable-prompt-tokens-details --enable-per-request-metrics --enable-scale-out
+    '--kv-events-config={"enable_kv_cache_events":true,"endpoint":"tcp://*:5557","replay_endpoint":"tcp://*:5558"}'
+    ${HOST_CACHE_GIB:+--kv-offloading-size=${HOST_CACHE_GIB}}
   environment:
     HF_TOKEN:
     VLLM_HTTP_TIMEOUT_KEEP_ALIVE: "120"
@@ -34,7 +30,7 @@ x-vllm: &vllm
   <<: *engine
   profiles: [gpu]
   image: vllm/vllm-openai:v0.35.0
-  shm_size: 8gb
+  shm_size: 1024gb  # Only a ceiling, for the tier: it takes no memory by itself.
   volumes: ["models:/root/.cache"]
 
 services:
@@ -42,7 +38,7 @@ services:
     <<: *gateway-image
     environment:
       HF_TOKEN:
-      MODEL: *model
+      MODEL: ${MODEL:-Qwen/Qwen3-0.6B}
       PREFIXGATE_API_KEY: ${PREFIXGATE_API_KEY:?set it to the key that clients must send}
     ports: ["${LISTEN:-127.0.0.1}:8000:8000"]
     networks: [default, engines]
@@ -59,11 +55,17 @@ services:
   vllm-0:
     <<: *vllm
     deploy:
-      resources: {reservations: {devices: [{driver: nvidia, device_ids: ["0"], capabilities: [gpu]}]}}
+      resources:
+        reservations:
+          memory: ${HOST_CACHE_GIB:-0}gb
+          devices: [{driver: nvidia, device_ids: ["0"], capabilities: [gpu]}]
   vllm-1:
     <<: *vllm
     deploy:
-      resources: {reservations: {devices: [{driver: nvidia, device_ids: ["1"], capabilities: [gpu]}]}}
+      resources:
+        reservations:
+          memory: ${HOST_CACHE_GIB:-0}gb
+          devices: [{driver: nvidia, device_ids: ["1"], capabilities: [gpu]}]
 
   sim:
     <<: [*gateway-image, *engine]

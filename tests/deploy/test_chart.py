@@ -128,3 +128,23 @@ def test_bad_values_are_explained(render, models, message):
 def test_tensor_parallelism_takes_the_gpus_that_pipeline_stages_leave(render):
     objects = render({"models": [{"name": "m", "gpus": 4, "args": ["-pp", "2"]}]})
     assert "--tensor-parallel-size=2" in str(pod(objects, "prefixgate-vllm-m"))
+
+
+def test_a_host_tier_gets_its_flag_and_the_memory_that_it_needs(render):
+    def engine(**model):
+        values = {"engine": {"hostCacheGiB": 128}, "models": [{"name": "m", **model}]}
+        spec = pod(render(values), "prefixgate-vllm-m")["spec"]
+        return spec["containers"][0], spec["volumes"][1]["emptyDir"]["sizeLimit"]
+
+    container, shm = engine()
+    assert "--kv-offloading-size=128" in container["args"]
+    assert (container["resources"]["requests"], shm) == ({"memory": "144Gi"}, "139264Mi")
+
+    limits = {"limits": {"memory": "200G"}}
+    own, shm = engine(args=["--kv-transfer-config", "{}"], sharedMemory="0.5Gi", resources=limits)
+    assert ("offloading-size" in str(own), "requests" in own["resources"]) == (False, False)
+    assert ("rm -f /dev/shm/vllm_offload_*" in own["command"][2], shm) == (True, "131584Mi")
+
+    assert engine(hostCacheGiB=0)[1] == "8Gi"
+    with pytest.raises(AssertionError, match="64Gi of memory cannot hold"):
+        engine(resources={"limits": {"memory": "64Gi"}})

@@ -45,6 +45,14 @@ def test_compose_is_valid_and_its_gateway_looks_for_its_engines(
     assert "ports" not in found[engine]
 
 
+def test_compose_gives_engines_a_host_tier_if_asked(tools):
+    plain = services(tools, "gpu", **SECRETS)["vllm-0"]
+    tiered = services(tools, "gpu", HOST_CACHE_GIB="128", **SECRETS)["vllm-0"]
+    assert tiered["command"] == [*plain["command"], "--kv-offloading-size=128"]
+    reserved = tiered["deploy"]["resources"]["reservations"]["memory"]
+    assert int(tiered["shm_size"]) > int(reserved) == 128 * 2**30
+
+
 def test_compose_mounts_files_that_exist(tools):
     volumes = [v for each in services(tools, "gpu", **SECRETS).values() for v in each["volumes"]]
     mounted = {v["target"]: Path(v["source"]) for v in volumes if v["type"] == "bind"}

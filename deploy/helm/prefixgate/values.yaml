@@ -21,6 +21,10 @@ engine:
   # A surge would need spare GPUs.
   strategy: {type: RollingUpdate, rollingUpdate: {maxSurge: 0, maxUnavailable: 1}}
   maxUnavailable: 1        # In a voluntary disruption, such as a node's drain.
+  # A cache tier in each pod's host memory; 0 is none. It is added to `sharedMemory` and to the
+  # pod's memory. If `args` set up tiers themselves, give their size in host memory here.
+  hostCacheGiB: 0
+  memoryGiB: 16            # Asked for beside that tier, unless `resources` name the memory.
   sharedMemory: 8Gi
   cacheClaim: ""           # A PersistentVolumeClaim for weights. Without one, each pod downloads.
   volumes: []

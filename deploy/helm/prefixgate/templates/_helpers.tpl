@@ -80,3 +80,10 @@ app.kubernetes.io/component: engine
 - {name: {{ quote $name }}, value: {{ quote $value }}}
 {{- end }}
 {{- end -}}
+
+{{/* A quantity of memory, such as 8Gi or 500M, in whole MiB. */}}
+{{- define "prefixgate.mebibytes" -}}
+{{- $units := dict "" 1 "k" 1e3 "M" 1e6 "G" 1e9 "T" 1e12 "Ki" 1024 "Mi" 1048576 "Gi" 1073741824 "Ti" 1099511627776 -}}
+{{- $unit := regexFind "[A-Za-z]*$" (toString .) -}}
+{{- divf (mulf (trimSuffix $unit (toString .)) (get $units $unit)) 1048576 | ceil | int64 -}}
+{{- end -}}

@@ -5,6 +5,18 @@
 {{- if .gpus }}
 {{- $resources = merge (dict "limits" (dict .gpuResource .gpus)) .resources }}
 {{- end }}
+{{- $shm := .sharedMemory }}
+{{- $ownTiers := regexMatch "(^| )--kv.(transfer.config|offloading.size)" (join " " .args) }}
+{{- if .hostCacheGiB }}
+{{- $tier := mul .hostCacheGiB 1024 }}
+{{- $shm = printf "%dMi" (add $tier (include "prefixgate.mebibytes" .sharedMemory)) }}
+{{- $stated := dig "limits" "memory" (dig "requests" "memory" "" $resources) $resources }}
+{{- if not $stated }}
+{{- $resources = merge (dict "requests" (dict "memory" (printf "%dGi" (add .hostCacheGiB (.memoryGiB | default 16))))) $resources }}
+{{- else if le (include "prefixgate.mebibytes" $stated | int64) $tier }}
+{{- fail (printf "resources: %v of memory cannot hold the engine of %s and its `hostCacheGiB`." $stated .name) }}
+{{- end }}
+{{- end }}
 ---
 apiVersion: apps/v1
 kind: Deployment
@@ -38,7 +50,12 @@ spec:
       containers:
         - name: vllm
           image: {{ quote .image }}
+          {{- if $ownTiers }}
+          # vLLM can leave its host tier in /dev/shm, which outlives the container.
+          command: [sh, -c, 'rm -f /dev/shm/vllm_offload_*; exec vllm serve "$@"', sh]
+          {{- else }}
           command: [vllm, serve]
+          {{- end }}
           args:
             - {{ quote .source }}
             - --host=0.0.0.0
@@ -58,6 +75,9 @@ spec:
             {{- $stages := regexFind "(^| )(-pp|--pipeline.parallel.size)[ =][0-9]+" $args | regexFind "[0-9]+" | default 1 }}
             {{- if and (gt (int .gpus) (int $stages)) (not (regexMatch "(^| )(-tp|--tensor.parallel.size)" $args)) }}
             - --tensor-parallel-size={{ div .gpus $stages }}
+            {{- end }}
+            {{- if and .hostCacheGiB (not $ownTiers) }}
+            - --kv-offloading-size={{ int .hostCacheGiB }}
             {{- end }}
             {{- if .settings.tokens_only }}
             - --tokens-only
@@ -108,7 +128,7 @@ spec:
         {{- else }}
         - {name: cache, emptyDir: {}}
         {{- end }}
-        - {name: shm, emptyDir: {medium: Memory, sizeLimit: {{ quote .sharedMemory }}}}
+        - {name: shm, emptyDir: {medium: Memory, sizeLimit: {{ quote $shm }}}}
         {{- range .volumes }}
         - {{ toJson . }}
         {{- end }}
