@@ -30,5 +30,5 @@ class HealthSettings(Section, frozen=True, kw_only=True):
     ] = 0
     shared_load_interval_s: Annotated[
         float,
-        Meta(ge=0.05, description="Time between readings of a replica's load while others use it."),
+        Meta(ge=0.05, description="No effect any more; see `cluster`."),
     ] = 0.25

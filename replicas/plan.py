@@ -16,7 +16,7 @@ from prefixgate.config.models import ModelSettings
 from prefixgate.config.settings import Settings
 from prefixgate.replicas.discovery.sources import check_access
 from prefixgate.replicas.process.gpus import GpuLedger, Need, list_gpus
-from prefixgate.replicas.process.launch import Launch, environment, find_command
+from prefixgate.replicas.process.launch import Launch, NotThisMachine, environment, find_command
 from prefixgate.replicas.tasks import in_thread
 from prefixgate.replicas.tiers.choice import engines_of, shares_memory
 from prefixgate.replicas.tiers.flags import has_own_tiers, refuse_fixed_ports
@@ -44,7 +44,9 @@ class Plan:
 
 
 class Planner:
-    def __init__(self) -> None:
+    def __init__(self, gpus: int | None = None) -> None:
+        """With `gpus`, it plans for another machine, and takes all else there for granted."""
+        self._assumed = gpus
         self._gpus: dict[tuple[str, str | None], tuple[str, ...]] = {}  # Listing takes seconds.
 
     async def plan(self, settings: Settings) -> list[Plan]:
@@ -58,17 +60,21 @@ class Planner:
         return plans
 
     async def _plan(self, model: ModelSettings, settings: Settings) -> Plan:
-        if model.kubernetes:
-            await check_access(model.name, model.kubernetes)
+        here = self._assumed is None
+        if model.kubernetes and here:
+            try:
+                await check_access(model.name, model.kubernetes)
+            except SettingsError as error:
+                raise NotThisMachine(error) from None
         if model.run_elsewhere and not model.replicas:
             return Plan(model)
-        command = find_command(model)
         simulated = model.engine == "sim"
+        command = find_command(model) if here or simulated else model.command
         need = Need()
         if model.gpus_per_replica and not simulated:
             need = Need(model.gpus_per_replica, await self._list_gpus(model, command[0]))
         own_events = flag_values(model.engine_args, "--kv-events-config") is not None
-        cache = await in_thread(_cache_of, model)
+        cache = await in_thread(_cache_of, model, here)
         launch = Launch(
             replace(model, cache=cache, **_NOT_OF_THE_ENGINE),
             command,
@@ -80,18 +86,24 @@ class Planner:
     async def _list_gpus(self, model: ModelSettings, program: str) -> tuple[str, ...]:
         env = environment(model)
         key = program, env.get("CUDA_VISIBLE_DEVICES")
-        if not self._gpus.get(key):
+        if self._assumed is not None:
+            own = model.env.get("CUDA_VISIBLE_DEVICES")
+            names = (
+                map(str, range(self._assumed)) if own is None else own.replace(" ", "").split(",")
+            )
+            self._gpus[key] = tuple(filter(None, names))[: self._assumed]
+        elif not self._gpus.get(key):
             self._gpus[key] = await list_gpus(program, env)
         if not self._gpus[key]:
             within = "" if key[1] is None else f" within CUDA_VISIBLE_DEVICES={key[1]!r}"
-            raise SettingsError(
+            raise NotThisMachine(
                 f"Model {model.name}: {program} finds no GPU{within}. Set `gpus_per_replica: 0` "
                 "to run on the CPU, or `engine: sim` to try the gateway with simulated replicas."
             )
         return self._gpus[key]
 
 
-def _cache_of(model: ModelSettings) -> CacheSettings:
+def _cache_of(model: ModelSettings, here: bool) -> CacheSettings:
     """What of it bears on a running engine."""
     cache = model.cache
     if has_own_tiers(model):
@@ -99,7 +111,7 @@ def _cache_of(model: ModelSettings) -> CacheSettings:
             _log.warning("Model %s: `cache` is not used, as its `args` set up tiers.", model.name)
         return CacheSettings()
     disk = cache.disk and os.path.abspath(os.path.expanduser(cache.disk))  # noqa: PTH100, PTH111
-    if disk and (reason := why_not_writable(Path(disk))):
+    if disk and here and (reason := why_not_writable(Path(disk))):
         raise SettingsError(f"Model {model.name}: cache.disk: {disk} cannot be written ({reason}).")
     return CacheSettings(host_mb=cache.host_mb, disk=disk)
 

@@ -96,8 +96,7 @@ class Observer(Protocol):
 
     def replica_removed(self, replica: Replica) -> None: ...
 
-    def engine_load(self, replica: Replica, load: EngineLoad) -> bool | None:
-        """True asks for the next reading soon."""
+    def engine_load(self, replica: Replica, load: EngineLoad) -> None: ...
 
     def cache_events(self, replica: Replica, events: list[CacheEvent]) -> None: ...
 

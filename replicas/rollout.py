@@ -78,8 +78,7 @@ class Rollout:
     def _new_writer(
         self, url: str, *, launched: bool = False, api_key: str | None = None
     ) -> ReplicaWriter:
-        short = self.name.rstrip("/").rpartition("/")[2].lower()
-        stem = re.sub(r"[^a-z0-9._]+", "-", short).strip("-.")[:48] or "replica"
+        stem = id_stem(self.name)
         name = next(name for n in count() if (name := f"{stem}-{n}") not in self._replicas)
         replica = Replica(name, self.name, url, api_key, launched, problem="It is starting.")
         replica.generation = self._last_generation.pop(name, -1) + 1
@@ -195,6 +194,11 @@ class Rollout:
             return
         _log.info("Restarting replica %s with the new settings of %s.", owner.replica.id, self.name)
         self.restart(owner)
+
+
+def id_stem(model: str) -> str:
+    short = model.rstrip("/").rpartition("/")[2].lower()
+    return re.sub(r"[^a-z0-9._]+", "-", short).strip("-.")[:48] or "replica"
 
 
 def _is_coming(owner: Owner) -> bool:

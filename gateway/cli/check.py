@@ -1,31 +1,88 @@
-"""`prefixgate check`: read the settings as `serve` would, and start nothing."""
+"""`prefixgate check`: read the settings as `serve` would, show the plan, and start nothing."""
 
+import asyncio
 import json
+import math
+import shlex
+from collections.abc import Iterator
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 import click
 import msgspec
 
+from prefixgate.config.errors import SettingsError
 from prefixgate.config.loader import load_settings
-from prefixgate.config.secrets import masked
+from prefixgate.config.secrets import hide_logins, masked
 from prefixgate.config.settings import Settings
+from prefixgate.gateway.processes.sockets import tls_of
+from prefixgate.replicas.plan import Plan, Planner, why_not_writable
+from prefixgate.replicas.process.gpus import GpuLedger
+from prefixgate.replicas.process.launch import NotThisMachine
+from prefixgate.replicas.rollout import id_stem
+from prefixgate.replicas.tiers.choice import tiers_in_words
 from prefixgate.replicas.tokenizer_files import tokenizer_source
 from prefixgate.routing.policies import load_policy
 
 
 @click.command("check")
 @click.argument("config", type=click.Path(path_type=Path))
+@click.option(
+    "--gpus",
+    metavar="N",
+    type=click.IntRange(0, 1024),
+    help="Plan for another machine, which has vLLM and N GPUs.",
+)
 @click.option("--json", "as_json", is_flag=True, help="Print the resolved settings.")
-def command(config: Path, as_json: bool) -> None:
-    """Check a settings file. Secrets are never shown."""
+def command(config: Path, gpus: int | None, as_json: bool) -> None:
+    """Check a settings file, and show what `serve` would launch. Secrets are never shown."""
     settings = load_settings(config, checks={"routing.policy": load_policy})
+    if gpus is None:
+        _check_files(settings)
+    try:
+        lines = list(_described(asyncio.run(Planner(gpus).plan(settings))))
+    except NotThisMachine as error:
+        if gpus is not None:
+            raise
+        # The file may be meant for another machine, where it must still make sense.
+        needed = sum(math.ceil(m.gpus_per_replica) * (m.replicas or 1) for m in settings.models)
+        asyncio.run(Planner(needed).plan(settings))
+        lines = [f"This machine cannot serve it. {error}", "`--gpus N` plans for another machine."]
     if as_json:
         click.echo(json.dumps(_resolved(settings), indent=2))
         return
     models = ", ".join(model.name for model in settings.models)
     routing = settings.routing
     click.echo(f"{config} is valid: {models}; {routing.hashing} hashing, policy {routing.policy}.")
+    click.echo("\n".join(lines))
+
+
+def _check_files(settings: Settings) -> None:
+    tls_of(settings.server)
+    log = Path(settings.token_log.path)
+    is_new = settings.token_log.enabled and not (str(log).startswith("~") or log.exists())
+    if is_new and (reason := why_not_writable(log.parent)):
+        raise SettingsError(f"token_log.path: cannot write {log}: {reason}.")
+
+
+def _described(plans: list[Plan]) -> Iterator[str]:
+    ledger, ids = GpuLedger(), set[str]()
+    for plan in plans:
+        model = plan.model
+        yield f"\n{model.name}"
+        for _ in range(plan.count):
+            name = next(it for n in count() if (it := f"{id_stem(model.name)}-{n}") not in ids)
+            ids.add(name)
+            gpus = ledger.take(name, plan.need)
+            place = "simulated" if model.engine == "sim" else "on the CPU"
+            yield f"  {name}: {'on GPU ' + ','.join(gpus) if gpus else place}"
+        if plan.launch:
+            yield f"  Each runs: {shlex.join(masked(plan.launch.outline(), 'args'))}"
+            yield f"  Cache tiers: {tiers_in_words(plan.launch)}"
+        service = f"the Service {model.kubernetes.service}" if model.kubernetes else None
+        for source in filter(None, (*model.urls, model.dns and f"all at {model.dns}", service)):
+            yield f"  Run elsewhere: {hide_logins(source)}"
 
 
 def _resolved(settings: Settings) -> Any:

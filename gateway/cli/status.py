@@ -2,10 +2,12 @@
 
 import json
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from datetime import UTC, datetime
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import click
@@ -80,13 +82,32 @@ def _report(status: dict[str, Any]) -> RenderableType:
     for replica in status["replicas"]:
         figures = (replica["in_flight"], replica["restarts"], *_traffic(replica["traffic"]))
         replicas.add_row(_text(replica["id"]), _state(replica["state"]), *map(_text, figures))
-    return Group(title, "", models, "", replicas, "", *_notes(status))
+    return Group(title, "", models, "", replicas, "", *_tiers(status), *_notes(status))
+
+
+def _tiers(status: dict[str, Any]) -> Iterator[RenderableType]:
+    """Sizes, and the engines' own counts of hits. Nothing if all are in the GPUs."""
+    table = _table(
+        ("CACHE TIERS OF",), ("GPU SIZE", "HITS", "HOST SIZE", "HITS", "DISK SIZE", "HITS")
+    )
+    for replica in status["replicas"]:
+        hits = Counter(replica.get("cached_tokens_by_tier"))
+        hits["disk"] += hits.pop("remote", 0)
+        sizes = [replica.get(f"{name}_tokens") for name in ("cache", "host", "disk")]
+        if any((*sizes[1:], hits["host"], hits["disk"])):
+            shares = (f"{hits[tier] / (hits.total() or 1):.1%}" for tier in ("gpu", "host", "disk"))
+            cells = zip((f"{size:,}" if size else "-" for size in sizes), shares, strict=True)
+            table.add_row(*map(_text, (replica["id"], *chain(*cells))))
+    if table.row_count:
+        yield from (table, "")
 
 
 def _notes(status: dict[str, Any]) -> Iterator[Text]:
     for replica in status["replicas"]:
         if replica["problem"]:
             yield _text(f"{replica['id']}: {replica['problem']}", "yellow")
+        if (failure := replica.get("last_failure")) and failure["cause"] != replica["problem"]:
+            yield _text(f"{replica['id']} last failed at {failure['time']}: {failure['cause']}")
     log, settings = status["token_log"], status["settings"]
     yield _text(f"Token log: {_reach(log)}")
     if log["dropped"]:

@@ -4,6 +4,7 @@ import json
 import os
 import socket
 from contextlib import suppress
+from datetime import UTC, datetime
 from importlib.metadata import version
 from time import monotonic
 from typing import Any
@@ -18,7 +19,7 @@ from prefixgate.gateway.core.traffic import Traffic
 from prefixgate.gateway.errors import ApiError, quoted
 from prefixgate.gateway.link.messages import Inspect, Standing
 from prefixgate.gateway.link.questions import NoAnswer
-from prefixgate.replicas.replica import Replica
+from prefixgate.replicas.replica import Failure, Replica
 
 _LISTED = 50
 _NO_MORE = b'{"decision": {}, "details": {}, "prompt": null}'  # Its relay no longer has it.
@@ -115,5 +116,15 @@ class Status:
             "generation": replica.generation,
             "block_size": replica.block_size,
             "cache_tokens": replica.cache_tokens,
+            "host_tokens": replica.host_tokens,
+            "disk_tokens": replica.disk_tokens,
+            "cached_tokens_by_tier": dict(replica.tier_hits),
             "kv_events": replica.events,
+            "gpus": replica.gpus,
+            "last_failure": replica.last_failure and _failure(replica.last_failure),
         }
+
+
+def _failure(failure: Failure) -> dict[str, str]:
+    time = datetime.fromtimestamp(failure.at, UTC).isoformat(timespec="milliseconds")
+    return {"time": time.replace("+00:00", "Z"), "cause": failure.cause}

@@ -103,7 +103,11 @@ async def _events_arrive(engine: Engine) -> bool:
 
 def _two_blocks(engine: Engine) -> list[int]:
     """And one token more, since a prompt's last is never taken from the cache."""
+    wanted = 2 * (engine.replica.block_size or _ASSUMED_BLOCK_TOKENS) + 1
+    return unseen_prompt(room_for_prompt(engine, wanted))
+
+
+def room_for_prompt(engine: Engine, wanted: int) -> int:
     limits = (entry.get("max_model_len") for entry in engine.replica.served)
     room = [limit - 1 for limit in limits if isinstance(limit, int) and limit > 1]
-    wanted = 2 * (engine.replica.block_size or _ASSUMED_BLOCK_TOKENS) + 1
-    return unseen_prompt(min(wanted, _MAX_PROMPT_TOKENS, *room))
+    return min(wanted, _MAX_PROMPT_TOKENS, *room)

@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 
-from prefixgate.gateway.doctor import cache, prompts, serving
+from prefixgate.gateway.doctor import cache, prompts, serving, tiers
 from prefixgate.gateway.doctor.engine import Engine
 from prefixgate.gateway.doctor.findings import Finding, Level
 from prefixgate.gateway.relay.failures import Declined, UpstreamError
@@ -23,6 +23,7 @@ _IF_IT_GENERATES: tuple[_Check, ...] = (
     cache.metrics,
     cache.cached_tokens,
     cache.kv_events,
+    tiers.tiers,
     prompts.template,
     prompts.bos,
     prompts.responses_bos,

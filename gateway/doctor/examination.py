@@ -16,6 +16,7 @@ from prefixgate.gateway.doctor.cleaning import cleaned, secrets_of
 from prefixgate.gateway.doctor.engine import Engine
 from prefixgate.gateway.doctor.findings import Finding, Level, Report
 from prefixgate.gateway.doctor.prompts import agreement
+from prefixgate.gateway.doctor.tiers import DEV_MODE, may_have_tiers
 from prefixgate.gateway.doctor.watcher import Watcher
 from prefixgate.replicas.fleet import Fleet
 from prefixgate.replicas.health.probe import Fault, Probe, Trouble, new_client
@@ -101,7 +102,8 @@ async def _examine_model(
 def _parts(model: ModelSettings) -> Iterator[ModelSettings]:
     """Apart, since a fleet does not give up on a launch while a listed replica serves."""
     if launches(model):
-        yield replace(model, replicas=1, urls=(), dns=None, kubernetes=None)
+        env = {DEV_MODE: "1"} if may_have_tiers(model) else {}
+        yield replace(model, replicas=1, env=env | model.env, urls=(), dns=None, kubernetes=None)
     if model.run_elsewhere:
         yield replace(model, replicas=0)
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from prefixgate.gateway.doctor.engine import Engine, json_of, unseen_prompt
 from prefixgate.gateway.doctor.findings import Finding, Level
+from prefixgate.gateway.doctor.tiers import DEV_MODE
 from prefixgate.gateway.relay.failures import Declined, Unsupported, UpstreamError
 from prefixgate.gateway.relay.resume import obstacle
 from prefixgate.gateway.routes import CHAT, COMPLETIONS, Route
@@ -47,7 +48,8 @@ async def model(engine: Engine) -> Finding:
 
 async def dev_mode(engine: Engine) -> Finding:
     match json_of(await engine.get("/is_sleeping")):  # The one such route that only reads a flag.
-        case {"is_sleeping": _}:
+        # The doctor turns them on in an engine of its own, to measure its tiers.
+        case {"is_sleeping": _} if DEV_MODE in engine.model.env or not engine.replica.launched:
             return Finding(
                 "dev_mode",
                 Level.WARNING,

@@ -156,6 +156,7 @@ class Summary(Tagged):
     total_ms: float | None
     attempts: int
     finish_reason: str | None
+    expected_tiers: dict[str, int] | None = None
 
 
 # From the core.

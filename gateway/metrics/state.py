@@ -82,6 +82,18 @@ class StateCollector(Collector):
             {key: self._state.in_flight.get(r.id, 0) for key, r in replicas.items()},
         )
         yield _family(
+            "tier_cached_tokens_total",
+            "Cached tokens by the tier that held them, as the engine counts them.",
+            (*labels, "tier"),
+            {(*key, tier): n for key, r in replicas.items() for tier, n in r.tier_hits.items()},
+        )
+        yield _family(
+            "tier_size_tokens",
+            "What the tier can hold, where that is known. Replicas share a disk.",
+            (*labels, "tier"),
+            {(*key, tier): n for key, r in replicas.items() for tier, n in _sizes(r).items() if n},
+        )
+        yield _family(
             "replica_state",
             "1 for the state that the replica is in, and 0 for the others.",
             (*labels, "state"),
@@ -106,6 +118,10 @@ class StateCollector(Collector):
             ("token_log_dropped_records_total", "Records lost to a slow or bad disk.", dropped),
         ):
             yield _family(name, text, (), {(): value})
+
+
+def _sizes(replica: Replica) -> dict[str, int | None]:
+    return {"gpu": replica.cache_tokens, "host": replica.host_tokens, "disk": replica.disk_tokens}
 
 
 def _family(name: str, text: str, labels: tuple[str, ...], values: Mapping[Any, float]) -> Metric:

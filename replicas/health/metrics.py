@@ -18,6 +18,9 @@ _HOST_TOKENS = re.compile(
     rb'\nvllm:kv_offload_config_info\{.*cpu_kv_cache_size_tokens="(\d{1,15})"'
 )
 _BY_TIER = re.compile(rb'\nvllm:prompt_tokens_cached_by_source_total\{.*source="(\w+)".*\} +(\S+)')
+_LOADS = re.compile(
+    rb"\nvllm:kv_offload_((?:load|tiering_read)_(?:bytes|time))_total(?:\{.*\})? +(\S+)"
+)
 _TIER_NAMES = {b"device": "gpu", b"host": "host", b"disk": "disk"}  # Any other is `remote`.
 _NUMERIC_LABEL = re.compile(rb'(\w+)="(\d{1,15})"')
 
@@ -64,6 +67,16 @@ def parse_metrics(page: bytes) -> Metrics:
         hits[_TIER_NAMES.get(source, "remote")] += int(sum(counts))
     total = sum(tokens) if tokens else None
     return Metrics(load, total, block or None, capacity or None, host, dict(hits))
+
+
+def load_speeds(page: bytes) -> dict[str, float]:
+    """Bytes a second, for each tier that has loaded anything."""
+    sums = {name: sum(each) for name, each in _by_name(_LOADS.findall(b"\n" + page)).items()}
+    return {
+        tier: sums.get(stem + b"_bytes", 0) / seconds
+        for tier, stem in (("host", b"load"), ("disk", b"tiering_read"))
+        if (seconds := sums.get(stem + b"_time"))
+    }
 
 
 def _by_name(found: list[tuple[bytes, bytes]]) -> defaultdict[bytes, list[float]]:

@@ -18,7 +18,6 @@ _log = logging.getLogger(__name__)
 _ANSWER_S = 5
 _GENERATE_S = 20
 _SURVEY_EVERY = 5  # Checks between looks at what seldom changes: adapters and event sources.
-_READING_PAUSES = 10  # So that a busy server spends at most a tenth of its time on our readings.
 _MIN_PAUSE_S = 0.05  # However many requests fail, checks come no faster.
 
 
@@ -38,8 +37,6 @@ class Monitor:
         self._tokens = 0.0
         self._hits: dict[str, int] = {}
         self._engine_busy = False
-        self._load_wanted = False
-        self._reading_s = 0.0
         self._hung = False
         self._cache_lost = False
 
@@ -75,18 +72,8 @@ class Monitor:
         await asyncio.sleep(min(period, _MIN_PAUSE_S))
         with suppress(TimeoutError):
             async with asyncio.timeout(period - _MIN_PAUSE_S):
-                await self._follow_load(health.shared_load_interval_s)
                 await self._woken.wait()
         self._woken.clear()
-
-    async def _follow_load(self, interval_s: float) -> None:
-        """Reads the gauges between checks, for as long as that is wanted and no check is."""
-        while self._load_wanted and self.trouble is None:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(max(interval_s, _READING_PAUSES * self._reading_s)):
-                    await self._woken.wait()
-                    return
-            await self._read_metrics()
 
     def _admit(self) -> None:
         if self._cache_lost:  # It refused a request during this very check.
@@ -113,9 +100,7 @@ class Monitor:
         return await self._look_for_hang()
 
     async def _read_metrics(self) -> None:
-        began, self._load_wanted = monotonic(), False
         metrics = await self._probe.metrics(self._answer_s)
-        self._reading_s = monotonic() - began
         if metrics is None:
             return
         if metrics.tokens is not None:
@@ -131,7 +116,7 @@ class Monitor:
             # A long prefill counts no tokens until it ends, but it fills the cache as it goes.
             self._vitals.observe(monotonic(), "cache", load.kv_usage)
             self._engine_busy = metrics.busy
-            self._load_wanted = bool(self._context.observer.engine_load(self._replica, load))
+            self._context.observer.engine_load(self._replica, load)
 
     def _count_hits(self, hits: dict[str, int]) -> None:
         """From this gateway's first reading on. An engine that restarts counts from 0 again."""

@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -27,6 +27,10 @@ _KEEP_ALIVE_S = 120  # Far above the gateway's idle limit, so that the gateway a
 _USABLE_MEMORY = 0.9  # Of a shared GPU; each engine's CUDA context lies outside its own limit.
 
 
+class NotThisMachine(SettingsError):
+    """It lacks vLLM, GPUs or a cluster altogether, so the settings may be right for another."""
+
+
 @dataclass(slots=True, frozen=True)
 class Launch:
     """Equal for two settings exactly when a running engine can stay as it is."""
@@ -38,11 +42,7 @@ class Launch:
 
     def argv(self, port: int, run: Run, tiers: Tiers) -> list[str]:
         model = self.model
-        flags = ["--host", "127.0.0.1", "--port", str(port)]
-        for flag, *values in self._default_flags():
-            given = model.args if flag == "--served-model-name" else model.engine_args
-            if flag_values(given, flag) is None:
-                flags += [flag, *values]
+        flags = ["--host", "127.0.0.1", "--port", str(port), *self._added_flags()]
         if self.kv_events:
             events = event_source(run)
             config = {
@@ -53,6 +53,16 @@ class Launch:
             }
             flags += ["--kv-events-config", json.dumps(config)]
         return [*self.command, model.weights, *flags, *args_with_tiers(model, tiers, run.mark)]
+
+    def outline(self) -> list[str]:
+        """The command line, without what differs from run to run: address, events and tiers."""
+        return [*self.command, self.model.weights, *self._added_flags(), *self.model.args]
+
+    def _added_flags(self) -> Iterator[str]:
+        for flag, *values in self._default_flags():
+            given = self.model.args if flag == "--served-model-name" else self.model.engine_args
+            if flag_values(given, flag) is None:
+                yield from (flag, *values)
 
     def _default_flags(self) -> list[tuple[str, ...]]:
         model, gpus = self.model, self.need.amount
@@ -113,4 +123,5 @@ def find_command(model: ModelSettings) -> tuple[str, ...]:
             "Install it with `pip install 'prefixgate[vllm]'`, give its path in `command`, "
             "list running replicas in `urls`, or try the gateway with `engine: sim`."
         )
-    raise SettingsError(f"Model {model.name}: the program {name!r} was not found. {advice}")
+    error = NotThisMachine if name == "vllm" else SettingsError
+    raise error(f"Model {model.name}: the program {name!r} was not found. {advice}")

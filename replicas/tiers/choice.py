@@ -37,6 +37,25 @@ def engines_of(launch: Launch) -> int:
     return 0 if launch.model.engine == "sim" else max(1, math.ceil(launch.need.amount))
 
 
+def _stated_bytes(launch: Launch) -> int:
+    """Of a host tier that is no share of what is free."""
+    cache = launch.model.cache
+    if isinstance(cache.host_mb, int):
+        return cache.host_mb * 2**20
+    return _PASSAGE_BYTES if cache.disk else 0
+
+
+def tiers_in_words(launch: Launch) -> str:
+    cache, host = launch.model.cache, "none"
+    if has_own_tiers(launch.model):
+        return "as its own arguments say"
+    if shares_memory(launch):
+        host = "a share of the free host memory" + ", if that is worth having" * (not cache.disk)
+    elif size := _stated_bytes(launch):
+        host = f"{size >> 20:,} MB of host memory"
+    return f"{host}, and {cache.disk}" if cache.disk else host
+
+
 class TierChoice:
     """For one replica, over all its runs."""
 
@@ -55,12 +74,8 @@ class TierChoice:
         if cache.disk:
             self._version = await engine_version(launch.command[0], environment(launch.model))
             disk = str(await in_thread(self._folder, launch, True))
-        if isinstance(cache.host_mb, int):
-            host = cache.host_mb * 2**20
-        elif launch.need.amount and (disk or self.failed_with != launch):
-            host = await self._automatic(launch)
-        else:
-            host = _PASSAGE_BYTES if disk else 0
+        automatic = shares_memory(launch) and (disk or self.failed_with != launch)
+        host = await self._automatic(launch) if automatic else _stated_bytes(launch)
         on_cpu = bool(host and launch.model.engine == "vllm" and not launch.need.amount)
         return Tiers(host, disk, bool(host and cache.host_mb == "auto" and not disk), on_cpu)
 

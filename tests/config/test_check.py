@@ -75,3 +75,40 @@ def test_json_masks_every_secret_and_no_more(check):
     )
     assert "hush" not in result.stdout
     assert all(word in result.stdout for word in ("alice", '"77"', '"88"', "@proxy", '"serve"'))
+
+
+def test_the_plan_shows_each_replicas_gpus_and_command_but_no_secret(check):
+    text = """
+    models:
+      - {name: org/big, replicas: 1, gpus_per_replica: 2, args: --hf-token hush}
+      - {name: small, cache: {host_mb: 1GB, disk: /kv}}
+      - {name: far, urls: ["http://10.0.0.5:8000"]}
+    """
+    shown = check(text, "--gpus", "4").stdout
+    replicas = re.findall(r"(\S+): on GPU (.*)", shown)
+    assert replicas == [("big-0", "0,1"), ("small-0", "2"), ("small-1", "3")]
+    assert re.search(r"vllm serve org/big .* --tensor-parallel-size 2 --hf-token '\*\*\*'", shown)
+    assert "1,024 MB of host memory, and /kv" in shown
+    assert "Run elsewhere: http://10.0.0.5:8000" in shown
+
+
+@pytest.mark.parametrize(
+    ("text", "flags", "message"),
+    [
+        ("models: [{name: m, replicas: 3}]", ["--gpus", "2"], "too few GPUs for 3 x 1"),
+        ("models: [{name: m}]", ["--gpus", "0"], "finds no GPU"),
+        ("models: [{name: m, command: [no-such-vllm]}]", [], "'no-such-vllm' was not found"),
+        ("models: [{name: m}]\nserver: {tls_cert: a, tls_key: b}", [], "cannot use `server.tls"),
+        ("models: [{name: m}]\ntoken_log: {path: gateway.yaml/log}", [], "token_log.path: cannot"),
+    ],
+)
+def test_what_serve_would_refuse_is_refused(check, text, flags, message):
+    result = check(text, *flags)
+    assert (result.exit_code, message in result.stderr) == (2, True)
+
+
+def test_a_machine_without_vllm_says_so_and_accepts_a_file_for_another(check, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    result = check("models: [{name: m, replicas: 8}]")
+    assert result.exit_code == 0
+    assert "This machine cannot serve it. Model m: the program 'vllm'" in result.stdout

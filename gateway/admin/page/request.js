@@ -18,11 +18,17 @@ export function requestView(request) {
   ];
 }
 
+function byTier(tiers) {
+  const parts = Object.entries(tiers ?? {}).filter(([, tokens]) => tokens);
+  if (parts.every(([tier]) => tier === "gpu")) return "";
+  return ` (${parts.map(([tier, tokens]) => `${tier} ${count(tokens)}`).join(", ")})`;
+}
+
 function facts(request) {
   const entries = {
     Route: request.route,
     Cached: `${count(request.cached_tokens)} of ${count(request.prompt_tokens)}`,
-    Expected: count(request.expected_cached_tokens),
+    Expected: count(request.expected_cached_tokens) + byTier(request.expected_tiers),
     Queue: milliseconds(request.queue_ms),
     "First token": milliseconds(request.first_token_ms),
     Total: milliseconds(request.total_ms),

@@ -68,10 +68,40 @@ function showTiles({ traffic, replicas, models, window_s }, { history }) {
   );
 }
 
+function trouble({ problem, last_failure: failure }) {
+  const note = el("span", "problem", problem ?? "");
+  if (failure && failure.cause !== problem) {
+    const ago = duration((Date.now() - Date.parse(failure.time)) / 1000);
+    const last = el("span", "quiet", ` Failed ${ago} ago. ${failure.cause}`);
+    last.title = failure.time;
+    note.append(last);
+  }
+  return note;
+}
+
+/** Shown only if some replica has a tier below the GPU. */
+function showTiers({ replicas }) {
+  const hits = (r, ...tiers) => tiers.reduce((sum, t) => sum + (r.cached_tokens_by_tier[t] ?? 0), 0);
+  const all = (r) => hits(r, "gpu", "host", "disk", "remote");
+  const tier = (title, size, ...tiers) => [
+    [`${title}, tokens`, (r) => count(r[size] || null), "number"],
+    ["Share of hits", (r) => hitBar(all(r) ? hits(r, ...tiers) / all(r) : null)],
+  ];
+  const columns = [
+    ["Replica", (r) => el("b", "", r.id)],
+    ...tier("GPU", "cache_tokens", "gpu"),
+    ...tier("Host memory", "host_tokens", "host"),
+    ...tier("Shared disk", "disk_tokens", "disk", "remote"),
+  ];
+  const tiered = replicas.filter((r) => r.host_tokens || r.disk_tokens || all(r) > hits(r, "gpu"));
+  $("#tiers").closest("section").hidden = !tiered.length;
+  fillTable($("#tiers"), columns, tiered);
+}
+
 function showReplicas({ replicas }) {
   const columns = [
     ["Replica", (r) => el("b", "", r.id)],
-    ["State", (r) => el("span", "", stateBadge(r.state), el("span", "problem", r.problem ?? ""))],
+    ["State", (r) => el("span", "", stateBadge(r.state), trouble(r))],
     ["Hit rate", (r) => hitBar(r.traffic.hit_rate)],
     ["In flight", (r) => count(r.in_flight), "number"],
     ["Requests/s", (r) => r.traffic.requests_per_s.toFixed(1), "number"],
@@ -140,6 +170,7 @@ async function refresh() {
     showHead(status);
     showTiles(status, recent);
     showReplicas(status);
+    showTiers(status);
     showRequests(recent);
     $("#login").hidden = true;
     $("main").classList.remove("stale");

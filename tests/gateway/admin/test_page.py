@@ -16,7 +16,8 @@ MARKUP = (
 
 async def test_the_page_asks_for_the_key_and_shows_markup_as_coloured_text(tmp_path):
     key = {"admin_key": "secret"}
-    async with gateway_on_sims(tmp_path, 2, server=key) as gateway, browser_page() as page:
+    tier = ("--kv-offloading-size", 1)
+    async with gateway_on_sims(tmp_path, 2, tier, server=key) as gateway, browser_page() as page:
         fetched, errors = [], []
         page.on("request", lambda request: fetched.append(request.url))
         page.on("pageerror", lambda error: errors.append(error))
@@ -29,6 +30,8 @@ async def test_the_page_asks_for_the_key_and_shows_markup_as_coloured_text(tmp_p
         await page.fill("#key", "secret")
         await page.press("#key", "Enter")
         await page.get_by_text("2 of 2 replicas ready").wait_for()
+
+        assert await page.locator("#tiers").get_by_text("8,192").count() == 2
 
         await gateway.chat(STORY)
         reply = await gateway.chat(STORY + MARKUP)

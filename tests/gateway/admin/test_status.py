@@ -60,6 +60,26 @@ async def test_status_has_the_hit_rate_that_the_engines_reported(tmp_path):
     assert f"to {oldest}" in table
 
 
+async def test_hits_by_tier_and_the_last_failure_are_shown(tmp_path):
+    flags = ("--kv-offloading-size", 1, "--num-gpu-blocks-override", 32, "--block-size", 16)
+    async with gateway_on_sims(tmp_path, flags=flags) as gateway:
+        for first in (1, 1, 1000, 1):
+            reply = await gateway.complete(list(range(first, first + 481)), max_tokens=1)
+            assert reply.status_code == 200, reply.text
+        await until(lambda: gateway.metric("prefixgate_tier_cached_tokens_total", tier="host"))
+        (replica,) = gateway.gateway.fleet.replicas.values()
+        gateway.gateway.fleet.refused(replica)
+        await until(gateway.all_ready)
+
+        assert await gateway.metric("prefixgate_tier_size_tokens", tier="host") == 8192
+        (shown,) = await gateway.replicas()
+        table = (await status_command(gateway.admin_url)).output
+
+    assert shown["cached_tokens_by_tier"] == {"gpu": 480, "host": 480, "disk": 0}
+    assert f"{replica.id} 512 50.0% 8,192 50.0% - 0.0%" in " ".join(table.split())
+    assert f"last failed at {shown['last_failure']['time']}: It refuses connections." in table
+
+
 async def test_status_says_that_the_settings_are_not_in_force_in_plain_text(tmp_path):
     async with gateway_on_sims(tmp_path) as gateway:
         gateway.gateway.reloader.refusal = "line 3: [bold]\x1b[2J is no policy"

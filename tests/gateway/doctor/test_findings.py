@@ -1,9 +1,12 @@
 import json
+import re
 from uuid import uuid4
 
 import pytest
 
+from prefixgate.config.loader import build_settings
 from prefixgate.gateway.doctor import cache
+from prefixgate.gateway.doctor.examination import examine
 from tests.gateway.doctor.support import (
     altered,
     events_flag,
@@ -200,3 +203,25 @@ async def test_odd_replies_end_in_findings(body):
         findings = await findings_on(url, model=OWN_TOKENIZER)
     assert (findings["completions"].level, findings["chat"].level) == ("ok", "broken")
     assert findings["render"].level == findings["metrics"].level == "warning"
+
+
+async def test_the_tiers_of_an_engine_that_it_launches_are_timed(tmp_path):
+    cache = {"host_mb": 1024, "disk": str(tmp_path / "kv")}
+    model = {"name": "m", "engine": "sim", "args": ["--block-size", "32"], "cache": cache}
+    (report,) = await examine(build_settings({"models": [model]}, "the test"))
+    seen = next(finding.seen for finding in report.findings if finding.check == "tiers")
+    assert "holds 8,192 tokens. 2,049 tokens took" in seen
+    assert re.search("ms with 2,048 from host memory, .* ms with 2,048 from the disk", seen)
+
+
+async def test_a_running_engines_tiers_are_read_from_its_counters_and_judged_by_size():
+    page = b"""vllm:cache_config_info{block_size="16",kv_cache_size_tokens="6400"} 1.0
+vllm:kv_offload_config_info{cpu_kv_cache_size_tokens="3200"} 1.0
+vllm:prompt_tokens_cached_by_source_total{source="host"} 1600.0
+vllm:kv_offload_load_bytes_total{engine="0"} 5e9
+vllm:kv_offload_load_time_total{engine="0"} 0.25
+"""
+    async with altered(replies={"/metrics": (200, page)}) as url:
+        finding = (await findings_on(url))["tiers"]
+    assert "1,600 tokens have come from host memory, at 20.00 GB/s" in finding.seen
+    assert (finding.level, "host_mb" in finding.change) == ("warning", True)
