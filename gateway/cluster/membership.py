@@ -5,6 +5,7 @@ import logging
 import socket
 import ssl
 from collections.abc import Callable
+from contextlib import closing
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -14,7 +15,7 @@ from prefixgate.config.errors import SettingsError
 from prefixgate.config.settings import Settings
 from prefixgate.gateway.cluster.tls import contexts_for
 from prefixgate.gateway.errors import ApiError
-from prefixgate.gateway.link.messages import Hello, Join, Role
+from prefixgate.gateway.link.messages import Export, Hello, Join, Role
 from prefixgate.gateway.link.questions import NoAnswer, Questions
 from prefixgate.gateway.link.transports import Framed, Link
 from prefixgate.gateway.tasks import Tasks
@@ -95,6 +96,23 @@ class Membership:
             _log.error("%s %s", problem, "" if core else "This one serves by itself meanwhile.")
         self.problem = None if core else problem
         return core
+
+    async def borrow_index(self) -> dict[str, bytes]:
+        """Of a gateway later in `peers`, which was the core while this one was away."""
+        peers, own = self._cluster.peers, self._cluster.address
+        later = peers[peers.index(own) + 1 :] if own in peers else ()
+        return next(filter(None, await asyncio.gather(*map(self._export, later))), {})
+
+    async def _export(self, address: str) -> dict[str, bytes]:
+        with closing((contact := Contact(address, self._tls.client)).link):
+            try:
+                async with asyncio.timeout(_ANSWER_S):
+                    indexes: dict[str, bytes] = await contact.questions.ask(
+                        Export(), dict[str, bytes]
+                    )
+                    return indexes
+            except (ApiError, TimeoutError):
+                return {}
 
     async def _ask(self, address: str) -> Role | None:
         """None if it does not answer. Raises ApiError if it refuses."""

@@ -3,7 +3,6 @@
 import logging
 from collections import Counter
 from collections.abc import Callable, Iterator
-from copy import copy
 from typing import Any
 
 from prefixgate.config.settings import Settings
@@ -19,6 +18,10 @@ from prefixgate.routing.messages import CacheEvent, EngineLoad
 
 _log = logging.getLogger(__name__)
 
+_SHARED = (
+    "The replicas of %s have load that this gateway did not send. If it comes from other gateways, "
+    "joining them with `cluster` would give more hits and more capacity."
+)
 _REJOIN_S = 2.0  # A relay that has lost its link has told of its open requests by then.
 
 # The budget is for retrying error replies. Only a retry that fails again spends it, so one bad
@@ -44,6 +47,7 @@ class Core:
         self._accounts = accounts_for(settings.server.api_keys, {})
         self._progress: Counter[str] = Counter()
         self._unsure_until = 0.0
+        self._advised = settings.cluster is not None
         self._handlers: dict[type, Callable[[Peer, Any, float], None]] = {
             m.Admit: self._admit,
             m.Submit: self._submit,
@@ -86,7 +90,7 @@ class Core:
 
     def welcome(self, peer: Peer) -> None:
         self.peers.add(peer)
-        peer.link.send(m.Welcome([*map(copy, self.replicas())]))
+        peer.link.send(m.Welcome([*map(m.Row.of, self.replicas())]))
 
     def drop(self, peer: Peer) -> None:
         """Its link has closed, which releases all that it held."""
@@ -108,6 +112,16 @@ class Core:
 
     def handle(self, peer: Peer, message: m.Message, now: float) -> None:
         self._handlers[type(message)](peer, message, now)
+
+    def export(self) -> dict[str, bytes]:
+        return {name: model.scheduler.export(self._clock()) for name, model in self.models.items()}
+
+    def restore(self, indexes: dict[str, bytes]) -> None:
+        """Takes over another core's index of the replicas that are known by now."""
+        for name in self.models.keys() & indexes.keys():
+            model = self.models[name]
+            for replica, mark in model.scheduler.restore(indexes[name], self._clock()).items():
+                model.replicas[replica].event_rewind.to(mark)
 
     def start_due(self, now: float) -> None:
         for model in self.models.values():
@@ -167,7 +181,7 @@ class Core:
         model.finish(ticket, done.outcome, now)
 
     def replica_changed(self, replica: Replica) -> None:
-        self.broadcast(m.Changed(copy(replica)))  # First, since grants may follow.
+        self.broadcast(m.Changed(m.Row.of(replica)))  # First, since grants may follow.
         self.models[replica.model].replica_changed(replica, self._clock())
 
     def replica_removed(self, replica: Replica) -> None:
@@ -180,6 +194,9 @@ class Core:
     def engine_load(self, replica: Replica, load: EngineLoad) -> None:
         model, now = self.models[replica.model], self._clock()
         model.scheduler.engine_load(replica.id, load, now)
+        if model.scheduler.shares_replicas and not self._advised:
+            self._advised = True
+            _log.warning(_SHARED, model.name)
         model.start_due(now)
 
     def cache_events(self, replica: Replica, events: list[CacheEvent]) -> None:

@@ -64,9 +64,10 @@ class Dispatcher:
 
     def adopt(self, ticket: Ticket, now: float) -> None:
         """Takes on an attempt that is already running."""
+        submit = ticket.submit
         for replica in self.replicas.values():
-            if replica.url == ticket.submit.running_at:
-                self._hold(ticket, self.scheduler.adopt(ticket.submit.job, replica.id, now))
+            if replica.url == submit.running_at:
+                self._hold(ticket, self.scheduler.adopt(submit.job, replica.id, now, submit.label))
                 return
 
     def finish(self, ticket: Ticket, outcome: Outcome | None, now: float) -> None:

@@ -12,6 +12,7 @@ from prefixgate.config.errors import SettingsError
 from prefixgate.config.settings import Settings
 from prefixgate.gateway.core.core import Core
 from prefixgate.gateway.core.desk import Desk
+from prefixgate.gateway.core.dispatch import Dispatcher
 from prefixgate.gateway.core.peer import Peer
 from prefixgate.gateway.core.traffic import Traffic
 from prefixgate.gateway.errors import ApiError
@@ -20,8 +21,10 @@ from prefixgate.gateway.link.questions import NoAnswer, Questions
 from prefixgate.gateway.link.transports import Link
 from prefixgate.gateway.tasks import Tasks
 from prefixgate.replicas.fleet import Fleet, Prepared
+from prefixgate.replicas.replica import State
 
 _TIMER_RESOLUTION_S = 0.001
+_FIRST_LOOK_S, _POLL_S = 1.5, 0.02
 _ROUND_S = 1.0
 _SILENT_ROUNDS = 6  # Counted in rounds, so that a stall of our own is not blamed on a relay.
 _TIDY_ROUNDS = 60
@@ -45,9 +48,18 @@ class RunningCore:
         """The slow part of a start, which another core may still be running through."""
         self._plans = await self.fleet.prepare(self.core.settings)
 
-    async def start(self) -> None:
+    async def start(self, indexes: dict[str, bytes], *, successor: bool) -> None:
         """Raises SettingsError. `stop` must follow either way."""
+        if successor:
+            self.core.expect_relays()
         await self.fleet.start(self._plans)
+        if successor or indexes:  # The relays' last table is better than one that is half made.
+            for _ in range(int(_FIRST_LOOK_S / _POLL_S)):
+                if all(map(_has_been_seen, self.core.serving)):
+                    break
+                await asyncio.sleep(_POLL_S)
+            self.core.restore(indexes)
+            self.core.expect_relays()
         self._tasks.start(self._keep_watch())
 
     async def stop(self, *, keep_replicas: bool = False) -> None:
@@ -137,6 +149,11 @@ class RunningCore:
                     if peer.silent_rounds > _SILENT_ROUNDS:
                         peer.link.close()
             self.traffic.forget_the_gone()
+
+
+def _has_been_seen(model: Dispatcher) -> bool:
+    listed = [replica for replica in model.replicas.values() if not replica.launched]
+    return bool(model.replicas) and all(replica.state is not State.STARTING for replica in listed)
 
 
 async def _prepare(peer: Peer, settings: Settings) -> str | None:

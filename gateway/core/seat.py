@@ -18,6 +18,7 @@ from prometheus_client import generate_latest
 from prefixgate.config.changes import check_change, with_own_parts
 from prefixgate.config.errors import SettingsError
 from prefixgate.config.settings import Settings
+from prefixgate.gateway.core.keepsake import Indexes, Keepsake
 from prefixgate.gateway.core.reloading import Reloader, Source
 from prefixgate.gateway.core.running import RunningCore
 from prefixgate.gateway.errors import ApiError
@@ -45,6 +46,8 @@ class Seat:
         self.on_settings: list[Callable[[Settings], None]] = []  # Told of each that is applied.
         self.closing = False
         self._gateway, self._home = gateway, home
+        self._keepsake = Keepsake(home) if home else None
+        self._successor = False  # Relays may have requests open that another core placed.
         self._membership: Membership | None = None
         self._next: RunningCore | None = None
         self._followed: Contact | None = None
@@ -62,6 +65,7 @@ class Seat:
         self, cluster_port: socket.socket | None = None, *, successor: bool = False
     ) -> None:
         """Raises SettingsError. `stop` must follow either way."""
+        self._successor = successor
         if self.settings.cluster and cluster_port:
             from prefixgate.gateway.cluster.membership import Membership  # Slow to load.
 
@@ -75,6 +79,20 @@ class Seat:
         self._tasks.start(self.reloader.watch())
         if successor:
             await self.reloader.catch_up(self.settings)
+        self._successor = True
+
+    def keep_index(self, *, replaceable: bool) -> None:
+        """From now on, if a core may follow this one. `replaceable`: it has its own process."""
+
+        async def export() -> Indexes:
+            if self.running is None:
+                indexes: Indexes = await self._ask_core(m.Export(), Indexes)
+                return indexes
+            wanted = replaceable or self.settings.health.orphan_s
+            return self.running.core.export() if wanted else {}
+
+        if self._keepsake:
+            self._tasks.start(self._keepsake.keep_writing(export))
 
     def hurry(self) -> None:
         """The replicas are ended with no grace."""
@@ -91,6 +109,10 @@ class Seat:
             link.close()
         if self._membership:
             await self._membership.stop()
+        if self._keepsake and keep_replicas and self.running:
+            self._keepsake.write(self.running.core.export())
+        elif self._keepsake and not keep_replicas:
+            self._keepsake.discard()
         if self._next:
             await self._next.stop(keep_replicas=True)
         if self.running:
@@ -202,7 +224,7 @@ class Seat:
         link.on_message = first
         return link
 
-    async def _answer_gateway(self, question: m.Join | m.Propose | m.Show) -> Any:
+    async def _answer_gateway(self, question: m.Join | m.Propose | m.Show | m.Export) -> Any:
         if isinstance(question, m.Join):
             if cause := m.mismatch(question.hello, self.settings):
                 raise ApiError(409, cause)
@@ -213,6 +235,8 @@ class Seat:
             raise NoAnswer
         if isinstance(question, m.Show):
             return await self.running.desk.show(question)
+        if isinstance(question, m.Export):
+            return self.running.core.export()
         try:
             return await self.running.apply(with_own_parts(question.settings, self.settings))
         except (SettingsError, ValueError) as error:
@@ -242,7 +266,9 @@ class Seat:
         running = self._next or RunningCore(self.settings, self._home)
         self._next = None
         try:
-            await running.start()
+            indexes = await self._membership.borrow_index() if self._membership else {}
+            indexes = indexes or (self._keepsake.read() if self._keepsake else {})
+            await running.start(indexes, successor=self._successor)
         except BaseException:
             await running.stop(keep_replicas=True)
             raise

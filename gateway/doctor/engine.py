@@ -10,6 +10,7 @@ from prefixgate.config.models import ModelSettings
 from prefixgate.config.settings import Settings
 from prefixgate.gateway.body import Body, dumps
 from prefixgate.gateway.doctor.watcher import Watcher
+from prefixgate.gateway.link.messages import Row
 from prefixgate.gateway.relay.editors.additions import plan_additions
 from prefixgate.gateway.relay.editors.completion import CompletionEditor
 from prefixgate.gateway.relay.endpoint import Endpoint
@@ -45,7 +46,7 @@ class Engine:
     ) -> None:
         self.replica, self.model, self.settings, self.watcher = replica, model, settings, watcher
         self.routing = settings.routing_for(model)
-        self.endpoint = Endpoint(replica)
+        self.endpoint = Endpoint(Row.of(replica))
         self.answers: dict[tuple[Route, bool], Answer] = {}  # By route, and whether streamed.
 
     @property

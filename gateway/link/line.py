@@ -18,7 +18,6 @@ from prefixgate.gateway.link import messages as m
 from prefixgate.gateway.link.alone import place
 from prefixgate.gateway.link.questions import NoAnswer, Questions
 from prefixgate.gateway.link.transports import Link
-from prefixgate.replicas.replica import Replica
 from prefixgate.routing.messages import Job, Outcome
 
 _log = logging.getLogger(__name__)
@@ -44,7 +43,7 @@ class Listener(Protocol):
     def loads(self, model: str) -> dict[str, int]:
         """Its open requests on each replica that can be tried."""
 
-    def replica(self, model: str, id_: str) -> Replica | None: ...
+    def replica(self, model: str, id_: str) -> m.Row | None: ...
 
     def queue_timeout_s(self, model: str) -> float: ...
 
@@ -166,7 +165,8 @@ class Line:
             ticket.message = replace(ticket.message, running=True)
         elif isinstance(answer, m.Grant):
             replica = self._listener.replica(ticket.message.model, answer.replica)
-            ticket.message = replace(ticket.message, running_at=replica.url if replica else "")
+            url = replica.url if replica else ""
+            ticket.message = replace(ticket.message, running_at=url, label=answer.label)
         ticket.waiter.set_result(answer)
 
     def _place_alone(self, now: float) -> None:

@@ -14,7 +14,7 @@ from msgspec import Struct
 from prefixgate.config.settings import Settings
 from prefixgate.gateway.errors import ApiError
 from prefixgate.replicas.replica import Abandon as Cause
-from prefixgate.replicas.replica import Replica
+from prefixgate.replicas.replica import Replica, State
 from prefixgate.routing.messages import Job, Outcome
 
 VERSION = f"{version('prefixgate')}/1"  # The last part goes up with any change to these messages.
@@ -42,6 +42,28 @@ class Refusal(Struct, array_like=True):
         return ApiError(self.status, self.message, retry_after_s=wait_s, cause=self.cause)
 
 
+class Row(Struct, frozen=True, array_like=True):
+    """What a relay needs to know of a `Replica`."""
+
+    id: str
+    model: str
+    url: str
+    api_key: str | None
+    state: State
+    routable: bool
+    generation: int
+    served: list[dict[str, Any]]
+    cache_tokens: int | None
+    problem: str | None
+
+    @classmethod
+    def of(cls, replica: Replica) -> Self:
+        return cls(*(getattr(replica, name) for name in cls.__struct_fields__))
+
+    def __repr__(self) -> str:
+        return f"Row({self.id!r})"  # Without its key.
+
+
 # Joining. Every version must be able to read `Hello` and `Rejected`.
 
 
@@ -60,7 +82,7 @@ class Rejected(Tagged):
 class Welcome(Tagged):
     """The relay has the core's settings. It now tells of the tickets that it has open."""
 
-    replicas: list[Replica]
+    replicas: list[Row]
 
 
 # From a relay.
@@ -81,7 +103,8 @@ class Submit(Tagged):
     model: str
     job: Job
     digest: int  # Of the body.
-    running_at: str | None = None  # The replica's URL, if it was placed before this core knew.
+    running_at: str | None = None  # The replica's URL, if it was placed before this core knew,
+    label: str = ""  # and the label that it was sent with.
 
 
 class FirstToken(Tagged):
@@ -186,7 +209,7 @@ class Tock(Tagged):
 
 
 class Changed(Tagged):
-    replica: Replica
+    replica: Row
 
 
 class Removed(Tagged):

@@ -22,7 +22,6 @@ from prefixgate.gateway.relay.failures import Broken
 from prefixgate.gateway.tasks import Tasks
 from prefixgate.gateway.tokenlog.writer import check_path
 from prefixgate.gateway.tracing.switch import Tracing
-from prefixgate.replicas.replica import Replica
 
 _log = logging.getLogger(__name__)
 
@@ -121,7 +120,7 @@ class Relay:
         able = self.models.by_name[model].routable() if model in self.models.by_name else ()
         return {endpoint.replica.id: endpoint.open_attempts for endpoint in able}
 
-    def replica(self, model: str, id_: str) -> Replica | None:
+    def replica(self, model: str, id_: str) -> m.Row | None:
         known = self.models.by_name.get(model)
         endpoint = known.endpoints.get(id_) if known else None
         return endpoint.replica if endpoint else None

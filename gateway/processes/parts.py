@@ -38,6 +38,7 @@ class Boot:
     tally: int  # A descriptor.
     slot: int = 0  # A relay's place in the tally.
     successor: bool = False  # Another core has run these replicas.
+    apart: bool = False  # It has a process of its own.
 
     @property
     def gateway(self) -> str:
@@ -74,6 +75,7 @@ class CorePart:
 
     async def start(self) -> None:
         await self.seat.start(self._boot.sockets.get("cluster"), successor=self._boot.successor)
+        self.seat.keep_index(replaceable=self._boot.apart)
         loop, path = asyncio.get_running_loop(), str(self._boot.core_path)
         self._server = await loop.create_unix_server(self._accept, path)
         if self.seat.running and not self._boot.successor:

@@ -58,7 +58,7 @@ class Child:
         descriptors = {key: each.fileno() for key, each in boot.sockets.items()}
         with theirs, os.fdopen(os.memfd_create("boot"), "w+b") as file:
             pickle.dump((sys.path, theirs.fileno(), descriptors), file)
-            pickle.dump((role, replace(boot, sockets={})), file)
+            pickle.dump((role, replace(boot, sockets={}, apart=True)), file)
             file.seek(0)
             self._process = subprocess.Popen(
                 [sys.executable, *_PROGRAM, role],

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from prefixgate.gateway.errors import ApiError, quoted
+from prefixgate.gateway.link.messages import Row
 from prefixgate.gateway.prompts.model import Loaded, Model
 from prefixgate.gateway.relay.endpoint import Endpoint
-from prefixgate.replicas.replica import Replica
 from prefixgate.replicas.tasks import Changes
 
 
@@ -78,7 +78,7 @@ class Catalog:
         self.by_name |= old
         self._changed()
 
-    def update(self, replica: Replica) -> None:
+    def update(self, replica: Row) -> None:
         if model := self.by_name.get(replica.model):
             model.update(replica)
             self._changed()
@@ -88,7 +88,7 @@ class Catalog:
             model.remove(replica)
             self._changed()
 
-    def replace(self, replicas: list[Replica]) -> None:
+    def replace(self, replicas: list[Row]) -> None:
         """With a new core's table."""
         kept = {(replica.model, replica.id) for replica in replicas}
         for old in [endpoint.replica for endpoint in self.endpoints()]:

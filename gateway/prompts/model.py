@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, Self
 from prefixgate.config.errors import SettingsError
 from prefixgate.config.models import ModelSettings
 from prefixgate.config.routing import RoutingSettings
+from prefixgate.gateway.link.messages import Row
 from prefixgate.gateway.prompts.bos import BosGuard
 from prefixgate.gateway.prompts.tokenising import agrees
 from prefixgate.gateway.relay.endpoint import Endpoint
 from prefixgate.gateway.tasks import Tasks
 from prefixgate.gateway.tokenlog.record import TokenizerName
 from prefixgate.replicas import tokenizer_files
-from prefixgate.replicas.replica import Replica, State
+from prefixgate.replicas.replica import State
 from prefixgate.routing.hashing import Pages
 
 if TYPE_CHECKING:
@@ -90,7 +91,7 @@ class Model:
         able = self.routable(only)
         return min(able, key=lambda e: (e.replica.id in avoid, e.open_attempts), default=None)
 
-    def update(self, replica: Replica) -> None:
+    def update(self, replica: Row) -> None:
         if endpoint := self.endpoints.get(replica.id):
             endpoint.update(replica)
         else:

@@ -7,11 +7,11 @@ import msgspec
 from msgspec import Raw, Struct
 
 from prefixgate.gateway.body import Body, dumps
+from prefixgate.gateway.link.messages import Row
 from prefixgate.gateway.relay.exchange import fetch
 from prefixgate.gateway.relay.failures import Broken, Declined, Unsupported
 from prefixgate.gateway.relay.upstream import Origin
 from prefixgate.gateway.routes import Route
-from prefixgate.replicas.replica import Replica
 
 _log = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ class _Detokenized(Struct):
 
 
 class Endpoint:
-    def __init__(self, replica: Replica) -> None:
+    def __init__(self, replica: Row) -> None:
         self.replica = replica
         self.origin = Origin(replica.url, replica.api_key)
         self.open_attempts = 0  # Of this relay.
@@ -41,7 +41,7 @@ class Endpoint:
         self._lacks_render: dict[str, int] = {}  # By route, the generation that was found to.
         self._warned = False
 
-    def update(self, replica: Replica) -> None:
+    def update(self, replica: Row) -> None:
         if (replica.url, replica.api_key) != (self.replica.url, self.replica.api_key):
             self.origin.close()
             self.origin = Origin(replica.url, replica.api_key)
@@ -102,6 +102,6 @@ class Endpoint:
             raise Declined(f"answered {path} in an unknown form ({error})") from None
 
 
-def _served_name(replica: Replica) -> str:
+def _served_name(replica: Row) -> str:
     names = [entry.get("id") for entry in replica.served if not entry.get("parent")]
     return replica.model if not names or replica.model in names else str(names[0])

@@ -1,32 +1,15 @@
-"""Gateways that share nothing but the engines, over HTTP."""
+"""Gateways that are not joined, and share nothing but the engines."""
 
 import asyncio
-import json
 from contextlib import AsyncExitStack, asynccontextmanager
-from tempfile import TemporaryDirectory
 
 import httpx
 
 from tests.support.gateway import CHAT, gateway_before, served, user
-from tests.support.sim import MODEL, sim_engine
+from tests.support.gateways import engines_with_events
+from tests.support.sim import MODEL
 from tests.support.texts import prose
 from tests.support.waiting import until
-
-
-@asynccontextmanager
-async def engines_with_events(count):
-    async with AsyncExitStack() as stack:
-        folder = stack.enter_context(TemporaryDirectory())  # A socket's path must be short.
-        engines = []
-        for number in range(count):
-            config = {
-                "enable_kv_cache_events": True,
-                "endpoint": f"ipc://{folder}/events{number}",
-                "replay_endpoint": f"ipc://{folder}/replay{number}",
-            }
-            engine = sim_engine("--kv-events-config", json.dumps(config))
-            engines.append(await stack.enter_async_context(engine))
-        yield engines
 
 
 @asynccontextmanager
@@ -86,3 +69,21 @@ async def test_killing_a_gateway_costs_only_its_own_open_requests(tmp_path):
                 engine.fault()
             assert all(body.endswith(b"data: [DONE]\n\n") for body in await kept)
             assert (await survivor.chat("And now?")).status_code == 200
+
+
+async def test_a_gateway_that_sees_lasting_outside_load_advises_a_cluster_once(
+    tmp_path, monkeypatch, caplog
+):
+    monkeypatch.setattr("prefixgate.routing.tuning.LASTING_S", 0)
+    async with (
+        engines_with_events(1) as engines,
+        gateways_before(tmp_path, engines, 2, "string") as (busy, idle),
+    ):
+        engines[0].fault(hang=True)
+        call = asyncio.create_task(busy.chat("hi"))
+        await until(lambda: "`cluster`" in caplog.text)
+        checks = len(engines[0].received)
+        await until(lambda: len(engines[0].received) > checks + 12)
+        engines[0].fault()
+        assert (await call).status_code == (await idle.chat("hi")).status_code == 200
+    assert caplog.text.count("`cluster`") == 1

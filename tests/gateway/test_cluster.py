@@ -1,0 +1,148 @@
+"""Gateways under one core, joined by TLS."""
+
+import asyncio
+from collections import Counter
+from contextlib import AsyncExitStack, asynccontextmanager
+
+import pytest
+from msgspec.structs import replace
+
+from prefixgate.config.server import ApiKey
+from tests.support.gateway import read_log
+from tests.support.gateways import (
+    cluster_sections,
+    engines_with_events,
+    has_relays,
+    hit_rate,
+    match_of,
+    member_before,
+)
+from tests.support.texts import prose
+from tests.support.traffic import under_load
+from tests.support.waiting import until
+
+WARM = prose("warm", 600)
+
+
+@asynccontextmanager
+async def cluster_before(folder, engines, count, **sections):
+    async with AsyncExitStack() as stack:
+        joining = (member_before(folder, engines, c, **sections) for c in cluster_sections(count))
+        gateways = [await stack.enter_async_context(each) for each in joining]
+        await has_relays(gateways[-1], count)
+        yield gateways
+
+
+def is_core(gateway):
+    return gateway.gateway.seat.running is not None
+
+
+@pytest.mark.parametrize("hashing", ["string", "token"])
+async def test_four_gateways_hit_as_one_does(tmp_path, hashing):
+    routing = {"hashing": hashing}
+    async with engines_with_events(4) as engines:
+        async with member_before(tmp_path, engines, None, routing=routing) as alone:
+            one = await hit_rate([alone], "one")
+        async with cluster_before(tmp_path, engines, 4, routing=routing) as gateways:
+            assert await hit_rate(gateways, "many") >= 0.98 * one > 0.5
+            assert list(map(is_core, gateways)) == [True, False, False, False]
+            # Each page has its own gateway's requests, so that scrapes of all add up.
+            assert [await g.metric("prefixgate_requests_total") for g in gateways] == [24] * 4
+            status = (await gateways[3].admin("GET", "/admin/status")).json()
+            assert status["traffic"]["requests"] == 96
+
+
+async def test_a_reload_at_any_gateway_applies_to_all_and_a_limit_holds_across_them(tmp_path):
+    async with engines_with_events(1) as engines, cluster_before(tmp_path, engines, 3) as gateways:
+        settings = gateways[1].gateway.settings
+
+        server = replace(settings.server, api_keys=(ApiKey(key="k", requests_per_minute=4),))
+        await gateways[1].gateway.apply(replace(settings, server=server))
+        replies = [await each.chat("hi", {"x-api-key": "k"}) for each in gateways * 3]
+        assert Counter(reply.status_code for reply in replies) == {200: 4, 429: 5}
+        assert {(await each.chat("hi")).status_code for each in gateways} == {401}
+    assert [len(read_log(each.log)) for each in gateways] == [3, 3, 3]
+
+
+@pytest.mark.parametrize(
+    ("key", "routing", "cause"),
+    [("other", {}, "another `cluster.key`"), (None, {"chunk_bytes": 64}, "chunk_bytes: 64")],
+)
+async def test_a_gateway_that_does_not_fit_is_told_why_and_serves_alone(
+    tmp_path, caplog, key, routing, cause
+):
+    first, second = cluster_sections(2)
+    second["key"] = key or second["key"]
+    async with (
+        engines_with_events(1) as engines,
+        member_before(tmp_path, engines, first) as core,
+        member_before(tmp_path, engines, second, routing=routing) as stranger,
+    ):
+        assert cause in caplog.text
+        assert cause in (await stranger.admin("GET", "/admin/status")).json()["settings"]["problem"]
+        assert (await stranger.chat("hi")).status_code == 200
+        await has_relays(core, 1)
+
+
+async def test_the_core_passes_on_and_back_with_its_index_and_no_request_lost(tmp_path):
+    first, second = cluster_sections(2)
+    async with (
+        engines_with_events(3, "--sim-speed", 5) as engines,
+        member_before(tmp_path, engines, second) as stayer,
+        under_load(stayer, users=2) as traffic,
+    ):
+        await stayer.chat(WARM)
+        async with member_before(tmp_path, engines, first) as comer:
+            await has_relays(comer, 2)
+            assert (is_core(comer), is_core(stayer)) == (True, False)
+            assert await match_of(stayer, WARM) > 0.9
+            await traffic.more(4)
+            await until((stayer.gateway.supervisor.boot.home / "index").exists)
+        await has_relays(stayer, 1)
+        assert await match_of(stayer, WARM) > 0.9
+        await traffic.more(4)
+
+
+class Wire:
+    """Carries connections to an address, until it is cut: then it swallows all."""
+
+    def __init__(self, address):
+        self.address, self.cut, self.carried = address.split(":"), False, b""
+
+    async def __call__(self, reader, writer):
+        far_reader, far_writer = await asyncio.open_connection(*self.address)
+        await asyncio.gather(self._pump(reader, far_writer), self._pump(far_reader, writer))
+
+    async def _pump(self, reader, writer):
+        while data := await reader.read(1 << 16):
+            self.carried += data
+            if not self.cut:
+                writer.write(data)
+        if not self.cut:
+            writer.close()
+
+
+async def test_a_cut_link_costs_no_request_and_leaves_no_lease(tmp_path):
+    first, second = cluster_sections(2)
+    wire = Wire(first["address"])
+    server = await asyncio.start_server(wire, "127.0.0.1", 0)
+    second["peers"] = [f"127.0.0.1:{server.sockets[0].getsockname()[1]}", second["address"]]
+    model = {"api_key": "the-engines-secret"}
+    async with (
+        engines_with_events(2, "--sim-speed", 5) as engines,
+        member_before(tmp_path, engines, first, model=model) as core,
+        member_before(tmp_path, engines, second, model=model) as far,
+    ):
+        async with under_load(far, users=2) as traffic:
+            wire.cut = True
+            await until(lambda: is_core(far))
+            await traffic.more(4)
+            await has_relays(core, 1)
+            assert await core.in_flight() == 0
+            wire.cut = False
+            await has_relays(core, 2)
+            await traffic.more(4)
+        assert await core.in_flight() == 0
+    server.close()
+    assert wire.carried
+    assert b"the-engines-secret" not in wire.carried
