@@ -44,16 +44,16 @@ class Kubelet:
         self._cluster.call("PATCH", f"pods/{running.name}/status", {"status": status})
         return running
 
-    def start_gateway(self):
-        """In the node's own network, where the API server is."""
+    def start_gateway(self, host=HOST):
+        """In the node's own network, where the API server is, at one of its loopback addresses."""
         pod = self._take("gateway")
         (container,) = pod["spec"]["containers"]
         args = container["args"]
         for path, folder in self._config_maps(pod).items():
             args = [arg.replace(path, str(folder)) for arg in args]
-        command = [*_WITH_RUN_FOLDER, self._run_folder(pod), *PROGRAM, *args]
+        command = [*_WITH_RUN_FOLDER, self._run_folder(pod), *PROGRAM, *args, "--host", host]
         address = {"KUBERNETES_SERVICE_HOST": HOST, "KUBERNETES_SERVICE_PORT": str(PORT)}
-        running = self._run(pod, command, HOST, address)
+        running = self._run(pod, command, host, address)
         self._wait_for(running, container["readinessProbe"])
         return running
 
@@ -80,16 +80,18 @@ class Kubelet:
     def _run(self, pod, command, address, more_env):
         name, (container,) = pod["metadata"]["name"], pod["spec"]["containers"]
         (home := self._folder / name).mkdir()
-        own = {entry["name"]: self._value(entry) for entry in container["env"]}
+        own = {entry["name"]: self._value(entry, address) for entry in container["env"]}
         env = {**own, **more_env, "PATH": os.environ["PATH"], "HOME": str(home)}
         daemon = Daemon(command, home / "output", env)
         self._cleanup.callback(daemon.kill)
         (port,) = (p["containerPort"] for p in container["ports"] if p["name"] == "http")
         return Running(name, f"http://{address}:{port}", daemon, env)
 
-    def _value(self, entry):
+    def _value(self, entry, address):
         if "value" in entry:
             return entry["value"]
+        if entry["valueFrom"].get("fieldRef", {}).get("fieldPath") == "status.podIP":
+            return address
         source = entry["valueFrom"]["secretKeyRef"]
         secret = self._cluster.call("GET", f"secrets/{source['name']}")
         return b64decode(secret["data"][source["key"]]).decode()
@@ -122,7 +124,7 @@ class Kubelet:
 
 
 def _write(folder, files):
-    folder.mkdir(parents=True)
+    folder.mkdir(parents=True, exist_ok=True)
     for name, text in files.items():
         (folder / name).write_text(text)
     return folder

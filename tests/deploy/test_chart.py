@@ -3,6 +3,7 @@ import json
 import pytest
 import yaml
 
+from prefixgate.config.cluster import split_address
 from prefixgate.config.loader import load_settings
 from tests.deploy.programs import CHART, DEPLOY, EXAMPLE_JOBS, jobs
 
@@ -54,10 +55,26 @@ def test_the_settings_load_and_name_each_models_service(render, tmp_path, monkey
     path.write_text(objects["ConfigMap", "prefixgate"]["data"][path.name])
     monkeypatch.setenv("PREFIXGATE_API_KEY", "demo-key")
     monkeypatch.setenv("ENGINE_KEY", "demo-engine-key")
-    large, small = load_settings(path).models
+    monkeypatch.setenv("POD_IP", "fd00::7")
+    settings = load_settings(path)
+    large, small = settings.models
+    assert split_address(settings.cluster.address) == ("fd00::7", 8002)
     assert small.aliases == ("default",)
     assert {("Service", model.kubernetes.service) for model in (large, small)} < objects.keys()
     assert "Secret" not in {kind for kind, _ in objects}
+
+
+@pytest.mark.parametrize(
+    ("gateway", "joined"),
+    [
+        ({"cluster": None}, True),  # As with --reuse-values, from a chart that lacked the key.
+        ({"cluster": False}, False),
+        ({"settings": {"models": [{"name": "launched", "engine": "sim"}]}}, False),
+    ],
+)
+def test_gateways_are_joined_unless_that_is_unwanted_or_impossible(render, gateway, joined):
+    (text,) = render({"gateway": gateway})["ConfigMap", "prefixgate"]["data"].values()
+    assert ("cluster" in yaml.safe_load(text)) == joined
 
 
 def test_a_model_overrides_the_engines_defaults_even_with_nothing(render):

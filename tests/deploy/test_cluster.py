@@ -12,13 +12,15 @@ from tests.deploy.kubelet import Kubelet
 from tests.deploy.network import node_network
 from tests.deploy.programs import CHART
 from tests.support.gateway import CHAT, Client, events_of, read_log, user
+from tests.support.gateways import has_relays, pids
 from tests.support.sim import MODEL
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.real
 
 RELEASE = "prefixgate"
-VALUES = {"models": [{"name": MODEL, "settings": {"tokenizer": "sim"}}], "gateway": {"replicas": 1}}
+VALUES = {"models": [{"name": MODEL, "settings": {"tokenizer": "sim"}}]}
+LEASES = f"/apis/coordination.k8s.io/v1/namespaces/{NAMESPACE}/leases"
 CLIENTS, REPLY_TOKENS = 4, 48
 WITHIN_S = 120
 
@@ -31,9 +33,12 @@ class Site:
         self.cluster = Cluster(tools, cleanup)
         self.kubelet = Kubelet(self.cluster, network, tools.home, cleanup)
 
-    def install(self, engines):
+    def install(self, engines, gateways=1):
         (self._tools.home / "values.yaml").write_text(yaml.safe_dump(VALUES))
-        options = "--values=values.yaml", f"--set=engine.replicas={engines}"
+        options = (
+            "--values=values.yaml",
+            f"--set=engine.replicas={engines},gateway.replicas={gateways}",
+        )
         self._tools.run("helm", "upgrade", "--install", RELEASE, CHART, *options)
 
 
@@ -51,7 +56,7 @@ class Watcher(Client):
 
     def __init__(self, gateway):
         log = f"{gateway.env['HOME']}/logs/tokens.jsonl"
-        super().__init__(gateway.url, f"http://{HOST}:8001", log)
+        super().__init__(gateway.url, gateway.url.replace(":8000", ":8001"), log)
         self.http.headers["authorization"] = f"Bearer {gateway.env['PREFIXGATE_API_KEY']}"
         self.served_by, self.failures = [], []
         self._numbers = count()
@@ -144,6 +149,8 @@ def check_least_privilege(site):
         ("GET", slices.format(NAMESPACE) + "?watch=1&timeoutSeconds=1", 200),
         ("GET", slices.format("default"), 403),
         ("DELETE", slices.format(NAMESPACE), 403),
+        ("GET", f"{LEASES}/{RELEASE}", 200),
+        ("GET", f"{LEASES}/another", 403),
         ("GET", f"/api/v1/namespaces/{NAMESPACE}/secrets", 403),
         ("GET", f"/api/v1/namespaces/{NAMESPACE}/pods", 403),
     ]:
@@ -186,4 +193,35 @@ async def test_no_request_fails_while_pods_and_the_api_server_come_and_go(site):
         await aside(kubelet.remove, first)
         await watcher.pool_is(second, third)
 
+    assert not watcher.failures
+
+
+async def test_the_lease_and_the_core_pass_on_when_their_holder_dies(site):
+    kubelet, aside = site.kubelet, asyncio.to_thread
+    token = kubelet.token_of(RELEASE)
+
+    def holder():
+        lease = site.cluster.send("GET", f"{LEASES}/{RELEASE}", token=token).json()
+        return lease["spec"]["holderIdentity"]
+
+    site.install(engines=1, gateways=2)
+    engine = kubelet.start_engine(host=0)
+    first, second = kubelet.start_gateway(), kubelet.start_gateway("127.0.0.2")
+    watcher = Watcher(second)
+    async with watcher.http, watcher.under_load():
+        await has_relays(watcher, 2)
+        await watcher.pool_is(engine)
+        assert (holder(), await pids(watcher, "core")) == (
+            f"{HOST}:8002",
+            [first.daemon.process.pid],
+        )
+        await aside(kubelet.remove, first)
+        await until(lambda: holder() == "127.0.0.2:8002", WITHIN_S)
+        await has_relays(watcher, 1)
+        await watcher.pool_is(engine)
+
+        # Its replacement has its address, and follows.
+        await aside(kubelet.start_gateway)
+        await has_relays(watcher, 2)
+        assert await pids(watcher, "core") == [second.daemon.process.pid]
     assert not watcher.failures

@@ -1,16 +1,22 @@
 """A new gateway in the place of a running one, or of one that crashed."""
 
 import asyncio
+import os
+import re
+import shlex
+import socket
 import subprocess
 from contextlib import contextmanager
+from pathlib import Path
 
 import psutil
 import pytest
 import yaml
 
+from tests.support.fleet import write_program
 from tests.support.gateway import CHAT, PROGRAM, gateway_process, is_gone, served, user
 from tests.support.gateways import match_of, pids
-from tests.support.sim import MODEL
+from tests.support.sim import MODEL, sim_engine
 from tests.support.texts import prose
 from tests.support.traffic import under_load
 from tests.support.waiting import free_port, until
@@ -91,3 +97,29 @@ async def test_after_a_crash_the_next_gateway_adopts_the_replicas(tmp_path):
         with successor(tmp_path, gateway.config):
             assert [replica["pid"] for replica in await gateway.replicas()] == engines
             assert (await gateway.chat("hi")).status_code == 200
+
+
+async def test_the_systemd_units_reload_makes_a_successor_the_main_process(tmp_path):
+    unit = (Path(__file__).parents[2] / "deploy/systemd/prefixgate.service").read_text()
+    line = re.search(r"(?m)^ExecReload=(.*)", unit.replace("\\\n", ""))[1].replace("$$", "$")
+    write_program(tmp_path / "systemctl", f"#!/bin/sh\ncat {tmp_path}/main-pid\n")
+    (tmp_path / "main-pid").touch()
+    async with sim_engine() as sim, served(tmp_path, [{"name": MODEL, "urls": [sim.url]}]) as old:
+        line = line.replace("/opt/prefixgate/bin/prefixgate", shlex.join(PROGRAM))
+        line = line.replace("/etc/prefixgate/prefixgate.yaml", str(old.config))
+        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as notices:
+            notices.bind("")
+            notices.settimeout(60)
+            env = {"NOTIFY_SOCKET": f"@{notices.getsockname()[1:].decode()}"}
+            env["PATH"] = f"{tmp_path}{os.pathsep}{os.environ['PATH']}"
+            reload = subprocess.Popen(shlex.split(line), env=os.environ | env)
+            pid = re.match(rb"MAINPID=(\d+)\n", await asyncio.to_thread(notices.recv, 99))[1]
+        new = psutil.Process(int(pid))
+        try:
+            assert reload.poll() is None
+            (tmp_path / "main-pid").write_bytes(pid)
+            await until(lambda: reload.poll() == old.running.process.poll() == 0)
+            assert await pids(old, "core") == [new.pid]
+        finally:
+            new.terminate()
+            await until(lambda: is_gone(new))

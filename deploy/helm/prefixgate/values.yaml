@@ -40,11 +40,12 @@ engine:
 gateway:
   image: prefixgate:0.1.0  # Build it from deploy/Dockerfile, and push it to your registry.
   replicas: 2
+  cluster: true            # One scheduler, and one set of limits, for all the gateways.
   # The settings file. The chart adds `models` and `server.api_keys`. It fixes `server.host` and
   # `server.port`, on which the Service and the probes rely, whatever is given here.
   settings:
     routing:
-      hashing: token       # All gateways can then follow the same KV events.
+      hashing: token       # A new core can then rebuild all of its index from KV events.
     health:
       drain_timeout_s: 120 # A number, since the pods' grace period is worked out from it.
     token_log:

@@ -55,6 +55,16 @@ app.kubernetes.io/component: engine
 {{- $_ := mergeOverwrite $settings (deepCopy .Values.gateway.settings) -}}
 {{- $_ := mergeOverwrite $settings.server (dict "host" "0.0.0.0" "port" 8000) -}}
 {{- $_ := set $settings "models" (concat $models (default list $settings.models)) -}}
+{{- $joined := ne (toString .Values.gateway.cluster) "false" -}}
+{{- range $settings.models -}}
+  {{- if or .replicas (not (or .urls .dns .kubernetes)) }}{{ $joined = false }}{{ end -}}
+{{- end -}}
+{{- if and $joined (not $settings.cluster) -}}
+  {{- /* Neither a client nor an engine knows both keys, and every Secret for the chart has them. */ -}}
+  {{- $cluster := dict "key" "${ENGINE_KEY}/${PREFIXGATE_API_KEY}" "kubernetes_lease" (include "prefixgate.name" .) -}}
+  {{- $_ := set $cluster "address" (printf "${POD_IP}:%s" (include "prefixgate.clusterPort" .)) -}}
+  {{- $_ := set $settings "cluster" $cluster -}}
+{{- end -}}
 {{- toYaml $settings -}}
 {{- end -}}
 
@@ -64,7 +74,11 @@ app.kubernetes.io/component: engine
 {{- $bare := list -}}
 {{- range $settings.models }}{{ if .tokens_only }}{{ $bare = append $bare .name }}{{ end }}{{ end -}}
 {{- $routing := pick (default dict $settings.routing) "hashing" "chunk_bytes" "block_tokens" -}}
-{{- list $routing (pick $settings.server "admin_port" "tls_cert" "tls_key") $bare | toJson | sha256sum -}}
+{{- list $routing (pick $settings.server "admin_port" "tls_cert" "tls_key" "workers") $settings.cluster $bare | toJson | sha256sum -}}
+{{- end -}}
+
+{{- define "prefixgate.clusterPort" -}}
+{{- ternary 8003 8002 (eq (dig "server" "admin_port" 0 .Values.gateway.settings | int) 8002) -}}
 {{- end -}}
 
 {{/* A pod that is deleted serves for this long, while those who send to it hear of that. */}}

@@ -54,6 +54,8 @@ spec:
               valueFrom: {secretKeyRef: {name: {{ include "prefixgate.secret" . }}, key: api-key}}
             - name: ENGINE_KEY
               valueFrom: {secretKeyRef: {name: {{ include "prefixgate.secret" . }}, key: engine-key}}
+            - name: POD_IP
+              valueFrom: {fieldRef: {fieldPath: status.podIP}}
             {{- include "prefixgate.env" (list . $gateway.env) | indent 12 }}
           ports:
             - {name: http, containerPort: 8000}

@@ -29,4 +29,8 @@ spec:
       {{- with .Values.networkPolicy.clients }}
       from: {{ toJson . }}
       {{- end }}
+    - ports: [{port: {{ include "prefixgate.clusterPort" . }}}]
+      from:
+        - podSelector:
+            matchLabels: {{- include "prefixgate.gatewayLabels" . | nindent 14 }}
 {{- end }}
