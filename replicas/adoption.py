@@ -50,7 +50,7 @@ async def dismiss(process: EngineProcess, context: Context, hurry: asyncio.Event
         if not process.ending and (state := read_state(process.run)):
             _log.info("Stopping replica %s, whose model is no longer in the settings.", state.id)
             replica = Replica(state.id, state.launch.model.name, state.url, state.key)
-            await first(until_idle(replica, context), _until(hurry))
+            await first(until_idle(replica, context), hurry.wait())
         await process.terminate(_GRACE_S)
         await process.kill()
         process.run.remove()
@@ -59,14 +59,12 @@ async def dismiss(process: EngineProcess, context: Context, hurry: asyncio.Event
         process.let_go()
 
 
-async def until_idle(replica: Replica, context: Context) -> None:
-    """By the engine's own gauges, which count an earlier gateway's requests too."""
+async def until_idle(replica: Replica, context: Context) -> bool:
+    """By the engine's gauges, which count an earlier gateway's requests. False at the time-out."""
     probe = Probe(context.client, replica)
     with suppress(TimeoutError):
         async with asyncio.timeout(context.settings.health.drain_timeout_s):
             while (metrics := await probe.metrics(_ANSWER_S)) and metrics.busy:  # noqa: ASYNC110
                 await asyncio.sleep(_POLL_S)
-
-
-async def _until(event: asyncio.Event) -> None:
-    await event.wait()
+            return True
+    return False

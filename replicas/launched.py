@@ -224,10 +224,12 @@ class LaunchedOwner(Owner):
             await monitor.pause()
 
     async def _drained(self) -> None:
-        await super()._drained()
-        if self._adopted:
+        await self._context.changes.until(self._draining)
+        if self._adopted:  # Its gauges count our requests too.
             impatient = self._context.changes.until(lambda: not self._patient)
-            await first(impatient, until_idle(self.replica, self._context))
+            if await first(impatient, until_idle(self.replica, self._context)) is False:
+                return
+        await super()._drained()
 
     async def _release(self) -> None:
         await super()._release()

@@ -37,10 +37,12 @@ class Monitor:
         self._tokens = 0.0
         self._hits: dict[str, int] = {}
         self._engine_busy = False
+        self._doubted = False
         self._hung = False
         self._cache_lost = False
 
     def wake(self) -> None:
+        self._doubted = True
         self._woken.set()
 
     def refused(self) -> None:
@@ -86,10 +88,15 @@ class Monitor:
         return min(_ANSWER_S, self._context.settings.health.stall_s / 2)
 
     async def _examine(self) -> Trouble | None:
-        if trouble := await self._probe.health(self._answer_s):
-            return trouble
-        await self._read_metrics()
         due = self._checks % _SURVEY_EVERY == 0 or self._replica.state is not State.READY
+        # Replies and metrics both come: that says more than /health, and saves a call under load.
+        serving = self._observe_replies() and not (due or self._doubted or self.trouble)
+        self._doubted = False
+        if not (serving and await self._read_metrics()):
+            if trouble := await self._probe.health(self._answer_s):
+                return trouble
+            if not serving:
+                await self._read_metrics()
         self._checks += 1
         if self._cache_lost:
             self._cache_lost, due = False, True
@@ -99,10 +106,10 @@ class Monitor:
             return trouble
         return await self._look_for_hang()
 
-    async def _read_metrics(self) -> None:
+    async def _read_metrics(self) -> bool:
         metrics = await self._probe.metrics(self._answer_s)
         if metrics is None:
-            return
+            return False
         if metrics.tokens is not None:
             self._cache_lost |= metrics.tokens < self._tokens  # It restarted between two checks.
             self._tokens = metrics.tokens
@@ -117,6 +124,7 @@ class Monitor:
             self._vitals.observe(monotonic(), "cache", load.kv_usage)
             self._engine_busy = metrics.busy
             self._context.observer.engine_load(self._replica, load)
+        return True
 
     def _count_hits(self, hits: dict[str, int]) -> None:
         """From this gateway's first reading on. An engine that restarts counts from 0 again."""
@@ -159,9 +167,9 @@ class Monitor:
         text = f"is hung: it made no progress for {stall_s:g} s, and failed a probe"
         return Trouble(Fault.HUNG, text) if self._hung else None
 
-    def _observe_replies(self) -> None:
+    def _observe_replies(self) -> bool:
         progress = self._context.observer.progress(self._replica)
-        self._vitals.observe(monotonic(), "replies", progress)
+        return self._vitals.observe(monotonic(), "replies", progress)
 
 
 def _identities(served: list[dict[str, object]]) -> list[tuple[object, ...]]:

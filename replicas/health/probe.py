@@ -7,6 +7,7 @@ from collections import Counter
 from contextlib import aclosing
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import lru_cache
 from time import monotonic
 from typing import Any
 
@@ -135,13 +136,15 @@ class Probe:
         if isinstance(reply, _Reply) and reply.status in (404, 405, 501):
             # A prompt of ids, since the engine may have no tokenizer.
             body = {"model": self._replica.model, "prompt": [1], "max_tokens": 1}
-            reply = await self._call("/v1/completions", within_s, body)
+            reply = await self._call("/v1/completions", within_s, msgspec.json.encode(body))
         if isinstance(reply, Trouble):
             return reply.fault in (Fault.OURS, Fault.KEY)
         # A refusal of the request, as from a model that only embeds, is no proof of a hang.
         return reply.status < 500 or reply.status == 501
 
-    async def _call(self, path: str, within_s: float, body: object = None) -> _Reply | Trouble:
+    async def _call(
+        self, path: str, within_s: float, body: bytes | None = None
+    ) -> _Reply | Trouble:
         route = path.partition("?")[0]
         try:
             async with asyncio.timeout(within_s):
@@ -167,18 +170,24 @@ class Probe:
             return Trouble(Fault.KEY, f"refuses authentication ({reply.status}): {advice}")
         return reply
 
-    async def _send(self, path: str, body: object) -> _Reply:
+    async def _send(self, path: str, body: bytes | None) -> _Reply:
         url, key = self._replica.url + path, self._replica.api_key
-        headers = {"authorization": f"Bearer {key}"} if key else {}
-        method = "GET" if body is None else "POST"
-        content = bytearray()
-        request = httpx.Request(method, url, headers=headers, json=body)
+        request, content = _request(url, key, body), bytearray()
         async with aclosing(await self._client.handle_async_request(request)) as response:
             async for chunk in response.aiter_bytes():
                 content += chunk
                 if len(content) > _MAX_REPLY_BYTES:
                     break
         return _Reply(response.status_code, bytes(content))
+
+
+@lru_cache(1024)  # Parsing its URL is a tenth of a call's cost.
+def _request(url: str, key: str | None, body: bytes | None) -> httpx.Request:
+    headers = {"authorization": f"Bearer {key}"} if key else {}
+    if body is None:
+        return httpx.Request("GET", url, headers=headers)
+    headers["content-type"] = "application/json"
+    return httpx.Request("POST", url, headers=headers, content=body)
 
 
 def _root_cause(error: BaseException) -> BaseException:

@@ -22,12 +22,13 @@ class Vitals:
         self._answered_at = now
         self._misses = 0
 
-    def observe(self, now: float, name: str, value: object) -> None:
-        """Note a figure that changes only when the engine does work."""
-        if self._signs.setdefault(name, value) != value:
+    def observe(self, now: float, name: str, value: object) -> bool:
+        """Note a figure that changes only when the engine does work. True if it has."""
+        if changed := self._signs.setdefault(name, value) != value:
             self._signs[name] = value
             self._progress_at = now
             self._misses = 0
+        return changed
 
     def excuse(self, now: float) -> None:
         """It has nothing to do, or has just passed a real probe."""

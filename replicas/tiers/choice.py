@@ -83,6 +83,9 @@ class TierChoice:
         model, env = launch.model, environment(launch.model)
         gpus = ((await gpu_bytes(env)) or _UNKNOWN_GPU_BYTES) * launch.need.amount
         cache = max(gpus * _GPU_USED - await in_thread(weights_bytes, model, env), GIB)
+        stated = "".join(flag_values(model.engine_args, "--kv-cache-memory-bytes") or ())
+        if stated.isdecimal():
+            cache = int(stated) * engines_of(launch)
         share = min(self._memory.share(launch.need.amount), int(_MOST * gpus))
         if model.cache.disk:
             return max(share, _PASSAGE_BYTES // 4)

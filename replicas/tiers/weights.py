@@ -25,7 +25,7 @@ _HARMLESS_FLAGS = re.compile(
 _HARMLESS_VARIABLES = re.compile(r"KEY|TOKEN$|LOG|PORT|HOST|TIMEOUT|USAGE|DEV_MODE|THREADS")
 _PATHS = re.compile(r"[^\s\"'=,{}]+")
 _WEIGHT_FILES = (".safetensors", ".gguf")
-_MAX_FILES = 10_000
+_NOTES = (".log", ".out", ".jsonl", ".md", ".txt")
 _HUB_S = 10
 
 
@@ -75,7 +75,7 @@ def weights_bytes(model: ModelSettings, env: Mapping[str, str]) -> int:
     return sum(
         size
         for name, size, _ in _files(folder)
-        if name.endswith(_WEIGHT_FILES) and "/" not in name and "consolidated" not in name
+        if name.endswith(_WEIGHT_FILES) and "consolidated" not in name
     )
 
 
@@ -93,18 +93,12 @@ def _identify(
 
 
 def _files(path: Path) -> Iterator[tuple[str, int, int]]:
-    """Names, sizes and times. Hidden and compiled files change while the weights do not."""
-    found = [path] if path.is_file() else []
-    for folder, folders, names in os.walk(path):
-        folders[:] = sorted(name for name in folders if not name.startswith((".", "__pycache__")))
-        found += (Path(folder, name) for name in sorted(names) if not name.startswith("."))
-        if len(found) > _MAX_FILES:
-            break
-    for file in found:
-        with suppress(OSError):
-            facts = file.stat()
-            name = file.name if file == path else str(file.relative_to(path))
-            yield name, facts.st_size, facts.st_mtime_ns
+    """Names, sizes and times. An engine reads no subfolder, and no notes that lie beside it."""
+    with suppress(OSError):
+        for file in sorted(path.iterdir()) if path.is_dir() else [path]:
+            if file.is_file() and not (file.name.startswith(".") or file.suffix in _NOTES):
+                facts = file.stat()
+                yield file.name, facts.st_size, facts.st_mtime_ns
 
 
 def _hub_file(

@@ -328,4 +328,4 @@ async def test_the_simulated_engine_is_launched_like_vllm_and_needs_no_gpu(rig):
         (await client.post(f"{replica.url}/v1/completions", json=body)).raise_for_status()
 
     stored, *_ = await until(lambda: rig.seen.events[replica.id])
-    assert (stored.token_ids, replica.gpus) == ([5] * replica.block_size, ())
+    assert (stored.ids(), replica.gpus) == ([5] * replica.block_size, ())

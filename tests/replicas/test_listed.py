@@ -165,3 +165,15 @@ async def test_new_adapters_are_noticed_and_an_unchanged_list_is_not_announced(r
 async def test_a_replica_that_serves_another_name_is_pointed_out(rig, caplog):
     await rig.start(rig.model(urls=(rig.engine(model="other").url,)))
     assert "serves ['other'], but its model's `name` is 'm'" in caplog.text
+
+
+async def test_a_replica_that_is_serving_is_asked_for_its_health_less_often_but_still_is(rig):
+    engine = rig.engine()
+    (replica,) = await rig.start(rig.model(urls=(engine.url,)))
+    rig.seen.streaming.add(replica.id)
+    engine.calls.clear()
+    await until(lambda: engine.calls.count(("/metrics", None)) >= 10)
+    assert 1 <= engine.calls.count(("/health", None)) <= 4
+
+    engine.state["health"] = "503"
+    await until(lambda: replica.state is State.FAILED)

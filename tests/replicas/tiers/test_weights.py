@@ -40,7 +40,8 @@ def test_whatever_changes_a_blocks_content_changes_the_name(weights, tmp_path):
 
 def test_what_leaves_blocks_alone_keeps_the_name(weights):
     before = name_of(weights.parent)
-    write_program(weights.parent / ".cache/lock", "")
+    for name in ".lock", "train.log", "checkpoint-2/model.safetensors":
+        write_program(weights.parent / name, "")
     flags = "--max_num_seqs=8", "--disable-log-stats", "--served-model-name", "m", "other"
     assert name_of(weights.parent, *flags, VLLM_API_KEY="k", HOME="/") == before
 
