@@ -41,6 +41,7 @@ class Engine(Generic[Tag]):
         self.config = config
         self.cache = BlockCache(config.cache_tokens // config.block_size)
         self.waiting: deque[Request[Tag]] = deque()
+        self.reading: deque[Request[Tag]] = deque()  # From the disk to the host; then they wait.
         self.loading: deque[Request[Tag]] = deque()  # They hold blocks, but no place in a batch.
         self.running: list[Request[Tag]] = []
         self.preemptions = 0
@@ -54,9 +55,14 @@ class Engine(Generic[Tag]):
         """When `advance` next has something to do, or None if there is no work."""
         if self._run is not None:
             return self._run.end_of(self._run.steps)
-        if self.running or self.loading:
+        if self.running or self.loading or self.reading:
             return self._time
         return max(self._time, self.waiting[0].arrived_at) if self.waiting else None
+
+    @property
+    def held_back(self) -> int:
+        """Requests that are not running."""
+        return len(self.waiting) + len(self.reading) + len(self.loading)
 
     @property
     def usage(self) -> float:
@@ -84,7 +90,7 @@ class Engine(Generic[Tag]):
             (self.loading if request in self.loading else self.running).remove(request)
             self._release(request)
         else:
-            self.waiting.remove(request)
+            (self.reading if request in self.reading else self.waiting).remove(request)
         self._interrupt(now)
 
     def advance(self, now: float) -> Iterator[Step[Tag]]:
@@ -116,9 +122,12 @@ class Engine(Generic[Tag]):
         calm = preemptions == self.preemptions
         if calm:
             self._admit(self._admit_loaded(budget, now), now)
-        if not self._batch and self.loading:
+        loaded_at = min(
+            [line[0].loaded_at for line in (self.loading, self.reading) if line] or [inf]
+        )
+        if not self._batch and loaded_at < inf:
             arrival = self.waiting[0].arrived_at if self.waiting else now
-            until = min(self.loading[0].loaded_at, arrival if arrival > now else inf)
+            until = min(loaded_at, arrival if arrival > now else inf)
             return Run(now, 1, max(0, nextafter(until, inf) - now))
 
         context = prefill = positions = 0
@@ -135,8 +144,8 @@ class Engine(Generic[Tag]):
         if run.steps > 1:
             last = self.config.step_time(Batch(size, context + size * (run.steps - 1), 0, 0))
             run.growth_s = (last - run.first_s) / (run.steps - 1)
-            if self.loading and self.loading[0].loaded_at > now:
-                run.cut(self.loading[0].loaded_at)
+            if now < loaded_at < inf:
+                run.cut(loaded_at)
         return run
 
     def _schedule_running(self) -> int:
@@ -172,6 +181,10 @@ class Engine(Generic[Tag]):
         return True
 
     def _admit_loaded(self, budget: int, now: float) -> int:
+        place = 0
+        while self.reading and self.reading[0].loaded_at <= now:
+            self.waiting.insert(place, self.reading.popleft())
+            place += 1
         while budget and self.loading and len(self.running) < self.config.max_sequences:
             if self.loading[0].loaded_at > now:
                 break
@@ -190,33 +203,33 @@ class Engine(Generic[Tag]):
             hit = self.cache.match(
                 islice(chain(request.keys, request.made_up_keys), limit // block)
             )
+            host, disk = self._below(request, len(hit), limit // block)
+            if disk and self.tiers and not request.disk_tokens:
+                request.disk_tokens, request.loaded_at = disk, self.tiers.read(disk, now)
+                self.reading.append(self.waiting.popleft())
+                continue
             # The whole prompt must fit, not only its first chunk.
             if self._blocks(length) - len(hit) + self.cache.count_idle(hit) > self.cache.free:
                 return
             self.waiting.popleft()
             self.cache.hold(hit)
             request.stored, request.held, request.computed = hit, len(hit), len(hit) * block
-            loaded = self._load(request, limit // block, now)
+            request.computed += host + disk
             if request.scheduled_at is None:
                 request.scheduled_at, request.cached_tokens = now, request.computed
-                request.host_tokens, request.disk_tokens = loaded
-            if any(loaded):
+                request.host_tokens, request.disk_tokens = host, disk
+            if self.tiers and (host or disk):
+                request.loaded_at = self.tiers.copy(host + disk, now)
+                self._events += self.tiers.keep(request.keys[: request.computed // block])
                 self._reserve(request, length)  # Or others could leave it no room to finish.
                 self.loading.append(request)
             else:
                 budget -= self._start(request, budget)
 
-    def _load(self, request: Request[Tag], end: int, now: float) -> tuple[int, int]:
-        """Asks the tiers for blocks up to `end`. Returns the tokens from the host and the disk."""
-        if self.tiers is None:
-            return 0, 0
-        block = self.config.block_size
-        host, disk = (block * n for n in self.tiers.match(request.keys[request.held : end]))
-        if host or disk:
-            request.computed += host + disk
-            request.loaded_at = self.tiers.load(host, disk, now)
-            self._events += self.tiers.keep(request.keys[: request.computed // block])
-        return host, disk
+    def _below(self, request: Request[Tag], first: int, end: int) -> tuple[int, int]:
+        """The tokens of those blocks that would come from the host, and from the disk."""
+        host, disk = self.tiers.match(request.keys[first:end]) if self.tiers else (0, 0)
+        return host * self.config.block_size, disk * self.config.block_size
 
     def _start(self, request: Request[Tag], budget: int) -> int:
         """Returns the tokens that it takes of the step."""

@@ -45,7 +45,7 @@ class Metrics:
     def note_state(self, engine: Engine[Choice]) -> None:
         """As in vLLM, gauges keep their last values while the engine is stuck."""
         self._running = len(engine.running)
-        self._waiting = len(engine.waiting) + len(engine.loading)
+        self._waiting = engine.held_back
         self._usage, self._preemptions = engine.usage, engine.preemptions
 
     def note_tokens(self, first: int, later: int, step_s: float) -> None:

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
 
 from msgspec import Struct, field
@@ -54,8 +55,8 @@ class Folder:
         (root / name / "config.json").write_text("{}")
         self._base, self._block_bytes = root / f"{name}_r0", block_bytes
 
-    def __contains__(self, key: int) -> bool:
-        return self._path(key).exists()
+    def count(self, keys: Sequence[int]) -> int:
+        return len(list(takewhile(Path.exists, map(self._path, keys))))
 
     def keep(self, keys: Sequence[int]) -> tuple[list[int], list[int]]:
         new = []

@@ -3,10 +3,10 @@
 As in vLLM, both are written through with a prompt's blocks, and the disk is read through the host.
 """
 
+from bisect import bisect_left
 from collections import OrderedDict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import filterfalse, takewhile
 from typing import Literal, NamedTuple, Protocol
 
 Medium = Literal["CPU", "STORAGE"]
@@ -21,7 +21,8 @@ class Moved(NamedTuple):
 
 
 class Store(Protocol):
-    def __contains__(self, key: int, /) -> bool: ...
+    def count(self, keys: Sequence[int]) -> int:
+        """How many of the leading `keys` it holds."""
 
     def keep(self, keys: Sequence[int]) -> tuple[list[int], list[int]]:
         """A prompt's leading blocks have been used. Returns the new ones, and those evicted."""
@@ -34,12 +35,12 @@ class LruStore:
         self.capacity = blocks
         self._keys: OrderedDict[int, None] = OrderedDict()
 
-    def __contains__(self, key: int) -> bool:
-        return key in self._keys
+    def count(self, keys: Sequence[int]) -> int:
+        return bisect_left(keys, True, key=lambda key: key not in self._keys)
 
     def keep(self, keys: Sequence[int]) -> tuple[list[int], list[int]]:
         held, keys = self._keys, keys[: self.capacity]
-        new = list(filterfalse(held.__contains__, keys))
+        new = list(keys[self.count(keys) :])
         held.update(dict.fromkeys(new))
         deque(map(held.move_to_end, reversed(keys)), maxlen=0)
         return new, [held.popitem(last=False)[0] for _ in range(len(held) - self.capacity)]
@@ -55,23 +56,26 @@ class Tiers:
     host: LruStore
     disk: Store | None = None
     host_token_s: float = 5.2e-6
-    disk_token_s: float = 26e-6
-    _free_at: float = field(default=float("-inf"), init=False)
-
-    def holds(self, key: int) -> bool:
-        return key in self.host or (self.disk is not None and key in self.disk)
+    disk_token_s: float = 26e-6  # All the way to the GPU.
+    _read_at: float = field(default=float("-inf"), init=False)
+    _copied_at: float = field(default=float("-inf"), init=False)
 
     def match(self, keys: Sequence[int]) -> tuple[int, int]:
         """How many of the leading `keys` would load from the host, and how many from the disk."""
-        found = list(takewhile(self.holds, keys[: self.host.capacity]))
-        in_host = sum(map(self.host.__contains__, found))
-        return in_host, len(found) - in_host
+        keys = keys[: self.host.capacity]
+        in_host = self.host.count(keys)
+        return in_host, 0 if self.disk is None else self.disk.count(keys[in_host:])
 
-    def load(self, host_tokens: int, disk_tokens: int, now: float) -> float:
-        """When they will have arrived. Loads take turns."""
-        seconds = host_tokens * self.host_token_s + disk_tokens * self.disk_token_s
-        self._free_at = max(self._free_at, now) + seconds
-        return self._free_at
+    def read(self, tokens: int, now: float) -> float:
+        """When they will have come from the disk to the host. Reads take turns."""
+        seconds = tokens * max(0, self.disk_token_s - self.host_token_s)
+        self._read_at = max(self._read_at, now) + seconds
+        return self._read_at
+
+    def copy(self, tokens: int, now: float) -> float:
+        """The same from the host to the GPU."""
+        self._copied_at = max(self._copied_at, now) + tokens * self.host_token_s
+        return self._copied_at
 
     def keep(self, keys: Sequence[int]) -> list[Moved]:
         moves = [Moved("CPU", *self.host.keep(keys))]
