@@ -45,7 +45,7 @@ _starting: AbstractContextManager[object]  # In a worker: the semaphore that all
 )
 @click.option("--tune", is_flag=True, help="Try a grid of the peers' thresholds.")
 @click.option("--seed", "seeds", type=int, multiple=True, default=(1, 2, 3))
-@click.option("--jobs", type=_COUNT, default=16, help="Trials at once. Each takes 400 MB.")
+@click.option("--jobs", type=_COUNT, default=18, help="Trials at once. Each takes 400 MB.")
 @click.option("--resume", is_flag=True, help="Keep the trials in --out that count.")
 @click.option("--peers", type=_FOLDER, default=".venv-peers/bin", help="Holds their programs.")
 @click.option("--out", type=_FOLDER, default="results/bench")

@@ -14,13 +14,17 @@ CACHE_TOKENS = 430_000 // SHRINK
 STEP_TOKENS = 8192 // SHRINK
 LIMITS = Limits(first_token_s=5.0, per_token_s=0.05 * SHRINK)
 
+TIERED = "agents-host"  # The agents, on engines that have a host tier.
+HOST_TOKENS = 1_000_000 // SHRINK
+
 # Agents, or multiples of the workload's speed. The steps are finer where capacities lie.
 LOADS: dict[str, tuple[float, ...]] = {
     "agents": (24, 30, 35, 40, 45, 50, 56, 63, 70),
+    TIERED: (40, 48, 55, 61, 67, 73, 80, 88, 97),
     "rag": (0.25, 0.36, 0.44, 0.51, 0.58, 0.66, 0.74, 0.83, 0.93),
     "hot": (0.35, 0.6, 0.77, 0.87, 0.95, 1.02, 1.09, 1.17, 1.26),
 }
-STAGE_S = {"agents": 40.0, "rag": 40.0, "hot": 30.0}
+STAGE_S = {"agents": 40.0, TIERED: 40.0, "rag": 40.0, "hot": 30.0}
 
 # What `--tune` tries, beside the defaults.
 _CANDIDATES = {
@@ -43,8 +47,8 @@ _CANDIDATES = {
 }
 # The position of the best candidate on each workload.
 _TUNED = {
-    "vllm-router": {"agents": 4, "rag": 4, "hot": 4},
-    "smg": {"agents": 2, "rag": 4, "hot": 2},
+    "vllm-router": {"agents": 4, TIERED: 4, "rag": 4, "hot": 4},
+    "smg": {"agents": 2, TIERED: 2, "rag": 4, "hot": 2},
 }
 
 
@@ -57,6 +61,14 @@ class Trial:
     seed: int
     loads: tuple[float, ...]
     stage_s: float
+
+    @property
+    def traffic(self) -> str:
+        return "agents" if self.workload == TIERED else self.workload
+
+    @property
+    def host_tokens(self) -> int:
+        return HOST_TOKENS if self.workload == TIERED else 0
 
 
 def contenders(workload: str) -> list[Contender]:

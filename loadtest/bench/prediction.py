@@ -9,7 +9,6 @@ from xxhash import xxh3_64_intdigest
 
 from prefixgate.config.routing import RoutingSettings
 from prefixgate.loadtest.bench import plan
-from prefixgate.loadtest.bench.routers import Contender
 from prefixgate.loadtest.client.summary import Sample
 from prefixgate.loadtest.simulator.engines import Fleet
 from prefixgate.loadtest.simulator.run import Scenario, simulate
@@ -22,8 +21,9 @@ class _Fleet(Fleet):
         return replace(super().config(replica, block, rng), step_tokens=plan.STEP_TOKENS)
 
 
-def predicted_hit_rate(samples: Sequence[Sample], block: int, contender: Contender) -> float | None:
+def predicted_hit_rate(samples: Sequence[Sample], block: int, trial: plan.Trial) -> float | None:
     """None for a router that the simulator does not model."""
+    contender = trial.contender
     modelled: RoutingSettings | str | None = contender.rule
     if contender.program == "prefixgate":
         modelled = msgspec.convert(contender.routing, RoutingSettings)
@@ -42,6 +42,8 @@ def predicted_hit_rate(samples: Sequence[Sample], block: int, contender: Contend
         )
         for sample in samples
     ]
-    fleet = _Fleet(plan.REPLICAS, plan.CACHE_TOKENS, speed=1 / plan.SHRINK)
+    fleet = _Fleet(
+        plan.REPLICAS, plan.CACHE_TOKENS, speed=1 / plan.SHRINK, host_tokens=trial.host_tokens
+    )
     scenario = Scenario(Timeline("sent", block, calls), 1, fleet, gateways=contender.gateways)
     return simulate(scenario, modelled).hit_rate

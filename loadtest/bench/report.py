@@ -22,7 +22,7 @@ def grouped(sweeps: Iterable[Sweep]) -> Groups:
 
 
 def unit(workload: str) -> str:
-    return "agents" if workload == "agents" else "requests/s"
+    return "agents" if workload.startswith("agents") else "requests/s"
 
 
 def capacity(sweeps: Sequence[Sweep]) -> float:

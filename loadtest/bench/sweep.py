@@ -1,10 +1,11 @@
 """Runs one trial: raises the load until the router can no longer serve it in time."""
 
 import asyncio
+import json
 import time
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import uvloop
@@ -50,9 +51,9 @@ def run_sweep(
     contender = trial.contender
     with ExitStack() as stack:
         with starting:
-            workload = shrunk(load_workload(trial.workload, trial.seed), plan.SHRINK)
+            workload = shrunk(load_workload(trial.traffic, trial.seed), plan.SHRINK)
             urls = stack.enter_context(
-                started_engines(_ENGINES, folder, tcp_events=contender.needs_tcp_events)
+                started_engines(_engines(trial), folder, tcp_events=contender.needs_tcp_events)
             )
             backend = Backend(_ENGINES.model, urls, plan.BLOCK_SIZE, "sim")
             router = stack.enter_context(started_router(contender, backend, peers, folder))
@@ -70,7 +71,7 @@ def run_sweep(
     ]
     served = max((n for n, each in enumerate(summaries) if each.in_time >= ENOUGH), default=0)
     compared = [sample for stage in (warm_up, *stages[: served + 1]) for sample in stage.samples]
-    predicted = predicted_hit_rate(compared, workload.block, contender)
+    predicted = predicted_hit_rate(compared, workload.block, trial)
     accuracy = read_accuracy(router.token_log, len(compared) // contender.gateways, plan.BLOCK_SIZE)
     return Sweep(
         trial,
@@ -81,6 +82,15 @@ def run_sweep(
         max(stage.engine_late_share for stage in stages),
         blind_share,
     )
+
+
+def _engines(trial: Trial) -> Launch:
+    if not trial.host_tokens:
+        return _ENGINES
+    size = {"cpu_bytes_to_use": trial.host_tokens}
+    tier = {"kv_connector": "OffloadingConnector", "kv_connector_extra_config": size}
+    flags = "--sim-token-bytes", "1", "--kv-transfer-config", json.dumps(tier)
+    return replace(_ENGINES, args=[*_ENGINES.args, *flags])
 
 
 async def _climb(

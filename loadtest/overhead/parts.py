@@ -8,6 +8,7 @@ from prefixgate.loadtest.overhead import requests, streams
 from prefixgate.loadtest.overhead.stage import (
     DIRECT,
     ROUND_ROBIN,
+    STRING_EVENTS,
     TOKEN,
     Row,
     Site,
@@ -86,10 +87,18 @@ async def _fleet(plan: Plan) -> AsyncIterator[Figures]:
                 yield {(large.label, "idle CPU"): subjects[1].idle_share}
 
 
+async def _tiers(plan: Plan) -> AsyncIterator[Figures]:
+    if STRING_EVENTS in plan.rows:
+        async with _running([requests.TIERED], plan.site) as subjects:
+            yield await requests.fill_tiers(subjects[0], requests.DISK_TOKENS)
+            yield await requests.measure(subjects, requests.IN_FLEET, plan.rounds)
+
+
 PARTS: dict[str, Callable[[Plan], AsyncIterator[Figures]]] = {
     "requests": _requests,
     "streams": _streams,
     "memory": _memory,
     "fleet": _fleet,
+    "tiers": _tiers,
     "hits": _hits,
 }

@@ -13,6 +13,7 @@ from prefixgate.loadtest.bench.processes import BenchError
 from prefixgate.loadtest.overhead import bodies
 from prefixgate.loadtest.overhead.bodies import FAMILIES, KB
 from prefixgate.loadtest.overhead.client import Tally
+from prefixgate.loadtest.overhead.engine.cache import BLOCK_TOKENS
 from prefixgate.loadtest.overhead.stage import DIRECT, STRING, STRING_EVENTS, Row, Subject
 from prefixgate.loadtest.overhead.turns import Figures, Load, quantile, run_load
 from prefixgate.routing.tokens.renderer import Renderer
@@ -38,6 +39,14 @@ LARGE_FLEETS = {
     row: replace(row, label=f"{row.label}, 64 replicas", replicas=64, cache_tokens=tokens)
     for row, tokens in ((STRING, 2_100_000), (STRING_EVENTS, 410_000))
 }
+TIERED = replace(
+    STRING_EVENTS,
+    label=f"{STRING_EVENTS.label}, 64 replicas with tiers",
+    replicas=64,
+    cache_tokens=430_000,
+    host_tokens=1_000_000,
+)
+DISK_TOKENS = 100_000_000
 IN_FLEET = replace(SIZES["32 KB"], name="32 KB, in the fleet", per_turn=100)
 _FILL_STEP = 500
 
@@ -76,6 +85,18 @@ def tokenizer_alone(folder: Path, load: Load, rounds: int) -> Figures:
     for text in texts:
         renderer.tokenizer.encode(text, False)
     return {(TOKENIZER, load.name): 1e6 * (time.process_time() - began) / len(texts)}
+
+
+async def fill_tiers(subject: Subject, tokens: int) -> Figures:
+    """Sends prompts that share nothing until the disk holds `tokens`."""
+    before_mb, series, tally = subject.memory_mb(), bodies.unrelated(32 * KB, "fill"), Tally()
+    while tally.prompt_tokens < tokens:
+        await subject.client.send(islice(series, _FILL_STEP), 4, tally)
+    await subject.settle()
+    if (blocks := subject.metric("index_blocks")) < tokens / BLOCK_TOKENS:
+        raise BenchError(f"the index of {subject.row.label} holds only {blocks:,.0f} blocks")
+    found = {"index MB": subject.memory_mb() - before_mb, "blocks": blocks}
+    return {(subject.row.label, name): value for name, value in found.items()}
 
 
 async def fill_index(subject: Subject, blocks: int) -> Figures:

@@ -31,6 +31,7 @@ class Row:
     events: bool = False
     replicas: int = 4
     cache_tokens: int = 1 << 20
+    host_tokens: int = 0  # With these, the replicas also share a disk.
 
     @property
     def ours(self) -> bool:
@@ -143,6 +144,7 @@ def _engines(row: Row, site: Site, folder: Path) -> Iterator[list[str]]:
     command = [
         *(sys.executable, "-m", "prefixgate.loadtest.overhead.engine", *map(str, ports)),
         *("--tokenizer", str(site.tokenizer), "--cache-tokens", str(row.cache_tokens)),
+        *("--host-tokens", str(row.host_tokens)),
         *(("--events", str(folder)) if row.events else ()),
     ]
     urls = [f"http://{HOST}:{port}" for port in ports]

@@ -11,6 +11,7 @@ from prefixgate.loadtest.overhead.requests import (
     LARGE_FLEETS,
     NEXT_TURN,
     SIZES,
+    TIERED,
     TOKENIZER,
 )
 from prefixgate.loadtest.overhead.stage import PEERS, SMG, STRING, STRING_EVENTS, TOKEN, Row
@@ -43,6 +44,14 @@ def _targets() -> Iterator[tuple[str, Callable[[Figures], float], float]]:
     yield "CPU per chunk, to the cheaper peer's", partial(_to_peers, "chunk"), 1.1
     with_events = partial(_between, STRING_EVENTS, STRING, NEXT_TURN.name)
     yield "The next turn of 256 KB with events, to without", with_events, 1.5
+    for size in ("32 KB", "256 KB"):
+        yield (
+            f"CPU at {size} with events, to without",
+            partial(_between, STRING_EVENTS, STRING, size),
+            1.4,
+        )
+    yield "Milliseconds that events add to the p99 gap", _gap_of_events, 10
+    yield "MB of the index for 64 replicas with tiers", partial(_of, TIERED, "index MB"), 400
     for size in SIZES:
         yield f"Token mode's extra CPU at {size}, to the tokenizer's", partial(_extra, size), 1.5
     for small, large in LARGE_FLEETS.items():
@@ -66,6 +75,10 @@ def _to_peers(name: str, figures: Figures) -> float:
 def _between(row: Row, base: Row, name: str, figures: Figures) -> float:
     ours, theirs = _of(row, name, figures), _of(base, name, figures)
     return ours / theirs if theirs > 0 else inf
+
+
+def _gap_of_events(figures: Figures) -> float:
+    return _of(STRING_EVENTS, "gap", figures) - _of(STRING, "gap", figures)
 
 
 def _extra(size: str, figures: Figures) -> float:

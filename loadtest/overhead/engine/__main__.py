@@ -10,7 +10,7 @@ import click
 import uvloop
 
 from prefixgate.loadtest.bench.processes import HOST
-from prefixgate.loadtest.overhead.engine.cache import Cache
+from prefixgate.loadtest.overhead.engine.cache import Cache, Tier
 from prefixgate.loadtest.overhead.engine.server import Connection, Replica
 from prefixgate.loadtest.overhead.engine.tokens import Prompts
 
@@ -19,12 +19,16 @@ from prefixgate.loadtest.overhead.engine.tokens import Prompts
 @click.argument("ports", type=int, nargs=-1)
 @click.option("--tokenizer", type=Path, required=True)
 @click.option("--cache-tokens", type=int, required=True)
+@click.option("--host-tokens", type=int, default=0, help="And with it, a disk that all share.")
 @click.option("--events", type=Path, help="Publish KV events on sockets in this folder.")
-def main(ports: Sequence[int], tokenizer: Path, cache_tokens: int, events: Path | None) -> None:
+def main(
+    ports: Sequence[int], tokenizer: Path, cache_tokens: int, host_tokens: int, events: Path | None
+) -> None:
     prompts = Prompts(tokenizer)
-    caches = {
-        port: Cache(cache_tokens, f"ipc://{events}/{port}" if events else None) for port in ports
-    }
+    caches, disk = {}, Tier()
+    for port in ports:
+        below = {"CPU": Tier(host_tokens), "STORAGE": disk} if host_tokens else {}
+        caches[port] = Cache(cache_tokens, f"ipc://{events}/{port}" if events else None, below)
     gc.disable()  # Its pauses would be charged to the router. Only connections make cycles.
     uvloop.run(_serve({port: Replica(prompts, cache) for port, cache in caches.items()}))
 

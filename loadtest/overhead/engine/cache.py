@@ -2,7 +2,8 @@
 
 import time
 from collections import OrderedDict
-from itertools import accumulate, count
+from itertools import accumulate, count, pairwise
+from math import inf
 from typing import Any
 
 import msgspec
@@ -11,51 +12,70 @@ import zmq
 from prefixgate.loadtest.overhead.engine.tokens import Piece
 
 BLOCK_TOKENS = 16
-_SCATTER = 0x9E3779B97F4A7C15  # Makes a block's serial number look like a 64-bit hash.
+_SCATTER = 0x9E3779B97F4A7C15  # Makes a block's number look like a 64-bit hash.
+
+_Span = tuple[int, int]  # A prefix of pieces, and how many blocks end in its last one.
+
+
+class Tier:
+    def __init__(self, tokens: float = inf) -> None:
+        self._capacity, self._blocks = tokens / BLOCK_TOKENS, 0
+        self._held: OrderedDict[_Span, None] = OrderedDict()
+
+    def keep(self, spans: list[_Span]) -> tuple[list[_Span], list[int]]:
+        """Returns the spans that are new to it, and the hashes of the blocks that they evict."""
+        held = self._held
+        new = [span for span in spans if span not in held]
+        held.update(dict.fromkeys(new))
+        for span in reversed(spans):  # So that a prefix outlives what follows it.
+            held.move_to_end(span)
+        self._blocks += sum([blocks for _, blocks in new])
+        removed: list[int] = []
+        while self._blocks > self._capacity and len(held) > len(spans):
+            span = held.popitem(last=False)[0]
+            self._blocks -= span[1]
+            removed += reversed(_hashes([span]))
+        return new, removed
 
 
 class Cache:
-    def __init__(self, tokens: int, endpoint: str | None) -> None:
+    """Its lower tiers only cause events: hits are the GPU's."""
+
+    def __init__(
+        self, tokens: int, endpoint: str | None, below: dict[str, Tier] | None = None
+    ) -> None:
         self.capacity = tokens // BLOCK_TOKENS
         self.endpoint = endpoint
-        # For each prefix of pieces, the serial numbers of the blocks that end in its last one.
-        self._held: OrderedDict[int, range] = OrderedDict()
-        self._blocks = self._serial = 0
+        self._gpu, self._below = Tier(tokens), below or {}
         self._batches = count()
         if endpoint:
             self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.PUB)
             self._socket.set_hwm(100_000)
             self._socket.bind(endpoint)
 
-    def use(self, pieces: list[Piece]) -> int:
+    def use(self, pieces: list[Piece], label: str | None = None) -> int:
         """Stores a prompt, and returns how many of its tokens were there."""
-        held = self._held
-        keys = list(accumulate((piece.digest for piece in pieces), lambda *pair: hash(pair)))
-        first_new, cached, tokens, parent = self._serial, 0, 0, None
-        for key, piece in zip(keys, pieces, strict=True):
-            before, tokens = tokens, tokens + len(piece.ids)
-            if (blocks := held.get(key)) is None:
-                end = self._serial + tokens // BLOCK_TOKENS - before // BLOCK_TOKENS
-                held[key], self._serial = range(self._serial, end), end
-            elif blocks:
-                cached, parent = cached + len(blocks), blocks[-1]
-        for key in reversed(keys):  # So that a prefix outlives what follows it.
-            held.move_to_end(key)
-        stored = range(first_new, self._serial)
-        self._blocks += len(stored)
-        removed = self._evict(keep=len(keys))
-        if self.endpoint and stored:
-            ids = _last_ids(pieces, tokens - cached * BLOCK_TOKENS)
-            self._publish([*map(_removed, removed), _stored(stored, parent, ids)])
-        return min(cached, (tokens - 1) // BLOCK_TOKENS) * BLOCK_TOKENS
+        keys = accumulate((piece.digest for piece in pieces), lambda *pair: hash(pair))
+        ends = [0, *accumulate(len(piece.ids) for piece in pieces)]
+        sizes = (b // BLOCK_TOKENS - a // BLOCK_TOKENS for a, b in pairwise(ends))
+        spans = [span for span in zip(keys, sizes, strict=True) if span[1]]
+        new, removed = self._gpu.keep(spans)
+        old = spans[: len(spans) - len(new)]
+        cached = sum([blocks for _, blocks in old])
+        if self.endpoint and new:
+            ids = _last_ids(pieces, ends[-1] - cached * BLOCK_TOKENS)
+            stored = _stored(_hashes(new), _hashes(old[-1:])[-1] if old else None, ids)
+            events = [_removed([each], "GPU") for each in removed]
+            self._publish([*events, stored | {"session_id": label} if label else stored])
+            for medium, tier in self._below.items():
+                self._copy(spans, medium, tier)
+        return min(cached, (ends[-1] - 1) // BLOCK_TOKENS) * BLOCK_TOKENS
 
-    def _evict(self, keep: int) -> list[int]:
-        removed: list[int] = []
-        while self._blocks > self.capacity and len(self._held) > keep:
-            blocks = self._held.popitem(last=False)[1]
-            self._blocks -= len(blocks)
-            removed += reversed(blocks)
-        return removed
+    def _copy(self, spans: list[_Span], medium: str, tier: Tier) -> None:
+        new, removed = tier.keep(spans)
+        bare = _stored([], None, []) | {"medium": medium, "block_size": 0}
+        events = [bare | {"block_hashes": [each]} for each in sorted(_hashes(new))]
+        self._publish([_removed(removed, medium), *events] if removed else events)
 
     def _publish(self, events: list[dict[str, Any]]) -> None:
         batch = msgspec.msgpack.encode([time.time(), events, 0])
@@ -73,25 +93,25 @@ def _last_ids(pieces: list[Piece], wanted: int) -> list[int]:
     return ids[found - wanted :]
 
 
-def _hash(serial: int) -> int:
-    return serial * _SCATTER % 2**64
+def _hashes(spans: list[_Span]) -> list[int]:
+    return [(key + n * _SCATTER) % 2**64 for key, blocks in spans for n in range(blocks)]
 
 
-def _stored(blocks: range, parent: int | None, ids: list[int]) -> dict[str, Any]:
+def _stored(hashes: list[int], parent: int | None, ids: list[int]) -> dict[str, Any]:
     return {
         "type": "BlockStored",
-        "block_hashes": list(map(_hash, blocks)),
-        "parent_block_hash": None if parent is None else _hash(parent),
-        "token_ids": ids[: len(blocks) * BLOCK_TOKENS],
+        "block_hashes": hashes,
+        "parent_block_hash": parent,
+        "token_ids": ids[: len(hashes) * BLOCK_TOKENS],
         "block_size": BLOCK_TOKENS,
         "lora_id": None,
         "medium": "GPU",
         "lora_name": None,
-        "extra_keys": [None] * len(blocks),
+        "extra_keys": [None] * len(hashes),
         "group_idx": 0,
         "kv_cache_spec_kind": "full_attention",
     }
 
 
-def _removed(block: int) -> dict[str, Any]:
-    return {"type": "BlockRemoved", "block_hashes": [_hash(block)], "medium": "GPU", "group_idx": 0}
+def _removed(hashes: list[int], medium: str) -> dict[str, Any]:
+    return {"type": "BlockRemoved", "block_hashes": hashes, "medium": medium, "group_idx": 0}

@@ -26,9 +26,9 @@ class Replica:
         self.running = 0
         self._prompts, self._cache = prompts, cache
 
-    def reply(self, request: dict[str, Any]) -> Reply:
+    def reply(self, request: dict[str, Any], label: str | None) -> Reply:
         pieces = self._prompts.pieces(request)
-        return Reply(request, pieces, self._cache.use(pieces))
+        return Reply(request, pieces, self._cache.use(pieces, label))
 
     def other(self, path: str, request: dict[str, Any]) -> bytes | None:
         if path == "/metrics":
@@ -64,6 +64,7 @@ class Connection(asyncio.Protocol):
     def __init__(self, replica: Replica) -> None:
         self._replica = replica
         self._path = ""
+        self._label: str | None = None
         self._pieces: list[bytes] = []
         self._later = asyncio.get_running_loop().call_later
         self.on_body = self._pieces.append
@@ -78,16 +79,20 @@ class Connection(asyncio.Protocol):
     def on_url(self, url: bytes) -> None:
         self._path += url.decode()
 
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if name.lower() == b"x-session-id":
+            self._label = value.decode()
+
     def on_message_complete(self) -> None:
-        path, self._path = self._path, ""
+        path, label, self._path, self._label = self._path, self._label, "", None
         request = msgspec.json.decode(b"".join(self._pieces) or b"{}")
         self._pieces.clear()
         if path != CHAT:
             self._send(self._replica.other(path, request))
         elif not request.get("stream"):
-            self._send(self._replica.reply(request).whole())
+            self._send(self._replica.reply(request, label).whole())
         else:
-            reply = self._replica.reply(request)
+            reply = self._replica.reply(request, label)
             self._replica.running += 1
             self._transport.write(_STREAM)
             self._chunk(reply.opening())
