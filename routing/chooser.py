@@ -2,6 +2,7 @@
 
 import logging
 from collections import OrderedDict
+from collections.abc import Callable
 from math import isfinite
 from operator import attrgetter
 from typing import Any
@@ -20,6 +21,7 @@ from prefixgate.routing.load import ReplicaLoad
 from prefixgate.routing.messages import Job, Lease, Outcome
 from prefixgate.routing.policies import BUILT_IN, Candidate, Request, load_policy
 from prefixgate.routing.speed import FleetSpeed, prefill_work
+from prefixgate.routing.waiting import Waiter
 
 _log = logging.getLogger(__name__)
 
@@ -28,10 +30,12 @@ _SHOWN = 3  # Candidates in a decision, besides the best cached.
 _MAX_HINTS = 65536
 _FAULT = 1e9  # The cost where the policy gave none.
 
-_RUNNING = attrgetter("running")
+_RUNNING, _QUEUED = attrgetter("running"), attrgetter("queued_work")
+_FREE_AT = attrgetter("free_at")
+_WORK, _TOKENS = attrgetter("work"), attrgetter("tokens")
 _RANK, _CACHED = attrgetter("score", "turn"), attrgetter("match.tokens")
 
-Ahead = dict[ReplicaLoad, float]  # Prefill that waits in the gateway for each replica.
+Before = Callable[[ReplicaLoad], list[Waiter]]  # The jobs that would go first, if not all do.
 
 
 class _Quote(Struct, gc=False, eq=False):
@@ -49,6 +53,7 @@ class Choice(Struct):
     tokens: int  # Of the first prompt,
     other_tokens: int  # and of the rest.
     work: float
+    decode_s: float
     fork: bytes | None  # The key after which the prompt parts from those before it.
     mostly_new: bool
     policy: str
@@ -71,7 +76,6 @@ class Chooser:
         self.fleet = FleetSpeed()
         self.ready: dict[str, ReplicaLoad] = {}  # The one that has waited longest for a job first.
         self._forks = Forks()
-        self._output = 50.0  # Mean tokens of a reply.
         self._hints: OrderedDict[int, str] = OrderedDict()
         self._dispatches = self._replies = 0
         self.configure(settings)
@@ -87,7 +91,7 @@ class Chooser:
         self._name, self._has_failed = settings.policy, False
 
     def choose(
-        self, job: Job, ahead: Ahead, now: float, given: ReplicaLoad | None = None
+        self, job: Job, now: float, before: Before | None = None, given: ReplicaLoad | None = None
     ) -> Choice | None:
         """Changes nothing. With a `given` replica there is no other to choose."""
         replicas = {given.id: given} if given else self._eligible(job)
@@ -98,7 +102,7 @@ class Chooser:
         tokens = sizes.prompt_tokens(prefix, path)
         hinted = None if job.hint is None else self._hints.get(job.hint)
         if len(replicas) > _SHORTLIST and self._name in BUILT_IN:
-            replicas = _shortlist(replicas, path, hinted, ahead, now)
+            replicas = _shortlist(replicas, path, hinted, before is not None, now)
         reuse = sizes.output_reuse
         matches = [caches[name].match(prefix, path, tokens, reuse, now) for name in replicas]
         best = max([match.tokens for match in matches])
@@ -106,10 +110,10 @@ class Chooser:
         hot = fork is not None and self._forks.wants_copy(
             fork, best, mostly_new, len(self.ready.keys() & path[-1][0].holders), len(self.ready)
         )
-        output = min(self._output, job.max_output or self._output) * job.sequences
+        output = min(self.fleet.output, job.max_output or self.fleet.output) * job.sequences
         request = Request(tokens, best if hot else 0, output, job.priority, *self.fleet.costs)
         quotes = [
-            self._quote(request, replica, match, ahead.get(replica, 0), hinted, now)
+            self._quote(request, replica, match, before, hinted, now)
             for replica, match in zip(replicas.values(), matches, strict=True)
         ]
         quotes.sort(key=_RANK)
@@ -122,7 +126,17 @@ class Chooser:
             )
             work += prompts * prefill_work(others // prompts, 0)
         return Choice(
-            replica, match, tokens, others, work, fork, mostly_new, self._name, quotes, path
+            replica,
+            match,
+            tokens,
+            others,
+            work,
+            output * tokens * request.context_s,
+            fork,
+            mostly_new,
+            self._name,
+            quotes,
+            path,
         )
 
     def commit(self, job: Job, choice: Choice) -> None:
@@ -146,7 +160,7 @@ class Chooser:
         if outcome.completed and outcome.output_tokens:
             self._replies += 1
             mean = outcome.output_tokens / max(1, job.sequences)
-            self._output += max(0.02, 1 / (self._replies + 1)) * (mean - self._output)
+            self.fleet.output += max(0.02, 1 / (self._replies + 1)) * (mean - self.fleet.output)
 
     def _eligible(self, job: Job) -> dict[str, ReplicaLoad]:
         replicas = self.ready
@@ -163,7 +177,7 @@ class Chooser:
         request: Request,
         replica: ReplicaLoad,
         match: Match,
-        ahead: float,
+        before: Before | None,
         hinted: str | None,
         now: float,
     ) -> _Quote:
@@ -174,8 +188,15 @@ class Chooser:
             self.ready
         ):
             slowness = 1.0
+        jobs, work, tokens = replica.queued, replica.queued_work, replica.queued_tokens
+        if jobs and before is not None:
+            jobs = len(first := before(replica))
+            work, tokens = sum(map(_WORK, first)), sum(map(_TOKENS, first))
         if replica.free_at > now:
-            ahead += replica.pending_work(now)
+            work += replica.pending_work(now)
+        room_s = replica.room_s(tokens + request.prompt_tokens)
+        if (lacking := replica.running + jobs + 1 - replica.slots.limit) > 0:
+            room_s = max(room_s, lacking / replica.slots.limit * replica.reply_s)
         cache = self.index.shelves.caches[replica.id]
         candidate = Candidate(
             replica.id,
@@ -184,7 +205,7 @@ class Chooser:
             replica.running,
             replica.kv_tokens,
             # At the fleet's speed, so that noise in the replica's own does not upset the choice.
-            ahead * request.prefill_s * slowness,
+            work * request.prefill_s * slowness,
             slowness,
             cache.eviction_age(request.prompt_tokens - match.gpu - match.host, now),
             replica.last_sent,
@@ -193,6 +214,7 @@ class Chooser:
             match.host,
             match.disk,
             replica.loaded_at - now if replica.loaded_at > now else 0,
+            room_s,
         )
         try:
             terms = self._policy.costs(request, candidate)
@@ -211,14 +233,17 @@ def _shortlist(
     replicas: dict[str, ReplicaLoad],
     path: Path[Visit],
     hinted: str | None,
-    ahead: Ahead,
+    overtakes: bool,
     now: float,
 ) -> dict[str, ReplicaLoad]:
     """The deepest holders, the least loaded, and the one that has gone longest without a job."""
     by_load = sorted(replicas.values(), key=_RUNNING)
     chosen = [next(iter(replicas.values())), *by_load[:2]]
     # Few sequences may hide a long prefill.
-    chosen += [r for r in by_load if r.free_at <= now and r not in ahead][:2]
+    if free := [r for r in by_load if r.free_at <= now and (overtakes or not r.queued)]:
+        chosen += free[:2]
+    else:
+        chosen.append(min(by_load, key=_FREE_AT if overtakes else _QUEUED))
     for node, _ in path[:-4:-1]:
         if len(holders := node.holders) > 6:
             chosen += [r for r in by_load if r.id in holders][:2]

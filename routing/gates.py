@@ -11,10 +11,18 @@ def opens_at(waiter: Waiter, replica: ReplicaLoad, threshold_s: float, crowded: 
     """`crowded` says that as many jobs wait as there are replicas."""
     return max(
         prefill_pending(waiter, replica, threshold_s),
+        slots_full(waiter, replica),
         memory_full(waiter, replica),
+        another_accounts_step(waiter, replica),
         prefix_exposed(waiter, replica),
         -inf if crowded else reply_just_begun(waiter, replica),
     )
+
+
+def may_pass(waiter: Waiter, other: Waiter, replica: ReplicaLoad, now: float) -> bool:
+    """Room that is too small for the job before it need not lie idle, while that one yields."""
+    yields = waiter.account is other.account and now < other.order[0]
+    return yields and memory_full(other, replica) > now
 
 
 def pending_allowed_s(step_s: float, threshold_s: float, prefill_s: float = 0.0) -> float:
@@ -28,13 +36,26 @@ def prefill_pending(waiter: Waiter, replica: ReplicaLoad, threshold_s: float) ->
     return replica.free_at - pending_allowed_s(step_s, threshold_s, waiter.seconds)
 
 
+def slots_full(waiter: Waiter, replica: ReplicaLoad) -> float:
+    """In the engine's own queue neither priority nor a fair share would count."""
+    slots = replica.slots
+    limit = slots.tried if slots.limit == inf and waiter.job.account else slots.limit
+    return inf if replica.in_flight and replica.running + waiter.job.sequences > limit else -inf
+
+
 def memory_full(waiter: Waiter, replica: ReplicaLoad) -> float:
     """Running requests leave it no room."""
-    capacity, tokens = replica.info.cache_tokens, waiter.tokens
-    if not capacity or not replica.in_flight or replica.kv_tokens + tokens <= capacity:
+    return inf if replica.room_s(waiter.tokens) else -inf
+
+
+def another_accounts_step(waiter: Waiter, replica: ReplicaLoad) -> float:
+    """A short prefill that shared a step with this one would have to wait for all of it."""
+    task = replica.newest
+    if task is None or task.job.account == waiter.job.account or task.first_token_at is not None:
         return -inf
-    # Our sum counts a shared prefix once for each request; the engine's gauge does not.
-    return inf if replica.usage * capacity + tokens > capacity * tuning.FULL else -inf
+    if task.work > tuning.SMALL_PREFILL * waiter.work or waiter.work < tuning.LONG_WORK:
+        return -inf
+    return replica.free_at + task.job.streamed * tuning.SETTLING_STEPS * replica.speed.step_s(0)
 
 
 def prefix_exposed(waiter: Waiter, replica: ReplicaLoad) -> float:

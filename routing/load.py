@@ -6,14 +6,15 @@ from math import inf
 from msgspec import Struct
 
 from prefixgate.routing import tuning
-from prefixgate.routing.messages import EngineLoad, Outcome, ReplicaInfo
+from prefixgate.routing.messages import EngineLoad, Job, Outcome, ReplicaInfo
+from prefixgate.routing.slots import Slots
 from prefixgate.routing.speed import FleetSpeed, Speed
 
 
 class Task(Struct, eq=False):
     """One lease, as load."""
 
-    sequences: int
+    job: Job
     tokens: int  # Held in the KV cache while it runs.
     work: float
     sent_at: float
@@ -33,6 +34,10 @@ class ReplicaLoad:
         self.info = info
         self.id = info.id
         self.speed = Speed(fleet)
+        self.slots = Slots(info.slots)
+        self.queued = self.queued_tokens = 0  # Of the jobs that wait for it in the gateway,
+        self.queued_work = 0.0
+        self.look_at = inf  # and when one of them may next be able to go.
         self.in_flight = 0
         self.running = 0  # Sequences, with those that bypassed the gateway.
         self.kv_tokens = 0
@@ -47,7 +52,8 @@ class ReplicaLoad:
         self._context = 0.0  # The integral of `kv_tokens` over time,
         self._context_at = 0.0  # up to here.
         self._gauges_at = 0.0
-        self.usage = 0.0  # Of its cache, by its own gauge.
+        self._usage = 0.0  # Of its cache, by its own gauge,
+        self._unread = 0  # and the new tokens sent since that was read.
         self.outside = 0  # Sequences that bypassed the gateway,
         self.outside_since = inf  # and since when there have been any.
         self._outside_tokens = self._surplus = 0
@@ -63,7 +69,25 @@ class ReplicaLoad:
         first = next(iter(self._prefilling), None)
         return self._work_sent - first.work_through + first.work if first else 0.0
 
-    def start(self, task: Task, now: float) -> None:
+    def room_s(self, tokens: int) -> float:
+        """Until running requests leave room for `tokens` more."""
+        capacity = self.info.cache_tokens
+        if not capacity or not self.in_flight or self.kv_tokens + tokens <= capacity:
+            return 0
+        # Our sum counts a shared prefix once for each request; the engine's gauge does not.
+        used = self._usage * capacity + tokens
+        if used <= capacity * tuning.FULL and used + self._unread <= capacity:
+            return 0
+        return (self.kv_tokens + tokens - capacity) / (self.kv_tokens or 1) * self.reply_s
+
+    @property
+    def reply_s(self) -> float:
+        fleet = self.speed.fleet
+        return fleet.output * (fleet.step_s + fleet.costs[2] * self.kv_tokens)
+
+    def start(self, task: Task, new_tokens: int, now: float) -> None:
+        """`new_tokens` are not in its cache yet."""
+        self._unread += new_tokens
         self.newest = task
         self._works.append(task.work)
         task.work_before = self._work_done(now)
@@ -78,7 +102,7 @@ class ReplicaLoad:
         task.prefilled_by = max(self.free_at, begins_at + prefill_s) + tuning.JITTER_S
         self._prefilling[task] = None
         self.in_flight += 1
-        self.running += task.sequences
+        self.running += task.job.sequences
         self._peak = max(self._peak, self.running - self.outside)
         self._hold(task.tokens, now)
         task.context_before = self._context
@@ -92,6 +116,7 @@ class ReplicaLoad:
             while self._prefilling.popitem(last=False)[0] is not task:
                 pass
             self.free_at = now + (self._work_sent - task.work_through) * self.speed.prefill_s
+        self.slots.streaming(self.in_flight - len(self._prefilling))
         self._hold(0, now)
         task.work_before, task.context_before = task.work_through, self._context
 
@@ -105,8 +130,8 @@ class ReplicaLoad:
             self.newest = None
         self._hold(-task.tokens, now)
         self.in_flight -= 1
-        self.running -= task.sequences
-        if outcome.completed and task.sequences == 1 and task.timed:
+        self.running -= task.job.sequences
+        if outcome.completed and task.job.sequences == 1 and task.timed:
             self._learn(task, outcome, now)
         if task in self._prefilling:
             del self._prefilling[task]
@@ -120,13 +145,14 @@ class ReplicaLoad:
 
     def report(self, load: EngineLoad, now: float) -> None:
         """Counts as outside load only what two readings in a row show beyond our own requests."""
+        self.slots.report(load, self._peak, self.free_at > now, now)
         surplus = max(0, load.running + load.waiting - self._peak)
         outside, self._surplus = min(surplus, self._surplus), surplus
         ours = self.kv_tokens - self._outside_tokens
         used = int(load.kv_usage * (self.info.cache_tokens or 0))
         self._set_outside(outside, max(0, used - ours) if outside else 0, now)
         self._peak = self.running - self.outside
-        self.usage, self._gauges_at = load.kv_usage, now
+        self._usage, self._unread, self._gauges_at = load.kv_usage, 0, now
 
     def expire_gauges(self, now: float) -> None:
         if self.outside and now - self._gauges_at > tuning.GAUGES_STALE_S:

@@ -25,6 +25,8 @@ class Job(Struct, eq=False):
     other_size: int = 0  # Of all its prompts after the first, in the prefix's unit.
     labelled: bool = True  # The engine will copy the lease's label into its KV events.
     resumed: bool = False  # Its stream has begun, so it goes first and is never refused.
+    account: str = ""  # Whose fair share it counts against,
+    weight: float = 1.0  # and the size of that share, above 0.
 
 
 class Lease(Struct, eq=False):
@@ -45,6 +47,7 @@ class Expired:
 
     job: Job
     stranded: bool = False  # Sooner, because all the replicas that its `only` names are gone.
+    retry_after_s: float | None = None  # Or because a full queue gave its place to another account.
 
 
 class QueueFull(Exception):
@@ -79,6 +82,7 @@ class ReplicaInfo:
     disk: str | None = None  # Names the store that it shares with others, where that is known.
     disk_tokens: int | None = None  # What that store may hold.
     life: str = ""  # Differs after a restart, where that is known: a process id, say.
+    slots: int | None = None  # The sequences that it runs at once, if that need not be learned.
 
 
 @dataclass(slots=True, frozen=True)

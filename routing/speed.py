@@ -24,6 +24,7 @@ class FleetSpeed:
         self.rates += [tuning.HOST_S, tuning.DISK_S]
         self.scatter = 1.0  # Variance of a replica's lag from one reply to the next.
         self.samples = 0
+        self.output = 50.0  # Mean tokens of a reply.
         self.works: deque[float] = deque(maxlen=128)  # The sizes of the latest prefills.
         self._publish()
 

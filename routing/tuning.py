@@ -17,7 +17,7 @@ RETRY_SLOW = 20  # Rounds of the fleet after which a slow replica is tried again
 # The `cost` rule. All simulated.
 STALL = 0.25  # Weight of the time that each running sequence sits out a prefill.
 DECODE = 1.5  # Weight of slower steps: above 1, since those who come later suffer them too.
-FETCH = 2.0  # Weight of a load's time: it also holds the link, and GPU memory.
+FETCH = 5.0  # Weight of a load's time: it also holds up later loads, and GPU memory.
 SEQUENCE_TOKENS = 400  # A sequence slows a step as much as this many tokens of context,
 SEQUENCE_WORK = 128  # and takes as much compute as this many tokens of prefill.
 WARM_S = 20.0  # A prefix last used this long ago is half as likely to be wanted again.
@@ -29,7 +29,10 @@ TOKENS_PER_FORK = 8192  # A prefix must prove itself once more for this many bef
 TRIFLE_TOKENS = 128  # Such as a template's default system prompt: never worth crowding for.
 
 # The queue. Simulated.
-OVERTAKE = 20  # A job yields to later ones for this many times its own prefill.
+OVERTAKE = 20  # A job yields to later ones for this many times the engine time that it needs.
+SHORT_LINE = (
+    4  # Jobs for each replica. In a longer line, only an idle replica makes one look again.
+)
 LONG_LINE = 2  # Jobs waiting for each replica. At twice this, the longest yield in full.
 LONGEST_FEW = 8  # A power of a prefill's place among the recent ones, from 0 to 1.
 RESCORE_S, RESCORE_STEPS = 0.25, 16  # A job looks for another replica after the longer of these.
@@ -38,6 +41,15 @@ SETTLING_STEPS = 8  # A prefill that shows no first token is taken to be over th
 FULL = 0.5  # Share of a cache that its own gauge must show in use before it counts as full.
 LONG_WORK = 2048  # A prefill of fewer tokens stalls nobody for long.
 REST_SHARE, REST_FROM_STEPS, REST_STEPS = 0.3, 10, 48  # See `gates.reply_just_begun`.
+
+# Fair shares and sequence slots. Judged.
+MOST_OWED_S = 30.0  # Of the fleet's time, to an account whose jobs waited while others ran.
+OUTPUT_RATE = 0.2  # Weight of one reply in an account's expected output.
+SMALL_PREFILL = 0.25  # Share of a prefill, below which another account's is spared its company.
+LIGHT_S = 30.0  # For this long after a light account's job, no prefill is sent ahead of time.
+SLOTS_TRIED = 32  # Sequences that accounts may send to an engine before it has shown its limit.
+ROOMY = 0.7  # With less of its cache in use, what waits in an engine does not wait for memory.
+SLOTS_DOUBT_S = 60.0  # A learned limit is tested after this long, and then ever more rarely.
 
 # The index. Judged.
 EVENTS_LATE_S = 2.0  # How long after a reply its events may still come.

@@ -1,8 +1,10 @@
-"""The jobs that wait in the gateway, in the order in which they are offered replicas."""
+"""The jobs that wait in the gateway, each for its best replica, and the order among them."""
 
 from bisect import bisect_left, insort
 from collections import OrderedDict
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
+from heapq import nsmallest
+from itertools import chain, islice
 from math import inf
 from operator import attrgetter
 
@@ -11,123 +13,189 @@ from msgspec import Struct
 from prefixgate.routing import tuning
 from prefixgate.routing.load import ReplicaLoad
 from prefixgate.routing.messages import Job
+from prefixgate.routing.shares import Account
 
-WINDOW = 256  # Only the best-ranked jobs are looked at, so a deep queue costs no more.
-
+_FEW = 4  # Of the jobs that wait for one replica, those that are tried when it has room.
 _ORDER = attrgetter("order")
 
 
 class Waiter(Struct, eq=False):
     job: Job
+    account: Account
     arrival: float
-    order: tuple[float, int] = (0, 0)  # Lowest first; the count makes it unique.
+    order: tuple[float, int] = (inf, 0)  # Within its account, lowest first. The count is unique.
+    urgency_s: float = 0  # What its priority is worth against other accounts.
     # From when it was last scored:
     target: ReplicaLoad | None = None
     work: float = 0
-    seconds: float = 0  # Of prefill.
     tokens: int = 0
+    seconds: float = 0  # Of prefill,
+    decode_s: float = 0  # and that its context will add to the engine's steps.
     scored_at: float = 0
     exposed: bool = False  # The prefill under way there may evict its prefix.
 
 
-def rank(waiter: Waiter, timeout_s: float, backlog: float, works: Collection[float]) -> float:
-    """Short prefills and urgent jobs go first, but for no more than half the time limit.
+class _Lane:
+    """One account's jobs."""
 
-    `backlog` is the jobs that wait for each replica, and `works` are the latest prefills.
-    """
-    if waiter.job.resumed:
-        return -inf
-    sixth, priority = timeout_s / 6, waiter.job.priority
-    urgency = priority / (abs(priority) + 1)  # Between -1 and 1.
-    yields_s = tuning.OVERTAKE * waiter.seconds
-    if (excess := backlog / tuning.LONG_LINE - 1) > 0 and works:
-        # A backlog falls on the few longest prefills, by less than a step of priority is worth.
-        place = sum(map(float(waiter.work).__gt__, works)) / len(works)
-        yields_s = max(yields_s, place**tuning.LONGEST_FEW * min(1, excess) * sixth / 3)
-    return waiter.arrival + min(yields_s, sixth) + urgency * sixth
+    def __init__(self) -> None:
+        self.ranked: list[Waiter] = []  # Those that have a target.
+        self.by_job: dict[Job, Waiter] = {}  # All, oldest first.
+        self.body_bytes = 0
 
 
 class WaitingLine:
     def __init__(self) -> None:
         self.body_bytes = 0
-        self.work: dict[ReplicaLoad, float] = {}  # The prefill that waits for each replica.
-        self._aimed: dict[ReplicaLoad, int] = {}  # And how many jobs that is.
-        self._ranked: list[Waiter] = []
-        self._parked: set[Waiter] = set()  # No ready replica can serve these.
+        self.aimed: dict[ReplicaLoad, dict[Account, list[Waiter]]] = {}
+        self.unscored: dict[Waiter, None] = {}  # Their targets have gone.
+        self._parked: dict[Waiter, None] = {}  # No ready replica can serve these.
+        self._lanes: dict[Account, _Lane] = {}
         self._by_job: OrderedDict[Job, Waiter] = OrderedDict()
         self._count = 0
 
     def __len__(self) -> int:
         return len(self._by_job)
 
+    def __contains__(self, account: Account) -> bool:
+        return account in self._lanes
+
     @property
     def oldest(self) -> Waiter | None:
         return next(iter(self._by_job.values()), None)
 
-    def front(self) -> list[Waiter]:
-        return self._ranked[:WINDOW]
+    @property
+    def contested(self) -> bool:
+        return len(self._lanes) > 1
 
     def jobs(self) -> list[Job]:
         return list(self._by_job)
 
-    def add(self, waiter: Waiter, rank: float) -> None:
+    def rank(
+        self, waiter: Waiter, timeout_s: float, replicas: int, works: Collection[float]
+    ) -> None:
+        """Short and urgent jobs go first, but for no more than half the time limit.
+
+        `works` are the latest prefills.
+        """
+        sixth, priority = timeout_s / 6, waiter.job.priority
+        waiter.urgency_s = -inf if waiter.job.resumed else priority / (abs(priority) + 1) * sixth
+        yields_s = tuning.OVERTAKE * (waiter.seconds + waiter.decode_s)
+        if (excess := len(self) / max(1, replicas) / tuning.LONG_LINE - 1) > 0 and works:
+            # A backlog falls on the few longest prefills, by less than a step of priority is worth.
+            place = sum(map(float(waiter.work).__gt__, works)) / len(works)
+            yields_s = max(yields_s, place**tuning.LONGEST_FEW * min(1, excess) * sixth / 3)
         self._count += 1
-        waiter.order = rank, self._count
-        self._by_job[waiter.job] = waiter
+        waiter.order = waiter.arrival + min(yields_s, sixth) + waiter.urgency_s, self._count
+
+    def add(self, waiter: Waiter) -> None:
+        if (lane := self._lanes.get(waiter.account)) is None:
+            lane = self._lanes[waiter.account] = _Lane()
+        self._by_job[waiter.job] = lane.by_job[waiter.job] = waiter
+        lane.body_bytes += waiter.job.body_bytes
         self.body_bytes += waiter.job.body_bytes
-        if waiter.target is None:
-            self._parked.add(waiter)
-        else:
-            insort(self._ranked, waiter, key=_ORDER)
-            self._count_work(waiter, 1)
+        self.file(waiter)
 
-    def aim(self, waiter: Waiter, target: ReplicaLoad | None, work: float) -> None:
-        """A job has been scored, whether or not it is in the line."""
-        waits = waiter.job in self._by_job
-        self._count_work(waiter, -waits)
-        waiter.target, waiter.work = target, work
-        self._count_work(waiter, waits)
+    def discard(self, job: Job, *, filed: bool = True) -> Waiter | None:
+        if (waiter := self._by_job.pop(job, None)) is None:
+            return None
+        if filed:
+            self.unfile(waiter)
+        lane = self._lanes[waiter.account]
+        del lane.by_job[job]
+        lane.body_bytes -= job.body_bytes
+        self.body_bytes -= job.body_bytes
+        if not lane.by_job:
+            del self._lanes[waiter.account]
+        return waiter
 
-    def discard(self, job: Job) -> bool:
-        """Whether it was there."""
-        if (waiter := self._by_job.pop(job, None)) is not None:
-            self._take(waiter)
-            self._count_work(waiter, -1)
-            self.body_bytes -= job.body_bytes
-        return waiter is not None
+    def file(self, waiter: Waiter) -> None:
+        """Under its target, which must not change until `unfile`."""
+        if (target := waiter.target) is None:
+            self._parked[waiter] = None
+            return
+        insort(self._lanes[waiter.account].ranked, waiter, key=_ORDER)
+        insort(self.aimed.setdefault(target, {}).setdefault(waiter.account, []), waiter, key=_ORDER)
+        target.queued += 1
+        target.queued_work += waiter.work
+        target.queued_tokens += waiter.tokens
 
-    def park(self, waiter: Waiter) -> None:
-        self._take(waiter)
-        self.aim(waiter, None, 0)
-        self._parked.add(waiter)
+    def unfile(self, waiter: Waiter) -> None:
+        if (target := waiter.target) is None:
+            self._parked.pop(waiter, None)
+            self.unscored.pop(waiter, None)
+            return
+        lines = self.aimed[target]
+        for line in (self._lanes[waiter.account].ranked, lines[waiter.account]):
+            del line[bisect_left(line, waiter.order, key=_ORDER)]
+        target.queued -= 1
+        target.queued_work -= waiter.work
+        target.queued_tokens -= waiter.tokens
+        if not lines[waiter.account]:
+            del lines[waiter.account]
+        if not lines:
+            del self.aimed[target]
+            target.queued_work = 0
 
-    def reconsider(self) -> None:
-        """The fleet has changed, so every job must be scored again."""
-        self._ranked = sorted(self._by_job.values(), key=_ORDER)
-        self._parked.clear()
-        self.work.clear()
-        self._aimed.clear()
-        for waiter in self._ranked:
-            waiter.target = None
+    def reconsider(self, ready: Collection[ReplicaLoad]) -> None:
+        """The fleet has changed."""
+        for target in self.aimed.keys() - set(ready):
+            for waiter in list(chain.from_iterable(self.aimed[target].values())):
+                self.unfile(waiter)
+                waiter.target, self._parked[waiter] = None, None
+        if self._parked:
+            self.unscored = dict.fromkeys(sorted([*self.unscored, *self._parked], key=_ORDER))
+            self._parked.clear()
 
-    def has_better(self, rank: float, target: ReplicaLoad) -> bool:
-        """Whether a job of better rank waits for `target`, or has yet to be scored."""
-        for waiter in self._ranked[:WINDOW]:
-            if waiter.order[0] > rank:
-                break
-            if waiter.target is target or waiter.target is None:
-                return True
-        return False
+    def front(self, count: int) -> list[Waiter]:
+        """The best few of the accounts whose turn is nearest."""
+        lines = [lane.ranked for lane in self._lanes.values() if lane.ranked]
+        if len(lines) > _FEW:
+            lines = nsmallest(_FEW, lines, key=lambda line: _turn(line[0]))
+        return [waiter for line in lines for waiter in line[:count]]
 
-    def _count_work(self, waiter: Waiter, sign: int) -> None:
-        if sign and (target := waiter.target) is not None:
-            self._aimed[target] = self._aimed.get(target, 0) + sign
-            self.work[target] = self.work.get(target, 0) + sign * waiter.work
-            if not self._aimed[target]:
-                del self._aimed[target], self.work[target]
+    def first(self) -> Waiter | None:
+        heads = [lane.ranked[0] for lane in self._lanes.values() if lane.ranked]
+        return min(heads, key=_turn, default=None)
 
-    def _take(self, waiter: Waiter) -> None:
-        if waiter in self._parked:
-            self._parked.remove(waiter)
-        else:
-            del self._ranked[bisect_left(self._ranked, waiter.order, key=_ORDER)]
+    def heads(self, replica: ReplicaLoad) -> list[Waiter]:
+        lines = self.aimed.get(replica)
+        return min(lines.values(), key=lambda line: _turn(line[0]))[:_FEW] if lines else []
+
+    def in_order(self, waiters: Iterable[Waiter]) -> list[Waiter]:
+        ordered = sorted(waiters, key=_ORDER)
+        if self.contested:
+            turns = {waiter.account: _turn(waiter) for waiter in reversed(ordered)}
+            ordered.sort(key=lambda waiter: turns[waiter.account])
+        return ordered
+
+    def before(self, waiter: Waiter, replica: ReplicaLoad) -> list[Waiter]:
+        """Jobs that wait there and go first: those of its own account, and one of each other."""
+        found: list[Waiter] = []
+        for account, line in self.aimed.get(replica, {}).items():
+            if account is waiter.account:
+                found += islice(line, min(32, bisect_left(line, waiter.order, key=_ORDER)))
+            elif _turn(line[0]) < _turn(waiter):
+                found.append(line[0])
+        return found
+
+    def heavier_than(self, waiter: Waiter, *, by_bytes: bool) -> Job | None:
+        """The newest job of the account that holds most of the line, unless that is its own."""
+
+        def share(account: Account, more: Job | None = None) -> float:
+            lane = self._lanes.get(account) or _Lane()
+            if by_bytes:
+                return (lane.body_bytes + (more.body_bytes if more else 0)) / account.weight
+            return (len(lane.by_job) + (more is not None)) / account.weight
+
+        heaviest = max(self._lanes, key=share, default=waiter.account)
+        if share(heaviest) <= share(waiter.account, waiter.job):
+            return None
+        return next(
+            (job for job in reversed(self._lanes[heaviest].by_job) if not job.resumed), None
+        )
+
+
+def _turn(waiter: Waiter) -> tuple[float, tuple[float, int]]:
+    """Of its account, if it is the first there."""
+    return waiter.account.clock + waiter.urgency_s, waiter.order

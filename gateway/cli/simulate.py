@@ -30,7 +30,7 @@ from prefixgate.loadtest.simulator.result import Limits
 from prefixgate.loadtest.simulator.run import Contender, Scenario
 from prefixgate.loadtest.simulator.series import Series
 from prefixgate.loadtest.simulator.traces import read_trace
-from prefixgate.loadtest.simulator.workload import TraceError, Workload
+from prefixgate.loadtest.simulator.workload import TraceError, Workload, coarsened
 from prefixgate.routing.hashing import root_key
 from prefixgate.routing.policies import load_policy
 
@@ -103,6 +103,7 @@ class _Positive(click.FloatRange):
 @click.option("--sliding-window", is_flag=True, help="Hits must end where a window was kept.")
 @click.option("--first-token-s", type=_Positive(), default=5.0, help="Limit for being in time.")
 @click.option("--per-token-s", type=_Positive(), default=0.05, help="Limit for being in time.")
+@click.option("--block-tokens", type=click.IntRange(1), help="Larger blocks, for a quicker run.")
 @click.option("--seeds", type=click.IntRange(1, 100), default=1, help="Runs to average.")
 @click.option("--plot", type=_FILE, help="Draw the share in time against load: .png, .svg or .pdf.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
@@ -118,6 +119,7 @@ def command(**options: Any) -> None:
     )
     try:
         workload = _workload(*(options[key] for key in ("workload", "trace", "log", "model")))
+        workload = coarsened(workload, options["block_tokens"] or 1)
         loads = options["loads"] or (workload.load,)
         series = list(_plan(workload, contenders, options))
         for one in series:

@@ -52,10 +52,7 @@ class Dispatcher:
         try:
             lease = self.scheduler.submit(ticket.submit.job, now)
         except QueueFull as full:
-            message = "The gateway's queue is full. Try again after the time in Retry-After."
-            raise ApiError(
-                429, message, retry_after_s=full.retry_after_s, cause="queue_full"
-            ) from None
+            raise _queue_full(full.retry_after_s) from None
         if lease:
             self._grant(ticket, lease)
         else:
@@ -86,6 +83,8 @@ class Dispatcher:
             ticket = self.waiting.pop(result.job)
             if isinstance(result, Lease):
                 self._grant(ticket, result)
+            elif result.retry_after_s is not None:
+                refuse(ticket, _queue_full(result.retry_after_s))
             else:
                 refuse(ticket, waited_too_long())
         if (due := self.scheduler.next_due) is not None:
@@ -147,6 +146,11 @@ def grant_of(id_: int, lease: Lease) -> Grant:
 
 def refuse(ticket: Ticket, error: ApiError) -> None:
     ticket.peer.link.send(Refuse(ticket.submit.id, Refusal.of(error)))
+
+
+def _queue_full(retry_after_s: float) -> ApiError:
+    message = "The gateway's queue is full. Try again after the time in Retry-After."
+    return ApiError(429, message, retry_after_s=retry_after_s, cause="queue_full")
 
 
 def _key_refused(model: str) -> ApiError:

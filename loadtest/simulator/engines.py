@@ -22,6 +22,7 @@ class Fleet:
     sliding_window: bool = False
     speed: float = 1.0  # Of every engine, against the model's own.
     slow_replicas: int = 0  # This many run at a third of that speed.
+    slots: int | None = None  # Sequences at once, if not the model's own; the gateway is told.
     host_tokens: int = 0  # Of each replica.
     disk_tokens: int = 0  # Shared.
     disk_speed: float = 1.0
@@ -40,9 +41,13 @@ class Fleet:
         speed = self.speed / 3 if replica < self.slow_replicas else self.speed
         if self.engine == "linear":
             linear = LinearStepTime().faster(prefill=speed, decode=speed)
-            return EngineConfig(self.cache_tokens, block, step_time=linear, max_run_steps=64)
+            return EngineConfig(
+                self.cache_tokens, block, 8192, self.slots or 256, linear, max_run_steps=64
+            )
         roofline = _Roofline(speed, rng)
-        return EngineConfig(self.cache_tokens, block, 2048, 24, roofline, max_run_steps=16)
+        return EngineConfig(
+            self.cache_tokens, block, 2048, self.slots or 24, roofline, max_run_steps=16
+        )
 
 
 @dataclass(frozen=True, slots=True)

@@ -117,7 +117,8 @@ class GatewayRouter:
             message(now)
 
     def _submit(self, flight: Flight, now: float) -> None:
-        job = Job(self._prefix(flight), flight.call.streamed)
+        call = flight.call
+        job = Job(self._prefix(flight), call.streamed, account=call.account, weight=call.weight)
         try:
             if lease := self._scheduler.submit(job, now):
                 self._answer(flight, lease, now)
@@ -143,7 +144,19 @@ class GatewayRouter:
         host = tiers.host.capacity * block if tiers else 0
         disk = tiers.disk.capacity * block if tiers and isinstance(tiers.disk, LruStore) else None
         folder = None if disk is None else _DISK
-        return ReplicaInfo(name, True, 0, block, capacity, self._events, name, host, folder, disk)
+        return ReplicaInfo(
+            name,
+            True,
+            0,
+            block,
+            capacity,
+            self._events,
+            name,
+            host,
+            folder,
+            disk,
+            slots=replica.stated_slots,
+        )
 
     def _ids(self, keys: Sequence[int], tokens: int) -> "array[int]":
         ids = array("I", bytes(4 * tokens))

@@ -84,12 +84,12 @@ def _llm_d(views: list[View]) -> View:
 
 
 def _llm_d_blend(views: list[View]) -> View:
-    queues = [len(v.replica.engine.waiting) for v in views]
+    queues = [v.replica.engine.held_back for v in views]
     longest, spread = max(queues), max(queues) - min(queues)
 
     def score(view: View) -> float:
         engine = view.replica.engine
-        short = (longest - len(engine.waiting)) / spread if spread else 1
+        short = (longest - engine.held_back) / spread if spread else 1
         return 3 * view.hit + 2 * short + 2 * (1 - engine.usage)
 
     return max(views, key=score)

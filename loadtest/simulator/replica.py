@@ -27,6 +27,7 @@ class Replica:
     def __init__(self, number: int, engine: Engine[Flight], windows: Windows | None) -> None:
         self.number = number
         self.engine = engine
+        self.stated_slots: int | None = None
         self.gauges = EngineLoad(0, 0, 0.0)
         self._windows = windows
         self._block = engine.config.block_size
@@ -34,9 +35,7 @@ class Replica:
     def publish_gauges(self) -> None:
         """As in vLLM, they show the end of the last step, and nothing that has come since."""
         engine = self.engine
-        self.gauges = EngineLoad(
-            len(engine.running), len(engine.waiting) + len(engine.loading), engine.usage
-        )
+        self.gauges = EngineLoad(len(engine.running), engine.held_back, engine.usage)
 
     def cached_tokens(self, flight: Flight, *, tiers: bool) -> int:
         """The truth, counting prompts that wait here: a perfect index."""
@@ -62,12 +61,12 @@ class Replica:
         blocks = 0
         if match(keys[:1]):
             blocks = bisect_left(keys, True, 1, limit, key=lambda key: not match((key,)))
-        for other in (*self.engine.running[-1:], *self.engine.loading, *self.engine.waiting):
+        for other in (*self.engine.running[-1:], *self.engine.waiting):
             end = min(limit, other.prompt_tokens // self._block)
             while blocks < end and other.keys[blocks] == keys[blocks]:
                 blocks += 1
         if tiers and (below := self.engine.tiers) is not None:
-            blocks = bisect_left(keys, True, blocks, limit, key=lambda key: not below.holds(key))
+            blocks += sum(below.match(keys[blocks:limit]))
         return blocks
 
 

@@ -1,6 +1,6 @@
 """One run: a workload, at a load, through a router, on a fleet."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from heapq import heappop, heappush
 from itertools import count, cycle
@@ -16,6 +16,7 @@ from prefixgate.loadtest.simulator.result import Limits, Result, Tally
 from prefixgate.loadtest.simulator.workload import Call, Sessions, TraceError, Workload
 from prefixgate.replicas.sim.cache import BlockCache
 from prefixgate.replicas.sim.engine import Engine
+from prefixgate.replicas.sim.work import Request
 from prefixgate.routing.hashing import chain
 
 _GAUGES_S = 2.0
@@ -23,6 +24,7 @@ _LINK_S = 0.001  # Each way, between a relay and the core.
 _STAGGER_S = 60.0  # Agents start within this time.
 
 Contender = RoutingSettings | str  # The gateway with these settings, or a baseline's name.
+Watch = Callable[[Request[Flight]], None]  # Is shown each request that was served.
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,12 +39,13 @@ class Scenario:
     blind: bool = False  # A baseline knows nothing of the tiers.
 
 
-def simulate(scenario: Scenario, contender: Contender) -> Result:
-    return _Run(scenario, contender).finish()
+def simulate(scenario: Scenario, contender: Contender, watch: Watch | None = None) -> Result:
+    return _Run(scenario, contender, watch).finish()
 
 
 class _Run:
-    def __init__(self, scenario: Scenario, contender: Contender) -> None:
+    def __init__(self, scenario: Scenario, contender: Contender, watch: Watch | None) -> None:
+        self._watch = watch
         self._scenario = scenario
         self._replicas = _replicas(scenario, pooled=contender == POOLED)
         self._router: Router
@@ -113,6 +116,8 @@ class _Run:
             self._router.stepped(replica, step)
             for request in step.finished:
                 self._tally.served(request, replica.number)
+                if self._watch:
+                    self._watch(request)
                 self._ended(request.tag, now)
         self._rest(replica)
 
@@ -144,4 +149,5 @@ def _replicas(scenario: Scenario, *, pooled: bool) -> list[Replica]:
         if pooled:
             engine.cache = shared
         replicas.append(Replica(number, engine, windows if fleet.sliding_window else None))
+        replicas[-1].stated_slots = fleet.slots
     return replicas

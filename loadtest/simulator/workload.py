@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from prefixgate.routing.hashing import chain
 
@@ -18,6 +18,8 @@ class Call:
     prompt_tokens: int
     output_tokens: int
     streamed: bool = True
+    account: str = ""
+    weight: float = 1.0
 
 
 @dataclass(slots=True, frozen=True)
@@ -42,6 +44,19 @@ class Sessions:
 
 
 Workload = Timeline | Sessions
+
+
+def coarsened(workload: Workload, block: int) -> Workload:
+    """In blocks of at most `block` tokens, if those are larger than its own."""
+    step = max(1, block // workload.block)
+
+    def thinned(calls: list[Call]) -> list[Call]:
+        return [replace(call, keys=call.keys[step - 1 :: step]) for call in calls]
+
+    if isinstance(workload, Sessions):
+        sessions = list(map(thinned, workload.sessions))
+        return replace(workload, block=step * workload.block, sessions=sessions)
+    return replace(workload, block=step * workload.block, calls=thinned(workload.calls))
 
 
 def chained(ids: Iterable[int], parent: int = 0) -> "array[int]":

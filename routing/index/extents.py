@@ -111,6 +111,10 @@ class Extents:
         return any(extents)
 
     def remove(self, holder: Holder, hashes: list[int]) -> None:
+        if not (holder.copies or holder.strays):
+            hashes = self._truncate(holder, hashes)
+        if not hashes:
+            return
         gone = set(hashes)
         for twin in holder.copies.keys() & gone:
             if (left := holder.copies.pop(twin) - hashes.count(twin)) >= 0:
@@ -149,6 +153,20 @@ class Extents:
             self.set_held(holder, extent, blocks)
             blocks = extent.start - extent.parent.start if extent.parent else 0
             extent = extent.parent
+
+    def _truncate(self, holder: Holder, hashes: list[int]) -> list[int]:
+        """The usual case, in bulk: tails, last block first. Returns what was not that."""
+        packed, left = array("Q", hashes[::-1]).tobytes(), len(hashes)
+        while left and (extent := holder.tails.get(hashes[-left])) is not None:
+            held = extent.held[holder.name]
+            taken = min(held, left)
+            if not extent.hashes.startswith(
+                packed[(left - taken) * KEY : left * KEY], (held - taken) * KEY
+            ):
+                break
+            self.set_held(holder, extent, held - taken)
+            left -= taken
+        return hashes[len(hashes) - left :]
 
     def _hold_deepest(self, holder: Holder, extent: Extent | None, hashes: set[int]) -> None:
         while extent is not None:

@@ -147,7 +147,7 @@ class PrefixIndex:
     def _remember(self, entry: Entry, now: float) -> None:
         """Until its last events must have come."""
         visit = entry.visit
-        if visit.first < 0 and entry.prefix.exact and visit.extent is None:
+        if visit.first < 0 and entry.prefix.exact:
             # With no label, the engine's own ids may have told of it.
             run, depth = held(self.shelves.tree.walk(entry.prefix.keys), visit.replica)
             if run is not None and run.value is not visit:

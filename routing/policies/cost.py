@@ -28,7 +28,7 @@ class Cost:
         steps = tuning.DECODE * request.expected_output
         slowness = candidate.slowness
         return {
-            "wait": candidate.pending_s,
+            "wait": candidate.pending_s + candidate.pending_room_s,
             "fetch": fetch,
             "load": running * tuning.SEQUENCE_WORK * request.prefill_s,
             "prefill": work * slowness * (1 + tuning.STALL * running),

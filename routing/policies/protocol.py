@@ -34,6 +34,7 @@ class Candidate(Struct, gc=False):
     host_tokens: int = 0  # Those that follow `cached_tokens` in host memory,
     disk_tokens: int = 0  # and after them on the disk.
     pending_fetch_s: float = 0  # Loads that would run before this request's.
+    pending_room_s: float = 0  # Until running requests leave room for it in the GPU's cache.
 
 
 class Policy(Protocol):

@@ -4,9 +4,12 @@ import json
 from pathlib import Path
 from random import Random
 
+import pytest
+
 from prefixgate.loadtest.bench.accuracy import read_accuracy
 from prefixgate.loadtest.client.text import words
-from tests.support.gateway import gateway_on_sims, text_of, user
+from tests.support.gateway import gateway_on_sims, gateway_with, text_of, user
+from tests.support.sim import MODEL
 from tests.support.waiting import until
 
 BLOCK, REQUESTS = 16, 120
@@ -64,3 +67,28 @@ async def test_string_hashing_foresees_hits_to_a_twentieth_of_the_prompt(tmp_pat
 async def test_without_events_those_evictions_go_unseen(tmp_path):
     accuracy = await accuracy_with(tmp_path, hashing="token", kv_events="off")
     assert accuracy.within_share < 0.9 * REQUESTS
+
+
+@pytest.mark.parametrize("hashing", ["string", "token"])
+async def test_hits_are_foreseen_while_every_tier_evicts(tmp_path, hashing):
+    """A token takes a kilobyte. The conversations have about 12,000 tokens in all."""
+    args = "--sim-speed inf --sim-cache-tokens 1600 --sim-token-bytes 1024 --sim-reply-tokens 20"
+    cache = {"host_mb": 2, "disk": str(tmp_path / "kv"), "disk_mb": 5}
+    model = {"name": MODEL, "engine": "sim", "replicas": 2, "args": args, "cache": cache}
+    async with gateway_with(tmp_path, [model], routing={"hashing": hashing}) as gateway:
+        replicas = gateway.gateway.fleet.replicas.values()
+        await until(lambda: all(replica.events for replica in replicas))
+        rng, conversations = Random(1), [[] for _ in range(24)]
+        for number in range(REQUESTS):
+            messages = rng.choice(conversations)
+            messages.append(user(words(rng.random(), 60 if messages else 500)))
+            reply = await gateway.chat(messages, stream=rng.random() < 0.5)
+            messages.append({"role": "assistant", "content": text_of(reply)})
+            if number == REQUESTS // 2:  # By now the folder has been over its cap.
+                await until(lambda: len(list(tmp_path.glob("kv/**/*.bin"))) <= 5 * 1024 // BLOCK)
+        records = await gateway.records(REQUESTS)
+    for tier in ("gpu", "host", "disk"):
+        assert any(record["expected_tiers"][tier] > 100 for record in records)
+    assert any(r["cached_tokens"] < 200 < 700 < r["prompt_tokens"] for r in records)
+    found = read_accuracy(Path(gateway.log), REQUESTS, BLOCK)
+    assert found.within_share >= 0.95 * REQUESTS

@@ -1,0 +1,97 @@
+"""Accounts that share a simulated fleet."""
+
+from collections import Counter
+from dataclasses import replace
+from random import Random
+
+import pytest
+
+from prefixgate.config.routing import RoutingSettings
+from prefixgate.loadtest.simulator.engines import Fleet
+from prefixgate.loadtest.simulator.run import Scenario, simulate
+from prefixgate.loadtest.simulator.workload import Call, Timeline, chained
+from prefixgate.replicas.sim.timing import Batch, LinearStepTime
+
+BLOCK, SERVED = 512, 200  # Each run lasts for about this many of the flood's requests.
+STEP = LinearStepTime()
+# A flood's prompt and output, the fleet that it saturates, and about what that serves a second.
+FLOODS = {
+    "prefill": (8000, 4, Fleet(2), 6.5),
+    "slots": (100, 400, Fleet(2, slots=4), 2.7),
+    "memory": (4000, 600, Fleet(2, cache_tokens=20_000), 1.5),
+}
+
+
+def calls(account, per_s, seconds, prompt, output, weight=1.0):
+    """Half of each prompt is one of a few documents."""
+    rng, time = Random(account + str(prompt)), 0
+    while (time := time + rng.expovariate(per_s)) < seconds:
+        document, blocks = rng.randrange(4), prompt // BLOCK
+        names = [document] * (blocks // 4) + [rng.getrandbits(60)] * (blocks - blocks // 4)
+        tokens = round(output * rng.uniform(0.5, 1.5))
+        yield Call(time, chained(names, prompt), prompt, tokens, True, account, weight)
+
+
+def served(fleet, *traffic, **settings):
+    timeline = sorted((call for each in traffic for call in each), key=lambda call: call.time)
+    scenario, requests = Scenario(Timeline("shared", BLOCK, timeline), 1, fleet), []
+    simulate(scenario, RoutingSettings(max_queue=60, **settings), requests.append)
+    return requests
+
+
+def first_token_s(requests):
+    times = sorted(
+        r.first_token_at - r.tag.arrival for r in requests if r.tag.call.account == "light"
+    )
+    return len(times), times[int(0.95 * len(times))]
+
+
+def engine_s(request):
+    prefill = request.prompt_tokens - request.cached_tokens
+    positions = prefill * (request.prompt_tokens + request.cached_tokens) / 2
+    return STEP(Batch(0, 0, prefill, positions))
+
+
+def rates(requests):
+    tokens = sum(r.prompt_tokens for r in requests)
+    return tokens + sum(r.generated for r in requests), sum(
+        r.cached_tokens for r in requests
+    ) / tokens
+
+
+@pytest.mark.parametrize("kind", FLOODS)
+def test_a_light_account_is_served_through_a_flood(kind):
+    prompt, output, fleet, capacity = FLOODS[kind]
+    seconds = SERVED / capacity
+    light = list(calls("light", 0.2 * capacity, seconds, 300, 10))
+    count, alone_s = first_token_s(served(fleet, light))
+    requests = served(fleet, light, calls("flood", 10 * capacity, seconds, prompt, output))
+    ends = sorted(r.finished_at for r in requests if r.tag.call.account == "flood")
+    longest_wait_s = max(b - a for a, b in zip([0, *ends], ends, strict=False))
+    own_s = max(map(engine_s, requests))
+    assert first_token_s(requests)[0] == count
+    assert first_token_s(requests)[1] <= alone_s + own_s + (kind != "prefill") * longest_wait_s
+
+
+@pytest.mark.parametrize("kind", FLOODS)
+def test_two_floods_share_the_engines_by_weight_and_lose_nothing_by_it(kind):
+    prompt, output, fleet, capacity = FLOODS[kind]
+    seconds = SERVED / capacity
+    traffic = [
+        *calls("large", 2 * capacity, seconds, prompt, output, weight=3),
+        *calls("small", 4 * capacity, seconds, prompt // 2, output // 2),
+    ]
+    shared = [r for r in served(fleet, traffic) if seconds / 8 < r.first_token_at < seconds]
+    used = Counter()
+    for request in shared:
+        running_s = request.finished_at - request.scheduled_at
+        held = {
+            "slots": running_s,
+            "memory": running_s * (request.prompt_tokens + request.generated / 2),
+        }
+        used[request.tag.call.account] += held.get(kind, engine_s(request))
+    assert used["large"] / used["small"] == pytest.approx(3, rel=0.1)
+    one = served(fleet, (replace(call, account="one") for call in traffic))
+    alone = [r for r in one if seconds / 8 < r.first_token_at < seconds]
+    assert rates(shared)[0] >= 0.97 * rates(alone)[0]
+    assert rates(shared)[1] >= rates(alone)[1] - 0.02
