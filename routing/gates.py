@@ -14,7 +14,6 @@ def opens_at(waiter: Waiter, replica: ReplicaLoad, threshold_s: float, crowded: 
         slots_full(waiter, replica),
         memory_full(waiter, replica),
         another_accounts_step(waiter, replica),
-        prefix_exposed(waiter, replica),
         -inf if crowded else reply_just_begun(waiter, replica),
     )
 
@@ -56,13 +55,6 @@ def another_accounts_step(waiter: Waiter, replica: ReplicaLoad) -> float:
     if task.work > tuning.SMALL_PREFILL * waiter.work or waiter.work < tuning.LONG_WORK:
         return -inf
     return replica.free_at + task.job.streamed * tuning.SETTLING_STEPS * replica.speed.step_s(0)
-
-
-def prefix_exposed(waiter: Waiter, replica: ReplicaLoad) -> float:
-    """The prefill under way may evict its prefix, so the choice should rest on what is left."""
-    if not (waiter.exposed and replica.is_prefilling):
-        return -inf
-    return replica.free_at + tuning.SETTLING_STEPS * replica.speed.step_s(0)
 
 
 def reply_just_begun(waiter: Waiter, replica: ReplicaLoad) -> float:

@@ -59,16 +59,6 @@ class ReplicaLoad:
         self._outside_tokens = self._surplus = 0
         self._peak = 0  # The most sequences of ours since the gauges were last read.
 
-    @property
-    def is_prefilling(self) -> bool:
-        return bool(self._prefilling)
-
-    @property
-    def prefilling_work(self) -> float:
-        """From the first task that has shown no token yet, to the last."""
-        first = next(iter(self._prefilling), None)
-        return self._work_sent - first.work_through + first.work if first else 0.0
-
     def room_s(self, tokens: int) -> float:
         """Until running requests leave room for `tokens` more."""
         capacity = self.info.cache_tokens

@@ -139,9 +139,6 @@ class Queue:
             replica = choice.replica
             waiter.work, waiter.tokens = choice.work, choice.tokens + choice.other_tokens
             waiter.seconds, waiter.decode_s = choice.work * replica.speed.prefill_s, choice.decode_s
-            waiter.exposed = replica.is_prefilling and chooser.index.is_next_out(
-                choice.match, replica.id, replica.prefilling_work
-            )
         return choice
 
     def _release(self, now: float) -> list[Lease]:

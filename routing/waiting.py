@@ -32,7 +32,6 @@ class Waiter(Struct, eq=False):
     seconds: float = 0  # Of prefill,
     decode_s: float = 0  # and that its context will add to the engine's steps.
     scored_at: float = 0
-    exposed: bool = False  # The prefill under way there may evict its prefix.
 
 
 class _Lane:

@@ -1,7 +1,6 @@
 """The tree knows what was sent where. KV events overrule it, and replies correct it."""
 
 from collections.abc import Sequence
-from itertools import islice
 from math import inf, nextafter
 from secrets import token_hex
 
@@ -14,8 +13,6 @@ from prefixgate.routing.index.tiers import DISK, GPU, HOST, NO_MATCH, Cache, Cla
 from prefixgate.routing.index.tree import KEY, Path, held
 from prefixgate.routing.index.visits import Sizes, Visit, shared_tokens
 from prefixgate.routing.messages import CacheEvent, DiskDropped, Job, Outcome, ReplicaInfo
-
-_NEXT_OUT = 8  # Runs.
 
 
 class PrefixIndex:
@@ -50,23 +47,6 @@ class PrefixIndex:
         for event in events:
             if isinstance(event, DiskDropped):  # It holds whichever replica it is told of.
                 self.listener.dropped(event)
-
-    def is_next_out(self, match: Match, replica: str, tokens: float) -> bool:
-        """Whether storing `tokens` more may lose the match, on a replica whose events will say."""
-        cache = self.shelves.caches[replica]
-        gpu = cache.gpu
-        if len(cache.tiers) > 1 or not match.claims or not gpu.followed:
-            return False
-        if gpu.shelf.tokens + tokens < (gpu.capacity or inf):
-            return False
-        for position, run in enumerate(islice(gpu.shelf.runs, _NEXT_OUT)):
-            if run is match.claims[0].run:
-                return True
-            # Events may have taken all but a block of the oldest.
-            tokens -= (run.end - run.start) * run.tokens_per_key if position else 0
-            if tokens <= 0:
-                break
-        return False
 
     def sent(
         self,

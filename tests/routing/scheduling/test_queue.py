@@ -4,7 +4,6 @@ import pytest
 
 from prefixgate.config.routing import RoutingSettings
 from prefixgate.routing.messages import (
-    BlocksRemoved,
     EngineLoad,
     Expired,
     Job,
@@ -12,7 +11,7 @@ from prefixgate.routing.messages import (
     QueueFull,
     ReplicaInfo,
 )
-from tests.routing.scheduling.support import SILENT, Bench, as_tokens, hashes, ids, reply, stored
+from tests.routing.scheduling.support import SILENT, Bench, as_tokens, ids, reply
 
 
 def _job(name, tokens, **fields):
@@ -204,20 +203,3 @@ def test_in_a_long_line_a_long_prefill_yields_for_longer_unless_it_is_urgent(lin
     bench.submit(as_tokens(ids("urgent", 20_000)), priority=-99, streamed=True)
     jobs = [long, *_wait(bench, _job("short", 100))]
     assert next(lease.job for lease in bench.drain() if lease.job in jobs) is jobs[first]
-
-
-@pytest.mark.parametrize(("age", "waits"), [(0, True), (3, False)])
-def test_a_prefix_that_the_running_prefill_may_evict_is_looked_up_again(hashed, age, waits):
-    bench = Bench("A", {"events": True, "block_size": 16, "cache_tokens": 2600})
-    prompts = [ids(n, 640) for n in range(4)]
-    for prompt in prompts:
-        lease = bench.submit(hashed(prompt))
-        bench.events("A", stored(prompt, label=lease.label))
-        bench.scheduler.done(lease, reply(prompt, output=0), bench.now)
-    running = bench.submit(hashed(ids("new", 400)), streamed=True)
-    lease = bench.submit(hashed(prompts[age] + ids("more", 100)))
-    assert (lease is None) == waits
-    bench.events("A", BlocksRemoved(hashes(prompts[0])[15:]))
-    bench.scheduler.first_token(running, bench.now)
-    (lease,) = bench.scheduler.due(bench.now) or [lease]
-    assert lease.expected_cached_tokens == (240 if waits else 640)
