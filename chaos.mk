@@ -6,6 +6,7 @@ FUZZED := $(addprefix fuzz-,request stream kv_events)
 
 chaos: $(VENV)/.installed-dev
 	@exec $(BIN)/python -m prefixgate.loadtest.chaos faults $(ARGS)
+	@exec $(BIN)/python -m prefixgate.loadtest.chaos outages
 
 soak: $(VENV)/.installed-dev
 	@exec $(BIN)/python -m prefixgate.loadtest.chaos limits

@@ -15,6 +15,7 @@ import uvloop
 from prefixgate.loadtest.bench.processes import BenchError, interrupt_on_signals
 from prefixgate.loadtest.chaos.faults import FAULTS
 from prefixgate.loadtest.chaos.limits import Scale, limits
+from prefixgate.loadtest.chaos.outages import outages
 from prefixgate.loadtest.chaos.soak import soak
 from prefixgate.loadtest.chaos.stage import Finding
 from prefixgate.loadtest.chaos.storm import storm
@@ -37,6 +38,13 @@ def main() -> None:
 def _faults(requests: int, faults: int, seed: int) -> None:
     """Send requests through one fault after another."""
     _run(lambda folder: storm(folder, requests, faults, seed, _say))
+
+
+@main.command("outages")
+@click.option("--rounds", type=click.IntRange(min=1), default=2)
+def _outages(rounds: int) -> None:
+    """Kill and freeze the gateway's own processes, and cut a cluster's link, under load."""
+    _run(lambda folder: outages(folder, rounds, _say))
 
 
 @main.command("limits")

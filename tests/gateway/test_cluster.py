@@ -8,6 +8,7 @@ import pytest
 from msgspec.structs import replace
 
 from prefixgate.config.server import ApiKey
+from prefixgate.loadtest.chaos.outages import Wire
 from tests.support.gateway import read_log
 from tests.support.gateways import (
     cluster_sections,
@@ -103,29 +104,24 @@ async def test_the_core_passes_on_and_back_with_its_index_and_no_request_lost(tm
         await traffic.more(4)
 
 
-class Wire:
-    """Carries connections to an address, until it is cut: then it swallows all."""
+class Tapped(Wire):
+    carried = b""
 
-    def __init__(self, address):
-        self.address, self.cut, self.carried = address.split(":"), False, b""
+    async def pump(self, reader, writer):
+        read = reader.read
 
-    async def __call__(self, reader, writer):
-        far_reader, far_writer = await asyncio.open_connection(*self.address)
-        await asyncio.gather(self._pump(reader, far_writer), self._pump(far_reader, writer))
+        async def noting(size):
+            self.carried += (data := await read(size))
+            return data
 
-    async def _pump(self, reader, writer):
-        while data := await reader.read(1 << 16):
-            self.carried += data
-            if not self.cut:
-                writer.write(data)
-        if not self.cut:
-            writer.close()
+        reader.read = noting
+        await super().pump(reader, writer)
 
 
 async def test_a_cut_link_costs_no_request_and_leaves_no_lease(tmp_path):
     first, second = cluster_sections(2)
-    wire = Wire(first["address"])
-    server = await asyncio.start_server(wire, "127.0.0.1", 0)
+    wire = Tapped(int(first["address"].rpartition(":")[2]))
+    server = await asyncio.start_server(wire.carry, "127.0.0.1", 0)
     second["peers"] = [f"127.0.0.1:{server.sockets[0].getsockname()[1]}", second["address"]]
     model = {"api_key": "the-engines-secret"}
     async with (

@@ -50,6 +50,14 @@ async def gateway(tmp_path):
             yield gateway
 
 
+class Unwilling:
+    def __init__(self, settings):
+        raise RuntimeError("not today")
+
+    def costs(self, request, candidate):
+        return {}
+
+
 async def policy(gateway):
     reply = await gateway.admin("POST", "/admin/route", json={"prompt": "hi"})
     return reply.json()["decision"]["policy"]
@@ -74,18 +82,22 @@ async def test_a_hundred_good_and_bad_reloads_fail_no_request_and_keep_the_index
     [
         ({"routing": {"policy": "prefix", "chunk_bytes": 64}}, "cannot be compared"),
         ({"routing": {"policy": "prefx"}}, "prefix"),
+        ({"routing": {"policy": f"{__name__}:Unwilling"}}, "not today"),
+        ({"health": {"log_dir": "/dev/null/logs"}}, "/dev/null/logs"),
         ({"token_log": {"path": "/dev/null/log"}}, "/dev/null/log"),
         ({"extra": {"name": "b", "command": ["no-such-program"]}}, "no-such-program"),
     ],
 )
 async def test_refused_settings_change_nothing_and_say_why(gateway, wrong, cause):
     wrong = {"routing": {"policy": "prefix"}, "server": {"api_keys": ["k"]}, **wrong}
-    wrong["models"] = [gateway.entry, *filter(None, [wrong.pop("extra", None)])]
+    fewer = {**gateway.entry, "urls": gateway.entry["urls"][:1]}
+    wrong["models"] = [fewer, *filter(None, [wrong.pop("extra", None)])]
     reply = await gateway.reload(**wrong)
     assert (reply.status_code, cause in reply.text) == (400, True)
     assert cause in gateway.gateway.reloader.refusal
     assert (await policy(gateway), list(gateway.gateway.models.by_name)) == ("cost", [MODEL])
     assert (await gateway.record_of(await gateway.chat("hi")))["status"] == 200
+    assert [replica["state"] for replica in await gateway.replicas()] == ["ready"] * 2
 
 
 async def test_keys_limits_and_the_log_change_at_once(gateway, tmp_path):

@@ -76,14 +76,12 @@ async def test_a_gateway_that_sees_lasting_outside_load_advises_a_cluster_once(
 ):
     monkeypatch.setattr("prefixgate.routing.tuning.LASTING_S", 0)
     async with (
-        engines_with_events(1) as engines,
+        engines_with_events(1, "--sim-speed", 1) as engines,
         gateways_before(tmp_path, engines, 2, "string") as (busy, idle),
     ):
-        engines[0].fault(hang=True)
-        call = asyncio.create_task(busy.chat("hi"))
-        await until(lambda: "`cluster`" in caplog.text)
-        checks = len(engines[0].received)
-        await until(lambda: len(engines[0].received) > checks + 12)
-        engines[0].fault()
-        assert (await call).status_code == (await idle.chat("hi")).status_code == 200
+        async with busy.stream(CHAT, messages=[user("Hi")], max_tokens=100_000, ignore_eos=True):
+            await until(lambda: "`cluster`" in caplog.text)
+            checks = len(engines[0].received)
+            await until(lambda: len(engines[0].received) > checks + 12)
+        assert (await idle.chat("hi")).status_code == 200
     assert caplog.text.count("`cluster`") == 1

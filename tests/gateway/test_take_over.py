@@ -6,7 +6,6 @@ import re
 import shlex
 import socket
 import subprocess
-from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
@@ -14,8 +13,8 @@ import pytest
 import yaml
 
 from tests.support.fleet import write_program
-from tests.support.gateway import CHAT, PROGRAM, gateway_process, is_gone, served, user
-from tests.support.gateways import match_of, pids
+from tests.support.gateway import CHAT, PROGRAM, is_gone, served, user
+from tests.support.gateways import match_of, pids, successor
 from tests.support.sim import MODEL, sim_engine
 from tests.support.texts import prose
 from tests.support.traffic import under_load
@@ -23,13 +22,6 @@ from tests.support.waiting import free_port, until
 
 MODELS = [{"name": MODEL, "engine": "sim", "replicas": 2}]
 WARM = prose("warm", 600)
-
-
-@contextmanager
-def successor(folder, config, *flags):
-    (own := folder / f"successor-{free_port()}").mkdir()
-    with gateway_process(own, [*PROGRAM, "serve", str(config), *flags]) as running:
-        yield running
 
 
 @pytest.mark.parametrize(("before", "after"), [(1, 2), (2, 1)])

@@ -1,7 +1,9 @@
 """The gateway launches two real replicas. A start takes a minute, so each test checks much."""
 
+import asyncio
 import os
 import signal
+from contextlib import ExitStack
 
 import openai
 import psutil
@@ -10,6 +12,7 @@ import yaml
 
 from tests.support import vllm
 from tests.support.gateway import CHAT, COMPLETIONS, events_of, is_gone, served, text_of, user
+from tests.support.gateways import successor
 from tests.support.texts import prose
 from tests.support.waiting import until
 
@@ -147,11 +150,40 @@ async def test_string_hashing_then_a_hang_and_a_clean_stop(tmp_path):
     assert all(map(is_gone, processes))
 
 
-async def test_token_hashing_then_failover_and_a_killed_gateway(tmp_path):
+async def a_successor_takes_over_under_load(gateway, folder, stack):
+    warm, engines = prose("warm", 150), [replica["pid"] for replica in await gateway.replicas()]
+    settings = yaml.safe_load(gateway.config.read_text())
+    settings["server"]["workers"] = 2
+    gateway.config.write_text(yaml.safe_dump(settings))
+    replies, done = [await gateway.chat(warm)], asyncio.Event()
+
+    async def keep_asking(user_):
+        while not done.is_set():
+            replies.append(await gateway.chat(f"Say {user_}.", stream=True, max_tokens=8))
+
+    asking = asyncio.gather(*map(keep_asking, range(3)))
+    starting = successor(folder, gateway.config, "--take-over")
+    new = await asyncio.to_thread(stack.enter_context, starting)
+    await until(lambda: gateway.running.process.poll() == 0, vllm.START_S)
+    done.set()
+    await asking
+    assert [r.text for r in replies if r.status_code != 200 or '"error"' in r.text] == []
+    assert [replica["pid"] for replica in await gateway.replicas()] == engines
+    again = await gateway.chat(warm)
+    assert float(again.headers["x-prefixgate-match"]) > 0.7
+    assert again.json()["usage"]["prompt_tokens_details"]["cached_tokens"] > 0
+    return new
+
+
+async def test_token_hashing_then_failover_a_take_over_and_a_killed_gateway(tmp_path):
     async with two_replicas(tmp_path, "token") as gateway:
         await conversations_stay_apart_and_hit(gateway)
         await the_index_follows_evictions(gateway)
         await streams_survive_a_kill(gateway)
-        processes = gateway.running.descendants()
-        gateway.running.process.kill()
-        await until(lambda: all(map(is_gone, processes)), within=10)
+        await until(gateway.all_ready, vllm.START_S)
+        engines = gateway.running.descendants()
+        with ExitStack() as stack:
+            new = await a_successor_takes_over_under_load(gateway, tmp_path, stack)
+            for process in [*new.descendants(), new.process]:
+                process.kill()
+        await until(lambda: all(map(is_gone, engines)), within=20)

@@ -2,12 +2,12 @@
 
 import asyncio
 import json
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from tempfile import TemporaryDirectory
 
 import httpx
 
-from tests.support.gateway import Client, gateway_before, text_of, user
+from tests.support.gateway import PROGRAM, Client, gateway_before, gateway_process, text_of, user
 from tests.support.sim import sim_engine
 from tests.support.texts import prose
 from tests.support.waiting import free_port, until
@@ -48,6 +48,13 @@ async def member_before(folder, engines, cluster, **sections):
 
         await until(followed)
         yield gateway
+
+
+@contextmanager
+def successor(folder, config, *flags):
+    (own := folder / f"successor-{free_port()}").mkdir()
+    with gateway_process(own, [*PROGRAM, "serve", str(config), *flags]) as running:
+        yield running
 
 
 async def pids(gateway, role):
