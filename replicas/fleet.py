@@ -148,6 +148,7 @@ class Fleet:
             for owner in self._owners():
                 owner.shut_down(now=now)
         await self._close_once()
+        await self._context.disks.finished()
         self._context.machine.close()
 
     async def detach(self) -> None:
@@ -173,7 +174,7 @@ class Fleet:
         for owner in self._owners():
             await owner.finished()
         await asyncio.gather(*self._dismissals, return_exceptions=True)
-        await self._context.disks.close()
+        self._context.disks.close()
         await self._context.client.aclose()
 
     async def failure(self) -> str:

@@ -54,6 +54,8 @@ def keep(run: Run, order: dict[str, Any]) -> None:
     with suppress(OSError):
         fcntl.flock(home, fcntl.LOCK_EX | fcntl.LOCK_NB)
         run.remove()
+        for file in filter(Path.is_socket, run.folder.parent.iterdir()):  # The dead gateway's.
+            file.unlink()
         run.folder.parent.rmdir()
     return None
 

@@ -88,9 +88,11 @@ class Disks:
             elif isinstance(event, CacheCleared):
                 uses.append(Use(*whose, "cleared"))
 
-    async def close(self) -> None:
-        """Gives each janitor a moment to write down what it knows."""
+    def close(self) -> None:
         self._named, self._users = set(), {}
+
+    async def finished(self) -> None:
+        """Gives each janitor a moment to write down what it knows."""
         if tasks := [disk.task for disk in self._disks.values() if disk.task]:
             await asyncio.wait(tasks, timeout=_LAST_S)
             await cancel(*tasks)

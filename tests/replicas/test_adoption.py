@@ -5,6 +5,7 @@ import json
 import os
 import secrets
 import signal
+import socket
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -154,6 +155,8 @@ async def test_nothing_outlives_a_killed_gateway_by_default(rig, home):
     with gateway(rig, home, 0, "--child-session", "--stubborn") as pids:
         (run,) = Run.all_in(home)
         (tier := SHARED_MEMORY / f"vllm_offload_{run.mark}.mmap.1").touch()
+        with socket.socket(socket.AF_UNIX) as door:
+            door.bind(str(home / "gateway.sock"))
     assert len(pids) == 3
     await until(lambda: not any(map(alive, pids)))
     assert (home.exists(), tier.exists()) == (False, False)
