@@ -26,7 +26,6 @@ class Prefix(Struct, frozen=True):
     keys: bytes  # Packed: one for each whole chunk or block, or one for a text shorter than that.
     size: int  # Of the whole prompt, in `unit`.
     unit: Unit
-    root: int  # Seeds the chain of this prompt's token blocks, as KV events do: see `root_key`.
     exact: bool  # The keys are those of the very ids that the engine will see.
     rest: int = 0  # A digest of a text's end, after its last key.
 
@@ -59,14 +58,14 @@ def block_keys(ids: Sequence[int], block_tokens: int, parent: int) -> list[int]:
 
 
 def token_prefix(ids: Sequence[int], block_tokens: int, root: int, *, exact: bool = True) -> Prefix:
-    return Prefix(pack(block_keys(ids, block_tokens, root)), len(ids), Unit.TOKENS, root, exact)
+    return Prefix(pack(block_keys(ids, block_tokens, root)), len(ids), Unit.TOKENS, exact)
 
 
 def string_prefix(text: bytes, chunk_bytes: int, root: int, options: bytes = b"") -> Prefix:
     """`options` are whatever changes the rendering without being part of the text."""
     seed = _string_seed(options, root)
     keys = chain(text, min(chunk_bytes, len(text) or 1), seed)
-    return _of_text(text, pack(keys), chunk_bytes, root)
+    return _of_text(text, pack(keys), chunk_bytes)
 
 
 class Pages:
@@ -93,12 +92,12 @@ class Pages:
             keys.frombytes(known)
             parent = keys[-1]
         keys.fromlist(chain(text[len(keys) * width :], width, parent))
-        return _of_text(text, keys.tobytes(), width, root)
+        return _of_text(text, keys.tobytes(), width)
 
 
-def _of_text(text: bytes, keys: bytes, width: int, root: int) -> Prefix:
+def _of_text(text: bytes, keys: bytes, width: int) -> Prefix:
     rest = xxh3_64_intdigest(text[len(text) // width * width :])
-    return Prefix(keys, len(text), Unit.BYTES, root, False, rest)
+    return Prefix(keys, len(text), Unit.BYTES, False, rest)
 
 
 def _string_seed(options: bytes, root: int) -> int:

@@ -32,7 +32,7 @@ async def find_prefix(call: Call, model: Model, settings: RoutingSettings) -> Pr
         if prompt.ids is not None:
             return token_prefix(prompt.ids, settings.block_tokens, root)
         if call.route.utility:
-            return Prefix(b"", 0, Unit.BYTES, root, exact=False)
+            return Prefix(b"", 0, Unit.BYTES, exact=False)
         if prompt is UNREADABLE:
             call.warnings["unreadable_prompt"] = None
         elif settings.hashing == "string" or not _has_ids_to_hash(call, model):
@@ -41,7 +41,7 @@ async def find_prefix(call: Call, model: Model, settings: RoutingSettings) -> Pr
             return await _from_tokens(call, model, settings.block_tokens, root)
     except (RenderError, UpstreamError, OverflowError) as error:
         call.warnings["not_tokenized"] = {"reason": str(error)[:300]}
-    return Prefix(b"", len(call.body.raw), Unit.BYTES, root, exact=False)
+    return Prefix(b"", len(call.body.raw), Unit.BYTES, exact=False)
 
 
 def _has_ids_to_hash(call: Call, model: Model) -> bool:

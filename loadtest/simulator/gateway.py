@@ -169,7 +169,7 @@ class GatewayRouter:
         tokens = flight.call.prompt_tokens
         keys = flight.keys[: tokens // self._block]
         if self._as_text:
-            return Prefix(pack(keys), tokens * _BYTES_PER_TOKEN, Unit.BYTES, _ROOT, exact=False)
+            return Prefix(pack(keys), tokens * _BYTES_PER_TOKEN, Unit.BYTES, exact=False)
         return token_prefix(self._ids(keys, tokens), self._block, _ROOT)
 
     def _told(self, event: Stored[Flight] | Removed | Moved) -> list[CacheEvent]:

@@ -99,21 +99,18 @@ class Listener:
     ) -> None:
         """For the last `new` blocks of the event."""
         width, start = event.block_size // self._unit * KEY, end - new
-        if len(extent.keys) != (start - extent.start) * width:
+        if len(extent.keys) != (start - extent.start) * width or (entry and not entry.prefix.exact):
             return
-        if entry is not None and not entry.prefix.exact:
+        if entry is not None:  # The prompt's are known, and only the reply's need hashing.
+            start = max(start, min(end, len(entry.prefix.keys) // width))
+            extent.keys += entry.prefix.keys[(end - new) * width : start * width]
+        if start == end or (ids := event.ids()) is None:
             return
-        known = entry.prefix.keys[start * width : end * width] if entry else b""
-        if missing := new - len(known) // width:
-            known = known[: (new - missing) * width]
-            above = extent.keys or (extent.parent and _keys_of(extent.parent, start, width))
-            ids = event.ids()
-            if (start and not (known or above)) or ids is None:
-                return
-            last = int.from_bytes((known or above or b"")[-KEY:], byteorder)
-            parent = last if start or known else event.root
-            known += pack(block_keys(ids[-missing * event.block_size :], self._unit, parent))
-        extent.keys += known
+        above = extent.keys or (_keys_of(extent.parent, start, width) if extent.parent else b"")
+        if above or not start:
+            parent = int.from_bytes(above[-KEY:], byteorder) if start else event.root
+            ids = ids[(start - end) * event.block_size :]
+            extent.keys += pack(block_keys(ids, self._unit, parent))
 
     def _add_stranger(self, cache: Cache, extent: Extent, end: int, now: float) -> None:
         """A prompt that is known from its events alone."""

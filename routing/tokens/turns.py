@@ -82,7 +82,7 @@ class Turns:
         if work.special:
             turns.append(self._follow(turns[-1], list(tokenizer.added_after)))
         keys, size = b"".join([turn.keys for turn in turns]), turns[-1].tokens
-        prefix = Prefix(keys, size, Unit.TOKENS, work.root, exact=True)
+        prefix = Prefix(keys, size, Unit.TOKENS, exact=True)
         return prefix, LazyIds([turn.json for turn in turns], size)
 
     def _follow(self, before: _Turn, ids: list[int]) -> _Turn:
