@@ -23,7 +23,7 @@ from prefixgate.routing.messages import Job, Outcome
 _log = logging.getLogger(__name__)
 
 _PATIENCE_S = 1.0  # Without a core for this long, requests are placed here.
-_SILENT_TICKS = 5  # Counted in ticks, so that a stall of our own is not blamed on the core.
+_SILENT_TICKS = 7  # Counted in ticks, so that a stall of our own is not blamed on the core.
 _REDIAL_S = 0.05
 _REFUSED_S = 2.0
 _MAX_UNSENT = 100_000

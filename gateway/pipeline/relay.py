@@ -13,6 +13,7 @@ from prefixgate.gateway.body import dumps
 from prefixgate.gateway.errors import ApiError, shutting_down
 from prefixgate.gateway.link import messages as m
 from prefixgate.gateway.link.line import Dial, Line
+from prefixgate.gateway.link.questions import NoAnswer
 from prefixgate.gateway.pipeline.pipeline import Pipeline
 from prefixgate.gateway.pipeline.recorder import Recorder
 from prefixgate.gateway.prompts.catalog import Catalog
@@ -58,6 +59,9 @@ class Relay:
 
     async def ask(self, question: m.Question, kind: Any) -> Any:
         """For an operator. Raises ApiError."""
+        if isinstance(question, m.Show | m.Preview):  # These can safely be asked twice.
+            with suppress(NoAnswer):
+                return await self.line.ask(question, kind)
         return await self.line.ask(question, kind, _FOR_A_CORE_S)
 
     async def drain(self) -> None:

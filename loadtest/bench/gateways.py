@@ -1,4 +1,4 @@
-"""What several gateways keep of the hit rate and goodput of one."""
+"""What several gateways, or relays, keep of the hit rate and goodput of one."""
 
 from collections.abc import Iterator, Sequence
 
@@ -28,10 +28,14 @@ def kept_table(sweeps: Sequence[Sweep]) -> str | None:
 
 
 def _pairs(sweeps: Sequence[Sweep]) -> Iterator[tuple[Sweep, Sweep]]:
-    alone = {_setting(sweep): sweep for sweep in sweeps if sweep.trial.contender.gateways == 1}
+    alone = {_setting(sweep): sweep for sweep in sweeps if _is_one(sweep)}
     for sweep in sweeps:
-        if sweep.trial.contender.gateways > 1 and (one := alone.get(_setting(sweep))):
+        if not _is_one(sweep) and (one := alone.get(_setting(sweep))):
             yield sweep, one
+
+
+def _is_one(sweep: Sweep) -> bool:
+    return sweep.trial.contender.gateways == sweep.trial.contender.workers == 1
 
 
 def _setting(sweep: Sweep) -> tuple[object, ...]:

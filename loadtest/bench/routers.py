@@ -1,6 +1,7 @@
 """Starts a router in front of engines that are running. Every port is on loopback."""
 
 import json
+import secrets
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,7 +20,7 @@ from prefixgate.loadtest.client.reply import CHAT
 
 PROGRAMS = ("prefixgate", "vllm-router", "smg")
 _START_S = 120.0
-_MOST_GATEWAYS = 16
+_COUNTS, _MOST = ("gateways", "workers"), 16
 _TOKEN_LOG = "tokens.jsonl"
 _PEER_ENV = {"HF_HUB_OFFLINE": "1", "RUST_LOG": "warn"}
 
@@ -28,7 +29,7 @@ _PEER_ENV = {"HF_HUB_OFFLINE": "1", "RUST_LOG": "warn"}
 class Contender:
     label: str
     # One of PROGRAMS, then a peer's own flags, or KEY=VALUE for prefixgate's `routing` section.
-    # `gateways=N` starts that many.
+    # `gateways=N` starts a cluster of that many, and `workers=N` gives each that many relays.
     command: str
     rule: str | None = None  # The simulator's baseline for a peer, if it has one.
 
@@ -43,14 +44,21 @@ class Contender:
     @property
     def routing(self) -> dict[str, object]:
         pairs = (arg.partition("=") for arg in self.args)
-        return {key: _scalar(value) for key, _, value in pairs if key != "gateways"}
+        return {key: _scalar(value) for key, _, value in pairs if key not in _COUNTS}
 
     @property
     def gateways(self) -> int:
+        return self._count("gateways")
+
+    @property
+    def workers(self) -> int:
+        return self._count("workers")
+
+    def _count(self, name: str) -> int:
         """Raises BenchError."""
-        given = [arg.partition("=")[2] for arg in self.args if arg.startswith("gateways=")]
-        if given and not (given[-1].isdecimal() and 0 < int(given[-1]) <= _MOST_GATEWAYS):
-            raise BenchError(f"{self.command!r}: `gateways` must be from 1 to {_MOST_GATEWAYS}")
+        given = [arg.partition("=")[2] for arg in self.args if arg.startswith(f"{name}=")]
+        if given and not (given[-1].isdecimal() and 0 < int(given[-1]) <= _MOST):
+            raise BenchError(f"{self.command!r}: `{name}` must be from 1 to {_MOST}")
         return int(given[-1]) if given else 1
 
     @property
@@ -70,7 +78,7 @@ class Backend:
 class Router:
     contender: Contender
     url: str
-    metrics_url: str  # A peer's.
+    other_url: str  # Of a peer's metrics, or prefixgate's admin port.
     token_log: Path  # prefixgate's.
 
     def blind_share(self) -> float:
@@ -79,19 +87,19 @@ class Router:
             return 0.0
         name = "prefix_routing_decisions_total"
         seeing = ("prefix_hit", "prefix_miss", "prefix_cost", "load_imbalance")
-        total = metric(self.metrics_url, name)
-        seen = sum(metric(self.metrics_url, name, outcome=outcome) for outcome in seeing)
+        total = metric(f"{self.other_url}/metrics", name)
+        seen = sum(metric(f"{self.other_url}/metrics", name, outcome=outcome) for outcome in seeing)
         return 1 - seen / total if total else 0.0
 
 
 @contextmanager
 def started_router(
-    contender: Contender, backend: Backend, peers: Path, folder: Path
+    contender: Contender, backend: Backend, peers: Path, folder: Path, cluster: object = None
 ) -> Iterator[Router]:
     """Yields once it has served a request. `peers` holds the other routers' programs."""
     port, other_port = free_ports(2)
     if contender.program == "prefixgate":
-        command = _prefixgate(contender, backend, port, other_port, folder)
+        command = _prefixgate(contender, backend, port, other_port, folder, cluster)
     else:
         command = _peer(contender, backend, port, other_port, peers)
     url = f"http://{HOST}:{port}"
@@ -100,14 +108,20 @@ def started_router(
         program.wait_until(
             lambda: call("POST", url + CHAT, {**hello, "max_tokens": 1}).is_success, _START_S
         )
-        yield Router(contender, url, f"http://{HOST}:{other_port}/metrics", folder / _TOKEN_LOG)
+        yield Router(contender, url, f"http://{HOST}:{other_port}", folder / _TOKEN_LOG)
+
+
+def cluster_sections(gateways: int) -> list[object]:
+    peers = [f"{HOST}:{port}" for port in free_ports(gateways)]
+    key = secrets.token_hex()
+    return [{"key": key, "address": own, "peers": peers} if gateways > 1 else None for own in peers]
 
 
 def check_installed(contender: Contender, peers: Path) -> None:
     if contender.program not in PROGRAMS:
         raise BenchError(f"{contender.command!r} must start with one of {', '.join(PROGRAMS)}")
-    if contender.gateways > 1 and contender.program != "prefixgate":
-        raise BenchError(f"{contender.command!r}: only prefixgate takes `gateways`")
+    if contender.gateways * contender.workers > 1 and contender.program != "prefixgate":
+        raise BenchError(f"{contender.command!r}: only prefixgate takes `gateways` and `workers`")
     if contender.program != "prefixgate" and not (peers / contender.program).exists():
         raise BenchError(f"{peers / contender.program} is missing: `make peers` installs it")
 
@@ -120,10 +134,16 @@ def _scalar(text: str) -> object:
 
 
 def _prefixgate(
-    contender: Contender, backend: Backend, port: int, admin_port: int, folder: Path
+    contender: Contender,
+    backend: Backend,
+    port: int,
+    admin_port: int,
+    folder: Path,
+    cluster: object,
 ) -> list[str]:
     settings = {
-        "server": {"port": port, "admin_port": admin_port},
+        "server": {"port": port, "admin_port": admin_port, "workers": contender.workers},
+        "cluster": cluster,
         "models": [{"name": backend.model, "tokenizer": backend.tokenizer, "urls": backend.urls}],
         "routing": contender.routing,
         "token_log": {"path": str(folder / _TOKEN_LOG)},

@@ -17,7 +17,7 @@ from prefixgate.loadtest.bench.plan import LIMITS, Trial
 from prefixgate.loadtest.bench.prediction import predicted_hit_rate
 from prefixgate.loadtest.bench.processes import metric
 from prefixgate.loadtest.bench.results import ENOUGH, Sweep
-from prefixgate.loadtest.bench.routers import Backend, started_router
+from prefixgate.loadtest.bench.routers import Backend, cluster_sections, started_router
 from prefixgate.loadtest.client.replayer import Target, replaying
 from prefixgate.loadtest.client.summary import Sample, hit_rate, summarise
 from prefixgate.loadtest.client.traffic import load_workload, shrunk
@@ -56,11 +56,12 @@ def run_sweep(
                 started_engines(_engines(trial), folder, tcp_events=contender.needs_tcp_events)
             )
             backend = Backend(_ENGINES.model, urls, plan.BLOCK_SIZE, "sim")
-            router = stack.enter_context(started_router(contender, backend, peers, folder))
+            first, *others = cluster_sections(contender.gateways)
+            router = stack.enter_context(started_router(contender, backend, peers, folder, first))
             more_urls = []
-            for number in range(1, contender.gateways):
+            for number, cluster in enumerate(others, 1):
                 (own := folder / f"gateway-{number}").mkdir()
-                another = started_router(contender, backend, peers, own)
+                another = started_router(contender, backend, peers, own, cluster)
                 more_urls.append(stack.enter_context(another).url)
         target = Target(router.url, _ENGINES.model, more_urls=tuple(more_urls))
         warm_up, *stages = uvloop.run(_climb(trial, workload, target, urls))

@@ -4,10 +4,11 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 
-from prefixgate.loadtest.overhead import requests, streams
+from prefixgate.loadtest.overhead import replies, requests, streams
 from prefixgate.loadtest.overhead.stage import (
     DIRECT,
     ROUND_ROBIN,
+    SMG,
     STRING_EVENTS,
     TOKEN,
     Row,
@@ -71,6 +72,16 @@ async def _streams(plan: Plan) -> AsyncIterator[Figures]:
         yield await streams.added_gaps(subjects, plan.waves)
 
 
+async def _replies(plan: Plan) -> AsyncIterator[Figures]:
+    if STRING_EVENTS in plan.rows:
+        rows = [STRING_EVENTS, replies.SPLIT, *([SMG] if SMG in plan.rows else []), DIRECT]
+        async with _running(rows, plan.site) as subjects:
+            yield await replies.whole_replies(subjects[:-1], plan.waves)
+            yield await requests.measure(subjects, replies.ONE_AT_A_TIME, plan.rounds)
+        async with _running([replies.CROWDED], plan.site) as subjects:
+            yield await replies.under_a_queue(subjects[0])
+
+
 async def _memory(plan: Plan) -> AsyncIterator[Figures]:
     async with _running(plan.rows, plan.site) as subjects:
         for subject in subjects:
@@ -97,6 +108,7 @@ async def _tiers(plan: Plan) -> AsyncIterator[Figures]:
 PARTS: dict[str, Callable[[Plan], AsyncIterator[Figures]]] = {
     "requests": _requests,
     "streams": _streams,
+    "replies": _replies,
     "memory": _memory,
     "fleet": _fleet,
     "tiers": _tiers,

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from prefixgate.loadtest.client.table import markdown
+from prefixgate.loadtest.overhead.replies import ONE_AT_A_TIME
 from prefixgate.loadtest.overhead.requests import (
     CHATS,
     IN_FLEET,
@@ -33,6 +34,13 @@ _TABLES = {
         "Idle CPU": ("idle CPU", _PERCENT),
         "Idle MB": ("idle MB", _WHOLE),
         "MB with 5,000 streams": ("open MB", _WHOLE),
+    },
+    "Whole replies": {
+        "CPU in µs": ("reply", _WHOLE),
+        "The core's": ("core", _WHOLE),
+        "With its idling": ("core, idling too", _WHOLE),
+        "Its idle CPU": ("core idle", _PERCENT),
+        "Added p50 in ms": (f"{ONE_AT_A_TIME.name}: p50", _HUNDREDTHS),
     },
     "Large fleets": {
         "µs at 32 KB": (IN_FLEET.name, _WHOLE),

@@ -80,6 +80,12 @@ class Subject:
         """Of all its threads, past and present, by Linux's clock for each process."""
         return sum(time.clock_gettime(~pid << 3 | 2) for pid in self._pids)
 
+    def core(self) -> "Subject":
+        """The core's process alone."""
+        assert self.router is not None
+        listed = call("GET", f"{self.router.other_url}/admin/gateways").json()
+        return Subject(self.row, self.url, None, [e["pid"] for e in listed if e["role"] == "core"])
+
     def memory_mb(self) -> float:
         return sum(psutil.Process(pid).memory_info().rss for pid in self._pids) / 1e6
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from math import inf
 
+from prefixgate.loadtest.overhead.replies import CROWDED, ONE_AT_A_TIME, SPLIT
 from prefixgate.loadtest.overhead.requests import (
     IN_FLEET,
     LARGE_FLEETS,
@@ -60,6 +61,11 @@ def _targets() -> Iterator[tuple[str, Callable[[Figures], float], float]]:
         yield f"MB of the index for {fleet}", partial(_of, large, "index MB"), 400
     for less, more, times in (("1 KB", "32 KB", 32), ("32 KB", "256 KB", 8), ("256 KB", "2 MB", 8)):
         yield f"CPU per byte at {more}, to {less}", partial(_growth, less, more, times), 1.2
+    for row in (STRING_EVENTS, SPLIT):
+        yield f"A whole reply with {row.label}, to smg's", partial(_between, row, SMG, "reply"), 1.2
+    for row in (SPLIT, CROWDED):
+        yield f"The core's share of a reply with {row.label}", partial(_core_share, row), 0.05
+    yield "Milliseconds that the link adds to the median", _link_ms, 0.5
     yield "Memory with 5,000 streams, to the smaller peer's", partial(_to_peers, "open MB"), 1
     yield "Added p99 gap beside 2 MB prompts, to smg's", partial(_between, STRING, SMG, "gap"), 2
 
@@ -79,6 +85,15 @@ def _between(row: Row, base: Row, name: str, figures: Figures) -> float:
 
 def _gap_of_events(figures: Figures) -> float:
     return _of(STRING_EVENTS, "gap", figures) - _of(STRING, "gap", figures)
+
+
+def _core_share(row: Row, figures: Figures) -> float:
+    return _of(row, "core", figures) / _of(SPLIT, "reply", figures)
+
+
+def _link_ms(figures: Figures) -> float:
+    median = f"{ONE_AT_A_TIME.name}: p50"
+    return _of(SPLIT, median, figures) - _of(STRING_EVENTS, median, figures)
 
 
 def _extra(size: str, figures: Figures) -> float:

@@ -18,7 +18,8 @@ _TIMINGS = (
 class Reply:
     def __init__(self, request: dict[str, Any], pieces: list[Piece], cached: int) -> None:
         self.tokens: int = request.get("max_tokens") or request["max_completion_tokens"]
-        self.gap_ms: float = request.get("gap_ms", 0)  # The benchmark's own field.
+        self.gap_ms: float = request.get("gap_ms", 0)  # The benchmark's own fields.
+        self.prefill_ms: float = request.get("prefill_ms", 0)
         self._ids = bool(request.get("return_token_ids"))
         self._wants_usage = (request.get("stream_options") or {}).get("include_usage")
         self._prompt_ids = array_of(pieces) if self._ids else b"null"

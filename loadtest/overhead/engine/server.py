@@ -1,6 +1,7 @@
 """One replica's routes. A reply is ready at once; a stream keeps the pace that was asked for."""
 
 import asyncio
+from time import monotonic
 from typing import Any, cast
 
 import msgspec
@@ -24,11 +25,17 @@ _RENDERED: dict[str, Any] = {"features": None, "sampling_params": {}, "cache_sal
 class Replica:
     def __init__(self, prompts: Prompts, cache: Cache) -> None:
         self.running = 0
+        self._free_at = 0.0
         self._prompts, self._cache = prompts, cache
 
     def reply(self, request: dict[str, Any], label: str | None) -> Reply:
         pieces = self._prompts.pieces(request)
         return Reply(request, pieces, self._cache.use(pieces, label))
+
+    def prefill(self, seconds: float) -> float:
+        """How long until it is over, after those that came before."""
+        self._free_at = max(self._free_at, now := monotonic()) + seconds
+        return self._free_at - now
 
     def other(self, path: str, request: dict[str, Any]) -> bytes | None:
         if path == "/metrics":
@@ -95,8 +102,14 @@ class Connection(asyncio.Protocol):
             reply = self._replica.reply(request, label)
             self._replica.running += 1
             self._transport.write(_STREAM)
-            self._chunk(reply.opening())
-            self._step(reply, reply.tokens)
+            if reply.prefill_ms:
+                self._later(self._replica.prefill(reply.prefill_ms / 1000), self._begin, reply)
+            else:
+                self._begin(reply)
+
+    def _begin(self, reply: Reply) -> None:
+        self._chunk(reply.opening())
+        self._step(reply, reply.tokens)
 
     def _send(self, body: bytes | None) -> None:
         status, body = (b"404 Not Found", b"{}") if body is None else (b"200 OK", body)

@@ -1,0 +1,77 @@
+"""What a whole streamed reply costs, the core's part of that, and what the link adds."""
+
+import asyncio
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import islice
+
+from prefixgate.loadtest.bench.processes import BenchError
+from prefixgate.loadtest.overhead import bodies
+from prefixgate.loadtest.overhead.client import Tally
+from prefixgate.loadtest.overhead.stage import STRING_EVENTS, Subject
+from prefixgate.loadtest.overhead.turns import Figures, Load, take_turns
+
+SPLIT = replace(STRING_EVENTS, label="prefixgate, 2 relays", command="prefixgate workers=2")
+CROWDED = replace(SPLIT, label=f"{SPLIT.label}, 64 replicas, 1,000 queued", replicas=64)
+ONE_AT_A_TIME = Load("32 KB, alone", lambda seed: bodies.families(32 * bodies.KB, seed), 60, 1, 8)
+QUEUED = 1000
+
+_TOKENS, _GAP_MS, _AT_ONCE = 400, 10, 64
+_PREFILL_MS = 2500  # A replica runs one at a time, so the fleet takes about 25 requests a second.
+_CLIENTS = 1400
+_FILL_S, _WINDOW_S = 120, 20
+
+
+async def whole_replies(subjects: Sequence[Subject], rounds: int) -> Figures:
+    series = {subject: _series("replies") for subject in subjects}
+
+    async def wave(subject: Subject) -> None:
+        await subject.client.send(islice(series[subject], _AT_ONCE), _AT_ONCE, Tally())
+
+    for subject in subjects:
+        await wave(subject)
+    cores = [subject.core() for subject in subjects if subject.row is SPLIT]
+    before = [core.cpu_s() for core in cores]
+    cpu_s, each = await take_turns(subjects, rounds, wave), 1e6 / (rounds * _AT_ONCE)
+    figures = {(row.label, "reply"): seconds * each for row, seconds in cpu_s.items()}
+    for core, earlier in zip(cores, before, strict=True):  # With its idling in the others' turns.
+        figures[SPLIT.label, "core"] = (core.cpu_s() - earlier) * each
+    return figures
+
+
+async def under_a_queue(subject: Subject) -> Figures:
+    """The core's CPU for each request: in all, and less what it uses when idle."""
+    core, tally = subject.core(), Tally()
+    idle_s = core.cpu_s()
+    await asyncio.sleep(_WINDOW_S)
+    idle_s = core.cpu_s() - idle_s
+    series = _series("queue", b',"prefill_ms":%d' % _PREFILL_MS)
+    await subject.client.send(islice(series, 4 * _AT_ONCE), _AT_ONCE, Tally())  # Teaches the speed.
+    sending = asyncio.create_task(subject.client.send(series, _CLIENTS, tally))
+    try:
+        for _ in range(_FILL_S):
+            await asyncio.sleep(1)
+            if len(tally.seconds) > 4 * _AT_ONCE or sending.done():
+                break
+        queued = [await asyncio.to_thread(subject.metric, "queued_requests")]
+        served, cpu_s = len(tally.seconds), core.cpu_s()
+        await asyncio.sleep(_WINDOW_S)
+        served, cpu_s = len(tally.seconds) - served, core.cpu_s() - cpu_s
+        queued.append(await asyncio.to_thread(subject.metric, "queued_requests"))
+        if sending.done():
+            sending.result()
+        if min(queued) < QUEUED or not served:
+            raise BenchError(f"{subject.row.label} had only {min(queued):g} requests queued")
+    finally:
+        sending.cancel()
+        await asyncio.gather(sending, return_exceptions=True)
+    found = {
+        "core": 1e6 * (cpu_s - idle_s) / served,
+        "core, idling too": 1e6 * cpu_s / served,
+        "core idle": idle_s / _WINDOW_S,
+    }
+    return {(subject.row.label, name): value for name, value in found.items()}
+
+
+def _series(seed: str, more: bytes = b"") -> Iterator[bytes]:
+    return bodies.families(32 * bodies.KB, seed, bodies.streamed(_TOKENS, _GAP_MS) + more)
