@@ -90,6 +90,12 @@ class ServerSettings(Section, frozen=True, kw_only=True):
     write_timeout_s: Annotated[
         float, Meta(gt=0, description="A client that stops reading for this long is cut off.")
     ] = 300
+    keepalive_s: Annotated[
+        float, Meta(ge=0, description="A stream that is silent this long gets a comment; 0 is off.")
+    ] = 15
+    keepalive_in_queue: Annotated[
+        bool, Meta(description="Also before it has a replica. A refusal is then an error event.")
+    ] = False
 
     def __post_init__(self) -> None:
         if not (is_loopback(self.host) or self.api_keys or self.allow_anonymous):

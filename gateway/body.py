@@ -25,6 +25,8 @@ class Body:
 
     __slots__ = ("_changes", "_spliceable", "_strict", "fields", "raw")
 
+    media_type = "application/json"
+
     def __init__(self, raw: bytes) -> None:
         self.raw = raw
         self._changes: dict[str, Any] = {}

@@ -5,6 +5,8 @@ import os
 from http import HTTPStatus
 from math import ceil
 
+STRANDED = "stranded"
+
 _TYPES = {
     400: "BadRequestError",
     401: "AuthenticationError",
@@ -85,3 +87,8 @@ def shortage_advice(error: OSError) -> str:
         f"the gateway cannot open another connection ({os.strerror(error.errno or 0)}). The "
         "operator should raise its limit of open files (`ulimit -n`, or systemd's LimitNOFILE)"
     )
+
+
+def stranded() -> ApiError:
+    """For a job that only some replicas could serve. The pipeline then looks for others."""
+    return ApiError(503, "No replica that can serve this request is left.", cause=STRANDED)

@@ -14,6 +14,9 @@ class Kind(Enum):
     COMPLETION = auto()
     MESSAGES = auto()
     RESPONSES = auto()
+    BATCH = auto()  # Several chats.
+    TOKENS = auto()  # vLLM's own, with ids in and out.
+    AUDIO = auto()
     EMBEDDING = auto()
     SCORE = auto()
     UTILITY = auto()  # The model does not run, so there is no queue, cache or token log.
@@ -38,9 +41,39 @@ class Route:
         return self.kind is Kind.UTILITY
 
     @cached_property
+    def generates(self) -> bool:
+        return not (self.pooling or self.utility)
+
+    @cached_property
+    def renders(self) -> bool:
+        """An engine has a /render for it."""
+        return self.kind in (Kind.CHAT, Kind.COMPLETION, Kind.MESSAGES, Kind.RESPONSES)
+
+    @cached_property
     def returns_ids(self) -> bool:
         """Its replies can carry ids. These are also the routes that the gateway can render."""
         return self.kind in (Kind.CHAT, Kind.COMPLETION)
+
+
+def _read_chats(fields: Fields) -> list[Prompt]:
+    chats = fields.get("messages")
+    if not (isinstance(chats, list) and chats):
+        return [prompt.UNREADABLE]
+    # Only the first is hashed, so what they share is not copied for all the others.
+    each = [{**fields, "messages": chats[0]}, *({"messages": chat} for chat in chats[1:])]
+    return [read for chat in each for read in prompt.read_chat(chat)]
+
+
+def _read_ids(fields: Fields) -> list[Prompt]:
+    ids = fields.get("token_ids")
+    # Media are expanded in the engine, and two images of one size have the same ids.
+    plain = prompt.is_ids(ids) and not (fields.get("features") or fields.get("content_parts"))
+    return [Prompt(ids=ids) if plain else Prompt()]
+
+
+def _read_texts(fields: Fields) -> list[Prompt]:
+    texts = fields.get("texts")
+    return prompt.read_embedding({"input": texts}) if texts else [Prompt()]
 
 
 CHAT = Route("/v1/chat/completions", Kind.CHAT, prompt.read_chat)
@@ -59,7 +92,14 @@ ROUTES = {
         *(Route(path, Kind.EMBEDDING, prompt.read_embedding) for path in _EMBEDDING),
         *(Route(path, Kind.SCORE, prompt.read_pairs) for path in _SCORE),
         *(Route(path, Kind.UTILITY) for path in _UTILITY),
+        Route("/v1/chat/completions/batch", Kind.BATCH, _read_chats),
+        Route("/inference/v1/generate", Kind.TOKENS, _read_ids),
+        Route("/v2/embed", Kind.EMBEDDING, _read_texts),
     )
+}
+AUDIO_ROUTES = {
+    path: Route(path, Kind.AUDIO, lambda fields: [Prompt()])
+    for path in ("/v1/audio/transcriptions", "/v1/audio/translations")
 }
 
 

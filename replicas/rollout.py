@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections import Counter
 from itertools import count
 
 from prefixgate.replicas.adoption import Survivor
@@ -91,18 +92,32 @@ class Rollout:
 
     def _changed(self, replica: Replica) -> None:
         """Settle who is routable before anyone hears of the change."""
+        self._bar_strangers()
         if ready := self.ready():
             self._last_ready, self.ever_ready = ready[0].replica, True
         changed = [replica]
-        for each in (owner.replica for owner in self.owners):
+        for each, barred in ((owner.replica, owner.writer.barred) for owner in self.owners):
             last = each is self._last_ready and not each.launched and each.state is State.FAILED
-            routable = each.state is State.READY or last
+            routable = each.state is State.READY or (last and not barred)
             if each.routable != routable and each is not replica:
                 changed.append(each)
             each.routable = routable
         for each in changed:
             self._context.observer.replica_changed(each)
         self._context.changes.notify()
+
+    def _bar_strangers(self) -> None:
+        """The model's own name decides. If no replica lists it, the name that most list does."""
+        names = {owner: _name_at(owner.replica) for owner in self._staying()}
+        counts = Counter(filter(None, names.values()))
+        right = (
+            self.name if self.name in counts else max(counts, key=counts.__getitem__, default="")
+        )
+        for owner, name in names.items():
+            owner.writer.barred = name not in (None, right) and not owner.replica.launched
+        for owner, name in names.items():
+            if owner.writer.barred and owner.replica.state in (State.STARTING, State.READY):
+                owner.writer.take_out(f"serves {name!r}, while the model's others serve {right!r}")
 
     def _staying(self) -> list[Owner]:
         return [owner for owner in self.owners if not owner.retiring]
@@ -213,3 +228,9 @@ def _will_serve(owner: Owner) -> bool:
     if not isinstance(owner, LaunchedOwner):
         return owner.on_its_way
     return owner.has_gpus and (owner.on_its_way or (owner.wanted and owner.proven is not None))
+
+
+def _name_at(replica: Replica) -> str | None:
+    """What it calls the model. None if it has not said."""
+    names = [str(entry["id"]) for entry in replica.served if not entry.get("parent")]
+    return replica.model if replica.model in names else next(iter(names), None)

@@ -33,6 +33,7 @@ class Context:
 class ReplicaWriter:
     def __init__(self, replica: Replica, changed: Callable[[Replica], None]) -> None:
         self.replica = replica
+        self.barred = False  # It serves another model than the others, so it is never let in.
         self._changed = changed
 
     def update(self, **fields: Any) -> None:

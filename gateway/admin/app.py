@@ -82,7 +82,7 @@ class Admin:
         body, pipeline = Body(await request.read()), self._relay.pipeline
         route = CHAT if "messages" in body.fields else COMPLETIONS
         call = Call(route, route.path, "", body)
-        model = pipeline.resolve(call)
+        model = await pipeline.resolve(call)
         await pipeline.prepare(call, model)
         grant: Grant = await self._relay.ask(Preview(model.name, job_of(call)), Grant)
         return web.json_response(

@@ -2,6 +2,8 @@
 
 import logging
 from collections.abc import Awaitable, Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING
 
@@ -16,16 +18,18 @@ from prefixgate.gateway.api.generate.request import read_request
 from prefixgate.gateway.api.generate.serve import generate
 from prefixgate.gateway.api.http_sink import HttpSink
 from prefixgate.gateway.api.intake import Intake, check_size, headers_to_send_on, request_id_of
-from prefixgate.gateway.api.stored import STORED_PATH, relay_stored
+from prefixgate.gateway.api.keepalive import KeepAlive
+from prefixgate.gateway.api.stored import STORED_PATH, relay_stored, relay_version
 from prefixgate.gateway.body import Body, dumps
 from prefixgate.gateway.call import Call
 from prefixgate.gateway.errors import ApiError, quoted, shutting_down
+from prefixgate.gateway.form import Form
 from prefixgate.gateway.keys import Client, Keyring
 from prefixgate.gateway.link.messages import Page, Show
 from prefixgate.gateway.pipeline.pipeline import CLIENT_LEFT
 from prefixgate.gateway.pipeline.relay import Relay
 from prefixgate.gateway.relay.failures import JSON_TYPE, Reply
-from prefixgate.gateway.routes import COMPLETIONS, ROUTES, speaks_anthropic
+from prefixgate.gateway.routes import AUDIO_ROUTES, COMPLETIONS, ROUTES, Kind, speaks_anthropic
 
 if TYPE_CHECKING:
     from prefixgate.gateway.tracing.spans import Trace
@@ -33,8 +37,9 @@ if TYPE_CHECKING:
 _METRICS_TYPE = ("content-type", CONTENT_TYPE_PLAIN_0_0_4)
 _log = logging.getLogger(__name__)
 
+_NOTHING = nullcontext()
 _GENERATE = "/generate"
-_ROUTES = {**ROUTES, _GENERATE: COMPLETIONS}
+_ROUTES = {**ROUTES, **AUDIO_ROUTES, _GENERATE: COMPLETIONS}
 
 
 class Front:
@@ -46,6 +51,7 @@ class Front:
         self._keys = relay.settings.server.api_keys
         self._keyring = Keyring(self._keys)
         self._intake = Intake(relays)
+        self._keepalive = KeepAlive(lambda: relay.settings.server)
         self._exposed = not is_loopback(relay.settings.server.host)
         self._open_pages: dict[str, Callable[[], Awaitable[Reply]]] = {
             "/health": self._health,
@@ -94,11 +100,29 @@ class Front:
             _expect(request, "GET", "HEAD")
             entries = [target.entry for target in self._relay.models.targets.values()]
             return await sink.send(_json(200, {"object": "list", "data": entries}))
+        if path.startswith("/v1/models/"):
+            _expect(request, "GET", "HEAD")
+            return await sink.send(await self._model(path.removeprefix("/v1/models/")))
+        if path == "/version":
+            _expect(request, "GET")
+            return await self._within_limits(client, partial(relay_version, self._relay, sink))
         if stored := STORED_PATH.fullmatch(path):
             _expect(request, "POST" if stored["cancel"] else "GET")
-            return await relay_stored(self._relay, request, stored["id"], sink)
+            asking = partial(relay_stored, self._relay, request, stored["id"], sink)
+            return await self._within_limits(client, asking)
         known = ", ".join([*_ROUTES, "/v1/models"])
         raise ApiError(404, f"There is no route {quoted(path)}. Use one of: {known}.")
+
+    async def _within_limits(
+        self, client: Client | None, answer: Callable[[], Awaitable[None]]
+    ) -> None:
+        line = self._relay.line
+        admission = await line.admit(client.account) if client and client.limited else None
+        try:
+            await answer()
+        finally:
+            if admission is not None:
+                line.release(admission)
 
     async def _infer(
         self, request: web.BaseRequest, call: Call, client: Client | None, sink: HttpSink
@@ -113,13 +137,13 @@ class Front:
             if client and client.limited:
                 admission = await relay.line.admit(client.account)
             raw = await self._intake.read(request, relay.settings.server)
-            call.body = Body(raw)
-            guards.refuse_too_many_prompts(call.body.fields)
+            call.body = _body_of(raw, request, call.route.kind)
             if call.path == _GENERATE:
                 await self._generate(call, request, client, sink, trace)
             else:
                 self._vet(call, request, client, trace)
-                await relay.pipeline.serve(call, sink)
+                with self._kept_alive(sink, [call]):
+                    await relay.pipeline.serve(call, sink)
         except ApiError as error:
             await relay.pipeline.refuse(call, sink, error)
         finally:
@@ -140,14 +164,19 @@ class Front:
         asked = read_request(whole.body.fields)
         calls, size = [], 0
         for index, item in enumerate(asked.items):
-            model = self._relay.models.resolve(item.completion.get("model")).entry
+            model = (await self._relay.pipeline.find(item.completion.get("model"))).entry
             body = Body(whole.body.write(item.for_engine(model.get("max_model_len"))))
             # Shared fields are copied to each prompt, which must not multiply the body's limit.
             size += len(body.raw)
             check_size(size // 2, self._relay.settings.server)
             calls.append(replace(whole, body=body, first_index=index, warnings={}))
             self._vet(calls[-1], request, client, trace)
-        await generate(self._relay.pipeline, asked, calls, sink)
+        with self._kept_alive(sink, calls):
+            await generate(self._relay.pipeline, asked, calls, sink)
+
+    def _kept_alive(self, sink: HttpSink, calls: list[Call]) -> AbstractContextManager[None]:
+        streams = calls[0].route.generates and calls[0].body.fields.get("stream") is True
+        return self._keepalive.watching(sink, calls) if streams else _NOTHING
 
     def _vet(
         self, call: Call, request: web.BaseRequest, client: Client | None, trace: "Trace | None"
@@ -167,6 +196,12 @@ class Front:
         if trace:
             trace.pass_on(call)
 
+    async def _model(self, name: str) -> Reply:
+        entry = (await self._relay.pipeline.find(name)).entry
+        if entry["id"] != name:
+            raise ApiError(404, f"The model {quoted(name)} is not listed.", param="model")
+        return _json(200, entry)
+
     async def _health(self) -> Reply:
         return _json(200, {"status": "ok"})
 
@@ -179,6 +214,16 @@ class Front:
 
     async def _metrics(self, page: Page) -> Reply:
         return Reply(200, [_METRICS_TYPE], await self._relay.ask(Show(page), bytes))
+
+
+def _body_of(raw: bytes, request: web.BaseRequest, kind: Kind) -> Body:
+    if kind is Kind.AUDIO:
+        return Form(raw, request.headers.get("Content-Type", ""))
+    body = Body(raw)
+    guards.refuse_too_many_prompts(body.fields)
+    if kind is Kind.BATCH:
+        guards.refuse_too_many_chats(body.fields)
+    return body
 
 
 def _reply_to(error: Exception, path: str, request_id: str) -> Reply:

@@ -15,16 +15,25 @@ from prefixgate.routing.prompt import PAIR_FIELDS, split_prompts
 # These can replace the prompt, fake cache hits, name other hosts or corrupt the KV events.
 _INTERNAL = ("kv_transfer_params", "ec_transfer_params")
 _INTERNAL_XARGS = (*_INTERNAL, "kv_cache_report_mode")
-_STEERING = frozenset({*_INTERNAL, "vllm_xargs"})
+_STEERING = frozenset({*_INTERNAL, "vllm_xargs", "sampling_params", "features"})
 
-_MEDIA_HOLDERS = ("messages", "input", "system", "content", "output", "source")
+_MEDIA_HOLDERS = (
+    "messages",
+    "input",
+    "system",
+    "content",
+    "output",
+    "source",
+    "inputs",
+    "content_parts",
+)
 _MEDIA_FIELDS = (*_MEDIA_HOLDERS, "previous_input_messages", *PAIR_FIELDS[0], *PAIR_FIELDS[1])
 _MEDIA_URLS = ("image_url", "audio_url", "video_url", "file_url", "url")
 # Plain enough that every URL parser finds the same host in it.
 _PLAIN_URL = re.compile(r"https?://([a-z0-9.-]+)(?::\d+)?(?:[/?#]|\Z)", re.IGNORECASE)
 
 MAX_PROMPTS = 10_000
-_PROMPT_FIELDS = {"prompt", "text", "input", "input_ids", *PAIR_FIELDS[1]}
+_PROMPT_FIELDS = {"prompt", "text", "input", "input_ids", "texts", *PAIR_FIELDS[1]}
 PRIORITY_HEADER = "x-prefixgate-priority"
 _PRIORITY_RANGE = 1000
 
@@ -35,6 +44,13 @@ def refuse_internals(fields: Mapping[str, Any]) -> None:
     found = [name for name in _INTERNAL if fields.get(name)]
     if isinstance(extra := fields.get("vllm_xargs"), dict):
         found += [f"vllm_xargs.{name}" for name in _INTERNAL_XARGS if name in extra]
+    if isinstance(params := fields.get("sampling_params"), dict):
+        extra = params.get("extra_args")
+        given = extra if isinstance(extra, dict) else {}
+        found += [f"sampling_params.extra_args.{name}" for name in _INTERNAL_XARGS if name in given]
+    # Its hashes name entries of caches that all clients share, and its tensors go unchecked.
+    if "token_ids" in fields and fields.get("features"):
+        found.append("features")
     if found:
         message = f"`{found[0]}` steers the engine's internals and is not accepted. Leave it out."
         raise ApiError(400, message, param=found[0])
@@ -48,6 +64,12 @@ def refuse_too_many_prompts(fields: Mapping[str, Any]) -> None:
         if isinstance(prompts, list) and len(prompts) > MAX_PROMPTS:
             message = f"`{name}` holds over {MAX_PROMPTS:,} prompts. Split the request up."
             raise ApiError(413, message, param=name)
+
+
+def refuse_too_many_chats(fields: Mapping[str, Any]) -> None:
+    if isinstance(chats := fields.get("messages"), list) and len(chats) > MAX_PROMPTS:
+        message = f"`messages` holds over {MAX_PROMPTS:,} chats. Split the request up."
+        raise ApiError(413, message, param="messages")
 
 
 def refuse_foreign_media(fields: Mapping[str, Any], domains: tuple[str, ...]) -> None:
@@ -100,6 +122,8 @@ def _media_urls(fields: Mapping[str, Any]) -> Iterator[str]:
     # A chat's documents are only text. With a query it may be a rerank, which ignores `messages`.
     chat = "messages" in fields and fields.keys().isdisjoint(PAIR_FIELDS[0])
     pending = [fields.get(name) for name in _MEDIA_FIELDS if not (chat and name == "documents")]
+    if isinstance(images := fields.get("images"), list):  # Of /v2/embed.
+        yield from (image for image in images if isinstance(image, str))
     while pending:
         value = pending.pop()
         if isinstance(value, list):

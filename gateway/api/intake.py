@@ -9,6 +9,7 @@ from aiohttp import HttpVersion11, web
 from aiohttp.http import HttpProcessingError
 
 from prefixgate.config.server import ServerSettings
+from prefixgate.gateway.api.compression import check_encoding, decompress
 from prefixgate.gateway.errors import ApiError
 
 _MIB = 1 << 20
@@ -39,20 +40,26 @@ class Intake:
         """Each of the gateway's `relays` gets an equal part of the limit."""
         self.open_bytes = 0
         self._relays = relays
+        self._decompressing = asyncio.Lock()
 
     async def read(self, request: web.BaseRequest, limits: ServerSettings) -> bytes:
         """The body, decompressed. The caller takes its length off `open_bytes` when done."""
         pieces: list[bytes] = []
+        encoding = request.headers.get("Content-Encoding", "identity").lower()
         try:
+            if encoding != "identity":
+                check_encoding(encoding)
             check_size(request.content_length or 0, limits)
             if request.content.is_eof():
                 self._take(pieces, request.content.read_nowait(), 0, limits)
             if not request.content.at_eof():
                 await self._read_slowly(request, pieces, limits)
+            if encoding != "identity":
+                await self._decompress(pieces, encoding, limits)
         except BaseException as error:
             self.open_bytes -= sum(map(len, pieces))
             if isinstance(error, web.RequestPayloadError | HttpProcessingError):
-                message = "The request body cannot be decoded. Check its Content-Encoding."
+                message = "The request body cannot be read. Check its length or its chunks."
                 raise ApiError(400, message) from None
             raise
         return b"".join(pieces)
@@ -71,6 +78,14 @@ class Intake:
         except TimeoutError:
             message = f"The request body took over {limits.read_timeout_s:g} s to arrive."
             raise ApiError(408, f"{message} Send it again.") from None
+
+    async def _decompress(self, pieces: list[bytes], encoding: str, limits: ServerSettings) -> None:
+        most = int(limits.max_body_mb * _MIB) + 1
+        async with self._decompressing:  # One at a time, since its size counts only afterwards.
+            plain = await asyncio.to_thread(decompress, b"".join(pieces), encoding, most)
+        self.open_bytes -= sum(map(len, pieces))
+        pieces.clear()
+        self._take(pieces, plain, 0, limits)
 
     def _take(self, pieces: list[bytes], piece: bytes, size: int, limits: ServerSettings) -> int:
         pieces.append(piece)

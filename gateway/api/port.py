@@ -34,6 +34,7 @@ class Port(web.Server):
             loop=asyncio.get_running_loop(),
             access_log=None,  # type: ignore[arg-type]
             logger=http_log,
+            auto_decompress=False,
             # aiohttp counts this from the connection's start too, so it bounds slow headers.
             keepalive_timeout=self._idle_s(),
         )

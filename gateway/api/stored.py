@@ -1,20 +1,24 @@
-"""Reading and cancelling a stored response, which lives in the memory of one replica."""
+"""Requests that only read from a replica or tell it to stop: stored responses, and the version."""
 
+import asyncio
 import re
+from contextlib import suppress
 
 from aiohttp import web
 
 from prefixgate.gateway.errors import ApiError
 from prefixgate.gateway.pipeline.relay import Relay
 from prefixgate.gateway.relay.editors.responses import ResponsesEditor
-from prefixgate.gateway.relay.exchange import Carrier
-from prefixgate.gateway.relay.failures import Headers, UpstreamError
+from prefixgate.gateway.relay.exchange import Carrier, fetch
+from prefixgate.gateway.relay.failures import Broken, Headers, Reply, UpstreamError
+from prefixgate.gateway.relay.notes import Notes
 from prefixgate.gateway.relay.sink import Sink
 
 # An id starts with a letter or digit, so the path cannot step out of /v1/responses.
 STORED_PATH = re.compile(
     r"/v1/responses/(?P<id>(?!render\b)\w[\w.:-]*)(?P<cancel>/cancel)?", re.ASCII
 )
+_VERSION_S = 5
 
 
 class _Unwatched:
@@ -39,7 +43,7 @@ async def relay_stored(relay: Relay, request: web.BaseRequest, id_: str, sink: S
         carrier = Carrier(endpoint.origin, editor, sink, watcher)
         try:
             head = endpoint.origin.head(request.method, request.rel_url.raw_path_qs, 0)
-            reply = await carrier.run(head, b"")
+            reply = await _unless_silent(carrier, head, editor.notes, relay.settings.health.stall_s)
         except UpstreamError as failure:
             error = ApiError(502, f"Replica {endpoint.replica.id} {failure}. Try again.")
             if sink.committed:
@@ -58,3 +62,23 @@ async def relay_stored(relay: Relay, request: web.BaseRequest, id_: str, sink: S
         "VLLM_ENABLE_RESPONSES_API_STORE=1, and only until they restart.",
         param="response_id",
     )
+
+
+async def relay_version(relay: Relay, sink: Sink) -> None:
+    for endpoint in relay.models.endpoints():
+        if endpoint.replica.routable:
+            with suppress(UpstreamError, TimeoutError):
+                return await sink.send(await fetch(endpoint.origin, "/version", None, _VERSION_S))
+    raise ApiError(503, "No replica can tell its version. Try again later.", retry_after_s=2)
+
+
+async def _unless_silent(carrier: Carrier, head: bytes, notes: Notes, stall_s: float) -> Reply:
+    reading, events = asyncio.create_task(carrier.run(head, b"")), 0
+    try:
+        while not (await asyncio.wait([reading], timeout=stall_s))[0]:
+            if notes.events == events and (carrier.expects_events or not events):
+                raise Broken(f"sent nothing for {stall_s:g} s")
+            events = notes.events
+        return reading.result()
+    finally:
+        reading.cancel()

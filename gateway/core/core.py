@@ -1,7 +1,7 @@
 """Takes the relays' messages and the fleet's news, and decides. It does no I/O."""
 
 import logging
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -43,6 +43,7 @@ class Core:
         self.stored = StoredResponses()
         self.retry_budget = _RETRY_BUDGET
         self.trusted: set[str] = set()  # The replicas whose last request succeeded.
+        self.given_up: deque[tuple[str, int]] = deque(maxlen=1024)  # Lives that we ended.
         self._clock, self._wake_at = clock, wake_at
         self._accounts = accounts_for(settings.server.api_keys, {})
         self._progress: Counter[str] = Counter()
@@ -211,6 +212,8 @@ class Core:
         return self._progress[replica.id]
 
     def abandon(self, replica: Replica, cause: Abandon) -> None:
+        if cause is not Abandon.CRASH:
+            self.given_up.append((replica.id, replica.generation))
         self.broadcast(m.Abandon(replica.model, replica.url, cause))
 
     def _forget_if_empty(self, model: Dispatcher) -> None:

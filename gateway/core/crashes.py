@@ -15,7 +15,7 @@ from prefixgate.gateway.link.messages import Failure, Verdict
 from prefixgate.gateway.tasks import Tasks
 from prefixgate.replicas.fleet import Fleet
 from prefixgate.replicas.health.probe import Fault, Probe
-from prefixgate.replicas.replica import Replica
+from prefixgate.replicas.replica import Replica, State
 
 _log = logging.getLogger(__name__)
 
@@ -61,6 +61,8 @@ class Crashes:
         incident = self._note(failure, replica)
         if replica:
             self._fleet.suspect(replica)
+            if replica.state is State.READY:
+                core.models[replica.model].failing.failed(replica.id, failure.digest)
         # One for each life of a replica, which cannot crash twice.
         earlier = filter(None, map(self._incidents.get, failure.incidents))
         incidents = [*{each.life: each for each in (*earlier, incident)}.values()]
@@ -114,7 +116,8 @@ class Crashes:
     async def _quarantine_if_guilty(self, failure: Failure, incidents: list[_Incident]) -> None:
         if len(incidents) < 2:
             return
-        crashes = [incident for incident in incidents if await incident.was_crash()][-2:]
+        deaths = [incident for incident in incidents if await incident.was_crash()]
+        crashes = [each for each in deaths if each.life not in self._core.given_up][-2:]
         if len(crashes) == 2 and len(crashes[0].victims & crashes[1].victims) == 1:
             seconds = self._core.settings.retry.quarantine_s
             self._core.quarantine.add(failure.digest, monotonic() + seconds)

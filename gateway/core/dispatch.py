@@ -5,8 +5,9 @@ from collections.abc import Callable
 
 from prefixgate.config.models import ModelSettings
 from prefixgate.config.routing import RoutingSettings
+from prefixgate.gateway.core.failing import Failing
 from prefixgate.gateway.core.peer import Ticket
-from prefixgate.gateway.errors import ApiError, model_removed, waited_too_long
+from prefixgate.gateway.errors import ApiError, model_removed, stranded, waited_too_long
 from prefixgate.gateway.link.messages import Grant, Refusal, Refuse
 from prefixgate.replicas.replica import Replica, State
 from prefixgate.routing.messages import Job, Lease, Outcome, QueueFull, ReplicaInfo
@@ -26,6 +27,7 @@ class Dispatcher:
         self.replicas: dict[str, Replica] = {}
         self.waiting: dict[Job, Ticket] = {}
         self.running: defaultdict[str, set[Ticket]] = defaultdict(set)  # By replica.
+        self.failing = Failing()
         self._locked_out = False
         self._wake_at = wake_at
 
@@ -49,12 +51,14 @@ class Dispatcher:
             raise model_removed(self.name)
         if self._locked_out:
             raise _key_refused(self.name)
+        if failing := self.failing.to_avoid(now):
+            ticket.submit.job.avoid |= failing
         try:
             lease = self.scheduler.submit(ticket.submit.job, now)
         except QueueFull as full:
             raise _queue_full(full.retry_after_s) from None
         if lease:
-            self._grant(ticket, lease)
+            self._grant(ticket, lease, now)
         else:
             self.waiting[ticket.submit.job] = ticket
             self.start_due(now)
@@ -70,6 +74,8 @@ class Dispatcher:
     def finish(self, ticket: Ticket, outcome: Outcome | None, now: float) -> None:
         if lease := ticket.lease:
             self.running[lease.replica].discard(ticket)
+            if outcome and (outcome.completed or (outcome.prefilled and lease.job.resumed)):
+                self.failing.served(lease.replica, ticket.submit.digest, now)
             self.scheduler.done(lease, outcome or _NOTHING, now)
         elif self.waiting.pop(ticket.submit.job, None):
             self.scheduler.withdraw(ticket.submit.job)
@@ -82,16 +88,18 @@ class Dispatcher:
         for result in self.scheduler.due(now):
             ticket = self.waiting.pop(result.job)
             if isinstance(result, Lease):
-                self._grant(ticket, result)
+                self._grant(ticket, result, now)
             elif result.retry_after_s is not None:
                 refuse(ticket, _queue_full(result.retry_after_s))
             else:
-                refuse(ticket, waited_too_long())
+                refuse(ticket, stranded() if result.stranded else waited_too_long())
         if (due := self.scheduler.next_due) is not None:
             self._wake_at(due)
 
     def replica_changed(self, replica: Replica, now: float) -> None:
         self.replicas[replica.id] = replica
+        if replica.state is not State.READY:  # The fleet has seen to it.
+            self.failing.forget(replica.id)
         info = ReplicaInfo(
             replica.id,
             replica.routable,
@@ -114,6 +122,7 @@ class Dispatcher:
     def replica_removed(self, replica: Replica, now: float) -> None:
         if self.replicas.pop(replica.id, None):
             self.running.pop(replica.id, None)
+            self.failing.forget(replica.id)
             self.scheduler.replica_removed(replica.id, now)
             self.start_due(now)
 
@@ -121,7 +130,8 @@ class Dispatcher:
         ticket.lease = lease
         self.running[lease.replica].add(ticket)
 
-    def _grant(self, ticket: Ticket, lease: Lease) -> None:
+    def _grant(self, ticket: Ticket, lease: Lease, now: float) -> None:
+        self.failing.granted(lease.replica, now)
         self._hold(ticket, lease)
         ticket.peer.link.send(grant_of(ticket.submit.id, lease))
 

@@ -22,6 +22,7 @@ from prefixgate.gateway.link.questions import NoAnswer
 from prefixgate.replicas.replica import Failure, Replica
 
 _LISTED = 50
+_FAILING = "It fails requests that others serve, so it is tried only now and then."
 _NO_MORE = b'{"decision": {}, "details": {}, "prompt": null}'  # Its relay no longer has it.
 
 
@@ -104,15 +105,16 @@ class Status:
         }
 
     def _replica(self, replica: Replica) -> dict[str, Any]:
+        failing = self._core.models[replica.model].failing.is_failing(replica.id, monotonic())
         return {
             "id": replica.id,
             "model": replica.model,
-            "state": replica.state.value,
+            "state": "failing" if failing else replica.state.value,
             "url": str(URL(replica.url).with_user(None)) if replica.url else None,
             "pid": replica.pid,
             "restarts": replica.restarts,
             "in_flight": len(self._core.tickets_on(replica)),
-            "problem": replica.problem,
+            "problem": _FAILING if failing else replica.problem,
             "generation": replica.generation,
             "block_size": replica.block_size,
             "cache_tokens": replica.cache_tokens,

@@ -7,7 +7,7 @@ from prefixgate.gateway.doctor.engine import Engine, json_of, unseen_prompt
 from prefixgate.gateway.doctor.findings import Finding, Level
 from prefixgate.gateway.doctor.tiers import DEV_MODE
 from prefixgate.gateway.relay.failures import Declined, Unsupported, UpstreamError
-from prefixgate.gateway.relay.resume import obstacle
+from prefixgate.gateway.relay.resuming.moving import DERENDER, has_route
 from prefixgate.gateway.routes import CHAT, COMPLETIONS, Route
 
 _POOLING: dict[str, dict[str, Any]] = {
@@ -122,8 +122,8 @@ async def resume(engine: Engine) -> Finding:
                 Level.WARNING,
                 f"A stream of {route.path} cannot be resumed: {reason}",
                 "If a replica fails in mid-stream, the client gets an error and has to ask again.",
-                "Nothing, if the model needs its reasoning parser. Otherwise use a vLLM that "
-                "returns ids, takes `kv_transfer_params.prompt_token_ids` and has /detokenize.",
+                "Start it with --enable-scale-out, and use a vLLM that returns ids, takes "
+                "`kv_transfer_params.prompt_token_ids` and has /detokenize.",
             )
     paths = " and ".join(route.path for route in routes)
     return Finding("resume", Level.OK, f"It continues a stream from its ids on {paths}")
@@ -131,8 +131,6 @@ async def resume(engine: Engine) -> Finding:
 
 async def _why_not_resumable(engine: Engine, route: Route) -> str | None:
     first = engine.answers[route, True]
-    if reason := obstacle(first.request, first.editor, chat=route.chat):
-        return reason
     if not (first.prompt_ids and first.output_ids):
         return "the replica did not report its ids"
     ids = first.prompt_ids + first.output_ids[:1]
@@ -143,7 +141,12 @@ async def _why_not_resumable(engine: Engine, route: Route) -> str | None:
         second = await engine.generate(route, first.request | sent)
     except Declined as error:
         return f"it {error}"
-    return None if second.prompt_ids == ids else "it ignores the ids to continue from"
+    if second.prompt_ids != ids:
+        return "it ignores the ids to continue from"
+    thinks = first.editor.checkpoint()[0].texts.keys() - {"content"}
+    if thinks and not await has_route(engine.endpoint, DERENDER):
+        return "its output passes through a parser, and it has no /derender"
+    return None
 
 
 async def _ask_both_ways(engine: Engine, route: Route) -> None:

@@ -95,9 +95,14 @@ class Line:
             except OverflowError:  # The engine gave a count beyond 64 bits.
                 self._core.send(m.Done(id_))
 
-    def refuse_waiting(self, error: ApiError, model: str | None = None) -> None:
+    def refuse_waiting(
+        self, error: ApiError, model: str | None = None, which: Callable[[Job], bool] = bool
+    ) -> None:
         for ticket in self._waiting():
-            if model is None or getattr(ticket.message, "model", None) == model:
+            asked = ticket.message
+            if model is None or (
+                isinstance(asked, m.Submit) and asked.model == model and which(asked.job)
+            ):
                 ticket.waiter.set_result(error)
 
     def tell(self, message: m.Report | m.Summary | m.Stored | m.Unreachable) -> None:

@@ -3,27 +3,43 @@
 import re
 from functools import partial
 from time import monotonic
-from typing import Any
 
+from prefixgate.config.settings import Settings
 from prefixgate.gateway.call import Call
 from prefixgate.gateway.link.line import Line
 from prefixgate.gateway.link.messages import Grant, Stored
 from prefixgate.gateway.prompts.model import Model
 from prefixgate.gateway.relay.chunks import Timings
-from prefixgate.gateway.relay.editors.additions import plan_additions
+from prefixgate.gateway.relay.editors.additions import NOTHING_ADDED, plan_additions
 from prefixgate.gateway.relay.editors.base import Editor
+from prefixgate.gateway.relay.editors.blocks import Kind as Block
 from prefixgate.gateway.relay.editors.completion import CompletionEditor
 from prefixgate.gateway.relay.editors.messages import MessagesEditor
 from prefixgate.gateway.relay.editors.responses import ResponsesEditor
 from prefixgate.gateway.relay.endpoint import Endpoint
 from prefixgate.gateway.relay.exchange import Carrier
-from prefixgate.gateway.relay.failures import Broken, Failed, Headers, Reply, UpstreamError
-from prefixgate.gateway.relay.resume import Diverged, resume
+from prefixgate.gateway.relay.failures import (
+    WORTH_RETRYING,
+    Broken,
+    Failed,
+    Headers,
+    Reply,
+    UpstreamError,
+)
+from prefixgate.gateway.relay.resuming.ending import confirm_end
+from prefixgate.gateway.relay.resuming.resumption import Resumption, Way
 from prefixgate.gateway.relay.sink import Sink
 from prefixgate.gateway.routes import Kind
 from prefixgate.routing.messages import Outcome
 
-_WORTH_RETRYING = frozenset({500, 502, 503, 504})
+_HELD_FROM = {
+    "nothing": frozenset[Block](),
+    "calls": frozenset({Block.CALL}),
+    "reasoning": frozenset({Block.CALL, Block.REASONING}),
+}
+_PATIENCE_WITHOUT_IDS = (
+    3  # Times `stall_s`: such a stream is silent while a parser holds text back.
+)
 _MAX_RESPONSE_ID = 256
 _THEIR_LABEL = re.compile(rb"^x-session-id:.*\n", re.IGNORECASE | re.MULTILINE)
 
@@ -34,38 +50,43 @@ class Attempt:
     ) -> None:
         self.call, self.grant = call, grant
         self.replica = endpoint.replica  # As it was when the attempt began.
-        self._model = model
-        self._endpoint = endpoint
+        self.model, self.endpoint = model, endpoint
         self._line = line
         self._sink = sink
         self._resumed = sink.committed
         self._told = call.notes.events if self._resumed else 0
         self._editor: Editor | None = None
-        self._carrier: Carrier | None = None
+        self._carrier: Carrier | Resumption | None = None
         self._abandoned: UpstreamError | None = None
         self._completed = False
-        self._events, self._quiet_since = 0, 0.0
+        self._events, self._quiet_since = 0, monotonic()
 
-    async def run(self, double_bos: str) -> Reply | None:
+    @property
+    def flowing(self) -> bool:
+        """The client is getting a stream from this replica, and the end is not yet in sight."""
+        begun = self._carrier is not None and self._carrier.expects_events and self._sink.committed
+        return begun and self._editor is not None and not self._editor.complete
+
+    async def run(self, settings: Settings) -> Reply | None:
         """The whole reply, or None if it was a stream, which the sink has then had."""
-        call, endpoint = self.call, self._endpoint
+        call, endpoint = self.call, self.endpoint
         call.grant, call.generation = self.grant, self.replica.generation
         call.attempts += 1
         endpoint.open_attempts += 1
         try:
             if not call.bos_checked:
-                await self._check_bos(double_bos)
-            editor, changes = await self._resume() if self._resumed else self._begin()
+                await self._check_bos(settings.tokens.double_bos)
             if self._abandoned:
                 raise self._abandoned
-            body = call.body.pieces(editor.added | changes | endpoint.naming(call.body))
-            size = sum(map(len, body))
-            head = endpoint.origin.head("POST", call.route.path, size, self._headers())
-            self._editor = editor
-            carrier = self._carrier = Carrier(endpoint.origin, editor, self._sink, self)
-            reply = await carrier.run(head, *body)
-            whole = None if carrier.streamed else self._finish(reply, editor)
-            self._completed = reply.status == 200 and editor.notes.error_status is None
+            if not self._resumed:
+                call.editor = self._new_editor(settings.retry.hold_back)
+            editor = self._editor = call.editor
+            assert editor is not None
+            whole = await (self._resume(editor) if self._resumed else self._begin(editor))
+            if isinstance(editor, ResponsesEditor) and editor.doubt:
+                await confirm_end(editor, endpoint, self._sink)
+            good = whole is None or whole.status == 200
+            self._completed = good and editor.notes.error_status is None
             return whole
         finally:
             self._carrier = None  # It refers back to us, which would leave work for the collector.
@@ -87,18 +108,16 @@ class Attempt:
 
     def check_stall(self, now: float, stall_s: float) -> None:
         """Gives up on a stream that has fallen silent, even if its replica serves others."""
-        # A parser may hold text back for long. Chunks then keep coming only if they carry ids.
-        call = self.call
-        silent_ok = not call.route.returns_ids or call.body.fields.get("include_reasoning") is False
-        events = self.call.notes.events
-        if (
-            events != self._events
-            or silent_ok
-            or not (self._carrier and self._carrier.expects_events)
-        ):
+        call, events = self.call, self.call.notes.events
+        waits = call.route.utility or (self._carrier is not None and self._carrier.expects_events)
+        if events != self._events or not waits:
             self._events, self._quiet_since = events, now
-        elif now - self._quiet_since >= stall_s:
-            self.abandon(Broken(f"sent nothing on a stream for {stall_s:g} s"))
+            return
+        hides_ids = not call.route.returns_ids or call.body.fields.get("include_reasoning") is False
+        if hides_ids and not call.route.utility:
+            stall_s *= _PATIENCE_WITHOUT_IDS
+        if now - self._quiet_since >= stall_s:
+            self.abandon(Broken(f"sent nothing for {stall_s:g} s"))
 
     def first_event(self) -> None:
         call = self.call
@@ -107,10 +126,7 @@ class Attempt:
         self._line.first_token(self.grant.id)
 
     def reply_headers(self) -> Headers:
-        return [
-            ("x-prefixgate-replica", self.grant.replica),
-            ("x-prefixgate-match", f"{self.grant.match:.3f}"),
-        ]
+        return headers_of(self.grant)
 
     def _headers(self) -> bytes:
         """The engine copies the label into its KV events, which ties them to this attempt."""
@@ -123,42 +139,59 @@ class Attempt:
 
     async def _check_bos(self, policy: str) -> None:
         """For a request that came before any replica could be asked about the BOS."""
-        call, guard = self.call, self._model.bos
+        call, guard = self.call, self.model.bos
         if not guard.known:
-            await guard.learn(self._endpoint)
+            await guard.learn(self.endpoint)
         if guard.known and guard.check(call, policy):
             call.ids = None
 
-    def _begin(self) -> tuple[Editor, dict[str, Any]]:
-        call = self.call
+    def _new_editor(self, hold_back: str) -> Editor:
+        call, fields = self.call, self.call.body.fields
         if call.route.returns_ids:
             chat, prompts = call.route.chat, len(call.prompts)
-            additions = plan_additions(call.body.fields, chat=chat, choices=prompts * call.n)
-            call.editor = CompletionEditor(additions, chat=chat, prompts=prompts, n=call.n)
-        elif call.route.kind is Kind.RESPONSES:
-            call.editor = ResponsesEditor(partial(_note_stored, self._line, self.replica.id))
-        else:
-            call.editor = MessagesEditor() if call.route.kind is Kind.MESSAGES else Editor()
-        return call.editor, {}
+            additions = plan_additions(fields, chat=chat, choices=prompts * call.n)
+            return CompletionEditor(additions, chat=chat, prompts=prompts, n=call.n)
+        if call.route.kind is Kind.RESPONSES:
+            note_stored = partial(_note_stored, self._line, self.replica.id)
+            return ResponsesEditor(note_stored, fields, _HELD_FROM[hold_back])
+        if call.route.kind is Kind.MESSAGES:
+            return MessagesEditor(_HELD_FROM[hold_back])
+        if call.route.kind is Kind.TOKENS:
+            return CompletionEditor(NOTHING_ADDED, chat=False, prompts=1, n=call.n)
+        return Editor()
 
-    async def _resume(self) -> tuple[Editor, dict[str, Any]]:
-        call = self.call
-        assert isinstance(call.editor, CompletionEditor)
-        detokenize = None if self._model.settings.tokens_only else self._endpoint.detokenize
-        changes = await resume(call.body.fields, call.editor, detokenize, chat=call.route.chat)
-        return call.editor, changes
-
-    def _finish(self, reply: Reply, editor: Editor) -> Reply:
+    async def _begin(self, editor: Editor) -> Reply | None:
+        call, endpoint = self.call, self.endpoint
+        body = call.body.pieces(editor.added | endpoint.naming(call.body))
+        size = sum(map(len, body))
+        head = endpoint.origin.head(
+            "POST", call.route.path, size, self._headers(), call.body.media_type
+        )
+        carrier = self._carrier = Carrier(endpoint.origin, editor, self._sink, self)
+        reply = await carrier.run(head, *body)
+        if carrier.streamed:
+            return None
         reply.headers.extend(self.reply_headers())
-        if reply.status in _WORTH_RETRYING:
+        if reply.status in WORTH_RETRYING:
             raise Failed(reply)
-        if reply.status == 404 and self.call.previous_response:
+        if reply.status == 404 and call.previous_response:
             raise Failed(reply, blames=False)
-        if self._resumed:
-            raise Diverged(f"would not continue the stream: it {Failed(reply)}")
-        if reply.status != 200:
-            return reply
-        return Reply(200, reply.headers, editor.whole(reply.body))
+        return Reply(200, reply.headers, editor.whole(reply.body)) if reply.status == 200 else reply
+
+    async def _resume(self, editor: Editor) -> None:
+        if isinstance(editor, ResponsesEditor):
+            editor.on_id = partial(_note_stored, self._line, self.replica.id)
+        resumption = self._carrier = Resumption(
+            self.call,
+            self.endpoint,
+            self._headers(),
+            self._sink,
+            self.first_event,
+            tokens_only=self.model.settings.tokens_only,
+        )
+        await resumption.run()
+        if resumption.way is Way.FROM_TEXT:
+            self.call.warnings["resumed_from_text"] = None
 
     def _outcome(self) -> Outcome:
         if self._editor is None:
@@ -177,6 +210,10 @@ class Attempt:
             engine_first_token_s=_seconds(timings.time_to_first_token_ms),
             engine_per_token_s=_seconds(timings.mean_itl_ms),
         )
+
+
+def headers_of(grant: Grant) -> Headers:
+    return [("x-prefixgate-replica", grant.replica), ("x-prefixgate-match", f"{grant.match:.3f}")]
 
 
 def _note_stored(line: Line, replica: str, response: str) -> None:

@@ -3,15 +3,15 @@
 import asyncio
 from collections.abc import Callable
 
-from prefixgate.gateway.body import dumps
+from prefixgate.gateway.body import Body, dumps
 from prefixgate.gateway.call import Call
 from prefixgate.gateway.errors import ApiError
 from prefixgate.gateway.prompts.model import Model
 from prefixgate.gateway.relay.endpoint import Endpoint
 from prefixgate.gateway.relay.failures import UpstreamError
-from prefixgate.gateway.routes import Kind
+from prefixgate.gateway.routes import CHAT, Kind
 from prefixgate.gateway.tasks import Tasks
-from prefixgate.routing.prompt import split_prompts
+from prefixgate.routing.prompt import UNREADABLE, split_prompts
 
 _REFUSED = "the gateway refused the request"
 _AT_ONCE = 4
@@ -70,7 +70,9 @@ class LateIds:
             try:
                 if call.route.pooling:
                     return await _tokenize_inputs(call, endpoint)
-                media = bool(call.prompts[0].media)
+                media = any(prompt.media for prompt in call.prompts)
+                if call.route.kind is Kind.BATCH:
+                    return await _render_chats(call, endpoint, media=media)
                 return dict(enumerate(await endpoint.render(call.route, call.body, media=media)))
             except UpstreamError as error:
                 return _unavailable(call, f"replica {endpoint.replica.id} {error}")
@@ -85,9 +87,26 @@ def _why_not(call: Call) -> str | None:
         return "the engine does not render a request that builds on a stored response"
     if call.route.kind is Kind.SCORE:
         return "the engine does not show how it joins a query and a document"
+    if call.route.kind in (Kind.AUDIO, Kind.TOKENS) or call.route.path == "/v2/embed":
+        return "the engine does not show what it makes of this route's input"
+    if call.route.kind is Kind.BATCH and call.prompts[0] is UNREADABLE:
+        return "the request holds no chats"
+    if (
+        call.route.kind is Kind.BATCH
+        and len(call.prompts) * len(call.body.raw) > _MAX_WAITING_BYTES
+    ):
+        return "the request holds too many chats to render one by one"
     if call.route.pooling and call.body.fields.get("truncate_prompt_tokens") is not None:
         return "the engine does not show how it truncates an input"
     return None
+
+
+async def _render_chats(call: Call, endpoint: Endpoint, *, media: bool) -> dict[int, bytes]:
+    body = call.body
+    bodies = (
+        Body(body.write({**body.fields, "messages": chat})) for chat in body.fields["messages"]
+    )
+    return {i: (await endpoint.render(CHAT, one, media=media))[0] for i, one in enumerate(bodies)}
 
 
 async def _tokenize_inputs(call: Call, endpoint: Endpoint) -> dict[int, bytes]:

@@ -9,7 +9,14 @@ from xxhash import xxh3_64_intdigest
 
 from prefixgate.config.settings import Settings
 from prefixgate.gateway.call import Call
-from prefixgate.gateway.errors import ApiError, model_removed, shutting_down
+from prefixgate.gateway.errors import (
+    STRANDED,
+    ApiError,
+    model_removed,
+    shutting_down,
+    stranded,
+    waited_too_long,
+)
 from prefixgate.gateway.link.line import Line
 from prefixgate.gateway.link.messages import Grant, Locate
 from prefixgate.gateway.link.questions import NoAnswer
@@ -17,14 +24,14 @@ from prefixgate.gateway.pipeline.attempt import Attempt
 from prefixgate.gateway.pipeline.recorder import Recorder
 from prefixgate.gateway.pipeline.retries import History, may_retry
 from prefixgate.gateway.prompts import tokens_only
-from prefixgate.gateway.prompts.catalog import Catalog
+from prefixgate.gateway.prompts.adapters import Adapters
+from prefixgate.gateway.prompts.catalog import Catalog, Target
 from prefixgate.gateway.prompts.keying import find_prefix
 from prefixgate.gateway.prompts.model import Model
-from prefixgate.gateway.relay.editors.completion import CompletionEditor
 from prefixgate.gateway.relay.failures import Broken, Reply, UpstreamError
-from prefixgate.gateway.relay.resume import obstacle, tokens_left
+from prefixgate.gateway.relay.resuming.resumption import Obstacle, ways
 from prefixgate.gateway.relay.sink import Sink
-from prefixgate.gateway.routes import speaks_anthropic
+from prefixgate.gateway.routes import Kind, speaks_anthropic
 from prefixgate.routing.hashing import Unit
 from prefixgate.routing.messages import Job
 from prefixgate.routing.prompt import UNREADABLE
@@ -34,6 +41,7 @@ CLIENT_LEFT = 499  # The status that logs give to a request whose client did not
 _SMALL_BYTES = 2048
 _OUTPUT_LIMITS = ("max_completion_tokens", "max_tokens", "max_output_tokens")
 _NO_TICKET = -1
+_HOLDERS_S = 0.5
 
 
 class Pipeline:
@@ -44,6 +52,7 @@ class Pipeline:
         self.idle = asyncio.Event()
         self.idle.set()
         self._models = models
+        self._adapters = Adapters(models)
         self._line = line
         self._recorder = recorder
         self._cut_off = False
@@ -55,7 +64,7 @@ class Pipeline:
         model = None
         try:
             try:
-                model = self.resolve(call)
+                model = await self.resolve(call)
                 await self.prepare(call, model)
                 if model.settings.tokens_only:
                     sink = tokens_only.ask_for_ids(call, model, sink)
@@ -80,11 +89,22 @@ class Pipeline:
         finally:
             self._recorder.record(call, None)
 
-    def resolve(self, call: Call) -> Model:
+    async def find(self, name: object) -> Target:
+        """Raises ApiError."""
+        try:
+            return self._models.resolve(name)
+        except ApiError as error:
+            if error.status != 404:
+                raise
+        await self._adapters.look_for(str(name))
+        return self._models.resolve(name)
+
+    async def resolve(self, call: Call) -> Model:
         fields = call.body.fields
         call.streamed |= fields.get("stream") is True
-        call.n = _positive(fields.get("n")) or 1
-        target = self._models.resolve(fields.get("model"))
+        params = fields.get("sampling_params") if call.route.kind is Kind.TOKENS else fields
+        call.n = _positive(params.get("n") if isinstance(params, dict) else None) or 1
+        target = await self.find(fields.get("model"))
         call.model, call.only, call.adapter = target.model.name, target.only, target.adapter
         if fields.get("model") in target.model.settings.aliases:
             call.body.set("model", call.model)
@@ -114,6 +134,12 @@ class Pipeline:
             return await self._line.ask(Locate(response), str | None) or ""
         return ""
 
+    def replicas_changed(self, name: str) -> None:
+        if model := self._models.by_name.get(name):
+            self._line.refuse_waiting(
+                stranded(), name, lambda job: job.only is not None and not model.routable(job.only)
+            )
+
     def cut_off(self) -> None:
         """Ends every open call with an error."""
         self._cut_off = True
@@ -129,10 +155,9 @@ class Pipeline:
                 break
             except UpstreamError as failure:
                 history = history or History()
-                if await self._recover(call, model, sink, failure, history):
-                    continue
-                reply = None if sink.committed else failure.reply
-                break
+                if not await self._recover(call, model, sink, failure, history):
+                    reply = failure.reply
+                    break
         call.status = reply.status if reply else 200
         if status := call.notes.error_status or (call.status if call.status >= 400 else None):
             call.warnings["engine_error"] = {"status": status}
@@ -144,16 +169,36 @@ class Pipeline:
         while not self._cut_off:
             if model.retired:
                 raise model_removed(model.name)
-            grant = await self._place(call, model, job_of(call, history, resumed=sink.committed))
+            if call.only is not None and not model.routable(call.only):
+                await self._find_holders(call, model)
+            try:
+                job = job_of(call, history, resumed=sink.committed)
+                grant = await self._place(call, model, job)
+            except ApiError as error:
+                if error.cause != STRANDED:
+                    raise
+                continue
             if (endpoint := model.endpoints.get(grant.replica)) and not self._cut_off:
                 attempt = Attempt(call, model, endpoint, grant, self._line, sink)
                 self.attempts.add(attempt)
                 try:
-                    return await attempt.run(self.settings.tokens.double_bos)
+                    return await attempt.run(self.settings)
                 finally:
                     self.attempts.remove(attempt)
             self._line.release(grant.id)
         raise shutting_down()
+
+    async def _find_holders(self, call: Call, model: Model) -> None:
+        """Those that had its adapter or its stored response have gone, or are restarting."""
+        deadline = monotonic() + model.routing.queue_timeout_s
+        while not (self._cut_off or model.retired):
+            await self._adapters.look_for(str(call.body.fields.get("model")))
+            call.only = self._models.resolve(call.body.fields.get("model")).only
+            if call.only is None or model.routable(call.only):
+                return
+            if monotonic() > deadline:
+                raise waited_too_long()
+            await asyncio.sleep(_HOLDERS_S)
 
     async def _place(self, call: Call, model: Model, job: Job) -> Grant:
         if call.route.utility and (endpoint := model.least_busy(job.only, job.avoid)):
@@ -170,15 +215,17 @@ class Pipeline:
     async def _recover(
         self, call: Call, model: Model, sink: Sink, failure: UpstreamError, history: History
     ) -> bool:
-        """True: try again. False: the reply is as whole as it will get. Else raises ApiError."""
+        """True: try again. False: pass the replica's error on. Else raises ApiError."""
         if self._cut_off:
             raise shutting_down()
         assert call.grant is not None
         what = f"Replica {call.grant.replica} {failure}."
         allowed = await may_retry(call, model, failure, history, self._line, self.settings.retry)
         if sink.committed:
-            return _may_resume(call, sink, what, allowed)
-        if allowed and failure.blames:
+            _check_resumable(call, what, allowed)
+            call.warnings.setdefault("resumed", []).append(what)
+            return True
+        if allowed and (failure.blames or not failure.reply):
             call.warnings.setdefault("retried", []).append(what)
         if not (allowed or failure.reply):
             raise ApiError(failure.status, f"{what} Try again.", cause="replica_failed")
@@ -222,23 +269,16 @@ def _read_prompts(call: Call) -> None:
         call.prompts = (UNREADABLE,)
 
 
-def _may_resume(call: Call, sink: Sink, what: str, allowed: bool) -> bool:
-    editor, fields, chat = call.editor, call.body.fields, call.route.chat
-    if not isinstance(editor, CompletionEditor):
-        what += f" A stream of {call.path} cannot be continued."
-        raise ApiError(502, f"{what} Send the request again.", cause="replica_failed")
-    reason = "it has media" if call.prompts[0].media else obstacle(fields, editor, chat=chat)
-    if reason:
-        what += f" The stream cannot be continued exactly, since {reason}."
-    else:
-        generated = editor.notes.output_count(range(1)) or 0
-        if any(left <= 0 for left in tokens_left(fields, generated, chat=chat).values()):
-            sink.write(editor.out_of_tokens())
-            return False
-    if reason or not allowed:
-        raise ApiError(502, f"{what} Send the request again.", cause="replica_failed")
-    call.warnings.setdefault("resumed", []).append(what)
-    return True
+def _check_resumable(call: Call, what: str, allowed: bool) -> None:
+    """Raises ApiError."""
+    why = ""
+    try:
+        ways(call)
+    except Obstacle as obstacle:
+        allowed, why = False, f", since {obstacle}"
+    if not allowed:
+        message = f"{what} The stream cannot be continued exactly{why}. Send the request again."
+        raise ApiError(502, message, cause="replica_failed")
 
 
 async def _fail(call: Call, sink: Sink, error: ApiError) -> None:

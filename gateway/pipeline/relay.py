@@ -14,20 +14,23 @@ from prefixgate.gateway.errors import ApiError, shutting_down
 from prefixgate.gateway.link import messages as m
 from prefixgate.gateway.link.line import Dial, Line
 from prefixgate.gateway.link.questions import NoAnswer
+from prefixgate.gateway.pipeline.moves import Moves
 from prefixgate.gateway.pipeline.pipeline import Pipeline
 from prefixgate.gateway.pipeline.recorder import Recorder
 from prefixgate.gateway.prompts.catalog import Catalog
 from prefixgate.gateway.prompts.model import Loaded
 from prefixgate.gateway.prompts.token_texts import show_prompt
-from prefixgate.gateway.relay.failures import Broken
+from prefixgate.gateway.relay.failures import Broken, Drained
 from prefixgate.gateway.tasks import Tasks
 from prefixgate.gateway.tokenlog.writer import check_path
 from prefixgate.gateway.tracing.switch import Tracing
+from prefixgate.replicas.replica import Abandon
 
 _log = logging.getLogger(__name__)
 
 _LAST_LOOK_UPS_S = 5
 _LAST_REPLIES_S = 2
+_QUICKEST_SWEEP_S = 0.05
 _FOR_A_CORE_S = 3  # How long an operator's question waits for one.
 
 
@@ -94,16 +97,19 @@ class Relay:
         match message:
             case m.Changed(replica):
                 self.models.update(replica)
+                self.pipeline.replicas_changed(replica.model)
             case m.Removed(model, name):
                 self.models.remove(model, name)
+                self.pipeline.replicas_changed(model)
             case m.Welcome(replicas):
                 self.models.replace(replicas)
             case m.Commit(apply):
                 self._commit(apply=apply)
-            case m.Abandon(model, url):
+            case m.Abandon(model, url, cause):
                 for attempt in list(self.pipeline.attempts):
                     if (attempt.replica.model, attempt.replica.url) == (model, url):
-                        attempt.abandon(Broken("stopped working", lost=True))
+                        broken = Broken("stopped working", lost=True)
+                        attempt.abandon(Drained() if cause is Abandon.DRAIN else broken)
 
     async def answer(self, question: m.Prepare | m.Inspect) -> bytes | None:
         if isinstance(question, m.Inspect):
@@ -169,9 +175,12 @@ class Relay:
                 await self.pipeline.idle.wait()
 
     async def _keep_sweeping(self) -> None:
+        moves = Moves(self.models, self._tasks)
         while True:
-            await asyncio.sleep(min(self.settings.health.stall_s / 4, 1))
+            stall_s, grace_s = self.settings.health.stall_s, self.settings.retry.move_after_s
+            await asyncio.sleep(min(stall_s / 4, max(grace_s / 4, _QUICKEST_SWEEP_S), 1))
             self._sweep(self.settings.health.stall_s)
+            moves.sweep(self.pipeline.attempts, monotonic(), grace_s)
 
     def _sweep(self, stall_s: float) -> None:
         """Closes idle connections, and gives up on streams that have fallen silent."""

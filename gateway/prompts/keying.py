@@ -45,7 +45,7 @@ async def find_prefix(call: Call, model: Model, settings: RoutingSettings) -> Pr
 
 
 def _has_ids_to_hash(call: Call, model: Model) -> bool:
-    if call.route.pooling or call.previous_response:
+    if not call.route.renders or call.previous_response:
         return False
     # The engine's ids are the same for any image of one size, so they cannot serve.
     return not call.prompts[0].media or (model.tokenises_here and call.route.returns_ids)

@@ -31,6 +31,7 @@ class Timings(Struct, gc=False):
 class Choice(Struct, gc=False):
     index: int = 0
     delta: dict[str, Any] | None = None
+    text: Any = None
     finish_reason: str | None = None
     token_ids: int | None = None  # These two are positions in `Lifted.arrays`.
     prompt_token_ids: int | None = None

@@ -38,6 +38,7 @@ class Endpoint:
         self.origin = Origin(replica.url, replica.api_key)
         self.open_attempts = 0  # Of this relay.
         self.served_name = _served_name(replica)  # What the replica itself calls the model.
+        self.endings: set[int] = set()  # Ids that are known to end its outputs.
         self._lacks_render: dict[str, int] = {}  # By route, the generation that was found to.
         self._warned = False
 
@@ -60,7 +61,7 @@ class Endpoint:
             raise Unsupported("has no /render route")
         extra = self.naming(body) | ({"mm_payload": "none"} if media else {})
         try:
-            rendered = await self._post(
+            rendered = await self.post(
                 f"{route.path}/render", body.encode(extra), _Rendered | list[_Rendered], _RENDER_S
             )
         except Unsupported:
@@ -79,15 +80,15 @@ class Endpoint:
 
     async def tokenize(self, fields: dict[str, Any], timeout_s: float = _QUICK_S) -> Tokenized:
         body = dumps({"model": self.served_name, **fields})
-        tokenized: Tokenized = await self._post("/tokenize", body, Tokenized, timeout_s)
+        tokenized: Tokenized = await self.post("/tokenize", body, Tokenized, timeout_s)
         return tokenized
 
     async def detokenize(self, ids: list[int]) -> str:
         body = dumps({"model": self.served_name, "tokens": ids})
-        detokenized: _Detokenized = await self._post("/detokenize", body, _Detokenized, _QUICK_S)
+        detokenized: _Detokenized = await self.post("/detokenize", body, _Detokenized, _QUICK_S)
         return detokenized.prompt
 
-    async def _post(self, path: str, body: bytes, shape: Any, timeout_s: float) -> Any:
+    async def post(self, path: str, body: bytes, shape: Any, timeout_s: float) -> Any:
         try:
             reply = await fetch(self.origin, path, body, timeout_s)
         except TimeoutError:

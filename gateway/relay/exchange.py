@@ -107,9 +107,8 @@ class Carrier(Exchange):
         self._editor = editor
         self._sink = sink
         self._watcher = watcher
-        self._open = sink.committed
+        self._open = False
         self._paused = False
-        self._earlier_events = editor.notes.events
         self._begun = False
 
     @property
@@ -119,8 +118,7 @@ class Carrier(Exchange):
 
     def on_head(self, status: int, headers: Headers) -> None:
         self._status, self._headers = status, headers
-        kind = dict(headers).get("content-type", "")
-        self.streamed = status == 200 and kind.startswith("text/event-stream")
+        self.streamed = is_stream(status, headers)
 
     def on_data(self, data: bytes) -> None:
         editor = self._editor
@@ -191,9 +189,13 @@ class Carrier(Exchange):
             self._wake()
 
     def _see_if_begun(self) -> None:
-        if self._editor.notes.events > self._earlier_events:
+        if self._editor.notes.events:
             self._begun = True
             self._watcher.first_event()
+
+
+def is_stream(status: int, headers: Headers) -> bool:
+    return status == 200 and dict(headers).get("content-type", "").startswith("text/event-stream")
 
 
 async def fetch(origin: Origin, path: str, body: bytes | None, timeout_s: float) -> Reply:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 Headers = list[tuple[str, str]]
 
 JSON_TYPE = ("content-type", "application/json")
+WORTH_RETRYING = frozenset({500, 502, 503, 504})
 
 
 class Reply(NamedTuple):
@@ -44,6 +45,15 @@ class Broken(UpstreamError):
     def __init__(self, what: str, *, lost: bool = False) -> None:
         super().__init__(what)
         self.lost = lost
+
+
+class Drained(UpstreamError):
+    """The gateway took the request off a replica that it is stopping, which is nobody's fault."""
+
+    delivered, retryable = False, True
+
+    def __init__(self) -> None:
+        super().__init__("was drained")
 
 
 class Failed(UpstreamError):

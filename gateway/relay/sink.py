@@ -16,7 +16,7 @@ class Sink(Protocol):
 
     @property
     def committed(self) -> bool:
-        """Something has reached the client. Until then the reply may be started afresh."""
+        """An event has reached the client. Until then the reply may be started afresh."""
 
     async def send(self, reply: Reply) -> None: ...
 

@@ -171,10 +171,12 @@ class Origin:
         self._idle: deque[Connection] = deque()
         self._closed = False
 
-    def head(self, method: str, path: str, length: int, headers: bytes = b"") -> bytes:
+    def head(
+        self, method: str, path: str, length: int, headers: bytes = b"", kind: str = JSON_TYPE[1]
+    ) -> bytes:
         start = (
             f"{method} {self._base}{path} HTTP/1.1\r\n{self._headers}"
-            f"Content-Type: application/json\r\nContent-Length: {length}\r\n"
+            f"Content-Type: {kind}\r\nContent-Length: {length}\r\n"
         )
         return b"%b%b\r\n" % (start.encode(), headers)
 

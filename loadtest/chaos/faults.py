@@ -10,7 +10,7 @@ from random import Random
 from typing import Any
 
 from prefixgate.loadtest.bench.processes import BenchError
-from prefixgate.loadtest.chaos.stage import Stage, until
+from prefixgate.loadtest.chaos.stage import UP, Stage, until
 
 ROLLING = "rolling restart"
 
@@ -65,7 +65,7 @@ async def _replacing(stage: Stage, old: list[dict[str, Any]]) -> AsyncIterator[a
     pids, recovered = {replica["pid"] for replica in old}, asyncio.Event()
 
     async def replaced() -> bool:
-        return all(r["state"] == "ready" and r["pid"] not in pids for r in await stage.replicas())
+        return all(r["state"] in UP and r["pid"] not in pids for r in await stage.replicas())
 
     watching = asyncio.create_task(until(replaced, "the fleet to recover"))
     watching.add_done_callback(lambda _: recovered.set())

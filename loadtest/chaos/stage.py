@@ -19,6 +19,8 @@ from prefixgate.loadtest.bench.engines import SIMULATED, Launch, started_engines
 from prefixgate.loadtest.bench.processes import HOST, BenchError, Program, call, free_ports, running
 
 MODEL = "simulated"
+PARSERS = ("--tool-call-parser", "hermes", "--reasoning-parser", "olmo3")
+UP = ("ready", "failing")  # One that fails is let back in by its next request.
 MIB = 1 << 20
 MEMORY_CAP = 10**9
 PATIENCE_S = 180.0  # For what takes seconds on an idle machine.
@@ -26,7 +28,6 @@ PATIENCE_S = 180.0  # For what takes seconds on an idle machine.
 _POLL_S = 0.1
 # Polling would keep idle connections alive in turn, and they would be counted as left over.
 _ONCE = {"Connection": "close"}
-_FAULT_FREE = Launch(SIMULATED, MODEL, 1, ["--sim-speed", "inf"], {})
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,7 +60,7 @@ class Stage:
             return listed
 
     async def all_ready(self) -> bool:
-        return all(replica["state"] == "ready" for replica in await self.replicas())
+        return all(replica["state"] in UP for replica in await self.replicas())
 
     async def metrics(self, *names: str, url: str | None = None) -> list[int]:
         """The sum of each name's series: the gateway's, or those of the replica at `url`."""
@@ -122,9 +123,10 @@ def session() -> aiohttp.ClientSession:
 
 
 @asynccontextmanager
-async def fault_free_engine(folder: Path) -> AsyncIterator[str]:
+async def fault_free_engine(folder: Path, flags: Sequence[str] = ()) -> AsyncIterator[str]:
     """The URL of an engine with no gateway and no delay, which says what a text should be."""
-    with started_engines(_FAULT_FREE, folder, tcp_events=False) as (url,):
+    launch = Launch(SIMULATED, MODEL, 1, ["--sim-speed", "inf", *flags], {})
+    with started_engines(launch, folder, tcp_events=False) as (url,):
         yield url
 
 

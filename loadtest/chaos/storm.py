@@ -12,10 +12,18 @@ from random import Random
 import msgspec
 import zstandard
 
-from prefixgate.loadtest.chaos.asking import FAILURES, Question, ask, question
+from prefixgate.loadtest.chaos.agents import Answer, Turn, take, turn
+from prefixgate.loadtest.chaos.asking import FAILURES
 from prefixgate.loadtest.chaos.faults import FAULTS, ROLLING
 from prefixgate.loadtest.chaos.leftovers import Leftovers
-from prefixgate.loadtest.chaos.stage import PATIENCE_S, Finding, Stage, fault_free_engine, staged
+from prefixgate.loadtest.chaos.stage import (
+    PARSERS,
+    PATIENCE_S,
+    Finding,
+    Stage,
+    fault_free_engine,
+    staged,
+)
 
 _REPLICAS = 4
 _CLIENTS = 32
@@ -24,8 +32,6 @@ _TRICKLE_S = 0.1  # Between requests while the fleet recovers, so that they last
 _EXTRA_FAULTS = 20
 _TRIES = 4  # A fault that happens to hit no request does not count, and comes again.
 _COUNTERS = ("prefixgate_retries_total", "prefixgate_failovers_total")
-
-Answer = tuple[str, int, int]  # The text, and the tokens of the prompt and of the output.
 
 
 @dataclass(slots=True)
@@ -38,7 +44,7 @@ class _Tally:
 
 @dataclass(slots=True)
 class Answers:
-    asked: list[Question] = field(default_factory=list)
+    asked: list[Turn] = field(default_factory=list)
     given: dict[str, Answer] = field(default_factory=dict)
     errors: dict[str, str] = field(default_factory=dict)
 
@@ -50,7 +56,7 @@ class _Clients:
         self._free = asyncio.Semaphore(_CLIENTS)
         self._open: set[asyncio.Task[None]] = set()
 
-    async def send(self, asked: Question) -> None:
+    async def send(self, asked: Turn) -> None:
         """Returns as soon as a client has taken it."""
         await self._free.acquire()
         self.answers.asked.append(asked)
@@ -61,11 +67,10 @@ class _Clients:
     async def finish(self) -> None:
         await asyncio.gather(*self._open)
 
-    async def _ask(self, asked: Question) -> None:
+    async def _ask(self, asked: Turn) -> None:
         try:
             async with asyncio.timeout(PATIENCE_S):
-                reply = await ask(self._http, self._url, asked)
-            self.answers.given[asked.id] = reply.text, reply.prompt_tokens, reply.output_tokens
+                self.answers.given[asked.id] = await take(self._http, self._url, asked)
         except FAILURES as error:
             self.answers.errors[asked.id] = repr(error)
         finally:
@@ -92,14 +97,14 @@ class _Storm:
             after = await self._stage.metrics(*_COUNTERS)
             tally.retries += after[0] - before[0]
             tally.failovers += after[1] - before[1]
-            if after != before or kind == ROLLING:  # A drain should move no request.
+            if after != before or kind == ROLLING:  # A drain need not move any request.
                 tally.faults += 1
                 return
             tally.missed += 1
 
     async def _round(self, kind: str) -> None:
         first = len(self.clients.answers.asked)
-        questions = [question(self._seed, first + n) for n in range(self._per_fault)]
+        questions = [turn(self._seed, first + n) for n in range(self._per_fault)]
         early = self._per_fault // 3
         for asked in questions[:early]:
             await self.clients.send(asked)
@@ -115,7 +120,7 @@ class _Storm:
 async def storm(
     folder: Path, requests: int, faults: int, seed: int, say: Callable[[str], None]
 ) -> list[Finding]:
-    async with staged(folder, _REPLICAS, (), health=_HEALTH) as stage:
+    async with staged(folder, _REPLICAS, PARSERS, health=_HEALTH) as stage:
         leftovers, run = Leftovers(stage), _Storm(stage, seed, -(-requests // faults))
         await leftovers.take_baseline()
         answers = run.clients.answers
@@ -135,7 +140,7 @@ async def storm(
             stage.raised_nothing(),
             await leftovers.when_stopped(),
         ]
-        async with fault_free_engine(folder) as url:
+        async with fault_free_engine(folder, PARSERS) as url:
             control = _Clients(stage, url)
             for asked in answers.asked:
                 await control.send(replace(asked, streamed=False))

@@ -80,6 +80,8 @@ class Monitor:
     def _admit(self) -> None:
         if self._cache_lost:  # It refused a request during this very check.
             return
+        if self._writer.barred:
+            return
         if self._writer.move(Event.UP, problem=None):
             _log.info("Replica %s is ready at %s.", self._replica.id, self._replica.url)
 

@@ -3,18 +3,23 @@
 Nothing but UpstreamError is raised, and the result is the same wherever the bytes are split.
 """
 
+import asyncio
 import json
 from contextlib import suppress
 
+from prefixgate.gateway.body import Body, dumps
+from prefixgate.gateway.call import Call
 from prefixgate.gateway.errors import ApiError
 from prefixgate.gateway.relay.editors.additions import plan_additions
 from prefixgate.gateway.relay.editors.base import Editor
 from prefixgate.gateway.relay.editors.completion import CompletionEditor
 from prefixgate.gateway.relay.editors.messages import MessagesEditor
 from prefixgate.gateway.relay.editors.responses import ResponsesEditor
-from prefixgate.gateway.relay.failures import UpstreamError
-from prefixgate.gateway.relay.resume import obstacle, resume
+from prefixgate.gateway.relay.failures import Unsupported, UpstreamError
+from prefixgate.gateway.relay.resuming.stream import Stream
+from prefixgate.gateway.relay.resuming.ways import Obstacle, legs, ways
 from prefixgate.gateway.relay.sse import Framer, data_of
+from prefixgate.gateway.routes import CHAT, COMPLETIONS, MESSAGES, RESPONSES
 from tests.fuzz.mutation import mutated
 
 PLAIN = {"stream": True}
@@ -41,18 +46,29 @@ def stream_of(events):
 
 _ROLE = _chat({"role": "assistant", "content": ""}, None, prompt_token_ids=[1, 2, 3])
 _ENDING = [{"choices": [], "usage": _USAGE, "system_fingerprint": "f", "metrics": {}}, "[DONE]"]
+_CALL = {"index": 0, "id": "c", "function": {"name": "f", "arguments": "{"}}
+_ITEM = {"item": {"type": "message", "id": "m", "content": []}, "output_index": 0}
 _STREAMS = [
+    [_ROLE, _chat({"reasoning": "a"}, [4]), _chat({"tool_calls": [_CALL]}, [5]), *_ENDING],
     [_ROLE, _chat({"content": ""}, [9]), _chat({}, [4]), _chat({}, [5], "stop"), *_ENDING],
     [_text([9], [1, 2, 3]), _text([4]), _text([5], finish="length"), *_ENDING],
     [_ROLE, _chat({"content": "a", "tool_calls": []}, [4]), {"error": {"code": 400}}],
     [
+        {"type": "message_start"},
+        {"type": "content_block_start", "content_block": {"type": "text"}, "index": 0},
+        {"type": "content_block_delta", "delta": {"type": "text_delta", "text": "a"}, "index": 0},
+        {"type": "content_block_stop", "index": 0},
         {"type": "message_delta", "delta": {"stop_reason": "end"}, "usage": {"input_tokens": 1}},
         {"type": "message_stop"},
         {"type": "error", "error": {"type": "BadRequestError"}},
     ],
     [
         {"type": "response.created", "sequence_number": 0, "response": {"id": "r"}},
-        {"type": "response.completed", "response": {"usage": {"input_tokens": 1}, "status": "s"}},
+        {"type": "response.output_item.added", **_ITEM},
+        {"type": "response.content_part.added", "output_index": 0},
+        {"type": "response.output_text.delta", "delta": "a", "output_index": 0},
+        {"type": "response.output_item.done", **_ITEM},
+        {"type": "response.completed", "response": {"usage": {"input_tokens": 1}, "output": []}},
     ],
 ]
 SEEDS = [*map(stream_of, _STREAMS), b": ping\r\n\r\nevent: a\r\ndata: {\r\ndata: }\r\n\r\n"]
@@ -75,18 +91,42 @@ def completion_editor(fields, chat):
     return CompletionEditor(plan_additions(fields, chat=chat, choices=1), chat=chat, prompts=1, n=1)
 
 
-def carry_on(editor, fields, chat):
-    async def detokenize(ids):
-        return "\ufffd" if ids[-1] == UNFINISHED_ID else "a"
+class _Helper:
+    """A replica that has /detokenize, and no other route that helps."""
 
-    with suppress(StopIteration):  # It waits for nothing, so it needs no event loop.
-        resume(fields, editor, detokenize, chat=chat).send(None)
+    def naming(self, body):
+        return {}
+
+    async def detokenize(self, ids):
+        return "\ufffd" if ids[-1:] == [UNFINISHED_ID] else "a"
+
+    async def post(self, path, *_):
+        raise Unsupported(f"has no {path} route")
 
 
-def resumed(fields, chat):
+_LOOP = asyncio.new_event_loop()
+
+
+async def continued(editor, route, fields, data, way=0):
+    """What the client gets, if `data` is the next replica's stream. Raises UpstreamError."""
+    call = Call(route, route.path, "", Body(dumps({"prompt": "a", **fields})), editor=editor)
+    sent = []
+
+    async def emit(events):
+        sent.append(editor.feed(events))
+
+    stream = Stream(route, call.body, False, False, _Helper(), emit)
+    chosen = ways(call)[way]
+    editor.carry_on()
+    for leg in legs(chosen, editor):
+        if splice := await leg(stream):
+            await splice.take(list(filter(None, map(data_of, Framer().feed(data)))))
+    return b"".join(sent)
+
+
+def broken_off(fields, chat):
     editor = completion_editor(fields, chat)
     editor.feed(BROKEN_OFF[chat])
-    carry_on(editor, fields, chat)
     return editor
 
 
@@ -102,11 +142,16 @@ def check(data):
 
     fields, chat = (PLAIN, WITH_IDS)[len(data) % 2], b'"delta"' in data
     if b'"choices"' in data:
-        makers = [lambda: completion_editor(fields, chat), lambda: resumed(fields, chat)]
-        _break_off(data, fields, chat)
+        route = CHAT if chat else COMPLETIONS
+        makers = {lambda: completion_editor(fields, chat): route}
+        _go_on(broken_off(fields, chat), route, fields, data)
     else:
-        makers = [Editor, MessagesEditor, lambda: ResponsesEditor(len)]
-    for make in makers:
+        makers = {Editor: CHAT, MessagesEditor: MESSAGES}
+        makers[lambda: ResponsesEditor(len, fields)] = RESPONSES
+    for make, route in makers.items():
+        editor = make()
+        editor.feed(data[: len(data) * 2 // 3])
+        _go_on(editor, route, fields, data)
         assert _relay(make(), split) == _relay(make(), one_by_one)
         with suppress(UpstreamError):
             make().whole(data.removeprefix(b"data: ").partition(b"\n")[0])
@@ -118,10 +163,7 @@ def _relay(editor, pieces):
     return sent, repr(editor.notes), repr(editor.failure)
 
 
-def _break_off(data, fields, chat):
-    editor = completion_editor(fields, chat)
-    editor.feed(data[: len(data) // 2])
-    if not editor.complete and obstacle(fields, editor, chat=chat) is None:
-        with suppress(UpstreamError):
-            carry_on(editor, fields, chat)
-        editor.out_of_tokens()
+def _go_on(editor, route, fields, data):
+    if not editor.complete:
+        with suppress(UpstreamError, Obstacle):
+            _LOOP.run_until_complete(continued(editor, route, fields, data, -(len(data) % 3 > 0)))

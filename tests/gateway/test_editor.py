@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from prefixgate.gateway.relay.editors.additions import plan_additions
 from prefixgate.gateway.relay.editors.completion import CompletionEditor
+from prefixgate.gateway.relay.editors.messages import MessagesEditor
 from prefixgate.gateway.relay.failures import Broken, Failed
 from prefixgate.gateway.relay.sse import Framer
 from tests.support.gateway import CHAT, COMPLETIONS, user
@@ -121,3 +122,31 @@ async def test_the_engines_ordinary_chunks_take_the_short_way(chat, older):
     editor.feed(b"".join(events[:2]))
     for each in events[2:-3]:
         assert editor.quickly(each) == re.sub(rb'(?<="token_ids":)\[\d+\]', b"null", each)
+
+
+@pytest.mark.parametrize(
+    ("kind", "status"), [("overloaded_error", 503), ("api_error", 500), ("rate_limit_error", 429)]
+)
+def test_an_error_inside_a_message_has_the_status_that_the_engine_meant(kind, status):
+    editor = MessagesEditor()
+    editor.feed(b'event: error\ndata: {"type":"error","error":{"type":"%b"}}\n\n' % kind.encode())
+    assert (editor.notes.error_status or editor.failure.reply.status) == status
+
+
+@given(
+    st.lists(
+        st.tuples(st.sampled_from(["content", "reasoning", 0, 1]), st.text() | st.just(TRICKY))
+    )
+)
+def test_a_checkpoint_holds_all_that_was_said_whichever_way_it_went(said):
+    editor, texts = new_editor(), {}
+    editor.feed(role([1]))
+    for number, (field, text) in enumerate(piece for piece in said for _ in range(3)):
+        call = {"index": field, "function": {"arguments": text}}
+        change = {"tool_calls": [call]} if isinstance(field, int) else {field: text}
+        choice = {"index": 0, "delta": change, "logprobs": None, "finish_reason": None}
+        editor.feed(event([{**choice, "token_ids": [number]}]))
+        texts[field] = texts.get(field, "") + text
+    [point] = editor.checkpoint()
+    assert {f: t for f, t in point.texts.items() if t} == {f: t for f, t in texts.items() if t}
+    assert point.ids == list(range(3 * len(said)))

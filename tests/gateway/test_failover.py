@@ -4,10 +4,9 @@ import asyncio
 from contextlib import asynccontextmanager
 from functools import partial
 
-import openai
 import pytest
-from aiohttp import web
 
+from prefixgate.routing.tokens.tokenizer import Tokenizer
 from tests.support.breaker import breaker_before
 from tests.support.gateway import (
     CHAT,
@@ -18,11 +17,12 @@ from tests.support.gateway import (
     user,
 )
 from tests.support.scripted import DONE, delta, open_stream, role, scripted, whole
-from tests.support.sim import sim_engine
-from tests.support.transparency import TOOLS
+from tests.support.sim import TOKENIZER, sim_engine
+from tests.support.transparency import comparable
 from tests.support.waiting import until
 
 STREAM = {"stream": True, "max_tokens": 24, "temperature": 0, "ignore_eos": True}
+WORDS = Tokenizer.from_folder(TOKENIZER)
 PROMPTS = {CHAT: {"messages": [user("Hello!")]}, COMPLETIONS: {"prompt": "Hello!"}}
 
 
@@ -43,6 +43,10 @@ async def gateway(tmp_path):
     parser = ("--enable-auto-tool-choice", "--tool-call-parser", "hermes")
     async with breakable(tmp_path, *parser, token_log={"output_ids": True}) as gateway:
         yield gateway
+
+
+def entries(reply):
+    return [choice for chunk in events_of(reply.text) for choice in chunk["choices"]]
 
 
 def joined(reply):
@@ -111,34 +115,91 @@ async def test_the_next_replica_gets_the_ids_so_far_and_the_remaining_budget(gat
 
 
 @pytest.mark.parametrize(
-    "unsafe",
+    ("path", "stateful"),
     [
-        {"stop": ["never"]},
-        {"seed": 0},
-        {"presence_penalty": 0.5},
-        {"response_format": {"type": "json_object"}},
-        {"tools": TOOLS, "tool_choice": "required"},
-        {"n": 2, "temperature": 1},
+        (CHAT, {"seed": 0, "n": 2, "temperature": 1}),
+        (CHAT, {"presence_penalty": 0.5, "logprobs": True}),
+        (CHAT, {"response_format": {"type": "json_object"}, "return_token_ids": True}),
+        (COMPLETIONS, {"echo": True}),
+        (COMPLETIONS, {"logprobs": 1}),
     ],
-    ids=lambda fields: next(iter(fields)),
 )
-async def test_where_resuming_is_unsafe_the_official_client_raises(gateway, unsafe):
-    body = {**PROMPTS[CHAT], "stream": True, "max_tokens": 20, **unsafe}
-    reply = await gateway.broken(CHAT, body, 4)
+async def test_a_stream_with_state_in_the_engine_is_generated_again(gateway, path, stateful):
+    body = {**PROMPTS[path], **STREAM, **stateful}
+    expected = await gateway.post(path, body)
+    for after in (1, 9):
+        reply = await gateway.broken(path, body, after, count=lambda event: 1)
+        assert comparable(reply) == comparable(expected)
+        assert gateway.sent[0] == gateway.sent[1]
 
-    async def replay(request):
-        return web.Response(body=reply.content, content_type="text/event-stream")
 
-    async with (
-        scripted(replay) as server,
-        openai.AsyncOpenAI(base_url=f"{server.url}/v1", api_key="-") as client,
-    ):
-        stream = await client.chat.completions.create(model="m", messages=[], stream=True)
-        with pytest.raises(openai.APIError, match="cannot be continued exactly"):
-            [chunk async for chunk in stream]
+async def test_a_stream_that_does_not_repeat_itself_ends_with_an_error(gateway):
+    body = {**PROMPTS[COMPLETIONS], **STREAM, "seed": 1}
+    reply = await gateway.broken(COMPLETIONS, body, 4, then={"prompt": "Another"})
+    *chunks, last = events_of(reply.text)
+    assert "cannot be continued exactly" in last["error"]["message"]
+    assert len(chunks) == 4
     (record,) = await gateway.records(1)
-    assert (record["status"], record["finish_reason"], record["attempts"]) == (502, None, 1)
-    assert "incomplete" in record["warnings"]
+    assert (record["status"], record["finish_reason"], record["attempts"]) == (502, None, 2)
+
+
+@pytest.mark.parametrize("path", [CHAT, COMPLETIONS])
+@pytest.mark.parametrize("fields", [{}, {"include_stop_str_in_output": True}])
+async def test_a_stop_string_is_found_wherever_the_stream_breaks(gateway, path, fields):
+    body = {**PROMPTS[path], **STREAM, **fields}
+    free = [
+        c.get("text") or c.get("delta", {}).get("content")
+        for c in entries(await gateway.post(path, body))
+    ]
+    body["stop"] = ["never", "".join(filter(None, free[7:10]))[2:-1]]
+    expected = joined(await gateway.post(path, body))
+    assert expected["finishes"] == ["stop"]
+    for after in range(1, 9):
+        assert joined(await gateway.broken(path, body, after)) == expected, after
+    assert gateway.sent[1]["max_tokens"] < body["max_tokens"]
+
+
+@pytest.mark.parametrize(
+    ("path", "fields"),
+    [(CHAT, {"n": 3}), (COMPLETIONS, {"n": 2, "prompt": ["One", "Two and a half"]})],
+)
+async def test_each_of_several_choices_goes_on_from_its_own_ids(gateway, path, fields):
+    body = {**PROMPTS[path], **STREAM, **fields, "temperature": 1, "max_tokens": 6}
+    body |= {"return_token_ids": True, "stream_options": {"include_usage": True}}
+    unbroken = joined(await gateway.post(path, body))
+    for after in (1, 8, 16):
+        reply = await gateway.broken(path, body, after)
+        result, choices = joined(reply), entries(reply)
+        for name in ("roles", "finishes", "counts", "identities", "ends"):
+            assert result[name] == unbroken[name], (after, name)
+        assert sorted(result["prompts"]) == sorted(unbroken["prompts"])
+        for index in range(len(unbroken["finishes"])):
+            own = [choice for choice in choices if choice["index"] == index]
+            ids = [id_ for choice in own for id_ in choice.get("token_ids") or ()]
+            text = "".join(c.get("text") or c.get("delta", {}).get("content", "") for c in own)
+            assert (len(ids), text) == (6, WORDS.decode(ids).rstrip("\ufffd"))
+        assert gateway.sent[1]["n"] == 1
+
+
+async def test_a_chat_about_an_image_goes_on_from_its_text(gateway):
+    image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+    body = {**STREAM, "messages": [user([image])], "max_tokens": 10}
+    expected = joined(await gateway.post(CHAT, body))
+    for after in (1, 5, 9):
+        assert joined(await gateway.broken(CHAT, body, after)) == expected
+        assert len(gateway.sent) == 2
+    assert gateway.sent[1]["continue_final_message"]
+
+
+async def test_what_the_engine_adds_to_a_request_holds_after_a_break(tmp_path):
+    cap = ("--override-generation-config", '{"max_new_tokens": 40}')
+    async with breakable(tmp_path, *cap, "--enable-force-include-usage") as gateway:
+        body = {**PROMPTS[CHAT], "stream": True}
+        expected, reply = await gateway.post(CHAT, body), await gateway.broken(CHAT, body, 35)
+    assert text_of(reply) == text_of(expected)
+    last = events_of(reply.text)[-1]
+    assert (last["choices"], last["usage"]["completion_tokens"]) == ([], 40)
+    assert sum(last["usage"]["prompt_tokens_details"].values()) <= last["usage"]["prompt_tokens"]
 
 
 async def test_generate_on_tokens_only_replicas_resumes_even_with_stop_strings(tmp_path):
@@ -182,12 +243,12 @@ async def test_a_broken_stream_with_no_budget_left_ends_with_length(tmp_path):
     assert [c["choices"][0]["finish_reason"] for c in chunks] == [None] * 3 + ["length"]
 
 
-async def test_reasoning_is_not_resumed(tmp_path):
-    thought = delta("b", [6]).replace(b'"content"', b'"reasoning"')
-    sent = role([1]) + delta("a", [4]) + delta(None, [5]) + thought
-    assert (
-        "parser" in (await after_the_client_has_read(tmp_path, sent, b""))[-1]["error"]["message"]
-    )
+async def test_reasoning_never_goes_on_as_text(tmp_path):
+    sent = role([1]) + delta("b", [6]).replace(b'"content"', b'"reasoning"')
+    rest = role([1, 6]) + delta("c", [7], "stop") + DONE
+    *chunks, last = await after_the_client_has_read(tmp_path, sent, rest)
+    assert len(chunks) == 2
+    assert "/derender" in last["error"]["message"]
 
 
 async def test_only_a_silent_stream_counts_as_stalled_however_long_the_others_take(tmp_path):
@@ -208,7 +269,9 @@ async def test_only_a_silent_stream_counts_as_stalled_however_long_the_others_ta
 
     async with (
         scripted(script) as replica,
-        gateway_before(tmp_path, replica, health={"stall_s": 1}) as gateway,
+        gateway_before(
+            tmp_path, replica, health={"stall_s": 1}, retry={"max_attempts": 1}
+        ) as gateway,
     ):
         steady = asyncio.create_task(gateway.chat("steady", stream=True))
         await until(lambda: replica.in_flight == 1)

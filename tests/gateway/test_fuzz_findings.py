@@ -6,9 +6,10 @@ from bisect import bisect
 
 import pytest
 
+from prefixgate.gateway import routes
 from prefixgate.gateway.body import Body
 from prefixgate.gateway.errors import ApiError
-from prefixgate.gateway.relay.resume import Diverged
+from prefixgate.gateway.relay.resuming.stream import Diverged
 from tests.fuzz import stream
 from tests.support.gateway import CHAT, COMPLETIONS, events_of, gateway_before, user
 from tests.support.scripted import DONE, delta, open_stream, role, scripted
@@ -56,31 +57,35 @@ async def test_json_that_can_only_just_be_read_is_served_or_refused(tmp_path, pa
     assert statuses in ({200, 400}, {404, 400})  # This replica has no embeddings.
 
 
+_OPENING = {
+    "choices": [{"delta": {"content": "a"}, "token_ids": [9, 4]}],
+    "prompt_token_ids": [1, 2, 3],
+}
+
+
 @pytest.mark.parametrize(
     "chunk",
     [
-        {"choices": 0},
+        {"choices": 1},
         {"choices": ["a"]},
         {"choices": [{"delta": "a"}], "prompt_token_ids": [1, 2, 3]},
         {"choices": [{"token_ids": 2, "prompt_token_ids": [1, 2, 3]}]},
         {"choices": [{"token_ids": [9], "logprobs": "a", "prompt_token_ids": [1, 2, 3]}]},
-        {"choices": [], "usage": 1},
-        {"choices": [], "usage": {"completion_tokens": [[]]}},
-        {"choices": [], "usage": {"prompt_tokens_details": {"cached_tokens": "a"}}},
+        {**_OPENING, "usage": 1},
+        {**_OPENING, "usage": {"prompt_tokens": 3, "completion_tokens": [[]]}},
         {"choices": [{"text": "unchecked", "logprobs": float("nan")}]},
     ],
 )
-def test_a_continuation_in_an_unknown_form_is_not_joined_to_the_stream(chunk):
-    editor = stream.resumed(stream.WITH_IDS, chat=True)
-    assert editor.feed(stream.stream_of([chunk])) == b""
-    assert isinstance(editor.failure, Diverged)
+async def test_a_continuation_in_an_unknown_form_is_not_joined_to_the_stream(chunk):
+    editor = stream.broken_off(stream.WITH_IDS, chat=True)
+    with pytest.raises(Diverged):
+        await stream.continued(editor, routes.CHAT, stream.WITH_IDS, stream.stream_of([chunk]))
 
 
-def test_a_continuation_may_leave_out_a_null_finish_reason():
-    editor = stream.resumed(stream.PLAIN, chat=True)
-    opening = {"choices": [{"delta": {"role": "assistant"}}], "prompt_token_ids": [1, 2, 3]}
-    assert editor.feed(stream.stream_of([opening])) == b""
-    assert editor.failure is None
+async def test_a_continuation_may_leave_out_a_null_finish_reason():
+    editor = stream.broken_off(stream.PLAIN, chat=True)
+    data = stream.stream_of([{**_OPENING, "choices": [{"delta": {"role": "assistant"}}]}])
+    assert await stream.continued(editor, routes.CHAT, stream.PLAIN, data) == b""
 
 
 @pytest.mark.parametrize(("prompt", "output"), [([1, float("nan")], [3]), ([1, 2], [3, "a"])])

@@ -83,13 +83,6 @@ async def test_requests_that_fail_everywhere_eject_nobody_and_stop_being_multipl
         assert (await gateway.chat("good")).status_code == 200
 
 
-async def test_one_replica_that_fails_everything_does_not_use_up_the_budget(tmp_path):
-    async with gateway_on_sims(tmp_path, 2, routing={"policy": "round_robin"}) as gateway:
-        gateway.engines[0].fault(status=500, count=None)
-        assert {(await gateway.chat(f"hi {i}")).status_code for i in range(80)} == {200}
-        assert len(gateway.engines[0].requests) > 21
-
-
 async def test_the_victims_of_one_crash_are_spread_and_none_is_blamed(tmp_path):
     async with gateway_on_sims(tmp_path, 4, routing={"policy": "prefix"}) as gateway:
         shared = prose("shared", 400)

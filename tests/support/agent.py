@@ -1,11 +1,14 @@
 """An agent's request in each API, and the message that the official client makes of its stream."""
 
+import asyncio
 import json
+import secrets
 
 import anthropic
 import openai
 
 from prefixgate.replicas.sim.script import call_text
+from tests.support.breaker import Break
 from tests.support.gateway import CHAT, user
 
 MESSAGES, RESPONSES = "/v1/messages", "/v1/responses"
@@ -140,3 +143,22 @@ def _item(item):
     if item.type == "function_call":
         return item.name, json.loads(item.arguments)
     return "text" if item.type == "message" else "reasoning", _text(item)
+
+
+async def at_every_break(gateway, breaker, path, body, first=None):
+    """The unbroken message, and those of a stream broken after each of its events in turn."""
+    free = asyncio.Semaphore(8)
+
+    async def broken(after):
+        name, begun = f"{secrets.token_hex(4)}-{after}", asyncio.Event()
+        async with free:
+            # Until its first block is open a response has no headers, and is simply retried.
+            breaker.plans[name] = [
+                Break(after, go=None if path == RESPONSES and after < 4 else begun)
+            ]
+            return await agent.ask(path, body, name, begun.set)
+
+    async with Agent(gateway.url, gateway.model) as agent:
+        unbroken = await agent.ask(path, body, "unbroken")
+        places = range(1, breaker.events["unbroken"])[:first]
+        return unbroken, await asyncio.gather(*map(broken, places))

@@ -161,6 +161,15 @@ async def gateway_before(folder, *engines, model=None, **sections):
 
         client.engine_of = engine_of
         client.engines = engines
+
+        async def use(*others):
+            models = [entry | (model or {}) | {"urls": [other.url for other in others]}]
+            data = settings_data(
+                folder, models, **{k: v for k, v in sections.items() if k != "wait"}
+            )
+            await client.gateway.apply(build_settings(data, "the test"))
+
+        client.use = use
         yield client
 
 

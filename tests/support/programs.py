@@ -1,4 +1,4 @@
-"""Outside programs for the `real` tests of metrics and of the status page."""
+"""Outside programs for the `real` tests of metrics, proxies and the status page."""
 
 import subprocess
 from contextlib import asynccontextmanager

@@ -39,6 +39,7 @@ class RunningVllm:
     url: str
     tokenizer: Path
     model: str = MODEL
+    pid: int | None = None  # Also that of its process group.
 
 
 def program():
@@ -99,6 +100,8 @@ def serving(folder, *args, model=MODEL, env=None):
             start_new_session=True,
         )
 
+    (folder / "vllm.pid").write_text(str(process.pid))
+
     def healthy():
         assert process.poll() is None, f"vLLM exited:\n{output.read_text()[-4000:]}"
         with suppress(httpx.TransportError):
@@ -140,23 +143,24 @@ def reference_vllm(folder):
 def scripted_vllm(folder, tool_parser, reasoning_parser, markers=()):
     """It writes `vllm_xargs.script`, so one layer of random weights will do.
 
-    Each of `markers` becomes a single token. SCRIPTED_VLLM_URL names an engine started this way.
+    Each of `markers` becomes a single token.
     """
     tokenizer = write_bos_tokenizer(folder / "tokenizer")
     for name in ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"):
         _with_markers(tokenizer / name, dict(zip(_SPARE_TOKENS, markers, strict=False)))
-    if url := os.environ.get("SCRIPTED_VLLM_URL"):
-        yield RunningVllm(url, tokenizer)
-        return
     with serving(
         folder,
         *("--tokenizer", str(tokenizer), "--logits-processors", "scripted_model:Scripted"),
         *("--load-format", "dummy", "--hf-overrides", '{"num_hidden_layers": 1}'),
         *("--enable-auto-tool-choice", "--tool-call-parser", tool_parser),
         *("--reasoning-parser", reasoning_parser),
-        env={"PYTHONPATH": str(_alone_in(folder / "path")), "VLLM_USE_V2_MODEL_RUNNER": "0"},
+        env={
+            "PYTHONPATH": str(_alone_in(folder / "path")),
+            "VLLM_USE_V2_MODEL_RUNNER": "0",
+            "VLLM_SERVER_DEV_MODE": "1",
+        },
     ) as url:
-        yield RunningVllm(url, tokenizer)
+        yield RunningVllm(url, tokenizer, pid=int((folder / "vllm.pid").read_text()))
 
 
 def _alone_in(folder):

@@ -13,6 +13,9 @@ class Additions(Struct, frozen=True):
     client_usage: bool  # The client asked for that chunk itself.
 
 
+NOTHING_ADDED = Additions({}, ids=False, usage=False, client_usage=False)
+
+
 def plan_additions(fields: Mapping[str, Any], *, chat: bool, choices: int) -> Additions:
     """A value that is neither absent nor false is left for the engine to read or refuse."""
     added: dict[str, Any] = {}

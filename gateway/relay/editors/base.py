@@ -9,7 +9,9 @@ from prefixgate.gateway.errors import ApiError
 from prefixgate.gateway.relay.chunks import Chunk, read_as
 from prefixgate.gateway.relay.failures import UpstreamError
 from prefixgate.gateway.relay.notes import Notes
-from prefixgate.gateway.relay.sse import Framer, event_of
+from prefixgate.gateway.relay.sse import Framer, data_of, event_of
+
+ABORTED = "aborted the request"
 
 
 class Editor:
@@ -52,6 +54,14 @@ class Editor:
         """Ends the stream with an event that makes the official clients raise."""
         return event_of(error.body())
 
+    def carry_on(self) -> None:
+        """Further events come from another replica. What the client has not had is dropped."""
+        self.failure, self._framer = None, Framer()
+
+    def precedes_prefill(self, payload: bytes) -> bool:
+        """Whether the engine sends this event before it has done any work."""
+        return False
+
     def _event(self, event: bytes) -> bytes:
         if self.failure:
             return b""
@@ -63,4 +73,12 @@ class Editor:
 
     def _edit(self, event: bytes) -> bytes:
         self.notes.events += 1
+        if data_of(event) == b"[DONE]":
+            self.notes.finish_reasons[0] = "stop"
         return event
+
+
+def status_of(error: object) -> int:
+    """Of an error inside a stream, in OpenAI's shape."""
+    code = error.get("code") if isinstance(error, dict) else None
+    return code if isinstance(code, int) and 400 <= code < 600 else 500

@@ -1,62 +1,57 @@
 """Edits a chat or completion reply: undoes our additions, and notes ids, usage and its end."""
 
 import re
-from collections import deque
-from collections.abc import Callable
+from collections import defaultdict
 from operator import attrgetter
 from typing import Any
 
+import msgspec
+
 from prefixgate.gateway.body import dumps
 from prefixgate.gateway.errors import ApiError
-from prefixgate.gateway.relay.chunks import Chunk, Lifted, read_as
+from prefixgate.gateway.relay.chunks import Choice, Chunk, Lifted, read_as
 from prefixgate.gateway.relay.editors.additions import Additions
-from prefixgate.gateway.relay.editors.base import Editor
+from prefixgate.gateway.relay.editors.base import ABORTED, Editor, status_of
+from prefixgate.gateway.relay.editors.said import CONTENT, Checkpoint, Said, pieces_of, unescape
 from prefixgate.gateway.relay.failures import JSON_TYPE, Broken, Failed, Reply
-from prefixgate.gateway.relay.notes import count_ids
-from prefixgate.gateway.relay.sse import DONE, Framer, data_of, event_of
+from prefixgate.gateway.relay.notes import count_ids, count_output
+from prefixgate.gateway.relay.sse import DONE, data_of, event_of
 
-# How vLLM spells the end of an ordinary delta, before and after its array of ids.
-_CHAT_IDS = b'"finish_reason":null,"token_ids":'
-_COMPLETION_IDS = b'"finish_reason":null,"stop_reason":null,"prompt_token_ids":null,"token_ids":'
-_AFTER_IDS = (
-    b'}],"kv_transfer_params":null}\n\n',
-    b',"weight_versions":null}],"kv_transfer_params":null}\n\n',
-    b"}]}\n\n",  # Before vLLM 0.35.
+# A delta that adds one text. Those that follow it mostly differ only in that text and their ids.
+_SHAPE = re.compile(
+    rb'"(?:content|reasoning|arguments|text)":"(?P<text>[^"\\]*(?:\\.[^"\\]*)*)'
+    rb'(?:(?P<logprobs>"[}\]]*,"logprobs":\{).*|(?="))'
+    rb'(?P<marker>(?(logprobs)"finish_reason":).*"token_ids":)\[[\d,]+\](?P<end>.*\n\n)\Z'
 )
-_CHAT_ENDS, _COMPLETION_ENDS = (
-    (before + b"[", {after: before + b"null" + after for after in _AFTER_IDS})
-    for before in (_CHAT_IDS, _COMPLETION_IDS)
-)
-_EMPTY_DELTA = b'"delta":{},"logprobs":null,'
-_NEWLINE = ord("\n")  # `in` is several times quicker with a number than with bytes.
-
+_QUOTE, _NEWLINE = b'"\n'  # `in` is several times quicker with a number than with bytes.
+_NEXT_MEMBER = b',"'  # No text holds this, since its quotes are escaped.
 _HAS_LOGPROBS = re.compile(rb'"logprobs"\s*:\s*\{')
-_LATEST_EVENTS = 5  # Enough to reach back past a character of four tokens.
-_ABORTED = "aborted the request"
 _finish_reason = attrgetter("finish_reason")
 
 
 class CompletionEditor(Editor):
     """After a failover the same editor carries on, so the stream stays one."""
 
+    # The shape of the deltas that take the short way, and where their texts and ids are kept.
+    _start = _logprobs = _nulled_end = b""
+    _marker = b"\n"
+    _end: bytes | None = None  # None while no delta may.
+    _text: bytearray
+    _output: bytearray
+
     def __init__(self, additions: Additions, *, chat: bool, prompts: int, n: int) -> None:
         super().__init__()
         self.added = additions.fields
         self.first: Chunk | None = None  # It has the reply's id and time.
-        self.plain = True  # All output has been content, with its ids.
-        self.latest: deque[bytes] = deque(maxlen=_LATEST_EVENTS)
-        self.silent_ids = 0  # At the end of the output: a parser is holding their text back.
         self.additions = additions
-        self._strips_ids = additions.ids
+        self.n, self.choices = n, prompts * n
+        self.usage_seen = False
+        self._said: defaultdict[int, Said] = defaultdict(Said)
+        self._strips_ids, self._strips_usage = additions.ids, additions.usage
         self._between_events = True
         self._chat = chat
-        self._n = n
-        self.choices = prompts * n
-        self._rewrite: Callable[[bytes], bytes] | None = None
         self._held = b""  # A finish chunk that waits for the fingerprint.
-        self._usage_seen = self._done = False
-        self._marker, self._nulled_ends = _CHAT_ENDS if chat else _COMPLETION_ENDS
-        self._output: bytearray | None = None  # Set while deltas may take the short way.
+        self._done = False
 
     @property
     def complete(self) -> bool:
@@ -68,9 +63,9 @@ class CompletionEditor(Editor):
         lifted = Lifted(body)
         if chunk := read_as(Chunk, lifted.numbered()):
             if _aborted(chunk):
-                raise Broken(_ABORTED)
+                raise Broken(ABORTED)
             self._note(chunk, lifted.arrays)
-        return lifted.nulled() if self.additions.ids else body
+        return lifted.nulled() if self._strips_ids else body
 
     def feed(self, data: bytes) -> bytes:
         if edited := self.quickly(data):
@@ -82,102 +77,156 @@ class CompletionEditor(Editor):
 
     def quickly(self, data: bytes) -> bytes | None:
         """The short way, for exactly one ordinary delta: nearly all of a stream's events."""
-        output = self._output
-        if output is None or self.failure or not self._between_events:
-            return None
         head, _, ids = data.partition(self._marker)
         ids, _, end = ids.partition(b"]")
-        nulled = self._nulled_ends.get(end)
-        if nulled is None or _NEWLINE in head or head.endswith(_EMPTY_DELTA):
+        if end != self._end or ids == b"[" or not self._between_events:
             return None
-        if ids:
-            output += b"," + ids
+        text = head.removeprefix(self._start)
+        if not text or _QUOTE in text or _NEWLINE in text:
+            if self._logprobs:
+                text = text.partition(self._logprobs)[0]
+            if _NEXT_MEMBER in text or _NEWLINE in head or not head.startswith(self._start):
+                return None
+            if not text:
+                self._said[0].hush(len(self._output))
+        self._text += text
+        self._output += ids
         self.notes.events += 1
-        self.latest.append(data)
-        return head + nulled if self._strips_ids else data
+        return head + self._nulled_end if self._strips_ids else data
 
     def close(self) -> bytes:
         if self._done:
             return b""
-        ending = self._release()
-        prompt = self.notes.prompt_ids.get(0)
-        if self.additions.client_usage and not self._usage_seen and prompt and self.choices == 1:
-            sizes = count_ids(prompt), self.notes.output_count(range(1)) or 0
-            usage = {"prompt_tokens": sizes[0], "total_tokens": sum(sizes)}
-            ending += self._compose([], usage={**usage, "completion_tokens": sizes[1]})
+        self._done, ending = True, self._release()
+        if self.additions.client_usage and not self.usage_seen and self.notes.prompt_ids:
+            ending += self._compose([], usage=self.usage())
         return ending + DONE
-
-    def out_of_tokens(self) -> bytes:
-        """Finishes a broken stream that had used up its budget."""
-        text = {"delta": {"content": ""}} if self._chat else {"text": ""}
-        self.notes.finish_reasons[0] = "length"
-        finish = {"index": 0, **text, "logprobs": None, "finish_reason": "length"}
-        return self._compose([finish]) + self.close()
 
     def fail(self, error: ApiError) -> bytes:
         return self._release() + event_of(error.body()) + DONE
 
-    def carry_on(self, rewrite: Callable[[bytes], bytes]) -> None:
-        """Further events come from another replica; `rewrite` makes them fit this stream."""
-        self.failure, self._output = None, None
-        self._framer, self._between_events = Framer(), True
-        self._rewrite = rewrite
+    def carry_on(self) -> None:
+        super().carry_on()
+        self._end, self._between_events = None, True
+
+    def checkpoint(self) -> list[Checkpoint]:
+        """One for each choice. Raises ValueError if the replica sent what cannot be read."""
+        prompts = {i: _ids(array) for i, array in self.notes.prompt_ids.items()}
+        return [self._checkpoint(i, prompts.get(i // self.n)) for i in range(self.choices)]
+
+    def rewind(self, index: int, kept: int) -> None:
+        """Forgets a choice's later ids, which will be generated again."""
+        output = self.notes.output.get(index, bytearray())
+        for _ in range(count_output(output) - kept):
+            del output[max(output.rfind(b"["), output.rfind(b",", max(len(output) - 32, 0))) :]
+        self._said[index].rewind(len(output))
+
+    def usage(self) -> dict[str, int]:
+        """Counted from the ids."""
+        prompt = sum(map(count_ids, self.notes.prompt_ids.values()))
+        output = sum(map(count_output, self.notes.output.values()))
+        return {
+            "prompt_tokens": prompt,
+            "total_tokens": prompt + output,
+            "completion_tokens": output,
+        }
+
+    def reasoning_tokens(self) -> int:
+        outputs = self.notes.output.items()
+        return sum(self._said[index].reasoning_tokens(output) for index, output in outputs)
+
+    def out_of_tokens(self, index: int, text: str) -> bytes:
+        """An event, to be fed, that ends a choice which had used up its budget when it broke."""
+        said = {"delta": {CONTENT: text}} if self._chat else {"text": text}
+        return self._compose(
+            [{"index": index, **said, "logprobs": None, "finish_reason": "length"}]
+        )
+
+    def _checkpoint(self, index: int, prompt: list[int] | None) -> Checkpoint:
+        begun = index in self._said
+        said, output = self._said.get(index) or Said(), self.notes.output.get(index, bytearray())
+        chunks = [_ids(b"[" + ids + b"]") for ids in output.split(b"[")[1:]]
+        return Checkpoint(
+            index,
+            prompt,
+            chunks if said.has_ids else None,
+            count_output(output[said.spoken_to(len(output)) :]),
+            {field: unescape(text) for field, text in said.texts.items()},
+            dict(said.calls),
+            said.phase,
+            begun,
+            finished=index in self.notes.finish_reasons,
+        )
 
     def _edit(self, event: bytes) -> bytes:
         if self._done:
             return b""
-        if self._rewrite:
-            event = self._rewrite(event)
         lifted = Lifted(event)
         payload = data_of(lifted.numbered())
         if payload is None:  # A comment is no reason to give up the free retry.
             return event if self.notes.events else b""
+        end, self._end = self._end, None
         if payload == b"[DONE]":
             if not self.complete:
                 raise Broken("ended its stream with no finish reason")
-            self._done, self._output = True, None
+            self._done = True
             return self._release() + event
         chunk = read_as(Chunk, payload)
         if chunk:
             self._check(chunk, payload)
+            pieces = sum(map(self._hear, chunk.choices))
             self._note(chunk, lifted.arrays)
+            if self.choices == 1 and not (self.complete or chunk.usage):
+                if pieces == 1 and len(lifted.arrays) == 1 and chunk.choices[0].token_ids == 0:
+                    self._learn(event)
+                elif not pieces:
+                    self._end = end
         self.notes.events += 1
-        self.latest.append(event)
-        event = lifted.nulled() if self.additions.ids else event
+        event = lifted.nulled() if self._strips_ids else event
         return self._undo(chunk, event) if chunk else self._release() + event
 
     def _check(self, chunk: Chunk, payload: bytes) -> None:
         if _aborted(chunk):
-            raise Broken(_ABORTED)
+            raise Broken(ABORTED)
         if chunk.error is not None:
-            code = chunk.error.get("code") if isinstance(chunk.error, dict) else None
-            status = code if isinstance(code, int) and 400 <= code < 600 else 500
-            if status >= 500:
+            if (status := status_of(chunk.error)) >= 500:
                 raise Failed(Reply(status, [JSON_TYPE], payload))
             self.notes.error_status = status
 
+    def _hear(self, choice: Choice) -> int:
+        """Notes what the choice says, and counts its pieces."""
+        said, position = self._said[choice.index], len(self.notes.output.get(choice.index, b""))
+        if pieces := pieces_of(choice.delta or {CONTENT: choice.text}):
+            said.add(pieces, position)
+            said.has_ids &= choice.token_ids is not None
+        else:
+            said.hush(position)
+        return len(pieces)
+
+    def _learn(self, event: bytes) -> None:
+        said, shape = self._said.get(0), _SHAPE.search(event, event.find(b'"choices"'))
+        if shape and said and said.phase is not None and 0 in self.notes.output:
+            self._start = event[: shape.start("text")]
+            _, self._logprobs, self._marker, self._end = shape.groups(b"")
+            self._nulled_end = self._marker + b"null" + self._end
+            self._text, self._output = said.texts[said.phase], self.notes.output[0]
+
     def _undo(self, chunk: Chunk, event: bytes) -> bytes:
         if not chunk.choices:
-            self._usage_seen |= chunk.usage is not None
-            if chunk.usage and self.additions.usage:
+            self.usage_seen |= chunk.usage is not None
+            if chunk.usage and self._strips_usage:
                 return self._release(chunk.system_fingerprint)
             return self._release() + event
+        if chunk.usage:  # We did not ask for that: the engine gives usage to all its clients.
+            self._strips_usage = False
         earlier, choice = self._release(), chunk.choices[0]
         if choice.finish_reason:
-            self._output = None
-            if self.additions.usage and chunk.system_fingerprint is None:
+            if self._strips_usage and chunk.system_fingerprint is None:
                 self._held = event
                 return earlier
             return earlier + event
-        if choice.delta:
-            self.plain &= not any(
-                value for name, value in choice.delta.items() if name not in ("role", "content")
-            )
-        # What follows a silence goes the long way, since it may be the start of reasoning.
-        quick = self.choices == 1 and not (self._rewrite or self.complete or self.silent_ids)
-        self._output = self.notes.output.get(0) if quick else None
         # While a parser holds text back, vLLM sends chunks that are there only to carry ids.
-        if self.additions.ids and choice.delta == {} and not _HAS_LOGPROBS.search(event):
+        if self._strips_ids and choice.delta == {} and not _HAS_LOGPROBS.search(event):
             return earlier
         return earlier + event
 
@@ -188,12 +237,9 @@ class CompletionEditor(Editor):
             notes.prompt_ids.setdefault(0, ids)
         for choice in chunk.choices:
             if (ids := _array(arrays, choice.prompt_token_ids)) is not None:
-                notes.prompt_ids.setdefault(choice.index // self._n, ids)
+                notes.prompt_ids.setdefault(choice.index // self.n, ids)
             if (ids := _array(arrays, choice.token_ids)) is not None:
                 notes.add_output(choice.index, ids)
-                self.silent_ids = self.silent_ids + count_ids(ids) if choice.delta == {} else 0
-            elif choice.delta and choice.delta.get("content"):
-                self.plain = False
             if choice.finish_reason:
                 notes.finish_reasons[choice.index] = choice.finish_reason
         if usage := chunk.usage:
@@ -222,3 +268,7 @@ def _aborted(chunk: Chunk) -> bool:
 
 def _array(arrays: list[bytes], number: int | None) -> bytes | None:
     return arrays[number] if number is not None and 0 <= number < len(arrays) else None
+
+
+def _ids(array: bytes) -> list[int]:
+    return msgspec.json.decode(array, type=list[int])

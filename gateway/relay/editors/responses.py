@@ -1,20 +1,36 @@
-"""Reads a reply of /v1/responses. It changes nothing."""
+"""Edits a reply of /v1/responses, which we ask for its ids. They come only with its end."""
 
 import json
-from collections.abc import Callable
-from typing import Any
+import re
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
-from msgspec import Struct
+from msgspec import Raw, Struct
 
 from prefixgate.gateway.body import dumps
 from prefixgate.gateway.errors import ApiError
 from prefixgate.gateway.relay.chunks import Details, Timings, read_as
-from prefixgate.gateway.relay.editors.base import Editor
-from prefixgate.gateway.relay.failures import JSON_TYPE, Failed, Reply
+from prefixgate.gateway.relay.editors.base import ABORTED, status_of
+from prefixgate.gateway.relay.editors.blocks import Block, BlockEditor, Kind, Reading, Step
+from prefixgate.gateway.relay.failures import JSON_TYPE, Broken, Failed, Reply
 from prefixgate.gateway.relay.sse import data_of, event_of
 
-_BEFORE_PREFILL = ("response.created", "response.in_progress")
-_LAST = ("response.completed", "response.incomplete", "response.failed")
+ASK_FOR_IDS = "enable_response_messages"
+
+_KINDS = {"reasoning": Kind.REASONING, "message": Kind.TEXT}
+_TEXTS = ("output_text", "reasoning_text", "function_call_arguments", "custom_tool_call_input")
+_STEPS = {
+    **dict.fromkeys(("created", "in_progress"), Step.HEAD),
+    **dict.fromkeys(("content_part.added", "reasoning_part.added"), Step.OPEN),
+    **dict.fromkeys((f"{name}.delta" for name in _TEXTS), Step.DELTA),
+    **dict.fromkeys(
+        (f"{name}.done" for name in (*_TEXTS, "content_part", "reasoning_part", "output_item")),
+        Step.CLOSE,
+    ),
+    **dict.fromkeys(("completed", "incomplete", "failed"), Step.END),
+}
+_STOPS = ("stop", "stop_token_ids")
+_NULL = Raw(b"null")
 
 
 class _Usage(Struct):
@@ -23,65 +39,173 @@ class _Usage(Struct):
     input_tokens_details: Details | None = None
 
 
-class _Response(Struct):
+class _Tokens(Struct):
+    tokens: Raw
+    message: Raw
+
+
+class Response(Struct):
     id: str | None = None
+    created_at: Any = None
+    max_output_tokens: int | None = None
     status: str | None = None
     background: bool | None = None
     usage: _Usage | None = None
     metrics: Timings | None = None
+    input_messages: Raw = _NULL
+    output_messages: Raw = _NULL
+
+
+class _Item(Struct):
+    type: str = ""
+    name: str | None = None
+    id: str | None = None
+    call_id: str | None = None
 
 
 class _Event(Struct):
     type: str = ""
     sequence_number: int = -1
-    response: _Response | None = None
+    response: Response | None = None
+    item: _Item | None = None
+    delta: Any = None
     error: Any = None
 
 
-class ResponsesEditor(Editor):
-    def __init__(self, on_id: Callable[[str], None]) -> None:
-        """`on_id` hears the response's id, by which the client may ask for it again."""
-        super().__init__()
-        self._on_id = on_id
-        self._sequence = -1
-        self._early = b""  # Held until the engine has produced something, so a retry stays free.
+class Doubt(NamedTuple):
+    """vLLM calls a response complete even if it aborted it. Then its last id has text."""
+
+    last_id: int
+    text: str
+
+
+class ResponsesEditor(BlockEditor):
+    _DELTA = re.compile(
+        rb"event: response\.(?:output_text|reasoning_text|function_call_arguments)\.delta\n"
+        rb'data: \{(?:"content_index":0,)?"delta":"((?:[^"\\\n]|\\.)*)","item_id":"\w+",'
+        rb'(?:"logprobs":\[\],)?"output_index":\d+,"sequence_number":\d+,"type":"[a-z_.]+"\}\n\n'
+    )
+
+    def __init__(
+        self,
+        on_id: Callable[[str], None],
+        fields: Mapping[str, Any] | None = None,
+        hold_from: frozenset[Kind] = frozenset(),
+    ) -> None:
+        """`on_id` hears the id by which the client may ask for the response again.
+
+        `fields` are those of the request, if it is one that generates.
+        """
+        super().__init__(hold_from)
+        self.on_id = on_id
+        self.first: Response | None = None
+        self.doubt: Doubt | None = None  # While it is set, a stream's end waits for `settle`.
+        self._fields = fields or {}
+        self._generates = fields is not None and not fields.get("background")
+        if self._generates and not self._fields.get(ASK_FOR_IDS):
+            self.added = {ASK_FOR_IDS: True}
+
+    @property
+    def next_number(self) -> int:
+        last = read_as(_Event, data_of(self.last_sent) or b"")
+        return last.sequence_number + 1 if last else 0
 
     def whole(self, body: bytes) -> bytes:
-        if response := read_as(_Response, body):
-            self._note(response, last=True)
-        return body
+        response = read_as(Response, body)
+        return self._finish(response, body) if response else body
+
+    def settle(self) -> bytes:
+        """The doubt was unfounded."""
+        self.doubt = None
+        return self._release()
 
     def fail(self, error: ApiError) -> bytes:
         fields = {"code": "server_error", "message": error.message, "param": None}
         # OpenAI's clients raise only for an event that also has an `error` member.
         event = {"type": "error", **fields, **json.loads(error.body())}
-        return b"event: error\n" + event_of(dumps({**event, "sequence_number": self._sequence + 1}))
+        return b"event: error\n" + event_of(dumps({**event, "sequence_number": self.next_number}))
 
-    def _edit(self, event: bytes) -> bytes:
-        if (payload := data_of(event)) is None:
-            return event if self.notes.events else b""
-        read = read_as(_Event, payload) or _Event()
-        if read.type == "error" or read.error is not None:
-            code = read.error.get("code") if isinstance(read.error, dict) else None
-            if not (isinstance(code, int) and 400 <= code < 500):
-                raise Failed(Reply(500, [JSON_TYPE], payload))
-            self.notes.error_status = code
-        self._sequence = max(self._sequence, read.sequence_number)
-        if read.response:
-            self._note(read.response, last=read.type in _LAST)
-            if read.type in _BEFORE_PREFILL and not read.response.background:
-                self._early += event
-                return b""
-        early, self._early = self._early, b""
-        return early + super()._edit(event)
+    def carry_on(self) -> None:
+        super().carry_on()
+        self.doubt = None
 
-    def _note(self, response: _Response, *, last: bool) -> None:
-        notes = self.notes
+    def read(self, payload: bytes) -> Reading:
+        event = read_as(_Event, payload) or _Event()
+        if event.type == "error" or event.error is not None:
+            return Reading(Step.ERROR)
+        if event.type == "response.output_item.added" and (item := event.item):
+            ids = {name: id_ for name in ("id", "call_id") if (id_ := getattr(item, name))}
+            if item.type in _KINDS:
+                return Reading(Step.OPENING, Block(_KINDS[item.type], ids=ids))
+            if item.call_id:
+                return Reading(Step.OPEN, Block(Kind.CALL, item.name or "", ids))
+        step = _STEPS.get(event.type.removeprefix("response."), Step.OTHER)
+        return Reading(step, text=event.delta if isinstance(event.delta, str) else "")
+
+    def precedes_prefill(self, payload: bytes) -> bool:
+        response = (read_as(_Event, payload) or _Event()).response
+        return response is not None and not (response.background or response.usage)
+
+    def _note_head(self, payload: bytes) -> None:
+        response = (read_as(_Event, payload) or _Event()).response or Response()
+        self.first = self.first or response
         if response.id:
-            self._on_id(response.id)
-        if last:
-            notes.finish_reasons[0] = response.status or "completed"
+            self.on_id(response.id)
+
+    def _end(self, step: Step, event: bytes, payload: bytes) -> bytes:
+        read = read_as(_Event, payload) or _Event()
+        if step is Step.ERROR:
+            if (status := status_of(read.error)) >= 500:
+                raise Failed(Reply(status, [JSON_TYPE], payload))
+            self.notes.error_status = status
+        elif read.response:
+            event = self._finish(read.response, event)
+        if not self.doubt:
+            return self._release(event)
+        # Something must go out, or a stream with no output would never be opened.
+        head = b"" if self.has_head else self._release()
+        self._held.append(event)
+        return head
+
+    def _finish(self, response: Response, text: bytes) -> bytes:
+        notes, status = self.notes, response.status or "completed"
+        prompt, output = (_only(raw) for raw in (response.input_messages, response.output_messages))
+        if self._generates:
+            self._check(response, output)
+        if response.id:
+            self.on_id(response.id)
+        notes.finish_reasons[0], notes.timings = status, response.metrics
         if usage := response.usage:
             notes.prompt_tokens, notes.output_tokens = usage.input_tokens, usage.output_tokens
             notes.cached_tokens = (usage.input_tokens_details or Details()).cached_tokens
-        notes.timings = response.metrics
+        if prompt and output:
+            notes.prompt_ids[0] = bytes(prompt.tokens)
+            notes.output.pop(0, None)
+            notes.add_output(0, bytes(output.tokens))
+        for name in ("output_messages", "input_messages") if self.added else ():
+            key = b'"%b":' % name.encode()
+            head, found, tail = text.rpartition(key + getattr(response, name))
+            text = head + key + b"null" + tail if found else text
+        return text
+
+    def _check(self, response: Response, output: _Tokens | None) -> None:
+        fields, tokens = self._fields, (response.usage or _Usage()).output_tokens
+        if response.status == "cancelled":
+            raise Broken(ABORTED)
+        if response.status != "completed":
+            return
+        endless = fields.get("ignore_eos") is True and not any(map(fields.get, _STOPS))
+        if tokens == 0 or (endless and tokens != response.max_output_tokens):
+            raise Broken(ABORTED)
+        if output and not (fields.get("stop") or fields.get("include_stop_str_in_output")):
+            ids, text = (
+                read_as(list[int], bytes(output.tokens)),
+                read_as(str, bytes(output.message)),
+            )
+            self.doubt = Doubt(ids[-1], text) if ids and text is not None else None
+
+
+def _only(messages: Raw) -> _Tokens | None:
+    """None for gpt-oss, whose messages hold no ids."""
+    found = read_as(list[_Tokens], bytes(messages))
+    return found[0] if found and len(found) == 1 else None

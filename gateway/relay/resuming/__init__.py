@@ -1,0 +1,1 @@
+"""Carries a broken stream on from another replica. An attempt needs only `resumption.py`."""
