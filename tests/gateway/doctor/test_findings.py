@@ -30,7 +30,7 @@ async def test_an_engine_with_every_flag_passes_and_its_cache_is_not_reset(tmp_p
     async with sim_engine(*flags, *events_flag(tmp_path_factory.mktemp("e"))) as sim:
         findings = await findings_on(sim.url, model=OWN_TOKENIZER)
         assert not any("reset" in request.path for request in sim.received)
-    assert [name for name, f in findings.items() if f.level != "ok"] == ["responses_bos"]
+    assert [name for name, f in findings.items() if f.level != "ok"] == []
     assert "4,096 tokens in blocks of 32" in findings["metrics"].seen
     assert "64 of 65" in findings["cached_tokens"].seen
 
