@@ -189,9 +189,11 @@ class Attempt:
             self.first_event,
             tokens_only=self.model.settings.tokens_only,
         )
-        await resumption.run()
-        if resumption.way is Way.FROM_TEXT:
-            self.call.warnings["resumed_from_text"] = None
+        try:
+            await resumption.run()
+        finally:
+            if resumption.way is Way.FROM_TEXT:
+                self.call.warnings["resumed_from_text"] = None
 
     def _outcome(self) -> Outcome:
         if self._editor is None:

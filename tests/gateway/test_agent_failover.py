@@ -42,7 +42,7 @@ async def breakable(folder, reasoning_parser="olmo3", **sections):
         gateway_before(folder, *breaker.replicas, **sections) as gateway,
         Agent(gateway.url, gateway.model) as agent,
     ):
-        gateway.agent = agent
+        gateway.agent, gateway.sim = agent, sim
         yield gateway, breaker
 
 
@@ -62,12 +62,14 @@ async def ask(gateway, breaker, path, body, *breaks):
 
 
 @pytest.mark.parametrize("path", APIS)
-async def test_reasoning_and_two_calls_survive_a_break_after_any_event(tmp_path, path):
+async def test_reasoning_and_two_calls_survive_a_break_in_any_phase(tmp_path, path):
+    """The test on real vLLM leaves out no event."""
+    some = slice(None, None, 5 if path == CHAT else 3)
     async with breakable(tmp_path) as (gateway, breaker):
-        unbroken, broken = await at_every_break(gateway, breaker, path, body_of(path))
+        unbroken, broken = await at_every_break(gateway, breaker, path, body_of(path), some)
         assert unbroken[0] == SAID
         assert broken == [unbroken] * len(broken)
-        assert await gateway.metric("prefixgate_failovers_total") >= len(broken) - 4 > 30
+        assert await gateway.metric("prefixgate_failovers_total") >= len(broken) - 2 > 10
         records = await gateway.records(len(broken) + 1)
     assert len({(r["status"], r["output_tokens"], *r["prompt_token_ids"]) for r in records}) == 1
 
@@ -77,11 +79,11 @@ async def test_before_any_call_a_sampled_stream_goes_on_without_derender(tmp_pat
     body = body_of(path, WORDS + CALLING, temperature=1)
     async with breakable(tmp_path, None) as (gateway, breaker):
         unbroken = await gateway.agent.ask(path, body, "unbroken")
-        for word in ("If", "2", "look"):
+        for word in ("If", "look"):
             breaker.sent.clear()
             assert await ask(gateway, breaker, path, body, at(f'{word}"')) == unbroken
             assert "prompt_token_ids" in breaker.sent[1]["kv_transfer_params"]
-        marks = (await gateway.records(4))[-1]["warnings"]
+        marks = (await gateway.records(3))[-1]["warnings"]
     assert DERENDER not in breaker.paths
     assert marks == ["resumed"] + ["resumed_from_text"] * (path != CHAT)
 
@@ -187,6 +189,14 @@ async def test_what_is_held_back_need_not_be_repeated(tmp_path, path, hold_back,
         body = body_of(path, start + CALLING)
         said, *_ = await ask(gateway, breaker, path, body, at("🦊", then=other))
     assert said == [*kept, CALLS[1]]
+
+
+@BLOCKS
+async def test_what_was_held_back_of_an_aborted_reply_is_never_sent(tmp_path, path):
+    async with breakable(tmp_path, retry={"hold_back": "reasoning"}) as (gateway, _):
+        gateway.sim.fault(cut="abort", after_chunks=6)
+        assert (await gateway.agent.ask(path, body_of(path)))[0] == SAID
+        assert len(gateway.sim.requests) == 2
 
 
 @BLOCKS

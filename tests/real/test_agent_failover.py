@@ -79,7 +79,7 @@ async def test_a_sampled_text_goes_on_into_its_calls(parsing, tmp_path, path):
         before(tmp_path, engine, *breaker.replicas) as gateway,
     ):
         body = body_of(path, WORDS + calling, **thoughtless)
-        unbroken, broken = await at_every_break(gateway, breaker, path, body, first=12)
+        unbroken, broken = await at_every_break(gateway, breaker, path, body, slice(12))
     assert unbroken[0] == [("text", WORDS), *CALLS]
     assert broken == [unbroken] * len(broken)
     assert sum("kv_transfer_params" in request for request in breaker.sent) > 3

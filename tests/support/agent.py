@@ -21,6 +21,7 @@ CALLING = "".join(call_text(*call) for call in CALLS)
 SCRIPT = THINKING + WORDS + CALLING
 SAID = [("reasoning", THOUGHT), ("text", WORDS), *CALLS]
 
+_ALL = slice(None)
 _SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}}
 
 
@@ -48,8 +49,8 @@ class Agent:
 
     def __init__(self, url, model):
         self._model = model
-        self._openai = openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="-", max_retries=0)
-        self._anthropic = anthropic.AsyncAnthropic(base_url=url, api_key="-", max_retries=0)
+        self._openai = openai.AsyncOpenAI(base_url=f"{url}/v1", **_options(openai))
+        self._anthropic = anthropic.AsyncAnthropic(base_url=url, **_options(anthropic))
 
     async def __aenter__(self):
         return self
@@ -125,6 +126,11 @@ class Agent:
         return list(map(_item, final.output)), final.status, usage.input_tokens, usage.output_tokens
 
 
+def _options(library):
+    client = library.DefaultAsyncHttpxClient(verify=False)  # Loading certificates is slow.
+    return {"api_key": "-", "max_retries": 0, "http_client": client}
+
+
 def _block(block):
     if block.type == "tool_use":
         return block.name, block.input
@@ -145,7 +151,7 @@ def _item(item):
     return "text" if item.type == "message" else "reasoning", _text(item)
 
 
-async def at_every_break(gateway, breaker, path, body, first=None):
+async def at_every_break(gateway, breaker, path, body, which=_ALL):
     """The unbroken message, and those of a stream broken after each of its events in turn."""
     free = asyncio.Semaphore(8)
 
@@ -160,5 +166,5 @@ async def at_every_break(gateway, breaker, path, body, first=None):
 
     async with Agent(gateway.url, gateway.model) as agent:
         unbroken = await agent.ask(path, body, "unbroken")
-        places = range(1, breaker.events["unbroken"])[:first]
+        places = range(1, breaker.events["unbroken"])[which]
         return unbroken, await asyncio.gather(*map(broken, places))

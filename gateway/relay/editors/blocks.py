@@ -107,11 +107,12 @@ class BlockEditor(Editor, ABC):
         self.notes.events += 1
         self._next = block or self._next
         self._holding |= block is not None and block.kind in self._hold_from
+        head = b"" if self.has_head else self._release()
         self._held.append(event)
         if self._holding or step in (Step.OPENING, Step.CLOSE):
-            return b""
+            return head
         self._note_block(step, text)
-        return self._release()
+        return head + self._release()
 
     def _note_head(self, payload: bytes) -> None:
         """Notes an event that comes before any block."""

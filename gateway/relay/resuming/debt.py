@@ -38,11 +38,12 @@ class Debt:
     ) -> None:
         self._ids = deque(ids)
         self._texts = {field: Owed(text) for field, text in texts.items()}
-        self._calls = dict(calls)
+        self._calls = dict(calls)  # Those that have not begun again.
+        self._called = bool(calls)  # Then later deltas may name a call by another id.
 
     def pay(self, choice: Json) -> bool:
         """Takes out of `choice` what the client has had, and says whether anything is left."""
-        if not (self._ids or self._owes_text()):
+        if not (self._ids or self._called or self._owes_text()):
             return True
         paid = self._pay_ids(choice)
         if "delta" in choice:

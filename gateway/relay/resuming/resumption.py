@@ -85,6 +85,8 @@ class Resumption:
                 await self._together(legs(way, self._editor))
             except (Diverged, Declined) as trouble:
                 troubles.append(f"{trouble} when it was to go on {way.value}")
+            except ValueError:
+                raise Diverged("sent ids or text that cannot be read") from None
             else:
                 return
         raise Diverged(", and ".join(troubles))
