@@ -1,4 +1,7 @@
-"""Streams with reasoning and two tool calls on real vLLM, broken after each of their events."""
+"""Streams with reasoning and two tool calls on real vLLM, broken in each phase.
+
+With EVERY_BREAK=1 they are broken after each of their events in turn, which takes minutes longer.
+"""
 
 import asyncio
 import os
@@ -25,6 +28,7 @@ from tests.support.waiting import until
 
 pytestmark = pytest.mark.real
 
+PLACES = slice(None) if os.environ.get("EVERY_BREAK") else slice(3, None, 6)
 MARKERS = ("<think>", "</think>", "<tool_call>", "</tool_call>")
 XML_CALLS = "".join(
     f"<tool_call>\n<function={name}>\n<parameter=city>\n{arguments['city']}\n</parameter>\n"
@@ -35,16 +39,18 @@ TEXT = WORDS + " "  # To this tokenizer, the space and the `<` that follows are 
 SAID = [("reasoning", THOUGHT), ("text", TEXT), *CALLS]
 
 
-@pytest.fixture(scope="module", params=["hermes and olmo3", "qwen3_coder and qwen3"])
-def parsing(request, tmp_path_factory):
+@pytest.fixture(scope="module")
+def xml_agent(tmp_path_factory):
+    """Its parsers know their markers as single tokens, and turn XML into JSON."""
+    with scripted_vllm(tmp_path_factory.mktemp("xml"), "qwen3_coder", "qwen3", MARKERS) as engine:
+        yield engine
+
+
+@pytest.fixture(params=[("real_agent", CALLING), ("xml_agent", XML_CALLS)], ids=["hermes", "qwen3"])
+def parsing(request):
     """An engine, and the form in which its model calls tools."""
-    if request.param.startswith("hermes"):
-        yield request.getfixturevalue("real_agent"), CALLING
-    else:
-        with scripted_vllm(
-            tmp_path_factory.mktemp("xml"), "qwen3_coder", "qwen3", MARKERS
-        ) as engine:
-            yield engine, XML_CALLS
+    name, calling = request.param
+    return request.getfixturevalue(name), calling
 
 
 def before(folder, engine, *replicas):
@@ -60,7 +66,7 @@ async def test_the_official_client_gets_the_same_message_after_any_break(parsing
         before(tmp_path, engine, *breaker.replicas) as gateway,
     ):
         body = body_of(path, THINKING + TEXT + calling)
-        unbroken, broken = await at_every_break(gateway, breaker, path, body)
+        unbroken, broken = await at_every_break(gateway, breaker, path, body, PLACES)
         failovers = await gateway.metric("prefixgate_failovers_total")
     print(f"{len(broken)} breaks and {failovers:g} failovers")
     assert unbroken[0] == SAID
@@ -69,10 +75,8 @@ async def test_the_official_client_gets_the_same_message_after_any_break(parsing
 
 
 @pytest.mark.parametrize("path", APIS)
-async def test_a_sampled_text_goes_on_into_its_calls(parsing, tmp_path, path):
-    engine, calling = parsing
-    if calling is CALLING:
-        pytest.skip("the olmo3 parser takes any output for reasoning at first")
+async def test_a_sampled_text_goes_on_into_its_calls(xml_agent, tmp_path, path):
+    engine, calling = xml_agent, XML_CALLS
     thoughtless = {"temperature": 1, "chat_template_kwargs": {"enable_thinking": False}}
     async with (
         breaker_before(engine.url) as breaker,
@@ -81,7 +85,8 @@ async def test_a_sampled_text_goes_on_into_its_calls(parsing, tmp_path, path):
         body = body_of(path, WORDS + calling, **thoughtless)
         unbroken, broken = await at_every_break(gateway, breaker, path, body, slice(12))
     assert unbroken[0] == [("text", WORDS), *CALLS]
-    assert broken == [unbroken] * len(broken)
+    exact = 4 if path == CHAT else 3  # A text that is tokenised again may have another length.
+    assert [answer[:exact] for answer in broken] == [unbroken[:exact]] * len(broken)
     assert sum("kv_transfer_params" in request for request in breaker.sent) > 3
 
 

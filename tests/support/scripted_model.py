@@ -19,32 +19,32 @@ class Scripted(AdapterLogitsProcessor):
         if (script := (params.extra_args or {}).get("script")) is None:
             return None
 
+        planned = self._spell(self._encode(script))
+
         def force(prompt, output, logits):
             logits.fill_(float("-inf"))
-            logits[self._next(script, prompt + output)] = 0
+            logits[self._next(planned, prompt + output)] = 0
             return logits
 
         return force
 
-    def _next(self, script, ids):
+    def _next(self, planned, ids):
         """Like a real model, it goes by the ids alone, wherever the prompt happened to end."""
-        said = ids[len(ids) - 1 - ids[::-1].index(self._turn[0]) + len(self._turn) :]
-        planned = self._encode(script)
-        if planned[: len(said)] == said:
-            rest = planned[len(said) :]
-        else:
-            text = self._tokenizer.decode(said, skip_special_tokens=False)
-            whole = text.rstrip("\ufffd")
-            if not script.startswith(whole):
-                return self._end[0]
-            rest = self._encode(script[len(whole) :])
-            rest = rest[len(said) - self._length_of(whole, said) :]
-        return (rest or self._end)[0]
+        turn = len(ids) - 1 - ids[::-1].index(self._turn[0])
+        said = "".join(self._spell(ids[turn + len(self._turn) :]))
+        for token in planned:
+            if not said.startswith(token):
+                rest = token.removeprefix(said) if token.startswith(said) else ""
+                starts = (
+                    self._tokenizer.token_to_id(rest[:end]) for end in range(len(rest), 0, -1)
+                )
+                return next((id_ for id_ in starts if id_ is not None), self._end[0])
+            said = said.removeprefix(token)
+        return self._end[0]
 
-    def _length_of(self, text, ids):
-        """In ids: those after it are the start of a character."""
-        decode = self._tokenizer.decode
-        return next(n for n in range(len(ids), -1, -1) if decode(ids[:n], False) == text)
+    def _spell(self, ids):
+        """With one character for each byte."""
+        return list(map(self._tokenizer.id_to_token, ids))
 
     def _encode(self, text):
         return self._tokenizer.encode(text, add_special_tokens=False).ids
