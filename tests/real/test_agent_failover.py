@@ -22,7 +22,7 @@ from tests.support.agent import (
     body_of,
 )
 from tests.support.breaker import breaker_before
-from tests.support.gateway import gateway_before
+from tests.support.gateway import CHAT, gateway_before
 from tests.support.vllm import scripted_vllm
 from tests.support.waiting import until
 

@@ -195,7 +195,8 @@ class ResponsesEditor(BlockEditor):
         if response.status != "completed":
             return
         endless = fields.get("ignore_eos") is True and not any(map(fields.get, _STOPS))
-        if tokens == 0 or (endless and tokens != response.max_output_tokens):
+        limit = response.max_output_tokens or fields.get("max_output_tokens")
+        if tokens == 0 or (endless and tokens and isinstance(limit, int) and tokens < limit):
             raise Broken(ABORTED)
         if output and not (fields.get("stop") or fields.get("include_stop_str_in_output")):
             ids, text = (
