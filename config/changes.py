@@ -21,7 +21,7 @@ _FIXED = {
     "server.tls_key": _ALREADY_BOUND,
     "server.workers": "the processes are already running",
 }
-_OWN_SECTIONS = ("cluster", "token_log", "logging", "tracing")
+_OWN_SECTIONS = ("cluster", "token_log", "usage", "logging", "tracing")
 
 
 def with_own_parts(shared: Settings, own: Settings) -> Settings:

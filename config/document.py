@@ -100,13 +100,16 @@ def _read_text(path: Path) -> str:
         raise SettingsError(f"{path}: cannot read the settings: {error.strerror}") from None
     if len(data) > _MAX_FILE_BYTES:
         raise SettingsError(f"{path}: over {_MAX_FILE_BYTES >> 20} MiB, so not a settings file")
-    encoding = next((name for bom, name in _BOMS if data.startswith(bom)), "utf-8")
     try:
-        text = data.decode(encoding)
+        return decode_text(data)
     except UnicodeDecodeError as error:
         place = Node("", str(path), data.count(b"\n", 0, error.start) + 1)
-        raise place.error(f"not {encoding.upper()} text; save the file as UTF-8") from None
-    return re.sub(r"\r\n?", "\n", text.lstrip("\ufeff"))
+        raise place.error(f"not {error.encoding.upper()} text; save the file as UTF-8") from None
+
+
+def decode_text(data: bytes) -> str:
+    encoding = next((name for bom, name in _BOMS if data.startswith(bom)), "utf-8")
+    return re.sub(r"\r\n?", "\n", data.decode(encoding).lstrip("\ufeff"))
 
 
 def _syntax_error(error: yaml.MarkedYAMLError, text: str, origin: str) -> SettingsError:

@@ -5,9 +5,12 @@ from functools import reduce
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from prefixgate.config.convert import Spot, convert
 from prefixgate.config.document import Node, from_data, overlay, read_document
 from prefixgate.config.errors import SettingsError
+from prefixgate.config.key_files import with_secret
 from prefixgate.config.settings import Settings
 
 # For what this package cannot judge, such as {"routing.policy": load_policy}. Each function gets
@@ -29,7 +32,7 @@ def build_settings(data: Mapping[str, Any], origin: str, checks: Checks | None =
 
 
 def _settings(root: Node, checks: Checks) -> Settings:
-    settings: Settings = convert(root, Settings)
+    settings = _with_key_files(convert(root, Settings), Spot(root))
     for key, check in checks.items():
         own = {f"models.{i}.{key}": model for i, model in enumerate(settings.models)}
         for path, holder in {key: settings, **own}.items():
@@ -39,6 +42,21 @@ def _settings(root: Node, checks: Checks) -> Settings:
             except (ValueError, SettingsError) as error:
                 raise Spot(root).at(path).error(str(error).removeprefix(f"{key}: ")) from None
     return settings
+
+
+def _with_key_files(settings: Settings, root: Spot) -> Settings:
+    keys = list(settings.server.api_keys)
+    spot = root.at("server.api_keys")
+    try:
+        for position, key in enumerate(keys):
+            if not isinstance(key, str) and key.key_file:
+                spot = root.at(f"server.api_keys.{position}.key_file")
+                keys[position] = with_secret(key)
+        server = replace(settings.server, api_keys=tuple(keys))
+        server.__post_init__()
+    except ValueError as error:
+        raise spot.error(str(error).removeprefix("api_keys: ")) from None
+    return replace(settings, server=server)
 
 
 def _value(holder: object, key: str) -> Any:

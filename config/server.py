@@ -20,14 +20,31 @@ def is_loopback(host: str) -> bool:
 
 
 class ApiKey(Section, frozen=True, kw_only=True):
-    key: Annotated[str, Meta(min_length=1, description="The secret that the client sends.")]
-    name: Annotated[str | None, Meta(description="What to call the key in messages.")] = None
+    key: Annotated[str, Meta(description="The secret that the client sends.")] = ""
+    key_file: Annotated[
+        _Text | None, Meta(description="In place of `key`. It is read again when it changes.")
+    ] = None
+    name: Annotated[
+        str | None,
+        Meta(description="For usage, logs and messages. Keys of one name share a share."),
+    ] = None
     tenant: Annotated[
-        _Text | None, Meta(description="Keys share cached prefixes only within their tenant.")
+        _Text | None, Meta(description="Cached prefixes and stored responses stay within a tenant.")
     ] = None
     requests_per_minute: Annotated[
         Annotated[float, Meta(gt=0)] | None,
         Meta(description="Rate limit. Up to a minute's worth may come at once."),
+    ] = None
+    tokens_per_minute: Annotated[
+        Annotated[int, Meta(ge=1, le=10**15)] | None,
+        Meta(description="Limit on prompt and output tokens together, cached ones included."),
+    ] = None
+    weight: Annotated[
+        float,
+        Meta(ge=0.001, le=10**6, description="Its share of a busy fleet, against the others'."),
+    ] = 1
+    models: Annotated[
+        tuple[_Text, ...] | None, Meta(description="The models that it may use. Default: all.")
     ] = None
     max_concurrent: Annotated[
         Annotated[int, Meta(ge=1)] | None, Meta(description="Most requests open at once.")
@@ -35,6 +52,10 @@ class ApiKey(Section, frozen=True, kw_only=True):
     best_priority: Annotated[
         int, Meta(description="Cap on its requests' priority. Lower goes first; 0 is normal.")
     ] = 0
+
+    def __post_init__(self) -> None:
+        if not (self.key or self.key_file):
+            raise ValueError("key: give the secret, or a `key_file` that holds it.")
 
     def __repr__(self) -> str:
         return f"ApiKey(name={self.name!r})"
@@ -108,5 +129,6 @@ class ServerSettings(Section, frozen=True, kw_only=True):
         if self.tls_key and not self.tls_cert:
             raise ValueError("tls_key: it needs `tls_cert` too.")
         secrets = [key if isinstance(key, str) else key.key for key in self.api_keys]
+        secrets = [secret for secret in secrets if secret]  # A file is read later.
         if len(set(secrets)) < len(secrets):
             raise ValueError("api_keys: one key is listed twice.")

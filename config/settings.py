@@ -14,6 +14,7 @@ from prefixgate.config.routing import RoutingSettings
 from prefixgate.config.section import Section
 from prefixgate.config.server import ServerSettings
 from prefixgate.config.tokens import TokenLogSettings, TokenSettings
+from prefixgate.config.usage import UsageSettings
 
 
 class Settings(Section, frozen=True, kw_only=True):
@@ -25,6 +26,7 @@ class Settings(Section, frozen=True, kw_only=True):
     retry: RetrySettings = field(default_factory=RetrySettings)
     tokens: TokenSettings = field(default_factory=TokenSettings)
     token_log: TokenLogSettings = field(default_factory=TokenLogSettings)
+    usage: UsageSettings = field(default_factory=UsageSettings)
     logging: LoggingSettings = field(default_factory=LoggingSettings)
     tracing: TracingSettings = field(default_factory=TracingSettings)
 

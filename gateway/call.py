@@ -7,12 +7,15 @@ from typing import Any
 from msgspec import Struct, field
 
 from prefixgate.gateway.body import Body
+from prefixgate.gateway.keys import Client
 from prefixgate.gateway.link.messages import Grant
 from prefixgate.gateway.relay.editors.base import Editor
 from prefixgate.gateway.relay.notes import Notes
 from prefixgate.gateway.routes import RESPONSES, Route
 from prefixgate.routing.hashing import Prefix
 from prefixgate.routing.prompt import UNREADABLE, Prompt
+
+CLIENT_LEFT = 499  # The status that logs give to a request whose client did not wait.
 
 _NO_BODY = Body(b"{}")
 
@@ -26,6 +29,8 @@ class Call(Struct, eq=False, weakref=True):
     headers: bytes = b""  # Header lines to send on.
     first_index: int = 0  # Of its first prompt, where one request became several calls.
     streamed: bool = False
+    client: Client | None = None
+    tenant: str | None = None  # None if no key has one; else empty for a key that has none.
     priority: int = 0
     hint: int | None = None
     planned: str | None = None  # The replica that a batch wants for its first attempt.
@@ -52,6 +57,7 @@ class Call(Struct, eq=False, weakref=True):
 
     # In the end.
     status: int = 500
+    charged: int = 0  # Tokens that its key has paid for in advance.
     attempts: int = 0
     queue_s: float = 0.0
     first_token_s: float | None = None

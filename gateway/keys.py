@@ -7,21 +7,24 @@ from typing import NamedTuple
 from prefixgate.config.server import ApiKey
 from prefixgate.gateway.errors import ApiError
 
+_NEEDED = "An API key is needed"
+
 
 class Client(NamedTuple):
     key: ApiKey
-    account: str
+    account: str  # What its limits are counted under. It outlasts a change of the key in a file.
+    name: str  # For usage and fair shares, which keys of one name have in common.
 
     @property
     def limited(self) -> bool:
-        return self.key.max_concurrent is not None or self.key.requests_per_minute is not None
+        key = self.key
+        return bool(key.max_concurrent or key.requests_per_minute or key.tokens_per_minute)
 
 
 class Keyring:
     def __init__(self, keys: Iterable[str | ApiKey]) -> None:
-        clients = [Client(key, account_of(key.key)) for key in entries_of(keys)]
-        self._clients = {client.account: client for client in clients}
-        self.has_tenants = any(client.key.tenant for client in clients)
+        self._clients = {_digest(client.key.key): client for client in clients_of(keys)}
+        self.has_tenants = any(client.key.tenant for client in self._clients.values())
 
     def identify(self, headers: Mapping[str, str]) -> Client | None:
         """None if no key is asked for."""
@@ -30,16 +33,27 @@ class Keyring:
         scheme, _, bearer = headers.get("Authorization", "").partition(" ")
         offered = (headers.get("x-api-key"), bearer.strip() if scheme.lower() == "bearer" else "")
         # The time of a look-up can tell only of a digest, and nothing of the key behind it.
-        for secret in filter(None, offered):
-            if client := self._clients.get(account_of(secret)):
+        digests = [_digest(secret) for secret in offered if secret]
+        for digest in digests:
+            if client := self._clients.get(digest):
                 return client
-        problem = "The API key is not valid" if any(offered) else "An API key is needed"
-        raise ApiError(401, f"{problem}. Send one as `Authorization: Bearer` or `x-api-key`.")
+        problem = f"The API key is not valid ({_alias(digests[0])})" if digests else _NEEDED
+        message = f"{problem}. Send one as `Authorization: Bearer` or `x-api-key`."
+        raise ApiError(401, message, cause="unauthorized")
 
 
-def entries_of(keys: Iterable[str | ApiKey]) -> list[ApiKey]:
-    return [ApiKey(key=key) if isinstance(key, str) else key for key in keys]
+def clients_of(keys: Iterable[str | ApiKey]) -> list[Client]:
+    entries = [ApiKey(key=key) if isinstance(key, str) else key for key in keys]
+    accounts = (_digest(f"file {key.key_file}" if key.key_file else key.key) for key in entries)
+    return [
+        Client(key, account, key.name or _alias(account))
+        for key, account in zip(entries, accounts, strict=True)
+    ]
 
 
-def account_of(secret: str) -> str:
+def _digest(secret: str) -> str:
     return hashlib.sha256(secret.encode(errors="surrogateescape")).hexdigest()[:32]
+
+
+def _alias(digest: str) -> str:
+    return f"key-{digest[:10]}"

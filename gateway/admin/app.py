@@ -2,6 +2,7 @@
 
 import json
 from functools import partial
+from time import time
 from typing import Literal
 
 from aiohttp import web
@@ -14,10 +15,12 @@ from prefixgate.gateway.body import Body
 from prefixgate.gateway.call import Call
 from prefixgate.gateway.errors import ApiError, quoted
 from prefixgate.gateway.keys import Keyring
-from prefixgate.gateway.link.messages import Grant, Operate, Page, Preview, Reload, Show
+from prefixgate.gateway.link.messages import Grant, Operate, Page, Preview, Reload, Show, Usage
+from prefixgate.gateway.moments import period
 from prefixgate.gateway.pipeline.pipeline import job_of
 from prefixgate.gateway.pipeline.relay import Relay
 from prefixgate.gateway.routes import CHAT, COMPLETIONS
+from prefixgate.gateway.usage.totals import groups_in, hours_of
 
 _PAGES: dict[str, Page] = {
     "/admin/gateways": "gateways",
@@ -42,6 +45,7 @@ class Admin:
         for path, page in _PAGES.items():
             app.router.add_get(path, partial(self._show, page))
         app.router.add_get("/admin/status", self._status)
+        app.router.add_get("/admin/usage", self._usage)
         app.router.add_post("/admin/replicas/{id}/drain", partial(self._operate, "drain"))
         app.router.add_post("/admin/replicas/{id}/restart", partial(self._operate, "restart"))
         app.router.add_post("/admin/restart", partial(self._operate, "restart"))
@@ -67,6 +71,16 @@ class Admin:
     async def _status(self, request: web.Request) -> web.Response:
         status = json.loads(await self._relay.ask(Show("status"), bytes))
         return web.json_response(status | {"state": "draining"} if self._relay.draining else status)
+
+    async def _usage(self, request: web.Request) -> web.Response:
+        query = request.query
+        try:
+            hours = hours_of(*period(query.get("since"), query.get("until"), time()))
+            question = Usage(*hours, groups_in(query.getall("by", ())))
+        except ValueError as error:
+            raise ApiError(400, str(error)) from None
+        shown = await self._relay.ask(question, bytes)
+        return web.Response(body=shown, content_type="application/json")
 
     async def _operate(
         self, operation: Literal["drain", "restart"], request: web.Request

@@ -4,7 +4,11 @@ from aiohttp import web
 
 from prefixgate.gateway.relay.failures import Headers
 
-_EXPOSED = "x-request-id, x-prefixgate-replica, x-prefixgate-match, retry-after"
+_EXPOSED = "x-request-id, x-prefixgate-replica, x-prefixgate-match, retry-after" + "".join(
+    f", x-ratelimit-{what}-{unit}"
+    for what in ("limit", "remaining", "reset")
+    for unit in ("requests", "tokens")
+)
 
 
 def cors_headers(request: web.BaseRequest, origins: tuple[str, ...]) -> Headers:

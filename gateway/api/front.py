@@ -20,13 +20,13 @@ from prefixgate.gateway.api.http_sink import HttpSink
 from prefixgate.gateway.api.intake import Intake, check_size, headers_to_send_on, request_id_of
 from prefixgate.gateway.api.keepalive import KeepAlive
 from prefixgate.gateway.api.stored import STORED_PATH, relay_stored, relay_version
+from prefixgate.gateway.api.strangers import Strangers
 from prefixgate.gateway.body import Body, dumps
-from prefixgate.gateway.call import Call
+from prefixgate.gateway.call import CLIENT_LEFT, Call
 from prefixgate.gateway.errors import ApiError, quoted, shutting_down
 from prefixgate.gateway.form import Form
 from prefixgate.gateway.keys import Client, Keyring
-from prefixgate.gateway.link.messages import Page, Show
-from prefixgate.gateway.pipeline.pipeline import CLIENT_LEFT
+from prefixgate.gateway.link.messages import Page, Show, Unauthorized
 from prefixgate.gateway.pipeline.relay import Relay
 from prefixgate.gateway.relay.failures import JSON_TYPE, Reply
 from prefixgate.gateway.routes import AUDIO_ROUTES, COMPLETIONS, ROUTES, Kind, speaks_anthropic
@@ -50,6 +50,7 @@ class Front:
         self._relay = relay
         self._keys = relay.settings.server.api_keys
         self._keyring = Keyring(self._keys)
+        self._strangers = Strangers()
         self._intake = Intake(relays)
         self._keepalive = KeepAlive(lambda: relay.settings.server)
         self._exposed = not is_loopback(relay.settings.server.host)
@@ -92,41 +93,55 @@ class Front:
         if page := self._open_pages.get(path):
             _expect(request, "GET", "HEAD")
             return await sink.send(await page())
-        client = self._keyring.identify(request.headers)
+        client = self._identify(request)
+        tenant = (client.key.tenant or "") if client and self._keyring.has_tenants else None
         if route := _ROUTES.get(path):
             _expect(request, "POST")
-            return await self._infer(request, Call(route, path, request_id), client, sink)
+            call = Call(route, path, request_id, client=client, tenant=tenant)
+            return await self._infer(request, call, sink)
         if path == "/v1/models":
             _expect(request, "GET", "HEAD")
-            entries = [target.entry for target in self._relay.models.targets.values()]
+            entries = [target.entry for target in self._relay.models.open_to(client).values()]
             return await sink.send(_json(200, {"object": "list", "data": entries}))
         if path.startswith("/v1/models/"):
             _expect(request, "GET", "HEAD")
-            return await sink.send(await self._model(path.removeprefix("/v1/models/")))
+            return await sink.send(await self._model(path.removeprefix("/v1/models/"), client))
         if path == "/version":
             _expect(request, "GET")
-            return await self._within_limits(client, partial(relay_version, self._relay, sink))
+            return await self._within_limits(
+                client, sink, partial(relay_version, self._relay, sink)
+            )
         if stored := STORED_PATH.fullmatch(path):
             _expect(request, "POST" if stored["cancel"] else "GET")
-            asking = partial(relay_stored, self._relay, request, stored["id"], sink)
-            return await self._within_limits(client, asking)
+            asking = partial(relay_stored, self._relay, request, stored["id"], tenant, sink)
+            return await self._within_limits(client, sink, asking)
         known = ", ".join([*_ROUTES, "/v1/models"])
         raise ApiError(404, f"There is no route {quoted(path)}. Use one of: {known}.")
 
+    def _identify(self, request: web.BaseRequest) -> Client | None:
+        try:
+            return self._keyring.identify(request.headers)
+        except ApiError as error:
+            self._relay.line.tell(Unauthorized())
+            self._strangers.note(request.remote, error.message)
+            raise
+
+    async def _admit(self, client: Client | None, sink: HttpSink) -> int | None:
+        if client is None or not client.limited:
+            return None
+        return await self._relay.line.admit(client.account, sink.headers)
+
     async def _within_limits(
-        self, client: Client | None, answer: Callable[[], Awaitable[None]]
+        self, client: Client | None, sink: HttpSink, answer: Callable[[], Awaitable[None]]
     ) -> None:
-        line = self._relay.line
-        admission = await line.admit(client.account) if client and client.limited else None
+        admission = await self._admit(client, sink)
         try:
             await answer()
         finally:
             if admission is not None:
-                line.release(admission)
+                self._relay.line.release(admission)
 
-    async def _infer(
-        self, request: web.BaseRequest, call: Call, client: Client | None, sink: HttpSink
-    ) -> None:
+    async def _infer(self, request: web.BaseRequest, call: Call, sink: HttpSink) -> None:
         relay = self._relay
         admission, raw = None, b""
         tracer = relay.tracing.tracer
@@ -134,14 +149,13 @@ class Front:
         try:
             if relay.draining:
                 raise shutting_down()
-            if client and client.limited:
-                admission = await relay.line.admit(client.account)
+            admission = await self._admit(call.client, sink)
             raw = await self._intake.read(request, relay.settings.server)
             call.body = _body_of(raw, request, call.route.kind)
             if call.path == _GENERATE:
-                await self._generate(call, request, client, sink, trace)
+                await self._generate(call, request, sink, trace)
             else:
-                self._vet(call, request, client, trace)
+                self._vet(call, request, trace)
                 with self._kept_alive(sink, [call]):
                     await relay.pipeline.serve(call, sink)
         except ApiError as error:
@@ -157,36 +171,33 @@ class Front:
         self,
         whole: Call,
         request: web.BaseRequest,
-        client: Client | None,
         sink: HttpSink,
         trace: "Trace | None",
     ) -> None:
         asked = read_request(whole.body.fields)
         calls, size = [], 0
         for index, item in enumerate(asked.items):
-            model = (await self._relay.pipeline.find(item.completion.get("model"))).entry
-            body = Body(whole.body.write(item.for_engine(model.get("max_model_len"))))
+            target = await self._relay.pipeline.find(item.completion.get("model"), whole.client)
+            body = Body(whole.body.write(item.for_engine(target.entry.get("max_model_len"))))
             # Shared fields are copied to each prompt, which must not multiply the body's limit.
             size += len(body.raw)
             check_size(size // 2, self._relay.settings.server)
             calls.append(replace(whole, body=body, first_index=index, warnings={}))
-            self._vet(calls[-1], request, client, trace)
+            self._vet(calls[-1], request, trace)
         with self._kept_alive(sink, calls):
-            await generate(self._relay.pipeline, asked, calls, sink)
+            await generate(self._relay.pipeline, asked, calls, sink, len(target.model.endpoints))
 
     def _kept_alive(self, sink: HttpSink, calls: list[Call]) -> AbstractContextManager[None]:
         streams = calls[0].route.generates and calls[0].body.fields.get("stream") is True
         return self._keepalive.watching(sink, calls) if streams else _NOTHING
 
-    def _vet(
-        self, call: Call, request: web.BaseRequest, client: Client | None, trace: "Trace | None"
-    ) -> None:
-        fields, key = call.body.fields, client.key if client else None
+    def _vet(self, call: Call, request: web.BaseRequest, trace: "Trace | None") -> None:
+        fields, key = call.body.fields, call.client.key if call.client else None
         guards.refuse_internals(fields)
         if self._exposed:
             guards.refuse_foreign_media(fields, self._relay.settings.server.media_domains)
-        if key and self._keyring.has_tenants and not call.route.utility:
-            guards.salt_for_tenant(call.body, key.tenant)
+        if call.tenant is not None and not call.route.utility:
+            guards.salt_for_tenant(call.body, call.tenant or None)
         call.priority = guards.priority_of(call.body, request.headers, key)
         call.hint = guards.hint_of(fields, request.headers)
         call.headers = headers_to_send_on(request)
@@ -196,8 +207,8 @@ class Front:
         if trace:
             trace.pass_on(call)
 
-    async def _model(self, name: str) -> Reply:
-        entry = (await self._relay.pipeline.find(name)).entry
+    async def _model(self, name: str, client: Client | None) -> Reply:
+        entry = (await self._relay.pipeline.find(name, client)).entry
         if entry["id"] != name:
             raise ApiError(404, f"The model {quoted(name)} is not listed.", param="model")
         return _json(200, entry)

@@ -32,7 +32,7 @@ class HttpSink:
         self.committed = False
         self.response: web.StreamResponse | None = None
         self._request = request
-        self._headers = headers
+        self.headers = headers  # Of any reply.
         self._write_timeout_s = write_timeout_s
         self._protocol = request.protocol
         self._chunked = request.version >= HttpVersion11
@@ -48,7 +48,7 @@ class HttpSink:
         if self._streams:
             self.write(as_event(reply, self._request.path))
             return
-        headers = reply.headers + self._headers
+        headers = reply.headers + self.headers
         self.response = web.Response(status=reply.status, body=reply.body, headers=headers)
         if self._is_last():
             self.response.force_close()
@@ -95,7 +95,7 @@ class HttpSink:
         if not self._streams:
             self._streams = True
             ours = [] if _UNBUFFERED in headers else [_UNBUFFERED]
-            self.response = web.StreamResponse(headers=headers + self._headers + ours)
+            self.response = web.StreamResponse(headers=headers + self.headers + ours)
             if self._is_last():
                 self.response.force_close()
             await self.response.prepare(self._request)

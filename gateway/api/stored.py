@@ -7,6 +7,7 @@ from contextlib import suppress
 from aiohttp import web
 
 from prefixgate.gateway.errors import ApiError
+from prefixgate.gateway.pipeline.owners import no_such_response
 from prefixgate.gateway.pipeline.relay import Relay
 from prefixgate.gateway.relay.editors.responses import ResponsesEditor
 from prefixgate.gateway.relay.exchange import Carrier, fetch
@@ -32,9 +33,11 @@ class _Unwatched:
         return [("x-prefixgate-replica", self._replica)]
 
 
-async def relay_stored(relay: Relay, request: web.BaseRequest, id_: str, sink: Sink) -> None:
+async def relay_stored(
+    relay: Relay, request: web.BaseRequest, id_: str, tenant: str | None, sink: Sink
+) -> None:
     """Asks the replica that made it, or else each in turn: the core may have forgotten."""
-    holder = await relay.pipeline.holder_of(id_)
+    holder = await relay.pipeline.owners.holder_of(id_, tenant)
     endpoints = [endpoint for endpoint in relay.models.endpoints() if endpoint.replica.url]
     endpoints.sort(key=lambda each: (each.replica.id != holder, not each.replica.routable))
     unreachable = None
@@ -56,12 +59,7 @@ async def relay_stored(relay: Relay, request: web.BaseRequest, id_: str, sink: S
         if reply.status != 404:
             await sink.send(reply._replace(headers=reply.headers + watcher.reply_headers()))
             return
-    raise unreachable or ApiError(
-        404,
-        f"No replica holds the response {id_}. Replicas store responses only with "
-        "VLLM_ENABLE_RESPONSES_API_STORE=1, and only until they restart.",
-        param="response_id",
-    )
+    raise unreachable or no_such_response(id_)
 
 
 async def relay_version(relay: Relay, sink: Sink) -> None:

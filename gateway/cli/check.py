@@ -16,7 +16,9 @@ from prefixgate.config.errors import SettingsError
 from prefixgate.config.loader import load_settings
 from prefixgate.config.secrets import hide_logins, masked
 from prefixgate.config.settings import Settings
+from prefixgate.config.usage import DEFAULT_PATH
 from prefixgate.gateway.processes.sockets import tls_of
+from prefixgate.gateway.usage.ledger import path_of
 from prefixgate.replicas.plan import Plan, Planner, why_not_writable
 from prefixgate.replicas.process.gpus import GpuLedger
 from prefixgate.replicas.process.launch import NotThisMachine
@@ -64,6 +66,10 @@ def _check_files(settings: Settings) -> None:
     is_new = settings.token_log.enabled and not (str(log).startswith("~") or log.exists())
     if is_new and (reason := why_not_writable(log.parent)):
         raise SettingsError(f"token_log.path: cannot write {log}: {reason}.")
+    usage = path_of(settings.usage)
+    is_chosen = settings.usage.enabled and settings.usage.path != DEFAULT_PATH
+    if is_chosen and (reason := why_not_writable(usage.parent)):
+        raise SettingsError(f"usage.path: cannot write {usage}: {reason}.")
 
 
 def _described(plans: list[Plan]) -> Iterator[str]:

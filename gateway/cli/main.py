@@ -19,6 +19,7 @@ COMMANDS = (
     "explain",
     "diff",
     "report",
+    "usage",
     "batch",
     "simulate",
 )

@@ -55,7 +55,7 @@ class Core:
             m.FirstToken: self._first_token,
             m.Done: self._done,
             m.Tick: self._tick,
-            m.Stored: lambda _, told, now: self.stored.note(told.response, told.replica),
+            m.Stored: lambda _, told, now: self.stored.note(told.response, told.holder),
         }
         self.models = self.prepare(settings)  # Retired ones too, until their last replica has gone.
 
@@ -114,6 +114,16 @@ class Core:
     def handle(self, peer: Peer, message: m.Message, now: float) -> None:
         self._handlers[type(message)](peer, message, now)
 
+    def charge(self, charge: m.Charge, now: float) -> None:
+        """Raises ApiError, and charges nothing, if it is refusable and the key has nothing left."""
+        if account := self._accounts.get(charge.account):
+            if charge.refusable:
+                account.check_tokens(now)
+            account.charge(charge.tokens, now)
+
+    def key_names(self) -> set[str]:
+        return {account.client.name for account in self._accounts.values()}
+
     def export(self) -> dict[str, bytes]:
         return {name: model.scheduler.export(self._clock()) for name, model in self.models.items()}
 
@@ -129,17 +139,18 @@ class Core:
             model.start_due(now)
 
     def _admit(self, peer: Peer, admit: m.Admit, now: float) -> None:
-        account = self._accounts.get(admit.account)
-        try:
-            if account and not admit.running:
-                account.check(now)
-        except ApiError as error:
-            peer.link.send(m.Refuse(admit.id, m.Refusal.of(error)))
+        if (account := self._accounts.get(admit.account)) is None:
+            peer.link.send(m.Admitted(admit.id))
             return
-        if account:
+        refusal = None
+        try:
+            if not admit.running:
+                account.admit(now)
             account.open_requests += 1
             peer.admitted[admit.id] = account
-        peer.link.send(m.Admitted(admit.id))
+        except ApiError as error:
+            refusal = m.Refusal.of(error)
+        peer.link.send(m.Admitted(admit.id, account.headers(now), refusal))
 
     def _submit(self, peer: Peer, submit: m.Submit, now: float) -> None:
         ticket = Ticket(peer, submit)
@@ -151,6 +162,8 @@ class Core:
             model.adopt(ticket, now)
             return
         try:
+            if submit.charge:
+                self.charge(submit.charge, now)
             self.quarantine.check(submit.digest, now)
             model.submit(ticket, now)
         except ApiError as error:

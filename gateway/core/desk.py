@@ -9,6 +9,7 @@ from prefixgate.gateway.body import dumps
 from prefixgate.gateway.core.core import Core
 from prefixgate.gateway.core.crashes import Crashes
 from prefixgate.gateway.core.dispatch import grant_of
+from prefixgate.gateway.core.ledgers import owner_of, usage_of
 from prefixgate.gateway.core.status import Status
 from prefixgate.gateway.core.traffic import Traffic
 from prefixgate.gateway.errors import ApiError
@@ -32,12 +33,16 @@ class Desk:
         self._status = Status(core, traffic)
         self._operations = Tasks()
 
-    async def answer(self, question: m.Failure | m.Locate | m.Preview | m.Operate) -> Any:
+    async def answer(self, question: m.Failure | m.Locate | m.Usage | m.Preview | m.Operate) -> Any:
         match question:
             case m.Failure():
                 return await self.crashes.judge(question)
-            case m.Locate(response):
-                return self._core.stored.holder(response)
+            case m.Locate(response, thorough):
+                if (holder := self._core.stored.holder(response)) or not thorough:
+                    return holder or m.Holder()
+                return await owner_of(self._core.peers, response)
+            case m.Usage():
+                return dumps(await usage_of(self._core.peers, question))
             case m.Preview(name, job):
                 model = self._core.models.get(name)
                 if model and (lease := model.scheduler.preview(job, monotonic())):

@@ -1,4 +1,4 @@
-"""Applies the settings file again, when asked and whenever it is saved."""
+"""Applies the settings file again, when asked and whenever it or a key's file is saved."""
 
 import asyncio
 import logging
@@ -23,13 +23,17 @@ class Source:
 
 
 class Reloader:
-    def __init__(self, source: Source | None, apply: Callable[[Settings], Awaitable[None]]) -> None:
+    def __init__(
+        self, source: Source | None, apply: Callable[[Settings], Awaitable[None]], first: Settings
+    ) -> None:
         self.source = source
         self.applied = 0
         self.refused = 0
         self.refusal: str | None = None  # Why the file is not what is in force.
         self._apply = apply
         self._turn = asyncio.Lock()
+        self._key_files = _key_files(first)
+        self._is_pipe = bool(source and not source.path.is_file())
         self._content = self._read()
         self._tasks = Tasks()
 
@@ -72,7 +76,9 @@ class Reloader:
         async with self._turn:
             try:
                 self._content = await asyncio.to_thread(self._read)
-                await self._apply(await asyncio.to_thread(self.source.load))
+                settings = await asyncio.to_thread(self.source.load)
+                self._key_files = _key_files(settings)  # A new one counts as a change.
+                await self._apply(settings)
             except SettingsError as error:
                 self.refused += 1
                 self.refusal = str(error)
@@ -83,9 +89,20 @@ class Reloader:
             _log.info("The settings in %s are in force.", self.source.path)
             return None
 
-    def _read(self) -> bytes | None:
-        """None for a pipe too, which can be read only once."""
-        with suppress(OSError):
-            if self.source and self.source.path.is_file():
-                return self.source.path.read_bytes()
-        return None
+    def _read(self) -> list[bytes | None] | None:
+        """None for a pipe, which can be read only once."""
+        if self.source is None or self._is_pipe:
+            return None
+        return [*map(_content_of, (self.source.path, *self._key_files))]
+
+
+def _key_files(settings: Settings) -> list[Path]:
+    named = (key.key_file for key in settings.server.api_keys if not isinstance(key, str))
+    return [Path(name).expanduser() for name in named if name]
+
+
+def _content_of(path: Path) -> bytes | None:
+    with suppress(OSError):
+        if path.is_file():
+            return path.read_bytes()
+    return None

@@ -111,7 +111,7 @@ class RunningCore:
                 self.core.welcome(peer)
 
     def _hear(self, peer: Peer, message: m.Message) -> None:
-        if isinstance(message, m.Report | m.Summary):
+        if isinstance(message, m.Report | m.Summary | m.Unauthorized):
             self.traffic.note(peer, message, monotonic())
         elif isinstance(message, m.Ask | m.Answer):
             peer.questions.handle(message)

@@ -42,7 +42,7 @@ class Seat:
     ) -> None:
         self.settings = settings  # Those of this gateway's own file.
         self.running: RunningCore | None = None
-        self.reloader = Reloader(source, self.apply)
+        self.reloader = Reloader(source, self.apply, settings)
         self.on_settings: list[Callable[[Settings], None]] = []  # Told of each that is applied.
         self.closing = False
         self._gateway, self._home = gateway, home

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict, deque
 from prefixgate.gateway.core.activity import Activity
 from prefixgate.gateway.core.core import Core
 from prefixgate.gateway.core.peer import Peer
-from prefixgate.gateway.link.messages import Report, Standing, Summary
+from prefixgate.gateway.link.messages import Report, Standing, Summary, Unauthorized
 from prefixgate.gateway.metrics import Metrics
 from prefixgate.gateway.metrics.state import ModelState, Snapshot
 
@@ -19,10 +19,15 @@ class Traffic:
         self.recent: deque[tuple[Summary, Peer]] = deque(maxlen=_MAX_RECENT)
         self._core = core
 
-    def note(self, peer: Peer, message: Report | Summary, now: float) -> None:
+    def note(self, peer: Peer, message: Report | Summary | Unauthorized, now: float) -> None:
         metrics = self.metrics[peer.hello.gateway]
         if isinstance(message, Report):
             metrics.observe(message)
+            if message.charge:
+                self._core.charge(message.charge, now)
+            return
+        if isinstance(message, Unauthorized):
+            metrics.unauthorized.add((), 1)
             return
         model = message.model if message.model in self._core.models else None
         self.recent.append((message, peer))
@@ -59,4 +64,4 @@ class Traffic:
         ]
         in_flight = Counter(ticket.lease.replica for ticket in tickets if ticket.lease)
         tasks = sum(peer.tick.tasks for peer in peers if peer.tick)
-        return Snapshot(models, list(core.replicas()), in_flight, standing, tasks)
+        return Snapshot(models, list(core.replicas()), in_flight, standing, tasks, core.key_names())

@@ -36,7 +36,7 @@ class Listener(Protocol):
 
     def hear(self, message: m.Welcome | m.Changed | m.Removed | m.Abandon | m.Commit) -> None: ...
 
-    async def answer(self, question: m.Prepare | m.Inspect) -> Any: ...
+    async def answer(self, question: m.ToRelay) -> Any: ...
 
     def tick(self, lag_s: float | None) -> m.Tick: ...
 
@@ -72,13 +72,22 @@ class Line:
         self._redial_at = 0.0
         self._complaint: str | None = None
 
-    async def admit(self, account: str) -> int:
-        """Counts a request against its key's limits, until `release`. Raises ApiError."""
-        return (await self._open(m.Admit(next(self._ids), account))).id
+    async def admit(self, account: str, headers: list[tuple[str, str]]) -> int:
+        """Counts a request against its key's limits, until `release`, and adds those to `headers`.
 
-    async def lease(self, model: str, job: Job, digest: int) -> m.Grant:
+        Raises ApiError.
+        """
+        answer = await self._open(m.Admit(next(self._ids), account))
+        assert isinstance(answer, m.Admitted)
+        headers += answer.headers
+        if answer.refusal:
+            self.release(answer.id)
+            raise answer.refusal.error()
+        return answer.id
+
+    async def lease(self, model: str, job: Job, digest: int, charge: m.Charge | None) -> m.Grant:
         """A replica for one attempt, until `release`. Raises ApiError."""
-        grant = await self._open(m.Submit(next(self._ids), model, job, digest))
+        grant = await self._open(m.Submit(next(self._ids), model, job, digest, charge))
         assert isinstance(grant, m.Grant)
         return grant
 
@@ -105,7 +114,7 @@ class Line:
             ):
                 ticket.waiter.set_result(error)
 
-    def tell(self, message: m.Report | m.Summary | m.Stored | m.Unreachable) -> None:
+    def tell(self, message: m.Message) -> None:
         """If there is no core, the next one hears it."""
         if self._core:
             self._core.send(message)

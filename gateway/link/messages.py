@@ -96,6 +96,14 @@ class Admit(Tagged):
     running: bool = False  # It was let in earlier, so it cannot be refused.
 
 
+class Charge(Struct, array_like=True):
+    """Against a key's tokens a minute: an estimate at first, and in the end what that missed."""
+
+    account: str
+    tokens: int
+    refusable: bool = False  # The later prompts of one request are not refused.
+
+
 class Submit(Tagged):
     """One attempt wants a replica."""
 
@@ -103,6 +111,7 @@ class Submit(Tagged):
     model: str
     job: Job
     digest: int  # Of the body.
+    charge: Charge | None = None
     running_at: str | None = None  # The replica's URL, if it was placed before this core knew,
     label: str = ""  # and the label that it was sent with.
 
@@ -134,9 +143,16 @@ class Unreachable(Tagged):
     generation: int
 
 
+class Holder(Struct, array_like=True):
+    """Of a stored response, as far as they are known."""
+
+    replica: str = ""
+    tenant: str | None = None
+
+
 class Stored(Tagged):
     response: str
-    replica: str
+    holder: Holder
 
 
 class Report(Tagged):
@@ -156,6 +172,13 @@ class Report(Tagged):
     output_tokens: int
     expected_cached_tokens: int
     expected_tiers: dict[str, int] | None
+    key: str  # Its name, if it had one and counts as usage.
+    requests: int  # For that: 0 for the later prompts of one request.
+    charge: Charge | None
+
+
+class Unauthorized(Tagged):
+    """A request had no key, or a wrong one."""
 
 
 class Summary(Tagged):
@@ -180,6 +203,7 @@ class Summary(Tagged):
     attempts: int
     finish_reason: str | None
     expected_tiers: dict[str, int] | None = None
+    key: str | None = None
 
 
 # From the core.
@@ -187,6 +211,8 @@ class Summary(Tagged):
 
 class Admitted(Tagged):
     id: int
+    headers: list[tuple[str, str]] = []  # What is left of the key's limits.
+    refusal: Refusal | None = None  # If that is too little.
 
 
 class Grant(Tagged):
@@ -246,6 +272,27 @@ class Inspect(Tagged):
     record: str
 
 
+class Flush(Tagged):
+    """To a relay: write its usage now. Its file's identity, or None."""
+
+
+class Rows(Tagged):
+    """To a relay: the usage that it could not write, and with `stored` its file's. A list."""
+
+    first_hour: int
+    last_hour: int
+    stored: bool
+
+
+class Owner(Tagged):
+    """To a relay: the tenant of a stored response, by its usage file. Text, or None."""
+
+    response: str
+
+
+ToRelay = Prepare | Inspect | Flush | Rows | Owner
+
+
 class Failure(Tagged):
     """An attempt failed on its replica. `Verdict`."""
 
@@ -267,9 +314,18 @@ class Verdict(Struct, array_like=True):
 
 
 class Locate(Tagged):
-    """The replica that holds a stored response, or None."""
+    """A stored response's `Holder`."""
 
     response: str
+    thorough: bool  # Its tenant matters, so the usage files are asked if need be.
+
+
+class Usage(Tagged):
+    """The whole fleet's. JSON."""
+
+    first_hour: int
+    last_hour: int
+    by: list[str]
 
 
 class Preview(Tagged):
@@ -339,8 +395,8 @@ class Order(Tagged):
 
 
 Question = (
-    (Prepare | Inspect | Order)
-    | (Failure | Locate | Preview | Show | Operate | Reload)
+    (ToRelay | Order)
+    | (Failure | Locate | Usage | Preview | Show | Operate | Reload)
     | (Propose | Join | Export)
 )
 
@@ -358,7 +414,8 @@ class Answer(Tagged):
 
 Message = (
     (Hello | Rejected | Welcome | Ask | Answer)
-    | (Admit | Submit | FirstToken | Done | Tick | Unreachable | Stored | Report | Summary)
+    | (Admit | Submit | FirstToken | Done | Tick | Unreachable | Stored)
+    | (Report | Summary | Unauthorized)
     | (Admitted | Grant | Refuse | Tock | Changed | Removed | Abandon | Commit)
 )
 

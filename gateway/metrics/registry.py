@@ -30,6 +30,12 @@ _HISTOGRAMS = {
         _SHARE,
     ),
 }
+_KEY_COUNTERS = {
+    "key_requests": "Requests that count as the key's usage.",
+    "key_prompt_tokens": "Their prompt tokens.",
+    "key_cached_tokens": "Of those, the ones that were cached.",
+    "key_output_tokens": "Their generated tokens.",
+}
 _MODEL_COUNTERS = {
     "tokenizer_drift": "Prompts that the engine tokenised otherwise than the gateway.",
     "retries": "Attempts made afresh, after one failed before the client had any of the reply.",
@@ -52,6 +58,13 @@ class Metrics:
         self._of_model = {
             name: self._counters(name, text, ("model",)) for name, text in _MODEL_COUNTERS.items()
         }
+        self._of_key = [
+            self._counters(name, text, ("model", "key")) for name, text in _KEY_COUNTERS.items()
+        ]
+        self.unauthorized = self._counters(
+            "unauthorized", "Requests with no key or a wrong one.", ()
+        )
+        self.unauthorized.start(())
         self._lag = self._histograms(
             "event_loop_lag_seconds", "How late the event loop ran a timer.", (), _LAG_S
         )
@@ -83,6 +96,10 @@ class Metrics:
         if report.retries or report.failovers:
             self._of_model["retries"].add(key[:1], report.retries)
             self._of_model["failovers"].add(key[:1], report.failovers)
+        if report.key:
+            used = report.requests, report.prompt_tokens, report.cached_tokens, report.output_tokens
+            for counters, count in zip(self._of_key, used, strict=True):
+                counters.add((report.model, report.key), count or 0)
         if not report.replica:
             return
         families, output = self._of_replica, report.output_tokens
@@ -109,12 +126,15 @@ class Metrics:
                 self._of_model[warning].add((model,), 1)
 
     def forget_the_gone(self, state: Snapshot) -> None:
-        """Drops the series of replicas and models that have been removed."""
+        """Drops the series of replicas, models and keys that have been removed."""
         models = {"", *(model.name for model in state.models)}
         replicas = {(replica.model, replica.id) for replica in state.replicas}
         replicas |= {(model, "") for model in models}
         for family in (self._requests, *self._of_replica.values()):
             for key in [key for key in family.series if key[:2] not in replicas]:
+                del family.series[key]
+        for family in self._of_key:
+            for key in [k for k in family.series if k[0] not in models or k[1] not in state.keys]:
                 del family.series[key]
         for family in (self._warnings, *self._of_model.values()):
             for key in [key for key in family.series if key[0] not in models]:

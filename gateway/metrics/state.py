@@ -29,6 +29,7 @@ class Snapshot(NamedTuple):
     in_flight: Mapping[str, int]
     standing: Standing
     tasks: int
+    keys: Collection[str]  # Their names.
 
 
 # As in Prometheus, a name that ends in _total is a counter's.

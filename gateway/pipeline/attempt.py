@@ -7,7 +7,8 @@ from time import monotonic
 from prefixgate.config.settings import Settings
 from prefixgate.gateway.call import Call
 from prefixgate.gateway.link.line import Line
-from prefixgate.gateway.link.messages import Grant, Stored
+from prefixgate.gateway.link.messages import Grant
+from prefixgate.gateway.pipeline.owners import Owners
 from prefixgate.gateway.prompts.model import Model
 from prefixgate.gateway.relay.chunks import Timings
 from prefixgate.gateway.relay.editors.additions import NOTHING_ADDED, plan_additions
@@ -37,21 +38,27 @@ _HELD_FROM = {
     "calls": frozenset({Block.CALL}),
     "reasoning": frozenset({Block.CALL, Block.REASONING}),
 }
-_PATIENCE_WITHOUT_IDS = (
-    3  # Times `stall_s`: such a stream is silent while a parser holds text back.
-)
-_MAX_RESPONSE_ID = 256
+# Times `stall_s`: such a stream is silent while a parser holds text back.
+_PATIENCE_WITHOUT_IDS = 3
 _THEIR_LABEL = re.compile(rb"^x-session-id:.*\n", re.IGNORECASE | re.MULTILINE)
 
 
 class Attempt:
     def __init__(
-        self, call: Call, model: Model, endpoint: Endpoint, grant: Grant, line: Line, sink: Sink
+        self,
+        call: Call,
+        model: Model,
+        endpoint: Endpoint,
+        grant: Grant,
+        line: Line,
+        owners: Owners,
+        sink: Sink,
     ) -> None:
         self.call, self.grant = call, grant
         self.replica = endpoint.replica  # As it was when the attempt began.
         self.model, self.endpoint = model, endpoint
         self._line = line
+        self._note_stored = partial(owners.note, self.replica.id, call.tenant)
         self._sink = sink
         self._resumed = sink.committed
         self._told = call.notes.events if self._resumed else 0
@@ -152,8 +159,7 @@ class Attempt:
             additions = plan_additions(fields, chat=chat, choices=prompts * call.n)
             return CompletionEditor(additions, chat=chat, prompts=prompts, n=call.n)
         if call.route.kind is Kind.RESPONSES:
-            note_stored = partial(_note_stored, self._line, self.replica.id)
-            return ResponsesEditor(note_stored, fields, _HELD_FROM[hold_back])
+            return ResponsesEditor(self._note_stored, fields, _HELD_FROM[hold_back])
         if call.route.kind is Kind.MESSAGES:
             return MessagesEditor(_HELD_FROM[hold_back])
         if call.route.kind is Kind.TOKENS:
@@ -180,7 +186,7 @@ class Attempt:
 
     async def _resume(self, editor: Editor) -> None:
         if isinstance(editor, ResponsesEditor):
-            editor.on_id = partial(_note_stored, self._line, self.replica.id)
+            editor.on_id = self._note_stored
         resumption = self._carrier = Resumption(
             self.call,
             self.endpoint,
@@ -216,10 +222,6 @@ class Attempt:
 
 def headers_of(grant: Grant) -> Headers:
     return [("x-prefixgate-replica", grant.replica), ("x-prefixgate-match", f"{grant.match:.3f}")]
-
-
-def _note_stored(line: Line, replica: str, response: str) -> None:
-    line.tell(Stored(response[:_MAX_RESPONSE_ID], replica))
 
 
 def _seconds(milliseconds: float | None) -> float | None:

@@ -1,14 +1,13 @@
 """The phases of a request. Every route and the batch command come through `Pipeline.serve`."""
 
 import asyncio
-from contextlib import suppress
 from time import monotonic
 
 from msgspec.structs import replace
 from xxhash import xxh3_64_intdigest
 
 from prefixgate.config.settings import Settings
-from prefixgate.gateway.call import Call
+from prefixgate.gateway.call import CLIENT_LEFT, Call
 from prefixgate.gateway.errors import (
     STRANDED,
     ApiError,
@@ -17,10 +16,11 @@ from prefixgate.gateway.errors import (
     stranded,
     waited_too_long,
 )
+from prefixgate.gateway.keys import Client
 from prefixgate.gateway.link.line import Line
-from prefixgate.gateway.link.messages import Grant, Locate
-from prefixgate.gateway.link.questions import NoAnswer
+from prefixgate.gateway.link.messages import Charge, Grant
 from prefixgate.gateway.pipeline.attempt import Attempt
+from prefixgate.gateway.pipeline.owners import Owners
 from prefixgate.gateway.pipeline.recorder import Recorder
 from prefixgate.gateway.pipeline.retries import History, may_retry
 from prefixgate.gateway.prompts import tokens_only
@@ -36,10 +36,9 @@ from prefixgate.routing.hashing import Unit
 from prefixgate.routing.messages import Job
 from prefixgate.routing.prompt import UNREADABLE
 
-CLIENT_LEFT = 499  # The status that logs give to a request whose client did not wait.
-
 _SMALL_BYTES = 2048
 _OUTPUT_LIMITS = ("max_completion_tokens", "max_tokens", "max_output_tokens")
+_BYTES_A_TOKEN = 4
 _NO_TICKET = -1
 _HOLDERS_S = 0.5
 
@@ -51,6 +50,7 @@ class Pipeline:
         self.open_calls = 0
         self.idle = asyncio.Event()
         self.idle.set()
+        self.owners = Owners(line, recorder.ledger)
         self._models = models
         self._adapters = Adapters(models)
         self._line = line
@@ -89,22 +89,22 @@ class Pipeline:
         finally:
             self._recorder.record(call, None)
 
-    async def find(self, name: object) -> Target:
+    async def find(self, name: object, client: Client | None) -> Target:
         """Raises ApiError."""
         try:
-            return self._models.resolve(name)
+            return self._models.resolve(name, client)
         except ApiError as error:
             if error.status != 404:
                 raise
         await self._adapters.look_for(str(name))
-        return self._models.resolve(name)
+        return self._models.resolve(name, client)
 
     async def resolve(self, call: Call) -> Model:
         fields = call.body.fields
         call.streamed |= fields.get("stream") is True
         params = fields.get("sampling_params") if call.route.kind is Kind.TOKENS else fields
         call.n = _positive(params.get("n") if isinstance(params, dict) else None) or 1
-        target = await self.find(fields.get("model"))
+        target = await self.find(fields.get("model"), call.client)
         call.model, call.only, call.adapter = target.model.name, target.only, target.adapter
         if fields.get("model") in target.model.settings.aliases:
             call.body.set("model", call.model)
@@ -113,8 +113,10 @@ class Pipeline:
     async def prepare(self, call: Call, model: Model) -> None:
         """Finds the call's prompts and prefix keys. Sends it nowhere."""
         call.digest = xxh3_64_intdigest(call.body.raw)
+        if call.route.kind is Kind.RESPONSES:
+            await self.owners.check_free(call.body.fields.get("request_id"), call.tenant)
         if id_ := call.previous_response:
-            holder = await self.holder_of(id_)
+            holder = await self.owners.holder_of(id_, call.tenant)
             if holder in (endpoint.replica.id for endpoint in model.routable(call.only)):
                 call.only = frozenset({holder})
         _read_prompts(call)
@@ -127,12 +129,6 @@ class Pipeline:
         # The texts are as large as the body, and no longer needed.
         if call.bos_checked and len(call.body.raw) > _SMALL_BYTES:
             call.prompts = [replace(prompt, text=b"") for prompt in call.prompts]
-
-    async def holder_of(self, response: str) -> str:
-        """The replica that stored it. Empty if that is not known, so that each must be asked."""
-        with suppress(NoAnswer, UnicodeEncodeError):
-            return await self._line.ask(Locate(response), str | None) or ""
-        return ""
 
     def replicas_changed(self, name: str) -> None:
         if model := self._models.by_name.get(name):
@@ -179,7 +175,7 @@ class Pipeline:
                     raise
                 continue
             if (endpoint := model.endpoints.get(grant.replica)) and not self._cut_off:
-                attempt = Attempt(call, model, endpoint, grant, self._line, sink)
+                attempt = Attempt(call, model, endpoint, grant, self._line, self.owners, sink)
                 self.attempts.add(attempt)
                 try:
                     return await attempt.run(self.settings)
@@ -206,9 +202,13 @@ class Pipeline:
         if call.planned and not call.attempts:
             planned = frozenset({call.planned})
             job.only = planned if model.routable(planned & (job.only or planned)) else job.only
-        asked = monotonic()
+        asked, charge = monotonic(), _advance(call, job)
         try:
-            return await self._line.lease(model.name, job, call.digest)
+            return await self._line.lease(model.name, job, call.digest, charge)
+        except ApiError as error:
+            if charge and error.cause == "rate_limited":
+                call.charged = 0
+            raise
         finally:
             call.queue_s += monotonic() - asked
 
@@ -250,7 +250,18 @@ def job_of(call: Call, history: History | None = None, *, resumed: bool = False)
         other_size=call.other_size,
         labelled=not fields.get("session_id"),
         resumed=resumed,
+        account=call.client.name if call.client else "",
+        weight=call.client.key.weight if call.client else 1,
     )
+
+
+def _advance(call: Call, job: Job) -> Charge | None:
+    """The prompt is paid for at once, or a burst would pass the limit before any of it ended."""
+    if call.client is None or call.client.key.tokens_per_minute is None or call.charged:
+        return None
+    size = job.prefix.size + job.other_size
+    call.charged = 1 + size // (_BYTES_A_TOKEN if job.prefix.unit is Unit.BYTES else 1)
+    return Charge(call.client.account, call.charged, refusable=not call.first_index)
 
 
 def _other_size(call: Call) -> int:

@@ -13,29 +13,33 @@ from msgspec import Raw
 from xxhash import xxh3_64_hexdigest
 
 from prefixgate.config.tokens import TokenLogSettings
-from prefixgate.gateway.call import Call
+from prefixgate.gateway.call import CLIENT_LEFT, Call
 from prefixgate.gateway.link.line import Line
-from prefixgate.gateway.link.messages import Report, Summary
+from prefixgate.gateway.link.messages import Charge, Report, Summary
 from prefixgate.gateway.pipeline.late_ids import LateIds
 from prefixgate.gateway.pipeline.recent import Recent
 from prefixgate.gateway.prompts.model import Model
 from prefixgate.gateway.prompts.tokenising import first_difference
-from prefixgate.gateway.relay.notes import Notes, count_ids
+from prefixgate.gateway.relay.notes import Notes, count_ids, count_output
 from prefixgate.gateway.tokenlog.record import IdsFrom, Record
 from prefixgate.gateway.tokenlog.writer import TokenLog
+from prefixgate.gateway.usage.ledger import Ledger
+from prefixgate.gateway.usage.totals import Counts
 from prefixgate.routing.tokens.lazy_ids import LazyIds
 
 _logger = logging.getLogger("prefixgate.requests")
 
 _MAX_NAME = 256
+_MAX_TOKENS = 1 << 40  # Whatever an engine says, sums must fit in 64 bits.
 _SUMMARY = attrgetter(*Summary.__struct_fields__)
 
 
 class Recorder:
-    def __init__(self, settings: TokenLogSettings, line: Line) -> None:
+    def __init__(self, settings: TokenLogSettings, line: Line, ledger: Ledger) -> None:
         """Raises SettingsError."""
         self.log = TokenLog(settings)
         self.recent = Recent(settings)
+        self.ledger = ledger
         self.late_ids = LateIds()
         self.listeners: list[Callable[[Call, Record], None]] = []  # They must be quick.
         self._enabled = settings.enabled
@@ -60,15 +64,29 @@ class Recorder:
             # A whole reply shows no first token, but the engine says when it had one.
             waits = (notes.timings.queue_time_ms, notes.timings.time_to_first_token_ms)
             call.first_token_s = call.queue_s + sum(filter(None, waits)) / 1000
-        self._line.tell(_report(call, notes, total_s))
+        used = _used(call, notes)
+        self._count(call, used)
+        self._line.tell(_report(call, notes, used, total_s))
         if call.route.utility:
             return
         lacking = len(notes.prompt_ids) < len(call.prompts) and not call.ids_from_engine
         given_ids = call.prompts[0].ids or (model and model.settings.tokens_only)
-        if lacking and self._enabled and not given_ids:
-            self.late_ids.look_up(call, model, lambda ids: self._write(call, model, ids, total_s))
+        # A stream of /v1/responses counts its prompt only at its end, which it may not reach.
+        uncounted = used.output_tokens and not used.prompt_tokens
+
+        def finish(late: dict[int, bytes]) -> None:
+            if uncounted:
+                self._count(call, Counts(prompt_tokens=sum(map(count_ids, late.values()))))
+            self._write(call, model, late, total_s)
+
+        if lacking and (self._enabled or uncounted) and not given_ids:
+            self.late_ids.look_up(call, model, finish)
         else:
-            self._write(call, model, {}, total_s)
+            finish({})
+
+    def _count(self, call: Call, used: Counts) -> None:
+        if any(used) and call.model:
+            self.ledger.count(call.client.name if call.client else "", call.model, used)
 
     def _write(
         self, call: Call, model: Model | None, late: dict[int, bytes], total_s: float
@@ -134,6 +152,8 @@ class Recorder:
             total_ms=_ms(total_s),
             attempts=call.attempts,
             replica_generation=call.generation,
+            key=call.client.name if call.client else None,
+            tenant=call.tenant or None,
         )
         if grant:
             record.replica, record.decision = grant.replica, grant.decision
@@ -143,7 +163,29 @@ class Recorder:
         return record
 
 
-def _report(call: Call, notes: Notes, total_s: float) -> Report:
+def _used(call: Call, notes: Notes) -> Counts:
+    """As the engine told the client or, if it did not get that far, by the ids that were seen."""
+    if call.grant is None or call.route.utility:
+        return Counts()
+    prompt = notes.prompt_tokens or sum(map(count_ids, notes.prompt_ids.values()))
+    output = notes.output_tokens or sum(map(count_output, notes.output.values()))
+    if not (output or call.route.returns_ids or call.status == 200):
+        output = notes.events
+    if not output and (call.status not in (200, CLIENT_LEFT) or notes.error_status):
+        return Counts()
+    tokens = (min(max(n, 0), _MAX_TOKENS) for n in (prompt, notes.cached_tokens or 0, output))
+    return Counts(int(not call.first_index), *tokens)
+
+
+def _settlement(call: Call, used: Counts) -> Charge | None:
+    """A client that left before its prompt was counted has paid the estimate."""
+    if call.client is None or not call.charged:
+        return None
+    prompt = used.prompt_tokens or (call.charged if any(used) else 0)
+    return Charge(call.client.account, prompt + used.output_tokens - call.charged)
+
+
+def _report(call: Call, notes: Notes, used: Counts, total_s: float) -> Report:
     grant = call.grant
     return Report(
         call.model or "",
@@ -155,11 +197,14 @@ def _report(call: Call, notes: Notes, total_s: float) -> Report:
         call.queue_s,
         call.first_token_s,
         total_s,
-        max(notes.prompt_tokens or 0, 0),
-        notes.cached_tokens,
-        max(notes.output_tokens or 0, 0),
+        used.prompt_tokens,
+        None if notes.cached_tokens is None else used.cached_tokens,
+        used.output_tokens,
         grant.expected_cached_tokens if grant else 0,
         grant.expected_tiers if grant else None,
+        call.client.name if call.client and any(used) else "",
+        used.requests,
+        _settlement(call, used),
     )
 
 

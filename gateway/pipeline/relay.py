@@ -24,6 +24,8 @@ from prefixgate.gateway.relay.failures import Broken, Drained
 from prefixgate.gateway.tasks import Tasks
 from prefixgate.gateway.tokenlog.writer import check_path
 from prefixgate.gateway.tracing.switch import Tracing
+from prefixgate.gateway.usage.database import Unusable
+from prefixgate.gateway.usage.ledger import Ledger
 from prefixgate.replicas.replica import Abandon
 
 _log = logging.getLogger(__name__)
@@ -41,7 +43,8 @@ class Relay:
         self.draining = False  # New requests are refused.
         self.models = Catalog()
         self.line = Line(dial, m.hello_from(gateway, settings), self)
-        self.recorder = Recorder(settings.token_log, self.line)
+        self.ledger = Ledger(settings.usage)
+        self.recorder = Recorder(settings.token_log, self.line, self.ledger)
         self.pipeline = Pipeline(settings, self.models, self.line, self.recorder)
         self.tracing = Tracing()
         self.on_settings: list[Callable[[Settings], None]] = []  # Told of each that is applied.
@@ -59,6 +62,7 @@ class Relay:
         self._commit(apply=True)
         self._tasks.start(self.line.run())
         self._tasks.start(self._keep_sweeping())
+        self._tasks.start(self.ledger.keep_writing())
 
     async def ask(self, question: m.Question, kind: Any) -> Any:
         """For an operator. Raises ApiError."""
@@ -91,6 +95,7 @@ class Relay:
             self.line.close()
             self.models.close()
             self.recorder.log.close()
+            await self.ledger.close()
             await self.tracing.close()
 
     def hear(self, message: m.Welcome | m.Changed | m.Removed | m.Abandon | m.Commit) -> None:
@@ -111,14 +116,22 @@ class Relay:
                         broken = Broken("stopped working", lost=True)
                         attempt.abandon(Drained() if cause is Abandon.DRAIN else broken)
 
-    async def answer(self, question: m.Prepare | m.Inspect) -> bytes | None:
-        if isinstance(question, m.Inspect):
-            return await self._inspect(question.record)
+    async def answer(self, question: m.ToRelay) -> object:
         try:
-            await self._prepare(question.settings)
-        except SettingsError as error:
-            raise ApiError(400, str(error)) from None
-        return None
+            match question:
+                case m.Prepare(settings):
+                    await self._prepare(settings)
+                    return None
+                case m.Inspect(record):
+                    return await self._inspect(record)
+                case m.Flush():
+                    return await self.ledger.identity()
+                case m.Rows(first, last, stored):
+                    return await self.ledger.rows(first, last, stored=stored)
+                case m.Owner(response):
+                    return await self.ledger.owner_of(response)
+        except (SettingsError, Unusable) as error:
+            raise ApiError(400 if isinstance(error, SettingsError) else 500, str(error)) from None
 
     def tick(self, lag_s: float | None) -> m.Tick:
         grown = ((attempt.grant.id, attempt.growth()) for attempt in self.pipeline.attempts)
@@ -146,6 +159,8 @@ class Relay:
             loaded.append(await asyncio.to_thread(Loaded.load, model, routing, old))
         if settings.token_log != self.settings.token_log:
             check_path(settings.token_log)
+        if settings.usage != self.settings.usage or not self.models.by_name:
+            await self.ledger.check(settings.usage)
         await self.tracing.prepare(settings.tracing)
         self._prepared = settings, loaded
 
@@ -155,6 +170,7 @@ class Relay:
         if not (apply and prepared):
             return
         self.settings = self.pipeline.settings = prepared[0]
+        self.ledger.settings = self.settings.usage
         self.models.configure(prepared[1])
         try:
             self.recorder.configure(self.settings.token_log)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from prefixgate.gateway.errors import ApiError, quoted
+from prefixgate.gateway.keys import Client
 from prefixgate.gateway.link.messages import Row
 from prefixgate.gateway.prompts.model import Loaded, Model
 from prefixgate.gateway.relay.endpoint import Endpoint
@@ -51,10 +52,27 @@ class Catalog:
         for model in self.by_name.values():
             yield from model.endpoints.values()
 
-    def resolve(self, name: Any) -> Target:
+    def open_to(self, client: Client | None) -> dict[str, Target]:
+        return {name: it for name, it in self.targets.items() if _may_use(client, name, it)}
+
+    def resolve(self, name: Any, client: Client | None = None) -> Target:
+        """Raises ApiError."""
+        target = self._find(name)
+        if target and _may_use(client, name, target):
+            return target
+        known = ", ".join(self.open_to(client))
+        advice = f"Use one of: {known}." if known else "This key may use none that is served."
+        if target:
+            message = f"This key may not use the model {quoted(target.entry['id'])}. {advice}"
+            raise ApiError(403, message, param="model", cause="model_not_allowed")
+        if not name or not isinstance(name, str):
+            raise ApiError(400, f"Set `model` to one of: {known}.", param="model")
+        message = f"The model {quoted(name)} does not exist. {advice}"
+        raise ApiError(404, message, param="model", cause="unknown_model")
+
+    def _find(self, name: Any) -> Target | None:
         if isinstance(name, str) and (target := self.targets.get(name)):
             return target
-        known = ", ".join(self.targets)
         if len(self.serving) == 1:
             base = next(iter(self.targets.values()))
             if not name or not isinstance(name, str):  # The engine's default, or its verdict.
@@ -62,10 +80,7 @@ class Catalog:
             endpoints = base.model.routable()
             if endpoints and not any(endpoint.replica.served for endpoint in endpoints):
                 return Target(base.model, base.entry, adapter=name)  # Only the engine can know.
-        if not name or not isinstance(name, str):
-            raise ApiError(400, f"Set `model` to one of: {known}.", param="model")
-        message = f"The model {quoted(name)} does not exist. Use one of: {known}."
-        raise ApiError(404, message, param="model", cause="unknown_model")
+        return None
 
     def configure(self, loaded: Iterable[Loaded]) -> None:
         old, self.by_name = self.by_name, {}
@@ -107,6 +122,15 @@ class Catalog:
                 self.by_name.pop(model.name).close()
         self._targets = None
         self.changes.notify()
+
+
+def _may_use(client: Client | None, name: Any, target: Target) -> bool:
+    """A model's names all stand for it. An adapter may be another team's, so it must be named."""
+    if client is None or client.key.models is None:
+        return True
+    model = target.model.settings
+    names = (target.adapter,) if target.adapter else (name, model.name, *model.aliases)
+    return any(each in client.key.models for each in names)
 
 
 def _base(model: Model, name: str) -> Target:

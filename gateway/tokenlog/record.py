@@ -46,3 +46,5 @@ class Record(Struct, kw_only=True):
     attempts: int = 0
     replica_generation: int | None = None
     expected_tiers: dict[str, int] | None = None  # `expected_cached_tokens` by gpu, host and disk.
+    key: str | None = None  # Its name.
+    tenant: str | None = None

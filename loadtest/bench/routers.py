@@ -147,6 +147,7 @@ def _prefixgate(
         "models": [{"name": backend.model, "tokenizer": backend.tokenizer, "urls": backend.urls}],
         "routing": contender.routing,
         "token_log": {"path": str(folder / _TOKEN_LOG)},
+        "usage": {"path": str(folder / "usage.db")},
     }
     path = folder / "prefixgate.yaml"
     path.write_text(json.dumps(settings))

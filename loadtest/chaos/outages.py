@@ -200,6 +200,7 @@ async def _staged(folder: Path) -> AsyncIterator[_Site]:
                 "cluster": {"key": folder.name, "address": f"{HOST}:{own}", "peers": peers},
                 "models": [{"name": MODEL, "urls": urls}],
                 "token_log": {"path": str(folder / "tokens.jsonl")},
+                "usage": {"path": str(folder / "usage.db")},
             }
             (config := folder / f"gateway-{number}.yaml").write_text(json.dumps(settings))
             command = [sys.executable, "-m", "prefixgate", "serve", str(config)]

@@ -102,6 +102,7 @@ async def staged(
         "server": {**sections.get("server", {}), "port": port, "admin_port": admin_port},
         "health": {**sections.get("health", {}), "log_dir": str(folder / "replicas")},
         "token_log": {"path": str(log)},
+        "usage": {"path": str(folder / "usage.db")},
     }
     config.write_text(json.dumps(settings))
     command = [sys.executable, "-m", "prefixgate", "serve", str(config)]

@@ -54,6 +54,7 @@ def settings_data(folder, models, **sections):
     base = {
         "server": {"port": 0, "admin_port": 0, "workers": 1},
         "token_log": {"path": str(folder / "tokens.jsonl")},
+        "usage": {"path": str(folder / "usage.db")},
         "health": {"interval_s": 0.2, "log_dir": str(folder / "replicas")},
     }
     merged = {name: {**base.get(name, {}), **sections.get(name, {})} for name in base | sections}

@@ -7,11 +7,13 @@ import {
 } from "./view.js";
 
 const EVERY_MS = 1000;
+const USAGE_EVERY_MS = 5000;
 const TIMEOUT_MS = 15000;
 const KEY = "prefixgate-admin-key";
 
 let paused = false;
 let listed = "";
+let usageDue = 0;
 
 class NeedsKey extends Error {}
 
@@ -114,6 +116,23 @@ function showReplicas({ replicas }) {
   fillTable($("#replicas"), columns, replicas);
 }
 
+/** Shown only if some request had a key. It is read from disk, so less often than the rest. */
+async function showUsage() {
+  if (Date.now() < usageDue) return;
+  const rows = await get("admin/usage?since=23h");
+  usageDue = rows.length ? Date.now() + USAGE_EVERY_MS : 0;
+  const columns = [
+    ["Key", (r) => el("b", "", r.key ?? "–")],
+    ["Model", (r) => r.model],
+    ["Requests", (r) => count(r.requests), "number"],
+    ["Prompt tokens", (r) => count(r.prompt_tokens), "number"],
+    ["Cached", (r) => hitBar(r.prompt_tokens ? r.cached_tokens / r.prompt_tokens : null)],
+    ["Output tokens", (r) => count(r.output_tokens), "number"],
+  ];
+  $("#usage").closest("section").hidden = !rows.some((r) => r.key);
+  fillTable($("#usage"), columns, rows);
+}
+
 function showRequests({ requests }) {
   const ids = JSON.stringify(requests.map((request) => request.id));
   // Rows must not move from under the pointer, nor take the keyboard's focus with them.
@@ -172,6 +191,7 @@ async function refresh() {
     showReplicas(status);
     showTiers(status);
     showRequests(recent);
+    showUsage().catch(() => ($("#usage").closest("section").hidden = true));
     $("#login").hidden = true;
     $("main").classList.remove("stale");
     if ($("main").hidden) {

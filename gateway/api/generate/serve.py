@@ -16,6 +16,8 @@ from prefixgate.gateway.relay.failures import JSON_TYPE, Headers, Reply
 from prefixgate.gateway.relay.sink import Flow, Sink
 from prefixgate.gateway.relay.sse import DONE, chunks_in, event_of
 
+_AT_ONCE_A_REPLICA, _MOST_AT_ONCE = 128, 1024  # Prompts, each of which holds a connection.
+
 
 class _PartFailed(Exception):
     def __init__(self, reply: Reply) -> None:
@@ -24,14 +26,21 @@ class _PartFailed(Exception):
 
 
 async def generate(
-    pipeline: Pipeline, request: GenerateRequest, calls: Sequence[Call], client: Sink
+    pipeline: Pipeline, request: GenerateRequest, calls: Sequence[Call], client: Sink, replicas: int
 ) -> None:
     """The first prompt to fail ends the others, and its error is the reply."""
     parts, position = [], 0
     for call, item in zip(calls, request.items, strict=True):
         parts.append(_Part(request, item, call, position, client))
         position += item.n
-    tasks = [asyncio.create_task(part.run(pipeline)) for part in parts]
+    unsent = iter(parts)
+
+    async def send_some() -> None:
+        for part in unsent:
+            await part.run(pipeline)
+
+    at_once = min(len(parts), _AT_ONCE_A_REPLICA * max(replicas, 1), _MOST_AT_ONCE)
+    tasks = [asyncio.create_task(send_some()) for _ in range(at_once)]
     try:
         try:
             await asyncio.gather(*tasks)

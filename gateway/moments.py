@@ -1,0 +1,30 @@
+"""The times that `--since` and `--until` take."""
+
+import re
+from contextlib import suppress
+from datetime import UTC, datetime
+
+_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
+_PART = re.compile(r"(\d{1,9}(?:\.\d{1,9})?) ?([smhdw]) ?", re.ASCII)
+
+
+def moment(text: str, now: float) -> float:
+    """Unix time, from a span back from now or an ISO time. Raises ValueError."""
+    text = text.strip()
+    if text and not _PART.sub("", text.lower()):
+        return now - sum(float(n) * _UNITS[unit] for n, unit in _PART.findall(text.lower()))
+    with suppress(ValueError, OverflowError):
+        given = datetime.fromisoformat(text.upper())
+        return given.replace(tzinfo=given.tzinfo or UTC).timestamp()
+    raise ValueError(
+        f"{text[:40]!r} is neither a span such as 90m, 1h or 7d, nor a time such as 2026-03-01 or "
+        "2026-03-01T09:00+01:00. A time with no zone is UTC."
+    )
+
+
+def period(since: str | None, until: str | None, now: float) -> tuple[float | None, float | None]:
+    """Raises ValueError."""
+    start, end = (None if text is None else moment(text, now) for text in (since, until))
+    if start is not None and end is not None and start >= end:
+        raise ValueError(f"the period is empty: `since` {since} is not before `until` {until}.")
+    return start, end

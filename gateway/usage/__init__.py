@@ -1,0 +1,1 @@
+"""What each key has used, by model and hour, in SQLite."""
