@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable
 
+from prefixgate.config.engine_args import flag_values
 from prefixgate.config.models import ModelSettings
 from prefixgate.config.routing import RoutingSettings
 from prefixgate.gateway.core.failing import Failing
@@ -28,6 +29,7 @@ class Dispatcher:
         self.waiting: dict[Job, Ticket] = {}
         self.running: defaultdict[str, set[Ticket]] = defaultdict(set)  # By replica.
         self.failing = Failing()
+        self._slots = _slots(model)
         self._locked_out = False
         self._wake_at = wake_at
 
@@ -38,6 +40,7 @@ class Dispatcher:
     def configure(self, model: ModelSettings, routing: RoutingSettings, now: float) -> None:
         """Keeps the index, the queue and every open request."""
         self.model, self.routing, self.retired = model, routing, False
+        self._slots = _slots(model)  # For each replica as it next changes.
         self.scheduler.configure(routing)
         self.start_due(now)
 
@@ -112,6 +115,7 @@ class Dispatcher:
             replica.disk,
             replica.disk_tokens,
             str(replica.pid or ""),
+            self._slots,
         )
         self.scheduler.replica_changed(info, now)
         self._locked_out = all(each.key_refused for each in self.replicas.values())
@@ -161,6 +165,11 @@ def refuse(ticket: Ticket, error: ApiError) -> None:
 def _queue_full(retry_after_s: float) -> ApiError:
     message = "The gateway's queue is full. Try again after the time in Retry-After."
     return ApiError(429, message, retry_after_s=retry_after_s, cause="queue_full")
+
+
+def _slots(model: ModelSettings) -> int | None:
+    given = (flag_values(model.engine_args, "--max-num-seqs") or [""])[0]
+    return int(given) if given.isdecimal() and len(given) < 10 else None
 
 
 def _key_refused(model: str) -> ApiError:

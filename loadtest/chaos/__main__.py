@@ -16,6 +16,7 @@ from prefixgate.loadtest.bench.processes import BenchError, interrupt_on_signals
 from prefixgate.loadtest.chaos.faults import FAULTS
 from prefixgate.loadtest.chaos.limits import Scale, limits
 from prefixgate.loadtest.chaos.outages import outages
+from prefixgate.loadtest.chaos.sharing import sharing
 from prefixgate.loadtest.chaos.soak import soak
 from prefixgate.loadtest.chaos.stage import Finding
 from prefixgate.loadtest.chaos.storm import storm
@@ -45,6 +46,12 @@ def _faults(requests: int, faults: int, seed: int) -> None:
 def _outages(rounds: int) -> None:
     """Kill and freeze the gateway's own processes, and cut a cluster's link, under load."""
     _run(lambda folder: outages(folder, rounds, _say))
+
+
+@main.command("sharing")
+def _sharing() -> None:
+    """Let keys compete for a fleet that is far too small. It needs an idle machine."""
+    _run(lambda folder: sharing(folder, _say))
 
 
 @main.command("limits")

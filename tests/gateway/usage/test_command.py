@@ -32,8 +32,12 @@ def rows(*arguments, **options):
 
 def test_the_first_version_opens_whole_and_can_be_added_to(tmp_path):
     assert json.loads(usage("--json").stdout)[-1] == {
-        "key": "shop", "model": "m", "requests": 3,
-        "prompt_tokens": 150, "cached_tokens": 64, "output_tokens": 25,
+        "key": "shop",
+        "model": "m",
+        "requests": 3,
+        "prompt_tokens": 150,
+        "cached_tokens": 64,
+        "output_tokens": 25,
     }
     copy = Path(shutil.copy(SAMPLE, tmp_path))
     database.add(copy, {Slot(0, "shop", "m"): Counts(1, 1, 1, 1)}, {}, 0)

@@ -42,7 +42,9 @@ async def test_usage_is_what_the_clients_were_told_through_a_retry_and_a_failove
         record = await gateway.record_of(reply)
         unnamed, shop = await usage_of(gateway)
         assert shop == {
-            "key": "shop", "model": MODEL, "requests": 3,
+            "key": "shop",
+            "model": MODEL,
+            "requests": 3,
             "prompt_tokens": sum(u["prompt_tokens"] for u in usages),
             "cached_tokens": sum(u["prompt_tokens_details"]["cached_tokens"] for u in usages),
             "output_tokens": sum(u["completion_tokens"] for u in usages),
