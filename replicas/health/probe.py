@@ -72,7 +72,9 @@ class _Spread(httpx.AsyncBaseTransport):
         await self._close_unused()
         address = request.url.netloc
         if address not in self._pools:
-            limits = httpx.Limits(max_connections=None, keepalive_expiry=4)
+            limits = httpx.Limits(
+                max_connections=None, max_keepalive_connections=1, keepalive_expiry=4
+            )
             self._pools[address] = httpx.AsyncHTTPTransport(verify=self._tls, limits=limits)
         self._calls[address] += 1
         try:

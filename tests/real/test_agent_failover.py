@@ -22,7 +22,7 @@ from tests.support.agent import (
     body_of,
 )
 from tests.support.breaker import breaker_before
-from tests.support.gateway import CHAT, gateway_before
+from tests.support.gateway import CHAT, events_of, gateway_before
 from tests.support.vllm import scripted_vllm
 from tests.support.waiting import until
 
@@ -88,6 +88,27 @@ async def test_a_sampled_text_goes_on_into_its_calls(xml_agent, tmp_path, path):
     exact = 4 if path == CHAT else 3  # A text that is tokenised again may have another length.
     assert [answer[:exact] for answer in broken] == [unbroken[:exact]] * len(broken)
     assert sum("kv_transfer_params" in request for request in breaker.sent) > 3
+
+
+@pytest.mark.parametrize(
+    ("fields", "text"), [({"stop": ["I lo"]}, "If 1 < 2, "), ({"n": 2}, WORDS)], ids=["stop", "n"]
+)
+async def test_stop_strings_and_several_choices_go_on_from_ids(xml_agent, tmp_path, fields, text):
+    body = body_of(CHAT, WORDS, temperature=1, stream=True, tools=None, **fields)
+    body["chat_template_kwargs"] = {"enable_thinking": False}
+    async with (
+        breaker_before(xml_agent.url) as breaker,
+        before(tmp_path, xml_agent, *breaker.replicas) as gateway,
+    ):
+        continued = 0
+        for after in range(1, 8):
+            chunks = events_of((await breaker.broken(gateway, CHAT, body, after)).text)
+            for index in range(fields.get("n", 1)):
+                own = [c for chunk in chunks for c in chunk["choices"] if c["index"] == index]
+                assert "".join(c["delta"].get("content") or "" for c in own) == text, after
+                assert [c["finish_reason"] for c in own if c["finish_reason"]] == ["stop"]
+            continued += "kv_transfer_params" in breaker.sent[-1]
+    assert continued > 3
 
 
 async def test_streams_of_all_three_apis_outlive_a_replica_that_is_killed(real_agent, tmp_path):
