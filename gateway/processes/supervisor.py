@@ -13,6 +13,7 @@ from prefixgate.gateway.processes.parts import Boot, CorePart, Pulse, RelayPart
 from prefixgate.gateway.processes.sizing import relays_for
 from prefixgate.gateway.processes.workers import Child, Died, Here, Role, Verb, Worker
 from prefixgate.gateway.tasks import Tasks
+from prefixgate.replicas.tasks import first
 
 _log = logging.getLogger(__name__)
 
@@ -129,15 +130,20 @@ class Supervisor:
             self.relays.remove(worker)
 
     async def _finish(self, worker: Worker, verb: Verb) -> None:
+        async def until_frozen() -> None:
+            while await _pulse(worker):  # noqa: ASYNC110
+                await asyncio.sleep(_BEAT_S)
+
         try:
             with suppress(Died):
-                await worker.do(verb)
+                work = worker.do(verb)
+                await (first(work, until_frozen()) if isinstance(worker, Child) else work)
         finally:
             await worker.end()
 
     async def _watch(self, role: Role, worker: Worker) -> None:
         with suppress(Died):
-            while pulse := await _pulse(worker, _FROZEN_BEATS[role]):
+            while pulse := await _pulse(worker):
                 self._note(pulse)
                 await asyncio.sleep(_BEAT_S if self.ready.is_set() else _FIRST_BEATS_S)
         assert isinstance(worker, Child)
@@ -198,13 +204,13 @@ class Supervisor:
             await asyncio.shield(relay.do("stop"))
 
 
-async def _pulse(worker: Worker, beats: int) -> Pulse | None:
+async def _pulse(worker: Worker) -> Pulse | None:
     """None if it is frozen. Counted in beats, so that a stall of our own is not blamed on it."""
     if isinstance(worker, Here):
         return await worker.pulse()
     asked = asyncio.ensure_future(worker.pulse())
     try:
-        for _ in range(beats):
+        for _ in range(_FROZEN_BEATS[worker.role]):
             if (await asyncio.wait([asked], timeout=_BEAT_S))[0]:
                 return asked.result()
     finally:

@@ -53,7 +53,7 @@ class Child:
     """It exits when its link to us closes, so it cannot outlive the gateway."""
 
     def __init__(self, role: Role, boot: Boot) -> None:
-        self.slot, self._role = boot.slot, role
+        self.slot, self.role = boot.slot, role
         ours, theirs = socket.socketpair()
         descriptors = {key: each.fileno() for key, each in boot.sockets.items()}
         with theirs, os.fdopen(os.memfd_create("boot"), "w+b") as file:
@@ -91,7 +91,7 @@ class Child:
         try:
             return await self._questions.ask(Order(name), kind)
         except NoAnswer:
-            raise Died(f"the {self._role}'s process, {self.pid}, has ended.") from None
+            raise Died(f"the {self.role}'s process, {self.pid}, has ended.") from None
         except ApiError as error:
             raise SettingsError(error.message) from None
 
