@@ -1,6 +1,7 @@
 """An agent's requests, in each of its APIs: all offer tools, and most answers reason or call."""
 
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from random import Random
@@ -19,6 +20,9 @@ MESSAGES, RESPONSES = "/v1/messages", "/v1/responses"
 Answer = tuple[str, int, int]  # All that was said and why it ended; prompt and output tokens.
 _Json = dict[str, Any]
 
+KEYS = ("red", "green", "blue")
+
+_CACHED = re.compile(rb'"(?:cached_tokens|cache_read_input_tokens)": ?(\d+)')
 _TOOLS = ("read", "search")
 _SCHEMA = {"type": "object", "properties": {"what": {"type": "string"}}}
 
@@ -31,6 +35,10 @@ class Turn:
     user: str
     script: str  # What the simulated model is to write.
     streamed: bool
+
+    @property
+    def key(self) -> str:
+        return Random(self.id).choice(KEYS)
 
     def body(self) -> _Json:
         user = {"role": "user", "content": self.user}
@@ -69,9 +77,9 @@ def turn(seed: int, number: int) -> Turn:
     return Turn(asked.id, path, asked.system, asked.user, script + "".join(calls), number % 3 > 0)
 
 
-async def take(http: aiohttp.ClientSession, url: str, asked: Turn) -> Answer:
-    """Raises one of `asking.FAILURES`."""
-    headers = {"x-request-id": asked.id}
+async def take(http: aiohttp.ClientSession, url: str, asked: Turn) -> tuple[Answer, int]:
+    """With its cached tokens. Raises one of `asking.FAILURES`."""
+    headers = {"x-request-id": asked.id, "x-api-key": asked.key}
     async with http.post(url + asked.path, json=asked.body(), headers=headers) as reply:
         text = await reply.read()
     check_status(reply.status, text)
@@ -81,7 +89,8 @@ async def take(http: aiohttp.ClientSession, url: str, asked: Turn) -> Answer:
         said, prompt_tokens, output_tokens = read(events)
     except (ValueError, LookupError, TypeError) as error:
         raise ReplyError(f"not a whole reply of {asked.path}: {error!r}") from error
-    return json.dumps(said), prompt_tokens, output_tokens
+    cached = [0, *_CACHED.findall(text)][-1]
+    return (json.dumps(said), prompt_tokens, output_tokens), int(cached)
 
 
 def _events(stream: bytes) -> Iterator[_Json]:

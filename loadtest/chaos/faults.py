@@ -3,7 +3,7 @@
 import asyncio
 import os
 import signal
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import partial
 from random import Random
@@ -13,6 +13,7 @@ from prefixgate.loadtest.bench.processes import BenchError
 from prefixgate.loadtest.chaos.stage import UP, Stage, until
 
 ROLLING = "rolling restart"
+OF_THE_CORE = {"SIGKILL of the core": signal.SIGKILL, "SIGSTOP of the core": signal.SIGSTOP}
 
 _REQUESTS_STRUCK = 3
 
@@ -25,6 +26,18 @@ async def _signal(number: int, stage: Stage, rng: Random) -> AsyncIterator[async
     victim = await _busy_replica(stage, rng)
     os.kill(victim["pid"], number)
     async with _replacing(stage, [victim]) as recovered:
+        yield recovered
+
+
+@asynccontextmanager
+async def _signal_core(number: int, stage: Stage, rng: Random) -> AsyncIterator[asyncio.Event]:
+    (core,), relays = await stage.pids("core"), await stage.pids("relay")
+    os.kill(core, number)
+
+    async def replaced() -> bool:
+        return core not in await stage.pids("core") and await stage.pids("relay") == relays
+
+    async with _recovering(replaced) as recovered:
         yield recovered
 
 
@@ -57,17 +70,25 @@ FAULTS: dict[str, _Fault] = {
     "500": partial(_bad_replies, [{"status": 500}]),
     "early end": partial(_bad_replies, [{"cut": cut} for cut in ("close", "error", "abort")]),
     ROLLING: _rolling_restart,
+    **{name: partial(_signal_core, number) for name, number in OF_THE_CORE.items()},
 }
 
 
-@asynccontextmanager
-async def _replacing(stage: Stage, old: list[dict[str, Any]]) -> AsyncIterator[asyncio.Event]:
-    pids, recovered = {replica["pid"] for replica in old}, asyncio.Event()
+def _replacing(
+    stage: Stage, old: list[dict[str, Any]]
+) -> AbstractAsyncContextManager[asyncio.Event]:
+    pids = {replica["pid"] for replica in old}
 
     async def replaced() -> bool:
         return all(r["state"] in UP and r["pid"] not in pids for r in await stage.replicas())
 
-    watching = asyncio.create_task(until(replaced, "the fleet to recover"))
+    return _recovering(replaced)
+
+
+@asynccontextmanager
+async def _recovering(is_whole: Callable[[], Awaitable[bool]]) -> AsyncIterator[asyncio.Event]:
+    recovered = asyncio.Event()
+    watching = asyncio.create_task(until(is_whole, "the fleet to recover"))
     watching.add_done_callback(lambda _: recovered.set())
     try:
         yield recovered

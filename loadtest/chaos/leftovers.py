@@ -63,10 +63,11 @@ class Leftovers:
             if replica["state"] == "ready":
                 load += await stage.metrics(*_ENGINE_LOAD, url=replica["url"])
         self.note_processes()
+        pids = {stage.process.pid, *await stage.pids("core", "relay")}
         return {
             "requests": sum(load),
             "tasks": tasks,
-            "sockets and files": stage.process.num_fds(),
+            "sockets and files": sum(psutil.Process(pid).num_fds() for pid in pids),
             "processes": self._alive(),
         }
 

@@ -2,9 +2,10 @@
 
 import asyncio
 import json
+import sqlite3
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
@@ -61,7 +62,9 @@ class _Site:
     wire: Wire
     ports: list[int] = field(default_factory=list)
     admin_urls: list[str] = field(default_factory=list)
-    served: int = 0
+    gateways: list[psutil.Process] = field(default_factory=list)
+    served: list[float] = field(default_factory=list)  # When each request ended.
+    kills: list[float] = field(default_factory=list)  # Of relays, which may lose usage.
     failed: list[str] = field(default_factory=list)
 
     async def admin(self, path: str, body: object = None, gateway: int = 0) -> Any:
@@ -88,13 +91,13 @@ class _Site:
             async for data in sent.content.iter_any():
                 reply.feed(data, monotonic())
         reply.end(monotonic())
+        self.served.append(monotonic())
         return reply
 
     async def keep_asking(self, client: int, stopping: asyncio.Event) -> None:
         while not stopping.is_set():
             try:
                 await asyncio.wait_for(self.ask(self.ports[client % 2], client), PATIENCE_S)
-                self.served += 1
             except _FAILURES as error:
                 self.failed.append(repr(error))
 
@@ -122,6 +125,7 @@ async def _kill_relay(site: _Site) -> int:
     relay.suspend()  # So that its connections hold still while they are counted.
     held = clients(relay)
     relay.kill()
+    site.kills.append(monotonic())
     return held
 
 
@@ -156,8 +160,31 @@ async def outages(folder: Path, rounds: int, say: Callable[[str], None]) -> list
             replicas = await site.admin("/admin/replicas")
             return bool(replicas) and not any(replica["in_flight"] for replica in replicas)
 
-        left = f"no lease is left after {site.served + len(site.failed):,} requests"
-        return [*findings, Finding(await comes_true(idle, _BACK_WITHIN_S), left)]
+        left = f"no lease is left after {len(site.served) + len(site.failed):,} requests"
+        findings.append(Finding(await comes_true(idle, _BACK_WITHIN_S), left))
+        return [*findings, await _kill_all(site, folder / "usage.db")]
+
+
+async def _kill_all(site: _Site, usage: Path) -> Finding:
+    stopping = asyncio.Event()
+    clients = asyncio.gather(*(site.keep_asking(n, stopping) for n in range(_CLIENTS)))
+    await asyncio.sleep(_SAVED_S)
+    for process in [each for gateway in site.gateways for each in (*gateway.children(), gateway)]:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+    site.kills.append(monotonic())
+    stopping.set()
+    await clients
+    safe = sum(not any(kill - 1 < at < kill + 0.1 for kill in site.kills) for at in site.served)
+    with closing(sqlite3.connect(usage)) as file:
+        sound = file.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
+        (counted,) = file.execute("SELECT sum(requests) FROM usage").fetchone()
+    return Finding(
+        sound and safe <= counted <= len(site.served) + len(site.failed),
+        f"after SIGKILL of every process, the usage file is {'sound' if sound else 'damaged'} and "
+        f"has {counted:,} of {len(site.served):,} requests, of which {safe:,} ended over a second "
+        "before any kill",
+    )
 
 
 async def _inflict(site: _Site, name: str, probes: list[int]) -> Finding:
@@ -207,6 +234,7 @@ async def _staged(folder: Path) -> AsyncIterator[_Site]:
             program = stack.enter_context(running(command, config.with_suffix(".log"), {}))
             ready = partial(_is_ready, f"http://{HOST}:{port}/ready")
             await asyncio.to_thread(program.wait_until, ready, PATIENCE_S)
+            site.gateways.append(psutil.Process(program.process.pid))
             site.ports.append(port)
             site.admin_urls.append(f"http://{HOST}:{admin_port}")
         await until(site.is_whole, "the gateways to join")

@@ -59,8 +59,11 @@ class _User:
     async def ask(self, text: str) -> None:
         reply = Reply(True, monotonic())
         body = {
-            "model": MODEL, "messages": [{"role": "user", "content": text}], "stream": True,
-            "max_tokens": self.kind.output, "ignore_eos": True,
+            "model": MODEL,
+            "messages": [{"role": "user", "content": text}],
+            "stream": True,
+            "max_tokens": self.kind.output,
+            "ignore_eos": True,
             "stream_options": {"include_usage": True},
         }
         url, headers = self.stage.url + CHAT, {"x-api-key": self.key}

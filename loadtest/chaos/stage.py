@@ -54,18 +54,32 @@ class Stage:
     def process(self) -> psutil.Process:
         return psutil.Process(self.program.process.pid)
 
+    async def page(self, url: str) -> str:
+        """Waits for a core, if there is none."""
+        deadline = monotonic() + PATIENCE_S
+        while True:
+            async with self.http.get(url, headers=_ONCE) as response:
+                if response.status != 503 or monotonic() > deadline:
+                    return await response.text()
+
+    async def admin(self, path: str) -> list[dict[str, Any]]:
+        listed: list[dict[str, Any]] = json.loads(await self.page(self.admin_url + path))
+        return listed
+
     async def replicas(self) -> list[dict[str, Any]]:
-        async with self.http.get(f"{self.admin_url}/admin/replicas", headers=_ONCE) as response:
-            listed: list[dict[str, Any]] = await response.json()
-            return listed
+        return await self.admin("/admin/replicas")
+
+    async def pids(self, *roles: str) -> set[int]:
+        return {
+            each["pid"] for each in await self.admin("/admin/gateways") if each["role"] in roles
+        }
 
     async def all_ready(self) -> bool:
         return all(replica["state"] in UP for replica in await self.replicas())
 
     async def metrics(self, *names: str, url: str | None = None) -> list[int]:
         """The sum of each name's series: the gateway's, or those of the replica at `url`."""
-        async with self.http.get(f"{url or self.url}/metrics", headers=_ONCE) as response:
-            lines = (await response.text()).splitlines()
+        lines = (await self.page(f"{url or self.url}/metrics")).splitlines()
         wanted = "\n".join(line for line in lines if line.startswith(names))
         samples = [s for family in text_string_to_metric_families(wanted) for s in family.samples]
         return [round(sum(s.value for s in samples if s.name == name)) for name in names]

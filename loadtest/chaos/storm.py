@@ -8,13 +8,14 @@ from dataclasses import dataclass, field, replace
 from itertools import cycle, islice
 from pathlib import Path
 from random import Random
+from typing import Any
 
 import msgspec
 import zstandard
 
-from prefixgate.loadtest.chaos.agents import Answer, Turn, take, turn
+from prefixgate.loadtest.chaos.agents import KEYS, Answer, Turn, take, turn
 from prefixgate.loadtest.chaos.asking import FAILURES
-from prefixgate.loadtest.chaos.faults import FAULTS, ROLLING
+from prefixgate.loadtest.chaos.faults import FAULTS, OF_THE_CORE, ROLLING
 from prefixgate.loadtest.chaos.leftovers import Leftovers
 from prefixgate.loadtest.chaos.stage import (
     PARSERS,
@@ -28,6 +29,8 @@ from prefixgate.loadtest.chaos.stage import (
 _REPLICAS = 4
 _CLIENTS = 32
 _HEALTH = {"interval_s": 0.5, "stall_s": 3}
+_SERVER = {"workers": 2, "api_keys": [{"key": name, "name": name} for name in KEYS]}
+_USAGE = ("requests", "prompt_tokens", "cached_tokens", "output_tokens")
 _TRICKLE_S = 0.1  # Between requests while the fleet recovers, so that they last until it has.
 _EXTRA_FAULTS = 20
 _TRIES = 4  # A fault that happens to hit no request does not count, and comes again.
@@ -47,6 +50,7 @@ class Answers:
     asked: list[Turn] = field(default_factory=list)
     given: dict[str, Answer] = field(default_factory=dict)
     errors: dict[str, str] = field(default_factory=dict)
+    told: Counter[tuple[str, str]] = field(default_factory=Counter)  # By key and kind of count.
 
 
 class _Clients:
@@ -70,7 +74,10 @@ class _Clients:
     async def _ask(self, asked: Turn) -> None:
         try:
             async with asyncio.timeout(PATIENCE_S):
-                self.answers.given[asked.id] = await take(self._http, self._url, asked)
+                answer, cached = await take(self._http, self._url, asked)
+            self.answers.given[asked.id] = answer
+            for name, count in zip(_USAGE, (1, answer[1], cached, answer[2]), strict=True):
+                self.answers.told[asked.key, name] += count
         except FAILURES as error:
             self.answers.errors[asked.id] = repr(error)
         finally:
@@ -91,6 +98,10 @@ class _Storm:
 
     async def inflict(self, kind: str) -> None:
         tally = self.tallies[kind]
+        if kind in OF_THE_CORE:  # It should move no request, and its counters go with it.
+            await self._round(kind)
+            tally.faults += 1
+            return
         for _ in range(_TRIES):
             before = await self._stage.metrics(*_COUNTERS)
             await self._round(kind)
@@ -120,7 +131,7 @@ class _Storm:
 async def storm(
     folder: Path, requests: int, faults: int, seed: int, say: Callable[[str], None]
 ) -> list[Finding]:
-    async with staged(folder, _REPLICAS, PARSERS, health=_HEALTH) as stage:
+    async with staged(folder, _REPLICAS, PARSERS, health=_HEALTH, server=_SERVER) as stage:
         leftovers, run = Leftovers(stage), _Storm(stage, seed, -(-requests // faults))
         await leftovers.take_baseline()
         answers = run.clients.answers
@@ -136,6 +147,7 @@ async def storm(
             await run.inflict("reset")
             faults += 1
         ending = [
+            _billed(answers.told, await stage.admin("/admin/usage")),
             await leftovers.when_idle(),
             stage.raised_nothing(),
             await leftovers.when_stopped(),
@@ -173,6 +185,14 @@ def judge(answers: Answers, right: Mapping[str, Answer], log: Iterable[Record]) 
         _none(unlogged, "lack their one record, with its ids and output count"),
         Finding(logged.total() == len(ids), f"the token log has {logged.total():,} records"),
     ]
+
+
+def _billed(told: Counter[tuple[str, str]], usage: list[dict[str, Any]]) -> Finding:
+    counted = Counter({(row["key"], name): row[name] for row in usage for name in _USAGE})
+    off = [
+        f"{at}: {counted[at]} for {told[at]}" for at in told | counted if counted[at] != told[at]
+    ]
+    return _none(off, f"of the {len(usage)} keys' totals differ from what their clients were told")
 
 
 def _none(found: list[str], text: str) -> Finding:
