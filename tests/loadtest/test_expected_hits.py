@@ -6,9 +6,10 @@ from random import Random
 
 import pytest
 
+from prefixgate.config.loader import build_settings
 from prefixgate.loadtest.bench.accuracy import read_accuracy
 from prefixgate.loadtest.client.text import words
-from tests.support.gateway import gateway_on_sims, gateway_with, text_of, user
+from tests.support.gateway import gateway_on_sims, gateway_with, settings_data, text_of, user
 from tests.support.sim import MODEL
 from tests.support.waiting import until
 
@@ -71,24 +72,35 @@ async def test_without_events_those_evictions_go_unseen(tmp_path):
 
 @pytest.mark.parametrize("hashing", ["string", "token"])
 async def test_hits_are_foreseen_while_every_tier_evicts(tmp_path, hashing):
-    """A token takes a kilobyte. The conversations have about 12,000 tokens in all."""
+    """A token takes a kilobyte. The disk is trimmed between requests, which here come so fast
+    that they would outrun the news of what was deleted."""
     args = "--sim-speed inf --sim-cache-tokens 1600 --sim-token-bytes 1024 --sim-reply-tokens 20"
-    cache = {"host_mb": 2, "disk": str(tmp_path / "kv"), "disk_mb": 5}
-    model = {"name": MODEL, "engine": "sim", "replicas": 2, "args": args, "cache": cache}
-    async with gateway_with(tmp_path, [model], routing={"hashing": hashing}) as gateway:
+    requests, routing = 60, {"hashing": hashing}
+
+    def models(disk_mb):
+        cache = {"host_mb": 2, "disk": str(tmp_path / "kv"), "disk_mb": disk_mb}
+        return [{"name": MODEL, "engine": "sim", "replicas": 2, "args": args, "cache": cache}]
+
+    async def cap_disk(disk_mb):
+        data = settings_data(tmp_path, models(disk_mb), routing=routing)
+        await gateway.gateway.apply(build_settings(data, "the test"))
+        await until(lambda: all(replica.disk_tokens == 1024 * disk_mb for replica in replicas))
+
+    async with gateway_with(tmp_path, models(100), routing=routing) as gateway:
         replicas = gateway.gateway.fleet.replicas.values()
         await until(lambda: all(replica.events for replica in replicas))
-        rng, conversations = Random(1), [[] for _ in range(24)]
-        for number in range(REQUESTS):
+        rng, conversations = Random(1), [[] for _ in range(14)]
+        for number in range(requests):
+            if number == requests // 2:
+                await cap_disk(5)
+                await until(lambda: len(list(tmp_path.glob("kv/**/*.bin"))) <= 5 * 1024 // BLOCK)
+                await cap_disk(100)
             messages = rng.choice(conversations)
-            messages.append(user(words(rng.random(), 60 if messages else 500)))
+            messages.append(user(words(rng.random(), 60 if messages else 600)))
             reply = await gateway.chat(messages, stream=rng.random() < 0.5)
             messages.append({"role": "assistant", "content": text_of(reply)})
-            if number == REQUESTS // 2:  # By now the folder has been over its cap.
-                await until(lambda: len(list(tmp_path.glob("kv/**/*.bin"))) <= 5 * 1024 // BLOCK)
-        records = await gateway.records(REQUESTS)
+        records = await gateway.records(requests)
     for tier in ("gpu", "host", "disk"):
         assert any(record["expected_tiers"][tier] > 100 for record in records)
-    assert any(r["cached_tokens"] < 200 < 700 < r["prompt_tokens"] for r in records)
-    found = read_accuracy(Path(gateway.log), REQUESTS, BLOCK)
-    assert found.within_share >= 0.95 * REQUESTS
+    assert any(r["cached_tokens"] < 200 < 690 < r["prompt_tokens"] for r in records)
+    assert read_accuracy(Path(gateway.log), requests, BLOCK).within_share >= 0.95 * requests

@@ -74,7 +74,7 @@ def test_a_light_account_is_served_through_a_flood(kind):
 
 
 @pytest.mark.parametrize("kind", FLOODS)
-def test_two_floods_share_the_engines_by_weight_and_lose_nothing_by_it(kind):
+def test_two_floods_share_the_engines_by_weight(kind):
     prompt, output, fleet, capacity = FLOODS[kind]
     seconds = SERVED / capacity
     traffic = [
@@ -91,7 +91,19 @@ def test_two_floods_share_the_engines_by_weight_and_lose_nothing_by_it(kind):
         }
         used[request.tag.call.account] += held.get(kind, engine_s(request))
     assert used["large"] / used["small"] == pytest.approx(3, rel=0.1)
-    one = served(fleet, (replace(call, account="one") for call in traffic))
-    alone = [r for r in one if seconds / 8 < r.first_token_at < seconds]
-    assert rates(shared)[0] >= 0.97 * rates(alone)[0]
-    assert rates(shared)[1] >= rates(alone)[1] - 0.02
+
+
+@pytest.mark.parametrize("kind", FLOODS)
+def test_sharing_costs_no_throughput_and_no_hits(kind):
+    prompt, output, fleet, capacity = FLOODS[kind]
+    seconds = SERVED / capacity
+    traffic = [
+        *calls("large", 1.5 * capacity, seconds, prompt, output, weight=3),
+        *calls("small", 1.5 * capacity, seconds, prompt, output),
+    ]
+    (tokens, hits), (tokens_alone, hits_alone) = (
+        rates([r for r in served(fleet, each) if r.finished_at < seconds])
+        for each in (traffic, [replace(call, account="one") for call in traffic])
+    )
+    assert tokens >= 0.97 * tokens_alone
+    assert hits >= hits_alone - 0.02
