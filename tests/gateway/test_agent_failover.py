@@ -88,16 +88,25 @@ async def test_before_any_call_a_sampled_stream_goes_on_without_derender(tmp_pat
     assert marks == ["resumed"] + ["resumed_from_text"] * (path != CHAT)
 
 
-async def test_a_marker_that_began_in_the_last_token_is_not_sent_as_text(tmp_path):
-    body = body_of(CHAT, "Look: " + CALLING)
+@pytest.mark.parametrize(
+    ("script", "fields", "expected"),
+    [
+        ("Look: " + CALLING, {}, [("text", "Look: "), *CALLS]),
+        ("Look: <b>", {"tools": None}, [("text", "Look: <b>")]),
+    ],
+)
+async def test_what_a_parser_held_of_the_last_token_goes_where_it_belongs(
+    tmp_path, script, fields, expected
+):
+    body = body_of(CHAT, script, **fields)
     [marker] = Tokenizer.from_folder(TOKENIZER).encode("<", False)
 
     def with_marker(event):
         return event.replace(b"]}],", b",%d]}]," % marker)
 
-    async with breakable(tmp_path, None) as (gateway, breaker):
+    async with breakable(tmp_path) as (gateway, breaker):
         said, *_ = await ask(gateway, breaker, CHAT, body, at('"content":" "', edit=with_marker))
-    assert said == [("text", "Look: "), *CALLS]
+    assert said == expected
     assert DERENDER in breaker.paths
 
 

@@ -28,7 +28,8 @@ from tests.support.waiting import until
 
 pytestmark = pytest.mark.real
 
-PLACES = slice(None) if os.environ.get("EVERY_BREAK") else slice(3, None, 6)
+THOROUGH = bool(os.environ.get("EVERY_BREAK"))
+PLACES = slice(None) if THOROUGH else slice(3, None, 6)
 MARKERS = ("<think>", "</think>", "<tool_call>", "</tool_call>")
 XML_CALLS = "".join(
     f"<tool_call>\n<function={name}>\n<parameter=city>\n{arguments['city']}\n</parameter>\n"
@@ -111,6 +112,7 @@ async def test_stop_strings_and_several_choices_go_on_from_ids(xml_agent, tmp_pa
     assert continued > 3
 
 
+@pytest.mark.skipif(not THOROUGH, reason="it starts a third engine: set EVERY_BREAK=1")
 async def test_streams_of_all_three_apis_outlive_a_replica_that_is_killed(real_agent, tmp_path):
     thought = "Hm, well. " * 60 + "So"
     script = f"<think>{thought}</think>{TEXT}{CALLING}"

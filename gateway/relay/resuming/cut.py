@@ -14,7 +14,7 @@ from prefixgate.gateway.relay.resuming.stream import (
 )
 
 _MAX_STEPS_BACK = 32
-_MARKER_STARTS = frozenset("<[{")  # With one of these a parser's marker may begin.
+MARKER_STARTS = frozenset("<[{")  # With one of these a parser's marker may begin.
 
 
 @dataclass(slots=True, frozen=True)
@@ -68,7 +68,7 @@ async def _before_stop(stream: Stream, point: Checkpoint, stops: list[str]) -> C
             continue
         if not (text.startswith(sent) or sent.startswith(text)):
             break
-        if not stream.route.chat or _MARKER_STARTS.isdisjoint(unsent):
+        if not stream.route.chat or MARKER_STARTS.isdisjoint(unsent):
             return Cut(ids[:end], unsent, sent[len(text) :])
     raise Diverged("could not take over the search for stop strings")
 

@@ -14,7 +14,7 @@ from msgspec import Raw, Struct
 from prefixgate.gateway.body import REMOVE, dumps
 from prefixgate.gateway.relay.editors.said import CONTENT, Checkpoint, Field, pieces_of
 from prefixgate.gateway.relay.failures import Unsupported
-from prefixgate.gateway.relay.resuming.cut import chunk_lengths
+from prefixgate.gateway.relay.resuming.cut import MARKER_STARTS, chunk_lengths
 from prefixgate.gateway.relay.resuming.debt import Json
 from prefixgate.gateway.relay.resuming.state import offers_tools
 from prefixgate.gateway.relay.resuming.stream import (
@@ -77,7 +77,7 @@ class Parsers:
         silent_kept = len(self._kept) > len(point.ids) - point.silent
         stops = stop_strings(self._stream.fields)
         if point.phase == CONTENT and not (offers_tools(self._stream.fields) or silent_kept):
-            return said.keys() <= {CONTENT}
+            return said.keys() <= {CONTENT} and (bool(stops) or not await self._held_a_marker())
         try:
             text = await self._stream.text_of(ids, after=(point.prompt or []) + self._kept)
             if not (stops or await self._nothing_is_held()):
@@ -90,6 +90,14 @@ class Parsers:
         # A call or the end, which some parsers take for granted only at the start of an output.
         thinks = any(isinstance(field, str) for field in said)
         return phase == CONTENT and not thinks and text.startswith("<")
+
+    async def _held_a_marker(self) -> bool:
+        """A reasoning parser looks for its markers even in an answer that has no reasoning."""
+        try:
+            last = await self._stream.endpoint.detokenize(self._kept[-1:])
+        except Unsupported:
+            return False
+        return not (MARKER_STARTS.isdisjoint(last) or self._point.texts[CONTENT].endswith(last))
 
     async def _nothing_is_held(self) -> bool:
         """The old parser may have sent a part of the last token, and kept a marker's start."""
