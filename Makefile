@@ -20,7 +20,7 @@ test: $(VENV)/.installed-dev
 
 test-real: $(VENV)/.installed-dev vllm-cpu
 	VLLM="$(or $(VLLM),$(VLLM_CPU)/bin/vllm)" \
-		$(BIN)/pytest -q -rsfE -m real -n 2 --dist loadgroup --durations=10 $(ARGS)
+		$(BIN)/pytest -q -rsfE -m "real or slow" -n 2 --dist loadgroup --durations=10 $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
