@@ -1,0 +1,62 @@
+"""The core's news of replicas and settings, and a relay's of a replica."""
+
+from typing import Any, Self
+
+from msgspec import Struct
+
+from prefixgate.gateway.link.messages.base import Tagged
+from prefixgate.replicas.replica import Abandon as Cause
+from prefixgate.replicas.replica import Replica, State
+
+
+class Row(Struct, frozen=True, array_like=True):
+    """What a relay needs to know of a `Replica`."""
+
+    id: str
+    model: str
+    url: str
+    api_key: str | None
+    state: State
+    routable: bool
+    generation: int
+    served: list[dict[str, Any]]
+    cache_tokens: int | None
+    problem: str | None
+
+    @classmethod
+    def of(cls, replica: Replica) -> Self:
+        return cls(*(getattr(replica, name) for name in cls.__struct_fields__))
+
+    def __repr__(self) -> str:
+        return f"Row({self.id!r})"  # Without its key.
+
+
+class Changed(Tagged):
+    replica: Row
+
+
+class Removed(Tagged):
+    model: str
+    replica: str
+
+
+class Abandon(Tagged):
+    """The requests on this replica must move elsewhere."""
+
+    model: str
+    url: str
+    cause: Cause
+
+
+class Commit(Tagged):
+    """Ends a `Prepare`: the settings are applied, or else dropped."""
+
+    apply: bool
+
+
+class Unreachable(Tagged):
+    replica: str
+    generation: int
+
+
+News = Changed | Removed | Abandon | Commit | Unreachable
