@@ -61,6 +61,7 @@ async def test_pipelined_requests_are_answered_in_order_however_they_are_cut(tmp
             assert (status, json.loads(body)["choices"][0]["message"]["content"]) == (200, text)
 
 
+@pytest.mark.slow
 async def test_a_client_that_sends_far_ahead_is_made_to_wait(tmp_path):
     async def script(request):
         await asyncio.Event().wait()

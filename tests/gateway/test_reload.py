@@ -63,6 +63,7 @@ async def policy(gateway):
     return reply.json()["decision"]["policy"]
 
 
+@pytest.mark.slow
 async def test_a_hundred_good_and_bad_reloads_fail_no_request_and_keep_the_index(gateway):
     good = [{"routing": {"policy": "prefix"}}, {"routing": {"reuse_weight": 9, "queue": "off"}}]
     bad = [{"content": gateway.text()[:37] + "["}, {"routing": {"hashing": "token"}}]

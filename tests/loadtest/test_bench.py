@@ -83,6 +83,7 @@ def test_a_wrong_number_of_gateways_is_refused(router):
     assert "`gateways`" in result.stderr
 
 
+@pytest.mark.slow
 def test_a_trial_runs_the_gateway_on_simulated_engines_and_stops_them(
     tmp_path_factory, monkeypatch
 ):

@@ -21,10 +21,12 @@ def failed(findings):
     return [finding.text for finding in findings if not finding.holds]
 
 
+@pytest.mark.slow
 async def test_no_request_is_lost_through_one_fault_of_each_kind(tmp_path):
     assert failed(await storm(tmp_path, requests=180, faults=len(FAULTS), seed=1, say=print)) == []
 
 
+@pytest.mark.slow
 async def test_each_excess_is_refused_under_a_memory_cap_while_a_stream_goes_on(tmp_path):
     scale = Scale(
         body_mib=16,

@@ -24,6 +24,7 @@ def best_possible(prompts):
 
 
 @MODES
+@pytest.mark.slow
 def test_shuffled_batch_nears_the_best_hit_rate_with_small_caches(batch, hashing):
     batch.write(questions(prefixes=50, each=40))
     cache = 2048

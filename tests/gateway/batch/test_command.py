@@ -115,6 +115,7 @@ def test_a_listed_replica_that_never_answers_ends_the_run(batch):
     assert "No replica of sim-model was ready" in done.stderr
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_bodies(batch):
     def peak_mb(lines):
         batch.write(request(str(n), prompt="a", user="x" * 500_000) for n in range(lines))
