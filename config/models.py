@@ -2,27 +2,27 @@
 
 import math
 from collections.abc import Sequence
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
 from msgspec import Meta, field
-from msgspec.structs import force_setattr
+from msgspec.structs import asdict, force_setattr
 
 from prefixgate.config.cache import CacheSettings
 from prefixgate.config.discovery import KubernetesSettings, split_dns
 from prefixgate.config.engine_args import flag_of, flag_values, with_config_file
 from prefixgate.config.model_routing import ModelRouting
+from prefixgate.config.prefill import PrefillSettings
 from prefixgate.config.section import Section
 
 DEFAULT_COMMAND = ("vllm", "serve")
 _RESERVED_FLAGS = ("--host", "--port", "--uds", "--api-key")
 _TENSOR_PARALLEL = ("--tensor-parallel-size", "-tp")
 _OTHER_PARALLEL = (("--pipeline-parallel-size", "-pp"), ("--prefill-context-parallel-size", "-pcp"))
-_DATA_PARALLEL = (("--data-parallel-size", "-dp"), ("--data-parallel-size-local", "-dpl"))
-_NO_DATA_PARALLEL = (
-    "data parallelism hides several caches behind one port, where no request can be routed to "
-    "its prefix. Set `replicas` instead"
-)
+_DATA_PARALLEL = ("--data-parallel-size", "-dp")
+_LOCAL_DATA_PARALLEL = ("--data-parallel-size-local", "-dpl")
+_ONE_RANK_A_PORT = ("--data-parallel-external-lb", "-dpe", "--data-parallel-rank", "-dpn")
+_RANKS_IN_ARGS = "put --data-parallel-size in `args`, where the gateway counts its GPUs"
 
 
 class ModelSettings(Section, frozen=True, kw_only=True):
@@ -73,6 +73,9 @@ class ModelSettings(Section, frozen=True, kw_only=True):
     ] = ()
     cache: CacheSettings = field(default_factory=CacheSettings)
     routing: ModelRouting = field(default_factory=ModelRouting)
+    prefill: Annotated[
+        PrefillSettings | None, Meta(description="A second pool, which computes long prompts.")
+    ] = None
 
     def __post_init__(self) -> None:
         force_setattr(self, "urls", _base_urls(self.urls))
@@ -85,12 +88,29 @@ class ModelSettings(Section, frozen=True, kw_only=True):
             )
         if self.api_key and not (self.api_key.isascii() and self.api_key.isprintable()):
             raise ValueError("api_key: must be printable ASCII on one line, as it goes in a header")
-        _refuse_data_parallel("command", self.command)
-        _refuse_data_parallel("args", self.engine_args)
+        if (_size("command", self.command, _DATA_PARALLEL) or 1) > 1:
+            raise ValueError(f"command: {_RANKS_IN_ARGS}")
         if self.env.get("VLLM_DP_SIZE", "1") != "1":
-            raise ValueError(f"env: VLLM_DP_SIZE: {_NO_DATA_PARALLEL}")
+            raise ValueError(f"env: VLLM_DP_SIZE: {_RANKS_IN_ARGS}")
         self._check_args()
         self._settle_gpus()
+        self._check_prefill()
+
+    def _check_prefill(self) -> None:
+        try:
+            pool = self.prefill_pool
+        except ValueError as error:
+            raise ValueError(f"prefill.{error}") from None
+        if pool and (both := {*pool.urls} & {*self.urls}):
+            raise ValueError(f"prefill.urls: {min(both)} is also one of the model's own `urls`")
+        same = (key for key in ("dns", "kubernetes") if getattr(self, key))
+        if pool and (key := next((k for k in same if getattr(pool, k) == getattr(self, k)), None)):
+            raise ValueError(f"prefill.{key}: it names the same replicas as the model's own")
+        if pool and flag_values(pool.engine_args, "--kv-offloading-size") is not None:
+            raise ValueError(
+                "args: --kv-offloading-size would replace the connector that `prefill` needs. "
+                "Set `cache.host_mb` instead"
+            )
 
     def _check_args(self) -> None:
         for word in self.args:
@@ -130,8 +150,42 @@ class ModelSettings(Section, frozen=True, kw_only=True):
         return with_config_file(self.args)
 
     @property
+    def prefill_pool(self) -> "ModelSettings | None":
+        """Its prefill replicas, described as a model of their own with the same name."""
+        if (own := self.prefill) is None:
+            return None
+        elsewhere = own.urls or own.dns or own.kubernetes
+        if own.replicas == 0 and not elsewhere:
+            return None
+        gpus, sizes = self.gpus_per_replica, (_TENSOR_PARALLEL, _DATA_PARALLEL, *_OTHER_PARALLEL)
+        if own.gpus_per_replica is not None:
+            gpus = own.gpus_per_replica
+        elif gpus and any(flag_values(with_config_file(own.args), *names) for names in sizes):
+            gpus = 1  # It follows them.
+        changes: dict[str, Any] = {
+            "prefill": None,
+            "replicas": own.replicas or (0 if elsewhere else 1),
+            "gpus_per_replica": gpus,
+            "args": (*self.args, *own.args),
+            "env": self.env | own.env,
+            "api_key": own.api_key or self.api_key,
+            **{key: getattr(own, key) for key in ("urls", "dns", "kubernetes")},
+        }
+        return ModelSettings(**asdict(self) | changes)
+
+    @property
+    def ranks(self) -> int:
+        """The data-parallel ranks that each launched replica runs on this machine."""
+        args = self.engine_args
+        if flag_values(args, *_ONE_RANK_A_PORT) is not None:
+            return 1
+        return _size("args", args, _LOCAL_DATA_PARALLEL) or _size("args", args, _DATA_PARALLEL) or 1
+
+    @property
     def _stages(self) -> int:
-        return math.prod(_size("args", self.engine_args, names) or 1 for names in _OTHER_PARALLEL)
+        """A replica's GPUs, over its tensor-parallel size."""
+        sizes = (_size("args", self.engine_args, names) or 1 for names in _OTHER_PARALLEL)
+        return self.ranks * math.prod(sizes)
 
     @property
     def tensor_parallel(self) -> int:
@@ -150,13 +204,6 @@ def _size(field: str, args: Sequence[str], names: Sequence[str]) -> int | None:
     if not (values and values[0].isdecimal() and int(values[0])):
         raise ValueError(f"{field}: {names[0]} needs a whole number above 0, as a separate item")
     return int(values[0])
-
-
-def _refuse_data_parallel(field: str, args: Sequence[str]) -> None:
-    for names in _DATA_PARALLEL:
-        values = flag_values(args, *names)
-        if values and values[0].isdecimal() and int(values[0]) > 1:
-            raise ValueError(f"{field}: {names[0]} {values[0]}: {_NO_DATA_PARALLEL}")
 
 
 def _base_urls(urls: Sequence[str]) -> tuple[str, ...]:

@@ -40,7 +40,8 @@ class Settings(Section, frozen=True, kw_only=True):
                         "For more copies of one model, raise its `replicas`."
                     )
                 names.add(name)
-            if self.cluster and (model.replicas or not model.run_elsewhere):
+            pools = filter(None, (model, model.prefill_pool))
+            if self.cluster and any(pool.replicas or not pool.run_elsewhere for pool in pools):
                 raise ValueError(
                     f"models.{position}.name: a cluster launches no replicas, since any gateway "
                     f"may be its core. Give {model.name} `urls`, `dns` or `kubernetes` alone."

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from prefixgate.replicas.health.probe import Probe
 from prefixgate.replicas.process.engine import EngineProcess
 from prefixgate.replicas.process.state import RunState, read_state
-from prefixgate.replicas.replica import Replica
+from prefixgate.replicas.replica import Pool, Replica
 from prefixgate.replicas.tasks import first
 from prefixgate.replicas.writer import Context
 
@@ -26,14 +26,14 @@ class Survivor:
 
 
 def find_survivors(
-    context: Context, models: Collection[str]
+    context: Context, pools: Collection[Pool]
 ) -> tuple[list[Survivor], list[EngineProcess]]:
-    """The live ones of these models, and the strays: all that is left of any other run."""
+    """The live ones of these pools, and the strays: all that is left of any other run."""
     survivors: dict[str, Survivor] = {}
     strays = []
     for run in context.machine.earlier_runs():
         process, state = EngineProcess(run), read_state(run)
-        wanted = state and state.launch.model.name in models and state.id not in survivors
+        wanted = state and state.launch.pool in pools and state.id not in survivors
         if state and wanted and not process.ending:
             survivors[state.id] = Survivor(process, state)
         else:

@@ -14,7 +14,7 @@ from prefixgate.replicas.health.probe import new_client
 from prefixgate.replicas.owner import Owner
 from prefixgate.replicas.plan import Plan, Planner, disk_caps, memory_demand, why_not_writable
 from prefixgate.replicas.process.machine import Machine
-from prefixgate.replicas.replica import Observer, Replica, State
+from prefixgate.replicas.replica import Observer, Pool, Replica, State
 from prefixgate.replicas.rollout import Rollout
 from prefixgate.replicas.tasks import Changes, cancel, in_thread, spawn
 from prefixgate.replicas.tiers.disks import Disks
@@ -46,7 +46,7 @@ class Prepared:
     """Settings that have been checked against this machine."""
 
     settings: Settings
-    plans: dict[str, Plan]
+    plans: dict[Pool, Plan]
 
 
 class Fleet:
@@ -58,7 +58,7 @@ class Fleet:
         machine, disks = Machine(home), Disks(observer)
         self._context = Context(settings, observer, new_client(), machine, disks, self._changes)
         self._planner = Planner()
-        self._rollouts: dict[str, Rollout] = {}
+        self._rollouts: dict[Pool, Rollout] = {}
         self._first_rollouts: list[Rollout] = []
         self._applying = asyncio.Lock()
         self._restarting = asyncio.Lock()
@@ -94,7 +94,7 @@ class Fleet:
             work = dismiss(process, self._context, self._ending)
             self._dismissals.append(spawn(work, "stop of a stray engine"))
         for survivor in survivors:
-            self._rollout(survivor.state.launch.model.name).adopt(survivor)
+            self._rollout(survivor.state.launch.pool).adopt(survivor)
         return [self._replicas[each.state.id] for each in survivors if each.state.ready]
 
     async def apply(self, settings: Settings) -> None:
@@ -103,7 +103,7 @@ class Fleet:
 
     async def prepare(self, settings: Settings) -> Prepared:
         """All that can fail, with a SettingsError. It changes nothing."""
-        plans = {plan.model.name: plan for plan in await self._planner.plan(settings)}
+        plans = {plan.pool: plan for plan in await self._planner.plan(settings)}
         log_dir = settings.health.log_dir
         if reason := await in_thread(why_not_writable, Path(log_dir)):
             problem = f"health.log_dir: {log_dir} cannot be written ({reason})."
@@ -120,26 +120,26 @@ class Fleet:
         self._context.settings = prepared.settings
         self._context.machine.memory.demand = memory_demand(prepared.plans.values())
         self._context.disks.follow(disk_caps(prepared.plans.values()))
-        for name, rollout in self._rollouts.items():
-            if name not in prepared.plans:
+        for pool, rollout in self._rollouts.items():
+            if pool not in prepared.plans:
                 rollout.follow(None)
-        for name, plan in prepared.plans.items():
-            self._rollout(name).follow(plan)
+        for pool, plan in prepared.plans.items():
+            self._rollout(pool).follow(plan)
         for owner in self._owners():
             owner.settings_changed()
         self._stepper = self._stepper or spawn(self._changes.until(self._step), "fleet")
         self._changes.notify()
 
-    def _rollout(self, model: str) -> Rollout:
-        if model not in self._rollouts:
-            self._rollouts[model] = Rollout(model, self._context, self._replicas)
-        return self._rollouts[model]
+    def _rollout(self, pool: Pool) -> Rollout:
+        if pool not in self._rollouts:
+            self._rollouts[pool] = Rollout(pool, self._context, self._replicas)
+        return self._rollouts[pool]
 
     def _step(self) -> None:
         for rollout in list(self._rollouts.values()):
             rollout.step()
             if not (rollout.owners or rollout.sources.running):
-                del self._rollouts[rollout.name]
+                del self._rollouts[rollout.pool]
 
     async def stop(self, *, now: bool = False) -> None:
         """End every process, without waiting for requests. `now` also hurries an earlier call."""
@@ -224,7 +224,7 @@ class Fleet:
         # Those that are down go first: once back, they cover for the others.
         owners.sort(key=lambda owner: owner.replica.state is State.READY)
         for owner in owners:
-            if sum(other.replica.model == owner.replica.model for other in owners) == 1:
+            if sum(other.replica.pool == owner.replica.pool for other in owners) == 1:
                 self._spare_the_last(owner, force=force)
         restarts = [owner.replica.restarts for owner in owners]
         async with self._restarting:
@@ -240,7 +240,7 @@ class Fleet:
             return
         self._spare_the_last(owner, force=force)
         failures = owner.failures
-        self._rollouts[owner.replica.model].restart(owner)
+        self._rollouts[owner.replica.pool].restart(owner)
         await self._until(
             lambda: (
                 owner.replica.state is State.READY or owner.failures > failures or not owner.wanted
@@ -267,7 +267,7 @@ class Fleet:
 
     def _spare_the_last(self, owner: Owner, *, force: bool) -> None:
         replica = owner.replica
-        if not force and self._rollouts[replica.model].ready() == [owner]:
+        if not (force or replica.prefills) and self._rollouts[replica.pool].ready() == [owner]:
             raise LastReplica(
                 f"{replica.id} is the last ready replica of {replica.model}. "
                 "Use force to take it anyway: requests will wait until one is ready."

@@ -20,7 +20,7 @@ from prefixgate.replicas.process.state import RunState
 from prefixgate.replicas.replica import State
 from prefixgate.replicas.tasks import first
 from prefixgate.replicas.tiers.choice import TierChoice
-from prefixgate.replicas.tiers.flags import NIXL_PORT, Tiers, uses_nixl
+from prefixgate.replicas.tiers.flags import NIXL_PORT, Tiers
 from prefixgate.replicas.writer import Context, ReplicaWriter
 
 _log = logging.getLogger(__name__)
@@ -164,8 +164,8 @@ class LaunchedOwner(Owner):
         )
         env = launch.env(replica.gpus, key, health.start_timeout_s)
         env |= tiers.env(env)
-        if uses_nixl(launch.model) and NIXL_PORT not in env:
-            self._side_port = self._machine.take_port(self._side_port)
+        if launch.side_ports and NIXL_PORT not in env:
+            self._side_port = self._machine.take_port(self._side_port, launch.side_ports)
             env[NIXL_PORT] = str(self._side_port)
         run = self._machine.new_run()
         try:
@@ -208,7 +208,8 @@ class LaunchedOwner(Owner):
         elif await self._tiers.weights_changed(launch):
             return Trouble(Fault.SILENT, "was loading while its weights changed")
         self.writer.update(pid=process.pid)
-        events = event_source(process.run) if launch.kv_events else None
+        events = event_source(process.run, launch.model) if launch.kv_events else None
+        self.writer.set_engines(range(launch.model.ranks))
         self._monitor = monitor = Monitor(self.writer, self._context, events)
         while True:
             lost = await monitor.check()

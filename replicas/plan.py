@@ -17,6 +17,8 @@ from prefixgate.config.settings import Settings
 from prefixgate.replicas.discovery.sources import check_access
 from prefixgate.replicas.process.gpus import GpuLedger, Need, list_gpus
 from prefixgate.replicas.process.launch import Launch, NotThisMachine, environment, find_command
+from prefixgate.replicas.process.transfer import Transfer
+from prefixgate.replicas.replica import Pool
 from prefixgate.replicas.tasks import in_thread
 from prefixgate.replicas.tiers.choice import engines_of, shares_memory
 from prefixgate.replicas.tiers.flags import has_own_tiers, refuse_fixed_ports
@@ -27,16 +29,21 @@ _DEFAULT_SIMULATED = 2
 _NOT_OF_THE_ENGINE = {  # Settings whose change restarts no replica, and their defaults.
     name: getattr(ModelSettings(name="any"), name)
     for name in ("replicas", "urls", "dns", "kubernetes", "api_key", "aliases", "routing")
-}
+} | {"prefill": None}
 
 
 @dataclass(slots=True)
 class Plan:
-    """For one model."""
+    """For one pool."""
 
     model: ModelSettings
     launch: Launch | None = None
     count: int = 0  # Of launched replicas.
+    prefills: bool = False
+
+    @property
+    def pool(self) -> Pool:
+        return Pool(self.model.name, self.prefills)
 
     @property
     def need(self) -> Need:
@@ -50,24 +57,31 @@ class Planner:
         self._gpus: dict[tuple[str, str | None], tuple[str, ...]] = {}  # Listing takes seconds.
 
     async def plan(self, settings: Settings) -> list[Plan]:
-        """One for each model, in the order in which they should take their GPUs."""
-        plans = [await self._plan(model, settings) for model in settings.models]
+        """One for each pool, in the order in which they should take their GPUs."""
+        plans = [
+            await self._plan(pool, Transfer.of(model, prefills=pool is not model), settings)
+            for model in settings.models
+            for pool in filter(None, (model, model.prefill_pool))
+        ]
         plans.sort(key=lambda plan: (len(plan.need.among), -plan.need.amount))
         _share_gpus(plans)
         for plan in plans:
-            if plan.count > 1:
-                refuse_fixed_ports(plan.model, environment(plan.model))
+            if plan.launch and plan.count > 1:
+                nixl = bool(plan.launch.side_ports)
+                refuse_fixed_ports(plan.model, environment(plan.model), nixl)
         return plans
 
-    async def _plan(self, model: ModelSettings, settings: Settings) -> Plan:
-        here = self._assumed is None
+    async def _plan(
+        self, model: ModelSettings, transfer: Transfer | None, settings: Settings
+    ) -> Plan:
+        here, prefills = self._assumed is None, bool(transfer and transfer.prefills)
         if model.kubernetes and here:
             try:
                 await check_access(model.name, model.kubernetes)
             except SettingsError as error:
                 raise NotThisMachine(error) from None
         if model.run_elsewhere and not model.replicas:
-            return Plan(model)
+            return Plan(model, prefills=prefills)
         simulated = model.engine == "sim"
         command = find_command(model) if here or simulated else model.command
         need = Need()
@@ -80,8 +94,10 @@ class Planner:
             command,
             need,
             kv_events=settings.routing.kv_events != "off" and not own_events,
+            transfer=transfer,
         )
-        return Plan(model, launch, model.replicas or (_DEFAULT_SIMULATED if simulated else 1))
+        count = model.replicas or (_DEFAULT_SIMULATED if simulated else 1)
+        return Plan(model, launch, count, prefills)
 
     async def _list_gpus(self, model: ModelSettings, program: str) -> tuple[str, ...]:
         env = environment(model)
@@ -150,12 +166,10 @@ def _share_gpus(plans: list[Plan]) -> None:
     """Check that all fit; the models without `replicas` then take turns at what is left."""
     if misfit := _misfit(plans):
         need = misfit.need
-        others = [
-            p.model.name for p in plans if p is not misfit and {*p.need.among} & {*need.among}
-        ]
+        others = [str(p.pool) for p in plans if p is not misfit and {*p.need.among} & {*need.among}]
         shared = f", shared with {', '.join(others)}" if others else ""
         raise SettingsError(
-            f"Model {misfit.model.name}: too few GPUs for {misfit.count} x {need.amount:g}. "
+            f"Model {misfit.pool}: too few GPUs for {misfit.count} x {need.amount:g}. "
             f"There are {len(need.among)} ({', '.join(need.among)}){shared}. "
             "Lower `replicas` or `gpus_per_replica`; a fraction shares a GPU."
         )

@@ -4,7 +4,7 @@ import asyncio
 from collections import Counter
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from prefixgate.routing.messages import BatchMark, CacheEvent, EngineLoad
 
@@ -25,6 +25,16 @@ class Abandon(StrEnum):
     DRAIN = "drain"  # The gateway is stopping it, and waits no longer.
 
 
+class Pool(NamedTuple):
+    """Replicas that stand in for each other. A model has one pool, or with `prefill` two."""
+
+    model: str
+    prefills: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.model}'s prefill pool" if self.prefills else self.model
+
+
 @dataclass(slots=True, frozen=True)
 class Failure:
     at: float  # Unix time.
@@ -41,7 +51,7 @@ class EventCounts:
 
 
 class EventRewind:
-    """Asks a replica's follower to tell its events again, for an index that was restored."""
+    """Asks an engine's follower to tell its events again, for an index that was restored."""
 
     def __init__(self) -> None:
         self.asked = asyncio.Event()
@@ -55,6 +65,25 @@ class EventRewind:
         mark, self._mark = self._mark, None
         self.asked.clear()
         return mark
+
+
+class Engine:
+    """One cache and one queue: a data-parallel rank, or all of a replica that has just one."""
+
+    __slots__ = ("events", "id", "load", "number", "rank", "replica", "rewind")
+
+    def __init__(self, replica: "Replica", rank: int | None = None, number: int = 0) -> None:
+        self.replica = replica
+        self.rank = rank  # For `X-data-parallel-rank`. None if there is no other.
+        self.number = number  # In its metrics and events, which count other ports' ranks too.
+        self.id = engine_id(replica.id, rank)
+        self.events = False  # Its KV events are being followed.
+        self.rewind = EventRewind()
+        self.load: EngineLoad | None = None  # Its latest gauges. Changes are not announced.
+
+
+def engine_id(replica: str, rank: int | None) -> str:
+    return replica if rank is None else f"{replica}:{rank}"
 
 
 @dataclass(slots=True, eq=False)
@@ -75,17 +104,29 @@ class Replica:
     last_failure: Failure | None = None  # Stays after it has recovered.
     key_refused: bool = False  # Waiting will not help: its key must be put right.
     block_size: int | None = None
-    cache_tokens: int | None = None
+    cache_tokens: int | None = None  # Of each engine, as is `host_tokens`.
     host_tokens: int | None = None  # These three are as in `ReplicaInfo`.
     disk: str | None = None
     disk_tokens: int | None = None
     # Cached tokens by the engine's own count, over all its restarts. Changes are not announced.
     tier_hits: Counter[str] = field(default_factory=Counter)
-    events: bool = False  # Its KV events are being followed.
+    events: bool = False  # The KV events of all its engines are being followed.
     event_counts: EventCounts = field(default_factory=EventCounts)
-    event_rewind: EventRewind = field(default_factory=EventRewind, repr=False)
     gpus: tuple[str, ...] = ()  # As CUDA_VISIBLE_DEVICES names them.
     served: list[dict[str, Any]] = field(default_factory=list)  # The entries of its /v1/models.
+    prefills: bool = False  # It is of its model's `prefill` pool.
+    engines: tuple[Engine, ...] = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        self.engines = (Engine(self),)
+
+    @property
+    def pool(self) -> Pool:
+        return Pool(self.model, self.prefills)
+
+    @property
+    def ranks(self) -> int:
+        return len(self.engines)
 
 
 class Observer(Protocol):
@@ -96,9 +137,9 @@ class Observer(Protocol):
 
     def replica_removed(self, replica: Replica) -> None: ...
 
-    def engine_load(self, replica: Replica, load: EngineLoad) -> None: ...
+    def engine_load(self, engine: Engine, load: EngineLoad) -> None: ...
 
-    def cache_events(self, replica: Replica, events: list[CacheEvent]) -> None: ...
+    def cache_events(self, engine: Engine, events: list[CacheEvent]) -> None: ...
 
     def in_flight(self, replica: Replica) -> int:
         """How many of the gateway's requests it has now."""

@@ -1,4 +1,4 @@
-"""One model's replicas, and the steps that bring them in line with its plan."""
+"""One pool's replicas, and the steps that bring them in line with its plan."""
 
 import logging
 import re
@@ -12,15 +12,15 @@ from prefixgate.replicas.listed import ListedOwner
 from prefixgate.replicas.owner import Owner
 from prefixgate.replicas.plan import Plan
 from prefixgate.replicas.process.launch import Launch
-from prefixgate.replicas.replica import Replica, State
+from prefixgate.replicas.replica import Pool, Replica, State
 from prefixgate.replicas.writer import Context, ReplicaWriter
 
 _log = logging.getLogger(__name__)
 
 
 class Rollout:
-    def __init__(self, name: str, context: Context, replicas: dict[str, Replica]) -> None:
-        self.name = name
+    def __init__(self, pool: Pool, context: Context, replicas: dict[str, Replica]) -> None:
+        self.pool, self.name = pool, pool.model
         self.owners: list[Owner] = []
         self.ever_ready = False
         self.sources = Sources(context, self._list)
@@ -36,6 +36,7 @@ class Rollout:
     def adopt(self, survivor: Survivor) -> None:
         """Call before `follow`, which counts it in, and rolls it if its settings are old."""
         replica = Replica(survivor.state.id, self.name, "", None, True, problem="It is starting.")
+        replica.prefills = self.pool.prefills
         self._join(LaunchedOwner(ReplicaWriter(replica, self._changed), self._context, survivor))
 
     def follow(self, plan: Plan | None) -> None:
@@ -79,9 +80,10 @@ class Rollout:
     def _new_writer(
         self, url: str, *, launched: bool = False, api_key: str | None = None
     ) -> ReplicaWriter:
-        stem = id_stem(self.name)
+        stem = id_stem(*self.pool)
         name = next(name for n in count() if (name := f"{stem}-{n}") not in self._replicas)
         replica = Replica(name, self.name, url, api_key, launched, problem="It is starting.")
+        replica.prefills = self.pool.prefills
         replica.generation = self._last_generation.pop(name, -1) + 1
         return ReplicaWriter(replica, self._changed)
 
@@ -94,7 +96,9 @@ class Rollout:
         """Settle who is routable before anyone hears of the change."""
         self._bar_strangers()
         if ready := self.ready():
-            self._last_ready, self.ever_ready = ready[0].replica, True
+            # Without prefill replicas the decoders serve alone, so none is tried as the last.
+            self._last_ready = None if self.pool.prefills else ready[0].replica
+            self.ever_ready = True
         changed = [replica]
         for each, barred in ((owner.replica, owner.writer.barred) for owner in self.owners):
             last = each is self._last_ready and not each.launched and each.state is State.FAILED
@@ -135,7 +139,7 @@ class Rollout:
 
     def hopeless(self) -> str | None:
         """The explanation, if nothing has ever served and every launch has failed twice."""
-        launched = self.launched()
+        launched = [] if self.pool.prefills else self.launched()
         if self.ever_ready or not launched or any(owner.failures < 2 for owner in launched):
             return None
         return f"No replica of {self.name} could start. {launched[0].explanation}"
@@ -174,7 +178,7 @@ class Rollout:
     def problem(self) -> str | None:
         """Why the replicas do not run as the settings say."""
         if self._rejected and any(owner.launch != self._target for owner in self.launched()):
-            return f"{self.name} did not start with its new settings, and runs with the old ones."
+            return f"{self.pool} did not start with its new settings, and runs with the old ones."
         return None
 
     def _fall_back(self, target: Launch) -> None:
@@ -211,9 +215,10 @@ class Rollout:
         self.restart(owner)
 
 
-def id_stem(model: str) -> str:
+def id_stem(model: str, prefills: bool = False) -> str:
     short = model.rstrip("/").rpartition("/")[2].lower()
-    return re.sub(r"[^a-z0-9._]+", "-", short).strip("-.")[:48] or "replica"
+    stem = re.sub(r"[^a-z0-9._]+", "-", short).strip("-.")[:48] or "replica"
+    return f"{stem}-prefill" if prefills else stem
 
 
 def _is_coming(owner: Owner) -> bool:

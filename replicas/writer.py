@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,7 @@ import httpx
 from prefixgate.config.settings import Settings
 from prefixgate.replicas.lifecycle import Event, after
 from prefixgate.replicas.process.machine import Machine
-from prefixgate.replicas.replica import Failure, Observer, Replica, State
+from prefixgate.replicas.replica import Engine, Failure, Observer, Replica, State
 from prefixgate.replicas.tasks import Changes
 from prefixgate.replicas.tiers.disks import Disks
 
@@ -40,6 +40,25 @@ class ReplicaWriter:
         if any(getattr(self.replica, name) != value for name, value in fields.items()):
             for name, value in fields.items():
                 setattr(self.replica, name, value)
+            self._changed(self.replica)
+
+    def set_engines(self, numbers: Collection[int]) -> bool:
+        """By the numbers that the replica gives them. True if they are new."""
+        replica, in_order = self.replica, sorted(numbers)
+        if len(in_order) <= 1:
+            engines = replica.engines if replica.ranks == 1 else (Engine(replica),)
+        elif in_order == [engine.number for engine in replica.engines]:
+            engines = replica.engines
+        else:
+            engines = tuple(Engine(replica, *each) for each in enumerate(in_order))
+        if new := engines is not replica.engines:
+            self.update(engines=engines, events=False)
+        return new
+
+    def set_events(self, engine: Engine, followed: bool) -> None:
+        if engine.events != followed:
+            engine.events = followed
+            self.replica.events = all(each.events for each in self.replica.engines)
             self._changed(self.replica)
 
     def move(self, event: Event, **fields: Any) -> bool:

@@ -27,6 +27,8 @@ class Job(Struct, eq=False):
     resumed: bool = False  # Its stream has begun, so it goes first and is never refused.
     account: str = ""  # Whose fair share it counts against,
     weight: float = 1.0  # and the size of that share, above 0.
+    prefillers: frozenset[str] = frozenset()  # The prefill replicas that may compute its prompt.
+    first_leg: bool = False  # It is that computation, so it goes to one of them.
 
 
 class Lease(Struct, eq=False):
@@ -39,6 +41,7 @@ class Lease(Struct, eq=False):
     decision: dict[str, Any]  # The policy and each candidate's score, ready for JSON.
     label: str = ""  # For the request's `X-Session-ID`; empty if the index needs none.
     expected_tiers: dict[str, int] | None = None  # `expected_cached_tokens` by gpu, host and disk.
+    split: bool = False  # The replica is to pull the prompt's blocks from a prefill replica.
 
 
 @dataclass(slots=True, frozen=True)

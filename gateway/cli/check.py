@@ -48,7 +48,8 @@ def command(config: Path, gpus: int | None, as_json: bool) -> None:
         if gpus is not None:
             raise
         # The file may be meant for another machine, where it must still make sense.
-        needed = sum(math.ceil(m.gpus_per_replica) * (m.replicas or 1) for m in settings.models)
+        pools = (pool for m in settings.models for pool in (m, m.prefill_pool) if pool)
+        needed = sum(math.ceil(pool.gpus_per_replica) * (pool.replicas or 1) for pool in pools)
         asyncio.run(Planner(needed).plan(settings))
         lines = [f"This machine cannot serve it. {error}", "`--gpus N` plans for another machine."]
     if as_json:
@@ -76,9 +77,9 @@ def _described(plans: list[Plan]) -> Iterator[str]:
     ledger, ids = GpuLedger(), set[str]()
     for plan in plans:
         model = plan.model
-        yield f"\n{model.name}"
+        yield f"\n{plan.pool}"
         for _ in range(plan.count):
-            name = next(it for n in count() if (it := f"{id_stem(model.name)}-{n}") not in ids)
+            name = next(it for n in count() if (it := f"{id_stem(*plan.pool)}-{n}") not in ids)
             ids.add(name)
             gpus = ledger.take(name, plan.need)
             place = "simulated" if model.engine == "sim" else "on the CPU"

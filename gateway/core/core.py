@@ -13,8 +13,9 @@ from prefixgate.gateway.core.quarantine import Quarantine
 from prefixgate.gateway.core.stored import StoredResponses
 from prefixgate.gateway.errors import ApiError, model_removed
 from prefixgate.gateway.link import messages as m
-from prefixgate.replicas.replica import Abandon, Replica
+from prefixgate.replicas.replica import Abandon, Engine, Pool, Replica
 from prefixgate.routing.messages import CacheEvent, EngineLoad
+from prefixgate.routing.scheduler import Scheduler
 
 _log = logging.getLogger(__name__)
 
@@ -125,14 +126,19 @@ class Core:
         return {account.client.name for account in self._accounts.values()}
 
     def export(self) -> dict[str, bytes]:
-        return {name: model.scheduler.export(self._clock()) for name, model in self.models.items()}
+        return {name: scheduler.export(self._clock()) for name, _, scheduler in self._pools()}
 
     def restore(self, indexes: dict[str, bytes]) -> None:
         """Takes over another core's index of the replicas that are known by now."""
-        for name in self.models.keys() & indexes.keys():
-            model = self.models[name]
-            for replica, mark in model.scheduler.restore(indexes[name], self._clock()).items():
-                model.replicas[replica].event_rewind.to(mark)
+        for name, model, scheduler in self._pools():
+            if name in indexes:
+                for engine, mark in scheduler.restore(indexes[name], self._clock()).items():
+                    model.engines.by_id[engine].rewind.to(mark)
+
+    def _pools(self) -> Iterator[tuple[str, Dispatcher, Scheduler]]:
+        for name, model in self.models.items():
+            for scheduler in model.schedulers:
+                yield str(Pool(name, scheduler is model.prefill)), model, scheduler
 
     def start_due(self, now: float) -> None:
         for model in self.models.values():
@@ -179,7 +185,7 @@ class Core:
         for id_, tokens in tick.output:
             ticket = peer.tickets.get(id_)
             if ticket and ticket.lease and (model := self.models.get(ticket.submit.model)):
-                self._progress[ticket.lease.replica] += 1
+                self._progress[ticket.replica] += 1
                 model.scheduler.progress(ticket.lease, tokens, now)
 
     def _done(self, peer: Peer, done: m.Done, now: float) -> None:
@@ -189,8 +195,8 @@ class Core:
         if ticket is None or (model := self.models.get(ticket.submit.model)) is None:
             return
         if ticket.lease and done.outcome and done.outcome.completed:
-            self._progress[ticket.lease.replica] += 1
-            self.trusted.add(ticket.lease.replica)
+            self._progress[ticket.replica] += 1
+            self.trusted.add(ticket.replica)
             self.retry_budget = min(self.retry_budget + _EARNED_PER_SUCCESS, _RETRY_BUDGET)
         model.finish(ticket, done.outcome, now)
 
@@ -205,17 +211,17 @@ class Core:
         self.broadcast(m.Removed(replica.model, replica.id))
         self._forget_if_empty(model)
 
-    def engine_load(self, replica: Replica, load: EngineLoad) -> None:
-        model, now = self.models[replica.model], self._clock()
-        model.scheduler.engine_load(replica.id, load, now)
+    def engine_load(self, engine: Engine, load: EngineLoad) -> None:
+        model, now = self.models[engine.replica.model], self._clock()
+        model.scheduler_of(engine.replica).engine_load(engine.id, load, now)
         if model.scheduler.shares_replicas and not self._advised:
             self._advised = True
             _log.warning(_SHARED, model.name)
         model.start_due(now)
 
-    def cache_events(self, replica: Replica, events: list[CacheEvent]) -> None:
-        model, now = self.models[replica.model], self._clock()
-        model.scheduler.cache_events(replica.id, events, now)
+    def cache_events(self, engine: Engine, events: list[CacheEvent]) -> None:
+        model, now = self.models[engine.replica.model], self._clock()
+        model.scheduler_of(engine.replica).cache_events(engine.id, events, now)
         model.start_due(now)
 
     def in_flight(self, replica: Replica) -> int:

@@ -8,7 +8,6 @@ from typing import Any
 from prefixgate.gateway.body import dumps
 from prefixgate.gateway.core.core import Core
 from prefixgate.gateway.core.crashes import Crashes
-from prefixgate.gateway.core.dispatch import grant_of
 from prefixgate.gateway.core.ledgers import owner_of, usage_of
 from prefixgate.gateway.core.status import Status
 from prefixgate.gateway.core.traffic import Traffic
@@ -45,8 +44,8 @@ class Desk:
                 return dumps(await usage_of(self._core.peers, question))
             case m.Preview(name, job):
                 model = self._core.models.get(name)
-                if model and (lease := model.scheduler.preview(job, monotonic())):
-                    return grant_of(0, lease)
+                if model and (grant := model.preview(job, monotonic())):
+                    return grant
                 raise ApiError(503, f"No replica of {name} is ready. Try again later.")
             case m.Operate():
                 return await self._operate(question)

@@ -1,4 +1,4 @@
-"""One model's scheduler, and the tickets that wait for it or hold its leases."""
+"""One model's schedulers, and the tickets that wait for them or hold their leases."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -6,12 +6,13 @@ from collections.abc import Callable
 from prefixgate.config.engine_args import flag_values
 from prefixgate.config.models import ModelSettings
 from prefixgate.config.routing import RoutingSettings
+from prefixgate.gateway.core.engines import Engines, info_of
 from prefixgate.gateway.core.failing import Failing
 from prefixgate.gateway.core.peer import Ticket
 from prefixgate.gateway.errors import ApiError, model_removed, stranded, waited_too_long
 from prefixgate.gateway.link.messages import Grant, Refusal, Refuse
 from prefixgate.replicas.replica import Replica, State
-from prefixgate.routing.messages import Job, Lease, Outcome, QueueFull, ReplicaInfo
+from prefixgate.routing.messages import Job, Lease, Outcome, QueueFull
 from prefixgate.routing.scheduler import Scheduler
 
 _NOTHING = Outcome()
@@ -24,24 +25,34 @@ class Dispatcher:
         """`wake_at` asks for a call of `start_due` at that time. Raises SettingsError."""
         self.name, self.model, self.routing = model.name, model, routing
         self.scheduler = Scheduler(routing)
+        self.prefill: Scheduler | None = None  # From its first prefill replica on.
+        self.schedulers = [self.scheduler]
         self.retired = False  # It has left the settings, and its replicas are draining.
-        self.replicas: dict[str, Replica] = {}
+        self.replicas: dict[str, Replica] = {}  # Of both pools.
+        self.engines = Engines()
         self.waiting: dict[Job, Ticket] = {}
         self.running: defaultdict[str, set[Ticket]] = defaultdict(set)  # By replica.
         self.failing = Failing()
-        self._slots = _slots(model)
+        self._slots = _slots(model), _slots(model.prefill_pool)
         self._locked_out = False
         self._wake_at = wake_at
 
     @property
     def ready(self) -> bool:
-        return any(replica.state is State.READY for replica in self.replicas.values())
+        return any(replica.state is State.READY for replica in self._decoders())
+
+    def scheduler_of(self, replica: Replica) -> Scheduler:
+        if replica.prefills and self.prefill is None:
+            self.prefill = Scheduler(self.routing)
+            self.schedulers.append(self.prefill)
+        return self._scheduler(replica.prefills)
 
     def configure(self, model: ModelSettings, routing: RoutingSettings, now: float) -> None:
         """Keeps the index, the queue and every open request."""
         self.model, self.routing, self.retired = model, routing, False
-        self._slots = _slots(model)  # For each replica as it next changes.
-        self.scheduler.configure(routing)
+        self._slots = _slots(model), _slots(model.prefill_pool)  # As each replica next changes.
+        for scheduler in self.schedulers:
+            scheduler.configure(routing)
         self.start_due(now)
 
     def retire(self) -> None:
@@ -54,16 +65,19 @@ class Dispatcher:
             raise model_removed(self.name)
         if self._locked_out:
             raise _key_refused(self.name)
+        job = ticket.submit.job
         if failing := self.failing.to_avoid(now):
-            ticket.submit.job.avoid |= failing
+            job.avoid |= failing
+        if self.engines.ranks:
+            self.engines.name_ranks(job)
         try:
-            lease = self.scheduler.submit(ticket.submit.job, now)
+            lease = self._scheduler(job.first_leg).submit(job, now)
         except QueueFull as full:
             raise _queue_full(full.retry_after_s) from None
         if lease:
             self._grant(ticket, lease, now)
         else:
-            self.waiting[ticket.submit.job] = ticket
+            self.waiting[job] = ticket
             self.start_due(now)
 
     def adopt(self, ticket: Ticket, now: float) -> None:
@@ -71,24 +85,37 @@ class Dispatcher:
         submit = ticket.submit
         for replica in self.replicas.values():
             if replica.url == submit.running_at:
-                self._hold(ticket, self.scheduler.adopt(submit.job, replica.id, now, submit.label))
+                scheduler = self.scheduler_of(replica)
+                # Placed without a core, it named no rank, and vLLM chose the least busy.
+                ranks = [e for e in replica.engines if e.rank == submit.rank] or replica.engines
+                engine = min((each.id for each in ranks), key=scheduler.in_flight)
+                self._hold(ticket, scheduler.adopt(submit.job, engine, now, submit.label))
                 return
 
+    def preview(self, job: Job, now: float) -> Grant | None:
+        self.engines.name_ranks(job)
+        lease = self.scheduler.preview(job, now)
+        return self._grant_of(0, lease) if lease else None
+
     def finish(self, ticket: Ticket, outcome: Outcome | None, now: float) -> None:
+        job = ticket.submit.job
         if lease := ticket.lease:
-            self.running[lease.replica].discard(ticket)
-            if outcome and (outcome.completed or (outcome.prefilled and lease.job.resumed)):
-                self.failing.served(lease.replica, ticket.submit.digest, now)
-            self.scheduler.done(lease, outcome or _NOTHING, now)
-        elif self.waiting.pop(ticket.submit.job, None):
-            self.scheduler.withdraw(ticket.submit.job)
+            self.running[ticket.replica].discard(ticket)
+            if outcome and (outcome.completed or (outcome.prefilled and job.resumed)):
+                self.failing.served(ticket.replica, ticket.submit.digest, now)
+            self._scheduler(job.first_leg).done(lease, outcome or _NOTHING, now)
+        elif self.waiting.pop(job, None):
+            self._scheduler(job.first_leg).withdraw(job)
         self.start_due(now)
 
     def start_due(self, now: float) -> None:
         """Call after anything that may let a waiting job go."""
-        if not self.waiting:
-            return
-        for result in self.scheduler.due(now):
+        if self.waiting:
+            for scheduler in self.schedulers:
+                self._start_due(scheduler, now)
+
+    def _start_due(self, scheduler: Scheduler, now: float) -> None:
+        for result in scheduler.due(now):
             ticket = self.waiting.pop(result.job)
             if isinstance(result, Lease):
                 self._grant(ticket, result, now)
@@ -96,29 +123,19 @@ class Dispatcher:
                 refuse(ticket, _queue_full(result.retry_after_s))
             else:
                 refuse(ticket, stranded() if result.stranded else waited_too_long())
-        if (due := self.scheduler.next_due) is not None:
+        if (due := scheduler.next_due) is not None:
             self._wake_at(due)
 
     def replica_changed(self, replica: Replica, now: float) -> None:
         self.replicas[replica.id] = replica
         if replica.state is not State.READY:  # The fleet has seen to it.
             self.failing.forget(replica.id)
-        info = ReplicaInfo(
-            replica.id,
-            replica.routable,
-            replica.generation,
-            replica.block_size,
-            replica.cache_tokens,
-            replica.events,
-            replica.url,
-            replica.host_tokens,
-            replica.disk,
-            replica.disk_tokens,
-            str(replica.pid or ""),
-            self._slots,
-        )
-        self.scheduler.replica_changed(info, now)
-        self._locked_out = all(each.key_refused for each in self.replicas.values())
+        scheduler = self.scheduler_of(replica)
+        for gone in self.engines.update(replica, replica.engines):
+            scheduler.replica_removed(gone, now)
+        for engine in replica.engines:
+            scheduler.replica_changed(info_of(engine, self._slots[replica.prefills]), now)
+        self._locked_out = {each.key_refused for each in self._decoders()} == {True}
         if self._locked_out:
             self._refuse_waiting(_key_refused(self.name))
         self.start_due(now)
@@ -127,35 +144,44 @@ class Dispatcher:
         if self.replicas.pop(replica.id, None):
             self.running.pop(replica.id, None)
             self.failing.forget(replica.id)
-            self.scheduler.replica_removed(replica.id, now)
+            for gone in self.engines.update(replica, ()):
+                self.scheduler_of(replica).replica_removed(gone, now)
             self.start_due(now)
 
+    def _scheduler(self, prefills: bool) -> Scheduler:
+        return self.prefill if prefills and self.prefill else self.scheduler
+
+    def _decoders(self) -> list[Replica]:
+        return [replica for replica in self.replicas.values() if not replica.prefills]
+
     def _hold(self, ticket: Ticket, lease: Lease) -> None:
-        ticket.lease = lease
-        self.running[lease.replica].add(ticket)
+        ticket.lease, ticket.replica = lease, self.engines.by_id[lease.replica].replica.id
+        self.running[ticket.replica].add(ticket)
 
     def _grant(self, ticket: Ticket, lease: Lease, now: float) -> None:
-        self.failing.granted(lease.replica, now)
         self._hold(ticket, lease)
-        ticket.peer.link.send(grant_of(ticket.submit.id, lease))
+        self.failing.granted(ticket.replica, now)
+        ticket.peer.link.send(self._grant_of(ticket.submit.id, lease))
+
+    def _grant_of(self, id_: int, lease: Lease) -> Grant:
+        engine = self.engines.by_id[lease.replica]
+        return Grant(
+            id_,
+            engine.replica.id,
+            lease.expected_cached_tokens,
+            lease.match,
+            lease.decision,
+            lease.label,
+            lease.expected_tiers,
+            engine.rank,
+            lease.split,
+        )
 
     def _refuse_waiting(self, error: ApiError) -> None:
         waiting, self.waiting = self.waiting, {}
         for job, ticket in waiting.items():
-            self.scheduler.withdraw(job)
+            self._scheduler(job.first_leg).withdraw(job)
             refuse(ticket, error)
-
-
-def grant_of(id_: int, lease: Lease) -> Grant:
-    return Grant(
-        id_,
-        lease.replica,
-        lease.expected_cached_tokens,
-        lease.match,
-        lease.decision,
-        lease.label,
-        lease.expected_tiers,
-    )
 
 
 def refuse(ticket: Ticket, error: ApiError) -> None:
@@ -167,8 +193,8 @@ def _queue_full(retry_after_s: float) -> ApiError:
     return ApiError(429, message, retry_after_s=retry_after_s, cause="queue_full")
 
 
-def _slots(model: ModelSettings) -> int | None:
-    given = (flag_values(model.engine_args, "--max-num-seqs") or [""])[0]
+def _slots(pool: ModelSettings | None) -> int | None:
+    given = (flag_values(pool.engine_args if pool else (), "--max-num-seqs") or [""])[0]
     return int(given) if given.isdecimal() and len(given) < 10 else None
 
 

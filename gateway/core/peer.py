@@ -28,3 +28,4 @@ class Ticket(Struct, eq=False):
     peer: Peer
     submit: Submit
     lease: Lease | None = None  # None while it waits.
+    replica: str = ""  # The lease's, which itself names an engine.

@@ -19,7 +19,7 @@ from prefixgate.gateway.core.traffic import Traffic
 from prefixgate.gateway.errors import ApiError, quoted
 from prefixgate.gateway.link.messages import Inspect, Standing
 from prefixgate.gateway.link.questions import NoAnswer
-from prefixgate.replicas.replica import Failure, Replica
+from prefixgate.replicas.replica import Engine, Failure, Replica
 
 _LISTED = 50
 _FAILING = "It fails requests that others serve, so it is tried only now and then."
@@ -105,7 +105,8 @@ class Status:
         }
 
     def _replica(self, replica: Replica) -> dict[str, Any]:
-        failing = self._core.models[replica.model].failing.is_failing(replica.id, monotonic())
+        model = self._core.models[replica.model]
+        failing = model.failing.is_failing(replica.id, monotonic())
         return {
             "id": replica.id,
             "model": replica.model,
@@ -123,8 +124,19 @@ class Status:
             "cached_tokens_by_tier": dict(replica.tier_hits),
             "kv_events": replica.events,
             "gpus": replica.gpus,
+            "role": "prefill" if replica.prefills else "decode" if model.model.prefill else "both",
+            "ranks": [_rank(model, each) for each in replica.engines if each.rank is not None],
             "last_failure": replica.last_failure and _failure(replica.last_failure),
         }
+
+
+def _rank(model: Dispatcher, engine: Engine) -> dict[str, Any]:
+    return {
+        "rank": engine.rank,
+        "in_flight": model.scheduler_of(engine.replica).in_flight(engine.id),
+        "kv_events": engine.events,
+        "kv_usage": engine.load and engine.load.kv_usage,
+    }
 
 
 def _failure(failure: Failure) -> dict[str, str]:

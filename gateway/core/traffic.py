@@ -62,6 +62,6 @@ class Traffic:
             ModelState(name, it.retired, it.ready, queued[name], it.scheduler.indexed_blocks())
             for name, it in core.models.items()
         ]
-        in_flight = Counter(ticket.lease.replica for ticket in tickets if ticket.lease)
+        in_flight = Counter(ticket.replica for ticket in tickets if ticket.lease)
         tasks = sum(peer.tick.tasks for peer in peers if peer.tick)
         return Snapshot(models, list(core.replicas()), in_flight, standing, tasks, core.key_names())

@@ -63,11 +63,9 @@ async def kv_events(engine: Engine) -> Finding:
     replica = engine.replica
     reply = await engine.get("/kv_event_sources")
     listing = json_of(reply) if reply.status == 200 else None
-    source = find_source(listing, replica.url)
+    number = replica.engines[0].number if replica.ranks > 1 else None
+    source = find_source(listing, replica.url, number)
     if source is None and not replica.events:
-        if isinstance(listing, dict) and len(listing) > 1:
-            seen = f"It has {len(listing)} data-parallel ranks, each with a cache of its own"
-            return _poor_events(seen, "Run each rank as a replica, with its own URL.")
         seen = "Its KV events are out of reach" if listing else "It offers no KV events"
         return _poor_events(seen, f"Start it with {_EVENT_FLAG}")
     if not await _events_arrive(engine):

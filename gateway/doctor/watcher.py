@@ -3,7 +3,7 @@
 import asyncio
 from contextlib import suppress
 
-from prefixgate.replicas.replica import Abandon, Replica
+from prefixgate.replicas.replica import Abandon, Engine, Replica
 from prefixgate.replicas.tasks import Changes
 from prefixgate.routing.messages import BlocksStored, CacheEvent, EngineLoad
 
@@ -26,7 +26,8 @@ class Watcher:
                 await self.changes.until(lambda: replica.id not in self._expected)
         return replica.id not in self._expected
 
-    def cache_events(self, replica: Replica, events: list[CacheEvent]) -> None:
+    def cache_events(self, engine: Engine, events: list[CacheEvent]) -> None:
+        replica = engine.replica
         prompt = self._expected.get(replica.id)
         if prompt and any(_starts(prompt, event) for event in events):
             del self._expected[replica.id]
@@ -38,8 +39,8 @@ class Watcher:
     def replica_removed(self, replica: Replica) -> None:
         self.changes.notify()
 
-    def engine_load(self, replica: Replica, load: EngineLoad) -> None:
-        self.reports_load.add(replica.id)
+    def engine_load(self, engine: Engine, load: EngineLoad) -> None:
+        self.reports_load.add(engine.replica.id)
 
     def in_flight(self, replica: Replica) -> int:
         return 0

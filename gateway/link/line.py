@@ -180,7 +180,9 @@ class Line:
         elif isinstance(answer, m.Grant):
             replica = self._listener.replica(ticket.message.model, answer.replica)
             url = replica.url if replica else ""
-            ticket.message = replace(ticket.message, running_at=url, label=answer.label)
+            ticket.message = replace(
+                ticket.message, running_at=url, label=answer.label, rank=answer.rank
+            )
         ticket.waiter.set_result(answer)
 
     def _place_alone(self, now: float) -> None:

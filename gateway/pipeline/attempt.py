@@ -136,13 +136,7 @@ class Attempt:
         return headers_of(self.grant)
 
     def _headers(self) -> bytes:
-        """The engine copies the label into its KV events, which ties them to this attempt."""
-        headers, label = self.call.headers, self.grant.label
-        if not label:
-            return headers
-        if self.call.hint is not None:
-            headers = _THEIR_LABEL.sub(b"", headers)
-        return b"%bX-Session-ID: %b\r\n" % (headers, label.encode())
+        return headers_for(self.call, self.grant)
 
     async def _check_bos(self, policy: str) -> None:
         """For a request that came before any replica could be asked about the BOS."""
@@ -218,6 +212,18 @@ class Attempt:
             engine_first_token_s=_seconds(timings.time_to_first_token_ms),
             engine_per_token_s=_seconds(timings.mean_itl_ms),
         )
+
+
+def headers_for(call: Call, grant: Grant) -> bytes:
+    """For the engine. It copies the label into its KV events, which ties them to this lease."""
+    headers = call.headers
+    if grant.rank is not None:
+        headers += b"X-data-parallel-rank: %d\r\n" % grant.rank
+    if not grant.label:
+        return headers
+    if call.hint is not None:
+        headers = _THEIR_LABEL.sub(b"", headers)
+    return b"%bX-Session-ID: %b\r\n" % (headers, grant.label.encode())
 
 
 def headers_of(grant: Grant) -> Headers:

@@ -157,6 +157,7 @@ class Recorder:
         )
         if grant:
             record.replica, record.decision = grant.replica, grant.decision
+            record.rank = None if call.route.pooling else grant.rank  # There vLLM chooses.
             if not index:
                 record.expected_cached_tokens = grant.expected_cached_tokens
                 record.expected_tiers = grant.expected_tiers

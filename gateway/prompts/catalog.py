@@ -51,6 +51,7 @@ class Catalog:
     def endpoints(self) -> Iterator[Endpoint]:
         for model in self.by_name.values():
             yield from model.endpoints.values()
+            yield from model.prefillers.values()
 
     def open_to(self, client: Client | None) -> dict[str, Target]:
         return {name: it for name, it in self.targets.items() if _may_use(client, name, it)}
@@ -118,7 +119,7 @@ class Catalog:
 
     def _changed(self) -> None:
         for model in list(self.by_name.values()):
-            if model.retired and not model.endpoints:
+            if model.retired and not (model.endpoints or model.prefillers):
                 self.by_name.pop(model.name).close()
         self._targets = None
         self.changes.notify()

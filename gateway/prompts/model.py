@@ -52,6 +52,7 @@ class Model:
         self.settings, self.routing = loaded.settings, loaded.routing
         self.retired = False  # It has left the settings, and its replicas are draining.
         self.endpoints: dict[str, Endpoint] = {}
+        self.prefillers: dict[str, Endpoint] = {}  # Those of its `prefill` pool are kept apart.
         self.bos = BosGuard()
         self.pages = Pages(loaded.routing.chunk_bytes)
         self._engines_changed = False
@@ -92,10 +93,13 @@ class Model:
         return min(able, key=lambda e: (e.replica.id in avoid, e.open_attempts), default=None)
 
     def update(self, replica: Row) -> None:
-        if endpoint := self.endpoints.get(replica.id):
+        pool = self.prefillers if replica.prefills else self.endpoints
+        if endpoint := pool.get(replica.id):
             endpoint.update(replica)
         else:
-            endpoint = self.endpoints[replica.id] = Endpoint(replica)
+            endpoint = pool[replica.id] = Endpoint(replica)
+        if replica.prefills:
+            return
         if replica.state is State.READY and self._greeted.get(replica.id) != replica.generation:
             self._greeted[replica.id] = replica.generation
             self._greet(endpoint)
@@ -103,13 +107,13 @@ class Model:
     def remove(self, replica: str) -> None:
         self._greeted.pop(replica, None)
         self._disagreeing.discard(replica)
-        if endpoint := self.endpoints.pop(replica, None):
+        if endpoint := self.endpoints.pop(replica, None) or self.prefillers.pop(replica, None):
             endpoint.origin.close()
 
     def close(self) -> None:
         self.bos.close()
         self._tasks.cancel()
-        for endpoint in self.endpoints.values():
+        for endpoint in (*self.endpoints.values(), *self.prefillers.values()):
             endpoint.origin.close()
 
     def _take_tokenizer(self, loaded: Loaded) -> None:

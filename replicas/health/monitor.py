@@ -7,8 +7,8 @@ from time import monotonic
 
 from prefixgate.replicas.health.probe import Fault, Probe, Trouble
 from prefixgate.replicas.health.vitals import Verdict, Vitals
-from prefixgate.replicas.kv_events.follower import Follower
-from prefixgate.replicas.kv_events.source import Source
+from prefixgate.replicas.kv_events.follower import Followers
+from prefixgate.replicas.kv_events.source import Source, rank_numbers
 from prefixgate.replicas.lifecycle import Event
 from prefixgate.replicas.replica import State
 from prefixgate.replicas.writer import Context, ReplicaWriter
@@ -31,12 +31,12 @@ class Monitor:
         self.trouble: Trouble | None = None  # What the last check found.
         self._probe = Probe(context.client, writer.replica)
         self._vitals = Vitals(monotonic())
-        self._follower = Follower(writer, context, events)
+        self._follower = Followers(writer, context, events)
         self._woken = asyncio.Event()
         self._checks = 0
         self._tokens = 0.0
         self._hits: dict[str, int] = {}
-        self._engine_busy = False
+        self._engine_busy = self._has_gauges = self._new_engines = False
         self._doubted = False
         self._hung = False
         self._cache_lost = False
@@ -104,6 +104,7 @@ class Monitor:
             self._cache_lost, due = False, True
             await self._follower.stop()
             self._writer.update(generation=self._replica.generation + 1)
+        due, self._new_engines = due or self._new_engines, False
         if due and (trouble := await self._survey()):
             return trouble
         return await self._look_for_hang()
@@ -125,7 +126,11 @@ class Monitor:
             # A long prefill counts no tokens until it ends, but it fills the cache as it goes.
             self._vitals.observe(monotonic(), "cache", load.kv_usage)
             self._engine_busy = metrics.busy
-            self._context.observer.engine_load(self._replica, load)
+            self._has_gauges = True
+            self._new_engines |= self._writer.set_engines(metrics.ranks)
+            for engine in self._replica.engines:
+                engine.load = metrics.ranks.get(engine.number, load)
+                self._context.observer.engine_load(engine, engine.load)
         return True
 
     def _count_hits(self, hits: dict[str, int]) -> None:
@@ -145,6 +150,8 @@ class Monitor:
                 names = [entry["id"] for entry in served[:5]]
                 message = "Replica %s serves %s, but its model's `name` is %r."
                 _log.warning(message, self._replica.id, names, self._replica.model)
+        if not self._has_gauges and (listing := await self._probe.event_sources(self._answer_s)):
+            self._writer.set_engines(rank_numbers(listing))
         await self._follower.refresh(self._probe, self._answer_s)
         return None
 

@@ -1,4 +1,4 @@
-"""Keeping a subscriber on a replica's events for as long as it has any."""
+"""Keeping a subscriber on each engine's events for as long as it has any."""
 
 import asyncio
 import logging
@@ -9,6 +9,7 @@ import zmq
 from prefixgate.replicas.health.probe import Probe
 from prefixgate.replicas.kv_events.source import Source, find_source
 from prefixgate.replicas.kv_events.subscriber import Subscriber
+from prefixgate.replicas.replica import Engine
 from prefixgate.replicas.tasks import cancel, spawn
 from prefixgate.replicas.writer import Context, ReplicaWriter
 from prefixgate.routing.messages import CacheCleared, CacheEvent
@@ -17,37 +18,57 @@ _log = logging.getLogger(__name__)
 _HANDSHAKE_S = 0.5
 
 
-class Follower:
+class Followers:
+    """One for each of a replica's engines."""
+
     def __init__(self, writer: ReplicaWriter, context: Context, private: Source | None) -> None:
         self._writer, self._replica, self._context = writer, writer.replica, context
         self._private = private  # The endpoints that the gateway gave a launched engine.
-        self._source: Source | None = None
-        self._task: asyncio.Task[None] | None = None
+        self._each: dict[Engine, Follower] = {}
         self._warned = False
 
     async def refresh(self, probe: Probe, within_s: float) -> None:
-        """Start, move or stop the subscriber, as the settings and the engine now require."""
-        if self._context.settings.routing.kv_events == "off":
+        """Start, move or stop the subscribers, as the settings and the engines now require."""
+        replica, off = self._replica, self._context.settings.routing.kv_events == "off"
+        if off or tuple(self._each) != replica.engines:
             await self.stop()
+            self._each = {e: Follower(self._writer, self._context, e) for e in replica.engines}
+        if off or replica.events:
             return
-        if self._replica.events:
-            return
+        listing = None if self._private else await probe.event_sources(within_s)
+        sources = {e: self._source_of(e, listing) for e in replica.engines if not e.events}
+        await asyncio.gather(*(self._each[e].move_to(source) for e, source in sources.items()))
+        for engine, source in sources.items():
+            if (source or listing) and not engine.events and not self._warned:
+                self._warned = True
+                _log.warning(
+                    "Replica %s publishes KV events, but no usable ones reach the gateway%s. "
+                    "Until they do, its cache is estimated.",
+                    engine.id,
+                    f" at {source.endpoint!r}" if source else "",
+                )
+
+    async def stop(self) -> None:
+        for follower in self._each.values():
+            await follower.stop()
+
+    def _source_of(self, engine: Engine, listing: object) -> Source | None:
         if self._private:
-            source = self._private if self._private.files()[0].exists() else None
-            offered = source is not None
-        else:
-            listing = await probe.event_sources(within_s)
-            source, offered = find_source(listing, self._replica.url), bool(listing)
+            source = self._private.of_rank(engine.number)
+            return source if source.files()[0].exists() else None
+        number = None if engine.rank is None else engine.number
+        return find_source(listing, self._replica.url, number)
+
+
+class Follower:
+    def __init__(self, writer: ReplicaWriter, context: Context, engine: Engine) -> None:
+        self._writer, self._context, self._engine = writer, context, engine
+        self._source: Source | None = None
+        self._task: asyncio.Task[None] | None = None
+
+    async def move_to(self, source: Source | None) -> None:
         if source != self._source or (self._task and self._task.done()):
             await self._subscribe(source)
-        if offered and not self._replica.events and not self._warned:
-            self._warned = True
-            _log.warning(
-                "Replica %s publishes KV events, but no usable ones reach the gateway%s. "
-                "Until they do, its cache is estimated.",
-                self._replica.id,
-                f" at {source.endpoint!r}" if source else "",
-            )
 
     async def stop(self) -> None:
         if self._task:
@@ -59,21 +80,21 @@ class Follower:
         await self.stop()
         if source:
             self._source = source
-            self._task = spawn(self._follow(source), f"KV events of {self._replica.id}")
+            self._task = spawn(self._follow(source), f"KV events of {self._engine.id}")
             with suppress(TimeoutError):  # So that it is followed from its first request on.
                 async with asyncio.timeout(_HANDSHAKE_S):
-                    await self._context.changes.until(lambda: self._replica.events)
+                    await self._context.changes.until(lambda: self._engine.events)
 
     async def _follow(self, source: Source) -> None:
         with suppress(zmq.ZMQError):  # `refresh` warns, and tries again.
-            await Subscriber(source, self._replica, self._set_live, self._deliver).run()
-        if self._replica.events:
+            await Subscriber(source, self._engine, self._set_live, self._deliver).run()
+        if self._engine.events:
             self._deliver([CacheCleared()])  # The next subscriber replays from the start.
         self._set_live(False)
 
     def _set_live(self, live: bool) -> None:
-        self._writer.update(events=live)
+        self._writer.set_events(self._engine, live)
 
     def _deliver(self, events: list[CacheEvent]) -> None:
-        self._context.disks.note(self._replica, events)
-        self._context.observer.cache_events(self._replica, events)
+        self._context.disks.note(self._engine, events)
+        self._context.observer.cache_events(self._engine, events)

@@ -16,6 +16,11 @@ class Source:
     # address itself, and then we cannot.
     try_bind: bool = False
 
+    def of_rank(self, number: int) -> "Source":
+        """vLLM adds the rank to an address that holds the word `inproc`, as private ones do."""
+        suffix = f"_dp{number}" if number else ""
+        return Source(self.endpoint + suffix, self.replay and self.replay + suffix)
+
     def files(self) -> list[Path]:
         addresses = (self.endpoint, self.replay or "")
         return [
@@ -23,11 +28,17 @@ class Source:
         ]
 
 
-def find_source(listing: object, url: str) -> Source | None:
-    """From the reply of /kv_event_sources. None also for several ranks, each with its own cache."""
-    if not isinstance(listing, dict) or len(listing) != 1:
+def rank_numbers(listing: object) -> list[int]:
+    """From the reply of /kv_event_sources."""
+    names = listing if isinstance(listing, dict) else ()
+    return [int(name) for name in names if name.isdecimal() and len(name) <= 4]
+
+
+def find_source(listing: object, url: str, number: int | None = None) -> Source | None:
+    """From the same: that of the rank with this number, or else the only one."""
+    if not isinstance(listing, dict) or (number is None and len(listing) != 1):
         return None
-    (config,) = listing.values()
+    config = next(iter(listing.values())) if number is None else listing.get(str(number))
     if not isinstance(config, dict):
         return None
     host = urlsplit(url).hostname or ""

@@ -11,7 +11,7 @@ from zmq.utils.monitor import parse_monitor_message
 
 from prefixgate.replicas.kv_events.decode import Decoder
 from prefixgate.replicas.kv_events.source import Source
-from prefixgate.replicas.replica import Replica
+from prefixgate.replicas.replica import Engine
 from prefixgate.replicas.tasks import first
 from prefixgate.routing.messages import BatchMark, CacheCleared, CacheEvent
 
@@ -31,13 +31,13 @@ class Subscriber:
     def __init__(
         self,
         source: Source,
-        replica: Replica,
+        engine: Engine,
         live: Callable[[bool], None],
         deliver: Callable[[list[CacheEvent]], None],
     ) -> None:
         self._source, self._live, self._deliver = source, live, deliver
-        self._counts, self._rewind = replica.event_counts, replica.event_rewind
-        self._decoder = Decoder(replica.model)
+        self._counts, self._rewind = engine.replica.event_counts, engine.rewind
+        self._decoder = Decoder(engine.replica.model)
         self._next = 0  # The sequence number that should come next.
         self._last: BatchMark | None = None  # The last that came live.
         self._turn_ends_at = 0.0

@@ -14,7 +14,9 @@ from prefixgate.config.models import DEFAULT_COMMAND, ModelSettings
 from prefixgate.replicas.kv_events.source import Source
 from prefixgate.replicas.process.gpus import Need
 from prefixgate.replicas.process.run import Run
-from prefixgate.replicas.tiers.flags import Tiers, args_with_tiers
+from prefixgate.replicas.process.transfer import Transfer
+from prefixgate.replicas.replica import Pool
+from prefixgate.replicas.tiers.flags import Tiers, args_with_tiers, uses_nixl
 
 _NOT_INHERITED = (
     "VLLM_DP_SIZE",
@@ -39,12 +41,22 @@ class Launch:
     command: tuple[str, ...]
     need: Need
     kv_events: bool  # The gateway gives the engine its endpoints.
+    transfer: Transfer | None = None  # Its part in its model's two pools.
+
+    @property
+    def pool(self) -> Pool:
+        return Pool(self.model.name, bool(self.transfer and self.transfer.prefills))
+
+    @property
+    def side_ports(self) -> int:
+        """How many NIXL needs, in a row."""
+        return self.model.ranks if self.transfer or uses_nixl(self.model) else 0
 
     def argv(self, port: int, run: Run, tiers: Tiers) -> list[str]:
         model = self.model
         flags = ["--host", "127.0.0.1", "--port", str(port), *self._added_flags()]
         if self.kv_events:
-            events = event_source(run)
+            events = event_source(run, model)
             config = {
                 "enable_kv_cache_events": True,
                 "publisher": "zmq",
@@ -52,7 +64,9 @@ class Launch:
                 "replay_endpoint": events.replay,
             }
             flags += ["--kv-events-config", json.dumps(config)]
-        return [*self.command, model.weights, *flags, *args_with_tiers(model, tiers, run.mark)]
+        nixl = self.transfer.config(on_cpu=not self.need.amount) if self.transfer else None
+        args = args_with_tiers(model, tiers, run.mark, nixl)
+        return [*self.command, model.weights, *flags, *args]
 
     def outline(self) -> list[str]:
         """The command line, without what differs from run to run: address, events and tiers."""
@@ -87,6 +101,7 @@ class Launch:
         env = {
             "PYTHONUNBUFFERED": "1",
             "VLLM_ENGINE_READY_TIMEOUT_S": f"{start_timeout_s + 1:.0f}",
+            **(self.transfer.env(on_cpu=not self.need.amount) if self.transfer else {}),
             **environment(self.model),
             "VLLM_API_KEY": key,
             "CUDA_VISIBLE_DEVICES": ",".join(gpus)
@@ -97,8 +112,10 @@ class Launch:
         return env | {"PATH": os.pathsep.join(folders)}
 
 
-def event_source(run: Run) -> Source:
+def event_source(run: Run, model: ModelSettings) -> Source:
     """Private, as events carry prompts; and new, so that none comes from an earlier process."""
+    if model.ranks > 1:  # vLLM gives each rank a file of its own only under such a name.
+        return Source(f"ipc://{run.folder}/e.inproc", f"ipc://{run.folder}/r.inproc")
     return Source(f"ipc://{run.folder}/events", f"ipc://{run.folder}/replay")
 
 

@@ -21,24 +21,25 @@ class Machine:
         self.memory = MemoryLedger()
         self._home = home or home_for(secrets.token_hex(6))
         self._held: ExitStack | None = None
-        self._ports: set[int] = set()
+        self._ports: dict[int, range] = {}  # By the first.
 
-    def take_port(self, previous: int | None = None) -> int:
-        """A free loopback port: the caller's previous one, if that is still free."""
-        self._ports.discard(previous)
+    def take_port(self, previous: int | None = None, count: int = 1) -> int:
+        """The first of `count` free loopback ports: the caller's previous, if still free."""
+        self._ports.pop(previous or 0, None)
+        taken = {port for each in self._ports.values() for port in each}
         port = previous or secrets.choice(_PORTS)
         for _ in _PORTS:
-            if port not in self._ports and _is_free(port):
-                return self.keep_port(port)
+            if all(each not in taken and _is_free(each) for each in range(port, port + count)):
+                return self.keep_port(port, count)
             port = secrets.choice(_PORTS)
         raise OSError(f"no port from {_PORTS.start} to {_PORTS.stop - 1} is free")
 
-    def keep_port(self, port: int) -> int:
-        self._ports.add(port)
+    def keep_port(self, port: int, count: int = 1) -> int:
+        self._ports[port] = range(port, port + count)
         return port
 
     def release_port(self, port: int) -> None:
-        self._ports.discard(port)
+        self._ports.pop(port, None)
 
     def earlier_runs(self) -> list[Run]:
         return Run.all_in(self._hold()) if self._home.exists() else []

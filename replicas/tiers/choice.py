@@ -14,7 +14,6 @@ from prefixgate.replicas.tiers.folder import make_private
 from prefixgate.replicas.tiers.memory import GIB
 from prefixgate.replicas.tiers.weights import settings_name, weights_bytes, weights_name
 from prefixgate.replicas.writer import Context, ReplicaWriter
-from prefixgate.routing.messages import CacheCleared
 
 _log = logging.getLogger(__name__)
 
@@ -132,7 +131,8 @@ class TierChoice:
 
     def _sized(self, token_bytes: float) -> None:
         if self._replica.host_tokens is None and self._tiers.disk:  # vLLM tells it from 0.35 on.
-            self._writer.update(host_tokens=int(self._tiers.host_bytes / token_bytes))
+            each_bytes = self._tiers.host_bytes / self._replica.ranks
+            self._writer.update(host_tokens=int(each_bytes / token_bytes))
 
     async def weights_changed(self, launch: Launch) -> bool:
         """While the engine was loading, so that nobody knows which it has."""
@@ -146,7 +146,7 @@ class TierChoice:
     def release(self) -> None:
         """Its run has ended. It still speaks for its folder, until `leave`."""
         self._memory.release(self)
-        self._disks.note(self._replica, [CacheCleared()])
+        self._disks.cleared(self._replica)
 
     def leave(self) -> None:
         self._disks.detach(self._replica)

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from msgspec import msgpack
 
-from prefixgate.replicas.replica import Observer, Replica
+from prefixgate.replicas.replica import Engine, Observer, Replica
 from prefixgate.replicas.tasks import cancel, spawn
 from prefixgate.replicas.tiers import janitor
 from prefixgate.replicas.tiers.janitor import Order, Report, Use
@@ -73,13 +73,17 @@ class Disks:
         self._disk(folder.parent)
 
     def detach(self, replica: Replica) -> None:
-        self.note(replica, [CacheCleared()])
+        self.cleared(replica)
         self._users.pop(replica.id, None)
 
-    def note(self, replica: Replica, events: Iterable[CacheEvent]) -> None:
-        if (user := self._users.get(replica.id)) is None:
+    def cleared(self, replica: Replica) -> None:
+        for engine in replica.engines:
+            self.note(engine, [CacheCleared()])
+
+    def note(self, engine: Engine, events: Iterable[CacheEvent]) -> None:
+        if (user := self._users.get(engine.replica.id)) is None:
             return
-        whose, uses = (user.folder.name, replica.id), self._disk(user.folder.parent).uses
+        whose, uses = (user.folder.name, engine.id), self._disk(user.folder.parent).uses
         for event in events:
             if isinstance(event, BlocksStored):
                 uses.append(Use(*whose, "stored", _packed(event.hashes), event.parent))
@@ -161,11 +165,11 @@ class Disks:
                 await asyncio.sleep(0)
 
     def _tell(self, folder: Path, dropped: DiskDropped) -> None:
-        """Through one replica of each model, a ready one if possible."""
+        """Through one replica of each pool, a ready one if possible."""
         replicas = [user.replica for user in self._users.values() if user.folder == folder]
         replicas.sort(key=lambda replica: replica.routable)
-        for replica in {replica.model: replica for replica in replicas}.values():
-            self._observer.cache_events(replica, [dropped])
+        for replica in {(each.model, each.prefills): each for each in replicas}.values():
+            self._observer.cache_events(replica.engines[0], [dropped])
 
 
 def _packed(hashes: list[int]) -> bytes:

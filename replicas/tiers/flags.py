@@ -25,8 +25,8 @@ class Tiers:
     automatic: bool = False  # Nobody asked for them, so they must not keep it from starting.
     on_cpu: bool = False
 
-    def config(self, engine_id: str) -> dict[str, Any]:
-        extra: dict[str, Any] = {"cpu_bytes_to_use": self.host_bytes}
+    def config(self, ranks: int) -> dict[str, Any]:
+        extra: dict[str, Any] = {"cpu_bytes_to_use": self.host_bytes // ranks}
         if self.disk:
             folder = {"type": "fs", "root_dir": self.disk, "enable_kv_events": True}
             extra |= {"spec_name": "TieringOffloadingSpec", "secondary_tiers": [folder]}
@@ -36,7 +36,6 @@ class Tiers:
             "kv_connector": "OffloadingConnector",
             "kv_role": "kv_both",
             "kv_load_failure_policy": "recompute",
-            "engine_id": engine_id,
             "kv_connector_extra_config": extra,
         }
 
@@ -59,11 +58,15 @@ def uses_nixl(model: ModelSettings) -> bool:
     return "Nixl" in str(flag_object(_all_args(model), TRANSFER))
 
 
-def args_with_tiers(model: ModelSettings, tiers: Tiers, mark: str) -> list[str]:
+def args_with_tiers(
+    model: ModelSettings, tiers: Tiers, mark: str, nixl: dict[str, Any] | None = None
+) -> list[str]:
     """The model's `args`, with an engine id that holds `mark`. Two engines with one id would
     share their host tier's file, and the id is how that file is found afterwards."""
-    if tiers.host_bytes:
-        return [TRANSFER, json.dumps(tiers.config(f"prefixgate-{mark}")), *model.args]
+    ours = [each for each in (nixl, tiers.host_bytes and tiers.config(model.ranks)) if each]
+    if ours and not has_own_tiers(model):
+        config = ours[0] if len(ours) == 1 else _together(ours)
+        return [TRANSFER, json.dumps(config | {"engine_id": f"prefixgate-{mark}"}), *model.args]
     own = flag_object(_all_args(model), TRANSFER)
     if not (isinstance(own, dict) and any(key in str(own) for key in ("engine_id", "spec_name"))):
         return list(model.args)
@@ -71,6 +74,16 @@ def args_with_tiers(model: ModelSettings, tiers: Tiers, mark: str) -> list[str]:
         word for each in flag_groups(model.args) if flag_of(each[0]) != TRANSFER for word in each
     ]
     return [*rest, TRANSFER, json.dumps(_marked({"engine_id": None} | own, mark))]
+
+
+def _together(connectors: list[dict[str, Any]]) -> dict[str, Any]:
+    """The first that has a prompt's blocks loads them, and all store. Each takes the outer id."""
+    return {
+        "kv_connector": "MultiConnector",
+        "kv_role": "kv_both",
+        "kv_load_failure_policy": "recompute",
+        "kv_connector_extra_config": {"connectors": connectors},
+    }
 
 
 def _marked(value: Any, mark: str) -> Any:
@@ -85,9 +98,9 @@ def _marked(value: Any, mark: str) -> Any:
     }
 
 
-def refuse_fixed_ports(model: ModelSettings, env: Mapping[str, str]) -> None:
+def refuse_fixed_ports(model: ModelSettings, env: Mapping[str, str], nixl: bool) -> None:
     """For a model with several launched replicas. Raises SettingsError."""
-    if uses_nixl(model) and NIXL_PORT in env:
+    if nixl and NIXL_PORT in env:
         fixed = f"{NIXL_PORT} is set"
     elif address := _bound_for_events(_all_args(model)):
         fixed = f"--kv-events-config binds {address}"

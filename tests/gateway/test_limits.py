@@ -209,7 +209,7 @@ async def test_a_busy_event_loop_takes_a_backlog_of_kv_events_many_at_a_turn():
     with zmq.asyncio.Context.instance().socket(zmq.XPUB) as engine:
         engine.bind("tcp://127.0.0.1:*")
         source = Source(engine.last_endpoint.decode())
-        following = asyncio.create_task(Subscriber(source, replica, bool, list).run())
+        following = asyncio.create_task(Subscriber(source, *replica.engines, bool, list).run())
         await engine.recv()  # The subscription.
         for sequence in range(640):
             await engine.send_multipart([b"", sequence.to_bytes(8, "big"), encode([0.0, []])])

@@ -55,7 +55,7 @@ def test_the_curl_line_works_arguments_reach_the_engine_and_nothing_is_left(tmp_
         (["--model", "m", "--hashing", "tokens"], "`token`"),
         (["--model", "m", "--policy", "cots"], "cost"),
         (["--model", "m", "--host", "0.0.0.0"], "allow_anonymous"),
-        (["--model", "m", "--", "--data-parallel-size", "2"], "`replicas`"),
+        (["--model", "m", "--", "--data-parallel-size", "0"], "above 0"),
     ],
 )
 def test_bad_settings_exit_with_2_before_anything_starts(tmp_path, monkeypatch, arguments, words):

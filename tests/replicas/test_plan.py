@@ -173,10 +173,20 @@ async def test_risky_variables_are_not_inherited_but_can_be_set(monkeypatch):
     assert (env["CUDA_VISIBLE_DEVICES"], env["VLLM_HTTP_TIMEOUT_KEEP_ALIVE"]) == ("2,3", "120")
 
 
-def test_data_parallelism_in_an_engine_config_file_is_refused(tmp_path):
-    (tmp_path / "engine.yaml").write_text("data_parallel_size: 2")
-    with pytest.raises(ValueError, match="Set `replicas` instead"):
-        model(f"--config {tmp_path}/engine.yaml")
+@pytest.mark.parametrize(
+    ("args", "gpus", "expected"),
+    [
+        ("--data_parallel_size=8 --enable-expert-parallel", 1, (8, 8, 1)),
+        ("-dp 1 -dp 2 -tp 2 -pp 2", 1, (8, 2, 2)),
+        ("-dp 4", 8, (8, 4, 2)),
+        ("-dp 16 -dpl 8", 1, (8, 8, 1)),
+        ("-dp 4 --data-parallel-rank 3", 1, (1, 1, 1)),
+        ("-dp 2", 0, (0, 2, 1)),
+    ],
+)
+def test_each_rank_on_this_machine_has_its_own_gpus(args, gpus, expected):
+    settled = model(args, gpus_per_replica=gpus)
+    assert (settled.gpus_per_replica, settled.ranks, settled.tensor_parallel) == expected
 
 
 async def test_an_engine_config_file_is_read_like_args_which_win(tmp_path):
@@ -214,12 +224,10 @@ async def test_several_replicas_cannot_share_a_fixed_port(args, env, fixed):
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"args": "--data-parallel-size 2"}, "args: .*Set `replicas` instead"),
-        ({"args": "--data_parallel_size=8"}, "args: .*`replicas`"),
-        ({"args": "-dp 1 -dp 2"}, "args: .*`replicas`"),
-        ({"args": "-dpl=2"}, "args: .*`replicas`"),
-        ({"command": ("vllm", "serve", "-dp", "2")}, "command: .*`replicas`"),
-        ({"env": {"VLLM_DP_SIZE": "2"}}, "env: .*`replicas`"),
+        ({"args": "-dp 4", "gpus_per_replica": 6}, "gpus_per_replica: 6 does not fit"),
+        ({"args": "-dp two"}, "args: --data-parallel-size needs a whole number"),
+        ({"command": ("vllm", "serve", "-dp", "2")}, "command: .*in `args`"),
+        ({"env": {"VLLM_DP_SIZE": "2"}}, "env: .*in `args`"),
         ({"args": "--port 1"}, "args: the gateway sets --port"),
         ({"args": "--hos=0.0.0.0"}, "args: the gateway sets --host"),
         ({"args": "--uds s"}, "args: the gateway sets --uds"),

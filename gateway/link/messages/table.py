@@ -22,6 +22,8 @@ class Row(Struct, frozen=True, array_like=True):
     served: list[dict[str, Any]]
     cache_tokens: int | None
     problem: str | None
+    prefills: bool = False
+    ranks: int = 1
 
     @classmethod
     def of(cls, replica: Replica) -> Self:

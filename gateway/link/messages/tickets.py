@@ -41,7 +41,8 @@ class Submit(Tagged):
     digest: int  # Of the body.
     charge: Charge | None = None
     running_at: str | None = None  # The replica's URL, if it was placed before this core knew,
-    label: str = ""  # and the label that it was sent with.
+    label: str = ""  # and the label that it was sent with,
+    rank: int | None = None  # to this rank.
 
 
 class Grant(Tagged):
@@ -52,6 +53,8 @@ class Grant(Tagged):
     decision: dict[str, Any] = field(default_factory=dict)
     label: str = ""
     expected_tiers: dict[str, int] | None = None
+    rank: int | None = None  # If the replica has several.
+    split: bool = False  # One of the job's `prefillers` should compute its prompt.
 
 
 class Refuse(Tagged):

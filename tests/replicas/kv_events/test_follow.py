@@ -108,7 +108,7 @@ async def test_a_restored_index_is_told_what_followed_its_mark(rig, publish, sam
     await publisher.send(0, 1, 2, 3)
     await expect(rig, 0, 1, 2, 3)
     mark = [e for e in rig.seen.events["m-0"] if isinstance(e, BatchMark)][1]
-    replica.event_rewind.to(mark if same else BatchMark(1, digest=0))
+    replica.engines[0].rewind.to(mark if same else BatchMark(1, digest=0))
     await publisher.send(4)
     await expect(rig, 0, 1, 2, 3, *again, 4)
 
