@@ -19,8 +19,10 @@ num_gpu_blocks="100"} 1.0
 """
 
 
-def test_series_are_summed_and_capacity_falls_back_to_blocks():
-    assert parse_metrics(PAGE) == Metrics(EngineLoad(4, 2, 0.5), 1020, 16, 1600)
+def test_series_are_summed_and_capacity_falls_back_to_each_ranks_share_of_the_blocks():
+    metrics = parse_metrics(PAGE)
+    assert metrics == Metrics(EngineLoad(4, 2, 0.5), 1020, 16, 800, ranks=metrics.ranks)
+    assert {number: load.running for number, load in metrics.ranks.items()} == {0: 3, 1: 1}
 
 
 def test_tiers_are_read_where_the_engine_tells_of_them():
