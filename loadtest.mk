@@ -6,7 +6,7 @@ PEERS := .venv-peers
 
 # With WEB=1 it serves locust's page instead of running at once.
 loadtest: $(VENV)/.installed-dev
-	$(BIN)/locust -f loadtest/locustfile.py -H $(URL) -u 16 -r 4 \
+	$(BIN)/prefixgate loadtest -H $(URL) -u 16 -r 4 \
 		$(if $(WEB),--web-host 127.0.0.1 --class-picker,--headless --only-summary -t 60s) $(ARGS)
 
 bench: $(VENV)/.installed-dev peers

@@ -12,10 +12,9 @@ from prefixgate.gateway.link.messages import Grant
 from prefixgate.gateway.relay.editors.base import Editor
 from prefixgate.gateway.relay.notes import Notes
 from prefixgate.gateway.routes import RESPONSES, Route
+from prefixgate.gateway.tokenlog.outcomes import CLIENT_LEFT as CLIENT_LEFT
 from prefixgate.routing.hashing import Prefix
 from prefixgate.routing.prompt import UNREADABLE, Prompt
-
-CLIENT_LEFT = 499  # The status that logs give to a request whose client did not wait.
 
 _NO_BODY = Body(b"{}")
 
@@ -34,6 +33,7 @@ class Call(Struct, eq=False, weakref=True):
     priority: int = 0
     hint: int | None = None
     planned: str | None = None  # The replica that a batch wants for its first attempt.
+    custom_id: str | None = None  # A batch line's, or the `rid` of /generate.
     arrived: float = field(default_factory=monotonic)
     wall_time: float = field(default_factory=time)
 
@@ -57,6 +57,7 @@ class Call(Struct, eq=False, weakref=True):
 
     # In the end.
     status: int = 500
+    error: str | None = None  # What the client was told.
     charged: int = 0  # Tokens that its key has paid for in advance.
     attempts: int = 0
     queue_s: float = 0.0

@@ -2,6 +2,7 @@
 
 import json
 import os
+from contextlib import suppress
 from http import HTTPStatus
 from math import ceil
 
@@ -66,6 +67,19 @@ class ApiError(Exception):
 def quoted(text: str) -> str:
     """A client's text, short and printable enough for a message."""
     return ascii(text if len(text) <= 120 else text[:120] + "...")
+
+
+def message_in(body: bytes) -> str:
+    """What an error reply or event tells a client, in any API's shape."""
+    with suppress(ValueError, RecursionError):
+        match json.loads(body):
+            case {"error": {"message": str(text)} | str(text)} | {"message": str(text)}:
+                return text
+    return body.decode(errors="replace")
+
+
+def gateway_fault(request_id: str) -> ApiError:
+    return ApiError(500, f"The gateway failed. Its log has the cause, under {request_id}.")
 
 
 def shutting_down() -> ApiError:

@@ -5,14 +5,28 @@ from contextlib import suppress
 from datetime import UTC, datetime
 
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
+_LAST = datetime(9999, 1, 1, tzinfo=UTC).timestamp()
 _PART = re.compile(r"(\d{1,9}(?:\.\d{1,9})?) ?([smhdw]) ?", re.ASCII)
+
+
+def seconds_in(span: str) -> float:
+    """Raises ValueError."""
+    text = span.strip().lower()
+    if not text or _PART.sub("", text):
+        raise ValueError(f"{span[:40]!r} is not a span such as 90m, 1h or 7d.")
+    return sum(float(n) * _UNITS[unit] for n, unit in _PART.findall(text))
+
+
+def iso_time(unix: float, precision: str = "milliseconds") -> str:
+    moment = datetime.fromtimestamp(min(max(unix, 0), _LAST), UTC)
+    return moment.isoformat(timespec=precision).replace("+00:00", "Z")
 
 
 def moment(text: str, now: float) -> float:
     """Unix time, from a span back from now or an ISO time. Raises ValueError."""
     text = text.strip()
-    if text and not _PART.sub("", text.lower()):
-        return now - sum(float(n) * _UNITS[unit] for n, unit in _PART.findall(text.lower()))
+    with suppress(ValueError):
+        return now - seconds_in(text)
     with suppress(ValueError, OverflowError):
         given = datetime.fromisoformat(text.upper())
         return given.replace(tzinfo=given.tzinfo or UTC).timestamp()

@@ -1,6 +1,6 @@
 """Locust users for any OpenAI-compatible server: chat, RAG, agents and unique prompts.
 
-    locust -f loadtest/locustfile.py --headless -H http://127.0.0.1:8000 -u 8 -t 20s [Chat ...]
+    prefixgate loadtest --headless -H http://127.0.0.1:8000 -u 8 -t 20s [Chat ...]
 
 Beside each user's requests, the statistics have rows for its time to first token (TTFT, ms), time
 per token (TPOT, ms) and hit rate (HIT, % of the prompt). They stay out of the aggregate.

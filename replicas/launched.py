@@ -282,6 +282,7 @@ class LaunchedOwner(Owner):
         times = f" That makes {self._streak} failures in a row." if self._streak > 1 else ""
         details = f" {output.explain(self._log_file)}" if output else ""
         self.explanation = f"Replica {self.replica.id} {problem}.{times}{details}"
+        self.writer.add_output(details.lstrip())
         pause_s = back_off_s(self._streak, had_started=ready_at is not None)
         _log.warning("%s\nIt will be started again in %g s.", self.explanation, pause_s)
         self._context.changes.notify()

@@ -39,6 +39,7 @@ class Pool(NamedTuple):
 class Failure:
     at: float  # Unix time.
     cause: str  # A sentence.
+    output: str = ""  # The engine's last lines, and a hint, if it was launched here.
 
 
 @dataclass(slots=True)
@@ -102,6 +103,7 @@ class Replica:
     restarts: int = 0
     problem: str | None = None  # Why it is not ready, in a sentence.
     last_failure: Failure | None = None  # Stays after it has recovered.
+    earlier_failures: tuple[Failure, ...] = ()  # The few before that, newest first.
     key_refused: bool = False  # Waiting will not help: its key must be put right.
     block_size: int | None = None
     cache_tokens: int | None = None  # Of each engine, as is `host_tokens`.

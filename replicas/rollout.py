@@ -28,7 +28,7 @@ class Rollout:
         self._api_key: str | None = None  # Of the replicas that someone else runs.
         self._replicas = replicas  # The whole fleet's, by id.
         self._target: Launch | None = None
-        self._rejected = False  # The target failed to start, so it is not rolled any further.
+        self._rejected = ""  # Why the target failed to start, if so: it is not rolled any further.
         self._last_ready: Replica | None = None
         # Ids are used again, which bounds the metrics' labels; the generation tells holders apart.
         self._last_generation: dict[str, int] = {}
@@ -43,7 +43,7 @@ class Rollout:
         """Add replicas and mark those that must go. `step` does the rest. None: the model goes."""
         target = plan.launch if plan else None
         if target != self._target:
-            self._target, self._rejected = target, False
+            self._target, self._rejected = target, ""
         self._scale(plan.count if plan else 0)
         self._api_key = plan.model.api_key if plan else None
         self.sources.follow(plan.model if plan else None)
@@ -178,7 +178,10 @@ class Rollout:
     def problem(self) -> str | None:
         """Why the replicas do not run as the settings say."""
         if self._rejected and any(owner.launch != self._target for owner in self.launched()):
-            return f"{self.pool} did not start with its new settings, and runs with the old ones."
+            return (
+                f"{self.pool} did not start with its new settings, and runs with the old ones. "
+                f"{self._rejected}"
+            )
         return None
 
     def _fall_back(self, target: Launch) -> None:
@@ -198,7 +201,10 @@ class Rollout:
                     self.name,
                 )
                 assert proven is not None
-                self._rejected, owner.launch = True, proven
+                self._rejected, owner.launch = (
+                    f"{owner.replica.id}: {owner.replica.problem}",
+                    proven,
+                )
                 owner.restart()
 
     def _roll(self, target: Launch) -> None:

@@ -82,7 +82,7 @@ def vocabulary_size(model: ModelSettings) -> int | None:
         return None
 
 
-def tokenizer_folder(source: str, revision: str | None = None) -> Path:
+def tokenizer_folder(source: str, revision: str | None = None, *, download: bool = True) -> Path:
     """The folder that holds the files of a folder, a hub id or "sim"."""
     if folder := _local_folder(source):
         return folder
@@ -91,7 +91,11 @@ def tokenizer_folder(source: str, revision: str | None = None) -> Path:
             f"the tokenizer {source!r} is neither a folder nor a hub id such as org/model. "
             "Set the model's `tokenizer` to one of those."
         )
-    return _download(source, revision)
+    if download:
+        return _download(source, revision)
+    if folder := _cached(source, revision, _NEEDED[:1]):
+        return folder
+    raise TokenizerUnavailable(f"the tokenizer {source} is not on this machine")
 
 
 def load_renderer(model: ModelSettings) -> "Renderer":
@@ -121,8 +125,15 @@ def _local_folder(source: str) -> Path | None:
     return folder if os.path.isdir(folder) else None  # noqa: PTH112
 
 
+def _cached(repo: str, revision: str | None, names: list[str]) -> Path | None:
+    from huggingface_hub import try_to_load_from_cache
+
+    paths = [try_to_load_from_cache(repo, name, revision=revision) for name in names]
+    return Path(str(paths[0])).parent if all(isinstance(it, str) for it in paths) else None
+
+
 def _download(repo: str, revision: str | None) -> Path:
-    from huggingface_hub import snapshot_download, try_to_load_from_cache
+    from huggingface_hub import snapshot_download
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
     disable_progress_bars()  # They would be drawn over the gateway's own output, cached or not.
@@ -130,9 +141,8 @@ def _download(repo: str, revision: str | None) -> Path:
         return Path(snapshot_download(repo, revision=revision, allow_patterns=_FILES))
     except Exception as error:  # Its HTTP library's errors pass through, and that library varies.
         # It refuses a cache that lacks any of the files, but the engine fetches only some.
-        cached = [try_to_load_from_cache(repo, name, revision=revision) for name in _NEEDED]
-        if all(isinstance(path, str) for path in cached):
-            return Path(str(cached[0])).parent
+        if folder := _cached(repo, revision, _NEEDED):
+            return folder
         reason = str(error).strip().partition("\n")[0]
         raise TokenizerUnavailable(
             f"cannot get the tokenizer {repo}: {reason}\nCheck the name, set HF_TOKEN if the model "

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import httpx
@@ -16,6 +16,8 @@ from prefixgate.replicas.tasks import Changes
 from prefixgate.replicas.tiers.disks import Disks
 
 _log = logging.getLogger(__name__)
+
+_EARLIER_FAILURES = 4
 
 
 @dataclass(slots=True)
@@ -72,7 +74,16 @@ class ReplicaWriter:
     def take_out(self, problem: str) -> None:
         """`problem` completes "It ..."."""
         failure = Failure(time.time(), f"It {problem}.")
-        if self.move(Event.DOWN, problem=failure.cause, last_failure=failure):
+        last, earlier = self.replica.last_failure, self.replica.earlier_failures
+        kept = (last, *earlier)[:_EARLIER_FAILURES] if last else ()
+        if self.move(
+            Event.DOWN, problem=failure.cause, last_failure=failure, earlier_failures=kept
+        ):
             _log.warning("Replica %s (%s) %s.", self.replica.id, self.replica.url, problem)
         elif self.replica.state is State.FAILED and self.replica.problem != failure.cause:
             self.update(problem=failure.cause, last_failure=failure)
+
+    def add_output(self, output: str) -> None:
+        """An engine's last lines are known only once its processes have gone."""
+        if failure := self.replica.last_failure:
+            self.update(last_failure=replace(failure, output=output))

@@ -19,6 +19,7 @@ from prefixgate.gateway.link.messages import Grant, Operate, Page, Preview, Relo
 from prefixgate.gateway.moments import period
 from prefixgate.gateway.pipeline.pipeline import job_of
 from prefixgate.gateway.pipeline.relay import Relay
+from prefixgate.gateway.query import is_set
 from prefixgate.gateway.routes import CHAT, COMPLETIONS
 from prefixgate.gateway.usage.totals import groups_in, hours_of
 
@@ -27,6 +28,7 @@ _PAGES: dict[str, Page] = {
     "/admin/replicas": "replicas",
     "/admin/requests": "requests",
     "/admin/requests/{id:.+}": "request",
+    "/admin/request": "request",  # With `?id=`, for an id such as `..` that no path can hold.
 }
 
 
@@ -65,7 +67,10 @@ class Admin:
             return web.Response(status=error.status, body=error.body(), headers=error.headers())
 
     async def _show(self, page: Page, request: web.Request) -> web.Response:
-        shown = await self._relay.ask(Show(page, _id(request) or ""), bytes)
+        query = {_text(name): _text(value) for name, value in request.query.items()}
+        shown = await self._relay.ask(
+            Show(page, _id(request) or query.get("id", ""), filters=query), bytes
+        )
         return web.Response(body=shown, content_type="application/json")
 
     async def _status(self, request: web.Request) -> web.Response:
@@ -85,7 +90,7 @@ class Admin:
     async def _operate(
         self, operation: Literal["drain", "restart"], request: web.Request
     ) -> web.Response:
-        order = Operate(operation, _id(request), _flag(request, "force"), _flag(request, "wait"))
+        order = Operate(operation, _id(request), is_set(request, "force"), is_set(request, "wait"))
         await self._relay.ask(order, None)
         return await self._show("replicas", request)
 
@@ -114,11 +119,11 @@ class Admin:
 
 def _id(request: web.Request) -> str | None:
     given = request.match_info.get("id")
-    return given and given.encode(errors="replace").decode()
+    return given and _text(given)
 
 
-def _flag(request: web.Request, name: str) -> bool:
-    return request.query.get(name, "false").lower() in ("", "1", "true", "yes")
+def _text(given: str) -> str:
+    return given.encode(errors="replace").decode()
 
 
 def _refuse_other_sites(request: web.Request, *, any_host: bool) -> None:

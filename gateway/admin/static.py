@@ -7,9 +7,10 @@ from aiohttp import web
 FILES = {
     "/": ("index.html", "text/html"),
     "/status.css": ("status.css", "text/css"),
-    "/status.js": ("status.js", "text/javascript"),
-    "/request.js": ("request.js", "text/javascript"),
-    "/view.js": ("view.js", "text/javascript"),
+    **{
+        f"/{name}.js": (f"{name}.js", "text/javascript")
+        for name in ("status", "api", "fleet", "list", "panel", "request", "view")
+    },
     "/icon.svg": ("icon.svg", "image/svg+xml"),
 }
 # With trusted types and no policy, the browser refuses every way of turning a string into markup.

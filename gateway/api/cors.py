@@ -4,10 +4,13 @@ from aiohttp import web
 
 from prefixgate.gateway.relay.failures import Headers
 
-_EXPOSED = "x-request-id, x-prefixgate-replica, x-prefixgate-match, retry-after" + "".join(
-    f", x-ratelimit-{what}-{unit}"
-    for what in ("limit", "remaining", "reset")
-    for unit in ("requests", "tokens")
+_EXPOSED = (
+    "x-request-id, request-id, x-prefixgate-replica, x-prefixgate-match, retry-after"
+    + "".join(
+        f", x-ratelimit-{what}-{unit}"
+        for what in ("limit", "remaining", "reset")
+        for unit in ("requests", "tokens")
+    )
 )
 
 

@@ -23,11 +23,12 @@ from prefixgate.gateway.api.stored import STORED_PATH, relay_stored, relay_versi
 from prefixgate.gateway.api.strangers import Strangers
 from prefixgate.gateway.body import Body, dumps
 from prefixgate.gateway.call import CLIENT_LEFT, Call
-from prefixgate.gateway.errors import ApiError, quoted, shutting_down
+from prefixgate.gateway.errors import ApiError, gateway_fault, quoted, shutting_down
 from prefixgate.gateway.form import Form
 from prefixgate.gateway.keys import Client, Keyring
 from prefixgate.gateway.link.messages import Page, Show, Unauthorized
 from prefixgate.gateway.pipeline.relay import Relay
+from prefixgate.gateway.query import is_set
 from prefixgate.gateway.relay.failures import JSON_TYPE, Reply
 from prefixgate.gateway.routes import AUDIO_ROUTES, COMPLETIONS, ROUTES, Kind, speaks_anthropic
 
@@ -54,11 +55,11 @@ class Front:
         self._intake = Intake(relays)
         self._keepalive = KeepAlive(lambda: relay.settings.server)
         self._exposed = not is_loopback(relay.settings.server.host)
-        self._open_pages: dict[str, Callable[[], Awaitable[Reply]]] = {
+        self._open_pages: dict[str, Callable[[web.BaseRequest], Awaitable[Reply]]] = {
             "/health": self._health,
             "/ready": self._ready,
-            "/metrics": lambda: self._metrics("metrics"),
-            "/metrics/replicas": lambda: self._metrics("engine_metrics"),
+            "/metrics": lambda _: self._metrics("metrics"),
+            "/metrics/replicas": lambda _: self._metrics("engine_metrics"),
         }
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
@@ -67,6 +68,8 @@ class Front:
             self._keys, self._keyring = server.api_keys, Keyring(server.api_keys)
         request_id = request_id_of(request)
         headers = [("x-request-id", request_id), *cors_headers(request, server.cors_origins)]
+        if speaks_anthropic(request.path):
+            headers.append(("request-id", request_id))
         sink = HttpSink(request, headers, server.write_timeout_s, self._is_leaving)
         self.open_requests += 1
         try:
@@ -92,7 +95,7 @@ class Front:
             return await sink.send(Reply(204, [], b""))
         if page := self._open_pages.get(path):
             _expect(request, "GET", "HEAD")
-            return await sink.send(await page())
+            return await sink.send(await page(request))
         client = self._identify(request)
         tenant = (client.key.tenant or "") if client and self._keyring.has_tenants else None
         if route := _ROUTES.get(path):
@@ -182,7 +185,9 @@ class Front:
             # Shared fields are copied to each prompt, which must not multiply the body's limit.
             size += len(body.raw)
             check_size(size // 2, self._relay.settings.server)
-            calls.append(replace(whole, body=body, first_index=index, warnings={}))
+            calls.append(
+                replace(whole, body=body, first_index=index, warnings={}, custom_id=item.rid)
+            )
             self._vet(calls[-1], request, trace)
         with self._kept_alive(sink, calls):
             await generate(self._relay.pipeline, asked, calls, sink, len(target.model.endpoints))
@@ -213,15 +218,21 @@ class Front:
             raise ApiError(404, f"The model {quoted(name)} is not listed.", param="model")
         return _json(200, entry)
 
-    async def _health(self) -> Reply:
+    async def _health(self, request: web.BaseRequest) -> Reply:
         return _json(200, {"status": "ok"})
 
-    async def _ready(self) -> Reply:
-        if self._relay.ready:
+    async def _ready(self, request: web.BaseRequest) -> Reply:
+        """Of every model, or of those that `model` names. With `any`, one is enough."""
+        models, query = self._relay.models, request.query
+        targets = [models.targets.get(name) for name in query.getall("model", ())]
+        if None in targets:
+            return _json(404, {"status": "no such model"})
+        ready = [it.model.ready for it in targets if it] or [it.ready for it in models.serving]
+        if self._relay.draining:
+            return _json(503, {"status": "draining"})
+        if any(ready) and (all(ready) or is_set(request, "any")):
             return _json(200, {"status": "ready"})
-        return _json(
-            503, {"status": "draining" if self._relay.draining else "waiting for replicas"}
-        )
+        return _json(503, {"status": "waiting for replicas"})
 
     async def _metrics(self, page: Page) -> Reply:
         return Reply(200, [_METRICS_TYPE], await self._relay.ask(Show(page), bytes))
@@ -242,7 +253,7 @@ def _reply_to(error: Exception, path: str, request_id: str) -> Reply:
         return Reply(CLIENT_LEFT, [], b"")
     if not isinstance(error, ApiError):
         _log.error("Request %s met a fault in the gateway.", request_id, exc_info=error)
-        error = ApiError(500, f"The gateway failed. Its log has the cause, under {request_id}.")
+        error = gateway_fault(request_id)
     return Reply(error.status, error.headers(), error.body(anthropic=speaks_anthropic(path)))
 
 

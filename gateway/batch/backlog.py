@@ -101,6 +101,12 @@ class Backlog:
         for line, custom_id, problem in self._db.execute(query):
             yield BadLine(line, custom_id and json.loads(custom_id), json.loads(problem))
 
+    def models(self) -> set[str | None]:
+        """The names that the pending requests give."""
+        return {
+            json.loads(name) for (name,) in self._db.execute("SELECT DISTINCT model FROM pending")
+        }
+
     def by_prefix(self) -> Iterator[tuple[str | None, Entry]]:
         """The pending requests, each with its `model`."""
         before = b""

@@ -5,14 +5,17 @@ import io
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
+from gzip import GzipFile
 from itertools import count
 from typing import Any
 
 import msgspec
 
+from prefixgate.gateway.batch.errors import Unusable
 from prefixgate.gateway.body import Body
 from prefixgate.gateway.errors import ApiError, quoted
 from prefixgate.gateway.routes import ROUTES, Route
+from prefixgate.gateway.tokenlog.reader import GZIP_ERRORS, unzipped
 
 _MEMBERS = msgspec.json.Decoder(dict[str, msgspec.Raw])
 _BLANK = " \t\n\ufeff\x1a"  # Joined files have a byte order mark midway, and DOS ends with Ctrl-Z.
@@ -40,6 +43,13 @@ class _Invalid(Exception):
 
 def read_lines(file: io.BufferedReader, max_bytes: int) -> Iterator[Request | BadLine]:
     """Reads once from start to end, holding one line at a time."""
+    try:
+        yield from _lines(unzipped(file), max_bytes)
+    except GZIP_ERRORS as error:
+        raise Unusable(f"The input is a damaged gzip file ({error}). Make it again.") from None
+
+
+def _lines(file: io.BufferedReader | GzipFile, max_bytes: int) -> Iterator[Request | BadLine]:
     encoding = json.detect_encoding(file.peek(4)[:4])
     # Either way, bytes that are not text become surrogates, which spoil their own line alone.
     errors = "surrogateescape" if encoding.startswith("utf-8") else "surrogatepass"
@@ -65,7 +75,7 @@ def _parse(number: int, line: str) -> Request | BadLine:
     custom_id = None
     try:
         members = _members(line)
-        custom_id = _text(members, "custom_id")
+        custom_id = _custom_id(members)
         route = _route(members)
         body = _body(members)
         return Request(number, custom_id, route, body, _digest(custom_id, route, body))
@@ -107,12 +117,19 @@ def _text(members: dict[str, bytes], name: str) -> str:
     return str(json.loads(raw))
 
 
+def _custom_id(members: dict[str, bytes]) -> str:
+    raw = members.get("custom_id", b"")
+    return raw.decode() if raw.removeprefix(b"-").isdigit() else _text(members, "custom_id")
+
+
 def _route(members: dict[str, bytes]) -> Route:
-    if (method := _text(members, "method")) != "POST":
+    if (method := _text(members, "method")).strip().upper() != "POST":
         raise _Invalid(f"`method` must be POST, not {quoted(method)}.")
-    if (url := _text(members, "url")) not in ROUTES:
+    url = _text(members, "url")
+    path = "/" + url.strip().strip("/")
+    if (route := ROUTES.get(path) or ROUTES.get(f"/v1{path}")) is None:
         raise _Invalid(f"`url` cannot be {quoted(url)}. Use one of: {', '.join(ROUTES)}.")
-    return ROUTES[url]
+    return route
 
 
 def _body(members: dict[str, bytes]) -> Body:

@@ -5,6 +5,7 @@ import logging
 import os
 from collections import defaultdict
 from contextlib import suppress
+from time import monotonic
 
 from prefixgate.gateway.batch.backlog import Backlog, Order, Stored
 from prefixgate.gateway.batch.errors import Stopped
@@ -20,6 +21,7 @@ from prefixgate.replicas.replica import State
 _log = logging.getLogger(__name__)
 
 _TICK_S = 0.25
+_SHORTEST_PAUSE_S = 0.1
 _STRAGGLERS_S = 5  # Without this wait, the first replica to be ready takes all of a small batch.
 
 
@@ -28,6 +30,7 @@ class Run:
         self._backlog = backlog
         self._results = results
         self._progress = progress
+        self._answered_at = 0.0
 
     def resume(self) -> None:
         """Counts what earlier runs have answered, and reports the lines that cannot be sent."""
@@ -91,9 +94,18 @@ class Run:
                     await asyncio.wait_for(freed.wait(), _TICK_S)
 
     async def _send(self, relay: Relay, request: Stored, lane: str | None = None) -> None:
-        call, response, failure = await send(relay.pipeline, request, lane)
-        self._record(request.line, request.custom_id, request.digest, response, failure)
-        self._progress.count_tokens(call.notes.prompt_tokens, call.notes.cached_tokens)
+        """A busy server is waited for, unless it has answered nothing for `queue_timeout_s`."""
+        began = monotonic()
+        while (sent := await send(relay.pipeline, request, lane)).retry_after_s is not None:
+            pause_s = max(_SHORTEST_PAUSE_S, sent.retry_after_s)
+            stuck_s = monotonic() - max(began, self._answered_at)
+            if stuck_s + pause_s > relay.settings.routing.queue_timeout_s:
+                break
+            await asyncio.sleep(pause_s)
+        if sent.failure is None:
+            self._answered_at = monotonic()
+        self._record(request.line, request.custom_id, request.digest, sent.response, sent.failure)
+        self._progress.count_tokens(sent.call.notes.prompt_tokens, sent.call.notes.cached_tokens)
 
     def _record(
         self,

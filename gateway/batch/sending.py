@@ -1,7 +1,10 @@
 """Takes one request of a batch through the pipeline, and turns its reply into a result."""
 
-import json
 import os
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
+from time import time
+from typing import NamedTuple
 
 import msgspec
 
@@ -10,7 +13,7 @@ from prefixgate.gateway.batch.backlog import Stored
 from prefixgate.gateway.batch.results import Failure, Response
 from prefixgate.gateway.body import Body
 from prefixgate.gateway.call import Call
-from prefixgate.gateway.errors import ApiError
+from prefixgate.gateway.errors import ApiError, message_in
 from prefixgate.gateway.pipeline.pipeline import Pipeline
 from prefixgate.gateway.relay.failures import Headers, Reply
 
@@ -25,10 +28,11 @@ class _Collector:
 
     def __init__(self) -> None:
         self.status = 200
+        self.headers: Headers = []
         self.body = bytearray()
 
     async def send(self, reply: Reply) -> None:
-        self.status, self.body = reply.status, bytearray(reply.body)
+        self.status, self.headers, self.body = reply.status, reply.headers, bytearray(reply.body)
 
     async def open(self, headers: Headers) -> None:
         self.body.clear()
@@ -43,10 +47,16 @@ class _Collector:
         pass
 
 
-async def send(
-    pipeline: Pipeline, request: Stored, lane: str | None
-) -> tuple[Call, Response, Failure | None]:
-    call = Call(request.route, request.route.path, os.urandom(8).hex(), planned=lane)
+class Sent(NamedTuple):
+    call: Call
+    response: Response
+    failure: Failure | None
+    retry_after_s: float | None  # If the server is busy, and has said for how long.
+
+
+async def send(pipeline: Pipeline, request: Stored, lane: str | None) -> Sent:
+    route, id_ = request.route, os.urandom(8).hex()
+    call = Call(route, route.path, id_, planned=lane, custom_id=request.custom_id)
     sink = _Collector()
     try:
         call.body = Body(request.body)
@@ -55,7 +65,18 @@ async def send(
         await pipeline.refuse(call, sink, error)
     else:
         await pipeline.serve(call, sink)
-    return call, *_read(call.request_id, sink.status, sink.body.decode(errors="replace"))
+    response, failure = _read(id_, sink.status, sink.body.decode(errors="replace"))
+    busy = sink.status in (429, 503) and "engine_error" in call.warnings
+    return Sent(call, response, failure, _retry_after_s(sink.headers) if busy else None)
+
+
+def _retry_after_s(headers: Headers) -> float | None:
+    value = next((value for name, value in headers if name.lower() == "retry-after"), "")
+    with suppress(ValueError):
+        return float(value)
+    with suppress(ValueError):
+        return parsedate_to_datetime(value).timestamp() - time()
+    return None
 
 
 def _vet(call: Call) -> None:
@@ -78,11 +99,4 @@ def _read(request_id: str, status: int, text: str) -> tuple[Response, Failure | 
     if status == 200:
         return response, None
     code = "request_refused" if 400 <= status < 500 else "server_error"
-    return response, Failure(code, f"{_message(text)[:_MAX_MESSAGE]} (status {status})")
-
-
-def _message(text: str) -> str:
-    match json.loads(text):
-        case {"error": {"message": str(message)} | str(message)} | {"message": str(message)}:
-            return message
-    return text
+    return response, Failure(code, f"{message_in(text.encode())[:_MAX_MESSAGE]} (status {status})")

@@ -17,7 +17,7 @@ from prefixgate.gateway.app import in_one_process
 from prefixgate.gateway.batch.backlog import Backlog
 from prefixgate.gateway.batch.errors import Stopped, Unusable
 from prefixgate.gateway.batch.lines import read_lines
-from prefixgate.gateway.batch.placement import following_lanes
+from prefixgate.gateway.batch.placement import following_lanes, only_for
 from prefixgate.gateway.batch.progress import Progress
 from prefixgate.gateway.batch.results import Results
 from prefixgate.gateway.batch.run import Run
@@ -96,7 +96,7 @@ def _run(
         run = Run(backlog, results, progress)
         run.resume()
         if backlog.pending:
-            uvloop.run(_send(run, settings, concurrency))
+            uvloop.run(_send(run, only_for(backlog.models(), settings), concurrency))
         results.sync()
 
 

@@ -35,8 +35,7 @@ def command(
 ) -> None:
     """Show the first token at which two logged prompts differ.
 
-    Each ID is a record's id, or a request's x-request-id. One request id given twice compares its
-    two newest records.
+    Each ID is as for `explain`. One request id given twice compares its two newest records.
     """
     texts = Texts(tokenizer)
     first, second = _pair(log, names)

@@ -11,6 +11,7 @@ from prefixgate.gateway.tokenlog.commands import Texts, log_options, look_up, on
 from prefixgate.gateway.tokenlog.ids import unpack_ids
 from prefixgate.gateway.tokenlog.lines import encode_line
 from prefixgate.gateway.tokenlog.record import Record
+from prefixgate.gateway.tokenlog.remarks import in_words
 
 _FIRST_TERMS = ("replica", "score", "cached_tokens", "in_flight")
 
@@ -21,7 +22,7 @@ _FIRST_TERMS = ("replica", "score", "cached_tokens", "in_flight")
 def command(name: str, log: Path, tokenizer: str | None, as_json: bool) -> None:
     """Show a logged prompt as text, and how it was routed.
 
-    ID is a record's id, or a request's x-request-id.
+    ID is a record's id, or one that the client has: x-request-id, the reply's, or a custom_id.
     """
     texts = Texts(tokenizer)
     record = look_up(log, name)[name].newest[-1]
@@ -42,6 +43,8 @@ def _facts(record: Record) -> Iterator[tuple[str, str]]:
     yield "Record", f"{record.id}, prompt {record.prompt_index} of request {record.request_id}"
     yield "Arrived", f"{record.time} at {record.route}"
     yield "Model", f"{record.model}" + (f", adapter {record.adapter}" if record.adapter else "")
+    if record.key:
+        yield "Key", record.key + (f", tenant {record.tenant}" if record.tenant else "")
     yield "Replica", record.replica or "none"
     outcome = {
         "status": record.status,
@@ -50,6 +53,8 @@ def _facts(record: Record) -> Iterator[tuple[str, str]]:
         "finish reason": record.finish_reason,
     }
     yield "Outcome", _listed(outcome)
+    if record.error:
+        yield "Error", record.error
     times = {"queue": record.queue_ms, "first token": record.first_token_ms, "all": record.total_ms}
     if listed := _listed(times):
         yield "Time (ms)", listed
@@ -61,8 +66,7 @@ def _facts(record: Record) -> Iterator[tuple[str, str]]:
     if rest:
         yield "Decision", _listed(rest)
     for warning in record.warnings:
-        detail = record.details.get(warning)
-        yield "Warning", warning if detail is None else f"{warning}: {json.dumps(detail)}"
+        yield "Warning", f"{warning}: {in_words(warning, record)}".removesuffix(": ")
 
 
 def _listed(values: dict[str, Any]) -> str:

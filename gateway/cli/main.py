@@ -16,12 +16,14 @@ COMMANDS = (
     "drain",
     "restart",
     "tokens",
+    "failures",
     "explain",
     "diff",
     "report",
     "usage",
     "batch",
     "simulate",
+    "loadtest",
 )
 
 

@@ -1,24 +1,38 @@
 """`prefixgate report`: why prompts missed the cache, ranked by the tokens lost."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
+from time import time
 from typing import Any
 
 import click
 
-from prefixgate.gateway.tokenlog.causes import EXPLANATIONS
+from prefixgate.gateway.moments import iso_time, seconds_in
+from prefixgate.gateway.tokenlog.causes import EXPLANATIONS, Cause
 from prefixgate.gateway.tokenlog.commands import (
     Texts,
     log_options,
+    note,
     one_line,
     print_json,
     records_of,
+    selecting,
 )
+from prefixgate.gateway.tokenlog.lookup import Selection
 from prefixgate.gateway.tokenlog.misses import TIER_SIZES, Misses, find_misses
-from prefixgate.gateway.tokenlog.reader import BadLines
+from prefixgate.gateway.tokenlog.reader import BadLines, read_records
 
 
 @click.command("report")
+@selecting
+@click.option(
+    "--compare",
+    metavar="[SPAN]",
+    is_flag=False,
+    flag_value="",
+    help="With the same period that long before, such as 1d. Default: the one just before it.",
+)
 @log_options
 @click.option(
     "--tier-tokens",
@@ -29,31 +43,105 @@ from prefixgate.gateway.tokenlog.reader import BadLines
     default=TIER_SIZES,
     help="Say what a cache tier of this size would have saved. May be repeated.",
 )
-def command(log: Path, tokenizer: str | None, as_json: bool, sizes: tuple[int, ...]) -> None:
-    """Rank the causes of missed cache in a token log."""
-    texts, bad = Texts(tokenizer), BadLines()
-    ordered = sorted(set(sizes))
-    misses = find_misses(records_of(log, bad), texts.text, tier_sizes=ordered)
-    savings = [
+def command(
+    chosen: Selection,
+    compare: str | None,
+    log: Path,
+    tokenizer: str | None,
+    as_json: bool,
+    sizes: tuple[int, ...],
+) -> None:
+    """Rank the causes of missed cache in a token log, or compare two of its periods."""
+    earlier = None if compare is None else _earlier(chosen, compare)
+    texts, bad, ordered = Texts(tokenizer), BadLines(), sorted(set(sizes))
+    find = partial(find_misses, decode=texts.text, tier_sizes=ordered)
+    misses = find(records_of(log, bad), counted=chosen)
+    before = earlier and find(read_records(log), counted=earlier)
+    if as_json:
+        data = _as_data(misses, ordered) | {"bad_lines": bad.count}
+        if before:
+            data |= {"before": _as_data(before, ordered), "changes": _changes(before, misses)}
+        print_json(data)
+    elif earlier and before:
+        click.echo(f"Before, {_period(earlier)}: {_totals(before)}")
+        click.echo(f"After, {_period(chosen)}: {_totals(misses)}")
+        _print_changes(before, misses)
+    else:
+        _print(misses, _savings(misses, ordered))
+    if not misses.records and chosen != Selection():
+        note("No record matches. Times are in UTC; --model and --key take whole names.")
+
+
+def _earlier(chosen: Selection, span: str) -> Selection:
+    if chosen.since is None:
+        raise click.UsageError("--compare needs --since, as in: --since 1h --compare 1d")
+    end = time() if chosen.until is None else chosen.until
+    try:
+        shift = seconds_in(span) if span else end - chosen.since
+    except ValueError as error:
+        raise click.UsageError(f"--compare: {error}") from None
+    return replace(chosen, since=chosen.since - shift, until=end - shift)
+
+
+def _period(chosen: Selection) -> str:
+    start, end = (it and iso_time(it, "seconds") for it in (chosen.since, chosen.until))
+    return f"{start} to {end or 'now'}"
+
+
+def _as_data(misses: Misses, sizes: list[int]) -> dict[str, Any]:
+    return {
+        "records": misses.records,
+        "records_without_cached_tokens": misses.unreported,
+        "prompt_tokens": misses.prompt_tokens,
+        "cached_tokens": misses.cached_tokens,
+        "cached_tokens_by_tier": misses.hits,
+        "saved_by_a_tier": _savings(misses, sizes),
+        "forgot_old_prompts": misses.forgot,
+        "causes": _ranked(misses),
+    }
+
+
+def _savings(misses: Misses, sizes: list[int]) -> list[dict[str, int]]:
+    return [
         {"tokens": size, "host": misses.saved["host", size], "disk": misses.saved["disk", size]}
-        for size in ordered
+        for size in sizes
     ]
-    if not as_json:
-        _print(misses, savings)
+
+
+def _changes(before: Misses, after: Misses) -> list[dict[str, Any]]:
+    """Each cause's share of the prompt tokens, so that busy and quiet periods compare."""
+    if not (before.prompt_tokens and after.prompt_tokens):
+        return []
+    rows: list[dict[str, Any]] = [
+        {"cause": cause, "before": before.share(cause), "after": after.share(cause)}
+        for cause in Cause
+        if cause in before.losses or cause in after.losses
+    ]
+    return sorted(rows, key=lambda row: row["before"] - row["after"])
+
+
+def _print_changes(before: Misses, after: Misses) -> None:
+    if not (changes := _changes(before, after)):
+        click.echo("There is nothing to compare: both periods need prompts with a known hit.")
         return
-    print_json(
-        {
-            "records": misses.records,
-            "bad_lines": bad.count,
-            "records_without_cached_tokens": misses.unreported,
-            "prompt_tokens": misses.prompt_tokens,
-            "cached_tokens": misses.cached_tokens,
-            "cached_tokens_by_tier": misses.hits,
-            "saved_by_a_tier": savings,
-            "forgot_old_prompts": misses.forgot,
-            "causes": _ranked(misses),
-        }
+    click.echo(f"\n{'Share of prompt tokens missed':<30}{'Before':>9}{'After':>9}{'Change':>9}")
+    for row in changes:
+        points = 100 * (row["after"] - row["before"])
+        click.echo(f"{row['cause']:<30}{row['before']:>9.1%}{row['after']:>9.1%}{points:>+9.1f}")
+    if changes[0]["after"] <= changes[0]["before"]:
+        click.echo("\nNo cause grew.")
+        return
+    grown = next(row for row in _ranked(after) if row["cause"] == changes[0]["cause"])
+    click.echo(
+        f"\nGrew most: {grown['description']}\n   {grown['advice']}\n"
+        f"   Example: {_example(grown['example'])}"
     )
+
+
+def _totals(misses: Misses) -> str:
+    total, cached = misses.prompt_tokens, misses.cached_tokens
+    hit_rate = f" ({cached / total:.1%})" if total else ""
+    return f"{misses.records:,} records, {total:,} prompt tokens, {cached:,} cached{hit_rate}."
 
 
 def _ranked(misses: Misses) -> list[dict[str, Any]]:
@@ -72,8 +160,7 @@ def _ranked(misses: Misses) -> list[dict[str, Any]]:
 
 def _print(misses: Misses, savings: list[dict[str, int]]) -> None:
     total, cached = misses.prompt_tokens, misses.cached_tokens
-    hit_rate = f" ({cached / total:.1%})" if total else ""
-    click.echo(f"{misses.records:,} records, {total:,} prompt tokens, {cached:,} cached{hit_rate}.")
+    click.echo(_totals(misses))
     if misses.hits.keys() & {"host", "disk"}:
         hits = (f"{tier} {tokens:,}" for tier, tokens in misses.hits.most_common())
         click.echo(f"By tier, as the gateway foresaw them: {', '.join(hits)}.")

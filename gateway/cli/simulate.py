@@ -1,15 +1,13 @@
 """`prefixgate simulate`: try settings, policies and fleet sizes on traffic, with no GPU."""
 
 import json
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict
-from datetime import datetime
 from importlib.util import find_spec
 from math import isnan
 from pathlib import Path
 from random import Random
-from typing import Annotated, Any
+from typing import Any
 
 import click
 import msgspec
@@ -20,21 +18,19 @@ from rich.table import Table
 from prefixgate.config.errors import SettingsError
 from prefixgate.config.loader import load_settings
 from prefixgate.config.routing import RoutingSettings
-from prefixgate.gateway.tokenlog.reader import BadLines, read_records
-from prefixgate.gateway.tokenlog.record import Record
+from prefixgate.gateway.cli.logged import Seen, logged
 from prefixgate.loadtest.simulator.builtin import BUILT_IN
 from prefixgate.loadtest.simulator.engines import Fleet
-from prefixgate.loadtest.simulator.logs import Logged, replay
+from prefixgate.loadtest.simulator.logs import replay
 from prefixgate.loadtest.simulator.peers import BASELINES
 from prefixgate.loadtest.simulator.result import Limits
 from prefixgate.loadtest.simulator.run import Contender, Scenario
 from prefixgate.loadtest.simulator.series import Series
 from prefixgate.loadtest.simulator.traces import read_trace
 from prefixgate.loadtest.simulator.workload import TraceError, Workload, coarsened
-from prefixgate.routing.hashing import root_key
 from prefixgate.routing.policies import load_policy
 
-_IDS = msgspec.json.Decoder(list[Annotated[int, msgspec.Meta(ge=0, lt=2**32)]] | None)
+_REPLICAS = 8
 _FILE = click.Path(dir_okay=False, path_type=Path)
 _OF_ENGINES = "cache_tokens host_tokens disk_tokens disk_speed engine sliding_window speed"
 _HEADINGS = (
@@ -71,7 +67,10 @@ class _Positive(click.FloatRange):
     help="Another router's rule, with a perfect index. Repeatable.",
 )
 @click.option(
-    "--replicas", multiple=True, type=click.IntRange(1, 1024), default=[8], help="Repeatable."
+    "--replicas",
+    multiple=True,
+    type=click.IntRange(1, 1024),
+    help="Repeatable. Default: as the settings say, else 8.",
 )
 @click.option(
     "--gateways",
@@ -117,8 +116,9 @@ def command(**options: Any) -> None:
     contenders = _contenders(
         *(options[key] for key in ("configs", "policies", "baselines", "model"))
     )
+    seen = Seen()
     try:
-        workload = _workload(*(options[key] for key in ("workload", "trace", "log", "model")))
+        workload = _workload(seen, *(options[key] for key in ("workload", "trace", "log", "model")))
         workload = coarsened(workload, options["block_tokens"] or 1)
         loads = options["loads"] or (workload.load,)
         series = list(_plan(workload, contenders, options))
@@ -131,9 +131,14 @@ def command(**options: Any) -> None:
         raise SettingsError(str(error)) from error
     if options["as_json"]:
         rows = [_as_data(one, load) for load in loads for one in series]
-        click.echo(json.dumps({"simulated": True, "workload": workload.name, "runs": rows}))
+        data = {"simulated": True, "workload": workload.name, "logged_hit_rate": seen.hit_rate}
+        click.echo(json.dumps(data | {"runs": rows}))
     else:
         _print(workload, series, loads, capacity=options["capacity"])
+        if seen.hit_rate is not None:
+            click.echo(
+                f"The log's real hit rate: {seen.hit_rate:.1%}, on {len(seen.replicas)} replica(s)."
+            )
     if options["plot"]:
         _plot(series, options["plot"])
 
@@ -168,14 +173,24 @@ def _routing(path: Path, model: str | None) -> RoutingSettings:
     return first
 
 
+def _replicas(path: Path, model: str | None) -> int | None:
+    """None if that depends on the machine, or on which model is meant."""
+    models = load_settings(path).models
+    named = [entry for entry in models if entry.name == model] or models
+    counts = {(entry.replicas or 0) + len(entry.urls) for entry in named}
+    return counts.pop() or None if len(counts) == 1 else None
+
+
 def _plan(
     workload: Workload, contenders: dict[str, Contender], options: dict[str, Any]
 ) -> Iterator[Series]:
     limits = Limits(options["first_token_s"], options["per_token_s"])
     engines = {key: options[key] for key in _OF_ENGINES.split()}
-    for replicas in options["replicas"]:
-        fleet = Fleet(replicas, **engines)
+    stated = {str(path): _replicas(path, options["model"]) for path in options["configs"]}
+    usual = next(filter(None, stated.values()), _REPLICAS)
+    for replicas in options["replicas"] or [None]:
         for name, contender in contenders.items():
+            fleet = Fleet(replicas or stated.get(name.rpartition(": ")[0]) or usual, **engines)
             for gateways in (1,) if isinstance(contender, str) else options["gateways"]:
                 scenario = Scenario(
                     workload,
@@ -189,7 +204,7 @@ def _plan(
 
 
 def _workload(
-    name: str | None, trace: Path | None, log: Path | None, model: str | None
+    seen: Seen, name: str | None, trace: Path | None, log: Path | None, model: str | None
 ) -> Workload:
     if (name is not None) + (trace is not None) + (log is not None) > 1:
         raise click.UsageError("give only one of --workload, --trace and --log")
@@ -198,46 +213,8 @@ def _workload(
     if trace is not None:
         return read_trace(trace)
     if log is not None:
-        return replay(log.name, _logged(log, model))
+        return replay(log.name, logged(log, model, seen))
     return BUILT_IN[name or "chat"](Random(0))
-
-
-def _logged(log: Path, model: str | None) -> Iterator[Logged]:
-    bad, models, skipped, blind = BadLines(), Counter[str | None](), 0, 0
-    try:
-        for record in read_records(log, bad):
-            request = _request(record)
-            models[record.model] += request is not None
-            if model not in (None, record.model):
-                continue
-            skipped += request is None
-            if request is not None:
-                blind += request.ids is None
-                yield request
-    except OSError as error:
-        raise TraceError(f"{log} cannot be read: {error.strerror}") from error
-    for count, what in [
-        (bad.count, f"lines cannot be read, such as {''.join(bad.examples[:1])}"),
-        (skipped, "records are left out: they were rejected, or lack a time or a length"),
-        (blind, "records have no ids, and are replayed as prompts that match nothing"),
-    ]:
-        if count:
-            click.echo(f"warning: {count} {what}", err=True)
-    if models.total() and (len(+models) > 1 if model is None else not models[model]):
-        raise TraceError(f"choose a model with --model: {', '.join(map(str, +models))}")
-
-
-def _request(record: Record) -> Logged | None:
-    try:
-        ids = _IDS.decode(record.prompt_token_ids)
-        time = datetime.fromisoformat(record.time).timestamp()
-    except (msgspec.DecodeError, ValueError):
-        return None
-    tokens = len(ids) if ids else record.prompt_tokens or 0
-    if tokens < 1 or (400 <= record.status < 499 and record.status != 429):
-        return None
-    root = root_key(record.adapter or "", repr((record.salt_digest, record.media_digests)))
-    return Logged(time, ids or None, root, tokens, record.output_tokens or 1, record.stream)
 
 
 def _as_data(series: Series, load: float) -> dict[str, Any]:

@@ -21,7 +21,14 @@ from prefixgate.routing.tokens.display import printable
 
 _EVERY_S = 1
 _PIPE_COLUMNS = 200  # Nothing is folded for a program that reads the table.
-_STYLES = {"ready": "green", "starting": "yellow", "draining": "yellow", "stopped": "dim"}
+_STYLES = {
+    "ready": "green",
+    "starting": "yellow",
+    "draining": "yellow",
+    "stopped": "dim",
+    "paused": "yellow",
+    "asleep": "dim",
+}
 _TRAFFIC = ("REQ/S", "HIT RATE", "TTFT P50", "P95")
 
 
@@ -73,10 +80,11 @@ def _report(status: dict[str, Any]) -> RenderableType:
         _state(status["state"]),
         f", up {_span(status['uptime_s'])}. Traffic is of the last {status['window_s']} s.",
     )
-    models = _table(("MODEL", "POLICY"), ("QUEUED", "5XX", *_TRAFFIC))
+    models = _table(("MODEL", "POLICY"), ("QUEUED", "4XX", "5XX", "RETRIES", *_TRAFFIC))
     for model in status["models"]:
         name, traffic = model["name"] + " (simulated)" * model["simulated"], model["traffic"]
-        cells = (name, model["policy"], model["queued"], traffic["errors"], *_traffic(traffic))
+        troubles = (traffic.get(kind, "-") for kind in ("refused", "errors", "retries"))
+        cells = (name, model["policy"], model["queued"], *troubles, *_traffic(traffic))
         models.add_row(*map(_text, cells))
     replicas = _table(("REPLICA", "STATE"), ("IN FLIGHT", "RESTARTS", *_TRAFFIC))
     for replica in status["replicas"]:
@@ -106,8 +114,7 @@ def _notes(status: dict[str, Any]) -> Iterator[Text]:
     for replica in status["replicas"]:
         if replica["problem"]:
             yield _text(f"{replica['id']}: {replica['problem']}", "yellow")
-        if (failure := replica.get("last_failure")) and failure["cause"] != replica["problem"]:
-            yield _text(f"{replica['id']} last failed at {failure['time']}: {failure['cause']}")
+        yield from map(_text, _facts(replica))
     log, settings = status["token_log"], status["settings"]
     yield _text(f"Token log: {_reach(log)}")
     if log["dropped"]:
@@ -116,6 +123,22 @@ def _notes(status: dict[str, Any]) -> Iterator[Text]:
         yield _text(f"Settings: {settings['path']} is NOT in force: {settings['problem']}", "red")
     elif settings["path"]:
         yield _text(f"Settings: {settings['path']} is in force.")
+
+
+def _facts(replica: dict[str, Any]) -> Iterator[str]:
+    """An older gateway gives only some of them."""
+    name = replica["id"]
+    if replica.get("role", "both") != "both":
+        yield f"{name} is of the {replica['role']} pool."
+    if ranks := replica.get("ranks"):
+        yield f"{name} has in flight, by rank: {', '.join(str(it['in_flight']) for it in ranks)}."
+    if failed := replica["traffic"].get("failed_attempts"):
+        yield f"{name} has lately failed {failed:,} attempt(s). `prefixgate failures` says how."
+    if last := replica.get("last_failure"):
+        yield f"{name} last failed at {last['time']}: {last['cause']}"
+        yield from (f"  {line}" for line in last.get("output", "").splitlines())
+    for failure in replica.get("earlier_failures", ()):
+        yield f"{name} also failed at {failure['time']}: {failure['cause']}"
 
 
 def _reach(log: dict[str, Any]) -> str:

@@ -7,6 +7,7 @@ from random import random
 from typing import Any
 
 from prefixgate.gateway.link.messages import Summary
+from prefixgate.gateway.tokenlog.outcomes import Ending, ending_of
 
 WINDOW_S = 60
 SLICE_S = 2
@@ -18,6 +19,9 @@ _MAX_SAMPLES = 64  # Of a replica's times in one slice.
 class _Tally:
     requests: int = 0
     errors: int = 0
+    refused: int = 0
+    retries: int = 0
+    failed_attempts: int = 0
     prompt_tokens: int = 0  # Only of prompts whose hit the engine reported.
     cached_tokens: int = 0
     timed: int = 0
@@ -26,6 +30,7 @@ class _Tally:
 
 class Activity:
     def __init__(self, now: float) -> None:
+        self.totals = dict.fromkeys(Ending, 0)  # Of requests, since the start.
         self._started = now
         self._slices: deque[tuple[int, dict[tuple[str | None, str | None], _Tally]]] = deque(
             [(int(now // SLICE_S), {})], maxlen=_HISTORY_S // SLICE_S + 1
@@ -33,23 +38,33 @@ class Activity:
 
     def add(self, record: Summary, model: str | None, now: float) -> None:
         """`model` is a served one's name: the record's may be whatever a client sent."""
-        if (number := int(now // SLICE_S)) != self._slices[-1][0]:
-            self._slices.append((number, {}))
-        tallies, key = self._slices[-1][1], (model, record.replica)
-        tally = tallies.get(key) or tallies.setdefault(key, _Tally())
+        tally = self._tally(model, record.replica, now)
         if record.prompt_tokens and record.cached_tokens is not None:
             tally.prompt_tokens += record.prompt_tokens
             tally.cached_tokens += record.cached_tokens
         if record.prompt_index:
             return
         tally.requests += 1
-        tally.errors += record.status >= 500
+        self.totals[ending := ending_of(record)] += 1
+        if ending is not Ending.SERVED:
+            tally.errors += ending is Ending.FAILED
+            tally.refused += ending is Ending.REFUSED
+            tally.retries += max(record.attempts - 1, 0)
         if record.first_token_ms is not None:
             tally.timed += 1
             if tally.timed <= _MAX_SAMPLES:
                 tally.first_token_ms.append(record.first_token_ms)
             elif (place := int(random() * tally.timed)) < _MAX_SAMPLES:
                 tally.first_token_ms[place] = record.first_token_ms
+
+    def attempt_failed(self, model: str | None, replica: str, now: float) -> None:
+        self._tally(model, replica, now).failed_attempts += 1
+
+    def _tally(self, model: str | None, replica: str | None, now: float) -> _Tally:
+        if (number := int(now // SLICE_S)) != self._slices[-1][0]:
+            self._slices.append((number, {}))
+        tallies, key = self._slices[-1][1], (model, replica)
+        return tallies.get(key) or tallies.setdefault(key, _Tally())
 
     def summary(
         self, now: float, model: str | None = None, replica: str | None = None
@@ -83,6 +98,9 @@ def _summed(parts: Iterable[_Tally], seconds: float) -> dict[str, Any]:
     return {
         "requests": requests,
         "errors": sum(t.errors for t in tallies),
+        "refused": sum(t.refused for t in tallies),
+        "retries": sum(t.retries for t in tallies),
+        "failed_attempts": sum(t.failed_attempts for t in tallies),
         "requests_per_s": requests / seconds,
         "hit_rate": sum(t.cached_tokens for t in tallies) / prompt if prompt else None,
         "first_token_p50_ms": _at_rank(times, 0.5 * timed),

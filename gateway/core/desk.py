@@ -35,6 +35,7 @@ class Desk:
     async def answer(self, question: m.Failure | m.Locate | m.Usage | m.Preview | m.Operate) -> Any:
         match question:
             case m.Failure():
+                self._traffic.attempt_failed(question.replica, monotonic())
                 return await self.crashes.judge(question)
             case m.Locate(response, thorough):
                 if (holder := self._core.stored.holder(response)) or not thorough:
@@ -62,7 +63,9 @@ class Desk:
                 return dumps(status.overview(standing))
             case "request":
                 return dumps(await status.request(show.id))
-            case "requests" | "replicas" | "gateways":
+            case "requests":
+                return dumps(status.requests(show.filters or {}))
+            case "replicas" | "gateways":
                 return dumps(getattr(status, show.page)())
 
     async def close(self) -> None:

@@ -1,11 +1,12 @@
 """What `prefixgate status` and the status page read."""
 
+import asyncio
 import json
 import os
 import socket
 from contextlib import suppress
-from datetime import UTC, datetime
 from importlib.metadata import version
+from itertools import islice
 from time import monotonic
 from typing import Any
 
@@ -17,13 +18,17 @@ from prefixgate.gateway.core.core import Core
 from prefixgate.gateway.core.dispatch import Dispatcher
 from prefixgate.gateway.core.traffic import Traffic
 from prefixgate.gateway.errors import ApiError, quoted
-from prefixgate.gateway.link.messages import Inspect, Standing
+from prefixgate.gateway.link.messages import Inspect, Standing, Summary
 from prefixgate.gateway.link.questions import NoAnswer
+from prefixgate.gateway.moments import iso_time
+from prefixgate.gateway.tokenlog.outcomes import ending_of
 from prefixgate.replicas.replica import Engine, Failure, Replica
 
 _LISTED = 50
 _FAILING = "It fails requests that others serve, so it is tried only now and then."
-_NO_MORE = b'{"decision": {}, "details": {}, "prompt": null}'  # Its relay no longer has it.
+_RELAY_S = 6
+# If its relay no longer has its record, or does not answer.
+_NO_MORE: dict[str, Any] = {"decision": {}, "details": {}, "remarks": {}, "prompt": None}
 
 
 class Status:
@@ -49,6 +54,8 @@ class Status:
             "token_log": self._token_log(),
             "window_s": WINDOW_S,
             "traffic": self._activity.summary(now),
+            "totals": {ending.value: count for ending, count in self._activity.totals.items()},
+            "keys": sorted(core.key_names()),
             "models": [self._model(model, now) for model in core.models.values()],
             "replicas": [
                 shown | {"traffic": self._activity.summary(now, replica=shown["id"])}
@@ -65,22 +72,25 @@ class Status:
         core = {"role": "core", "pid": os.getpid(), "host": socket.gethostname()}
         return [core, *({"role": "relay", "pid": pid, "host": host} for host, pid in relays)]
 
-    def requests(self) -> dict[str, Any]:
-        newest = list(self._traffic.recent)[: -_LISTED - 1 : -1]
+    def requests(self, filters: dict[str, str]) -> dict[str, Any]:
         return {
-            "requests": [asdict(summary) for summary, _ in newest],
+            "requests": list(map(_listed, islice(self._traffic.recent.search(filters), _LISTED))),
             "slice_s": SLICE_S,
             "history": self._activity.history(monotonic()),
         }
 
     async def request(self, name: str) -> dict[str, Any]:
-        if (found := self._traffic.find(name)) is None:
-            advice = "For older ones, use `prefixgate explain`."
-            raise ApiError(404, f"No recent request has the id {quoted(name)}. {advice}")
-        (summary, peer), more = found, None
-        with suppress(NoAnswer):
-            more = await peer.questions.ask(Inspect(summary.id), bytes | None)
-        return {**asdict(summary), **json.loads(more or _NO_MORE)}
+        if (found := self._traffic.recent.find(name)) is None:
+            raise ApiError(
+                404,
+                f"No request that has lately ended has the id {quoted(name)}. One that is still "
+                "running appears when it ends. For older ones, use `prefixgate explain`.",
+            )
+        more = None
+        with suppress(NoAnswer, TimeoutError):
+            async with asyncio.timeout(_RELAY_S):
+                more = await found.peer.questions.ask(Inspect(found.summary.id), bytes | None)
+        return _listed(found.summary) | (json.loads(more) if more else _NO_MORE)
 
     def _token_log(self) -> dict[str, Any]:
         settings = self._core.settings.token_log
@@ -127,6 +137,7 @@ class Status:
             "role": "prefill" if replica.prefills else "decode" if model.model.prefill else "both",
             "ranks": [_rank(model, each) for each in replica.engines if each.rank is not None],
             "last_failure": replica.last_failure and _failure(replica.last_failure),
+            "earlier_failures": list(map(_failure, replica.earlier_failures)),
         }
 
 
@@ -139,6 +150,9 @@ def _rank(model: Dispatcher, engine: Engine) -> dict[str, Any]:
     }
 
 
+def _listed(summary: Summary) -> dict[str, Any]:
+    return asdict(summary) | {"ending": ending_of(summary).value}
+
+
 def _failure(failure: Failure) -> dict[str, str]:
-    time = datetime.fromtimestamp(failure.at, UTC).isoformat(timespec="milliseconds")
-    return {"time": time.replace("+00:00", "Z"), "cause": failure.cause}
+    return {"time": iso_time(failure.at), "cause": failure.cause, "output": failure.output}

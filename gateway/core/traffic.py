@@ -1,22 +1,21 @@
 """What the relays have told of finished requests: metrics, recent requests and their figures."""
 
-from collections import Counter, defaultdict, deque
+from collections import Counter, defaultdict
 
 from prefixgate.gateway.core.activity import Activity
 from prefixgate.gateway.core.core import Core
 from prefixgate.gateway.core.peer import Peer
+from prefixgate.gateway.core.requests import Requests
 from prefixgate.gateway.link.messages import Report, Standing, Summary, Unauthorized
 from prefixgate.gateway.metrics import Metrics
 from prefixgate.gateway.metrics.state import ModelState, Snapshot
-
-_MAX_RECENT = 500
 
 
 class Traffic:
     def __init__(self, core: Core, now: float) -> None:
         self.activity = Activity(now)
         self.metrics: defaultdict[str, Metrics] = defaultdict(Metrics)  # By gateway.
-        self.recent: deque[tuple[Summary, Peer]] = deque(maxlen=_MAX_RECENT)
+        self.recent = Requests()
         self._core = core
 
     def note(self, peer: Peer, message: Report | Summary | Unauthorized, now: float) -> None:
@@ -30,16 +29,14 @@ class Traffic:
             metrics.unauthorized.add((), 1)
             return
         model = message.model if message.model in self._core.models else None
-        self.recent.append((message, peer))
+        self.recent.add(message, peer)
         self.activity.add(message, model, now)
         if message.warnings:
             metrics.warn(model or "", message)
 
-    def find(self, name: str) -> tuple[Summary, Peer] | None:
-        """By its id, or else the newest with that request id, which a client may have chosen."""
-        by_id = (entry for entry in self.recent if entry[0].id == name)
-        by_request = (entry for entry in reversed(self.recent) if entry[0].request_id == name)
-        return next(by_id, None) or next(by_request, None)
+    def attempt_failed(self, replica: str, now: float) -> None:
+        model = next((it.model for it in self._core.replicas() if it.id == replica), None)
+        self.activity.attempt_failed(model, replica, now)
 
     def render(self, standing: Standing) -> bytes:
         return self.metrics[standing.gateway].render(self._snapshot(standing))

@@ -8,7 +8,7 @@ from prefixgate.gateway.call import Call
 from prefixgate.gateway.errors import ApiError
 from prefixgate.gateway.prompts.model import Model
 from prefixgate.gateway.relay.endpoint import Endpoint
-from prefixgate.gateway.relay.failures import UpstreamError
+from prefixgate.gateway.relay.failures import Declined, UpstreamError
 from prefixgate.gateway.routes import CHAT, Kind
 from prefixgate.gateway.tasks import Tasks
 from prefixgate.routing.prompt import UNREADABLE, split_prompts
@@ -75,6 +75,8 @@ class LateIds:
                     return await _render_chats(call, endpoint, media=media)
                 return dict(enumerate(await endpoint.render(call.route, call.body, media=media)))
             except UpstreamError as error:
+                if isinstance(error, Declined) and "engine_error" in call.warnings:
+                    return _unavailable(call, "the engine refused the request")
                 return _unavailable(call, f"replica {endpoint.replica.id} {error}")
             except (ApiError, RecursionError):
                 return _unavailable(call, "the body is nested too deeply to send on")

@@ -11,6 +11,8 @@ from prefixgate.gateway.call import CLIENT_LEFT, Call
 from prefixgate.gateway.errors import (
     STRANDED,
     ApiError,
+    gateway_fault,
+    message_in,
     model_removed,
     shutting_down,
     stranded,
@@ -75,6 +77,9 @@ class Pipeline:
             if not (call.editor and call.editor.complete):
                 call.status = CLIENT_LEFT
                 call.warnings["cancelled"] = None
+            raise
+        except Exception:
+            call.error = gateway_fault(call.request_id).message
             raise
         finally:
             self.open_calls -= 1
@@ -157,6 +162,7 @@ class Pipeline:
         call.status = reply.status if reply else 200
         if status := call.notes.error_status or (call.status if call.status >= 400 else None):
             call.warnings["engine_error"] = {"status": status}
+            call.error = message_in(reply.body if reply else call.notes.error_event)
         await (sink.send(reply) if reply else sink.close())
 
     async def _attempt(
@@ -293,7 +299,7 @@ def _check_resumable(call: Call, what: str, allowed: bool) -> None:
 
 
 async def _fail(call: Call, sink: Sink, error: ApiError) -> None:
-    call.status = error.status
+    call.status, call.error = error.status, error.message
     call.warnings[error.cause] = {"message": error.message}
     if sink.committed and call.editor:
         call.warnings["incomplete"] = None

@@ -21,7 +21,7 @@ from prefixgate.gateway.pipeline.recent import Recent
 from prefixgate.gateway.prompts.model import Model
 from prefixgate.gateway.prompts.tokenising import first_difference
 from prefixgate.gateway.relay.notes import Notes, count_ids, count_output
-from prefixgate.gateway.tokenlog.record import IdsFrom, Record
+from prefixgate.gateway.tokenlog.record import IdsFrom, Record, without_input
 from prefixgate.gateway.tokenlog.writer import TokenLog
 from prefixgate.gateway.usage.ledger import Ledger
 from prefixgate.gateway.usage.totals import Counts
@@ -30,6 +30,7 @@ from prefixgate.routing.tokens.lazy_ids import LazyIds
 _logger = logging.getLogger("prefixgate.requests")
 
 _MAX_NAME = 256
+_MAX_ERROR = 2000
 _MAX_TOKENS = 1 << 40  # Whatever an engine says, sums must fit in 64 bits.
 _SUMMARY = attrgetter(*Summary.__struct_fields__)
 
@@ -117,7 +118,10 @@ class Recorder:
     def _publish(self, call: Call, record: Record) -> None:
         self.log.write(record)
         self.recent.add(record)
-        self._line.tell(Summary(*_SUMMARY(record)))
+        summary = Summary(*_SUMMARY(record))
+        if summary.error:
+            summary.error = _name(without_input(summary.error))
+        self._line.tell(summary)
         if _logger.isEnabledFor(logging.DEBUG):
             _logger.debug("%s", _one_line(record))
         for listener in self.listeners:
@@ -154,6 +158,9 @@ class Recorder:
             replica_generation=call.generation,
             key=call.client.name if call.client else None,
             tenant=call.tenant or None,
+            error=_name(call.error, _MAX_ERROR),
+            reply_id=_name(notes.reply_id),
+            custom_id=_name(call.custom_id),
         )
         if grant:
             record.replica, record.decision = grant.replica, grant.decision
@@ -217,8 +224,8 @@ def _one_line(record: Record) -> str:
     )
 
 
-def _name(given: object) -> str | None:
-    return given[:_MAX_NAME].encode(errors="replace").decode() if isinstance(given, str) else None
+def _name(given: object, most: int = _MAX_NAME) -> str | None:
+    return given[:most].encode(errors="replace").decode() if isinstance(given, str) else None
 
 
 def _best_ids(

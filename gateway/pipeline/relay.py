@@ -7,6 +7,9 @@ from contextlib import suppress
 from time import monotonic
 from typing import Any
 
+from msgspec import Raw, Struct
+from msgspec.structs import asdict
+
 from prefixgate.config.errors import SettingsError
 from prefixgate.config.settings import Settings
 from prefixgate.gateway.body import dumps
@@ -22,6 +25,7 @@ from prefixgate.gateway.prompts.model import Loaded
 from prefixgate.gateway.prompts.token_texts import show_prompt
 from prefixgate.gateway.relay.failures import Broken, Drained
 from prefixgate.gateway.tasks import Tasks
+from prefixgate.gateway.tokenlog.remarks import in_words
 from prefixgate.gateway.tokenlog.writer import check_path
 from prefixgate.gateway.tracing.switch import Tracing
 from prefixgate.gateway.usage.database import Unusable
@@ -183,7 +187,9 @@ class Relay:
         if (record := self.recorder.recent.find(id_)) is None:
             return None
         prompt = await show_prompt(record, self.models.by_name.get(record.model or ""))
-        return dumps({"decision": record.decision, "details": record.details, "prompt": prompt})
+        fields = {k: v for k, v in asdict(record).items() if not isinstance(v, Raw | Struct)}
+        remarks = {warning: in_words(warning, record) for warning in record.warnings}
+        return dumps(fields | {"remarks": remarks, "prompt": prompt})
 
     async def _until_idle(self, timeout_s: float) -> None:
         with suppress(TimeoutError):

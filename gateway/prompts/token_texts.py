@@ -4,6 +4,7 @@ import asyncio
 import codecs
 import re
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any
 
 from prefixgate.gateway.prompts.model import Model
@@ -11,11 +12,13 @@ from prefixgate.gateway.relay.endpoint import Endpoint
 from prefixgate.gateway.relay.failures import UpstreamError
 from prefixgate.gateway.tokenlog.ids import unpack_ids
 from prefixgate.gateway.tokenlog.record import Record
+from prefixgate.replicas.tasks import cancel
 from prefixgate.routing.tokens.display import marked_pieces, printable
 
 _CONTEXT = 1000  # Tokens shown at each end of a long prompt, and on each side of the cache's edge.
 _MAX_SINGLE_CALLS = 32
-_TIMEOUT_S = 10
+_MAX_ASKED = 8
+_HEAD_START_S, _TIMEOUT_S = 0.3, 5
 
 # Byte-level vocabularies spell a printable byte as itself, and number the others from U+0100.
 _PLAIN_BYTES = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -56,14 +59,30 @@ async def _texts(stretches: list[list[int]], model: Model) -> list[list[str]] | 
     if renderer := model.renderer:
         tokenizer = renderer.tokenizer
         return await asyncio.to_thread(lambda: [marked_pieces(tokenizer, s) for s in stretches])
-    if (endpoint := model.least_busy()) is None:
+    ids = [id_ for stretch in stretches for id_ in stretch]
+    endpoints = sorted(model.routable(), key=lambda endpoint: endpoint.open_attempts)
+    spellings = await _first_answer(endpoints[:_MAX_ASKED], ids)
+    return None if spellings is None else [_pieces(stretch, spellings) for stretch in stretches]
+
+
+async def _first_answer(endpoints: list[Endpoint], ids: list[int]) -> dict[int, bytes] | None:
+    """One that is frozen looks the idlest, so the next is asked too after a moment."""
+
+    async def ask(turn: int, endpoint: Endpoint) -> dict[int, bytes] | None:
+        await asyncio.sleep(turn * _HEAD_START_S)
+        with suppress(UpstreamError):
+            return await _spellings(endpoint, ids)
         return None
+
+    tasks = [asyncio.create_task(ask(*each)) for each in enumerate(endpoints)]
     try:
-        async with asyncio.timeout(_TIMEOUT_S):
-            spellings = await _spellings(endpoint, [id_ for ids in stretches for id_ in ids])
-    except (UpstreamError, TimeoutError):
+        with suppress(TimeoutError):
+            for answer in asyncio.as_completed(tasks, timeout=_TIMEOUT_S):
+                if (spellings := await answer) is not None:
+                    return spellings
         return None
-    return [_pieces(ids, spellings) for ids in stretches]
+    finally:
+        await cancel(*tasks)
 
 
 async def _spellings(endpoint: Endpoint, ids: list[int]) -> dict[int, bytes]:

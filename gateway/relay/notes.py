@@ -16,6 +16,8 @@ class Notes(Struct):
     timings: Timings | None = None
     events: int = 0  # Of a stream; about one for each token.
     error_status: int | None = None  # Of a client's error that came inside a stream.
+    error_event: bytes = b""  # Its JSON.
+    reply_id: object = None  # As the client was given it.
 
     def output_ids(self, choice: int) -> bytes | None:
         ids = self.output.get(choice)

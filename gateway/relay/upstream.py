@@ -25,7 +25,7 @@ _CONNECT_S = 10
 _FRAMING = (b"content-length", b"transfer-encoding")
 _NOT_RELAYED = frozenset(
     (*_FRAMING, b"connection", b"keep-alive", b"trailer", b"upgrade", b"date", b"server"),
-) | {b"x-request-id", b"x-prefixgate-replica", b"x-prefixgate-match"}
+) | {b"x-request-id", b"request-id", b"x-prefixgate-replica", b"x-prefixgate-match"}
 # How vLLM's server begins a whole reply. Such a one needs no parser, which would copy its body.
 _USUAL_HEAD = re.compile(
     rb"HTTP/1\.1 200 OK\r\ndate: [ -~]+\r\nserver: \w+\r\ncontent-length: ([1-9]\d{0,14})\r\n"

@@ -26,7 +26,7 @@ EXPLANATIONS = {
     ),
     Cause.RESTARTED: (
         "The replica restarted, or its cache was reset, since it had the prefix",
-        "The replica's own log says why.",
+        "`prefixgate status` shows its recent failures.",
     ),
     Cause.ELSEWHERE: (
         "Sent elsewhere for load: another replica had been given the prefix",

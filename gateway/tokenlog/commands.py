@@ -1,15 +1,18 @@
-"""What `explain`, `diff` and `report` share. All that a log holds came from clients."""
+"""What the commands that read the log share. All that a log holds came from clients."""
 
 import json
 from collections.abc import Callable, Iterator
+from functools import reduce, wraps
 from pathlib import Path
+from time import time
 from typing import Any
 
 import click
 
 from prefixgate.config.tokens import TokenLogSettings
+from prefixgate.gateway.moments import period
 from prefixgate.gateway.tokenlog.ids import Ids
-from prefixgate.gateway.tokenlog.lookup import Matches, find_records
+from prefixgate.gateway.tokenlog.lookup import Matches, Selection, find_records
 from prefixgate.gateway.tokenlog.reader import BadLines, read_records
 from prefixgate.gateway.tokenlog.record import Record, TokenizerName
 from prefixgate.replicas.tokenizer_files import tokenizer_folder
@@ -22,25 +25,46 @@ class BadArgument(click.ClickException):
     exit_code = 2
 
 
-def log_options(command: Callable[..., None]) -> Callable[..., None]:
-    options = [
-        click.option("--json", "as_json", is_flag=True, help="Print JSON."),
-        click.option(
-            "--tokenizer",
-            metavar="SOURCE",
-            help="Hub id or folder, or `none` for ids alone.  [default: each record's own]",
-        ),
-        click.option(
-            "--log",
-            type=click.Path(dir_okay=False, path_type=Path),
-            default=TokenLogSettings().path,
-            show_default=True,
-            help="The token log. Its rotated files are read too.",
-        ),
-    ]
-    for option in options:
-        command = option(command)
-    return command
+_JSON = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+_TOKENIZER = click.option(
+    "--tokenizer",
+    metavar="SOURCE",
+    help="Hub id or folder, or `none` for ids alone.  [default: each record's own, if on disk]",
+)
+_LOG = click.option(
+    "--log",
+    type=click.Path(dir_okay=False, path_type=Path),
+    default=TokenLogSettings().path,
+    show_default=True,
+    help="The token log. Its rotated files are read too.",
+)
+_SELECTING = (
+    click.option("--key", metavar="NAME", help="Only this key's requests."),
+    click.option("--model", metavar="NAME", help="Only this model's, or adapter's."),
+    click.option("--until", metavar="TIME", help="Likewise. Default: now."),
+    click.option("--since", metavar="TIME", help="Such as 1h, 7d or 2026-03-01T09:00."),
+)
+
+
+def log_options(command: Callable[..., None], *, texts: bool = True) -> Callable[..., None]:
+    command = _JSON(command)
+    return _LOG(_TOKENIZER(command) if texts else command)
+
+
+def selecting(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds the options that choose among records. The command gets them as `chosen`."""
+
+    @wraps(command)
+    def run(
+        since: str | None, until: str | None, model: str | None, key: str | None, **others: Any
+    ) -> None:
+        try:
+            start, end = period(since, until, time())
+        except ValueError as error:
+            raise click.UsageError(str(error)) from None
+        command(chosen=Selection(start, end, model, key), **others)
+
+    return reduce(lambda decorated, option: option(decorated), _SELECTING, run)
 
 
 def one_line(value: object) -> str:
@@ -135,4 +159,4 @@ def _cause(error: TokenizerUnavailable) -> str:
 def _load(name: TokenizerName | None) -> Tokenizer:
     if name is None:
         raise TokenizerUnavailable("the record names no tokenizer")
-    return Tokenizer.from_folder(tokenizer_folder(name.source, name.revision))
+    return Tokenizer.from_folder(tokenizer_folder(name.source, name.revision, download=False))

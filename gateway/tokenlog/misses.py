@@ -14,10 +14,12 @@ from prefixgate.gateway.tokenlog.causes import Cause
 from prefixgate.gateway.tokenlog.edits import Edit, find_edit
 from prefixgate.gateway.tokenlog.history import Cache, History, Node, Sighting
 from prefixgate.gateway.tokenlog.ids import Ids, unpack_ids
+from prefixgate.gateway.tokenlog.lookup import Selection
 from prefixgate.gateway.tokenlog.record import Record, TokenizerName
 from prefixgate.gateway.tokenlog.reuse import ReuseDistances
 
 TIER_SIZES = (1_000_000, 4_000_000, 16_000_000)
+_ALL = Selection()
 _MEMORY_BYTES = 144 << 20
 _RECORD_BYTES = 8 << 10  # A parsed record without its ids, with a decision among dozens.
 _USUAL_BLOCK, _CPU_BLOCK = 16, 128  # vLLM's defaults.
@@ -60,6 +62,10 @@ class Misses:
     saved: Counter[tuple[str, int]] = field(default_factory=Counter)  # By a tier and its size.
     forgot: bool = False  # Some old prompts did not fit in memory, so count as new if they return.
 
+    def share(self, cause: Cause) -> float:
+        """Of all prompt tokens."""
+        return self.losses[cause].tokens / self.prompt_tokens if cause in self.losses else 0
+
 
 @dataclass(slots=True, frozen=True)
 class _Doubt:
@@ -75,12 +81,16 @@ def find_misses(
     decode: Callable[[TokenizerName | None, Ids], str | None],
     memory_bytes: int = _MEMORY_BYTES,
     tier_sizes: Sequence[int] = TIER_SIZES,
+    counted: Selection = _ALL,
 ) -> Misses:
-    """`decode` gives the text of some ids, or None if it lacks that tokenizer."""
+    """`decode` gives the text of some ids, or None if it lacks that tokenizer.
+
+    Records that are not `counted` still filled the caches, so they still explain the others.
+    """
     history = History(memory_bytes * 13 // 16)
     analysis = _Analysis(history, memory_bytes // 16 // _DOUBT_BYTES, tier_sizes)
     for record in _by_arrival(records, memory_bytes // 8):
-        analysis.add(record)
+        analysis.add(record, record in counted)
     misses, doubts = analysis.misses, analysis.doubts
     analysis.history.clear()  # A tokenizer takes as much memory, so it must not come earlier.
     for doubt in sorted(doubts, key=lambda doubt: repr(doubt.tokenizer)):
@@ -137,23 +147,29 @@ class _Analysis:
         self._reuse: defaultdict[str | None, ReuseDistances] = defaultdict(ReuseDistances)
         self._hits: dict[str | None, set[int]] = {}  # By model: a few values of `cached_tokens`.
 
-    def add(self, record: Record) -> None:
-        self.misses.records += 1
+    def add(self, record: Record, counts: bool) -> None:
         ids = unpack_ids(record.prompt_token_ids)
+        cached = self._count(record, ids) if counts else None
+        reported = record.cached_tokens is not None
+        if ids and (reported or record.status == 200 or record.first_token_ms):
+            if not counts and reported:
+                self._block_size(record.model, max(record.cached_tokens or 0, 0))
+            self._compare(record, ids, cached)
+
+    def _count(self, record: Record, ids: "Ids | None") -> int | None:
+        """Returns its cached tokens, if the engine reported them."""
+        self.misses.records += 1
         total = len(ids) if ids else record.prompt_tokens
-        cached = None
         if total is None or record.cached_tokens is None:
             self.misses.unreported += 1
-        else:
-            cached = max(0, min(record.cached_tokens, total))
-            self.misses.prompt_tokens += total
-            self.misses.cached_tokens += cached
-            self.misses.hits += by_tier(cached, record.expected_tiers)
-            if not ids:
-                self._lose(Cause.UNKNOWN, Example(None, record.id, None, total - cached))
-        reached_a_cache = cached is not None or record.status == 200 or record.first_token_ms
-        if ids and reached_a_cache:
-            self._compare(record, ids, cached)
+            return None
+        cached = max(0, min(record.cached_tokens, total))
+        self.misses.prompt_tokens += total
+        self.misses.cached_tokens += cached
+        self.misses.hits += by_tier(cached, record.expected_tiers)
+        if not ids:
+            self._lose(Cause.UNKNOWN, Example(None, record.id, None, total - cached))
+        return cached
 
     def _compare(self, record: Record, ids: Ids, cached: int | None) -> None:
         model = (record.model, record.adapter)

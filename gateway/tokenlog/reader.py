@@ -1,7 +1,9 @@
 """Reading a log from its oldest record to its newest, while it may still be written."""
 
 import codecs
+import gzip
 import io
+import zlib
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -12,6 +14,8 @@ import zstandard
 from prefixgate.gateway.tokenlog.lines import decode_line
 from prefixgate.gateway.tokenlog.record import Record
 from prefixgate.gateway.tokenlog.segments import Segment, list_segments
+
+GZIP_ERRORS = (gzip.BadGzipFile, EOFError, zlib.error)
 
 _MAX_LINE_BYTES = 32 << 20  # About 5 million ids.
 _MAX_EXAMPLES = 5
@@ -80,17 +84,22 @@ def _records(file: io.BufferedReader, bad: BadLines) -> Iterator[Record]:
                     yield decode_line(line)
             except ValueError as error:
                 bad.add(file.name, number, str(error))
-    except zstandard.ZstdError:
+    except (zstandard.ZstdError, *GZIP_ERRORS):
         bad.add(file.name, number + 1, "the compressed file is damaged from here on")
+
+
+def unzipped(file: io.BufferedReader) -> io.BufferedReader | gzip.GzipFile:
+    """Reading a damaged one raises one of `GZIP_ERRORS`."""
+    return gzip.GzipFile(fileobj=file, mode="rb") if file.peek(2)[:2] == b"\x1f\x8b" else file
 
 
 def _content(file: io.BufferedReader) -> Iterator[bytes]:
     """The file's UTF-8 text, in pieces."""
-    start = file.peek(4)
-    if start.startswith(zstandard.FRAME_HEADER):
+    if file.peek(4).startswith(zstandard.FRAME_HEADER):
         return _decompressed(file)
-    pieces = iter(lambda: file.read(_PIECE_BYTES), b"")
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # PowerShell's `>`.
+    plain = unzipped(file)
+    pieces = iter(lambda: plain.read1(_PIECE_BYTES), b"")
+    if plain.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # PowerShell's `>`.
         return (text.encode() for text in codecs.iterdecode(pieces, "utf-16", "replace"))
     return pieces
 

@@ -1,10 +1,12 @@
 """One line of the token log. The format is a promise: fields may be added, never changed."""
 
+import re
 from typing import Any, Literal
 
 from msgspec import Raw, Struct
 
 NULL = Raw(b"null")
+_QUOTED_INPUT = re.compile(r"(?:, )?(?:['\"]input['\"]: |input_value=).*", re.DOTALL)
 
 IdsFrom = Literal["engine", "gateway", "client"]
 
@@ -51,3 +53,11 @@ class Record(Struct, kw_only=True):
     rank: int | None = None  # Of `replica`, if it has several.
     prefill_replica: str | None = None  # The one that computed the prompt, if `replica` did not.
     prefill_rank: int | None = None
+    error: str | None = None  # What the client was told.
+    reply_id: str | None = None  # The `id` in the reply's body.
+    custom_id: str | None = None  # A batch line's, or the `rid` of /generate.
+
+
+def without_input(error: str | None) -> str | None:
+    """vLLM quotes a request that it cannot validate, prompt and all."""
+    return error and _QUOTED_INPUT.sub("…", error)

@@ -14,7 +14,7 @@ from prefixgate.config.tokens import TokenLogSettings
 from prefixgate.gateway.tokenlog.files import LogFile
 from prefixgate.gateway.tokenlog.lines import encode_line
 from prefixgate.gateway.tokenlog.reader import read_records
-from prefixgate.gateway.tokenlog.record import NULL, Record
+from prefixgate.gateway.tokenlog.record import NULL, Record, without_input
 
 _log = logging.getLogger(__name__)
 
@@ -197,6 +197,7 @@ def _trimmed(record: Record, settings: TokenLogSettings) -> Record:
             prompt_token_ids=NULL,
             output_token_ids=NULL,
             ids_from=None,
+            error=without_input(record.error),
             warnings=[*record.warnings, "sampled_out"],
         )
     if not settings.output_ids and record.output_token_ids is not NULL:

@@ -1,45 +1,86 @@
-// One request: its tokens, cached or computed, and the replicas that it could have gone to.
+// One request: its story, its tokens, and the replicas that it could have gone to.
 
-import { count, el, fillTable, milliseconds, statusBadge } from "./view.js";
+import { count, dateAndClock, el, fillTable, milliseconds, outcomeBadge } from "./view.js";
 
 const NOT_COSTS = ["replica", "score", "cached_tokens", "in_flight", "error"];
+const TIERS = { gpu: "the GPU", host: "host memory", disk: "the disk" };
+const UNITS = {
+  cost: "seconds of expected delay",
+  prefix: "tokens to compute",
+  least_busy: "running sequences",
+  round_robin: "turns: when it last had a request",
+};
 
 export function requestView(request) {
-  const warnings = request.warnings.map((name) => {
-    const more = request.details[name];
-    return el("p", "note", el("b", "", name), more ? ` ${JSON.stringify(more)}` : "");
-  });
+  const note = (kind, title, text) => el("p", `note ${kind}`, el("b", "", title), ` ${text}`);
+  const remarks = request.warnings.filter((name) => request.remarks[name] !== "");
   return [
-    el("h2", "", "Request", statusBadge(request.status), el("small", "mono", request.request_id)),
-    facts(request),
-    ...warnings,
+    el("h2", "", "Request", outcomeBadge(request), el("small", "mono", request.request_id)),
+    el("p", "", [arrival, placing, cache, ending].map((tell) => tell(request)).join(" ")),
+    request.error ? note("bad", "The client was told:", request.error) : "",
+    ...remarks.map((name) => note("warn", name, request.remarks[name] ?? "")),
+    ids(request),
     ...prompt(request),
     ...candidates(request),
   ];
 }
 
-function byTier(tiers) {
-  const parts = Object.entries(tiers ?? {}).filter(([, tokens]) => tokens);
-  if (parts.every(([tier]) => tier === "gpu")) return "";
-  return ` (${parts.map(([tier, tokens]) => `${tier} ${count(tokens)}`).join(", ")})`;
+/** The parts that are known, as one sentence. */
+const sentence = (...parts) => `${parts.filter(Boolean).join("")}.`;
+const tokens = (n) => `${count(n)} token${n === 1 ? "" : "s"}`;
+
+const arrival = (r) =>
+  sentence(
+    `It arrived on ${dateAndClock(r.time)} at ${r.route}`,
+    r.model && `, for ${r.model}`,
+    r.adapter && ` with the adapter ${r.adapter}`,
+    r.key && `, with the key ${r.key}`,
+    r.tenant && ` of tenant ${r.tenant}`,
+  );
+
+const placing = (r) =>
+  r.replica
+    ? sentence(
+        `It waited ${milliseconds(r.queue_ms)}, and went to ${r.replica}`,
+        r.rank != null && `, rank ${r.rank},`,
+        ` at attempt ${r.attempts}`,
+        r.prefill_replica && `, after a prefill on ${r.prefill_replica}`,
+        r.weights && `, with weights ${r.weights}`,
+      )
+    : "It reached no replica.";
+
+function cache(r) {
+  if (!r.replica || r.prompt_tokens == null) return "";
+  const tiers = Object.entries(r.expected_tiers ?? {}).filter(([, n]) => n);
+  const where = tiers.map(([tier, n]) => `${count(n)} in ${TIERS[tier]}`).join(", ");
+  return sentence(
+    `Its prompt had ${tokens(r.prompt_tokens)}`,
+    r.cached_tokens != null && `, of which ${count(r.cached_tokens)} were cached`,
+    r.expected_cached_tokens != null && `; the gateway expected ${count(r.expected_cached_tokens)}`,
+    tiers.some(([tier]) => tier !== "gpu") && ` (${where})`,
+  );
 }
 
-function facts(request) {
-  const entries = {
-    Route: request.route,
-    Cached: `${count(request.cached_tokens)} of ${count(request.prompt_tokens)}`,
-    Expected: count(request.expected_cached_tokens) + byTier(request.expected_tiers),
-    Queue: milliseconds(request.queue_ms),
-    "First token": milliseconds(request.first_token_ms),
-    Total: milliseconds(request.total_ms),
-  };
-  const fact = ([name, value]) => el("div", "", el("dt", "", name), el("dd", "", value));
-  return el("dl", "", ...Object.entries(entries).map(fact));
+const ending = (r) =>
+  sentence(
+    r.first_token_ms != null && `Its first token came after ${milliseconds(r.first_token_ms)}. `,
+    `It ended after ${milliseconds(r.total_ms)}`,
+    r.output_tokens != null && `, with ${tokens(r.output_tokens)} of output`,
+    r.finish_reason && ` and the finish reason “${r.finish_reason}”`,
+  );
+
+function ids({ id, reply_id, custom_id }) {
+  const known = Object.entries({ Record: id, Reply: reply_id, "Client's own": custom_id });
+  const fact = ([name, value]) =>
+    value ? el("div", "", el("dt", "", `${name} id`), el("dd", "mono", value)) : "";
+  return el("dl", "", ...known.map(fact));
 }
 
 function prompt({ prompt, cached_tokens: cached }) {
   if (!prompt) {
-    const why = "Its tokens are not kept: the token log is off or samples, or they were not known.";
+    const why =
+      "Its tokens are not kept: they were not known, the token log is off or samples, " +
+      "or newer requests took their place.";
     return [el("h3", "", "Prompt"), el("p", "quiet", why)];
   }
   const box = el("div", "tokens mono");
@@ -68,16 +109,17 @@ function candidates({ decision: { policy, candidates }, replica }) {
   const figure = (value) => (typeof value === "number" ? value.toFixed(3) : "–");
   const costs = [...new Set(candidates.flatMap(Object.keys))].filter((k) => !NOT_COSTS.includes(k));
   const columns = [
-    ["Replica", (c) => c.replica + (c.error ? ` (${c.error})` : "")],
+    ["Replica", (c) => c.replica + (c.error ? ` (${c.error})` : ""), "title"],
     ["Score", (c) => figure(c.score), "number"],
-    ["Cached", (c) => count(c.cached_tokens), "number"],
+    ["Cached tokens", (c) => count(c.cached_tokens), "number"],
     ["In flight", (c) => count(c.in_flight), "number"],
     ...costs.map((cost) => [cost, (c) => figure(c[cost]), "number quiet"]),
   ];
-  const table = el("table", "candidates");
+  const table = el("table", "candidates stacks");
   fillTable(table, columns, candidates).forEach((row, n) => {
     row.classList.toggle("chosen", candidates[n].replica === replica);
   });
-  const note = el("small", "", `policy ${policy}; the lowest score is best`);
-  return [el("h3", "", "Candidates", note), el("div", "scroll", table)];
+  const unit = UNITS[policy] ? `Scores and their terms are in ${UNITS[policy]}. ` : "";
+  const note = el("small", "", `Policy ${policy}. ${unit}The lowest is best.`);
+  return [el("h3", "", "Candidates", note), table];
 }

@@ -17,7 +17,7 @@ class Prepare(Tagged):
 
 
 class Inspect(Tagged):
-    """To a relay: the decision, details and prompt of one of its records. JSON, or None."""
+    """To a relay: one of its records, with its prompt as text. JSON, or None."""
 
     record: str
 
@@ -104,6 +104,7 @@ class Show(Tagged):
     page: Page
     id: str = ""
     standing: Standing | None = None  # The asker's own gateway adds it on the way.
+    filters: dict[str, str] | None = None  # Of `requests`.
 
 
 class Operate(Tagged):

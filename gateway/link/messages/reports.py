@@ -67,6 +67,9 @@ class Summary(Tagged):
     finish_reason: str | None
     expected_tiers: dict[str, int] | None = None
     key: str | None = None
+    error: str | None = None  # Short, and without the request that it may quote.
+    reply_id: str | None = None
+    custom_id: str | None = None
 
 
 Ended = Stored | Report | Unauthorized | Summary

@@ -32,6 +32,7 @@ class Editor:
         """A reply that was not streamed. Raises UpstreamError if it shows a failure."""
         if (chunk := read_as(Chunk, body)) and chunk.usage:
             self.notes.prompt_tokens = chunk.usage.prompt_tokens
+        self.notes.reply_id = chunk and chunk.id
         return body
 
     def feed(self, data: bytes) -> bytes:

@@ -191,7 +191,7 @@ class CompletionEditor(Editor):
         if chunk.error is not None:
             if (status := status_of(chunk.error)) >= 500:
                 raise Failed(Reply(status, [JSON_TYPE], payload))
-            self.notes.error_status = status
+            self.notes.error_status, self.notes.error_event = status, payload
 
     def _hear(self, choice: Choice) -> int:
         """Notes what the choice says, and counts its pieces."""
@@ -233,6 +233,7 @@ class CompletionEditor(Editor):
     def _note(self, chunk: Chunk, arrays: list[bytes]) -> None:
         notes = self.notes
         self.first = self.first or chunk
+        notes.reply_id = self.first.id
         if (ids := _array(arrays, chunk.prompt_token_ids)) is not None:
             notes.prompt_ids.setdefault(0, ids)
         for choice in chunk.choices:

@@ -47,8 +47,13 @@ class _Block(Struct):
     name: str = ""
 
 
-class _Message(Struct):
+class _Start(Struct):
+    id: Any = None
+
+
+class _Message(_Start):
     type: str = ""
+    message: _Start | None = None
     stop_reason: str | None = None
     content_block: _Block | None = None
     delta: dict[str, Any] = {}
@@ -66,6 +71,7 @@ class MessagesEditor(BlockEditor):
 
     def whole(self, body: bytes) -> bytes:
         if (message := read_as(_Message, body)) and message.type == "message":
+            self.notes.reply_id = message.id
             self._note(message, message.stop_reason)
         return body
 
@@ -89,12 +95,16 @@ class MessagesEditor(BlockEditor):
             return Reading(Step.CLOSE if kind == "signature_delta" else Step.OTHER)
         return Reading(_STEPS.get(message.type, Step.OTHER))
 
+    def _note_head(self, payload: bytes) -> None:
+        if not self.has_head and (message := read_as(_Message, payload)) and message.message:
+            self.notes.reply_id = message.message.id
+
     def _end(self, step: Step, event: bytes, payload: bytes) -> bytes:
         message = read_as(_Message, payload) or _Message()
         if message.error is not None:
             if (status := _STATUSES.get(str(message.error.get("type")), 500)) >= 500:
                 raise Failed(Reply(status, [JSON_TYPE], payload))
-            self.notes.error_status = status
+            self.notes.error_status, self.notes.error_event = status, payload
         elif message.type == "message_delta":
             self._note(message, message.delta.get("stop_reason"))
         elif self.complete:

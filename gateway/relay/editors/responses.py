@@ -149,6 +149,7 @@ class ResponsesEditor(BlockEditor):
     def _note_head(self, payload: bytes) -> None:
         response = (read_as(_Event, payload) or _Event()).response or Response()
         self.first = self.first or response
+        self.notes.reply_id = self.first.id
         if response.id:
             self.on_id(response.id)
 
@@ -157,7 +158,7 @@ class ResponsesEditor(BlockEditor):
         if step is Step.ERROR:
             if (status := status_of(read.error)) >= 500:
                 raise Failed(Reply(status, [JSON_TYPE], payload))
-            self.notes.error_status = status
+            self.notes.error_status, self.notes.error_event = status, payload
         elif read.response:
             event = self._finish(read.response, event)
         if not self.doubt:
@@ -174,6 +175,7 @@ class ResponsesEditor(BlockEditor):
             self._check(response, output)
         if response.id:
             self.on_id(response.id)
+        notes.reply_id = notes.reply_id or response.id
         notes.finish_reasons[0], notes.timings = status, response.metrics
         if usage := response.usage:
             notes.prompt_tokens, notes.output_tokens = usage.input_tokens, usage.output_tokens

@@ -9,6 +9,7 @@ from msgspec import Raw
 
 from prefixgate.config.tokens import TokenLogSettings
 from prefixgate.gateway.core.activity import Activity
+from prefixgate.gateway.core.requests import Requests
 from prefixgate.gateway.pipeline.recent import Recent
 from prefixgate.gateway.tokenlog.record import NULL, Record
 
@@ -29,6 +30,16 @@ def test_only_the_newest_records_stay():
     for n in range(600):
         recent.add(record(n))
     assert [r.id for r in kept(recent, 600)] == [str(n) for n in range(100, 600)]
+
+
+def test_a_failure_outlasts_any_number_of_other_endings():
+    recent, listed = Recent(TokenLogSettings()), Requests()
+    for n, status in enumerate([502, *[200, 400, 499] * 1100]):
+        recent.add(record(n, status=status))
+        listed.add(record(n, status=status), None)
+    assert recent.find("0").status == listed.find("0").summary.status == 502
+    assert recent.find("1") is listed.find("1") is None
+    assert [request.id for request in listed.search({})][:2] == ["3300", "3299"]
 
 
 @given(st.lists(st.integers(0, 20 * MIB), min_size=1, max_size=12))

@@ -189,3 +189,43 @@ async def test_a_request_id_cannot_hide_a_record(tmp_path):
         await gateway.chat("two", {"x-request-id": first["id"]})
         shown = await gateway.admin("GET", f"/admin/requests/{first['id']}")
     assert shown.json()["request_id"] == first["request_id"]
+
+
+async def test_requests_are_found_by_outcome_id_key_and_replica(tmp_path):
+    keys = {"api_keys": [{"key": name, "name": name} for name in ("red", "blue")]}
+    red, blue = ({"authorization": f"Bearer {name}"} for name in ("red", "blue"))
+    async with gateway_on_sims(tmp_path, 2, server=keys) as gateway:
+        refused = await gateway.chat("Hello", blue, temperature=-3)
+        for engine in gateway.engines:
+            engine.fault(status=500)
+        failed = await gateway.chat("Hello", red)
+        served = await gateway.chat("Hello", red)
+        await gateway.records(3)
+
+        async def found(**filters):
+            listed = await get(gateway, "/admin/requests", params=filters)
+            return sorted(request["status"] for request in listed["requests"])
+
+        assert await found(status="errors") == [400, 500]
+        assert await found(status="400") == await found(q="400") == await found(key="blue") == [400]
+        assert (
+            await found(q=" TEMPERATURE ")
+            == await found(q=refused.headers["x-request-id"])
+            == [400]
+        )
+        assert await found(
+            q=served.json()["id"], replica=served.headers["x-prefixgate-replica"]
+        ) == [200]
+        assert await found(key="blue", status="5xx") == await found(model="other") == []
+        assert (await gateway.admin("GET", "/admin/requests?status=bad")).status_code == 400
+        assert (await detail_of(gateway, failed))["attempts"] == 2
+        status = await get(gateway, "/admin/status")
+    assert [status["traffic"][name] for name in ("errors", "refused", "retries")] == [1, 1, 1]
+    assert [replica["traffic"]["failed_attempts"] for replica in status["replicas"]] == [1, 1]
+
+
+async def test_a_frozen_replica_does_not_keep_the_others_from_giving_token_texts(tmp_path):
+    async with gateway_on_sims(tmp_path, 2, health={"interval_s": 600}) as gateway:
+        reply = await gateway.chat("Hello")
+        gateway.engines[0].fault(hang=True)
+        assert "Hello" in "".join((await detail_of(gateway, reply))["prompt"]["parts"][0]["texts"])

@@ -11,6 +11,8 @@ from tests.gateway.admin.test_memory import record
 
 async def test_marks_become_spaces_bytes_join_and_controls_are_escaped():
     class Member:
+        open_attempts = 0
+
         async def detokenize(self, ids):
             return "<s> café€\n\x1b"
 
@@ -18,6 +20,6 @@ async def test_marks_become_spaces_bytes_join_and_controls_are_escaped():
             names = ["<s>", "▁caf", "é", "<0xE2>", "<0x82>", "<0xAC>", "<0x0A>", "<0x1B>"]
             return Tokenized(list(range(8)), names)
 
-    pool = SimpleNamespace(renderer=None, least_busy=Member)
+    pool = SimpleNamespace(renderer=None, routable=lambda: [Member()])
     shown = await show_prompt(record(prompt_token_ids=Raw(b"[0,1,2,3,4,5,6,7]")), pool)
     assert shown["parts"][0]["texts"] == ["<s>", " caf", "é", "", "", "€", "\n", r"\x1b"]

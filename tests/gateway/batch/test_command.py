@@ -1,13 +1,18 @@
+import asyncio
 import json
 import os
 import re
 import sys
+import time
 
 import psutil
 import pytest
+from aiohttp import web
 
 from tests.gateway.batch.files import request
 from tests.support.gateway import CHAT, settings_data, user
+from tests.support.scripted import scripted, whole
+from tests.support.sim import MODEL
 from tests.support.waiting import free_port, wait_until
 
 
@@ -132,3 +137,28 @@ def test_memory_does_not_grow_with_the_bodies(batch):
         return max(sizes) / 1e6
 
     assert peak_mb(220) - peak_mb(20) < 30  # The file is 100 MB larger.
+
+
+def test_only_the_models_that_the_lines_name_are_launched(batch, engine):
+    models = [{"name": "other", "command": ["no-such-vllm"]}, {"name": MODEL, "urls": [engine.url]}]
+    batch.config.write_text(json.dumps(settings_data(batch.folder, models)))
+    batch.write([request("a", prompt="a")])
+    assert batch.run().returncode == 0
+    assert batch.records()[0]["custom_id"] == "a"
+
+
+@pytest.mark.parametrize(("limit_s", "statuses"), [(60, [429, 200]), (0.5, [429])])
+async def test_a_busy_server_is_waited_for_as_it_asks(batch, limit_s, statuses):
+    times = []
+
+    async def script(_):
+        times.append(time.monotonic())
+        return whole() if times[1:] else web.Response(status=429, headers={"Retry-After": "1"})
+
+    async with scripted(script) as server:
+        batch.configure({"urls": [server.url]}, routing={"queue_timeout_s": limit_s})
+        batch.write([request("a", prompt="a")])
+        await asyncio.to_thread(batch.run)
+    assert sorted(record["status"] for record in batch.records()) == sorted(statuses)
+    assert batch.results()["a"]["response"]["status_code"] == statuses[-1]
+    assert times[-1] - times[0] >= len(statuses) - 1

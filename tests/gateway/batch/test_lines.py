@@ -1,3 +1,4 @@
+import gzip
 import io
 import json
 
@@ -5,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from prefixgate.gateway.batch.errors import Unusable
 from prefixgate.gateway.batch.lines import BadLine, Request, read_lines
 from tests.gateway.batch.files import request
 
@@ -34,7 +36,7 @@ def test_any_encoding_and_line_end_gives_the_same_body_bytes(encoding, end):
         (b'{"custom_id": "\xe9"}', "Save the file as UTF-8"),
         (b'{"body": ' + b"[" * 5000, "nested too deeply"),
         (b"x" * 30_000, "max_body_mb"),
-        (request(7), "`custom_id` must be a string"),
+        (request(7.5), "`custom_id` must be a string"),
         (request(""), "`custom_id` must be a string"),
         (request("a") | {"method": "GET"}, "must be POST"),
         (request("a", "/reset_prefix_cache"), "/v1/chat/completions"),
@@ -73,3 +75,18 @@ def test_damage_gives_bad_lines_and_never_an_exception(noise, at):
     whole = LINE.encode()
     lines = read(b"%b\n%b%b%b\n%b" % (whole, whole[:at], noise, whole[at:], whole))
     assert lines[0].digest == lines[-1].digest
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"method": "post"}, {"custom_id": 7}, {"url": "/completions"}, {"url": "v1/completions/"}],
+)
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_a_line_as_people_write_it_is_the_clean_one(change, pack):
+    (clean,), (typed,) = (read(pack(json.dumps(request("7") | it).encode())) for it in ({}, change))
+    assert (typed.custom_id, typed.digest) == ("7", clean.digest)
+
+
+def test_a_damaged_gzip_file_is_named():
+    with pytest.raises(Unusable, match="gzip"):
+        read(gzip.compress(LINE.encode())[:-9])

@@ -40,7 +40,7 @@ def test_explain_shows_the_text_the_scores_and_the_cache(on_log):
         details={"tokenizer_drift": {"position": 5}},
     )
     shown = on_log([logged], "explain", "request-a").stdout
-    for part in ("Red kite\nflies", "expected 16, actual 0", 'tokenizer_drift: {"position": 5}'):
+    for part in ("Red kite\nflies", "expected 16, actual 0", "from token 5 on"):
         assert part in shown
     assert re.search(r"new_term\n\* +m-0 +0.25 +1\n +m-1 +1.5 +0 +42\n", shown)
     data = json.loads(on_log([logged], "explain", "a", "--json").stdout)

@@ -106,6 +106,17 @@ def test_a_token_log_is_replayed_and_what_is_left_out_is_said(folder):
     assert _run("--log log.jsonl --model m").stderr.count("warning: 1 ") == 3
 
 
+def test_the_settings_replicas_are_used_and_the_real_hit_rate_is_shown(folder):
+    facts = {"replica": "m-0", "prompt_tokens": 128}
+    (folder / "log.jsonl").write_text(
+        _lines([_record(n, cached_tokens=32 * n, **facts) for n in range(3)])
+    )
+    (folder / "gw.yaml").write_text("models: [{name: m, replicas: 3}]")
+    assert [run["replicas"] for run in _runs("gw.yaml --log log.jsonl --baseline smg")] == [3, 3]
+    assert _runs("gw.yaml --log log.jsonl --replicas 5")[0]["replicas"] == 5
+    assert "real hit rate: 25.0%" in _run("gw.yaml --log log.jsonl").stdout
+
+
 @pytest.mark.parametrize(
     ("content", "arguments", "message"),
     [

@@ -1,0 +1,21 @@
+// Calls to the admin port, with the key that this tab was given.
+
+const TIMEOUT_MS = 15000;
+const KEY = "prefixgate-admin-key";
+
+export class NeedsKey extends Error {}
+
+export const useKey = (key) => sessionStorage.setItem(KEY, key);
+
+export async function get(path, query = {}) {
+  const key = sessionStorage.getItem(KEY);
+  // A header holds bytes, and the gateway reads them as UTF-8.
+  const bytes = key && String.fromCharCode(...new TextEncoder().encode(key));
+  const headers = key ? { Authorization: `Bearer ${bytes}` } : {};
+  const url = `admin/${path}?${new URLSearchParams(query)}`;
+  const reply = await fetch(url, { headers, signal: AbortSignal.timeout(TIMEOUT_MS) });
+  if (reply.status === 401) throw new NeedsKey(key ? "That key is not valid." : "");
+  const body = await reply.json();
+  if (!reply.ok) throw new Error(body.error.message);
+  return body;
+}
