@@ -11,6 +11,7 @@ from msgspec.structs import asdict, force_setattr
 from prefixgate.config.cache import CacheSettings
 from prefixgate.config.discovery import KubernetesSettings, split_dns
 from prefixgate.config.engine_args import flag_of, flag_values, with_config_file
+from prefixgate.config.idle import IdleSettings
 from prefixgate.config.model_routing import ModelRouting
 from prefixgate.config.prefill import PrefillSettings
 from prefixgate.config.section import Section
@@ -76,6 +77,14 @@ class ModelSettings(Section, frozen=True, kw_only=True):
     prefill: Annotated[
         PrefillSettings | None, Meta(description="A second pool, which computes long prompts.")
     ] = None
+    control: Annotated[
+        bool, Meta(description="Allows pause, sleep and weight updates, on the admin port.")
+    ] = False
+    idle: IdleSettings = field(default_factory=IdleSettings)
+    adapters: Annotated[
+        dict[str, str],
+        Meta(description="LoRA adapters, as `name: path`. Each is loaded where it is needed."),
+    ] = {}
 
     def __post_init__(self) -> None:
         force_setattr(self, "urls", _base_urls(self.urls))
@@ -92,6 +101,11 @@ class ModelSettings(Section, frozen=True, kw_only=True):
             raise ValueError(f"command: {_RANKS_IN_ARGS}")
         if self.env.get("VLLM_DP_SIZE", "1") != "1":
             raise ValueError(f"env: VLLM_DP_SIZE: {_RANKS_IN_ARGS}")
+        if self.idles and self.idle.action == "stop" and self.run_elsewhere:
+            raise ValueError("idle: replicas that someone else runs can sleep, but not `stop`")
+        for name, path in self.adapters.items():
+            if not (name.strip() and path.strip()):
+                raise ValueError(f"adapters: {name!r} needs both a name and a path")
         self._check_args()
         self._settle_gpus()
         self._check_prefill()
@@ -143,6 +157,14 @@ class ModelSettings(Section, frozen=True, kw_only=True):
     def run_elsewhere(self) -> bool:
         """Someone else runs replicas of it, so none is launched unless `replicas` says so."""
         return bool(self.urls or self.dns or self.kubernetes)
+
+    @property
+    def idles(self) -> bool:
+        return self.idle.after_s is not None
+
+    @property
+    def controlled(self) -> bool:
+        return self.control or (self.idles and self.idle.action == "sleep")
 
     @property
     def engine_args(self) -> tuple[str, ...]:

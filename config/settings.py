@@ -33,7 +33,8 @@ class Settings(Section, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         names: set[str] = set()
         for position, model in enumerate(self.models):
-            for key, name in (("name", model.name), *(("aliases", a) for a in model.aliases)):
+            keys = {"name": [model.name], "aliases": model.aliases, "adapters": model.adapters}
+            for key, name in ((key, name) for key, given in keys.items() for name in given):
                 if name in names:
                     raise ValueError(
                         f"models.{position}.{key}: the name {name} is used twice. "

@@ -54,6 +54,7 @@ class Call(Struct, eq=False, weakref=True):
     grant: Grant | None = None
     generation: int | None = None
     editor: Editor | None = None
+    weights: tuple[str, ...] = ()  # The versions that made the reply, in their order.
 
     # In the end.
     status: int = 500

@@ -10,6 +10,10 @@ from pathlib import Path
 from prefixgate.config.errors import SettingsError
 from prefixgate.config.settings import Settings
 from prefixgate.replicas.adoption import dismiss, find_survivors
+from prefixgate.replicas.control.course import Audience, Nobody
+from prefixgate.replicas.control.crew import Crew
+from prefixgate.replicas.control.helm import Helm
+from prefixgate.replicas.errors import FleetError, LastReplica, RestartFailed, UnknownReplica
 from prefixgate.replicas.health.probe import new_client
 from prefixgate.replicas.owner import Owner
 from prefixgate.replicas.plan import Plan, Planner, disk_caps, memory_demand, why_not_writable
@@ -20,25 +24,11 @@ from prefixgate.replicas.tasks import Changes, cancel, in_thread, spawn
 from prefixgate.replicas.tiers.disks import Disks
 from prefixgate.replicas.writer import Context
 
+__all__ = ["Fleet", "FleetError", "LastReplica", "Prepared", "RestartFailed", "UnknownReplica"]
+
 _log = logging.getLogger(__name__)
 _ADOPTION_S = 2
 _TAKEN_OVER = "Another gateway has taken over. Ask that one."
-
-
-class FleetError(Exception):
-    """The message is for the operator."""
-
-
-class UnknownReplica(FleetError):
-    pass
-
-
-class LastReplica(FleetError):
-    """The operation would leave a model without a ready replica."""
-
-
-class RestartFailed(FleetError):
-    pass
 
 
 @dataclass(slots=True, frozen=True)
@@ -50,13 +40,20 @@ class Prepared:
 
 
 class Fleet:
-    def __init__(self, settings: Settings, observer: Observer, home: Path | None = None) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        observer: Observer,
+        home: Path | None = None,
+        audience: Audience | None = None,
+    ) -> None:
         """A later fleet with the same `home` finds this one's replicas. By default, none does."""
         self._replicas: dict[str, Replica] = {}
         self.replicas: Mapping[str, Replica] = self._replicas
         self._changes = Changes()
         machine, disks = Machine(home), Disks(observer)
         self._context = Context(settings, observer, new_client(), machine, disks, self._changes)
+        self.helm = Helm(self._context, audience or Nobody(), self._owners, self._restart_now)
         self._planner = Planner()
         self._rollouts: dict[Pool, Rollout] = {}
         self._first_rollouts: list[Rollout] = []
@@ -86,6 +83,8 @@ class Fleet:
 
     def _adopt(self, prepared: Prepared) -> list[Replica]:
         """Returns those that were ready."""
+        for model in prepared.settings.models:  # So that none is let in before it has been asked.
+            self._context.courses[model.name].controlled = model.controlled
         try:
             survivors, strays = find_survivors(self._context, prepared.plans)
         except OSError as error:
@@ -127,6 +126,7 @@ class Fleet:
             self._rollout(pool).follow(plan)
         for owner in self._owners():
             owner.settings_changed()
+        self.helm.follow(prepared.settings)
         self._stepper = self._stepper or spawn(self._changes.until(self._step), "fleet")
         self._changes.notify()
 
@@ -140,9 +140,11 @@ class Fleet:
             rollout.step()
             if not (rollout.owners or rollout.sources.running):
                 del self._rollouts[rollout.pool]
+        self.helm.step()
 
     async def stop(self, *, now: bool = False) -> None:
         """End every process, without waiting for requests. `now` also hurries an earlier call."""
+        self.helm.close()
         if not self._detached:
             self._ending.set()
             for owner in self._owners():
@@ -155,6 +157,7 @@ class Fleet:
         """Stop supervising, and leave the engines to a successor. They are kept alive for it until
         `stop`, which now ends none of them, or until this process ends."""
         self._detached = self._detached or not self._stopping
+        self.helm.close()
         await self._close_once()
 
     async def _close_once(self) -> None:
@@ -164,6 +167,7 @@ class Fleet:
         await asyncio.shield(self._stopping)
 
     async def _close(self) -> None:
+        await self.helm.finished()
         if self._stepper:
             await cancel(self._stepper)
         if self._detached:
@@ -240,14 +244,25 @@ class Fleet:
             return
         self._spare_the_last(owner, force=force)
         failures = owner.failures
-        self._rollouts[owner.replica.pool].restart(owner)
+        self._restart_now(owner)
         await self._until(
             lambda: (
-                owner.replica.state is State.READY or owner.failures > failures or not owner.wanted
+                (owner.replica.state.up and not owner.restoring)
+                or owner.failures > failures
+                or not owner.wanted
             )
         )
         if owner.failures > failures:
             raise RestartFailed(f"The restart went no further. {owner.explanation}")
+
+    def _restart_now(self, owner: Owner) -> None:
+        self._rollouts[owner.replica.pool].restart(owner)
+
+    def crew(self, model: str) -> Crew:
+        """For the operations in `control`. Raises FleetError."""
+        if self._detached:
+            raise FleetError(_TAKEN_OVER)
+        return self.helm.crews[model]
 
     async def _until(self, condition: Callable[[], bool]) -> None:
         await self._changes.until(lambda: condition() or self._detached)

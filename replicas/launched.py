@@ -14,6 +14,7 @@ from prefixgate.replicas.health.startup import comes_up
 from prefixgate.replicas.lifecycle import back_off_s
 from prefixgate.replicas.owner import Owner
 from prefixgate.replicas.process.engine import EngineProcess, launch_engine
+from prefixgate.replicas.process.gpus import Need
 from prefixgate.replicas.process.launch import Launch, event_source
 from prefixgate.replicas.process.output import Output
 from prefixgate.replicas.process.state import RunState
@@ -52,7 +53,7 @@ class LaunchedOwner(Owner):
         else:
             with suppress(OSError):  # Its start tries again, and says why it cannot.
                 self._port = self._machine.take_port()
-            self.has_gpus = self._machine.gpus.take(self, origin.need) is not None
+            self.has_gpus = self.wanted and self._machine.gpus.take(self, origin.need) is not None
         self.replica.url = f"http://127.0.0.1:{self._port}"
 
     def _adopt(self, process: EngineProcess, state: RunState) -> None:
@@ -60,7 +61,7 @@ class LaunchedOwner(Owner):
         self._port = self._machine.keep_port(state.port)
         self._machine.gpus.keep(self, state.gpus, state.launch.need)
         self._machine.gpus.release(process)
-        self.has_gpus = True
+        self.steward.course.recall(state.orders)
         self._tiers.take(state.launch, state.tiers)
         if state.ready:
             self._tiers.settle()
@@ -72,6 +73,14 @@ class LaunchedOwner(Owner):
         for name, value in self._tiers.facts(state.launch).items():
             setattr(replica, name, value)
         _log.info("Replica %s is adopted from an earlier gateway.", replica.id)
+
+    @property
+    def need(self) -> Need:
+        return self.launch.need
+
+    def orders_changed(self) -> None:
+        self._save()
+        super().orders_changed()
 
     def settings_changed(self) -> None:
         super().settings_changed()
@@ -104,13 +113,14 @@ class LaunchedOwner(Owner):
             launch, self._output = self._state.launch if self._state else self.launch, None
             if not self._adopted:
                 self._ready_at = None
+                self.steward.forget()
                 await self._take_gpus(launch)
             if self._ready_at is None:
                 await self._take_turn()
             trouble = await self._run(launch)
             self.writer.take_out(trouble.text)
             self._abandon(trouble.fault.cause)
-            if self._draining():
+            if self.leaving:
                 return
             automatic = self._state is not None and self._state.tiers.automatic
             await self._release()
@@ -118,7 +128,9 @@ class LaunchedOwner(Owner):
                 self._drop_tier(launch, trouble.text)
             else:
                 await asyncio.sleep(self._note_failure(launch, trouble.text))
-            if self._draining():
+            if self.steward.dozing or self.steward.course.orders.rest == "asleep":
+                self.park()  # Its GPUs are someone else's for now.
+            if self.leaving:
                 return
             self._start_again()
 
@@ -195,6 +207,7 @@ class LaunchedOwner(Owner):
     def _note(self, state: RunState) -> RunState:
         state.generation, state.restarts = self.replica.generation, self.replica.restarts
         state.last_failure, state.ready = self.replica.last_failure, self._ready_at is not None
+        state.orders = self.steward.course.orders
         return state
 
     async def _watch(self, process: EngineProcess, launch: Launch) -> Trouble:
@@ -210,10 +223,10 @@ class LaunchedOwner(Owner):
         self.writer.update(pid=process.pid)
         events = event_source(process.run, launch.model) if launch.kv_events else None
         self.writer.set_engines(range(launch.model.ranks))
-        self._monitor = monitor = Monitor(self.writer, self._context, events)
+        self._monitor = monitor = Monitor(self.writer, self._context, events, self.steward)
         while True:
             lost = await monitor.check()
-            if self._ready_at is None and self.replica.state is State.READY:
+            if self._ready_at is None and self.replica.state.up:
                 self._ready_at, self.proven, self.failed = monotonic(), launch, None
                 self._save()
                 self._tiers.settle()
@@ -225,7 +238,7 @@ class LaunchedOwner(Owner):
             await monitor.pause()
 
     async def _drained(self) -> None:
-        await self._context.changes.until(self._draining)
+        await self._context.changes.until(lambda: self.leaving)
         if self._adopted:  # Its gauges count our requests too.
             impatient = self._context.changes.until(lambda: not self._patient)
             if await first(impatient, until_idle(self.replica, self._context)) is False:
@@ -252,7 +265,7 @@ class LaunchedOwner(Owner):
         return None
 
     def _in_good_order(self) -> bool:
-        return self._ready_at is not None and self._draining()
+        return self._ready_at is not None and self.leaving
 
     async def _told_to_kill(self) -> None:
         await self._kill_now.wait()

@@ -8,17 +8,24 @@ from prefixgate.replicas.replica import State
 class Event(Enum):
     START = auto()
     UP = auto()  # It passed a check.
+    PAUSE = auto()  # Likewise, but it is to get no requests.
+    SLEEP = auto()
     DOWN = auto()  # It exited, failed a check or refused a connection.
     DRAIN = auto()
     GONE = auto()  # Its requests have ended, and so have its processes.
 
 
+_CHECKED = {Event.UP: State.READY, Event.PAUSE: State.PAUSED, Event.SLEEP: State.ASLEEP}
+_RUNNING = _CHECKED | {Event.DOWN: State.FAILED, Event.DRAIN: State.DRAINING}
+
 TRANSITIONS = {
     State.STOPPED: {Event.START: State.STARTING},
-    State.STARTING: {Event.UP: State.READY, Event.DOWN: State.FAILED, Event.DRAIN: State.DRAINING},
-    State.READY: {Event.DOWN: State.FAILED, Event.DRAIN: State.DRAINING},
-    # UP: it was only taken out of rotation, and has recovered without a restart.
-    State.FAILED: {Event.UP: State.READY, Event.START: State.STARTING, Event.DRAIN: State.DRAINING},
+    State.STARTING: _RUNNING,
+    State.READY: _RUNNING,
+    State.PAUSED: _RUNNING,
+    State.ASLEEP: _RUNNING,
+    # It may only have been taken out of rotation, and recover without a restart.
+    State.FAILED: _CHECKED | {Event.START: State.STARTING, Event.DRAIN: State.DRAINING},
     State.DRAINING: {Event.GONE: State.STOPPED},
 }
 

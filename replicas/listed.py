@@ -16,7 +16,8 @@ class ListedOwner(Owner):
         self.pod = pod  # Another pod at the same address is another replica.
 
     async def _serve(self) -> None:
-        self._monitor = monitor = Monitor(self.writer, self._context)
+        self._monitor = monitor = Monitor(self.writer, self._context, steward=self.steward)
+        self.steward.forget()
         given_up_at: float | None = None
         while True:
             lost = await monitor.check()

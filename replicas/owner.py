@@ -9,36 +9,68 @@ from abc import ABC, abstractmethod
 from itertools import count
 from time import monotonic
 
+from prefixgate.replicas.control.steward import Steward
 from prefixgate.replicas.health.monitor import Monitor
 from prefixgate.replicas.lifecycle import Event, back_off_s
+from prefixgate.replicas.process.gpus import Need
 from prefixgate.replicas.replica import Abandon, State
 from prefixgate.replicas.tasks import cancel, first, spawn
 from prefixgate.replicas.writer import Context, ReplicaWriter
 
 _log = logging.getLogger(__name__)
 _DRAIN_POLL_S = 0.05
+PARKED = "It is stopped until it is needed."
 
 
 class Owner(ABC):
     def __init__(self, writer: ReplicaWriter, context: Context) -> None:
         self.writer, self.replica, self._context = writer, writer.replica, context
-        self.wanted = True  # False: once drained, it stays stopped.
+        self.steward = Steward(writer, context)
+        self.wanted = self.replica.state is not State.STOPPED  # False: once drained, it stays so.
+        self.steward.dozing = not self.wanted
+        self.has_gpus = True  # All that it needs.
         self.retiring = False  # It leaves the fleet once stopped.
         self.failures = 0  # Of all kinds, so far.
         self.explanation = ""  # Of the last failure.
         self._monitor: Monitor | None = None
         self._patient = True  # A drain waits for the requests in flight.
         self._detached = False  # The replica is left as it is, for another gateway.
-        self._task = spawn(self._own(), f"owner of {self.replica.id}")
+        self._unparked = not self.wanted  # Its next start is no restart.
+        self._tasks = [self._spawn_owner()] if self.wanted else []
+
+    def _spawn_owner(self) -> asyncio.Task[None]:
+        return spawn(self._own(), f"owner of {self.replica.id}")
+
+    @property
+    def need(self) -> Need:
+        return Need()
+
+    @property
+    def parked(self) -> bool:
+        """It is stopped, or stopping, only until it is needed."""
+        return self.steward.dozing and not self.wanted
+
+    @property
+    def leaving(self) -> bool:
+        return self.replica.state is State.DRAINING
 
     def drain(self) -> None:
-        self.wanted = False
+        self.wanted = self.steward.dozing = False
         self.writer.move(Event.DRAIN, problem="It is draining.")
+        if self.replica.problem == PARKED:
+            self.writer.update(problem="It is stopped.")
+
+    def park(self) -> None:
+        self.wanted, self.steward.dozing, self._unparked = False, True, True
+        self.writer.move(Event.DRAIN, problem="It is stopping until it is needed.")
 
     def restart(self) -> None:
+        if self.steward.dozing and self.replica.launched:  # Another model may have its GPUs.
+            self.park()
+            return
         self.wanted = True
         if self.replica.state is State.STOPPED:
-            self._task = spawn(self._own(), self._task.get_name())
+            self._tasks = [self._spawn_owner()]
             self._start_again()
         else:
             self.writer.move(Event.DRAIN, problem="It is draining before a restart.")
@@ -50,21 +82,31 @@ class Owner(ABC):
 
     async def detach(self) -> None:
         self._detached = True
-        await cancel(self._task)
+        await cancel(*self._tasks)
 
     def settings_changed(self) -> None:
         self.suspect()  # Ends its pause, which may be of the old `interval_s`.
 
+    def orders_changed(self) -> None:
+        self.steward.settle()
+
     async def finished(self) -> None:
-        await asyncio.wait([self._task])
+        for task in self._tasks:
+            await asyncio.wait([task])
 
     @property
     def on_its_way(self) -> bool:
         """It is starting, or soon will be."""
         return self.wanted and self.replica.state in (State.STARTING, State.DRAINING)
 
-    def _draining(self) -> bool:
-        return self.replica.state is State.DRAINING
+    @property
+    def restoring(self) -> bool:
+        """It is getting the model's weights, and has not failed in that yet."""
+        return self.steward.can_catch_up and not self.steward.fault
+
+    @property
+    def coming(self) -> bool:
+        return self.on_its_way or self.restoring
 
     def refused(self) -> None:
         if self._monitor:
@@ -111,22 +153,26 @@ class Owner(ABC):
                 raise
             finally:
                 await self._release()
-            self.writer.move(Event.GONE, problem="It is stopped.", pid=None)
+            self.steward.forget()
+            problem = PARKED if self.parked else "It is stopped."
+            self.writer.move(Event.GONE, problem=problem, pid=None, weights=None)
             if not self.wanted:
                 _log.info("Replica %s has stopped.", self.replica.id)
                 return
             self._start_again()
 
     def _start_again(self) -> None:
+        counts, self._unparked = self.replica.launched and not self._unparked, False
         self.writer.move(
             Event.START,
             problem="It is starting.",
-            restarts=self.replica.restarts + self.replica.launched,
+            restarts=self.replica.restarts + counts,
+            weights=None,
             generation=self.replica.generation + 1,
         )
 
     async def _drained(self) -> None:
-        await self._context.changes.until(self._draining)
+        await self._context.changes.until(lambda: self.leaving)
         began = monotonic()
         while self._patient and (held := self._context.observer.in_flight(self.replica)):
             if monotonic() - began >= self._context.settings.health.drain_timeout_s:

@@ -28,8 +28,11 @@ _log = logging.getLogger(__name__)
 _DEFAULT_SIMULATED = 2
 _NOT_OF_THE_ENGINE = {  # Settings whose change restarts no replica, and their defaults.
     name: getattr(ModelSettings(name="any"), name)
-    for name in ("replicas", "urls", "dns", "kubernetes", "api_key", "aliases", "routing")
-} | {"prefill": None}
+    for name in (
+        *("replicas", "urls", "dns", "kubernetes", "api_key", "aliases", "routing"),
+        *("prefill", "idle", "adapters"),
+    )
+}
 
 
 @dataclass(slots=True)
@@ -63,7 +66,7 @@ class Planner:
             for model in settings.models
             for pool in filter(None, (model, model.prefill_pool))
         ]
-        plans.sort(key=lambda plan: (len(plan.need.among), -plan.need.amount))
+        plans.sort(key=lambda plan: (plan.model.idles, len(plan.need.among), -plan.need.amount))
         _share_gpus(plans)
         for plan in plans:
             if plan.launch and plan.count > 1:
@@ -90,11 +93,12 @@ class Planner:
         own_events = flag_values(model.engine_args, "--kv-events-config") is not None
         cache = await in_thread(_cache_of, model, here)
         launch = Launch(
-            replace(model, cache=cache, **_NOT_OF_THE_ENGINE),
+            replace(model, cache=cache, control=model.controlled, **_NOT_OF_THE_ENGINE),
             command,
             need,
             kv_events=settings.routing.kv_events != "off" and not own_events,
             transfer=transfer,
+            lora=bool(model.adapters),
         )
         count = model.replicas or (_DEFAULT_SIMULATED if simulated else 1)
         return Plan(model, launch, count, prefills)
@@ -171,21 +175,26 @@ def _share_gpus(plans: list[Plan]) -> None:
         raise SettingsError(
             f"Model {misfit.pool}: too few GPUs for {misfit.count} x {need.amount:g}. "
             f"There are {len(need.among)} ({', '.join(need.among)}){shared}. "
-            "Lower `replicas` or `gpus_per_replica`; a fraction shares a GPU."
+            "Lower `replicas` or `gpus_per_replica`; a fraction shares a GPU, "
+            "and models with `idle.after_s` take turns."
         )
     growing = [plan for plan in plans if plan.need.amount and plan.model.replicas is None]
     while growing:
         plan = growing.pop(0)
         plan.count += 1
-        if _misfit(plans):
+        if _misfit(plans, all_awake=plan.model.idles):
             plan.count -= 1
         else:
             growing.append(plan)
 
 
-def _misfit(plans: list[Plan]) -> Plan | None:
+def _misfit(plans: list[Plan], *, all_awake: bool = False) -> Plan | None:
+    """Those that may idle come last, and each need only fit while the rest of them do."""
     ledger = GpuLedger()
     for plan in plans:
-        if any(ledger.take(object(), plan.need) is None for _ in range(plan.count)):
+        holders = [object() for _ in range(plan.count)]
+        if any(ledger.take(holder, plan.need) is None for holder in holders):
             return plan
+        for holder in holders if plan.model.idles and not all_awake else ():
+            ledger.release(holder)
     return None

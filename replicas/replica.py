@@ -15,6 +15,16 @@ class State(StrEnum):
     DRAINING = "draining"
     STOPPED = "stopped"
     FAILED = "failed"
+    PAUSED = "paused"  # Also while it lacks its model's weights.
+    ASLEEP = "asleep"
+
+    @property
+    def resting(self) -> bool:
+        return self in (State.PAUSED, State.ASLEEP)
+
+    @property
+    def up(self) -> bool:
+        return self is State.READY or self.resting
 
 
 class Abandon(StrEnum):
@@ -117,6 +127,7 @@ class Replica:
     gpus: tuple[str, ...] = ()  # As CUDA_VISIBLE_DEVICES names them.
     served: list[dict[str, Any]] = field(default_factory=list)  # The entries of its /v1/models.
     prefills: bool = False  # It is of its model's `prefill` pool.
+    weights: str | None = None  # Their version, if its model has `control`.
     engines: tuple[Engine, ...] = field(init=False, repr=False)
 
     def __post_init__(self) -> None:

@@ -9,7 +9,7 @@ from prefixgate.replicas.adoption import Survivor
 from prefixgate.replicas.discovery.sources import Sources
 from prefixgate.replicas.launched import LaunchedOwner
 from prefixgate.replicas.listed import ListedOwner
-from prefixgate.replicas.owner import Owner
+from prefixgate.replicas.owner import PARKED, Owner
 from prefixgate.replicas.plan import Plan
 from prefixgate.replicas.process.launch import Launch
 from prefixgate.replicas.replica import Pool, Replica, State
@@ -44,12 +44,13 @@ class Rollout:
         target = plan.launch if plan else None
         if target != self._target:
             self._target, self._rejected = target, ""
-        self._scale(plan.count if plan else 0)
+        self._scale(plan.count if plan else 0, parked=bool(plan and plan.model.idles))
         self._api_key = plan.model.api_key if plan else None
         self.sources.follow(plan.model if plan else None)
         self._list()
 
-    def _scale(self, wanted: int) -> None:
+    def _scale(self, wanted: int, *, parked: bool) -> None:
+        """`parked`: new ones start only once they have been given GPUs."""
         launched = sorted(
             self.launched(), key=lambda o: (self._will_roll(o), o.replica.state is not State.READY)
         )
@@ -58,6 +59,8 @@ class Rollout:
         for _ in range(wanted - len(launched)):
             assert self._target is not None
             writer = self._new_writer(url="", launched=True)
+            if parked or self._context.courses[self.name].orders.rest == "asleep":
+                writer.replica.state, writer.replica.problem = State.STOPPED, PARKED
             self._join(LaunchedOwner(writer, self._context, self._target))
 
     def _list(self) -> None:
@@ -95,10 +98,12 @@ class Rollout:
     def _changed(self, replica: Replica) -> None:
         """Settle who is routable before anyone hears of the change."""
         self._bar_strangers()
+        self.ever_ready |= replica.state.up
         if ready := self.ready():
             # Without prefill replicas the decoders serve alone, so none is tried as the last.
             self._last_ready = None if self.pool.prefills else ready[0].replica
-            self.ever_ready = True
+        if self._context.courses[self.name].orders.serial:  # It may be back with other weights.
+            self._last_ready = None
         changed = [replica]
         for each, barred in ((owner.replica, owner.writer.barred) for owner in self.owners):
             last = each is self._last_ready and not each.launched and each.state is State.FAILED
@@ -120,7 +125,9 @@ class Rollout:
         for owner, name in names.items():
             owner.writer.barred = name not in (None, right) and not owner.replica.launched
         for owner, name in names.items():
-            if owner.writer.barred and owner.replica.state in (State.STARTING, State.READY):
+            if owner.writer.barred and (
+                owner.replica.state.up or owner.replica.state is State.STARTING
+            ):
                 owner.writer.take_out(f"serves {name!r}, while the model's others serve {right!r}")
 
     def _staying(self) -> list[Owner]:
@@ -210,7 +217,7 @@ class Rollout:
     def _roll(self, target: Launch) -> None:
         launched = [owner for owner in self.launched() if owner.wanted]
         stale = [owner for owner in launched if owner.launch != target]
-        if self._rejected or not stale:
+        if self._rejected or not stale or self._context.courses[self.name].orders.rest:
             return
         owner = min(stale, key=lambda owner: owner.replica.state is State.READY)
         fresh = [owner for owner in launched if owner.launch == target]
@@ -230,7 +237,7 @@ def id_stem(model: str, prefills: bool = False) -> str:
 def _is_coming(owner: Owner) -> bool:
     """Worth waiting for. A new replica without GPUs is not: it may be waiting for ours."""
     blocked = isinstance(owner, LaunchedOwner) and not owner.has_gpus and not owner.proven
-    return owner.on_its_way and not blocked
+    return owner.coming and not blocked
 
 
 def _will_serve(owner: Owner) -> bool:

@@ -2,13 +2,15 @@
 
 import logging
 import time
+from collections import defaultdict
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import httpx
 
 from prefixgate.config.settings import Settings
+from prefixgate.replicas.control.course import Course
 from prefixgate.replicas.lifecycle import Event, after
 from prefixgate.replicas.process.machine import Machine
 from prefixgate.replicas.replica import Engine, Failure, Observer, Replica, State
@@ -30,6 +32,7 @@ class Context:
     machine: Machine
     disks: Disks
     changes: Changes  # Notified whenever a replica changes.
+    courses: defaultdict[str, Course] = field(default_factory=lambda: defaultdict(Course))
 
 
 class ReplicaWriter:

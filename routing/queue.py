@@ -28,6 +28,7 @@ class Queue:
         self._turned_away: list[Expired] = []
         self._look_at = inf  # No waiting job can leave before then, unless a message says so.
         self._stale_before = -inf
+        self._held_at = inf  # Since when the clock of the time limit has stood still.
         self._light_at = -inf  # When an account with nothing waiting last met another's backlog.
 
     @property
@@ -36,7 +37,17 @@ class Queue:
             return self._look_at
         if (oldest := self.line.oldest) is None:
             return None
-        return min(self._look_at, oldest.arrival + self.settings.queue_timeout_s)
+        due = min(self._look_at, oldest.arrival + self._limit_s)
+        return due if due < inf else None
+
+    @property
+    def _limit_s(self) -> float:
+        return self.settings.queue_timeout_s if self._held_at == inf else inf
+
+    def hold(self, held: bool, now: float) -> None:
+        if not held and self._held_at < inf:
+            self.line.skip_time(self._held_at, now)
+        self._held_at = min(self._held_at, now) if held else inf
 
     def submit(self, waiter: Waiter, now: float) -> Lease | None:
         """Raises QueueFull."""
@@ -75,7 +86,7 @@ class Queue:
         self._turned_away.clear()
         if now >= self._look_at:
             out += self._release(now)
-        limit = self.settings.queue_timeout_s
+        limit = self._limit_s
         while (oldest := self.line.oldest) and now >= oldest.arrival + limit:
             self.withdraw(oldest.job, now)
             out.append(Expired(oldest.job))

@@ -94,6 +94,10 @@ class Scheduler:
         held.task.timed = held.entry.sure = False  # and we know neither when it began nor on what.
         return lease
 
+    def hold(self, held: bool, now: float) -> None:
+        """While it is held, the time that jobs wait does not count against their limit."""
+        self._queue.hold(held, now)
+
     def withdraw(self, job: Job) -> None:
         self._queue.withdraw(job, self._now)
 

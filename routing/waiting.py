@@ -70,6 +70,11 @@ class WaitingLine:
     def jobs(self) -> list[Job]:
         return list(self._by_job)
 
+    def skip_time(self, since: float, now: float) -> None:
+        """As if the clock had stood still. Their order stays."""
+        for waiter in self._by_job.values():
+            waiter.arrival += now - max(since, waiter.arrival)
+
     def rank(
         self, waiter: Waiter, timeout_s: float, replicas: int, works: Collection[float]
     ) -> None:

@@ -3,7 +3,7 @@
 import json
 from functools import partial
 from time import time
-from typing import Literal
+from typing import Literal, get_args
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -11,11 +11,21 @@ from yarl import URL
 
 from prefixgate.config.server import is_loopback
 from prefixgate.gateway.admin import static
-from prefixgate.gateway.body import Body
+from prefixgate.gateway.body import Body, dumps
 from prefixgate.gateway.call import Call
 from prefixgate.gateway.errors import ApiError, quoted
 from prefixgate.gateway.keys import Keyring
-from prefixgate.gateway.link.messages import Grant, Operate, Page, Preview, Reload, Show, Usage
+from prefixgate.gateway.link.messages import (
+    Grant,
+    Operate,
+    Operation,
+    Page,
+    Preview,
+    Reload,
+    Show,
+    Steer,
+    Usage,
+)
 from prefixgate.gateway.moments import period
 from prefixgate.gateway.pipeline.pipeline import job_of
 from prefixgate.gateway.pipeline.relay import Relay
@@ -53,6 +63,8 @@ class Admin:
         app.router.add_post("/admin/restart", partial(self._operate, "restart"))
         app.router.add_post("/admin/reload", self._reload)
         app.router.add_post("/admin/route", self._route)
+        for operation in get_args(Operation):
+            app.router.add_post(f"/admin/{operation}", partial(self._steer, operation))
         return app
 
     @web.middleware
@@ -93,6 +105,13 @@ class Admin:
         order = Operate(operation, _id(request), is_set(request, "force"), is_set(request, "wait"))
         await self._relay.ask(order, None)
         return await self._show("replicas", request)
+
+    async def _steer(self, operation: Operation, request: web.Request) -> web.Response:
+        if request.query:
+            raise ApiError(400, "Give the options of this operation in a JSON body.")
+        fields = Body((await request.read()).strip() or b"{}").fields
+        result = await self._relay.ask(Steer(operation, dumps(fields)), dict)
+        return web.json_response(result, status=502 if "error" in result else 200)
 
     async def _reload(self, request: web.Request) -> web.Response:
         return web.json_response({"path": await self._relay.ask(Reload(), str)})

@@ -31,13 +31,16 @@ def admin_options(function: _Function) -> _Function:
     return url(key(function))
 
 
-def call_admin(method: str, path: str, admin_url: str, admin_key: str | None, **query: Any) -> Any:
+def call_admin(
+    method: str, path: str, admin_url: str, admin_key: str | None, body: object = None, **query: Any
+) -> Any:
     """The reply's JSON. An operation may take as long as a model takes to load."""
     try:
         reply = httpx.request(
             method,
             admin_url.rstrip("/") + path,
             params=query,
+            json=body,
             headers={"Authorization": f"Bearer {admin_key}"} if admin_key else {},
             timeout=httpx.Timeout(None, connect=_CONNECT_S),
             trust_env=False,

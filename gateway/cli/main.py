@@ -15,6 +15,12 @@ COMMANDS = (
     "reload",
     "drain",
     "restart",
+    "pause",
+    "resume",
+    "sleep",
+    "wake",
+    "reset-cache",
+    "load-weights",
     "tokens",
     "failures",
     "explain",
@@ -40,7 +46,8 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
-        command: click.Command = import_module(f"prefixgate.gateway.cli.{cmd_name}").command
+        module = import_module(f"prefixgate.gateway.cli.{cmd_name.replace('-', '_')}")
+        command: click.Command = module.command
         return command
 
     def invoke(self, ctx: click.Context) -> Any:

@@ -92,6 +92,8 @@ class Core:
 
     def welcome(self, peer: Peer) -> None:
         self.peers.add(peer)
+        for model in self.serving:
+            peer.link.send(model.hold)
         peer.link.send(m.Welcome([*map(m.Row.of, self.replicas())]))
 
     def drop(self, peer: Peer) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Awaitable
 from time import monotonic
 from typing import Any
 
@@ -10,17 +11,19 @@ from prefixgate.gateway.core.core import Core
 from prefixgate.gateway.core.crashes import Crashes
 from prefixgate.gateway.core.ledgers import owner_of, usage_of
 from prefixgate.gateway.core.status import Status
+from prefixgate.gateway.core.steering import steer
 from prefixgate.gateway.core.traffic import Traffic
 from prefixgate.gateway.errors import ApiError
 from prefixgate.gateway.link import messages as m
 from prefixgate.gateway.metrics.replicas import ReplicaMetrics
 from prefixgate.gateway.tasks import Tasks
-from prefixgate.replicas.fleet import Fleet, FleetError, LastReplica, UnknownReplica
+from prefixgate.replicas.errors import Conflict, FleetError, LastReplica, UnknownReplica
+from prefixgate.replicas.fleet import Fleet
 from prefixgate.replicas.health.probe import new_client
 
 _log = logging.getLogger(__name__)
 
-_STATUS_OF = {UnknownReplica: 404, LastReplica: 409}
+_STATUS_OF = {UnknownReplica: 404, LastReplica: 409, Conflict: 409}
 
 
 class Desk:
@@ -32,7 +35,9 @@ class Desk:
         self._status = Status(core, traffic)
         self._operations = Tasks()
 
-    async def answer(self, question: m.Failure | m.Locate | m.Usage | m.Preview | m.Operate) -> Any:
+    async def answer(
+        self, question: m.Failure | m.Locate | m.Usage | m.Preview | m.Operate | m.Steer
+    ) -> Any:
         match question:
             case m.Failure():
                 self._traffic.attempt_failed(question.replica, monotonic())
@@ -50,6 +55,9 @@ class Desk:
                 raise ApiError(503, f"No replica of {name} is ready. Try again later.")
             case m.Operate():
                 return await self._operate(question)
+            case m.Steer():  # The work goes on even if the asker leaves.
+                work = _explained(steer(self._core, self._fleet, question))
+                return await asyncio.shield(self._operations.start(work))
 
     async def show(self, show: m.Show) -> bytes:
         status, standing = self._status, show.standing or m.Standing()
@@ -76,18 +84,22 @@ class Desk:
 
     async def _operate(self, order: m.Operate) -> None:
         """The work goes on even if the asker leaves."""
-        task = self._operations.start(self._carry_out(order))
+        task = self._operations.start(_explained(self._carry_out(order)))
         await asyncio.sleep(0)  # The fleet refuses what it will refuse before its first await.
         if task.done() or order.wait:
             await asyncio.shield(task)
 
     async def _carry_out(self, order: m.Operate) -> None:
         name, force = order.replica, order.force
-        try:
-            if order.operation == "drain":
-                await self._fleet.drain(name or "", force=force)
-            else:
-                await self._fleet.restart([name] if name else None, force=force)
-        except FleetError as error:
-            _log.warning("%s", error)
-            raise ApiError(_STATUS_OF.get(type(error), 500), str(error)) from None
+        if order.operation == "drain":
+            await self._fleet.drain(name or "", force=force)
+        else:
+            await self._fleet.restart([name] if name else None, force=force)
+
+
+async def _explained(work: Awaitable[Any]) -> Any:
+    try:
+        return await work
+    except FleetError as error:
+        _log.warning("%s", error)
+        raise ApiError(_STATUS_OF.get(type(error), 500), str(error)) from None

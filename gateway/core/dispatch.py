@@ -10,7 +10,7 @@ from prefixgate.gateway.core.engines import Engines, info_of
 from prefixgate.gateway.core.failing import Failing
 from prefixgate.gateway.core.peer import Ticket
 from prefixgate.gateway.errors import ApiError, model_removed, stranded, waited_too_long
-from prefixgate.gateway.link.messages import Grant, Refusal, Refuse
+from prefixgate.gateway.link.messages import Grant, Hold, Refusal, Refuse
 from prefixgate.replicas.replica import Replica, State
 from prefixgate.routing.messages import Job, Lease, Outcome, QueueFull
 from prefixgate.routing.scheduler import Scheduler
@@ -33,13 +33,20 @@ class Dispatcher:
         self.waiting: dict[Job, Ticket] = {}
         self.running: defaultdict[str, set[Ticket]] = defaultdict(set)  # By replica.
         self.failing = Failing()
+        self.hold = Hold(model.name)
         self._slots = _slots(model), _slots(model.prefill_pool)
         self._locked_out = False
         self._wake_at = wake_at
 
     @property
     def ready(self) -> bool:
-        return any(replica.state is State.READY for replica in self._decoders())
+        return self.hold.held or any(each.state is State.READY for each in self._decoders())
+
+    def set_hold(self, hold: Hold, now: float) -> None:
+        self.hold = hold
+        for scheduler in self.schedulers:
+            scheduler.hold(hold.held, now)
+        self.start_due(now)
 
     def scheduler_of(self, replica: Replica) -> Scheduler:
         if replica.prefills and self.prefill is None:

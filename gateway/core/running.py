@@ -14,6 +14,7 @@ from prefixgate.gateway.core.core import Core
 from prefixgate.gateway.core.desk import Desk
 from prefixgate.gateway.core.dispatch import Dispatcher
 from prefixgate.gateway.core.peer import Peer
+from prefixgate.gateway.core.steering import Announcer
 from prefixgate.gateway.core.traffic import Traffic
 from prefixgate.gateway.errors import ApiError
 from prefixgate.gateway.link import messages as m
@@ -34,7 +35,7 @@ class RunningCore:
     def __init__(self, settings: Settings, home: Path | None) -> None:
         """Raises SettingsError."""
         self.core = Core(settings, monotonic, self._wake_at)
-        self.fleet = Fleet(settings, self.core, home)
+        self.fleet = Fleet(settings, self.core, home, Announcer(self.core))
         self.traffic = Traffic(self.core, monotonic())
         self.desk = Desk(self.core, self.fleet, self.traffic)
         self._linked: set[Peer] = set()  # Whether welcomed yet or not.
@@ -115,6 +116,8 @@ class RunningCore:
             self.traffic.note(peer, message, monotonic())
         elif isinstance(message, m.Ask | m.Answer):
             peer.questions.handle(message)
+        elif isinstance(message, m.Hold):
+            self.fleet.helm.recall(message.model, message.orders)
         elif isinstance(message, m.Unreachable):
             self.desk.crashes.take_out(message.replica, message.generation)
         else:

@@ -111,6 +111,8 @@ class Status:
             "simulated": model.model.engine == "sim",
             "policy": model.routing.policy,
             "queued": model.scheduler.waiting,
+            "held": model.hold.held,
+            "weights": model.hold.orders.weights if model.model.controlled else None,
             "traffic": self._activity.summary(now, model=model.name),
         }
 
@@ -126,6 +128,7 @@ class Status:
             "restarts": replica.restarts,
             "in_flight": len(self._core.tickets_on(replica)),
             "problem": _FAILING if failing else replica.problem,
+            "weights": replica.weights,
             "generation": replica.generation,
             "block_size": replica.block_size,
             "cache_tokens": replica.cache_tokens,

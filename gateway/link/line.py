@@ -36,6 +36,9 @@ class Listener(Protocol):
 
     def hear(self, message: m.Welcome | m.Changed | m.Removed | m.Abandon | m.Commit) -> None: ...
 
+    def hold(self, hold: m.Hold) -> m.Hold | None:
+        """Returns a later one, if it has heard that from an earlier core."""
+
     async def answer(self, question: m.ToRelay) -> Any: ...
 
     def tick(self, lag_s: float | None) -> m.Tick: ...
@@ -230,6 +233,9 @@ class Line:
             self._join()
         elif isinstance(message, m.Changed | m.Removed | m.Abandon | m.Commit):
             self._listener.hear(message)
+        elif isinstance(message, m.Hold):
+            if (later := self._listener.hold(message)) and self._link:
+                self._link.send(later)
         elif isinstance(message, m.Rejected):
             if message.cause != self._complaint:
                 _log.warning("The core refuses this relay, which goes on alone: %s.", message.cause)

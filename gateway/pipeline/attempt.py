@@ -8,6 +8,7 @@ from prefixgate.config.settings import Settings
 from prefixgate.gateway.call import Call
 from prefixgate.gateway.link.line import Line
 from prefixgate.gateway.link.messages import Grant
+from prefixgate.gateway.pipeline.marks import Marks
 from prefixgate.gateway.pipeline.owners import Owners
 from prefixgate.gateway.prompts.model import Model
 from prefixgate.gateway.relay.chunks import Timings
@@ -66,6 +67,7 @@ class Attempt:
         self._carrier: Carrier | Resumption | None = None
         self._abandoned: UpstreamError | None = None
         self._completed = False
+        self.marks = Marks(call, model, endpoint, sink) if endpoint.replica.weights else None
         self._events, self._quiet_since = 0, monotonic()
 
     @property
@@ -89,12 +91,20 @@ class Attempt:
                 call.editor = self._new_editor(settings.retry.hold_back)
             editor = self._editor = call.editor
             assert editor is not None
+            editor.wants_abort = self.marks.wants_abort if self.marks else None
             whole = await (self._resume(editor) if self._resumed else self._begin(editor))
             if isinstance(editor, ResponsesEditor) and editor.doubt:
                 await confirm_end(editor, endpoint, self._sink)
             good = whole is None or whole.status == 200
-            self._completed = good and editor.notes.error_status is None
+            self._completed = good and editor.notes.error_status is None and not editor.aborted
+            if self.marks:
+                self.marks.finish(whole.headers if whole else None)
             return whole
+        except UpstreamError as failure:
+            if not self.marks:
+                raise
+            self.marks.excuse(failure)
+            return None
         finally:
             self._carrier = None  # It refers back to us, which would leave work for the collector.
             endpoint.open_attempts -= 1
@@ -117,7 +127,8 @@ class Attempt:
         """Gives up on a stream that has fallen silent, even if its replica serves others."""
         call, events = self.call, self.call.notes.events
         waits = call.route.utility or (self._carrier is not None and self._carrier.expects_events)
-        if events != self._events or not waits:
+        resting = self.model.hold.held or self.endpoint.replica.state.resting
+        if events != self._events or resting or not waits:
             self._events, self._quiet_since = events, now
             return
         hides_ids = not call.route.returns_ids or call.body.fields.get("include_reasoning") is False
@@ -133,7 +144,7 @@ class Attempt:
         self._line.first_token(self.grant.id)
 
     def reply_headers(self) -> Headers:
-        return headers_of(self.grant)
+        return headers_of(self.grant) + (self.marks.stream_headers() if self.marks else [])
 
     def _headers(self) -> bytes:
         return headers_for(self.call, self.grant)
@@ -171,7 +182,7 @@ class Attempt:
         reply = await carrier.run(head, *body)
         if carrier.streamed:
             return None
-        reply.headers.extend(self.reply_headers())
+        reply.headers.extend(headers_of(self.grant))
         if reply.status in WORTH_RETRYING:
             raise Failed(reply)
         if reply.status == 404 and call.previous_response:

@@ -138,7 +138,9 @@ class Pipeline:
     def replicas_changed(self, name: str) -> None:
         if model := self._models.by_name.get(name):
             self._line.refuse_waiting(
-                stranded(), name, lambda job: job.only is not None and not model.routable(job.only)
+                stranded(),
+                name,
+                lambda job: job.only is not None and not model.will_serve(job.only),
             )
 
     def cut_off(self) -> None:
@@ -171,7 +173,7 @@ class Pipeline:
         while not self._cut_off:
             if model.retired:
                 raise model_removed(model.name)
-            if call.only is not None and not model.routable(call.only):
+            if call.only is not None and not model.will_serve(call.only):
                 await self._find_holders(call, model)
             try:
                 job = job_of(call, history, resumed=sink.committed)
@@ -196,7 +198,7 @@ class Pipeline:
         while not (self._cut_off or model.retired):
             await self._adapters.look_for(str(call.body.fields.get("model")))
             call.only = self._models.resolve(call.body.fields.get("model")).only
-            if call.only is None or model.routable(call.only):
+            if call.only is None or model.will_serve(call.only):
                 return
             if monotonic() > deadline:
                 raise waited_too_long()

@@ -161,6 +161,7 @@ class Recorder:
             error=_name(call.error, _MAX_ERROR),
             reply_id=_name(notes.reply_id),
             custom_id=_name(call.custom_id),
+            weights=",".join(call.weights) or None,
         )
         if grant:
             record.replica, record.decision = grant.replica, grant.decision

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable
 from contextlib import suppress
+from math import inf
 from time import monotonic
 from typing import Any
 
@@ -107,6 +108,9 @@ class Relay:
             case m.Changed(replica):
                 self.models.update(replica)
                 self.pipeline.replicas_changed(replica.model)
+                for attempt in self.pipeline.attempts if replica.weights else ():
+                    if attempt.marks:
+                        attempt.marks.note_weights()
             case m.Removed(model, name):
                 self.models.remove(model, name)
                 self.pipeline.replicas_changed(model)
@@ -120,11 +124,24 @@ class Relay:
                         broken = Broken("stopped working", lost=True)
                         attempt.abandon(Drained() if cause is Abandon.DRAIN else broken)
 
+    def hold(self, hold: m.Hold) -> m.Hold | None:
+        if (model := self.models.by_name.get(hold.model)) is None:
+            return None
+        if model.hold.orders.serial > hold.orders.serial and model.settings.controlled:
+            return model.hold
+        if hold.orders.aborting:
+            model.aborted_at = monotonic()
+        model.hold = hold
+        self.models.changes.notify()
+        return None
+
     async def answer(self, question: m.ToRelay) -> object:
         try:
             match question:
                 case m.Prepare(settings):
                     await self._prepare(settings)
+                    return None
+                case m.Sound():
                     return None
                 case m.Inspect(record):
                     return await self._inspect(record)
@@ -154,7 +171,7 @@ class Relay:
 
     def queue_timeout_s(self, model: str) -> float:
         known = self.models.by_name.get(model)
-        return known.routing.queue_timeout_s if known else 0
+        return 0 if known is None else inf if known.hold.held else known.routing.queue_timeout_s
 
     async def _prepare(self, settings: Settings) -> None:
         loaded = []

@@ -3,12 +3,13 @@
 import asyncio
 import logging
 from dataclasses import dataclass
+from math import inf
 from typing import TYPE_CHECKING, Self
 
 from prefixgate.config.errors import SettingsError
 from prefixgate.config.models import ModelSettings
 from prefixgate.config.routing import RoutingSettings
-from prefixgate.gateway.link.messages import Row
+from prefixgate.gateway.link.messages import Hold, Row
 from prefixgate.gateway.prompts.bos import BosGuard
 from prefixgate.gateway.prompts.tokenising import agrees
 from prefixgate.gateway.relay.endpoint import Endpoint
@@ -53,6 +54,8 @@ class Model:
         self.retired = False  # It has left the settings, and its replicas are draining.
         self.endpoints: dict[str, Endpoint] = {}
         self.prefillers: dict[str, Endpoint] = {}  # Those of its `prefill` pool are kept apart.
+        self.hold = Hold(self.name)
+        self.aborted_at = -inf  # When a pause last told its requests to return what they had.
         self.bos = BosGuard()
         self.pages = Pages(loaded.routing.chunk_bytes)
         self._engines_changed = False
@@ -72,7 +75,13 @@ class Model:
 
     @property
     def ready(self) -> bool:
-        return any(each.replica.state is State.READY for each in self.endpoints.values())
+        states = (each.replica.state for each in self.endpoints.values())
+        return self.hold.held or State.READY in states
+
+    def will_serve(self, only: frozenset[str] | None) -> bool:
+        """One of these replicas does now, or may once the model is no longer held."""
+        resting = self.hold.held and (only is None or not only.isdisjoint(self.endpoints))
+        return resting or bool(self.routable(only))
 
     @property
     def tokenises_here(self) -> bool:

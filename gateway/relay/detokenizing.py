@@ -10,7 +10,7 @@ from prefixgate.gateway.body import dumps
 from prefixgate.gateway.relay.failures import JSON_TYPE, Headers, Reply
 from prefixgate.gateway.relay.notes import Notes
 from prefixgate.gateway.relay.sink import Flow, Sink
-from prefixgate.gateway.relay.sse import DONE, chunks_in, event_of
+from prefixgate.gateway.relay.sse import DONE, chunks_in, event_of, header_in
 from prefixgate.routing.tokens.detokenizer import Detokenizer
 
 if TYPE_CHECKING:
@@ -114,6 +114,9 @@ class DetokenizingSink:
             await self._client.open(headers)
 
     def write(self, data: bytes) -> Flow | None:
+        if header := header_in(data):
+            self._headers = [*(each for each in self._headers if each[0] != header[0]), header]
+            return self._client.write(data) if self._streams else None
         chunks, enough = [], False
         for chunk in chunks_in(data):
             if edited := self._edit(chunk):

@@ -53,3 +53,16 @@ def chunks_in(events: bytes) -> Iterator[dict[str, Any]]:
     for event in Framer().feed(events):
         if (data := data_of(event)) and data.startswith(b"{"):
             yield json.loads(data)
+
+
+def mark_of(header: tuple[str, str]) -> bytes:
+    """One of our headers as a comment, for a stream whose headers have gone out."""
+    return f": {header[0]}: {header[1]}\n\n".encode()
+
+
+def header_in(data: bytes) -> tuple[str, str] | None:
+    """If `data` is such a mark."""
+    if not data.startswith(b": x-prefixgate-"):
+        return None
+    name, _, value = data[2:].decode().strip().partition(": ")
+    return name, value

@@ -50,6 +50,7 @@ class Record(Struct, kw_only=True):
     expected_tiers: dict[str, int] | None = None  # `expected_cached_tokens` by gpu, host and disk.
     key: str | None = None  # Its name.
     tenant: str | None = None
+    weights: str | None = None  # Their version; several, with commas, if they changed meanwhile.
     rank: int | None = None  # Of `replica`, if it has several.
     prefill_replica: str | None = None  # The one that computed the prompt, if `replica` did not.
     prefill_rank: int | None = None

@@ -5,12 +5,11 @@ import logging
 from contextlib import suppress
 from time import monotonic
 
+from prefixgate.replicas.control.steward import Steward
 from prefixgate.replicas.health.probe import Fault, Probe, Trouble
 from prefixgate.replicas.health.vitals import Verdict, Vitals
 from prefixgate.replicas.kv_events.follower import Followers
 from prefixgate.replicas.kv_events.source import Source, rank_numbers
-from prefixgate.replicas.lifecycle import Event
-from prefixgate.replicas.replica import State
 from prefixgate.replicas.writer import Context, ReplicaWriter
 
 _log = logging.getLogger(__name__)
@@ -25,11 +24,16 @@ class Monitor:
     """For one run of a launched engine, or for as long as a listed one is in service."""
 
     def __init__(
-        self, writer: ReplicaWriter, context: Context, events: Source | None = None
+        self,
+        writer: ReplicaWriter,
+        context: Context,
+        events: Source | None = None,
+        steward: Steward | None = None,
     ) -> None:
         self._writer, self._replica, self._context = writer, writer.replica, context
         self.trouble: Trouble | None = None  # What the last check found.
         self._probe = Probe(context.client, writer.replica)
+        self._steward = steward or Steward(writer, context)
         self._vitals = Vitals(monotonic())
         self._follower = Followers(writer, context, events)
         self._woken = asyncio.Event()
@@ -82,15 +86,16 @@ class Monitor:
             return
         if self._writer.barred:
             return
-        if self._writer.move(Event.UP, problem=None):
-            _log.info("Replica %s is ready at %s.", self._replica.id, self._replica.url)
+        if self._steward.admit():
+            replica = self._replica
+            _log.info("Replica %s is %s at %s.", replica.id, replica.state, replica.url)
 
     @property
     def _answer_s(self) -> float:
         return min(_ANSWER_S, self._context.settings.health.stall_s / 2)
 
     async def _examine(self) -> Trouble | None:
-        due = self._checks % _SURVEY_EVERY == 0 or self._replica.state is not State.READY
+        due = self._checks % _SURVEY_EVERY == 0 or not self._replica.state.up
         # Replies and metrics both come: that says more than /health, and saves a call under load.
         serving = self._observe_replies() and not (due or self._doubted or self.trouble)
         self._doubted = False
@@ -102,11 +107,13 @@ class Monitor:
         self._checks += 1
         if self._cache_lost:
             self._cache_lost, due = False, True
+            self._steward.forget()
             await self._follower.stop()
             self._writer.update(generation=self._replica.generation + 1)
         due, self._new_engines = due or self._new_engines, False
         if due and (trouble := await self._survey()):
             return trouble
+        await self._steward.look(self._answer_s)
         return await self._look_for_hang()
 
     async def _read_metrics(self) -> bool:
@@ -159,7 +166,9 @@ class Monitor:
         stall_s = self._context.settings.health.stall_s
         probe_s = min(_GENERATE_S, stall_s / 2)
         self._observe_replies()
-        if not (self._context.observer.in_flight(self._replica) or self._engine_busy):
+        self._hung &= not self._steward.excused
+        has_work = self._context.observer.in_flight(self._replica) or self._engine_busy
+        if self._steward.excused or not has_work:
             self._vitals.excuse(monotonic())
         # The probe starts early, so that its time runs out together with `stall_s`.
         if not self._hung and self._vitals.stalled_s(monotonic()) < stall_s - probe_s:
@@ -171,8 +180,10 @@ class Monitor:
         elif not self._hung:
             await asyncio.sleep(began + probe_s - monotonic())
             await self._read_metrics()
+            await self._steward.look(self._answer_s)  # A paused engine fails the probe too.
             self._observe_replies()
-            self._hung = self._vitals.stalled_s(monotonic()) >= probe_s
+            stalled = self._vitals.stalled_s(monotonic()) >= probe_s
+            self._hung = stalled and not self._steward.excused
         text = f"is hung: it made no progress for {stall_s:g} s, and failed a probe"
         return Trouble(Fault.HUNG, text) if self._hung else None
 

@@ -18,6 +18,7 @@ from prefixgate.replicas.health.metrics import Metrics, parse_metrics
 from prefixgate.replicas.replica import Abandon, Replica
 
 _MAX_REPLY_BYTES = 16 * 2**20
+_QUOTED_BYTES = 400
 _UNUSED_S = 8
 SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 
@@ -40,6 +41,11 @@ class Fault(Enum):
 class Trouble:
     fault: Fault
     text: str  # Completes "It ...".
+
+
+NO_ROUTE = Trouble(
+    Fault.UNHEALTHY, "lacks the routes for this: start it with VLLM_SERVER_DEV_MODE=1"
+)
 
 
 @dataclass(slots=True, frozen=True)
@@ -132,6 +138,23 @@ class Probe:
         reply = await self._call("/kv_event_sources", within_s)
         return None if isinstance(reply, Trouble) else reply.json()
 
+    async def read(self, path: str, within_s: float) -> Any:
+        """Its JSON, or NO_ROUTE. None on any other failure."""
+        reply = await self._call(path, within_s)
+        if isinstance(reply, Trouble):
+            return None
+        return NO_ROUTE if 400 <= reply.status < 500 else reply.json()
+
+    async def order(self, path: str, body: object, within_s: float) -> Trouble | None:
+        reply = await self._call(path, within_s, b"" if body is None else msgspec.json.encode(body))
+        if isinstance(reply, Trouble):
+            return reply
+        if reply.status in (404, 405):
+            return NO_ROUTE
+        words = " ".join(reply.body[:_QUOTED_BYTES].decode(errors="replace").split())
+        text = f"answers {path.partition('?')[0]} with {reply.status}: {words}"
+        return None if reply.status == 200 else Trouble(Fault.UNHEALTHY, text)
+
     async def generates(self, within_s: float) -> bool:
         """Whether the engine's loop still turns, which /health does not show."""
         reply = await self._call(f"/health_generate?timeout_s={within_s:g}", within_s)
@@ -174,7 +197,7 @@ class Probe:
 
     async def _send(self, path: str, body: bytes | None) -> _Reply:
         url, key = self._replica.url + path, self._replica.api_key
-        request, content = _request(url, key, body), bytearray()
+        request, content = _get(url, key) if body is None else _post(url, key, body), bytearray()
         async with aclosing(await self._client.handle_async_request(request)) as response:
             async for chunk in response.aiter_bytes():
                 content += chunk
@@ -184,12 +207,17 @@ class Probe:
 
 
 @lru_cache(1024)  # Parsing its URL is a tenth of a call's cost.
-def _request(url: str, key: str | None, body: bytes | None) -> httpx.Request:
-    headers = {"authorization": f"Bearer {key}"} if key else {}
-    if body is None:
-        return httpx.Request("GET", url, headers=headers)
-    headers["content-type"] = "application/json"
+def _get(url: str, key: str | None) -> httpx.Request:
+    return httpx.Request("GET", url, headers=_authorization(key))
+
+
+def _post(url: str, key: str | None, body: bytes) -> httpx.Request:
+    headers = _authorization(key) | {"content-type": "application/json"}
     return httpx.Request("POST", url, headers=headers, content=body)
+
+
+def _authorization(key: str | None) -> dict[str, str]:
+    return {"authorization": f"Bearer {key}"} if key else {}
 
 
 def _root_cause(error: BaseException) -> BaseException:

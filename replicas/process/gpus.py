@@ -4,8 +4,8 @@ import asyncio
 import os
 import re
 import shutil
-from collections import defaultdict
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 from itertools import takewhile
@@ -108,6 +108,9 @@ class Need:
     amount: float = 0
     among: tuple[str, ...] = ()
 
+    def besides(self, gpus: Collection[str]) -> "Need":
+        return Need(self.amount, tuple(gpu for gpu in self.among if gpu not in gpus))
+
 
 class GpuLedger:
     def __init__(self) -> None:
@@ -120,16 +123,29 @@ class GpuLedger:
 
         Fractions are packed, which leaves whole GPUs for the replicas that need them.
         """
-        before, _ = self._held.get(holder, ((), 0))
+        gpus = self.fit(need, without=[holder], prefer=self.held(holder))
         self.release(holder)
-        share, count = min(need.amount, 1), max(int(need.amount), 1) if need.amount else 0
-        fitting = [gpu for gpu in need.among if self._used(gpu) + share <= 1 + 1e-9]
-        fitting.sort(key=lambda gpu: (gpu not in before, -self._used(gpu)))
-        if len(fitting) < count:
-            return None
-        gpus = tuple(sorted(fitting[:count], key=need.among.index))
-        self._held[holder] = gpus, share
+        if gpus is not None:
+            self.keep(holder, gpus, need)
         return gpus
+
+    def fit(
+        self, need: Need, without: Collection[object] = (), prefer: Collection[str] = ()
+    ) -> tuple[str, ...] | None:
+        """What `take` would give, if those holders were gone. It changes nothing."""
+        used: Counter[str] = Counter()
+        for holder, (gpus, share) in self._held.items():
+            if holder not in without:
+                used.update(dict.fromkeys(gpus, share))
+        share, count = min(need.amount, 1), max(int(need.amount), 1) if need.amount else 0
+        fitting = [gpu for gpu in need.among if used[gpu] + share <= 1 + 1e-9]
+        fitting.sort(key=lambda gpu: (gpu not in prefer, -used[gpu]))
+        return (
+            tuple(sorted(fitting[:count], key=need.among.index)) if len(fitting) >= count else None
+        )
+
+    def held(self, holder: object) -> tuple[str, ...]:
+        return self._held.get(holder, ((), 0))[0]
 
     def keep(self, holder: object, gpus: tuple[str, ...], need: Need) -> None:
         """For an engine that is running on these already."""
@@ -138,9 +154,6 @@ class GpuLedger:
     def release(self, holder: object) -> None:
         if self._held.pop(holder, None):
             self.changes.notify()
-
-    def _used(self, gpu: str) -> float:
-        return sum(share for gpus, share in self._held.values() if gpu in gpus)
 
     @asynccontextmanager
     async def turn(self, gpus: Sequence[str]) -> AsyncIterator[None]:

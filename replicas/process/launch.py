@@ -25,6 +25,8 @@ _NOT_INHERITED = (
     "VLLM_SERVER_DEV_MODE",  # Adds admin routes that ask for no key.
     "VLLM_USE_RUST_FRONTEND",
 )
+# In host memory, and in one batch. vLLM's own default of 1 would make adapters take turns.
+ADAPTER_LIMITS = {"--max-cpu-loras": 16, "--max-loras": 4}
 _KEEP_ALIVE_S = 120  # Far above the gateway's idle limit, so that the gateway always closes first.
 _USABLE_MEMORY = 0.9  # Of a shared GPU; each engine's CUDA context lies outside its own limit.
 
@@ -42,6 +44,7 @@ class Launch:
     need: Need
     kv_events: bool  # The gateway gives the engine its endpoints.
     transfer: Transfer | None = None  # Its part in its model's two pools.
+    lora: bool = False  # It loads adapters while it runs.
 
     @property
     def pool(self) -> Pool:
@@ -95,6 +98,12 @@ class Launch:
             flags.append(("--tensor-parallel-size", str(model.tensor_parallel)))
         if 0 < gpus < 1:
             flags.append(("--gpu-memory-utilization", f"{gpus * _USABLE_MEMORY:.4g}"))
+        if gpus and model.control:
+            flags.append(("--enable-sleep-mode",))
+        if self.lora:
+            flags.append(("--enable-lora",))
+        if self.lora and flag_values(model.engine_args, *ADAPTER_LIMITS) is None:
+            flags += [(flag, str(most)) for flag, most in ADAPTER_LIMITS.items()]
         return flags
 
     def env(self, gpus: Sequence[str], key: str, start_timeout_s: float) -> dict[str, str]:
@@ -102,6 +111,8 @@ class Launch:
             "PYTHONUNBUFFERED": "1",
             "VLLM_ENGINE_READY_TIMEOUT_S": f"{start_timeout_s + 1:.0f}",
             **(self.transfer.env(on_cpu=not self.need.amount) if self.transfer else {}),
+            **({"VLLM_SERVER_DEV_MODE": "1"} if self.model.control else {}),
+            **({"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"} if self.lora else {}),
             **environment(self.model),
             "VLLM_API_KEY": key,
             "CUDA_VISIBLE_DEVICES": ",".join(gpus)

@@ -5,6 +5,7 @@ from typing import Literal
 
 import msgspec
 
+from prefixgate.replicas.control.course import Orders
 from prefixgate.replicas.process.launch import Launch
 from prefixgate.replicas.process.run import Run
 from prefixgate.replicas.replica import Failure
@@ -25,6 +26,7 @@ class RunState(msgspec.Struct, kw_only=True):
     generation: int = 0
     restarts: int = 0
     last_failure: Failure | None = None
+    orders: Orders = Orders()
 
     @property
     def url(self) -> str:

@@ -44,7 +44,10 @@ class Choice:
         self._stop_ids = params.stop_token_ids or ()
         self._stops_from = size + params.min_tokens
         eos_from = None if params.ignore_eos else self._stops_from
-        self._tokens: Iterator[int] = model.tokens(self.ids, index % params.choices, eos_from)
+        variant = index % params.choices
+        if prompt.adapter:
+            variant ^= root_key(dict(flags.lora_modules)[prompt.adapter])
+        self._tokens: Iterator[int] = model.tokens(self.ids, variant, eos_from)
         if script is not NO_SCRIPT:
             ends = script.ends and self._eos_id is not None and len(script.ids) >= params.min_tokens
             self._tokens = chain(script.ids, [model.eos_id or 0] * ends, self._tokens)

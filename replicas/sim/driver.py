@@ -29,6 +29,8 @@ class Driver:
         self.engine: Engine[Choice] = Engine(flags.engine, tiers)
         self.metrics = Metrics(flags, tiers.host.capacity if tiers else 0)
         self.events: Publisher | None = None
+        self.held = False  # By a pause or a sleep, which unlike a hang was asked for.
+        self._held_at = 0.0
         self._paused = False
         self._behind = False  # The last turn left steps undone, as is usual with no delay.
         self._last_turn_at = 0.0
@@ -55,7 +57,24 @@ class Driver:
         self._paused = paused
         self._set_timer()
 
-    def reset_cache(self, host_too: bool = False) -> bool:
+    def hold(self, held: bool) -> None:
+        if held and not self.held:
+            self._held_at = time.monotonic()
+        elif self.held and not held:
+            self._lost_s += time.monotonic() - self._held_at
+        self.held = held
+        self._set_timer()
+
+    def when_idle(self, then: Callable[[], None]) -> None:
+        if self.engine.wake_at is None:
+            then()
+        else:
+            self.hold(False)
+            asyncio.get_running_loop().call_later(_TIMER_S, self.when_idle, then)
+
+    def reset_cache(self, host_too: bool = False, running_too: bool = False) -> bool:
+        if running_too:
+            self.engine.preempt_all()
         cleared = self.engine.cache.clear()
         if cleared and host_too and self.engine.tiers:
             self.engine.tiers.host.clear()
@@ -64,10 +83,10 @@ class Driver:
         return cleared
 
     def _now(self) -> float:
-        return time.monotonic() - self._lost_s
+        return (self._held_at if self.held else time.monotonic()) - self._lost_s
 
     def _set_timer(self) -> None:
-        due = None if self._paused else self.engine.wake_at
+        due = None if self._paused or self.held else self.engine.wake_at
         if not self._paused:
             self.metrics.note_state(self.engine)
         if due is not None and self._timer and self._due <= due:

@@ -170,15 +170,26 @@ class Engine(Generic[Tag]):
     def _make_room(self, request: Request[Tag], length: int) -> bool:
         """Preempt the newest requests until `request` can grow. False if it went itself."""
         while self._blocks(length) - request.held > self.cache.free:
-            victim = self.running.pop()
-            self._release(victim)
-            victim.computed = 0
-            victim.preemptions += 1
-            self.preemptions += 1
-            self.waiting.appendleft(victim)
-            if victim is request:
+            if self._preempt() is request:
                 return False
         return True
+
+    def preempt_all(self) -> None:
+        """They will compute again what they had. The step under way is lost."""
+        self.running += self.loading
+        self.loading.clear()
+        while self.running:
+            self._preempt()
+        self._run, self._batch, self._events = None, [], []
+
+    def _preempt(self) -> Request[Tag]:
+        victim = self.running.pop()
+        self._release(victim)
+        victim.computed = 0
+        victim.preemptions += 1
+        self.preemptions += 1
+        self.waiting.appendleft(victim)
+        return victim
 
     def _admit_loaded(self, budget: int, now: float) -> int:
         place = 0

@@ -17,6 +17,7 @@ class Faults(Struct, forbid_unknown_fields=True, kw_only=True):
     cut: Cut | None = None
     after_chunks: Annotated[int, Meta(ge=0)] = 0  # One for each token; a role chunk is not counted.
 
+    routes: list[str] = []  # Each call of these fails with 500.
     hang: bool = False
     dead: bool = False
     exit: Annotated[int, Meta(ge=0, le=255)] | None = None

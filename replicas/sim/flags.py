@@ -26,6 +26,8 @@ _SWITCHES = (
     "--enable-auto-tool-choice",
     "--enable-force-include-usage",
     "--tokens-only",
+    "--enable-lora",
+    "--enable-sleep-mode",
     "--skip-tokenizer-init",
     "--exclude-tools-when-tool-choice-none",
 )
@@ -52,6 +54,8 @@ class Flags(argparse.Namespace):
     api_key: list[str]
     tokenizer: str
     lora_modules: list[tuple[str, str]]
+    max_loras: int
+    max_cpu_loras: int | None
     kv_events_config: EventsConfig
     kv_transfer_config: TransferConfig
     fingerprint_mode: str
@@ -73,6 +77,8 @@ class Flags(argparse.Namespace):
     rendering: EngineOptions
     context_tokens: int
     keep_alive_s: float
+    dev_mode: bool
+    loads_adapters: bool
     ignored: list[str]
 
 
@@ -97,6 +103,10 @@ def parse_flags(argv: Sequence[str]) -> Flags:
         flags.keep_alive_s = float(os.environ.get("VLLM_HTTP_TIMEOUT_KEEP_ALIVE", "5"))
     except ValueError as error:
         raise StartError(f"VLLM_HTTP_TIMEOUT_KEEP_ALIVE must be seconds: {error}") from error
+    flags.dev_mode |= os.environ.get("VLLM_SERVER_DEV_MODE") == "1"
+    flags.loads_adapters = flags.enable_lora and (
+        flags.dev_mode or os.environ.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING") == "1"
+    )
     flags.engine = _engine(flags)
     if flags.kv_offloading_size:
         flags.kv_transfer_config.kv_connector = "OffloadingConnector"
@@ -132,6 +142,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--kv-transfer-config", type=_json(TransferConfig), default="{}", metavar="JSON")
     add("--kv-offloading-size", type=speed, metavar="GIB")
     add("--lora-modules", nargs="+", type=_adapter, default=[], metavar="NAME=PATH")
+    add("--max-loras", type=count, default=1)
+    add("--max-cpu-loras", type=count)
     add("--override-generation-config", type=_json(dict[str, Any]), default={}, metavar="JSON")
     add("--fingerprint-mode", default="full")
     for flag in (*_RENDERING, "--tool-call-parser", "--reasoning-parser"):
@@ -145,6 +157,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--sim-token-bytes", type=count, default=131_072, help="of KV cache, to size the tiers")
     add("--sim-reply-tokens", type=count, default=200, help="about when a reply ends by itself")
     add("--sim-start-delay", type=float, default=0.0, help="seconds before it listens")
+    add("--sim-control", action="store_true", dest="dev_mode", help="as VLLM_SERVER_DEV_MODE=1")
     add("--sim-faults", type=_json(Faults), default=Faults(), metavar="JSON")
     return parser
 

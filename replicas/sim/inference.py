@@ -1,6 +1,7 @@
 """The routes that take a prompt."""
 
 import secrets
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -44,12 +45,14 @@ class Inference:
         self, flags: Flags, renderer: Renderer, driver: Driver, crash: Callable[[int], None]
     ) -> None:
         self.faults = Faults()
+        self.refusing = False  # It is paused in a mode that takes no new requests.
+        self._resident: OrderedDict[str, None] = OrderedDict()  # Adapters in memory.
         self.open_replies: set[Reply] = set()
         self._flags = flags
         self._driver = driver
         self._crash = crash
         self._prompts = Prompts(renderer, flags)
-        self._model = Model(renderer.tokenizer, flags.sim_reply_tokens)
+        self.model = Model(renderer.tokenizer, flags.sim_reply_tokens)
 
     def chat(self, exchange: Exchange) -> None:
         self._converse(exchange, read_body(exchange), ChatWire)
@@ -75,7 +78,7 @@ class Inference:
         if self._flags.skip_tokenizer_init and spells_tokens:
             raise ApiError("With no tokenizer, `logprobs` needs `return_tokens_as_token_ids`.")
         reply_id, choices = _reply_id(exchange, params), self._choices(params, prompts, NO_SCRIPT)
-        wire = CompletionWire(reply_id, params, choices, self._model, self._flags)
+        wire = CompletionWire(reply_id, params, choices, self.model, self._flags)
         self._generate(exchange, wire, prompts)
 
     def render_chat(self, exchange: Exchange, as_chat: Callable[[Body], Body] = dict) -> None:
@@ -115,13 +118,21 @@ class Inference:
         self._adapter(params.model)
         exchange.respond(200, encode({"prompt": self._prompts.tokenizer.decode(params.tokens)}))
 
+    def use_adapter(self, name: str) -> None:
+        """As in vLLM, one that has been pushed out of memory is read again with no word."""
+        self._driver.metrics.adapter_loads += name not in self._resident
+        self._resident[name] = None
+        self._resident.move_to_end(name)
+        if len(self._resident) > (self._flags.max_cpu_loras or self._flags.max_loras):
+            self._resident.popitem(last=False)
+
     def _converse(self, exchange: Exchange, body: Body, kind: type[ChatWire]) -> None:
         params, prompts = self._read(exchange, body, ChatParams)
         choices = self._choices(params, prompts, self._script(params, body, prompts[0]))
         reply_id = _reply_id(exchange, params)
         if kind is ResponsesWire:
             reply_id = params.request_id or f"resp_{secrets.token_hex(8)}"
-        self._generate(exchange, kind(reply_id, params, choices, self._model, self._flags), prompts)
+        self._generate(exchange, kind(reply_id, params, choices, self.model, self._flags), prompts)
 
     def _script(self, params: ChatParams, body: Body, prompt: Prompt) -> Script:
         """The prompt may hold the start of the answer, as ids or as a message to be continued."""
@@ -136,7 +147,7 @@ class Inference:
             asked = self._prompts.chat({**body, "kv_transfer_params": None}).ids
         if prompt.ids[: len(asked)] != asked:
             return NO_SCRIPT
-        return plan.after(prompt.ids[len(asked) :], self._model.tokenizer)
+        return plan.after(prompt.ids[len(asked) :], self.model.tokenizer)
 
     def _read(self, exchange: Exchange, body: Body, kind: type[_P]) -> tuple[_P, list[Prompt]]:
         params = read_params(body, kind)
@@ -162,7 +173,7 @@ class Inference:
     def _choices(self, params: Params, prompts: list[Prompt], script: Script) -> list[Choice]:
         each = (prompt for prompt in prompts for _ in range(params.choices))
         return [
-            Choice(index, prompt, params, self._model, self._flags, script)
+            Choice(index, prompt, params, self.model, self._flags, script)
             for index, prompt in enumerate(each)
         ]
 
@@ -170,6 +181,10 @@ class Inference:
         faults = self.faults
         if faults.dead:
             raise engine_dead()
+        if self.refusing:
+            raise ApiError("The engine is paused.", status=503)
+        if adapter := prompts[0].adapter:
+            self.use_adapter(adapter)
         if faults.exit_on and any(faults.exit_on in self._text(prompt) for prompt in prompts):
             self._crash(1)
             return
@@ -190,7 +205,7 @@ class Inference:
             reply.start(faults.cut if struck else None, faults.after_chunks)
 
     def _text(self, prompt: Prompt) -> str:
-        return prompt.text or self._model.tokenizer.decode(prompt.ids)
+        return prompt.text or self.model.tokenizer.decode(prompt.ids)
 
     def _render(self, exchange: Exchange, body: Body, kind: type[Params]) -> list[Json]:
         self._require_scale_out()

@@ -41,6 +41,8 @@ class Metrics:
         self._first_token, self._between_tokens = _Histogram(), _Histogram()
         self._queue, self._prefill, self._whole = _Histogram(), _Histogram(), _Histogram()
         self.late_s = 0.0
+        self.sleep_level: int | None = None
+        self.adapter_loads = 0
 
     def note_state(self, engine: Engine[Choice]) -> None:
         """As in vLLM, gauges keep their last values while the engine is stuck."""
@@ -104,6 +106,16 @@ class Metrics:
         yield self._histogram("request_queue_time_seconds", self._queue)
         yield self._histogram("request_prefill_time_seconds", self._prefill)
         yield self._cache_info()
+        levels = {"awake": None, "weights_offloaded": 1, "discard_all": 2}
+        states = {name: float(self.sleep_level == level) for name, level in levels.items()}
+        yield family("engine_sleep_state", "gauge", states, "sleep_state")
+        if self._host_tokens and self._flags.kv_transfer_config.folder:
+            yield family(
+                "kv_offload_tiering_chunk_queries", "counter", {"1:fs": asked_below}, "tier"
+            )
+        loads = Metric("sim:adapter_loads", "Adapters read into memory.", "counter")
+        loads.add_sample("sim:adapter_loads_total", {}, self.adapter_loads)
+        yield loads
         late = Metric("sim:late_seconds", "Time during which a step was overdue.", "counter")
         late.add_sample("sim:late_seconds_total", {}, self.late_s)
         yield late

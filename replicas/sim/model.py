@@ -1,7 +1,7 @@
 """The stand-in for a language model: words picked by a hash of all the ids so far.
 
-Nothing else decides the next token, so a reply resumed from the prompt's ids and part of the output
-goes on as it would have, on any replica.
+Besides its weights, nothing else decides the next token, so a reply resumed from the prompt's
+ids and part of the output goes on as it would have, on any replica.
 """
 
 from array import array
@@ -29,6 +29,7 @@ class Model:
             return tokenizer.encode(text, False)
 
         self.tokenizer = tokenizer
+        self.weights = 0  # Others give other words.
         self.eos_id = tokenizer.eos_id
         self.words = sorted({encode(f" {word}")[-1] for word in _WORDS.split()})
         self._reply_tokens = reply_tokens
@@ -56,7 +57,7 @@ class Model:
             if ends and self.eos_id is not None and eos_from is not None and len(ids) >= eos_from:
                 token = self.eos_id
             else:
-                token = self._pick(ids, state.intdigest())
+                token = self._pick(ids, state.intdigest() ^ self.weights)
             yield token
             state.update(array("I", (token,)))
             written += 1

@@ -12,6 +12,7 @@ from msgspec.json import encode
 from prometheus_client import generate_latest
 
 from prefixgate.replicas.sim.as_chat import from_messages, from_responses
+from prefixgate.replicas.sim.control import Control
 from prefixgate.replicas.sim.driver import Driver
 from prefixgate.replicas.sim.errors import ApiError, StartError, engine_dead
 from prefixgate.replicas.sim.faults import Faults
@@ -38,6 +39,7 @@ class Server:
         self.flags = flags
         self.driver = Driver(flags)
         self.inference = inference = Inference(flags, renderer, self.driver, crash)
+        self._control = Control(flags, self.driver, inference)
         self._crash = crash
         self._connections: set[Connection] = set()
         self._listener: asyncio.Server | None = None
@@ -65,6 +67,7 @@ class Server:
             "/kv_event_sources": ("GET", self._event_sources),
             "/reset_prefix_cache": ("POST", self._reset_cache),
             "/sim/faults": ("POST", self._faults),
+            **self._control.routes(),
         }
 
     async def start(self) -> int:
@@ -125,6 +128,7 @@ class Server:
             exchange.respond(405, b'{"detail":"Method Not Allowed"}', extra=f"allow: {method}\r\n")
         else:
             try:
+                self._control.strike(path)
                 route(exchange)
             except ApiError as error:
                 exchange.respond(error.status, error.body())
@@ -150,7 +154,7 @@ class Server:
     def _health_generate(self, exchange: Exchange) -> None:
         def answer() -> None:
             faults = self.inference.faults
-            if faults.dead or faults.hang:
+            if faults.dead or faults.hang or self.driver.held:
                 reason = "engine_dead" if faults.dead else "probe_timeout"
                 exchange.respond(503, encode({"status": "not_ready", "reason": reason}))
             else:

@@ -10,7 +10,7 @@ from prefixgate.replicas.process.gpus import engine_version, gpu_bytes
 from prefixgate.replicas.process.launch import Launch, environment
 from prefixgate.replicas.tasks import in_thread
 from prefixgate.replicas.tiers.flags import Tiers, has_own_tiers
-from prefixgate.replicas.tiers.folder import make_private
+from prefixgate.replicas.tiers.folder import make_private, own_name
 from prefixgate.replicas.tiers.memory import GIB
 from prefixgate.replicas.tiers.weights import settings_name, weights_bytes, weights_name
 from prefixgate.replicas.writer import Context, ReplicaWriter
@@ -62,6 +62,7 @@ class TierChoice:
         self.failed_with: Launch | None = None  # It starts with no automatic tier.
         self._writer, self._replica = writer, writer.replica
         self._memory, self._disks = context.machine.memory, context.disks
+        self._course = context.courses[writer.replica.model]
         self._tiers = Tiers()
         self._version = ""
 
@@ -109,12 +110,16 @@ class TierChoice:
             message = "The weights of %s cannot be identified, so its disk tier starts empty."
             _log.warning(message, model.name)
         name = name or settings_name(model, env, _THIS_GATEWAY)
+        if model.control:
+            name = own_name(name, self._course.mark, self._course.folders)
         return make_private(Path(str(model.cache.disk)), name)
 
     def take(self, launch: Launch, tiers: Tiers) -> None:
         """For a run that is starting, or that is adopted."""
         self._tiers = tiers
         self._memory.take(self, engines_of(launch), tiers.host_bytes, shared=shares_memory(launch))
+        if tiers.disk and launch.model.control:
+            self._course.folders.add(Path(tiers.disk))
         if tiers.disk:
             self._disks.attach(self._replica, Path(tiers.disk), self._writer.update, self._sized)
         else:

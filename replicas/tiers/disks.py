@@ -12,9 +12,11 @@ from pathlib import Path
 
 from msgspec import msgpack
 
+from prefixgate.replicas.errors import FleetError
 from prefixgate.replicas.replica import Engine, Observer, Replica
-from prefixgate.replicas.tasks import cancel, spawn
+from prefixgate.replicas.tasks import cancel, in_thread, spawn
 from prefixgate.replicas.tiers import janitor
+from prefixgate.replicas.tiers.folder import empty
 from prefixgate.replicas.tiers.janitor import Order, Report, Use
 from prefixgate.routing.messages import (
     BlocksRemoved,
@@ -91,6 +93,15 @@ class Disks:
                 uses.append(Use(*whose, "removed", _packed(event.hashes)))
             elif isinstance(event, CacheCleared):
                 uses.append(Use(*whose, "cleared"))
+
+    async def empty(self, folders: Iterable[Path]) -> None:
+        """Raises FleetError."""
+        for folder in list(folders):
+            try:
+                await in_thread(empty, folder)
+            except OSError as error:
+                raise FleetError(f"The disk tier cannot be emptied: {error}.") from None
+            self._tell(folder, DiskDropped(folder.name, None))
 
     def close(self) -> None:
         self._named, self._users = set(), {}

@@ -6,9 +6,10 @@ The folder that the settings name holds one subfolder for each set of weights, i
 
 import os
 import re
+import secrets
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -41,6 +42,27 @@ def make_private(disk: Path, name: str) -> Path:
         raise PermissionError(f"{folder} was made by another user")
     folder.chmod(0o700)
     return folder
+
+
+def new_mark() -> str:
+    return secrets.token_hex(4)
+
+
+def own_name(name: str, mark: str, earlier: Collection[Path]) -> str:
+    """For weights that can change in a running engine, which cannot change folders with them.
+
+    No other launch will find it. `earlier` are this one's, from before a take-over too.
+    """
+    stem = name[: -len(mark)]
+    names = [folder.name.removeprefix(_PREFIX) for folder in list(earlier)]
+    return next((each for each in names if each.startswith(stem)), stem + mark)
+
+
+def empty(weights: Path) -> None:
+    """Files that are being written go too, so that none appears afterwards. Raises OSError."""
+    for entry in _entries(str(weights.parent), re.compile(re.escape(weights.name))):
+        for file in _files(entry, _LEVELS):
+            Path(file).unlink(missing_ok=True)
 
 
 def room(disk: Path, ours: int) -> int:

@@ -14,7 +14,7 @@ from prefixgate.gateway.call import Call
 from prefixgate.gateway.pipeline.pipeline import Pipeline
 from prefixgate.gateway.relay.failures import JSON_TYPE, Headers, Reply
 from prefixgate.gateway.relay.sink import Flow, Sink
-from prefixgate.gateway.relay.sse import DONE, chunks_in, event_of
+from prefixgate.gateway.relay.sse import DONE, chunks_in, event_of, header_in
 
 _AT_ONCE_A_REPLICA, _MOST_AT_ONCE = 128, 1024  # Prompts, each of which holds a connection.
 
@@ -102,7 +102,7 @@ class _Part:
                 await self._client.open(headers)
 
     def write(self, data: bytes) -> Flow | None:
-        events = b"".join(map(self._reframe, chunks_in(data)))
+        events = data if header_in(data) else b"".join(map(self._reframe, chunks_in(data)))
         return self._client.write(events) if events else None
 
     async def drain(self) -> None:

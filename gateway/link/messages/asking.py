@@ -40,7 +40,11 @@ class Owner(Tagged):
     response: str
 
 
-ToRelay = Prepare | Inspect | Flush | Rows | Owner
+class Sound(Tagged):
+    """To a relay. None, which shows that it has heard all that was sent before."""
+
+
+ToRelay = Sound | Prepare | Inspect | Flush | Rows | Owner
 
 
 class Failure(Tagged):
@@ -116,6 +120,28 @@ class Operate(Tagged):
     wait: bool
 
 
+Operation = Literal[
+    "pause",
+    "resume",
+    "sleep",
+    "wake",
+    "reset-cache",
+    "weights/reload",
+    "weights/init",
+    "weights/start",
+    "weights/update",
+    "weights/finish",
+    "weights/shutdown",
+]
+
+
+class Steer(Tagged):
+    """An operation on a whole model. Its result for each replica, once it has ended."""
+
+    operation: Operation
+    body: bytes  # JSON.
+
+
 class Reload(Tagged):
     """Answered by the asker's own gateway. The file's path."""
 
@@ -147,7 +173,7 @@ class Order(Tagged):
 
 Question = (
     (ToRelay | Order)
-    | (Failure | Locate | Usage | Preview | Show | Operate | Reload)
+    | (Failure | Locate | Usage | Preview | Show | Operate | Steer | Reload)
     | (Propose | Join | Export)
 )
 

@@ -5,6 +5,7 @@ from typing import Any, Self
 from msgspec import Struct
 
 from prefixgate.gateway.link.messages.base import Tagged
+from prefixgate.replicas.control.course import Orders
 from prefixgate.replicas.replica import Abandon as Cause
 from prefixgate.replicas.replica import Replica, State
 
@@ -24,6 +25,7 @@ class Row(Struct, frozen=True, array_like=True):
     problem: str | None
     prefills: bool = False
     ranks: int = 1
+    weights: str | None = None
 
     @classmethod
     def of(cls, replica: Replica) -> Self:
@@ -50,6 +52,14 @@ class Abandon(Tagged):
     cause: Cause
 
 
+class Hold(Tagged):
+    """How a model stands. A relay sends it back to a core that knows only earlier orders."""
+
+    model: str
+    held: bool = False  # Its requests wait with no time limit, and it counts as ready.
+    orders: Orders = Orders()
+
+
 class Commit(Tagged):
     """Ends a `Prepare`: the settings are applied, or else dropped."""
 
@@ -61,4 +71,4 @@ class Unreachable(Tagged):
     generation: int
 
 
-News = Changed | Removed | Abandon | Commit | Unreachable
+News = Changed | Removed | Abandon | Hold | Commit | Unreachable

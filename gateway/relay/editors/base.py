@@ -3,11 +3,12 @@
 An editor does no I/O, and its result is the same however the bytes are split.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 from prefixgate.gateway.errors import ApiError
 from prefixgate.gateway.relay.chunks import Chunk, read_as
-from prefixgate.gateway.relay.failures import UpstreamError
+from prefixgate.gateway.relay.failures import Broken, UpstreamError
 from prefixgate.gateway.relay.notes import Notes
 from prefixgate.gateway.relay.sse import Framer, data_of, event_of
 
@@ -16,6 +17,9 @@ ABORTED = "aborted the request"
 
 class Editor:
     """For one request. This one changes nothing, and notes the usage of a whole reply."""
+
+    wants_abort: Callable[[], bool] | None = None  # True once a pause has asked for one.
+    aborted = False  # So the reply is partial, and must stay so.
 
     def __init__(self) -> None:
         self.notes = Notes()
@@ -58,6 +62,12 @@ class Editor:
     def carry_on(self) -> None:
         """Further events come from another replica. What the client has not had is dropped."""
         self.failure, self._framer = None, Framer()
+
+    def note_abort(self) -> None:
+        """Raises Broken, unless the abort was asked for."""
+        if not (self.wants_abort and self.wants_abort()):
+            raise Broken(ABORTED)
+        self.aborted = True
 
     def precedes_prefill(self, payload: bytes) -> bool:
         """Whether the engine sends this event before it has done any work."""

@@ -11,7 +11,7 @@ from prefixgate.gateway.body import dumps
 from prefixgate.gateway.errors import ApiError
 from prefixgate.gateway.relay.chunks import Choice, Chunk, Lifted, read_as
 from prefixgate.gateway.relay.editors.additions import Additions
-from prefixgate.gateway.relay.editors.base import ABORTED, Editor, status_of
+from prefixgate.gateway.relay.editors.base import Editor, status_of
 from prefixgate.gateway.relay.editors.said import CONTENT, Checkpoint, Said, pieces_of, unescape
 from prefixgate.gateway.relay.failures import JSON_TYPE, Broken, Failed, Reply
 from prefixgate.gateway.relay.notes import count_ids, count_output
@@ -63,7 +63,7 @@ class CompletionEditor(Editor):
         lifted = Lifted(body)
         if chunk := read_as(Chunk, lifted.numbered()):
             if _aborted(chunk):
-                raise Broken(ABORTED)
+                self.note_abort()
             self._note(chunk, lifted.arrays)
         return lifted.nulled() if self._strips_ids else body
 
@@ -137,10 +137,16 @@ class CompletionEditor(Editor):
 
     def out_of_tokens(self, index: int, text: str) -> bytes:
         """An event, to be fed, that ends a choice which had used up its budget when it broke."""
+        return self._ending(index, text, "length")
+
+    def aborted_ending(self) -> bytes:
+        """Events, to be fed, that end the choices which are still open."""
+        open_ = (index for index in range(self.choices) if index not in self.notes.finish_reasons)
+        return b"".join(self._ending(index, "", "abort") for index in open_)
+
+    def _ending(self, index: int, text: str, reason: str) -> bytes:
         said = {"delta": {CONTENT: text}} if self._chat else {"text": text}
-        return self._compose(
-            [{"index": index, **said, "logprobs": None, "finish_reason": "length"}]
-        )
+        return self._compose([{"index": index, **said, "logprobs": None, "finish_reason": reason}])
 
     def _checkpoint(self, index: int, prompt: list[int] | None) -> Checkpoint:
         begun = index in self._said
@@ -187,7 +193,7 @@ class CompletionEditor(Editor):
 
     def _check(self, chunk: Chunk, payload: bytes) -> None:
         if _aborted(chunk):
-            raise Broken(ABORTED)
+            self.note_abort()
         if chunk.error is not None:
             if (status := status_of(chunk.error)) >= 500:
                 raise Failed(Reply(status, [JSON_TYPE], payload))

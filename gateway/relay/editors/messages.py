@@ -7,7 +7,6 @@ from msgspec import Struct
 
 from prefixgate.gateway.errors import ApiError
 from prefixgate.gateway.relay.chunks import read_as
-from prefixgate.gateway.relay.editors.base import ABORTED
 from prefixgate.gateway.relay.editors.blocks import Block, BlockEditor, Kind, Reading, Step
 from prefixgate.gateway.relay.failures import JSON_TYPE, Broken, Failed, Reply
 from prefixgate.gateway.relay.sse import event_of
@@ -116,9 +115,9 @@ class MessagesEditor(BlockEditor):
     def _note(self, message: _Message, stop_reason: object) -> None:
         usage = message.usage
         if not isinstance(stop_reason, str) or (usage and usage.output_tokens == 0):
-            raise Broken(ABORTED)  # Nothing else shows it.
+            self.note_abort()  # Nothing else shows it.
         notes = self.notes
-        notes.finish_reasons[0] = stop_reason
+        notes.finish_reasons[0] = "abort" if self.aborted else str(stop_reason)
         if usage:
             notes.cached_tokens = usage.cache_read_input_tokens
             parts = (usage.input_tokens, usage.cache_creation_input_tokens, notes.cached_tokens)

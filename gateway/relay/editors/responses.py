@@ -10,9 +10,9 @@ from msgspec import Raw, Struct
 from prefixgate.gateway.body import dumps
 from prefixgate.gateway.errors import ApiError
 from prefixgate.gateway.relay.chunks import Details, Timings, read_as
-from prefixgate.gateway.relay.editors.base import ABORTED, status_of
+from prefixgate.gateway.relay.editors.base import status_of
 from prefixgate.gateway.relay.editors.blocks import Block, BlockEditor, Kind, Reading, Step
-from prefixgate.gateway.relay.failures import JSON_TYPE, Broken, Failed, Reply
+from prefixgate.gateway.relay.failures import JSON_TYPE, Failed, Reply
 from prefixgate.gateway.relay.sse import data_of, event_of
 
 ASK_FOR_IDS = "enable_response_messages"
@@ -193,14 +193,14 @@ class ResponsesEditor(BlockEditor):
     def _check(self, response: Response, output: _Tokens | None) -> None:
         fields, tokens = self._fields, (response.usage or _Usage()).output_tokens
         if response.status == "cancelled":
-            raise Broken(ABORTED)
+            self.note_abort()
         if response.status != "completed":
             return
         endless = fields.get("ignore_eos") is True and not any(map(fields.get, _STOPS))
         limit = response.max_output_tokens or fields.get("max_output_tokens")
         if tokens == 0 or (endless and tokens and isinstance(limit, int) and tokens < limit):
-            raise Broken(ABORTED)
-        if output and not (fields.get("stop") or fields.get("include_stop_str_in_output")):
+            self.note_abort()
+        elif output and not (fields.get("stop") or fields.get("include_stop_str_in_output")):
             ids, text = (
                 read_as(list[int], bytes(output.tokens)),
                 read_as(str, bytes(output.message)),

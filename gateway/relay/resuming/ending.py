@@ -2,10 +2,9 @@
 
 from contextlib import suppress
 
-from prefixgate.gateway.relay.editors.base import ABORTED
 from prefixgate.gateway.relay.editors.responses import ResponsesEditor
 from prefixgate.gateway.relay.endpoint import Endpoint
-from prefixgate.gateway.relay.failures import Broken, Declined
+from prefixgate.gateway.relay.failures import Declined
 from prefixgate.gateway.relay.resuming.stream import UNFINISHED
 from prefixgate.gateway.relay.sink import Sink
 
@@ -20,8 +19,8 @@ async def confirm_end(editor: ResponsesEditor, endpoint: Endpoint, sink: Sink) -
         with suppress(Declined):
             text = await endpoint.detokenize([doubt.last_id])
             if UNFINISHED in text or doubt.text.endswith(text):
-                raise Broken(ABORTED)
-            if len(endings) < _MAX_ENDINGS:
+                editor.note_abort()
+            elif len(endings) < _MAX_ENDINGS:
                 endings.add(doubt.last_id)
         editor.notes.finish_reasons[0] = status
     if ending := editor.settle():

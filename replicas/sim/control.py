@@ -1,0 +1,186 @@
+"""vLLM's routes for pausing, sleeping, new weights and adapters."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Literal
+from urllib.parse import parse_qsl
+
+import msgspec
+from msgspec import Struct
+from msgspec.json import encode
+from xxhash import xxh3_64_intdigest
+
+from prefixgate.replicas.sim.driver import Driver
+from prefixgate.replicas.sim.errors import ApiError
+from prefixgate.replicas.sim.flags import Flags
+from prefixgate.replicas.sim.http import Exchange
+from prefixgate.replicas.sim.inference import Inference
+from prefixgate.replicas.sim.params import read_body, read_params
+
+Routes = dict[str, tuple[str, Callable[[Exchange], None]]]
+
+
+class _Query(Struct):
+    mode: Literal["abort", "wait", "keep"] = "abort"
+    clear_cache: bool = True
+    level: Literal[0, 1, 2] = 1
+    tags: str | None = None
+
+
+class _Adapter(Struct):
+    lora_name: str
+    lora_path: str = ""
+
+
+class Control:
+    """Its weights are a number, made from their path or from the parts that were sent."""
+
+    def __init__(self, flags: Flags, driver: Driver, inference: Inference) -> None:
+        self._flags, self._driver, self._inference = flags, driver, inference
+        self._version = "default"
+        self._parts: list[object] | None = None  # Of the transfer that is open.
+
+    def routes(self) -> Routes:
+        routes: Routes = {}
+        if self._flags.dev_mode:
+            routes |= {
+                "/pause": ("POST", self._pause),
+                "/resume": ("POST", self._resume),
+                "/sleep": ("POST", self._sleep),
+                "/wake_up": ("POST", self._wake_up),
+                "/is_paused": ("GET", self._showing("is_paused", lambda: self._driver.held)),
+                "/is_sleeping": ("GET", self._showing("is_sleeping", lambda: self._driver.held)),
+                "/weight_info": ("GET", self._showing("weight_version", lambda: self._version)),
+                "/update_weight_version": ("POST", self._set_version),
+                "/collective_rpc": ("POST", self._call),
+                "/init_weight_transfer_engine": ("POST", _done),
+                "/shutdown_weight_transfer_engine": ("POST", _done),
+                "/start_weight_update": ("POST", self._start_update),
+                "/update_weights": ("POST", self._update),
+                "/finish_weight_update": ("POST", self._finish_update),
+            }
+        if self._flags.loads_adapters:
+            routes["/v1/load_lora_adapter"] = "POST", self._load_adapter
+            routes["/v1/unload_lora_adapter"] = "POST", self._unload_adapter
+        return routes
+
+    def _showing(self, name: str, value: Callable[[], object]) -> Callable[[Exchange], None]:
+        return lambda exchange: exchange.respond(200, encode({name: value()}))
+
+    def _pause(self, exchange: Exchange) -> None:
+        query = _query(exchange)
+        self._inference.refusing = query.mode != "keep"
+        self._halt(query.mode, query.clear_cache, lambda: _done(exchange))
+
+    def _sleep(self, exchange: Exchange) -> None:
+        query = _query(exchange)
+
+        def asleep() -> None:
+            self._driver.metrics.sleep_level = query.level
+            if query.level == 2:
+                self._set_weights("dropped")
+            _done(exchange)
+
+        self._halt(query.mode, query.level > 0, asleep)
+
+    def _halt(self, mode: str, clear: bool, then: Callable[[], None]) -> None:
+        def halted() -> None:
+            self._driver.hold(True)
+            if clear:
+                self._driver.reset_cache(host_too=True, running_too=True)
+            then()
+
+        for reply in list(self._inference.open_replies) if mode == "abort" else ():
+            reply.abort()
+        if mode == "wait":
+            self._driver.when_idle(halted)
+        else:
+            halted()
+
+    def _resume(self, exchange: Exchange) -> None:
+        self._inference.refusing = False
+        self._driver.hold(False)
+        _done(exchange)
+
+    def _wake_up(self, exchange: Exchange) -> None:
+        if _query(exchange).tags == "weights":
+            _done(exchange)
+            return
+        self._driver.metrics.sleep_level = None
+        self._resume(exchange)
+
+    def _set_version(self, exchange: Exchange) -> None:
+        self._version = str(read_body(exchange).get("new_version"))
+        _done(exchange)
+
+    def _call(self, exchange: Exchange) -> None:
+        match read_body(exchange):
+            case {"method": "reload_weights", "kwargs": {"weights_path": str(path)}}:
+                if path != self._flags.source and not Path(path).exists():
+                    raise ApiError(f"Cannot find any model weights with `{path}`", status=500)
+                self._set_weights(None if path == self._flags.source else path)
+                _done(exchange)
+            case _:
+                raise ApiError("Only reload_weights with a weights_path is simulated.", status=500)
+
+    def _start_update(self, exchange: Exchange) -> None:
+        if self._parts is not None:
+            raise ApiError("A weight update is already active.", status=500)
+        self._parts = []
+        _done(exchange)
+
+    def _update(self, exchange: Exchange) -> None:
+        self._open_parts().append(read_body(exchange).get("update_info"))
+        _done(exchange)
+
+    def _finish_update(self, exchange: Exchange) -> None:
+        self._set_weights(sorted(set(map(encode, self._open_parts()))))
+        self._parts = None
+        _done(exchange)
+
+    def strike(self, path: str) -> None:
+        """Fails a call to a route that the faults name, as the engine would."""
+        if path in self._inference.faults.routes:
+            self._parts = None if path == "/update_weights" else self._parts
+            raise ApiError("A simulated fault refused this call.", status=500)
+
+    def _open_parts(self) -> list[object]:
+        if self._parts is None:
+            raise ApiError("start_weight_update must be called first.", status=500)
+        return self._parts
+
+    def _set_weights(self, source: Any) -> None:
+        self._inference.model.weights = xxh3_64_intdigest(encode(source)) if source else 0
+
+    def _load_adapter(self, exchange: Exchange) -> None:
+        asked, adapters = read_params(read_body(exchange), _Adapter), self._flags.lora_modules
+        if asked.lora_name in dict(adapters):
+            raise ApiError(f"The lora adapter '{asked.lora_name}' has already been loaded.")
+        if not Path(asked.lora_path).exists():
+            raise ApiError(f"No adapter found for {asked.lora_path}", status=404)
+        self._flags.lora_modules = [*adapters, (asked.lora_name, asked.lora_path)]
+        self._inference.use_adapter(asked.lora_name)
+        exchange.respond(200, b"Success")
+
+    def _unload_adapter(self, exchange: Exchange) -> None:
+        name, adapters = (
+            read_params(read_body(exchange), _Adapter).lora_name,
+            self._flags.lora_modules,
+        )
+        if name not in dict(adapters):
+            raise ApiError(f"The lora adapter '{name}' cannot be found.", status=404)
+        self._flags.lora_modules = [each for each in adapters if each[0] != name]
+        exchange.respond(200, b"Success")
+
+
+def _query(exchange: Exchange) -> _Query:
+    try:
+        return msgspec.convert(
+            dict(parse_qsl(exchange.target.partition("?")[2])), _Query, strict=False
+        )
+    except msgspec.ValidationError as error:
+        raise ApiError(str(error)) from None
+
+
+def _done(exchange: Exchange) -> None:
+    exchange.respond(200, b"{}")

@@ -1,0 +1,195 @@
+"""Weight versions."""
+
+import asyncio
+import json
+import os
+import random
+import signal
+
+import pytest
+
+from tests.gateway.control.support import (
+    HASTY,
+    WEIGHTS,
+    checkpoint,
+    checks,
+    controlled,
+    order,
+    states,
+    under_way,
+    until_states,
+)
+from tests.support.gateway import gateway_with, text_of
+from tests.support.sim import MODEL
+from tests.support.texts import prose
+from tests.support.waiting import until
+
+PROMPT = prose("weights", 200)
+
+
+async def transfer(gateway, *parts, status=200, **finish):
+    await order(gateway, "weights/start")
+    for part in parts:
+        await gateway.admin("POST", "/admin/weights/update", json={"update_info": {"names": part}})
+    return await order(gateway, "weights/finish", status, **finish)
+
+
+async def test_an_update_changes_the_output_and_marks_what_spans_it(tmp_path):
+    async with controlled(tmp_path) as gateway:
+        old = await gateway.complete(PROMPT)
+        assert old.headers[WEIGHTS] == "default"
+        stream, whole = [await under_way(gateway, stream=each) for each in (True, False)]
+        await order(gateway, "weights/reload", path=checkpoint(tmp_path, "a"), version="v1")
+
+        new = await gateway.complete(PROMPT)
+        record = await gateway.record_of(new)
+        assert text_of(new) != text_of(old)
+        assert new.headers[WEIGHTS] == record["weights"] == "v1"
+        assert record["cached_tokens"] == record["expected_cached_tokens"] == 0
+
+        stream, whole = await stream, await whole
+        assert whole.headers[WEIGHTS] == "default,v1"
+        assert stream.headers[WEIGHTS] == "default"
+        before, mark, _ = stream.text.partition(f": {WEIGHTS}: default,v1\n\n")
+        record = await gateway.record_of(stream)
+        assert mark
+        assert record["weights"] == "default,v1"
+        assert record["details"]["mixed_weights"]["changed_after_tokens"] == [before.count("data:")]
+
+
+async def test_each_replica_gets_its_own_part_of_a_call(tmp_path):
+    async with controlled(tmp_path) as gateway:
+        own = {f"{MODEL}-{n}": {"init_info": {"rank_offset": n + 1}} for n in range(2)}
+        await order(gateway, "weights/init", init_info={"world_size": 3}, replicas=own)
+        for n, sim in enumerate(gateway.engines):
+            [call] = [each for each in sim.received if each.path == "/init_weight_transfer_engine"]
+            assert call.json == {"init_info": {"world_size": 3, "rank_offset": n + 1}}
+
+
+@pytest.mark.parametrize(
+    "route", ["/pause", "/update_weight_version", "/update_weights", "/finish_weight_update"]
+)
+async def test_one_that_fails_in_a_transfer_stays_out_until_it_is_repeated(tmp_path, route):
+    async with controlled(tmp_path, **HASTY) as gateway:
+        running = [await under_way(gateway, stream=True, prompt=f"{n}") for n in range(2)]
+        good, bad = gateway.engines
+        bad.fault(routes=[route])
+        await gateway.admin("POST", "/admin/weights/start")
+        await gateway.admin("POST", "/admin/weights/update", json={"update_info": {}})
+        result = await order(gateway, "weights/finish", 502, version="v1")
+        assert [each["ok"] for each in result["replicas"]] == [True, False]
+        await checks(bad, 2)
+        assert await states(gateway) == ["ready", "paused"]
+        assert "until it has the weights v1" in (await gateway.replicas())[1]["problem"]
+        for reply in await asyncio.gather(*running):
+            record = await gateway.record_of(reply)
+            assert (record["weights"], record["replica"]) == ("default,v1", f"{MODEL}-0")
+
+        bad.fault()
+        if route != "/finish_weight_update":
+            await order(gateway, "weights/update", update_info={})
+        await order(gateway, "weights/finish", version="v1")
+        assert await states(gateway) == ["ready", "ready"]
+        assert good.inference.model.weights == bad.inference.model.weights != 0
+
+
+async def test_a_bad_path_leaves_the_model_with_the_weights_that_it_had(tmp_path):
+    async with controlled(tmp_path) as gateway:
+        await order(gateway, "weights/reload", path=checkpoint(tmp_path, "a"))
+        before = await gateway.complete(PROMPT)
+        result = await order(gateway, "weights/reload", 502, path=str(tmp_path / "typo"))
+        assert "Cannot find any model weights" in result["error"]["message"]
+        after = await gateway.complete(PROMPT)
+        assert (text_of(after), after.headers[WEIGHTS]) == (text_of(before), "1")
+
+
+async def test_a_disk_tier_that_cannot_be_emptied_is_refused(tmp_path):
+    extra = {
+        "cpu_bytes_to_use": 2**28,
+        "secondary_tiers": [{"type": "fs", "root_dir": str(tmp_path)}],
+    }
+    own = {"kv_connector": "OffloadingConnector", "kv_connector_extra_config": extra}
+    async with controlled(tmp_path, 1, ("--kv-transfer-config", json.dumps(own))) as gateway:
+        await order(gateway, "weights/reload", 409, path=str(tmp_path))
+        assert await states(gateway) == ["ready"]
+        await order(gateway, "weights/reload", path=str(tmp_path), force=True)
+
+
+@pytest.mark.slow
+async def test_no_old_block_and_no_old_weights_come_back(tmp_path):
+    cache = {"disk": str(tmp_path / "kv")}
+    model = {"name": MODEL, "engine": "sim", "control": True, "cache": cache, "replicas": 2}
+
+    async def ask(gateway):
+        reply = await gateway.complete(PROMPT)
+        record = await gateway.record_of(reply)
+        return text_of(reply), record["weights"], bool(record["cached_tokens"])
+
+    async def kill(gateway):
+        replicas = await gateway.replicas()
+        for replica in replicas:
+            os.kill(replica["pid"], signal.SIGKILL)
+        await until(lambda: all(r.restarts > replicas[0]["restarts"] for r in fleet.values()))
+
+    async with gateway_with(tmp_path, [model]) as gateway:
+        fleet = gateway.gateway.fleet.replicas
+        original, *_ = await ask(gateway)
+        assert list(tmp_path.glob("kv/**/*.bin"))
+        await order(gateway, "weights/reload", path=checkpoint(tmp_path, "a"))
+        changed, *facts = await ask(gateway)
+        assert changed != original
+        assert facts == ["1", False]
+
+        await kill(gateway)
+        assert await ask(gateway) == (changed, "1", True)
+
+        await until(gateway.all_ready)
+        await transfer(gateway, ["a"], ["b"])
+        sent, *facts = await ask(gateway)
+        assert facts == ["2", False]
+        await kill(gateway)
+        await until_states(gateway, "paused", "paused")
+        waiting = asyncio.create_task(ask(gateway))
+        await transfer(gateway, ["a"], ["b"], version="2")
+        assert await waiting == (sent, "2", False)
+    async with gateway_with(tmp_path, [model | {"replicas": 1}]) as gateway:
+        assert await ask(gateway) == (original, "default", False)
+
+
+@pytest.mark.parametrize("seed", range(3))
+async def test_whatever_fails_a_ready_replica_has_the_weights_of_its_version(tmp_path, seed):
+    rng, meaning = random.Random(seed), {"default": 0}
+    routes = ["/pause", "/resume", "/sleep", "/wake_up", "/update_weight_version"]
+    routes += [
+        "/collective_rpc",
+        "/start_weight_update",
+        "/update_weights",
+        "/finish_weight_update",
+    ]
+    async with controlled(tmp_path, 3) as gateway:
+        for step in range(40):
+            for sim in gateway.engines:
+                sim.fault(routes=rng.sample(routes, rng.choice([0, 0, 0, 2])))
+            operation, body = rng.choice(
+                [
+                    *[(name, {}) for name in ("pause", "resume", "wake", "reset-cache")],
+                    ("sleep", {"level": rng.choice([1, 2])}),
+                    ("weights/reload", {"path": checkpoint(tmp_path, f"{step}")}),
+                    ("weights/start", {}),
+                    ("weights/update", {"update_info": {"names": [step]}}),
+                    ("weights/finish", {}),
+                ]
+            )
+            reply = await gateway.admin("POST", f"/admin/{operation}", json=body)
+            assert reply.status_code in (200, 409, 502)
+            replicas = gateway.gateway.fleet.replicas.values()
+            for replica, sim in zip(replicas, gateway.engines, strict=True):
+                if replica.state == "ready":
+                    real = sim.inference.model.weights
+                    assert meaning.setdefault(replica.weights, real) == real
+                    assert not sim.driver.held
+        for sim in gateway.engines:
+            sim.fault()
+        await order(gateway, "weights/reload", path=str(tmp_path))
+        await order(gateway, "wake")
+        assert await states(gateway) == ["ready"] * 3
