@@ -24,7 +24,7 @@ async def test_listed_and_launched_replicas_share_a_pool(rig):
 async def test_every_call_carries_the_key(rig):
     engine = rig.engine(key="demo-key")
     await rig.start(rig.model(urls=(engine.url,), api_key="demo-key"))
-    paths = "/health", "/metrics", "/v1/models", "/kv_event_sources"
+    paths = "/health", "/is_paused", "/metrics", "/v1/models", "/kv_event_sources"
     assert set(engine.calls) == {(path, "Bearer demo-key") for path in paths}
 
 
