@@ -4,12 +4,13 @@ import asyncio
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
+from time import monotonic
 
 from prefixgate.loadtest.bench.processes import BenchError
 from prefixgate.loadtest.overhead import bodies
 from prefixgate.loadtest.overhead.client import Tally
 from prefixgate.loadtest.overhead.stage import STRING_EVENTS, Subject
-from prefixgate.loadtest.overhead.turns import Figures, Load, take_turns
+from prefixgate.loadtest.overhead.turns import Figures, Load, measure_idle, take_turns
 
 SPLIT = replace(STRING_EVENTS, label="prefixgate, 2 relays", command="prefixgate workers=2")
 CROWDED = replace(SPLIT, label=f"{SPLIT.label}, 64 replicas, 1,000 queued", replicas=64)
@@ -30,21 +31,20 @@ async def whole_replies(subjects: Sequence[Subject], rounds: int) -> Figures:
 
     for subject in subjects:
         await wave(subject)
-    cores = [subject.core() for subject in subjects if subject.row is SPLIT]
-    before = [core.cpu_s() for core in cores]
-    cpu_s, each = await take_turns(subjects, rounds, wave), 1e6 / (rounds * _AT_ONCE)
-    figures = {(row.label, "reply"): seconds * each for row, seconds in cpu_s.items()}
-    for core, earlier in zip(cores, before, strict=True):  # With its idling in the others' turns.
-        figures[SPLIT.label, "core"] = (core.cpu_s() - earlier) * each
-    return figures
+    split = next(subject for subject in subjects if subject.row is SPLIT)
+    core, replies = split.core(), rounds * _AT_ONCE
+    cpu_s = await take_turns(subjects, rounds, wave)
+    figures = {(row.label, "reply"): 1e6 * seconds / replies for row, seconds in cpu_s.items()}
+    await measure_idle([core], _WINDOW_S)
+    began, before = monotonic(), core.cpu_s()
+    for _ in range(rounds):
+        await wave(split)
+    return figures | _of_the_core(core, core.cpu_s() - before, monotonic() - began, replies)
 
 
 async def under_a_queue(subject: Subject) -> Figures:
-    """The core's CPU for each request: in all, and less what it uses when idle."""
     core, tally = subject.core(), Tally()
-    idle_s = core.cpu_s()
-    await asyncio.sleep(_WINDOW_S)
-    idle_s = core.cpu_s() - idle_s
+    await measure_idle([core], _WINDOW_S)
     series = _series("queue", b',"prefill_ms":%d' % _PREFILL_MS)
     await subject.client.send(islice(series, 4 * _AT_ONCE), _AT_ONCE, Tally())  # Teaches the speed.
     sending = asyncio.create_task(subject.client.send(series, _CLIENTS, tally))
@@ -65,12 +65,17 @@ async def under_a_queue(subject: Subject) -> Figures:
     finally:
         sending.cancel()
         await asyncio.gather(sending, return_exceptions=True)
+    return _of_the_core(core, cpu_s, _WINDOW_S, served)
+
+
+def _of_the_core(core: Subject, cpu_s: float, took_s: float, replies: int) -> Figures:
+    """What it uses when idle, mostly for health checks, does not grow with the traffic."""
     found = {
-        "core": 1e6 * (cpu_s - idle_s) / served,
-        "core, idling too": 1e6 * cpu_s / served,
-        "core idle": idle_s / _WINDOW_S,
+        "core": 1e6 * cpu_s / replies,
+        "core, less idling": 1e6 * (cpu_s - core.idle_share * took_s) / replies,
+        "core idle": core.idle_share,
     }
-    return {(subject.row.label, name): value for name, value in found.items()}
+    return {(core.row.label, name): value for name, value in found.items()}
 
 
 def _series(seed: str, more: bytes = b"") -> Iterator[bytes]:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from prefixgate.loadtest.client.table import markdown
+from prefixgate.loadtest.overhead.ratios import ratios
 from prefixgate.loadtest.overhead.replies import ONE_AT_A_TIME
 from prefixgate.loadtest.overhead.requests import (
     CHATS,
@@ -12,7 +13,6 @@ from prefixgate.loadtest.overhead.requests import (
     SIZES,
     STREAMED,
 )
-from prefixgate.loadtest.overhead.targets import verdicts
 from prefixgate.loadtest.overhead.turns import Figures
 
 _WHOLE, _TENTHS, _HUNDREDTHS, _PERCENT = "{:,.0f}", "{:,.1f}", "{:,.2f}", "{:.1%}"
@@ -38,7 +38,7 @@ _TABLES = {
     "Whole replies": {
         "CPU in µs": ("reply", _WHOLE),
         "The core's": ("core", _WHOLE),
-        "With its idling": ("core, idling too", _WHOLE),
+        "Less its idling": ("core, less idling", _WHOLE),
         "Its idle CPU": ("core idle", _PERCENT),
         "Added p50 in ms": (f"{ONE_AT_A_TIME.name}: p50", _HUNDREDTHS),
     },
@@ -53,11 +53,8 @@ _TABLES = {
 
 def report(figures: Figures) -> str:
     sections = [_table(title, columns, figures) for title, columns in _TABLES.items()]
-    if lines := [
-        [each.what, f"{each.value:.2f}", f"{each.limit:g}", "holds" if each.holds else "MISSED"]
-        for each in verdicts(figures)
-    ]:
-        sections.append(markdown(["Target", "Measured", "At most", ""], lines))
+    if lines := [[what, f"{value:.3f}"] for what, value in ratios(figures).items()]:
+        sections.append(markdown(["Compared", ""], lines))
     sections += [
         f"{label} routed {share:.0%} of its requests without their ids."
         for (label, name), share in figures.items()

@@ -47,7 +47,6 @@ SMG = Row("smg", "smg --policy cache_aware --max-concurrent-requests 8192")
 VLLM_ROUTER = Row("vllm-router", "vllm-router --policy cache_aware")
 ROUND_ROBIN = Row("vllm-router, round robin", "vllm-router --policy round_robin")
 DIRECT = Row("no router", None)
-PEERS = (SMG, VLLM_ROUTER)
 ROUTERS = {
     "string": STRING,
     "string-events": STRING_EVENTS,

@@ -12,9 +12,9 @@ from prefixgate.loadtest.overhead import bodies, requests, streams
 from prefixgate.loadtest.overhead.__main__ import main
 from prefixgate.loadtest.overhead.engine.cache import Cache
 from prefixgate.loadtest.overhead.engine.tokens import Prompts, array_of, write_tokenizer
+from prefixgate.loadtest.overhead.ratios import ratios
 from prefixgate.loadtest.overhead.report import report
 from prefixgate.loadtest.overhead.stage import DIRECT, TOKEN_EVENTS, Site, started
-from prefixgate.loadtest.overhead.targets import verdicts
 from prefixgate.loadtest.overhead.turns import Load
 from prefixgate.routing.tokens.renderer import Renderer
 
@@ -66,19 +66,18 @@ async def test_a_short_run_measures_a_gateway_that_does_all_its_work(tokenizer, 
     assert len(list(scratch.glob("*/tokens.jsonl.seg*.zst"))) == 2
 
 
-def test_a_target_is_judged_against_the_cheaper_peer_and_only_if_it_was_measured():
+def test_only_what_was_measured_is_compared():
     figures = {
-        ("prefixgate, string", "1 KB"): 300,
-        ("smg", "1 KB"): 200,
-        ("vllm-router", "1 KB"): 400,
-        ("prefixgate, string", "chunk"): 21,
-        ("smg", "chunk"): 30,
-        ("vllm-router", "chunk"): 20,
-        ("prefixgate, string", "open MB"): 100,
-        ("smg", "open MB"): 500,
+        ("prefixgate, string, events", "32 KB"): 600,
+        ("prefixgate, string", "32 KB"): 500,
+        ("smg", "32 KB"): 400,
+        ("smg", "chunk"): 20,
     }
-    assert [(each.value, each.holds) for each in verdicts(figures)] == [(1.5, False), (1.05, True)]
-    assert report(figures).count("MISSED") == 1
+    assert ratios(figures) == {
+        "CPU at 32 KB with events, to smg's": 1.5,
+        "CPU at 32 KB with events, to without": 1.2,
+    }
+    assert "1.500" in report(figures)
 
 
 @on_linux
