@@ -55,6 +55,13 @@ class Call(Struct, eq=False, weakref=True):
     generation: int | None = None
     editor: Editor | None = None
     weights: tuple[str, ...] = ()  # The versions that made the reply, in their order.
+    prefill_grant: Grant | None = None  # If a prefill replica computed its prompt,
+    prefill_s: float = 0.0  # which took this long.
+
+    # After a split has failed.
+    failed_prefillers: frozenset[str] = frozenset()
+    unsplit: bool = False  # It tries no other.
+    distrusts_cache: bool = False  # Its decoder may have pulled wrong blocks, and cached them.
 
     # In the end.
     status: int = 500

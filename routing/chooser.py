@@ -59,15 +59,21 @@ class Choice(Struct):
     policy: str
     quotes: list[_Quote]  # Best first.
     path: Path[Visit]  # Good until the index next changes.
+    weighed: dict[str, float] | None = None  # What it costs with a prefill replica, and without.
+    pulled: int = 0  # The tokens that would come from one, if it is to be used.
 
     def lease(self, job: Job, label: str = "") -> Lease:
         shown, match = self.quotes[:_SHOWN], self.match
         if (best := max(self.quotes, key=_CACHED)) not in shown:
             shown.append(best)
-        decision = {"policy": self.policy, "candidates": list(map(_explain, shown))}
+        candidates = list(map(_explain, shown))
+        decision: dict[str, Any] = {"policy": self.policy, "candidates": candidates}
+        if self.weighed:
+            decision["prefill"] = self.weighed
         tiers = {"gpu": match.gpu, "host": match.host, "disk": match.disk}
         share = match.tokens / max(1, self.tokens)
-        return Lease(job, self.replica.id, match.tokens, share, decision, label, tiers)
+        split = self.pulled > 0
+        return Lease(job, self.replica.id, match.tokens, share, decision, label, tiers, split)
 
 
 class Chooser:
@@ -75,6 +81,7 @@ class Chooser:
         self.index = index
         self.fleet = FleetSpeed()
         self.ready: dict[str, ReplicaLoad] = {}  # The one that has waited longest for a job first.
+        self.weigh_split: Callable[[Job, Choice, float], None] | None = None
         self._forks = Forks()
         self._hints: OrderedDict[int, str] = OrderedDict()
         self._dispatches = self._replies = 0
@@ -125,7 +132,7 @@ class Chooser:
                 max(1, job.sequences - 1),
             )
             work += prompts * prefill_work(others // prompts, 0)
-        return Choice(
+        choice = Choice(
             replica,
             match,
             tokens,
@@ -138,6 +145,9 @@ class Chooser:
             quotes,
             path,
         )
+        if job.prefillers and self.weigh_split and not given:
+            self.weigh_split(job, choice, now)
+        return choice
 
     def commit(self, job: Job, choice: Choice) -> None:
         replica, quotes = choice.replica, choice.quotes

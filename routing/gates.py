@@ -31,6 +31,8 @@ def pending_allowed_s(step_s: float, threshold_s: float, prefill_s: float = 0.0)
 
 def prefill_pending(waiter: Waiter, replica: ReplicaLoad, threshold_s: float) -> float:
     """It would only wait in the engine, where nothing can pass it and it cannot move."""
+    if waiter.split:
+        return -inf
     step_s = replica.speed.fleet.step_s
     return replica.free_at - pending_allowed_s(step_s, threshold_s, waiter.seconds)
 
@@ -59,7 +61,7 @@ def another_accounts_step(waiter: Waiter, replica: ReplicaLoad) -> float:
 
 def reply_just_begun(waiter: Waiter, replica: ReplicaLoad) -> float:
     """A short reply would sit out all of a long prefill, so it gets some steps to finish in."""
-    if waiter.work < tuning.LONG_WORK or replica.newest is None:
+    if waiter.work < tuning.LONG_WORK or replica.newest is None or waiter.job.first_leg:
         return -inf
     step_s = replica.speed.step_s(replica.kv_tokens)
     if waiter.seconds < tuning.REST_FROM_STEPS * step_s:

@@ -20,6 +20,7 @@ class Task(Struct, eq=False):
     sent_at: float
     host: float = 0  # Tokens to load.
     disk: float = 0
+    pulled: int = 0  # Tokens from a prefill replica, whose time is no part of this one's.
     timed: bool = True  # Its times are worth learning from.
     prefilled_by: float = inf  # If all goes as expected.
     work_before: float = 0  # The replica's total of work done when it was sent,
@@ -39,6 +40,7 @@ class ReplicaLoad:
         self.queued_work = 0.0
         self.look_at = inf  # and when one of them may next be able to go.
         self.in_flight = 0
+        self.pulling = 0  # Of those, the ones whose prompts may still be with a prefill replica.
         self.running = 0  # Sequences, with those that bypassed the gateway.
         self.kv_tokens = 0
         self.free_at = 0.0  # When the prefill sent so far should be over. It drains by the clock.
@@ -90,7 +92,11 @@ class ReplicaLoad:
             task.host, task.disk = task.host * turns, task.disk * turns
         self.free_at = max(self.free_at, now) + prefill_s
         task.prefilled_by = max(self.free_at, begins_at + prefill_s) + tuning.JITTER_S
-        self._prefilling[task] = None
+        if task.pulled:
+            self.pulling += 1
+            task.prefilled_by = inf
+        else:
+            self._prefilling[task] = None
         self.in_flight += 1
         self.running += task.job.sequences
         self._peak = max(self._peak, self.running - self.outside)
@@ -99,14 +105,17 @@ class ReplicaLoad:
 
     def first_token(self, task: Task, now: float) -> None:
         task.first_token_at = now
-        if task.timed:
+        if task.pulled:
+            self.pulling -= 1
+            task.work_through = self._work_done(now)
+        elif task.timed:
             self._learn_prefill(task, now - task.sent_at)
         if task in self._prefilling:
             # Engines prefill in order, so all that is left is what was sent after this task.
             while self._prefilling.popitem(last=False)[0] is not task:
                 pass
             self.free_at = now + (self._work_sent - task.work_through) * self.speed.prefill_s
-        self.slots.streaming(self.in_flight - len(self._prefilling))
+        self.slots.streaming(self.in_flight - len(self._prefilling) - self.pulling)
         self._hold(0, now)
         task.work_before, task.context_before = task.work_through, self._context
 
@@ -121,7 +130,9 @@ class ReplicaLoad:
         self._hold(-task.tokens, now)
         self.in_flight -= 1
         self.running -= task.job.sequences
-        if outcome.completed and task.job.sequences == 1 and task.timed:
+        if task.pulled and task.first_token_at is None:
+            self.pulling -= 1
+        elif outcome.completed and task.job.sequences == 1 and task.timed:
             self._learn(task, outcome, now)
         if task in self._prefilling:
             del self._prefilling[task]

@@ -70,6 +70,7 @@ class Outcome(Struct, frozen=True):
     engine_queue_s: float | None = None  # These three are the engine's own per-request timings.
     engine_first_token_s: float | None = None
     engine_per_token_s: float | None = None
+    pull_s: float | None = None  # From the start of a second leg to its first token.
 
 
 @dataclass(slots=True, frozen=True)

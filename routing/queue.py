@@ -150,6 +150,7 @@ class Queue:
             replica = choice.replica
             waiter.work, waiter.tokens = choice.work, choice.tokens + choice.other_tokens
             waiter.seconds, waiter.decode_s = choice.work * replica.speed.prefill_s, choice.decode_s
+            waiter.split = choice.pulled > 0
         return choice
 
     def _release(self, now: float) -> list[Lease]:

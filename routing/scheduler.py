@@ -25,6 +25,7 @@ from prefixgate.routing.queue import Queue
 from prefixgate.routing.shares import Account, Shares
 from prefixgate.routing.slots import Slots
 from prefixgate.routing.speed import prefill_work
+from prefixgate.routing.split import Splitter
 from prefixgate.routing.waiting import Waiter
 
 
@@ -46,6 +47,7 @@ class Scheduler:
         self._leases: dict[Lease, _Held] = {}
         self._shares = Shares()
         self._queue = Queue(settings, self._chooser, self._dispatch)
+        self._splitter: Splitter | None = None
         self._now = 0.0
         self.shares_replicas = False  # Their gauges have shown lasting load that we did not send.
 
@@ -55,6 +57,11 @@ class Scheduler:
         self._settings = self._queue.settings = settings
         self._index.resize(settings.max_index_blocks)
         self._queue.fleet_changed(self._now)
+
+    def split_with(self, prefill: "Scheduler", *, always: bool) -> None:
+        """From now on a lease says whether one of that scheduler's replicas should go first."""
+        self._splitter = self._splitter or Splitter(prefill._chooser, always=always)
+        self._splitter.always, self._chooser.weigh_split = always, self._splitter.weigh
 
     @property
     def waiting(self) -> int:
@@ -126,6 +133,8 @@ class Scheduler:
             held.replica.finish(held.task, outcome, now)
             self._index.ended(held.entry, outcome, now > held.task.prefilled_by, now)
             self._chooser.learn(lease.job, outcome)
+            if outcome.pull_s is not None and self._splitter:
+                self._splitter.learn(held.task.pulled, outcome.pull_s, now)
             self._queue.stir(held.replica, now)
 
     def replica_changed(self, info: ReplicaInfo, now: float) -> None:
@@ -197,7 +206,7 @@ class Scheduler:
         lease = choice.lease(job, entry.label)
         self._chooser.commit(job, choice)
         tokens = choice.tokens + choice.other_tokens
-        task = Task(job, tokens, choice.work, now, match.host, match.disk)
+        task = Task(job, tokens, choice.work, now, match.host, match.disk, choice.pulled)
         replica.start(task, tokens - match.gpu, now)
         held = self._leases[lease] = _Held(replica, task, entry, waiter.account)
         held.charged_s = self._fleet_s(held, choice.work, waiter.account.output)

@@ -42,6 +42,12 @@ FULL = 0.5  # Share of a cache that its own gauge must show in use before it cou
 LONG_WORK = 2048  # A prefill of fewer tokens stalls nobody for long.
 REST_SHARE, REST_FROM_STEPS, REST_STEPS = 0.3, 10, 48  # See `gates.reply_just_begun`.
 
+# Prefill apart from decode.
+SPLIT_TOKENS = 256  # Fewer take a GPU about one step, which a second request costs too. Judged.
+SPLIT_STALL = 1.0  # Weight of the time that each of a decoder's sequences would sit out. Simulated.
+PULL_SHARE = HOST_S / PREFILL_S  # First guess: a token's transfer, against its prefill.
+PULLS_FRESH_S = 60.0  # For how long a transfer's time counts. Judged.
+
 # Fair shares and sequence slots. Judged.
 MOST_OWED_S = 30.0  # Of the fleet's time, to an account whose jobs waited while others ran.
 OUTPUT_RATE = 0.2  # Weight of one reply in an account's expected output.

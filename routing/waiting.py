@@ -31,6 +31,7 @@ class Waiter(Struct, eq=False):
     tokens: int = 0
     seconds: float = 0  # Of prefill,
     decode_s: float = 0  # and that its context will add to the engine's steps.
+    split: bool = False  # Its prefill is for another replica.
     scored_at: float = 0
 
 

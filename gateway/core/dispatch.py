@@ -52,6 +52,7 @@ class Dispatcher:
         if replica.prefills and self.prefill is None:
             self.prefill = Scheduler(self.routing)
             self.schedulers.append(self.prefill)
+            self._pair_up()
         return self._scheduler(replica.prefills)
 
     def configure(self, model: ModelSettings, routing: RoutingSettings, now: float) -> None:
@@ -60,6 +61,7 @@ class Dispatcher:
         self._slots = _slots(model), _slots(model.prefill_pool)  # As each replica next changes.
         for scheduler in self.schedulers:
             scheduler.configure(routing)
+        self._pair_up()
         self.start_due(now)
 
     def retire(self) -> None:
@@ -73,6 +75,8 @@ class Dispatcher:
         if self._locked_out:
             raise _key_refused(self.name)
         job = ticket.submit.job
+        if job.first_leg and (self.prefill is None or self.hold.held):  # It holds a decoder.
+            raise stranded()
         if failing := self.failing.to_avoid(now):
             job.avoid |= failing
         if self.engines.ranks:
@@ -157,6 +161,10 @@ class Dispatcher:
 
     def _scheduler(self, prefills: bool) -> Scheduler:
         return self.prefill if prefills and self.prefill else self.scheduler
+
+    def _pair_up(self) -> None:
+        if self.prefill and self.model.prefill:
+            self.scheduler.split_with(self.prefill, always=self.model.prefill.split == "always")
 
     def _decoders(self) -> list[Replica]:
         return [replica for replica in self.replicas.values() if not replica.prefills]

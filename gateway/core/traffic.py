@@ -31,6 +31,8 @@ class Traffic:
         model = message.model if message.model in self._core.models else None
         self.recent.add(message, peer)
         self.activity.add(message, model, now)
+        if message.prefill_replica and model:
+            metrics.splits.add((model, message.prefill_replica), 1)
         if message.warnings:
             metrics.warn(model or "", message)
 
@@ -60,5 +62,9 @@ class Traffic:
             for name, it in core.models.items()
         ]
         in_flight = Counter(ticket.replica for ticket in tickets if ticket.lease)
+        # A replica with several ranks is counted under its own id, and under theirs.
+        in_flight.update(
+            t.lease.replica for t in tickets if t.lease and t.lease.replica != t.replica
+        )
         tasks = sum(peer.tick.tasks for peer in peers if peer.tick)
         return Snapshot(models, list(core.replicas()), in_flight, standing, tasks, core.key_names())

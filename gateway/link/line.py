@@ -13,7 +13,7 @@ from typing import Any, Protocol
 from msgspec import Struct
 from msgspec.structs import replace
 
-from prefixgate.gateway.errors import ApiError, waited_too_long
+from prefixgate.gateway.errors import ApiError, stranded, waited_too_long
 from prefixgate.gateway.link import messages as m
 from prefixgate.gateway.link.alone import place
 from prefixgate.gateway.link.questions import NoAnswer, Questions
@@ -197,6 +197,8 @@ class Line:
         message = ticket.message
         if isinstance(message, m.Admit):
             self._settle(m.Admitted(message.id))
+        elif message.job.first_leg:  # Its decoder will serve alone.
+            ticket.waiter.set_result(stranded())
         elif replica := place(message.job, self._listener.loads(message.model)):
             self._settle(m.Grant(message.id, replica, decision={"policy": "no_core"}))
         elif now - ticket.since >= self._listener.queue_timeout_s(message.model):

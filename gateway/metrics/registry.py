@@ -1,6 +1,7 @@
 """One gateway's metrics. The core keeps them, from what that gateway's relays tell it."""
 
 from itertools import product
+from operator import attrgetter
 
 from prometheus_client import CollectorRegistry, generate_latest
 
@@ -52,6 +53,9 @@ class Metrics:
             "Finished requests, by HTTP status; 499 if the client left.",
             (*_PER_REPLICA, "route", "status"),
         )
+        self.splits = self._counters(
+            "split_requests", "Requests whose prompts this prefill replica computed.", _PER_REPLICA
+        )
         self._warnings = self._counters(
             "warnings", "Prompts whose token-log record has this warning.", ("model", "warning")
         )
@@ -82,6 +86,8 @@ class Metrics:
             counters.start((model.name,))
         for replica, family in product(state.replicas, self._of_replica.values()):
             family.start((replica.model, replica.id))
+        for replica in filter(attrgetter("prefills"), state.replicas):
+            self.splits.start((replica.model, replica.id))
         now = StateCollector(state, self.ticks.values())
         return generate_latest(now) + generate_latest(self.registry)
 
@@ -130,7 +136,7 @@ class Metrics:
         models = {"", *(model.name for model in state.models)}
         replicas = {(replica.model, replica.id) for replica in state.replicas}
         replicas |= {(model, "") for model in models}
-        for family in (self._requests, *self._of_replica.values()):
+        for family in (self._requests, self.splits, *self._of_replica.values()):
             for key in [key for key in family.series if key[:2] not in replicas]:
                 del family.series[key]
         for family in self._of_key:

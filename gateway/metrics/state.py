@@ -83,6 +83,17 @@ class StateCollector(Collector):
             {key: self._state.in_flight.get(r.id, 0) for key, r in replicas.items()},
         )
         yield _family(
+            "rank_requests_in_flight",
+            "The same for each data-parallel rank of a replica that has several.",
+            (*labels, "rank"),
+            {
+                (*key, str(engine.rank)): self._state.in_flight.get(engine.id, 0)
+                for key, r in replicas.items()
+                for engine in r.engines
+                if engine.rank is not None
+            },
+        )
+        yield _family(
             "tier_cached_tokens_total",
             "Cached tokens by the tier that held them, as the engine counts them.",
             (*labels, "tier"),

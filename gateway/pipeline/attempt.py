@@ -1,8 +1,11 @@
 """One try of a request on one replica. It holds the lease, and releases it on every exit."""
 
-import re
+import secrets
 from functools import partial
 from time import monotonic
+from typing import Any
+
+from msgspec.structs import replace
 
 from prefixgate.config.settings import Settings
 from prefixgate.gateway.call import Call
@@ -10,8 +13,9 @@ from prefixgate.gateway.link.line import Line
 from prefixgate.gateway.link.messages import Grant
 from prefixgate.gateway.pipeline.marks import Marks
 from prefixgate.gateway.pipeline.owners import Owners
+from prefixgate.gateway.pipeline.prefill_leg import PrefillLeg
+from prefixgate.gateway.pipeline.sending import headers_for, outcome_of
 from prefixgate.gateway.prompts.model import Model
-from prefixgate.gateway.relay.chunks import Timings
 from prefixgate.gateway.relay.editors.additions import NOTHING_ADDED, plan_additions
 from prefixgate.gateway.relay.editors.base import Editor
 from prefixgate.gateway.relay.editors.blocks import Kind as Block
@@ -23,8 +27,10 @@ from prefixgate.gateway.relay.exchange import Carrier
 from prefixgate.gateway.relay.failures import (
     WORTH_RETRYING,
     Broken,
+    Drained,
     Failed,
     Headers,
+    Refused,
     Reply,
     UpstreamError,
 )
@@ -32,7 +38,7 @@ from prefixgate.gateway.relay.resuming.ending import confirm_end
 from prefixgate.gateway.relay.resuming.resumption import Resumption, Way
 from prefixgate.gateway.relay.sink import Sink
 from prefixgate.gateway.routes import Kind
-from prefixgate.routing.messages import Outcome
+from prefixgate.routing.messages import Job, Outcome
 
 _HELD_FROM = {
     "nothing": frozenset[Block](),
@@ -41,7 +47,10 @@ _HELD_FROM = {
 }
 # Times `stall_s`: such a stream is silent while a parser holds text back.
 _PATIENCE_WITHOUT_IDS = 3
-_THEIR_LABEL = re.compile(rb"^x-session-id:.*\n", re.IGNORECASE | re.MULTILINE)
+
+
+class _Late(UpstreamError):
+    """Ends a second leg whose lease has run out."""
 
 
 class Attempt:
@@ -65,6 +74,7 @@ class Attempt:
         self._told = call.notes.events if self._resumed else 0
         self._editor: Editor | None = None
         self._carrier: Carrier | Resumption | None = None
+        self._leg: PrefillLeg | None = None
         self._abandoned: UpstreamError | None = None
         self._completed = False
         self.marks = Marks(call, model, endpoint, sink) if endpoint.replica.weights else None
@@ -76,15 +86,21 @@ class Attempt:
         begun = self._carrier is not None and self._carrier.expects_events and self._sink.committed
         return begun and self._editor is not None and not self._editor.complete
 
-    async def run(self, settings: Settings) -> Reply | None:
-        """The whole reply, or None if it was a stream, which the sink has then had."""
+    async def run(self, settings: Settings, job: Job) -> Reply | None:
+        """The whole reply, or None if it was a stream, which the sink has then had.
+
+        Raises UpstreamError, or Unsplit.
+        """
         call, endpoint = self.call, self.endpoint
         call.grant, call.generation = self.grant, self.replica.generation
         call.attempts += 1
+        if not self._resumed:
+            call.prefill_grant = None
         endpoint.open_attempts += 1
         try:
             if not call.bos_checked:
                 await self._check_bos(settings.tokens.double_bos)
+            extra = await self._first_leg(job) if self.grant.split else {}
             if self._abandoned:
                 raise self._abandoned
             if not self._resumed:
@@ -92,7 +108,8 @@ class Attempt:
             editor = self._editor = call.editor
             assert editor is not None
             editor.wants_abort = self.marks.wants_abort if self.marks else None
-            whole = await (self._resume(editor) if self._resumed else self._begin(editor))
+            begin = self._second_leg if self._leg else self._begin
+            whole = await (self._resume(editor) if self._resumed else begin(editor, extra))
             if isinstance(editor, ResponsesEditor) and editor.doubt:
                 await confirm_end(editor, endpoint, self._sink)
             good = whole is None or whole.status == 200
@@ -114,6 +131,21 @@ class Attempt:
         self._abandoned = error
         if self._carrier is not None:
             self._carrier.abandon(error)
+        elif self._leg:
+            self._leg.abandon(Drained())
+
+    def abandon_at(self, model: str, url: str, error: UpstreamError) -> None:
+        """If that is where either of its legs is."""
+        leg = self._leg
+        if self.replica.model != model:
+            return
+        if leg and leg.endpoint and leg.endpoint.replica.url == url:
+            leg.abandon(error)
+        elif self.replica.url == url and leg and self._carrier is None:
+            # The decoder never saw it, and the next attempt will find the prompt computed.
+            self._abandoned = Refused(*error.args) if error.lost else error
+        elif self.replica.url == url:
+            self.abandon(error)
 
     def growth(self) -> int | None:
         """The stream's tokens, if a working engine has added some since this was last asked."""
@@ -125,6 +157,8 @@ class Attempt:
 
     def check_stall(self, now: float, stall_s: float) -> None:
         """Gives up on a stream that has fallen silent, even if its replica serves others."""
+        if self._leg and self._leg.expired(now):
+            self.abandon(_Late())
         call, events = self.call, self.call.notes.events
         waits = call.route.utility or (self._carrier is not None and self._carrier.expects_events)
         resting = self.model.hold.held or self.endpoint.replica.state.resting
@@ -141,10 +175,18 @@ class Attempt:
         call = self.call
         if not self._resumed:
             call.first_token_s = monotonic() - call.arrived
+        if self._leg:
+            self._leg.pulled(monotonic())
         self._line.first_token(self.grant.id)
 
     def reply_headers(self) -> Headers:
+        """Of a stream, which they begin. Raises Unsplit if it must not reach the client."""
+        self._vet()
         return headers_of(self.grant) + (self.marks.stream_headers() if self.marks else [])
+
+    def _vet(self) -> None:
+        if self._leg and self._editor:
+            self._leg.vet(self._editor.notes)
 
     def _headers(self) -> bytes:
         return headers_for(self.call, self.grant)
@@ -171,9 +213,36 @@ class Attempt:
             return CompletionEditor(NOTHING_ADDED, chat=False, prompts=1, n=call.n)
         return Editor()
 
-    async def _begin(self, editor: Editor) -> Reply | None:
+    async def _first_leg(self, job: Job) -> dict[str, Any]:
+        """From here on, the hit that the request expects is the prefill replica's."""
+        call = self.call
+        leg = self._leg = PrefillLeg(call, self.model, self._line, self._new_editor("nothing"))
+        theirs, extra = await leg.run(job, self.endpoint)
+        call.prefill_grant = theirs
+        call.grant = self.grant = replace(
+            self.grant,
+            expected_cached_tokens=theirs.expected_cached_tokens,
+            expected_tiers=theirs.expected_tiers,
+            match=theirs.match,
+        )
+        return extra
+
+    async def _second_leg(self, editor: Editor, extra: dict[str, Any]) -> Reply | None:
+        assert self._leg is not None
+        try:
+            return await self._begin(editor, extra)
+        except _Late:
+            raise self._leg.too_late() from None
+        except Failed as error:
+            if self._sink.committed:
+                raise
+            raise self._leg.refused(error) from None
+
+    async def _begin(self, editor: Editor, extra: dict[str, Any]) -> Reply | None:
         call, endpoint = self.call, self.endpoint
-        body = call.body.pieces(editor.added | endpoint.naming(call.body))
+        if call.distrusts_cache:
+            extra = {"cache_salt": secrets.token_hex(16)}
+        body = call.body.pieces(editor.added | endpoint.naming(call.body) | extra)
         size = sum(map(len, body))
         head = endpoint.origin.head(
             "POST", call.route.path, size, self._headers(), call.body.media_type
@@ -182,12 +251,15 @@ class Attempt:
         reply = await carrier.run(head, *body)
         if carrier.streamed:
             return None
+        if reply.status == 200:
+            reply = Reply(200, reply.headers, editor.whole(reply.body))
+        self._vet()
         reply.headers.extend(headers_of(self.grant))
         if reply.status in WORTH_RETRYING:
             raise Failed(reply)
         if reply.status == 404 and call.previous_response:
             raise Failed(reply, blames=False)
-        return Reply(200, reply.headers, editor.whole(reply.body)) if reply.status == 200 else reply
+        return reply
 
     async def _resume(self, editor: Editor) -> None:
         if isinstance(editor, ResponsesEditor):
@@ -207,39 +279,19 @@ class Attempt:
                 self.call.warnings["resumed_from_text"] = None
 
     def _outcome(self) -> Outcome:
-        if self._editor is None:
+        if self._editor is None or self.call.distrusts_cache:
             return Outcome()
-        notes = self._editor.notes
-        timings = notes.timings or Timings()
         if self._resumed:  # Its counts and times mix two replicas' work.
             return Outcome(prefilled=self._completed)
-        return Outcome(
-            completed=self._completed,
-            prefilled=self._completed or bool(notes.prompt_ids),
-            prompt_tokens=notes.prompt_tokens if len(self.call.prompts) == 1 else None,
-            cached_tokens=notes.cached_tokens if len(self.call.prompts) == 1 else None,
-            output_tokens=notes.output_tokens,
-            engine_queue_s=_seconds(timings.queue_time_ms),
-            engine_first_token_s=_seconds(timings.time_to_first_token_ms),
-            engine_per_token_s=_seconds(timings.mean_itl_ms),
-        )
-
-
-def headers_for(call: Call, grant: Grant) -> bytes:
-    """For the engine. It copies the label into its KV events, which ties them to this lease."""
-    headers = call.headers
-    if grant.rank is not None:
-        headers += b"X-data-parallel-rank: %d\r\n" % grant.rank
-    if not grant.label:
-        return headers
-    if call.hint is not None:
-        headers = _THEIR_LABEL.sub(b"", headers)
-    return b"%bX-Session-ID: %b\r\n" % (headers, grant.label.encode())
+        one_prompt = len(self.call.prompts) == 1
+        outcome = outcome_of(self._editor.notes, self._completed, one_prompt=one_prompt)
+        if self._leg is None:
+            return outcome
+        pull_s = self._leg.pull_s
+        if pull_s is None and outcome.engine_first_token_s is not None:
+            pull_s = (outcome.engine_queue_s or 0) + outcome.engine_first_token_s
+        return replace(outcome, cached_tokens=None, pull_s=pull_s)  # That hit was not this one's.
 
 
 def headers_of(grant: Grant) -> Headers:
     return [("x-prefixgate-replica", grant.replica), ("x-prefixgate-match", f"{grant.match:.3f}")]
-
-
-def _seconds(milliseconds: float | None) -> float | None:
-    return None if milliseconds is None else milliseconds / 1000

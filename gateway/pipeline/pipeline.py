@@ -23,6 +23,7 @@ from prefixgate.gateway.link.line import Line
 from prefixgate.gateway.link.messages import Charge, Grant
 from prefixgate.gateway.pipeline.attempt import Attempt
 from prefixgate.gateway.pipeline.owners import Owners
+from prefixgate.gateway.pipeline.prefill_leg import Unsplit, prefillers_for
 from prefixgate.gateway.pipeline.recorder import Recorder
 from prefixgate.gateway.pipeline.retries import History, may_retry
 from prefixgate.gateway.prompts import tokens_only
@@ -137,11 +138,7 @@ class Pipeline:
 
     def replicas_changed(self, name: str) -> None:
         if model := self._models.by_name.get(name):
-            self._line.refuse_waiting(
-                stranded(),
-                name,
-                lambda job: job.only is not None and not model.will_serve(job.only),
-            )
+            self._line.refuse_waiting(stranded(), name, model.strands)
 
     def cut_off(self) -> None:
         """Ends every open call with an error."""
@@ -177,6 +174,8 @@ class Pipeline:
                 await self._find_holders(call, model)
             try:
                 job = job_of(call, history, resumed=sink.committed)
+                if model.prefillers and not job.resumed:
+                    job.prefillers = prefillers_for(call, model)
                 grant = await self._place(call, model, job)
             except ApiError as error:
                 if error.cause != STRANDED:
@@ -186,7 +185,9 @@ class Pipeline:
                 attempt = Attempt(call, model, endpoint, grant, self._line, self.owners, sink)
                 self.attempts.add(attempt)
                 try:
-                    return await attempt.run(self.settings)
+                    return await attempt.run(self.settings, job)
+                except Unsplit:
+                    continue
                 finally:
                     self.attempts.remove(attempt)
             self._line.release(grant.id)

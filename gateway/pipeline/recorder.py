@@ -65,6 +65,7 @@ class Recorder:
             # A whole reply shows no first token, but the engine says when it had one.
             waits = (notes.timings.queue_time_ms, notes.timings.time_to_first_token_ms)
             call.first_token_s = call.queue_s + sum(filter(None, waits)) / 1000
+            call.first_token_s += call.prefill_s
         used = _used(call, notes)
         self._count(call, used)
         self._line.tell(_report(call, notes, used, total_s))
@@ -166,6 +167,8 @@ class Recorder:
         if grant:
             record.replica, record.decision = grant.replica, grant.decision
             record.rank = None if call.route.pooling else grant.rank  # There vLLM chooses.
+            if leg := call.prefill_grant:
+                record.prefill_replica, record.prefill_rank = leg.replica, leg.rank
             if not index:
                 record.expected_cached_tokens = grant.expected_cached_tokens
                 record.expected_tiers = grant.expected_tiers

@@ -120,9 +120,8 @@ class Relay:
                 self._commit(apply=apply)
             case m.Abandon(model, url, cause):
                 for attempt in list(self.pipeline.attempts):
-                    if (attempt.replica.model, attempt.replica.url) == (model, url):
-                        broken = Broken("stopped working", lost=True)
-                        attempt.abandon(Drained() if cause is Abandon.DRAIN else broken)
+                    broken = Broken("stopped working", lost=True)
+                    attempt.abandon_at(model, url, Drained() if cause is Abandon.DRAIN else broken)
 
     def hold(self, hold: m.Hold) -> m.Hold | None:
         if (model := self.models.by_name.get(hold.model)) is None:
@@ -166,7 +165,7 @@ class Relay:
 
     def replica(self, model: str, id_: str) -> m.Row | None:
         known = self.models.by_name.get(model)
-        endpoint = known.endpoints.get(id_) if known else None
+        endpoint = (known.endpoints.get(id_) or known.prefillers.get(id_)) if known else None
         return endpoint.replica if endpoint else None
 
     def queue_timeout_s(self, model: str) -> float:

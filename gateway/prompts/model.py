@@ -18,6 +18,7 @@ from prefixgate.gateway.tokenlog.record import TokenizerName
 from prefixgate.replicas import tokenizer_files
 from prefixgate.replicas.replica import State
 from prefixgate.routing.hashing import Pages
+from prefixgate.routing.messages import Job
 
 if TYPE_CHECKING:
     from prefixgate.routing.tokens.renderer import Renderer
@@ -93,6 +94,13 @@ class Model:
             for id_, endpoint in self.endpoints.items()
             if endpoint.replica.routable and (only is None or id_ in only)
         ]
+
+    def strands(self, job: Job) -> bool:
+        """Whether it waits in vain. A first leg holds its decoder, so it waits out no pause."""
+        if job.only is None or not job.first_leg:
+            return job.only is not None and not self.will_serve(job.only)
+        theirs = (self.prefillers[id_].replica for id_ in job.only & self.prefillers.keys())
+        return self.hold.held or not any(replica.routable for replica in theirs)
 
     def least_busy(
         self, only: frozenset[str] | None = None, avoid: frozenset[str] = frozenset()

@@ -38,6 +38,8 @@ class Choice:
         self.pieces: list[str] = []
         self.finish_reason: str | None = None
         self.stop_reason: str | int | None = None
+        self.remote_hit: int | None = None  # That of the engine which computed its prompt.
+        self._model = model
 
         size = len(prompt.ids)
         self._eos_id = None if params.ignore_eos else model.eos_id
@@ -71,6 +73,15 @@ class Choice:
     @property
     def output_tokens(self) -> int:
         return len(self.ids) - len(self.prompt.ids)
+
+    @property
+    def cached_tokens(self) -> int:
+        """As its reply tells them."""
+        return self.request.cached_tokens if self.remote_hit is None else self.remote_hit
+
+    def derail(self) -> None:
+        """It has been given blocks that are not its prompt's."""
+        self._tokens = self._model.tokens(self.ids, 1 << 20, None)
 
     def take_token(self) -> None:
         token = next(self._tokens)

@@ -1,6 +1,7 @@
 """vLLM's routes for pausing, sleeping, new weights and adapters."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 from urllib.parse import parse_qsl
@@ -35,8 +36,8 @@ class _Adapter(Struct):
 class Control:
     """Its weights are a number, made from their path or from the parts that were sent."""
 
-    def __init__(self, flags: Flags, driver: Driver, inference: Inference) -> None:
-        self._flags, self._driver, self._inference = flags, driver, inference
+    def __init__(self, flags: Flags, drivers: list[Driver], inference: Inference) -> None:
+        self._flags, self._drivers, self._inference = flags, drivers, inference
         self._version = "default"
         self._parts: list[object] | None = None  # Of the transfer that is open.
 
@@ -48,8 +49,8 @@ class Control:
                 "/resume": ("POST", self._resume),
                 "/sleep": ("POST", self._sleep),
                 "/wake_up": ("POST", self._wake_up),
-                "/is_paused": ("GET", self._showing("is_paused", lambda: self._driver.held)),
-                "/is_sleeping": ("GET", self._showing("is_sleeping", lambda: self._driver.held)),
+                "/is_paused": ("GET", self._showing("is_paused", self._is_held)),
+                "/is_sleeping": ("GET", self._showing("is_sleeping", self._is_held)),
                 "/weight_info": ("GET", self._showing("weight_version", lambda: self._version)),
                 "/update_weight_version": ("POST", self._set_version),
                 "/collective_rpc": ("POST", self._call),
@@ -67,6 +68,9 @@ class Control:
     def _showing(self, name: str, value: Callable[[], object]) -> Callable[[Exchange], None]:
         return lambda exchange: exchange.respond(200, encode({name: value()}))
 
+    def _is_held(self) -> bool:
+        return self._drivers[0].held
+
     def _pause(self, exchange: Exchange) -> None:
         query = _query(exchange)
         self._inference.refusing = query.mode != "keep"
@@ -76,7 +80,8 @@ class Control:
         query = _query(exchange)
 
         def asleep() -> None:
-            self._driver.metrics.sleep_level = query.level
+            for driver in self._drivers:
+                driver.metrics.sleep_level = query.level
             if query.level == 2:
                 self._set_weights("dropped")
             _done(exchange)
@@ -85,28 +90,31 @@ class Control:
 
     def _halt(self, mode: str, clear: bool, then: Callable[[], None]) -> None:
         def halted() -> None:
-            self._driver.hold(True)
-            if clear:
-                self._driver.reset_cache(host_too=True, running_too=True)
+            for driver in self._drivers:
+                driver.hold(True)
+                if clear:
+                    driver.reset_cache(host_too=True, running_too=True)
             then()
 
         for reply in list(self._inference.open_replies) if mode == "abort" else ():
             reply.abort()
-        if mode == "wait":
-            self._driver.when_idle(halted)
-        else:
-            halted()
+        in_turn: Callable[[], None] = halted
+        for driver in self._drivers if mode == "wait" else ():
+            in_turn = partial(driver.when_idle, in_turn)
+        in_turn()
 
     def _resume(self, exchange: Exchange) -> None:
         self._inference.refusing = False
-        self._driver.hold(False)
+        for driver in self._drivers:
+            driver.hold(False)
         _done(exchange)
 
     def _wake_up(self, exchange: Exchange) -> None:
         if _query(exchange).tags == "weights":
             _done(exchange)
             return
-        self._driver.metrics.sleep_level = None
+        for driver in self._drivers:
+            driver.metrics.sleep_level = None
         self._resume(exchange)
 
     def _set_version(self, exchange: Exchange) -> None:

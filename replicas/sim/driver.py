@@ -1,4 +1,4 @@
-"""Runs the engine's core in real time, on the event loop."""
+"""Runs one rank's core in real time, on the event loop."""
 
 import asyncio
 import math
@@ -22,12 +22,12 @@ _FROZEN_S = 1.0  # A longer delay is not caught up with: the process was stopped
 
 
 class Driver:
-    def __init__(self, flags: Flags) -> None:
+    def __init__(self, flags: Flags, rank: int = 0) -> None:
         """Raises StartError."""
         block_bytes = flags.engine.block_size * flags.sim_token_bytes
         tiers = open_tiers(flags.kv_transfer_config, flags.source, block_bytes, flags.sim_speed)
         self.engine: Engine[Choice] = Engine(flags.engine, tiers)
-        self.metrics = Metrics(flags, tiers.host.capacity if tiers else 0)
+        self.metrics = Metrics(flags, tiers.host.capacity if tiers else 0, rank)
         self.events: Publisher | None = None
         self.held = False  # By a pause or a sleep, which unlike a hang was asked for.
         self._held_at = 0.0

@@ -8,11 +8,13 @@ The caller owns time, real or simulated:
             ...  # step.started, step.finished, step.events
 """
 
+from bisect import insort
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import chain, count, islice
 from math import inf, nextafter
+from operator import attrgetter
 from typing import Generic
 
 from prefixgate.replicas.sim.cache import BlockCache
@@ -46,6 +48,7 @@ class Engine(Generic[Tag]):
         self.running: list[Request[Tag]] = []
         self.preemptions = 0
         self._time = float("-inf")  # When the last step ended.
+        self._pulled_at = float("-inf")  # Transfers take turns.
         self._run: Run | None = None
         self._batch: list[tuple[Request[Tag], int]] = []  # The run's requests, with their tokens.
         self._events: list[Stored[Tag] | Removed | Moved] = []
@@ -232,10 +235,21 @@ class Engine(Generic[Tag]):
             if self.tiers and (host or disk):
                 request.loaded_at = self.tiers.copy(host + disk, now)
                 self._events += self.tiers.keep(request.keys[: request.computed // block])
+            if self._pull(request, now) or host or disk:
                 self._reserve(request, length)  # Or others could leave it no room to finish.
-                self.loading.append(request)
+                insort(self.loading, request, key=attrgetter("loaded_at"))
             else:
                 budget -= self._start(request, budget)
+
+    def _pull(self, request: Request[Tag], now: float) -> bool:
+        """Once only: after a preemption it computes what it lacks."""
+        token_s, request.pull_token_s = request.pull_token_s, None
+        if token_s is None or (tokens := request.prompt_tokens - 1 - request.computed) < 1:
+            return False
+        self._pulled_at = max(self._pulled_at, now) + tokens * token_s
+        request.loaded_at = max(request.loaded_at, self._pulled_at)
+        request.pulled_tokens, request.computed = tokens, request.prompt_tokens - 1
+        return True
 
     def _below(self, request: Request[Tag], first: int, end: int) -> tuple[int, int]:
         """The tokens of those blocks that would come from the host, and from the disk."""

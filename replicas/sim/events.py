@@ -30,8 +30,11 @@ _BARE: dict[str, Any] = {
 
 
 class Publisher:
-    def __init__(self, flags: Flags) -> None:
-        config = flags.kv_events_config
+    def __init__(self, flags: Flags, rank: int = 0) -> None:
+        config, self._rank = flags.kv_events_config, rank
+        replay = config.replay_endpoint and _of_rank(config.replay_endpoint, rank)
+        endpoint = _of_rank(config.endpoint, rank)
+        config = msgspec.structs.replace(config, endpoint=endpoint, replay_endpoint=replay)
         self._block_size = flags.engine.block_size
         self._adapter_ids = {name: n for n, (name, _) in enumerate(flags.lora_modules, 1)}
         self._folder = flags.kv_transfer_config.folder
@@ -68,7 +71,8 @@ class Publisher:
                 batch += [_removed([key], "GPU") for key in event.keys]
         if not batch:
             return
-        frames = self._sequence.to_bytes(8), msgspec.msgpack.encode([time.time(), batch, 0])
+        payload = msgspec.msgpack.encode([time.time(), batch, self._rank])
+        frames = self._sequence.to_bytes(8), payload
         self._sequence, self._cleared = self._sequence + 1, False
         self._sent.append(frames)
         # A PUB socket never waits, so the future that this returns is done already.
@@ -129,6 +133,18 @@ class Publisher:
             form |= {"locality": self._folder.locality} if self._folder.locality else {}
         stored = [{**form, "block_hashes": [key]} for key in sorted(event.stored)]
         return [_removed(event.removed, event.medium), *stored] if event.removed else stored
+
+
+def _of_rank(endpoint: str, rank: int) -> str:
+    """By vLLM's rule. Raises StartError."""
+    if not rank or endpoint.endswith(":0"):
+        return endpoint
+    if "inproc" in endpoint:
+        return f"{endpoint}_dp{rank}"
+    address, _, port = endpoint.rpartition(":")
+    if not ("tcp" in address and port.isdecimal()):
+        raise StartError(f"several ranks cannot publish KV events at {endpoint}")
+    return f"{address}:{int(port) + rank}"
 
 
 def _removed(keys: list[int], medium: str) -> dict[str, Any]:

@@ -67,7 +67,10 @@ class Flags(argparse.Namespace):
     enable_scale_out: bool
     enable_per_request_metrics: bool
     skip_tokenizer_init: bool
+    data_parallel_size: int
     sim_speed: float
+    sim_transfer_speed: float
+    sim_reads_expired: bool
     sim_token_bytes: int
     sim_reply_tokens: int
     sim_start_delay: float
@@ -137,6 +140,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--block-size", type=count, default=_DEFAULT.block_size)
     add("--max-num-seqs", type=count, default=_DEFAULT.max_sequences)
     add("--max-num-batched-tokens", type=count, default=_DEFAULT.step_tokens)
+    add("--data-parallel-size", "-dp", type=count, default=1)
     add("--num-gpu-blocks-override", type=count)
     add("--kv-events-config", type=_json(EventsConfig), default=EventsConfig(), metavar="JSON")
     add("--kv-transfer-config", type=_json(TransferConfig), default="{}", metavar="JSON")
@@ -153,6 +157,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--sim-speed", type=speed, default=1.0, help="a factor; inf for no delay at all")
     add("--sim-prefill-speed", type=speed, default=1.0, help="a further factor, for prefill")
     add("--sim-decode-speed", type=speed, default=1.0, help="a further factor, for decoding")
+    add("--sim-transfer-speed", type=speed, default=1.0, help="a further factor, for transfers")
+    add("--sim-reads-expired", action="store_true", help="as vLLM before 0.35: wrong text")
     add("--sim-cache-tokens", type=count, default=_DEFAULT.cache_tokens)
     add("--sim-token-bytes", type=count, default=131_072, help="of KV cache, to size the tiers")
     add("--sim-reply-tokens", type=count, default=200, help="about when a reply ends by itself")

@@ -29,6 +29,7 @@ from prefixgate.replicas.sim.params import (
 from prefixgate.replicas.sim.prompts import IMAGE_TOKENS, Prompt, Prompts
 from prefixgate.replicas.sim.reply import Reply
 from prefixgate.replicas.sim.script import NO_SCRIPT, Script, plan_of
+from prefixgate.replicas.sim.transfer import take_over
 from prefixgate.replicas.sim.wire import Json, Wire
 from prefixgate.replicas.sim.wire_chat import ChatWire
 from prefixgate.replicas.sim.wire_completion import CompletionWire
@@ -42,14 +43,14 @@ _NOT_FOR_TOKENIZE = ("truncate_prompt_tokens", "kv_transfer_params", "tool_choic
 
 class Inference:
     def __init__(
-        self, flags: Flags, renderer: Renderer, driver: Driver, crash: Callable[[int], None]
+        self, flags: Flags, renderer: Renderer, drivers: list[Driver], crash: Callable[[int], None]
     ) -> None:
         self.faults = Faults()
         self.refusing = False  # It is paused in a mode that takes no new requests.
         self._resident: OrderedDict[str, None] = OrderedDict()  # Adapters in memory.
         self.open_replies: set[Reply] = set()
         self._flags = flags
-        self._driver = driver
+        self._drivers = drivers
         self._crash = crash
         self._prompts = Prompts(renderer, flags)
         self.model = Model(renderer.tokenizer, flags.sim_reply_tokens)
@@ -120,7 +121,7 @@ class Inference:
 
     def use_adapter(self, name: str) -> None:
         """As in vLLM, one that has been pushed out of memory is read again with no word."""
-        self._driver.metrics.adapter_loads += name not in self._resident
+        self._drivers[0].metrics.adapter_loads += name not in self._resident
         self._resident[name] = None
         self._resident.move_to_end(name)
         if len(self._resident) > (self._flags.max_cpu_loras or self._flags.max_loras):
@@ -194,7 +195,9 @@ class Inference:
             wait = "" if faults.retry_after is None else f"retry-after: {faults.retry_after}\r\n"
             exchange.respond(faults.status, wire.refusal(error), extra=wait)
             return
-        reply = Reply(exchange, wire, self._driver, self.open_replies)
+        for choice in wire.choices:
+            take_over(wire.params, choice, self._flags)
+        reply = Reply(exchange, wire, self._rank_for(exchange), self.open_replies)
         try:  # As in vLLM, these errors come inside a stream.
             wire.params.check_late()
             for prompt in prompts:
@@ -203,6 +206,14 @@ class Inference:
             reply.fail(late_error)
         else:
             reply.start(faults.cut if struck else None, faults.after_chunks)
+
+    def _rank_for(self, exchange: Exchange) -> Driver:
+        drivers, asked = self._drivers, exchange.headers.get("x-data-parallel-rank", "")
+        if not asked.isdecimal():
+            return min(drivers, key=lambda each: len(each.engine.running) + each.engine.held_back)
+        if int(asked) >= len(drivers):
+            raise ApiError(f"data_parallel_rank {asked} is out of range [0, {len(drivers)}).")
+        return drivers[int(asked)]
 
     def _text(self, prompt: Prompt) -> str:
         return prompt.text or self.model.tokenizer.decode(prompt.ids)

@@ -26,14 +26,26 @@ class _Histogram:
         self.total += seconds * times
 
 
+class Page:
+    """The series of all ranks, with each family's together."""
+
+    def __init__(self, ranks: list["Metrics"]) -> None:
+        self._ranks = ranks
+
+    def collect(self) -> Iterator[Metric]:
+        for family, *others in zip(*(rank.collect() for rank in self._ranks), strict=True):
+            family.samples += [sample for other in others for sample in other.samples]
+            yield family
+
+
 class Metrics:
     """A Prometheus collector over plain numbers, which cost less a token than its own types."""
 
-    def __init__(self, flags: Flags, host_blocks: int = 0) -> None:
+    def __init__(self, flags: Flags, host_blocks: int = 0, rank: int = 0) -> None:
         self._host_tokens = host_blocks * flags.engine.block_size
-        self._from_host = self._from_disk = 0
+        self._from_host = self._from_disk = self._pulled = 0
         self._flags = flags
-        self._labels = {"engine": "0", "model_name": flags.served_model_name[0]}
+        self._labels = {"engine": str(rank), "model_name": flags.served_model_name[0]}
         self._running = self._waiting = self._preemptions = 0
         self._usage = 0.0
         self._prompt_tokens = self._queried = self._cached = self._generated = 0
@@ -61,6 +73,7 @@ class Metrics:
         self._cached += request.cached_tokens
         self._from_host += request.host_tokens
         self._from_disk += request.disk_tokens
+        self._pulled += request.pulled_tokens
         self._first_token.observe(now - request.arrived_at)
 
     def note_finish(self, choice: Choice, reason: str, now: float) -> None:
@@ -87,9 +100,9 @@ class Metrics:
         yield family("num_preemptions", "counter", self._preemptions)
         yield family("prompt_tokens", "counter", self._prompt_tokens)
         sources = {
-            "local_compute": self._prompt_tokens - self._cached,
+            "local_compute": self._prompt_tokens - self._cached - self._pulled,
             "local_cache_hit": local,
-            "external_kv_transfer": loaded,
+            "external_kv_transfer": loaded + self._pulled,
         }
         yield family("prompt_tokens_by_source", "counter", sources, "source")
         yield family("prompt_tokens_cached", "counter", self._cached)
@@ -117,7 +130,7 @@ class Metrics:
         loads.add_sample("sim:adapter_loads_total", {}, self.adapter_loads)
         yield loads
         late = Metric("sim:late_seconds", "Time during which a step was overdue.", "counter")
-        late.add_sample("sim:late_seconds_total", {}, self.late_s)
+        late.add_sample("sim:late_seconds_total", {"engine": self._labels["engine"]}, self.late_s)
         yield late
 
     def _family(
@@ -147,9 +160,9 @@ class Metrics:
         labels = {
             "block_size": engine.block_size,
             "enable_prefix_caching": True,
-            "engine": 0,
+            "engine": self._labels["engine"],
             "kv_cache_size_tokens": blocks * engine.block_size,
-            "num_gpu_blocks": blocks,
+            "num_gpu_blocks": blocks * self._flags.data_parallel_size,
             "sliding_window": None,
         }
         metric = Metric("vllm:cache_config_info", "Simulated.", "gauge")

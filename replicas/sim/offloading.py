@@ -24,24 +24,33 @@ class SecondaryTier(Struct):
 class _Extra(Struct):
     cpu_bytes_to_use: float = 0
     secondary_tiers: list[SecondaryTier] = []
+    kv_lease_duration: float = 30
+    connectors: list["TransferConfig"] = []
 
 
 class TransferConfig(Struct):
-    """`--kv-transfer-config`. Any connector but the offloading one does nothing here."""
+    """`--kv-transfer-config`. Connectors other than the offloading one and NIXL do nothing."""
 
     kv_connector: str | None = None
     engine_id: str | None = None
     extra: _Extra = field(name="kv_connector_extra_config", default_factory=_Extra)
 
+    def part(self, connector: str) -> "TransferConfig | None":
+        """Itself, or one of a MultiConnector's."""
+        return next(
+            (c for c in (self, *self.extra.connectors) if c.kv_connector == connector), None
+        )
+
     @property
     def folder(self) -> SecondaryTier | None:
-        return next((tier for tier in self.extra.secondary_tiers if tier.type == "fs"), None)
+        tiers = (self.part("OffloadingConnector") or self).extra.secondary_tiers
+        return next((tier for tier in tiers if tier.type == "fs"), None)
 
     def host_blocks(self, block_bytes: int) -> int:
         """Raises StartError."""
-        if self.kv_connector != "OffloadingConnector":
+        if (offloading := self.part("OffloadingConnector")) is None:
             return 0
-        if (blocks := int(self.extra.cpu_bytes_to_use // block_bytes)) < 1:
+        if (blocks := int(offloading.extra.cpu_bytes_to_use // block_bytes)) < 1:
             raise StartError(f"cpu_bytes_to_use must hold a block, of {block_bytes} bytes")
         return blocks
 

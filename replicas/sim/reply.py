@@ -79,7 +79,7 @@ class Reply:
             self._send(self._wire.last_chunks())
             self._end_stream()
         else:
-            self._exchange.respond(200, encode(self._wire.whole()))
+            self._exchange.respond(200, encode(self._wire.whole() | self._wire.handover()))
         self._close()
 
     def _break(self, cut: Cut) -> None:

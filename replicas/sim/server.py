@@ -19,6 +19,7 @@ from prefixgate.replicas.sim.faults import Faults
 from prefixgate.replicas.sim.flags import Flags
 from prefixgate.replicas.sim.http import Connection, Exchange
 from prefixgate.replicas.sim.inference import Inference
+from prefixgate.replicas.sim.metrics import Page
 from prefixgate.replicas.sim.params import read_body, read_params
 from prefixgate.replicas.sim.wire import VERSION, Json
 from prefixgate.replicas.tokenizer_files import TokenizerUnavailable, tokenizer_folder
@@ -37,9 +38,10 @@ class Server:
         except TokenizerUnavailable as error:
             raise StartError(str(error)) from error
         self.flags = flags
-        self.driver = Driver(flags)
-        self.inference = inference = Inference(flags, renderer, self.driver, crash)
-        self._control = Control(flags, self.driver, inference)
+        self.drivers = [Driver(flags, rank) for rank in range(flags.data_parallel_size)]
+        self.driver = self.drivers[0]
+        self.inference = inference = Inference(flags, renderer, self.drivers, crash)
+        self._control = Control(flags, self.drivers, inference)
         self._crash = crash
         self._connections: set[Connection] = set()
         self._listener: asyncio.Server | None = None
@@ -79,7 +81,8 @@ class Server:
         if events.enable_kv_cache_events and events.publisher == "zmq":
             from prefixgate.replicas.sim.events import Publisher  # Loads ZeroMQ.
 
-            self.driver.events = Publisher(flags)
+            for rank, driver in enumerate(self.drivers):
+                driver.events = Publisher(flags, rank)
         try:
             self._listener = await asyncio.get_running_loop().create_server(
                 lambda: Connection(self.handle, flags.keep_alive_s, self._connections),
@@ -99,20 +102,22 @@ class Server:
 
     def stop(self) -> None:
         """Close every socket, with no word to the clients."""
-        self.driver.pause(True)
         if self._listener:
             self._listener.close()
         for connection in list(self._connections):
             connection.close()
-        if self.driver.events:
-            self.driver.events.close()
+        for driver in self.drivers:
+            driver.pause(True)
+            if driver.events:
+                driver.events.close()
 
     def set_faults(self, faults: Faults) -> None:
         self.inference.faults = faults
         if faults.exit is not None:
             self._crash(faults.exit)
             return
-        self.driver.pause(faults.hang)
+        for driver in self.drivers:
+            driver.pause(faults.hang)
         if faults.dead:
             for reply in list(self.inference.open_replies):
                 reply.fail(engine_dead())
@@ -175,15 +180,17 @@ class Server:
         exchange.respond(200, encode({"version": VERSION}))
 
     def _metrics(self, exchange: Exchange) -> None:
-        exchange.respond(200, generate_latest(self.driver.metrics), _METRICS_TYPE)
+        page = Page([driver.metrics for driver in self.drivers])
+        exchange.respond(200, generate_latest(page), _METRICS_TYPE)
 
     def _event_sources(self, exchange: Exchange) -> None:
-        events = self.driver.events
-        exchange.respond(200, encode({"0": events.source} if events else {}))
+        ranks = enumerate(driver.events for driver in self.drivers)
+        exchange.respond(200, encode({str(rank): each.source for rank, each in ranks if each}))
 
     def _reset_cache(self, exchange: Exchange) -> None:
         host_too = parse_qs(exchange.target.partition("?")[2]).get("reset_external") == ["true"]
-        exchange.respond(200, encode({"success": self.driver.reset_cache(host_too)}))
+        cleared = [driver.reset_cache(host_too) for driver in self.drivers]
+        exchange.respond(200, encode({"success": all(cleared)}))
 
     def _faults(self, exchange: Exchange) -> None:
         faults = read_params(read_body(exchange), Faults)

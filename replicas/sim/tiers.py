@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol
 
 Medium = Literal["CPU", "STORAGE"]
+PULL_TOKEN_S = 5.2e-6  # From another engine: 131 kB a token, at 200 Gbit/s.
 
 
 class Moved(NamedTuple):

@@ -13,6 +13,7 @@ from prefixgate.replicas.sim.logprobs import Logprobs
 from prefixgate.replicas.sim.model import Model
 from prefixgate.replicas.sim.params import Params, StreamOptions
 from prefixgate.replicas.sim.prompts import IMAGE_TOKENS
+from prefixgate.replicas.sim.transfer import hand_over
 
 Json = dict[str, Any]
 P = TypeVar("P", bound=Params)
@@ -94,6 +95,11 @@ class Wire(ABC, Generic[P]):
             "metrics": self._metrics(),
         }
 
+    def handover(self) -> Json:
+        """What a first leg adds to its whole reply."""
+        params = hand_over(self.params, self.choices[0], self._flags)
+        return {"kv_transfer_params": params} if params else {}
+
     @abstractmethod
     def _whole_choice(self, choice: Choice) -> Json: ...
 
@@ -122,7 +128,7 @@ class Wire(ABC, Generic[P]):
         firsts = self.choices[:: self.params.choices]
         images = sum(len(choice.prompt.images) for choice in firsts)
         details = {
-            "cached_tokens": firsts[-1].request.cached_tokens,
+            "cached_tokens": firsts[-1].cached_tokens,
             "created_cache_tokens": self._created_cache_tokens(),
             "multimodal_tokens": {"image": images * IMAGE_TOKENS} if images else None,
         }

@@ -71,7 +71,7 @@ class MessagesWire(BlocksWire):
         prompt = len(self.choices[0].prompt.ids)
         if not self._flags.enable_prompt_tokens_details:
             return {"input_tokens": prompt, "output_tokens": output}
-        read, written = self.choices[0].request.cached_tokens, self._created_cache_tokens()
+        read, written = self.choices[0].cached_tokens, self._created_cache_tokens()
         return {
             "input_tokens": prompt - read - written,
             "output_tokens": output,

@@ -115,7 +115,7 @@ class ResponsesWire(BlocksWire):
         response["usage"] = {
             "input_tokens": len(choice.prompt.ids),
             "input_tokens_details": {
-                "cached_tokens": choice.request.cached_tokens,
+                "cached_tokens": choice.cached_tokens,
                 "cache_write_tokens": self._created_cache_tokens(),
             },
             "output_tokens": choice.output_tokens,

@@ -19,6 +19,7 @@ class Request(Generic[Tag]):
     output_tokens: int
     tag: Tag  # The caller's own.
     hit_limit: int | None = None  # The most tokens that may come from the cache.
+    pull_token_s: float | None = None  # What it lacks comes from another engine, at this speed.
 
     # The engine writes the rest. Times are the caller's, and None until they have happened.
     cached_tokens: int = field(
@@ -26,6 +27,7 @@ class Request(Generic[Tag]):
     )  # When it was first scheduled, from every tier,
     host_tokens: int = field(default=0, init=False)  # of which these two were loaded.
     disk_tokens: int = field(default=0, init=False)
+    pulled_tokens: int = field(default=0, init=False)  # Beyond `cached_tokens`.
     loaded_at: float = field(default=0.0, init=False)
     generated: int = field(default=0, init=False)
     computed: int = field(default=0, init=False)  # Tokens whose KV it holds.

@@ -70,6 +70,8 @@ class Summary(Tagged):
     error: str | None = None  # Short, and without the request that it may quote.
     reply_id: str | None = None
     custom_id: str | None = None
+    rank: int | None = None
+    prefill_replica: str | None = None
 
 
 Ended = Stored | Report | Unauthorized | Summary
