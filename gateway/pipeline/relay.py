@@ -131,6 +131,7 @@ class Relay:
         if hold.orders.aborting:
             model.aborted_at = monotonic()
         model.hold = hold
+        self.pipeline.replicas_changed(model.name)
         self.models.changes.notify()
         return None
 

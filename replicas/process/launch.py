@@ -27,6 +27,7 @@ _NOT_INHERITED = (
 )
 # In host memory, and in one batch. vLLM's own default of 1 would make adapters take turns.
 ADAPTER_LIMITS = {"--max-cpu-loras": 16, "--max-loras": 4}
+_STORES = "VLLM_ENABLE_RESPONSES_API_STORE"
 _KEEP_ALIVE_S = 120  # Far above the gateway's idle limit, so that the gateway always closes first.
 _USABLE_MEMORY = 0.9  # Of a shared GPU; each engine's CUDA context lies outside its own limit.
 
@@ -102,6 +103,8 @@ class Launch:
             flags.append(("--enable-sleep-mode",))
         if self.lora:
             flags.append(("--enable-lora",))
+        if model.ranks > 1 and (self.lora or model.control or _STORES in environment(model)):
+            flags.append(("--api-server-count", "1"))  # Several would not share this state.
         if self.lora and flag_values(model.engine_args, *ADAPTER_LIMITS) is None:
             flags += [(flag, str(most)) for flag, most in ADAPTER_LIMITS.items()]
         return flags
