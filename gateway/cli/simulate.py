@@ -2,8 +2,9 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from importlib.util import find_spec
+from itertools import product
 from math import isnan
 from pathlib import Path
 from random import Random
@@ -17,8 +18,10 @@ from rich.table import Table
 
 from prefixgate.config.errors import SettingsError
 from prefixgate.config.loader import load_settings
+from prefixgate.config.models import ModelSettings
 from prefixgate.config.routing import RoutingSettings
 from prefixgate.gateway.cli.logged import Seen, logged
+from prefixgate.gateway.cli.splits import divisions, in_words, split_options, verdicts
 from prefixgate.loadtest.simulator.builtin import BUILT_IN
 from prefixgate.loadtest.simulator.engines import Fleet
 from prefixgate.loadtest.simulator.logs import replay
@@ -30,9 +33,10 @@ from prefixgate.loadtest.simulator.traces import read_trace
 from prefixgate.loadtest.simulator.workload import TraceError, Workload, coarsened
 from prefixgate.routing.policies import load_policy
 
-_REPLICAS = 8
 _FILE = click.Path(dir_okay=False, path_type=Path)
-_OF_ENGINES = "cache_tokens host_tokens disk_tokens disk_speed engine sliding_window speed"
+_OF_ENGINES = (
+    "cache_tokens host_tokens disk_tokens disk_speed transfer_speed engine sliding_window speed"
+)
 _HEADINGS = (
     "router,replicas,gateways,load,requests,in time,refused,hit rate,latency,p50 first,p99 first"
 )
@@ -72,6 +76,8 @@ class _Positive(click.FloatRange):
     type=click.IntRange(1, 1024),
     help="Repeatable. Default: as the settings say, else 8.",
 )
+@split_options
+@click.option("--transfer-speed", type=_Positive(), default=1.0, help="Multiplies their 25 GB/s.")
 @click.option(
     "--gateways",
     multiple=True,
@@ -113,10 +119,13 @@ def command(**options: Any) -> None:
     settings are compared with `round_robin`.
     """
     _check_plot(options["plot"])
+    if not (options["configs"] or options["policies"] or options["baselines"]):
+        options["policies"] = ("cost",) if options["best_split"] else ("cost", "round_robin")
     contenders = _contenders(
         *(options[key] for key in ("configs", "policies", "baselines", "model"))
     )
     seen = Seen()
+    options["capacity"] |= options["best_split"]
     try:
         workload = _workload(seen, *(options[key] for key in ("workload", "trace", "log", "model")))
         workload = coarsened(workload, options["block_tokens"] or 1)
@@ -135,6 +144,8 @@ def command(**options: Any) -> None:
         click.echo(json.dumps(data | {"runs": rows}))
     else:
         _print(workload, series, loads, capacity=options["capacity"])
+        for verdict in verdicts(series) if options["best_split"] else ():
+            click.echo(verdict)
         if seen.hit_rate is not None:
             click.echo(
                 f"The log's real hit rate: {seen.hit_rate:.1%}, on {len(seen.replicas)} replica(s)."
@@ -149,8 +160,6 @@ def _contenders(
     baselines: tuple[str, ...],
     model: str | None,
 ) -> dict[str, Contender]:
-    if not (configs or policies or baselines):
-        policies = ("cost", "round_robin")
     files = {str(path): _routing(path, model) for path in configs}
     contenders: dict[str, Contender] = {}
     for label, settings in (files or {"": RoutingSettings()}).items():
@@ -173,12 +182,20 @@ def _routing(path: Path, model: str | None) -> RoutingSettings:
     return first
 
 
-def _replicas(path: Path, model: str | None) -> int | None:
-    """None if that depends on the machine, or on which model is meant."""
+def _stated(path: Path, model: str | None) -> Fleet | None:
+    """None if its size depends on the machine, or on which model is meant."""
     models = load_settings(path).models
     named = [entry for entry in models if entry.name == model] or models
-    counts = {(entry.replicas or 0) + len(entry.urls) for entry in named}
-    return counts.pop() or None if len(counts) == 1 else None
+    first, *others = (
+        Fleet(_count(entry), prefill_replicas=_count(entry.prefill_pool), split=split)
+        for entry in named
+        for split in [entry.prefill.split if entry.prefill else "auto"]
+    )
+    return first if first.replicas and all(other == first for other in others) else None
+
+
+def _count(pool: ModelSettings | None) -> int:
+    return (pool.replicas or 0) + len(pool.urls) if pool else 0
 
 
 def _plan(
@@ -186,21 +203,19 @@ def _plan(
 ) -> Iterator[Series]:
     limits = Limits(options["first_token_s"], options["per_token_s"])
     engines = {key: options[key] for key in _OF_ENGINES.split()}
-    stated = {str(path): _replicas(path, options["model"]) for path in options["configs"]}
-    usual = next(filter(None, stated.values()), _REPLICAS)
-    for replicas in options["replicas"] or [None]:
-        for name, contender in contenders.items():
-            fleet = Fleet(replicas or stated.get(name.rpartition(": ")[0]) or usual, **engines)
-            for gateways in (1,) if isinstance(contender, str) else options["gateways"]:
-                scenario = Scenario(
-                    workload,
-                    workload.load,
-                    fleet,
-                    limits,
-                    gateways=gateways,
-                    blind=options["blind"],
-                )
-                yield Series(name, contender, scenario, options["seeds"])
+    stated = {str(path): _stated(path, options["model"]) for path in options["configs"]}
+    usual = next(filter(None, stated.values()), Fleet())
+    scenario = Scenario(workload, workload.load, limits=limits, blind=options["blind"])
+    for replicas, (name, contender) in product(options["replicas"] or [None], contenders.items()):
+        fleet = stated.get(name.rpartition(": ")[0]) or usual
+        fleets = divisions(replace(fleet, replicas=replicas or fleet.replicas, **engines), options)
+        relays = options["gateways"]
+        if isinstance(contender, str):  # A baseline is one router, before replicas of one kind.
+            whole = (replace(f, replicas=f.size, prefill_replicas=0, split="auto") for f in fleets)
+            fleets, relays = whole, (1,)
+        for fleet, gateways in product(dict.fromkeys(fleets), relays):
+            each = replace(scenario, fleet=fleet, gateways=gateways)
+            yield Series(name, contender, each, options["seeds"])
 
 
 def _workload(
@@ -222,6 +237,8 @@ def _as_data(series: Series, load: float) -> dict[str, Any]:
     return {
         "router": series.name,
         "replicas": series.scenario.fleet.replicas,
+        "prefill_replicas": series.scenario.fleet.prefill_replicas,
+        "split": series.scenario.fleet.split,
         "gateways": series.scenario.gateways,
         "load": load,
         "in_time": result.in_time,
@@ -240,7 +257,7 @@ def _print(
         for one in series:
             r = one.at(load)
             times = r.mean_latency_s, r.p50_first_token_s, r.p99_first_token_s
-            cells = [one.name, str(one.scenario.fleet.replicas), str(one.scenario.gateways)]
+            cells = [one.name, in_words(one.scenario.fleet), str(one.scenario.gateways)]
             cells += [f"{load:g}", f"{r.requests:,.0f}"]
             cells += [f"{r.in_time:.1%}", f"{r.refused:,.0f}", f"{r.hit_rate:.1%}"]
             cells += [f"{seconds:.2f} s" for seconds in times]

@@ -7,7 +7,7 @@ from random import Random
 from typing import Literal
 
 from prefixgate.replicas.sim.engine import EngineConfig
-from prefixgate.replicas.sim.tiers import LruStore, Tiers
+from prefixgate.replicas.sim.tiers import PULL_TOKEN_S, LruStore, Tiers
 from prefixgate.replicas.sim.timing import Batch, LinearStepTime
 
 _WINDOW_TOKENS = 4096
@@ -26,12 +26,23 @@ class Fleet:
     host_tokens: int = 0  # Of each replica.
     disk_tokens: int = 0  # Shared.
     disk_speed: float = 1.0
+    prefill_replicas: int = 0  # Beside `replicas`, and alike. A baseline uses them as any other.
+    split: Literal["auto", "always"] = "auto"
+    transfer_speed: float = 1.0
+
+    @property
+    def size(self) -> int:
+        return self.replicas + self.prefill_replicas
+
+    @property
+    def pull_token_s(self) -> float:
+        return PULL_TOKEN_S / self.speed / self.transfer_speed
 
     def tiers(self, block: int) -> list[Tiers | None]:
         """For each replica. A disk is read through host memory, so it brings some with it."""
         host = (self.host_tokens or (self.cache_tokens if self.disk_tokens else 0)) // block
         disk = LruStore(self.disk_tokens // block) if self.disk_tokens else None
-        each = [Tiers(LruStore(host), disk) if host else None for _ in range(self.replicas)]
+        each = [Tiers(LruStore(host), disk) if host else None for _ in range(self.size)]
         for tiers in filter(None, each):
             tiers.host_token_s /= self.speed
             tiers.disk_token_s /= self.speed * self.disk_speed

@@ -1,5 +1,6 @@
 """The real scheduler, told only what the gateway would learn over HTTP and from KV events."""
 
+import dataclasses
 from array import array
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -11,9 +12,10 @@ from msgspec import Raw, msgpack
 from msgspec.structs import replace
 
 from prefixgate.config.routing import RoutingSettings
+from prefixgate.loadtest.simulator.engines import Fleet
 from prefixgate.loadtest.simulator.replica import Flight, Replica, Verdict
 from prefixgate.replicas.sim.tiers import LruStore, Moved
-from prefixgate.replicas.sim.work import Removed, Step, Stored
+from prefixgate.replicas.sim.work import Removed, Request, Step, Stored
 from prefixgate.routing.hashing import Prefix, Unit, pack, token_prefix
 from prefixgate.routing.messages import (
     BlocksCopied,
@@ -30,6 +32,7 @@ from prefixgate.routing.messages import (
     ReplicaInfo,
 )
 from prefixgate.routing.scheduler import Scheduler
+from prefixgate.routing.split import first_leg
 
 _ROOT = 1
 _PROGRESS_TOKENS = 32
@@ -47,12 +50,20 @@ class GatewayRouter:
     """A block's ids are its key followed by zeros. Relays are `link_s` from the scheduler."""
 
     def __init__(
-        self, settings: RoutingSettings, replicas: list[Replica], gauges_s: float, link_s: float
+        self,
+        settings: RoutingSettings,
+        replicas: list[Replica],
+        fleet: Fleet,
+        gauges_s: float,
+        link_s: float,
     ) -> None:
         block = self._block = replicas[0].engine.config.block_size
         # A trace tells prompts apart by whole blocks, so smaller units would show nothing more.
         sizes = {"block_tokens": block, "chunk_bytes": block * _BYTES_PER_TOKEN}
-        self._scheduler = Scheduler(replace(settings, **sizes))
+        decode, prefill = (Scheduler(replace(settings, **sizes)) for _ in range(2))
+        decode.split_with(prefill, always=fleet.split == "always")
+        self._pools = [decode, prefill] if fleet.prefill_replicas else [decode]
+        self._prefillers = frozenset(str(each.number) for each in replicas[fleet.replicas :])
         self._as_text = settings.hashing == "string"
         self._events = settings.kv_events == "auto"
         self._replicas = {str(replica.number): replica for replica in replicas}
@@ -63,11 +74,12 @@ class GatewayRouter:
         self._waiting: dict[Job, Flight] = {}
         self._sent: dict[Flight, _Sent] = {}
         for name, replica in self._replicas.items():
-            self._scheduler.replica_changed(self._info(name, replica), 0.0)
+            self._pool_of(name).replica_changed(self._info(name, replica), 0.0)
 
     @property
     def wake_at(self) -> float:
-        due = self._scheduler.next_due
+        dues = [due for pool in self._pools if (due := pool.next_due) is not None]
+        due = min(dues, default=None)
         if due is None:
             due = self._gauges_at if self._sent else inf
         return min(
@@ -80,7 +92,7 @@ class GatewayRouter:
         return self._take_verdicts()
 
     def stepped(self, replica: Replica, step: Step[Flight]) -> None:
-        scheduler, now = self._scheduler, step.ended_at
+        scheduler, now = self._pool_of(str(replica.number)), step.ended_at
         if step.events and self._events:
             events = [told for event in step.events for told in self._told(event)]
             scheduler.cache_events(str(replica.number), events, now)
@@ -93,9 +105,13 @@ class GatewayRouter:
                 sent.reported = request.generated
                 self._cross(partial(scheduler.progress, sent.lease, request.generated), now)
         for request in step.finished:
-            counts = request.prompt_tokens, request.cached_tokens, request.generated
             lease = self._sent.pop(request.tag).lease
-            self._cross(partial(scheduler.done, lease, Outcome(True, True, *counts)), now)
+            self._cross(partial(scheduler.done, lease, _outcome(request)), now)
+            if flight := request.tag.second_leg:
+                flight.remote_hit = request.cached_tokens
+                flight.expected_cached = lease.expected_cached_tokens
+                decoder = self._replicas[self._sent[flight].lease.replica]
+                self._link.append((now + self._link_s, partial(self._send, flight, decoder)))
 
     def wake(self, now: float) -> list[Verdict]:
         while self._link and self._link[0][0] <= now:
@@ -103,8 +119,8 @@ class GatewayRouter:
         if now >= self._gauges_at:
             self._gauges_at = now + self._gauges_s
             for name, replica in self._replicas.items():
-                self._scheduler.engine_load(name, replica.gauges, now)
-        for item in self._scheduler.due(now):
+                self._pool_of(name).engine_load(name, replica.gauges, now)
+        for item in [item for pool in self._pools for item in pool.due(now)]:
             self._answer(
                 self._waiting.pop(item.job), None if isinstance(item, Expired) else item, now
             )
@@ -116,11 +132,19 @@ class GatewayRouter:
         else:
             message(now)
 
-    def _submit(self, flight: Flight, now: float) -> None:
+    def _pool_of(self, replica: str) -> Scheduler:
+        return self._pools[replica in self._prefillers]
+
+    def _submit(self, flight: Flight, now: float, *, may_split: bool = True) -> None:
         call = flight.call
         job = Job(self._prefix(flight), call.streamed, account=call.account, weight=call.weight)
+        if may_split:
+            job.prefillers = self._prefillers
+        self._ask(flight, job, now)
+
+    def _ask(self, flight: Flight, job: Job, now: float) -> None:
         try:
-            if lease := self._scheduler.submit(job, now):
+            if lease := self._pools[job.first_leg].submit(job, now):
                 self._answer(flight, lease, now)
             else:
                 self._waiting[job] = flight
@@ -128,11 +152,26 @@ class GatewayRouter:
             self._answer(flight, None, now)
 
     def _answer(self, flight: Flight, lease: Lease | None, now: float) -> None:
-        replica = None
-        if lease is not None:
-            self._sent[flight], replica = _Sent(lease), self._replicas[lease.replica]
+        if lease is None and (second := flight.second_leg):
+            self._pools[0].done(self._sent.pop(second).lease, Outcome(), now)
+            self._submit(second, now, may_split=False)
+        elif lease is None:
+            self._cross(partial(self._send, flight, None), now)
+        else:
+            self._sent[flight] = _Sent(lease)
             flight.expected_cached, flight.label = lease.expected_cached_tokens, lease.label
-        self._cross(lambda _: self._verdicts.append((flight, replica)), now)
+            self._cross(self._next_step(flight, lease), now)
+
+    def _next_step(self, flight: Flight, lease: Lease) -> Callable[[float], None]:
+        if not lease.split:
+            return partial(self._send, flight, self._replicas[lease.replica])
+        call = dataclasses.replace(flight.call, output_tokens=1, streamed=False)
+        leg = Flight(call, flight.keys, flight.arrival, second_leg=flight)
+        ask = partial(self._ask, leg, first_leg(lease.job, self._prefillers))
+        return partial(self._cross, ask)
+
+    def _send(self, flight: Flight, replica: Replica | None, now: float) -> None:
+        self._verdicts.append((flight, replica))
 
     def _take_verdicts(self) -> list[Verdict]:
         verdicts, self._verdicts = self._verdicts, []
@@ -190,6 +229,14 @@ class GatewayRouter:
             ids = Raw(msgpack.encode(self._ids(hashes, len(hashes) * self._block).tolist()))
         parent = None if event.parent is None else event.parent % 2**64
         return [BlocksStored(hashes, parent, ids, self._block, _ROOT, flight.label)]
+
+
+def _outcome(request: Request[Flight]) -> Outcome:
+    prompt, output = request.prompt_tokens, request.generated
+    if request.tag.remote_hit is None:
+        return Outcome(True, True, prompt, request.cached_tokens, output)
+    pull_s = (request.first_token_at or 0) - request.arrived_at
+    return Outcome(True, True, prompt, None, output, pull_s=pull_s)
 
 
 def _unsigned(keys: list[int]) -> list[int]:

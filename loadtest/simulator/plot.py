@@ -29,8 +29,8 @@ def draw(series: list[Series], path: Path) -> None:
 
 
 def _label(series: Series) -> str:
-    label, gateways = (
-        f"{series.name}, {series.scenario.fleet.replicas} replicas",
-        series.scenario.gateways,
-    )
+    fleet, gateways = series.scenario.fleet, series.scenario.gateways
+    label = f"{series.name}, {fleet.replicas} replicas"
+    if fleet.prefill_replicas:
+        label += f" and {fleet.prefill_replicas} for prefill, {fleet.split}"
     return label if gateways == 1 else f"{label}, {gateways} gateways"

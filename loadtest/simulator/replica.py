@@ -21,6 +21,8 @@ class Flight:
     salt: int = 0
     expected_cached: int = 0
     label: str = ""
+    second_leg: "Flight | None" = None  # If it only computes that one's prompt.
+    remote_hit: int | None = None  # That of its first leg, if it has had one.
 
 
 class Replica:
@@ -28,6 +30,7 @@ class Replica:
         self.number = number
         self.engine = engine
         self.stated_slots: int | None = None
+        self.pull_token_s = 0.0
         self.gauges = EngineLoad(0, 0, 0.0)
         self._windows = windows
         self._block = engine.config.block_size
@@ -47,6 +50,8 @@ class Replica:
     def add(self, flight: Flight, now: float) -> None:
         call = flight.call
         request = Request(flight.keys, call.prompt_tokens, call.output_tokens, flight)
+        if flight.remote_hit is not None:
+            request.pull_token_s = self.pull_token_s
         if self._windows is not None:
             blocks = self._cached_blocks(flight, tiers=True)
             request.hit_limit = self._windows.usable(flight.keys, blocks) * self._block

@@ -28,6 +28,7 @@ class Result:
     tokens_per_s: float  # Prompt and output, from the start to the last reply.
     busiest_share: float  # Of the requests served, on one replica.
     match_error: float  # Between expected and actual cached tokens, as a share of all prompts.
+    split_share: float = 0.0  # Of the requests served, with a prefill replica.
 
     @property
     def in_time(self) -> float:
@@ -40,7 +41,7 @@ class Tally:
         self._by_replica = [0] * replicas
         self._latencies: list[float] = []
         self._first_tokens: list[float] = []
-        self._good = self._late = self._slow = 0
+        self._good = self._late = self._slow = self._split = 0
         self._prompt = self._output = self._cached = self._error = 0
         self._end = 0.0
 
@@ -60,8 +61,10 @@ class Tally:
         self._by_replica[replica] += 1
         self._prompt += request.prompt_tokens
         self._output += request.generated
-        self._cached += request.cached_tokens
-        self._error += abs(request.cached_tokens - flight.expected_cached)
+        cached = request.cached_tokens if flight.remote_hit is None else flight.remote_hit
+        self._split += flight.remote_hit is not None
+        self._cached += cached
+        self._error += abs(cached - flight.expected_cached)
         self._end = max(self._end, last)
 
     def result(self) -> Result:
@@ -79,6 +82,7 @@ class Tally:
             tokens_per_s=(self._prompt + self._output) / self._end if self._end else 0.0,
             busiest_share=max(self._by_replica) / max(1, served),
             match_error=self._error / max(1, self._prompt),
+            split_share=self._split / max(1, served),
         )
 
 

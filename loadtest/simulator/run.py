@@ -54,7 +54,9 @@ class _Run:
             self._router = RuleRouter(rule, self._replicas, rng, blind=scenario.blind)
         else:
             link_s = _LINK_S if scenario.gateways > 1 else 0.0
-            self._router = GatewayRouter(contender, self._replicas, _GAUGES_S, link_s)
+            self._router = GatewayRouter(
+                contender, self._replicas, scenario.fleet, _GAUGES_S, link_s
+            )
         self._tally = Tally(scenario.limits, len(self._replicas))
         self._wakes = [inf] * len(self._replicas)
         self._arrivals: list[tuple[float, int, Call, Iterator[Call] | None, int]] = []
@@ -115,6 +117,8 @@ class _Run:
             replica.publish_gauges()
             self._router.stepped(replica, step)
             for request in step.finished:
+                if request.tag.second_leg:
+                    continue
                 self._tally.served(request, replica.number)
                 if self._watch:
                     self._watch(request)
@@ -140,8 +144,8 @@ def _replicas(scenario: Scenario, *, pooled: bool) -> list[Replica]:
             f"{workload.name} has a request of {longest:,} tokens, which a cache of "
             f"{fleet.cache_tokens:,} cannot hold: raise --cache-tokens"
         )
-    shared = BlockCache(blocks * fleet.replicas)
-    shared_windows = Windows(fleet.cache_tokens * fleet.replicas)
+    shared = BlockCache(blocks * fleet.size)
+    shared_windows = Windows(fleet.cache_tokens * fleet.size)
     replicas = []
     for number, tiers in enumerate(fleet.tiers(workload.block)):
         engine: Engine[Flight] = Engine(fleet.config(number, workload.block, rng), tiers)
@@ -149,5 +153,5 @@ def _replicas(scenario: Scenario, *, pooled: bool) -> list[Replica]:
         if pooled:
             engine.cache = shared
         replicas.append(Replica(number, engine, windows if fleet.sliding_window else None))
-        replicas[-1].stated_slots = fleet.slots
+        replicas[-1].stated_slots, replicas[-1].pull_token_s = fleet.slots, fleet.pull_token_s
     return replicas

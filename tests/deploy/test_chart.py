@@ -4,6 +4,7 @@ import pytest
 import yaml
 
 from prefixgate.config.cluster import split_address
+from prefixgate.config.engine_args import flag_object
 from prefixgate.config.loader import load_settings
 from tests.deploy.programs import CHART, DEPLOY, EXAMPLE_JOBS, jobs
 
@@ -134,7 +135,9 @@ def test_gateways_restart_only_for_settings_that_cannot_be_reloaded(render):
         ([{"name": "m", "gpu": 2}], "unknown key `gpu`"),
         ([{"name": "m", "args": ["--max-model-len", 8192]}], "string"),
         ([{"name": "m", "args": ["--port", "9000"]}], "`--port` cannot be used"),
-        ([{"name": "m", "args": ["--data-parallel-size=2"]}], "set `replicas`"),
+        ([{"name": "m", "args": ["--data-parallel-size=2"]}], "need a multiple of 2"),
+        ([{"name": "m", "prefill": {"replica": 2}}], "unknown key `replica`"),
+        ([{"name": "m", "prefill": {}}, {"name": "m-prefill"}], "an `id` of its own"),
     ],
 )
 def test_bad_values_are_explained(render, models, message):
@@ -145,6 +148,49 @@ def test_bad_values_are_explained(render, models, message):
 def test_tensor_parallelism_takes_the_gpus_that_pipeline_stages_leave(render):
     objects = render({"models": [{"name": "m", "gpus": 4, "args": ["-pp", "2"]}]})
     assert "--tensor-parallel-size=2" in str(pod(objects, "prefixgate-vllm-m"))
+
+
+def test_each_rank_has_gpus_a_part_of_the_tier_and_event_ports_open_to_the_gateways(render):
+    model = {"name": "m", "gpus": 8, "args": ["-dp", "4"], "hostCacheGiB": 10}
+    objects = render({"models": [model]})
+    args = pod(objects, "prefixgate-vllm-m")["spec"]["containers"][0]["args"]
+    assert {"--tensor-parallel-size=2", "--kv-offloading-size=2.5"} <= {*args}
+    events = flag_object(args, "--kv-events-config")
+    assert (events["endpoint"], events["replay_endpoint"]) == ("tcp://*:5557", "tcp://*:5561")
+    (rule,) = objects["NetworkPolicy", "prefixgate-vllm"]["spec"]["ingress"]
+    assert [each["port"] for each in rule["ports"]] == [8000, *range(5557, 5565)]
+
+
+def test_a_prefill_pool_has_its_own_pods_which_only_its_decoders_may_reach(render):
+    prefill = {"gpus": 2, "args": ["--enforce-eager"], "hostCacheGiB": 1}
+    settings = {"prefill": {"lease_s": 60}}
+    model = {"name": "m", "args": ["--dtype=half"], "prefill": prefill, "settings": settings}
+    objects = render({"models": [model, {"name": "other"}]})
+    decoder, prefiller, other = (
+        pod(objects, f"prefixgate-vllm-{name}") for name in ("m", "m-prefill", "other")
+    )
+    first, second = (each["spec"]["containers"][0] for each in (prefiller, decoder))
+    both = flag_object(first["args"], "--kv-transfer-config")
+    nixl, tier = both["kv_connector_extra_config"]["connectors"]
+    assert (nixl["kv_role"], tier["kv_connector"]) == ("kv_producer", "OffloadingConnector")
+    assert nixl["kv_connector_extra_config"] == {"kv_lease_duration": 60}
+    assert flag_object(second["args"], "--kv-transfer-config")["kv_role"] == "kv_consumer"
+    assert {"--dtype=half", "--enforce-eager", "--tensor-parallel-size=2"} <= {*first["args"]}
+    assert "status.podIP" in str(first["env"])
+    assert objects["Deployment", "prefixgate-vllm-m-prefill"]["spec"]["replicas"] == 1
+
+    def selected(selector):
+        pods = decoder, prefiller, other
+        return [selector.items() <= each["metadata"]["labels"].items() for each in pods]
+
+    policy = objects["NetworkPolicy", "prefixgate-vllm-m-prefill"]["spec"]
+    for selector in (policy["podSelector"], policy["ingress"][0]["from"][0]["podSelector"]):
+        assert selected(selector["matchLabels"]) == [True, True, False]
+    service = objects["Service", "prefixgate-vllm-m"]["spec"]
+    assert selected(service["selector"]) == [True, False, False]
+    shown = yaml.safe_load(objects["ConfigMap", "prefixgate"]["data"]["prefixgate.yaml"])
+    found = {"service": "prefixgate-vllm-m-prefill", "namespace": "default"}
+    assert shown["models"][0]["prefill"] == {"kubernetes": found, "lease_s": 60}
 
 
 def test_a_host_tier_gets_its_flag_and_the_memory_that_it_needs(render):

@@ -16,14 +16,14 @@ EVENTS = {"enable_kv_cache_events": True, "endpoint": "tcp://*:0", "replay_endpo
 RANKS = ("-dp", 3, "--kv-events-config", json.dumps(EVENTS))
 
 
-async def keeps_each_prompt_on_its_rank(gateway, ranks):
-    prompts = [prose(seed, 300) for seed in range(2 * ranks)]
+async def keeps_each_prompt_on_its_rank(gateway, ranks, words=300):
+    prompts = [prose(seed, words) for seed in range(2 * ranks)]
     first = [await gateway.record_of(await gateway.chat(prompt)) for prompt in prompts]
     again = [await gateway.record_of(await gateway.chat(prompt)) for prompt in prompts]
     places = [(record["replica"], record["rank"]) for record in first]
     assert len(set(places)) == ranks
     assert places == [(record["replica"], record["rank"]) for record in again]
-    assert all(record["cached_tokens"] > 280 for record in again)
+    assert all(record["cached_tokens"] > words - 32 for record in again)
 
 
 async def test_launched_ranks_are_followed_and_shown_under_one_replica(tmp_path):

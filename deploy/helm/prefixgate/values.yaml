@@ -3,13 +3,15 @@
 #   source     the hub id or folder to load. Default: `name`
 #   id         the model's part of its resources' names. Default: made from `name`
 #   settings   more of the gateway's settings for it, such as `aliases` or `tokenizer`
+#   prefill    a second Deployment, which computes long prompts, such as `{replicas: 1}`. It can
+#              override any key of `engine`; its `args` follow the model's
 models:
   - name: Qwen/Qwen3-0.6B
 
 engine:
   image: vllm/vllm-openai:v0.35.0
   replicas: 2              # null leaves the number to an autoscaler.
-  gpus: 1                  # For each pod. Above 1, tensor parallel, unless `args` say otherwise.
+  gpus: 1                  # For each pod. Tensor parallel, over what `args` leave of them.
   gpuResource: nvidia.com/gpu
   args: []                 # A list of strings: quote numbers.
   env: {}

@@ -28,7 +28,7 @@ app.kubernetes.io/component: engine
   {{- $slug := regexReplaceAll "[^a-z0-9]+" (base $entry.name | lower) "-" | trunc 24 | trimAll "-" -}}
   {{- $defaults := merge (dict "id" $slug "source" $entry.name "settings" dict) (deepCopy $.Values.engine) -}}
   {{- range $key, $_ := $entry -}}
-    {{- if not (or (hasKey $defaults $key) (has $key (list "name" "replicas"))) -}}
+    {{- if not (or (hasKey $defaults $key) (has $key (list "name" "replicas" "prefill"))) -}}
       {{- fail (printf "models: %s has the unknown key `%s`" $entry.name $key) -}}
     {{- end -}}
   {{- end -}}
@@ -38,9 +38,52 @@ app.kubernetes.io/component: engine
   {{- end -}}
   {{- $_ := set $taken $model.id true -}}
   {{- $_ := set $model "service" (printf "%s-vllm-%s" (include "prefixgate.name" $) $model.id) -}}
+  {{- $_ := set $model "prefillId" (printf "%s-prefill" (trunc 16 $model.id | trimSuffix "-")) -}}
+  {{- $_ := set $model "prefillService" (printf "%s-vllm-%s" (include "prefixgate.name" $) $model.prefillId) -}}
   {{- $models = append $models $model -}}
 {{- end -}}
 {{- toJson $models -}}
+{{- end -}}
+
+{{/* One entry for each Deployment: the models, and their prefill pools. A pair has a `kvRole`. */}}
+{{- define "prefixgate.pools" -}}
+{{- $pools := list -}}
+{{- $taken := dict -}}
+{{- range $model := include "prefixgate.models" . | fromJsonArray -}}
+  {{- $pools = append $pools $model -}}
+  {{- if hasKey $model "prefill" -}}
+    {{- range $key, $_ := $model.prefill -}}
+      {{- if not (or (hasKey $.Values.engine $key) (eq $key "replicas")) -}}
+        {{- fail (printf "models: the `prefill` of %s has the unknown key `%s`" $model.name $key) -}}
+      {{- end -}}
+    {{- end -}}
+    {{- $_ := merge $model (dict "pair" $model.id "kvRole" "kv_consumer") -}}
+    {{- $pool := mergeOverwrite (deepCopy $model) (dict "replicas" 1) (deepCopy $model.prefill) -}}
+    {{- $_ := set $pool "args" (concat $model.args (default list $model.prefill.args)) -}}
+    {{- $_ := mergeOverwrite $pool (dict "id" $model.prefillId "service" $model.prefillService "kvRole" "kv_producer") -}}
+    {{- $pools = append $pools $pool -}}
+  {{- end -}}
+{{- end -}}
+{{- range $pools -}}
+  {{- if hasKey $taken .id }}{{ fail (printf "models: give %s an `id` of its own" .name) }}{{ end -}}
+  {{- $_ := set $taken .id true -}}
+  {{- $args := join " " .args -}}
+  {{- $_ := set . "ranks" (regexFindAll "(^| )(-dp|--data.parallel.size)[ =][0-9]+" $args -1 | last | default "1" | regexFind "[0-9]+" | int) -}}
+{{- end -}}
+{{- toJson $pools -}}
+{{- end -}}
+
+{{/* Takes a pool that has a `kvRole`. */}}
+{{- define "prefixgate.transferConfig" -}}
+{{- $lease := dict "kv_lease_duration" (dig "prefill" "lease_s" 30 .settings | int) -}}
+{{- $config := dict "kv_connector" "NixlConnector" "kv_role" .kvRole "kv_load_failure_policy" "recompute" "kv_connector_extra_config" $lease -}}
+{{- if not .gpus }}{{ $_ := set $config "kv_buffer_device" "cpu" }}{{ end -}}
+{{- if .hostCacheGiB -}}
+  {{- $size := dict "cpu_bytes_to_use" (div (mul .hostCacheGiB 1073741824) .ranks) -}}
+  {{- $tier := dict "kv_connector" "OffloadingConnector" "kv_role" "kv_both" "kv_connector_extra_config" $size -}}
+  {{- $config = dict "kv_connector" "MultiConnector" "kv_role" "kv_both" "kv_load_failure_policy" "recompute" "kv_connector_extra_config" (dict "connectors" (list $config $tier)) -}}
+{{- end -}}
+{{- toJson $config -}}
 {{- end -}}
 
 {{- define "prefixgate.settings" -}}
@@ -49,6 +92,9 @@ app.kubernetes.io/component: engine
   {{- /* `args` launch nothing here: they tell the gateway how the engines render prompts. */ -}}
   {{- $model := dict "name" .name "source" .source "args" .args "api_key" "${ENGINE_KEY}" -}}
   {{- $_ := set $model "kubernetes" (dict "service" .service "namespace" $.Release.Namespace) -}}
+  {{- if hasKey . "prefill" -}}
+    {{- $_ := set $model "prefill" (dict "kubernetes" (dict "service" .prefillService "namespace" $.Release.Namespace)) -}}
+  {{- end -}}
   {{- $models = append $models (mergeOverwrite $model .settings) -}}
 {{- end -}}
 {{- $settings := dict "server" (dict "api_keys" (list "${PREFIXGATE_API_KEY}")) -}}

@@ -1,5 +1,5 @@
 {{- $notice := include "prefixgate.noticeSeconds" . }}
-{{- range include "prefixgate.models" . | fromJsonArray }}
+{{- range include "prefixgate.pools" . | fromJsonArray }}
 {{- $labels := printf "%s\nprefixgate/model: %q" (include "prefixgate.engineLabels" $) .id }}
 {{- $resources := .resources }}
 {{- if .gpus }}
@@ -34,6 +34,9 @@ spec:
   template:
     metadata:
       labels: {{- $labels | nindent 8 }}
+        {{- with .pair }}
+        prefixgate/pair: {{ quote . }}
+        {{- end }}
     spec:
       automountServiceAccountToken: false
       # A Service named vllm would set VLLM_PORT, which vLLM reads as its own.
@@ -67,17 +70,23 @@ spec:
             - --enable-per-request-metrics
             {{- end }}
             - --shutdown-timeout={{ int .drainSeconds }}
-            - '--kv-events-config={"enable_kv_cache_events":true,"endpoint":"tcp://*:5557","replay_endpoint":"tcp://*:5558"}'
+            # Each rank adds its number to both ports.
+            - '--kv-events-config={"enable_kv_cache_events":true,"endpoint":"tcp://*:5557","replay_endpoint":"tcp://*:{{ add 5557 .ranks }}"}'
             {{- $args := join " " .args }}
-            {{- with regexFind "(^| )(--(host|port|uds|api.key)[ =]|(-dp|--data.parallel.size)[ =]([2-9]|1[0-9]))" $args }}
-            {{- fail (printf "args: `%s` cannot be used. The chart sets the address and the key; for more copies of a model, set `replicas`." (trim .)) }}
+            {{- with regexFind "(^| )--(host|port|uds|api.key)[ =]" $args }}
+            {{- fail (printf "args: `%s` cannot be used. The chart sets the address and the key." (trim .)) }}
             {{- end }}
-            {{- $stages := regexFind "(^| )(-pp|--pipeline.parallel.size)[ =][0-9]+" $args | regexFind "[0-9]+" | default 1 }}
+            {{- $stages := regexFind "(^| )(-pp|--pipeline.parallel.size)[ =][0-9]+" $args | regexFind "[0-9]+" | default 1 | mul .ranks }}
+            {{- if mod .gpus $stages }}
+            {{- fail (printf "gpus: the ranks and stages in the `args` of %s need a multiple of %d." .name $stages) }}
+            {{- end }}
             {{- if and (gt (int .gpus) (int $stages)) (not (regexMatch "(^| )(-tp|--tensor.parallel.size)" $args)) }}
             - --tensor-parallel-size={{ div .gpus $stages }}
             {{- end }}
-            {{- if and .hostCacheGiB (not $ownTiers) }}
-            - --kv-offloading-size={{ int .hostCacheGiB }}
+            {{- if and .kvRole (not $ownTiers) }}
+            - {{ printf "--kv-transfer-config=%s" (include "prefixgate.transferConfig" .) | quote }}
+            {{- else if and .hostCacheGiB (not $ownTiers) }}
+            - --kv-offloading-size={{ divf .hostCacheGiB .ranks }}
             {{- end }}
             {{- if .settings.tokens_only }}
             - --tokens-only
@@ -88,12 +97,16 @@ spec:
           env:
             - name: VLLM_API_KEY
               valueFrom: {secretKeyRef: {name: {{ include "prefixgate.secret" $ }}, key: engine-key}}
+            {{- if .kvRole }}
+            - name: VLLM_NIXL_SIDE_CHANNEL_HOST
+              valueFrom: {fieldRef: {fieldPath: status.podIP}}
+            {{- end }}
             {{- $env := dict "HOME" "/home/vllm" "VLLM_HTTP_TIMEOUT_KEEP_ALIVE" "120" "VLLM_ENGINE_READY_TIMEOUT_S" (int .startSeconds) }}
             {{- include "prefixgate.env" (list $ (mergeOverwrite $env .env)) | indent 12 }}
           ports:
             - {name: http, containerPort: 8000}
             - {name: kv-events, containerPort: 5557}
-            - {name: kv-replay, containerPort: 5558}
+            - {name: kv-replay, containerPort: {{ add 5557 .ranks }}}
           startupProbe:
             httpGet: {path: /health, port: http}
             periodSeconds: 5
