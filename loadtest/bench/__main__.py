@@ -61,14 +61,14 @@ def main(
 ) -> None:
     """Finds the capacity of prefixgate, vllm-router and smg on the same simulated replicas."""
     chosen = [Contender(each, each) for each in routers] + (plan.candidates() if tune else [])
-    # Workloads take turns, so that the trials that need the most CPU do not all run together.
-    trials = [
-        Trial(workload, contender, seed, plan.LOADS[workload], plan.STAGE_S[workload])
-        for seed in seeds
-        for row in zip(*(chosen or plan.contenders(each) for each in workloads), strict=True)
-        for workload, contender in zip(workloads, row, strict=True)
-    ]
     try:
+        # Workloads take turns, so that the trials that need most CPU do not all run together.
+        trials = [
+            Trial(name, contender, seed, plan.loads_for(name, contender), plan.STAGE_S[name])
+            for seed in seeds
+            for row in zip(*(chosen or plan.contenders(each) for each in workloads), strict=True)
+            for name, contender in zip(workloads, row, strict=True)
+        ]
         for trial in trials:
             check_installed(trial.contender, peers)
         out.mkdir(parents=True, exist_ok=True)

@@ -32,8 +32,9 @@ def started_engines(launch: Launch, folder: Path, *, tcp_events: bool) -> Iterat
         programs = []
         for number, port in enumerate(ports):
             # vLLM binds an endpoint only if it has a wildcard, so that goes in the port's place.
+            # It gives each rank a socket of its own only if the name holds the word `inproc`.
             events, replay = (
-                f"tcp://{HOST}:*" if tcp_events else f"ipc://{folder}/{kind}-{number}"
+                f"tcp://{HOST}:*" if tcp_events else f"ipc://{folder}/{kind}-{number}.inproc"
                 for kind in ("events", "replay")
             )
             publishing = {

@@ -67,8 +67,16 @@ class Trial:
         return "agents" if self.workload == TIERED else self.workload
 
     @property
+    def engines(self) -> int:
+        return self.contender.engines(REPLICAS)
+
+    @property
     def host_tokens(self) -> int:
         return HOST_TOKENS if self.workload == TIERED else 0
+
+
+def loads_for(workload: str, contender: Contender) -> tuple[float, ...]:
+    return tuple(load * (contender.engines(REPLICAS) / REPLICAS) for load in LOADS[workload])
 
 
 def contenders(workload: str) -> list[Contender]:

@@ -43,7 +43,7 @@ def predicted_hit_rate(samples: Sequence[Sample], block: int, trial: plan.Trial)
         for sample in samples
     ]
     fleet = _Fleet(
-        plan.REPLICAS, plan.CACHE_TOKENS, speed=1 / plan.SHRINK, host_tokens=trial.host_tokens
+        trial.engines, plan.CACHE_TOKENS, speed=1 / plan.SHRINK, host_tokens=trial.host_tokens
     )
     scenario = Scenario(Timeline("sent", block, calls), 1, fleet, gateways=contender.gateways)
     return simulate(scenario, modelled).hit_rate

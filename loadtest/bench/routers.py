@@ -20,7 +20,7 @@ from prefixgate.loadtest.client.reply import CHAT
 
 PROGRAMS = ("prefixgate", "vllm-router", "smg")
 _START_S = 120.0
-_COUNTS, _MOST = ("gateways", "workers"), 16
+_COUNTS, _MOST = ("gateways", "workers", "engines", "ranks"), 16
 _TOKEN_LOG = "tokens.jsonl"
 _PEER_ENV = {"HF_HUB_OFFLINE": "1", "RUST_LOG": "warn"}
 
@@ -30,6 +30,7 @@ class Contender:
     label: str
     # One of PROGRAMS, then a peer's own flags, or KEY=VALUE for prefixgate's `routing` section.
     # `gateways=N` starts a cluster of that many, and `workers=N` gives each that many relays.
+    # `engines=N` changes the fleet's size, and `ranks=N` puts that many behind each URL.
     command: str
     rule: str | None = None  # The simulator's baseline for a peer, if it has one.
 
@@ -54,12 +55,22 @@ class Contender:
     def workers(self) -> int:
         return self._count("workers")
 
-    def _count(self, name: str) -> int:
+    @property
+    def ranks(self) -> int:
+        return self._count("ranks")
+
+    def engines(self, usual: int) -> int:
+        """Raises BenchError."""
+        if (count := self._count("engines", usual)) % self.ranks:
+            raise BenchError(f"{self.command!r}: {count} engines are no multiple of `ranks`")
+        return count
+
+    def _count(self, name: str, default: int = 1) -> int:
         """Raises BenchError."""
         given = [arg.partition("=")[2] for arg in self.args if arg.startswith(f"{name}=")]
         if given and not (given[-1].isdecimal() and 0 < int(given[-1]) <= _MOST):
             raise BenchError(f"{self.command!r}: `{name}` must be from 1 to {_MOST}")
-        return int(given[-1]) if given else 1
+        return int(given[-1]) if given else default
 
     @property
     def needs_tcp_events(self) -> bool:

@@ -86,12 +86,15 @@ def run_sweep(
 
 
 def _engines(trial: Trial) -> Launch:
+    ranks = trial.contender.ranks
+    args = [*_ENGINES.args, "--data-parallel-size", str(ranks)]
+    launch = replace(_ENGINES, count=trial.engines // ranks, args=args)
     if not trial.host_tokens:
-        return _ENGINES
+        return launch
     size = {"cpu_bytes_to_use": trial.host_tokens}
     tier = {"kv_connector": "OffloadingConnector", "kv_connector_extra_config": size}
     flags = "--sim-token-bytes", "1", "--kv-transfer-config", json.dumps(tier)
-    return replace(_ENGINES, args=[*_ENGINES.args, *flags])
+    return replace(launch, args=[*args, *flags])
 
 
 async def _climb(

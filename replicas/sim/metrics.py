@@ -129,8 +129,9 @@ class Metrics:
         loads = Metric("sim:adapter_loads", "Adapters read into memory.", "counter")
         loads.add_sample("sim:adapter_loads_total", {}, self.adapter_loads)
         yield loads
+        late_s = self.late_s / self._flags.data_parallel_size  # The ranks share one event loop.
         late = Metric("sim:late_seconds", "Time during which a step was overdue.", "counter")
-        late.add_sample("sim:late_seconds_total", {"engine": self._labels["engine"]}, self.late_s)
+        late.add_sample("sim:late_seconds_total", {"engine": self._labels["engine"]}, late_s)
         yield late
 
     def _family(

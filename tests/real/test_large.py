@@ -125,7 +125,7 @@ async def a_second_leg_held_past_the_lease_gives_right_text(gateway):
 
     with frozen(await processes_of(gateway, DECODER)):
         held = [await until_handed_over(gateway, ask) for ask in asks]
-        await until(recycled, 3 * LEASE_S, every=1)
+        await until(recycled, 3 * LEASE_S)
         for seed in "ab":
             await ask_directly(gateway, PREFILLER, CHAT, body_of(CHAT, prose(seed, 350), 1))
     for record in await asyncio.gather(*held):
