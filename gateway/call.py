@@ -32,7 +32,7 @@ class Call(Struct, eq=False, weakref=True):
     tenant: str | None = None  # None if no key has one; else empty for a key that has none.
     priority: int = 0
     hint: int | None = None
-    planned: str | None = None  # The replica that a batch wants for its first attempt.
+    planned: str | None = None  # The engine that a batch wants for its first attempt.
     custom_id: str | None = None  # A batch line's, or the `rid` of /generate.
     arrived: float = field(default_factory=monotonic)
     wall_time: float = field(default_factory=time)

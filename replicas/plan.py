@@ -21,7 +21,7 @@ from prefixgate.replicas.process.transfer import Transfer
 from prefixgate.replicas.replica import Pool
 from prefixgate.replicas.tasks import in_thread
 from prefixgate.replicas.tiers.choice import engines_of, shares_memory
-from prefixgate.replicas.tiers.flags import has_own_tiers, refuse_fixed_ports
+from prefixgate.replicas.tiers.flags import NIXL_PORT, has_own_tiers, refuse_fixed_ports
 from prefixgate.replicas.tiers.memory import Demand
 
 _log = logging.getLogger(__name__)
@@ -69,7 +69,15 @@ class Planner:
         plans.sort(key=lambda plan: (plan.model.idles, len(plan.need.among), -plan.need.amount))
         _share_gpus(plans)
         for plan in plans:
-            if plan.launch and plan.count > 1:
+            # A prefill pool inherits its model's `env`, a fixed port included.
+            port = environment(plan.model).get(NIXL_PORT)
+            alike = [
+                each.count
+                for each in plans
+                if each.model.name == plan.model.name
+                and (each is plan or (port and environment(each.model).get(NIXL_PORT) == port))
+            ]
+            if plan.launch and sum(alike) > 1:
                 nixl = bool(plan.launch.side_ports)
                 refuse_fixed_ports(plan.model, environment(plan.model), nixl)
         return plans

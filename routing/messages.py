@@ -29,6 +29,7 @@ class Job(Struct, eq=False):
     weight: float = 1.0  # and the size of that share, above 0.
     prefillers: frozenset[str] = frozenset()  # The prefill replicas that may compute its prompt.
     first_leg: bool = False  # It is that computation, so it goes to one of them.
+    rank: int | None = None  # Of the one replica in `only`, if a batch has planned that too.
 
 
 class Lease(Struct, eq=False):

@@ -16,7 +16,13 @@ _PULLS = 15  # The median of so many passes over a first handshake, or a decoder
 def first_leg(job: Job, prefillers: frozenset[str]) -> Job:
     """The job of computing its prompt on one of these."""
     return replace(
-        job, streamed=False, max_output=1, only=prefillers, prefillers=frozenset(), first_leg=True
+        job,
+        streamed=False,
+        max_output=1,
+        only=prefillers,
+        rank=None,
+        prefillers=frozenset(),
+        first_leg=True,
     )
 
 

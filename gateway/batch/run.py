@@ -86,7 +86,8 @@ class Run:
         async with asyncio.TaskGroup() as tasks:
             while lanes.unsent:
                 await _until_served(relay, model)
-                caches = {m.replica.id: m.replica.cache_tokens for m in model.routable()}
+                replicas = (endpoint.replica for endpoint in model.routable())
+                caches = {id_: each.cache_tokens for each in replicas for id_ in each.engines}
                 for turn in lanes.turns(caches):
                     tasks.create_task(take(turn, self._backlog.fetch(turn.line)))
                 freed.clear()

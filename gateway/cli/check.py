@@ -87,6 +87,8 @@ def _described(plans: list[Plan]) -> Iterator[str]:
         if plan.launch:
             yield f"  Each runs: {shlex.join(masked(plan.launch.outline(), 'args'))}"
             yield f"  Cache tiers: {tiers_in_words(plan.launch)}"
+        if plan.launch and plan.launch.transfer:
+            yield f"  With NIXL, it {'hands over' if plan.prefills else 'pulls'} prompts' blocks."
         service = f"the Service {model.kubernetes.service}" if model.kubernetes else None
         for source in filter(None, (*model.urls, model.dns and f"all at {model.dns}", service)):
             yield f"  Run elsewhere: {hide_logins(source)}"

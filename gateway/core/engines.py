@@ -1,6 +1,6 @@
 """Schedulers know only engines, and everyone else only replicas. This translates between them."""
 
-from prefixgate.replicas.replica import Engine, Replica
+from prefixgate.replicas.replica import Engine, Replica, engine_id
 from prefixgate.routing.messages import Job, ReplicaInfo
 
 
@@ -26,7 +26,10 @@ class Engines:
     def name_ranks(self, job: Job) -> None:
         """What the job says of a replica holds for each of its ranks."""
         job.avoid, job.prefillers = self._with_ranks(job.avoid), self._with_ranks(job.prefillers)
-        job.only = job.only and self._with_ranks(job.only)
+        if job.only and job.rank is not None:
+            job.only |= {engine_id(name, job.rank) for name in job.only}
+        elif job.only:
+            job.only = self._with_ranks(job.only)
 
     def _with_ranks(self, replicas: frozenset[str]) -> frozenset[str]:
         return replicas.union(*(self.ranks.get(name, ()) for name in replicas))

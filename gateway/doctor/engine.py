@@ -105,8 +105,10 @@ class Engine:
         return await self.generate(COMPLETIONS, {"prompt": ids, "max_tokens": 1})
 
     async def _fetch(self, path: str, body: bytes | None, timeout_s: float) -> Reply:
+        # vLLM would spread a repeated prompt over its ranks, and none would have it cached.
+        rank = b"X-data-parallel-rank: 0\r\n" * (self.replica.ranks > 1)
         try:
-            return await fetch(self.endpoint.origin, path, body, timeout_s)
+            return await fetch(self.endpoint.origin, path, body, timeout_s, rank)
         except TimeoutError:
             raise Broken(f"did not answer {path} within {timeout_s:g} s") from None
 

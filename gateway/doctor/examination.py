@@ -95,17 +95,20 @@ async def _examine_model(
             if engine.answers:
                 findings += [agreement(engine, other) for other in engines[:1]]
                 engines.append(engine)
-            reports.append(Report(model.name, engine.replica.url, launches(part), findings))
+            replica = engine.replica
+            reports.append(Report(str(replica.pool), replica.url, replica.launched, findings))
     return reports
 
 
 def _parts(model: ModelSettings) -> Iterator[ModelSettings]:
     """Apart, since a fleet does not give up on a launch while a listed replica serves."""
+    if prefill := model.prefill:  # It comes with the first part.
+        model = replace(model, prefill=replace(prefill, replicas=prefill.replicas and 1))
     if launches(model):
         env = {DEV_MODE: "1"} if may_have_tiers(model) else {}
         yield replace(model, replicas=1, env=env | model.env, urls=(), dns=None, kubernetes=None)
     if model.run_elsewhere:
-        yield replace(model, replicas=0)
+        yield replace(model, replicas=0, prefill=None if launches(model) else model.prefill)
 
 
 @asynccontextmanager

@@ -209,8 +209,7 @@ class Pipeline:
         if call.route.utility and (endpoint := model.least_busy(job.only, job.avoid)):
             return Grant(_NO_TICKET, endpoint.replica.id)
         if call.planned and not call.attempts:
-            planned = frozenset({call.planned})
-            job.only = planned if model.routable(planned & (job.only or planned)) else job.only
+            _follow_plan(job, call.planned, model)
         asked, charge = monotonic(), _advance(call, job)
         try:
             return await self._line.lease(model.name, job, call.digest, charge)
@@ -262,6 +261,12 @@ def job_of(call: Call, history: History | None = None, *, resumed: bool = False)
         account=call.client.name if call.client else "",
         weight=call.client.key.weight if call.client else 1,
     )
+
+
+def _follow_plan(job: Job, engine: str, model: Model) -> None:
+    for replica in (endpoint.replica for endpoint in model.routable(job.only)):
+        if engine in (engines := replica.engines):
+            job.only, job.rank = frozenset({replica.id}), engines[engine]
 
 
 def _advance(call: Call, job: Job) -> Charge | None:

@@ -149,7 +149,8 @@ class RelayPart:
 
     async def pulse(self) -> Pulse:
         models, calls = self.relay.models, self.relay.pipeline.open_calls
-        return Pulse(models.ready, sum(1 for _ in models.endpoints()), calls)
+        engines = sum(endpoint.replica.ranks for endpoint in models.endpoints())
+        return Pulse(models.ready, engines, calls)
 
     async def drain(self) -> None:
         await self.relay.drain()

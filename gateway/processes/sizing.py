@@ -17,7 +17,7 @@ def relays_for(settings: Settings, replicas: int | None = None) -> int:
     if isinstance(settings.server.workers, int):
         return settings.server.workers
     if replicas is None:
-        replicas = sum(len(model.urls) + (model.replicas or 0) for model in settings.models)
+        replicas = sum(len(m.urls) + (m.replicas or 0) * m.ranks for m in settings.models)
     wanted = min(ceil(replicas / _REPLICAS_A_RELAY), MAX_WORKERS)
     return max(1, min(wanted, _cpus() - 1)) if wanted > 1 else 1
 

@@ -198,8 +198,10 @@ def is_stream(status: int, headers: Headers) -> bool:
     return status == 200 and dict(headers).get("content-type", "").startswith("text/event-stream")
 
 
-async def fetch(origin: Origin, path: str, body: bytes | None, timeout_s: float) -> Reply:
+async def fetch(
+    origin: Origin, path: str, body: bytes | None, timeout_s: float, headers: bytes = b""
+) -> Reply:
     """A call of the gateway's own: a POST, or without a body a GET. May raise TimeoutError."""
-    head = origin.head("GET" if body is None else "POST", path, len(body or b""))
+    head = origin.head("GET" if body is None else "POST", path, len(body or b""), headers)
     async with asyncio.timeout(timeout_s):
         return await Exchange(origin).run(head, body or b"")

@@ -7,7 +7,7 @@ from msgspec import Struct
 from prefixgate.gateway.link.messages.base import Tagged
 from prefixgate.replicas.control.course import Orders
 from prefixgate.replicas.replica import Abandon as Cause
-from prefixgate.replicas.replica import Replica, State
+from prefixgate.replicas.replica import Replica, State, engine_id
 
 
 class Row(Struct, frozen=True, array_like=True):
@@ -30,6 +30,12 @@ class Row(Struct, frozen=True, array_like=True):
     @classmethod
     def of(cls, replica: Replica) -> Self:
         return cls(*(getattr(replica, name) for name in cls.__struct_fields__))
+
+    @property
+    def engines(self) -> dict[str, int | None]:
+        """The rank of each, by its id."""
+        ranks = range(self.ranks) if self.ranks > 1 else [None]
+        return {engine_id(self.id, rank): rank for rank in ranks}
 
     def __repr__(self) -> str:
         return f"Row({self.id!r})"  # Without its key.

@@ -41,6 +41,18 @@ def test_shuffled_batch_nears_the_best_hit_rate_with_small_caches(batch, hashing
     assert len(served) == 3
 
 
+def test_each_rank_has_a_lane_of_its_own(batch):
+    batch.write(questions(prefixes=8, each=6))
+    batch.launch(1, "--data-parallel-size=4")
+
+    assert batch.run().returncode == 0
+
+    records = batch.records()
+    prompts = [record["prompt_token_ids"] for record in records]
+    assert {record["rank"] for record in records} == {0, 1, 2, 3}
+    assert sum(record["cached_tokens"] for record in records) >= 0.8 * best_possible(prompts)
+
+
 @MODES
 def test_both_routes_give_the_model_one_bos_and_the_same_ids(batch, engine, hashing):
     messages = [user("Hello there")]
