@@ -5,7 +5,6 @@ does with it. Here the socket's own callback carries the chunk to the client.
 """
 
 import asyncio
-import re
 import ssl
 from collections import deque
 from functools import cache
@@ -26,11 +25,6 @@ _FRAMING = (b"content-length", b"transfer-encoding")
 _NOT_RELAYED = frozenset(
     (*_FRAMING, b"connection", b"keep-alive", b"trailer", b"upgrade", b"date", b"server"),
 ) | {b"x-request-id", b"request-id", b"x-prefixgate-replica", b"x-prefixgate-match"}
-# How vLLM's server begins a whole reply. Such a one needs no parser, which would copy its body.
-_USUAL_HEAD = re.compile(
-    rb"HTTP/1\.1 200 OK\r\ndate: [ -~]+\r\nserver: \w+\r\ncontent-length: ([1-9]\d{0,14})\r\n"
-    rb"content-type: application/json\r\n\r\n"
-)
 
 
 class Receiver(Protocol):
@@ -54,7 +48,6 @@ class Connection(asyncio.Protocol):
         self._pieces: list[bytes] = []
         self._answered = self._framed = self._ends_at_close = False
         self._complete = self._reusable = False
-        self._missing = 0  # Of the body of a reply with the usual head.
         self.on_body = self._pieces.append
         self._parser: HttpResponseParser | None = HttpResponseParser(cast("Any", self))
 
@@ -83,16 +76,7 @@ class Connection(asyncio.Protocol):
         if self._receiver is None or self._parser is None:
             self.transport.abort()
             return
-        if not self._answered:
-            self._answered = True
-            if usual := _USUAL_HEAD.match(data):
-                self._missing, data = int(usual[1]), data[usual.end() :]
-                self._ends_at_close = False
-                self._receiver.on_head(200, [JSON_TYPE])
-        if self._missing:
-            self._count_off(data, self._receiver)
-            return
-        error = None
+        self._answered, error = True, None
         try:
             self._parser.feed_data(data)
         except (HttpParserError, HttpParserUpgrade) as cause:
@@ -138,15 +122,6 @@ class Connection(asyncio.Protocol):
     def on_message_complete(self) -> None:
         assert self._parser is not None
         self._complete = self._parser.get_status_code() >= 200
-
-    def _count_off(self, data: bytes, receiver: Receiver) -> None:
-        missing = self._missing
-        self._missing = max(missing - len(data), 0)
-        if data:
-            receiver.on_data(data[:missing])
-        if not self._missing:
-            self._reusable = len(data) == missing
-            self._end(None)
 
     def _end(self, error: Broken | None) -> None:
         receiver, self._receiver = self._receiver, None

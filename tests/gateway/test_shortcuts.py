@@ -42,7 +42,7 @@ async def test_a_long_conversation_is_tokenised_as_the_engine_does_on_every_turn
 
 
 @pytest.mark.parametrize("ending", [b"", b"HTTP/1.1 500 Stray\r\n\r\n", None])
-async def test_a_reply_with_vllms_usual_head_is_read_wherever_it_is_split(ending):
+async def test_a_reply_is_read_wherever_it_is_split(ending):
     """`ending` follows the body; None: the replica closes before its last byte."""
     cuts, connections = list(range(1, len(USUAL) - 1)), []
 
