@@ -9,6 +9,7 @@ import anthropic
 import openai
 import pytest
 import yaml
+import zmq
 
 from tests.support import vllm
 from tests.support.breaker import breaker_before
@@ -48,8 +49,22 @@ async def expected_hit(gateway, body):
 async def catch_up(gateway, engine):
     """A new gateway first replays the engine's events, with the resets of earlier tests."""
     body = {"prompt": random.choices(range(100, 1000), k=vllm.BLOCK_SIZE + 1), "max_tokens": 1}
-    await gateway.post(engine.url + COMPLETIONS, body)
-    await until(lambda: expected_hit(gateway, body))
+    await gateway.post(engine.url + COMPLETIONS, body)  # A reset is announced with the next step.
+    source = (await gateway.http.get(f"{engine.url}/kv_event_sources")).json()["0"]
+
+    async def heard_all():
+        heard = await gateway.metric("prefixgate_kv_event_batches_total")
+        return heard >= await asyncio.to_thread(batches_kept, source["replay_endpoint"])
+
+    await until(heard_all)
+
+
+def batches_kept(endpoint):
+    with zmq.Context() as context, context.socket(zmq.DEALER) as socket:
+        socket.linger, socket.rcvtimeo, socket.rcvhwm = 0, 30_000, 0
+        socket.connect(endpoint)
+        socket.send_multipart([b"", bytes(8)])
+        return sum(1 for _ in iter(lambda: socket.recv_multipart()[-2], b"\xff" * 8))
 
 
 async def test_a_reply_is_the_direct_reply(real_vllm, tmp_path):
