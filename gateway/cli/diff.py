@@ -16,6 +16,9 @@ _CACHE_FIELDS = (
     "salt_digest",
     "media_digests",
     "replica",
+    "rank",
+    "prefill_replica",
+    "prefill_rank",
     "replica_generation",
 )
 

@@ -12,6 +12,7 @@ from prefixgate.gateway.tokenlog.ids import unpack_ids
 from prefixgate.gateway.tokenlog.lines import encode_line
 from prefixgate.gateway.tokenlog.record import Record
 from prefixgate.gateway.tokenlog.remarks import in_words
+from prefixgate.replicas.replica import engine_id
 
 _FIRST_TERMS = ("replica", "score", "cached_tokens", "in_flight")
 
@@ -35,7 +36,7 @@ def command(name: str, log: Path, tokenizer: str | None, as_json: bool) -> None:
         click.echo(f"{label:<9} {one_line(value)}")
     if candidates := _candidates(record):
         click.echo(f"\nCandidates (policy {one_line(record.decision.get('policy'))}; * was chosen)")
-        click.echo("\n".join(_table(candidates, record.replica)))
+        click.echo("\n".join(_table(candidates, _engine(record))))
     _print_ids(record, texts)
 
 
@@ -45,7 +46,9 @@ def _facts(record: Record) -> Iterator[tuple[str, str]]:
     yield "Model", f"{record.model}" + (f", adapter {record.adapter}" if record.adapter else "")
     if record.key:
         yield "Key", record.key + (f", tenant {record.tenant}" if record.tenant else "")
-    yield "Replica", record.replica or "none"
+    yield "Replica", _engine(record) or "none"
+    if record.prefill_replica:
+        yield "Prefill", engine_id(record.prefill_replica, record.prefill_rank)
     outcome = {
         "status": record.status,
         "attempts": record.attempts or None,
@@ -67,6 +70,10 @@ def _facts(record: Record) -> Iterator[tuple[str, str]]:
         yield "Decision", _listed(rest)
     for warning in record.warnings:
         yield "Warning", f"{warning}: {in_words(warning, record)}".removesuffix(": ")
+
+
+def _engine(record: Record) -> str | None:
+    return record.replica and engine_id(record.replica, record.rank)
 
 
 def _listed(values: dict[str, Any]) -> str:

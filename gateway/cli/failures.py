@@ -85,7 +85,7 @@ def command(chosen: Selection, limit: int, log: Path, as_json: bool) -> None:
         elif message := failure_of(record):
             failed.add(record, message, f"{record.status} ")
             newest.appendleft(_row(record, message))
-        for events in map(record.details.get, ("retried", "resumed")):
+        for events in map(record.details.get, ("retried", "resumed", "prefill_failed")):
             for event in events if isinstance(events, list) else ():
                 attempts.add(record, str(event))
     if as_json:

@@ -17,6 +17,7 @@ from prefixgate.gateway.tokenlog.ids import Ids, unpack_ids
 from prefixgate.gateway.tokenlog.lookup import Selection
 from prefixgate.gateway.tokenlog.record import Record, TokenizerName
 from prefixgate.gateway.tokenlog.reuse import ReuseDistances
+from prefixgate.replicas.replica import engine_id
 
 TIER_SIZES = (1_000_000, 4_000_000, 16_000_000)
 _ALL = Selection()
@@ -173,8 +174,7 @@ class _Analysis:
 
     def _compare(self, record: Record, ids: Ids, cached: int | None) -> None:
         model = (record.model, record.adapter)
-        media = tuple(record.media_digests)
-        cache = Cache(record.replica, record.replica_generation, record.salt_digest, media)
+        cache = Cache(*_engine_of(record), record.salt_digest, tuple(record.media_digests))
         path = self.history.path(model, ids)
         if cached is not None:
             seen_to = self._blame_seen(record, cache, path, cached, len(ids))
@@ -254,6 +254,13 @@ class _Analysis:
     def _lose(self, cause: Cause, example: Example) -> None:
         if example.tokens_lost > 0:
             _tally(self.misses.losses, cause, Loss(example, example.tokens_lost))
+
+
+def _engine_of(record: Record) -> tuple[str | None, int | None]:
+    """The one that computed the prompt, and its generation, which is not known of a prefiller."""
+    if record.prefill_replica:
+        return engine_id(record.prefill_replica, record.prefill_rank), None
+    return record.replica and engine_id(record.replica, record.rank), record.replica_generation
 
 
 def _nearest_holder(node: Node, cache: Cache, time: str) -> tuple[Cause, str] | None:

@@ -13,6 +13,7 @@ _MEANINGS = {
     "incomplete": "The stream broke off after it had begun.",
     "missing_bos": "The prompt does not begin with the BOS token that this model expects.",
     "not_tokenized": "The gateway could not tokenise the prompt, and routed it without its ids.",
+    "prefill_failed": "It was served without that prefill.",
     "resumed": "The stream went on at another replica.",
     "resumed_from_text": "It went on from its text, so the output's ids may not be the model's.",
     "retried": "It was sent again.",

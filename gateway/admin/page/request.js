@@ -104,7 +104,7 @@ function prompt({ prompt, cached_tokens: cached }) {
   return [el("h3", "", "Prompt", el("small", "legend", ...legend)), box];
 }
 
-function candidates({ decision: { policy, candidates }, replica }) {
+function candidates({ decision: { policy, candidates }, replica, rank }) {
   if (!candidates?.length) return [];
   const figure = (value) => (typeof value === "number" ? value.toFixed(3) : "–");
   const costs = [...new Set(candidates.flatMap(Object.keys))].filter((k) => !NOT_COSTS.includes(k));
@@ -117,7 +117,7 @@ function candidates({ decision: { policy, candidates }, replica }) {
   ];
   const table = el("table", "candidates stacks");
   fillTable(table, columns, candidates).forEach((row, n) => {
-    row.classList.toggle("chosen", candidates[n].replica === replica);
+    row.classList.toggle("chosen", candidates[n].replica === (rank == null ? replica : `${replica}:${rank}`));
   });
   const unit = UNITS[policy] ? `Scores and their terms are in ${UNITS[policy]}. ` : "";
   const note = el("small", "", `Policy ${policy}. ${unit}The lowest is best.`);

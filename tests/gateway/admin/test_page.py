@@ -1,17 +1,177 @@
 """The status page in headless Chromium, and its token texts from vLLM."""
 
+import asyncio
+import json
+import os
+import signal
+from contextlib import asynccontextmanager
+from itertools import count
+
 import pytest
 
 from tests.gateway.admin.test_status import STORY, detail_of
-from tests.support.gateway import gateway_on_sims, gateway_with
+from tests.support.gateway import gateway_on_sims, gateway_with, served, settings_data
 from tests.support.programs import browser_page
+from tests.support.sim import MODEL
+from tests.support.waiting import until
 
 pytestmark = pytest.mark.real
+at_both_widths = pytest.mark.parametrize("width", [390, 1280])
+
+CUT_OFF = """() => [...document.querySelectorAll("body *")]
+    .filter((node) => node.checkVisibility() && node.matches("td, th, .card, button, select, pre"))
+    .filter((node) => {
+        const edge = node.parentNode.closest(".card")?.getBoundingClientRect().right ?? innerWidth;
+        return node.getBoundingClientRect().right > Math.min(edge, innerWidth) + 1;
+    })
+    .map((node) => node.textContent.slice(0, 40))"""
 
 MARKUP = (
     '<script>document.title = "ran"</script><img src=x onerror="document.title = `ran`">'
     '</span></div><a href="javascript:1">link</a><style>* {display: none}</style>&lt; {{1}} ${1}'
 )
+
+
+@asynccontextmanager
+async def page_of(gateway, width, hash_=""):
+    """Fails if a script of the page does, or if in the end anything is cut off."""
+    phone = {"is_mobile": True, "has_touch": True} if width < 500 else {}
+    async with browser_page(viewport={"width": width, "height": 800}, **phone) as page:
+        errors = []
+        page.on("pageerror", lambda error: errors.append(error))
+        await page.goto(f"{gateway.admin_url}/{hash_}")
+        yield page
+        assert (errors, await page.evaluate(CUT_OFF)) == ([], [])
+        assert await page.evaluate("document.documentElement.scrollWidth") <= width
+
+
+async def shows(page, selector, text):
+    await page.locator(selector).get_by_text(text).first.wait_for()
+
+
+async def is_on_screen(page, selector):
+    box, screen = await page.locator(selector).first.bounding_box(), page.viewport_size
+    return 0 <= box["x"] <= screen["width"] - box["width"] and 0 <= box["y"] < screen["height"]
+
+
+@at_both_widths
+async def test_one_failure_among_many_is_found_and_its_story_told(tmp_path, width):
+    async with gateway_on_sims(tmp_path, 2) as gateway:
+        refused = await gateway.chat("Hello", temperature=-3)
+        for _ in range(30):
+            await asyncio.gather(*(gateway.chat(STORY) for _ in range(10)))
+        gateway.engines[0].fault(status=500, count=None)
+        prompts = (f"{n} Hello" for n in count())
+        while (record := await gateway.record_of(await gateway.chat(next(prompts))))[
+            "attempts"
+        ] < 2:
+            pass
+
+        async with page_of(gateway, width) as page:
+            await shows(page, "#tiles", "Since the start: 0 failed, 1 refused, 1 retried")
+            await shows(page, "#replicas", "attempts failed here")
+            assert await page.locator("#replicas .badge.good").count() == 1
+            await page.locator("#replicas tbody tr").first.scroll_into_view_if_needed()
+            assert await is_on_screen(page, "#replicas td[data-title=Replica]")
+            assert await is_on_screen(page, "#replicas td[data-title='In flight']")
+            assert await page.evaluate(CUT_OFF) == []
+
+            await page.select_option("[name=status]", "errors")
+            await page.locator("#requests").get_by_text("400", exact=True).click()
+            await shows(page, "#request", refused.json()["error"]["message"])
+            assert await is_on_screen(page, "#request h2")
+            await page.click("#close")
+
+            await page.select_option("[name=status]", "")
+            await page.fill("[name=q]", record["reply_id"])
+            await shows(page, "#requests", "200 retried")
+            await until(lambda: rows_are(page, 1))
+            await page.focus("#requests a")
+            await page.keyboard.press("Enter")
+            await shows(page, "#request", f"went to {record['replica']} at attempt 2")
+            story = await page.text_content("#request")
+            for part in (MODEL, "4 tokens of output", "“length”", "answered 500", "in seconds"):
+                assert part in story
+            assert ("\\" in story, await page.evaluate(CUT_OFF)) == (False, [])
+            await page.keyboard.press("Escape")
+            assert await page.evaluate("document.activeElement.hash") == f"#{record['id']}"
+
+
+async def rows_are(page, rows):
+    return await page.locator("#requests tbody tr").count() == rows
+
+
+@at_both_widths
+async def test_the_page_says_when_it_is_held_paused_or_waiting(tmp_path, width):
+    async with gateway_on_sims(tmp_path) as gateway, page_of(gateway, width, "#.") as page:
+        await shows(page, "#request", "has the id '.'")
+        await gateway.chat("Hello", {"x-request-id": "."})
+        await shows(page, "#request", "It ended after")
+
+        await page.route("**/admin/request?*", lambda route: None)  # It is never answered.
+        await page.evaluate("location.hash = 'next'")
+        await shows(page, "#request", "Loading")
+        assert "It ended after" not in await page.text_content("#request")
+        await page.click("#close")
+
+        await until(lambda: rows_are(page, 1))
+        if width < 500:
+            await page.tap("#requests tbody tr")
+            await page.tap("#close")
+        else:
+            await page.hover("#requests tbody tr")
+        await gateway.chat("Hello")
+        if width > 500:
+            await shows(page, "#held", "1 newer")
+            await page.mouse.move(0, 0)
+        await until(lambda: rows_are(page, 2))
+
+        chart = page.locator("#tiles .card").first.locator("polyline")
+        await until(lambda: has_idled(gateway))
+        runs = await chart.count()
+        await gateway.chat("Hello")
+        await chart.nth(runs).wait_for(state="attached")  # A line of its own, after the gap.
+
+        await page.click("#pause")
+        await shows(page, "#freshness", "Paused.")
+
+
+async def has_idled(gateway):
+    history = (await gateway.admin("GET", "/admin/requests")).json()["history"]
+    return not any(piece["requests"] for piece in history[-2:]) and history[-3]["requests"]
+
+
+@at_both_widths
+async def test_failures_of_replicas_settings_and_the_gateway_are_shown(tmp_path, width):
+    models = [{"name": "demo", "engine": "sim", "replicas": 2}]
+    async with served(tmp_path, models) as gateway, page_of(gateway, width) as page:
+
+        async def reload(model, server):
+            data = settings_data(tmp_path, [models[0] | model], server=server)
+            gateway.config.write_text(json.dumps(data))
+            await gateway.admin("POST", "/admin/reload", headers={"authorization": "Bearer k"})
+
+        os.kill((await gateway.replicas())[0]["pid"], signal.SIGKILL)
+        await shows(page, "#failures", "SIGKILL")
+        await until(gateway.all_ready)
+        await reload({"args": ["--block-size", "many"]}, {})
+        await shows(page, "#problems", "--block-size")
+        await until(gateway.all_ready)
+        await shows(page, "#failures", "SIGKILL")
+        await page.locator("#failures summary").first.click()
+        await shows(page, "#failures pre", "Hint: The engine rejected a flag")
+
+        await reload({}, {"admin_key": "k"})
+        await page.locator("#login").wait_for()
+        await reload({}, {})
+        await page.locator("#login").wait_for(state="hidden")
+
+        gateway.running.process.send_signal(signal.SIGSTOP)
+        try:
+            await page.locator("#freshness").get_by_text("Stale").wait_for(timeout=10_000)
+        finally:
+            gateway.running.process.send_signal(signal.SIGCONT)
+        await page.locator("#freshness").wait_for(state="hidden")
 
 
 async def test_the_page_asks_for_the_key_and_shows_markup_as_coloured_text(tmp_path):
@@ -40,8 +200,9 @@ async def test_the_page_asks_for_the_key_and_shows_markup_as_coloured_text(tmp_p
         await page.locator("#problems").get_by_text(MARKUP).wait_for()
         await page.locator("#requests tbody tr").nth(2).wait_for()
         await page.locator("#requests tbody tr").nth(0).click()
-        await page.locator(".note").get_by_text("<script>").wait_for()
+        await page.locator(".note").get_by_text("<script>").first.wait_for()
         await page.locator("#requests tbody tr").nth(1).click()
+        await page.locator(".tokens").wait_for()
 
         assert STORY + MARKUP in await page.text_content(".tokens")
         usage = reply.json()["usage"]

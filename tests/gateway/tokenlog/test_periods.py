@@ -81,6 +81,13 @@ def test_two_periods_add_up_to_the_whole(prompts, cut):
     assert lost(Selection(until=at)) + lost(Selection(since=at)) == whole
 
 
+@pytest.mark.parametrize("field", ["rank", "prefill_rank"])
+def test_each_rank_has_a_cache_of_its_own(tmp_path, field):
+    split = {"prefill_replica": "p-0"} if field == "prefill_rank" else {}
+    log = save(tmp_path / "log", [record(n, PROMPT, n, **{field: n}, **split) for n in range(2)])
+    assert {row["cause"] for row in report(log)["causes"]} >= {"sent_elsewhere"}
+
+
 def test_failures_that_differ_only_in_numbers_have_one_cause(tmp_path):
     records = [record(n, status=400, error=f"It has {n}000 tokens.", key="red") for n in range(3)]
     old = {"warnings": ["queue_full"], "details": {"queue_full": {"message": "Full.\x1b[2J"}}}
