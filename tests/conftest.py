@@ -25,7 +25,11 @@ def pytest_collection_modifyitems(items):
     """Real tests run in two queues: one shares the reference engine, and one starts its own."""
     for item in items:
         if item.get_closest_marker("real"):
-            own = "deploy" in item.path.parts or item.path.stem in ("test_launched", "test_install")
+            own = "deploy" in item.path.parts or item.path.stem in (
+                "test_launched",
+                "test_install",
+                "test_trial",
+            )
             item.add_marker(pytest.mark.xdist_group("own" if own else "shared"))
             item.add_marker(pytest.mark.timeout(2 * START_S))
 

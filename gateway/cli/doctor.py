@@ -16,7 +16,7 @@ from prefixgate.gateway.cli.settings_flags import settings_command, settings_loa
 from prefixgate.gateway.doctor.examination import examine, find_model, launches
 from prefixgate.gateway.doctor.findings import Level, Report, count
 
-_INTERRUPTED = 130
+INTERRUPTED = 130
 _COLOURS = {Level.OK: "green", Level.SKIPPED: None, Level.WARNING: "yellow", Level.BROKEN: "red"}
 _INDENT = " " * 25
 
@@ -38,7 +38,7 @@ def command(ctx: click.Context, /, config: Path | None, as_json: bool, **flags: 
     try:
         reports = uvloop.run(_examine(ctx, config, flags))
     except asyncio.CancelledError:
-        ctx.exit(_INTERRUPTED)
+        ctx.exit(INTERRUPTED)
     works = not count(reports, Level.BROKEN)
     if as_json:
         click.echo(json.dumps({"works": works, "replicas": [*map(asdict, reports)]}, indent=2))
@@ -68,17 +68,17 @@ async def _examine(ctx: click.Context, config: Path | None, flags: dict[str, Any
 def _print(report: Report) -> None:
     where = report.url and ("launched" if report.launched else f"at {report.url}")
     title = ", ".join(filter(None, (report.model, where))) or "Settings"
-    click.secho(_encodable(title), bold=True)
+    click.secho(encodable(title), bold=True)
     for finding in report.findings:
         level = click.style(f"{finding.level:<8}", fg=_COLOURS[finding.level])
-        click.echo(f"  {level} {finding.check:<13} {_encodable(finding.seen)}")
+        click.echo(f"  {level} {finding.check:<13} {encodable(finding.seen)}")
         for line in finding.output:
-            click.echo(f"{_INDENT}| {_encodable(line)}")
+            click.echo(f"{_INDENT}| {encodable(line)}")
         if finding.cost:
             click.echo(f"{_INDENT}Cost: {finding.cost}\n{_INDENT}Change: {finding.change}")
     click.echo()
 
 
-def _encodable(text: str) -> str:
+def encodable(text: str) -> str:
     encoding = sys.stdout.encoding
     return text.encode(encoding, "backslashreplace").decode(encoding)

@@ -11,6 +11,7 @@ COMMANDS = (
     "serve",
     "check",
     "doctor",
+    "trial",
     "status",
     "reload",
     "drain",

@@ -151,8 +151,13 @@ async def _examine_replica(engine: Engine) -> list[Finding]:
 
 
 def _not_launched(model: str | None, explanation: str) -> Report:
-    seen, *output = _LOG_FILE.sub("", explanation).split("\n")
+    return Report(
+        model, None, True, [failed_with("launch", explanation, "The gateway will not start.")]
+    )
+
+
+def failed_with(check: str, explanation: str, cost: str) -> Finding:
+    """The explanation's later lines are an engine's output."""
+    seen, *output = _LOG_FILE.sub("", explanation).rstrip().split("\n")
     change = "Put that right in the settings or on this machine."
-    cost = "The gateway will not start."
-    lines = tuple(line.strip() for line in output)
-    return Report(model, None, True, [Finding("launch", Level.BROKEN, seen, cost, change, lines)])
+    return Finding(check, Level.BROKEN, seen, cost, change, tuple(map(str.strip, output)))

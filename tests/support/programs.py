@@ -26,5 +26,5 @@ async def browser_page(**options):
         browser = await chromium.launch(executable_path=program("chromium"), args=_OFFLINE)
         async with browser:
             page = await browser.new_page(**options)
-            page.set_default_timeout(60_000)
+            page.set_default_timeout(30_000)
             yield page
