@@ -262,6 +262,8 @@ class LaunchedOwner(Owner):
         await self._end_turn()
         if not self.wanted:
             self._machine.gpus.release(self)
+        if self.parked:  # It may start again on others.
+            self.writer.update(gpus=())
         return None
 
     def _in_good_order(self) -> bool:

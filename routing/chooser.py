@@ -108,7 +108,7 @@ class Chooser:
         path = self.index.shelves.tree.walk(prefix.keys)
         tokens = sizes.prompt_tokens(prefix, path)
         hinted = None if job.hint is None else self._hints.get(job.hint)
-        if len(replicas) > _SHORTLIST and self._name in BUILT_IN:
+        if len(replicas) > _SHORTLIST and self._name in BUILT_IN and not job.adapter:
             replicas = _shortlist(replicas, path, hinted, before is not None, now)
         reuse = sizes.output_reuse
         matches = [caches[name].match(prefix, path, tokens, reuse, now) for name in replicas]
@@ -120,7 +120,7 @@ class Chooser:
         output = min(self.fleet.output, job.max_output or self.fleet.output) * job.sequences
         request = Request(tokens, best if hot else 0, output, job.priority, *self.fleet.costs)
         quotes = [
-            self._quote(request, replica, match, before, hinted, now)
+            self._quote(request, replica, match, before, hinted, job.adapter, now)
             for replica, match in zip(replicas.values(), matches, strict=True)
         ]
         quotes.sort(key=_RANK)
@@ -153,6 +153,8 @@ class Chooser:
         replica, quotes = choice.replica, choice.quotes
         self._dispatches += 1
         replica.last_sent = self._dispatches
+        if job.adapter:
+            replica.adapters.use(job.adapter)
         if self.ready.pop(replica.id, None):
             self.ready[replica.id] = replica
         new = choice.fork is not None or not choice.path  # It continues no earlier prompt.
@@ -189,6 +191,7 @@ class Chooser:
         match: Match,
         before: Before | None,
         hinted: str | None,
+        adapter: str | None,
         now: float,
     ) -> _Quote:
         if replica.outside:
@@ -225,6 +228,7 @@ class Chooser:
             match.disk,
             replica.loaded_at - now if replica.loaded_at > now else 0,
             room_s,
+            replica.adapters.load_s(adapter) if adapter else 0,
         )
         try:
             terms = self._policy.costs(request, candidate)

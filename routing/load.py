@@ -6,6 +6,7 @@ from math import inf
 from msgspec import Struct
 
 from prefixgate.routing import tuning
+from prefixgate.routing.adapters import Resident
 from prefixgate.routing.messages import EngineLoad, Job, Outcome, ReplicaInfo
 from prefixgate.routing.slots import Slots
 from prefixgate.routing.speed import FleetSpeed, Speed
@@ -36,6 +37,7 @@ class ReplicaLoad:
         self.id = info.id
         self.speed = Speed(fleet)
         self.slots = Slots(info.slots)
+        self.adapters = Resident(info.adapter_slots)
         self.queued = self.queued_tokens = 0  # Of the jobs that wait for it in the gateway,
         self.queued_work = 0.0
         self.look_at = inf  # and when one of them may next be able to go.

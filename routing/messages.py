@@ -30,6 +30,7 @@ class Job(Struct, eq=False):
     prefillers: frozenset[str] = frozenset()  # The prefill replicas that may compute its prompt.
     first_leg: bool = False  # It is that computation, so it goes to one of them.
     rank: int | None = None  # Of the one replica in `only`, if a batch has planned that too.
+    adapter: str | None = None  # One that its replica may have to load first.
 
 
 class Lease(Struct, eq=False):
@@ -88,6 +89,7 @@ class ReplicaInfo:
     disk_tokens: int | None = None  # What that store may hold.
     life: str = ""  # Differs after a restart, where that is known: a process id, say.
     slots: int | None = None  # The sequences that it runs at once, if that need not be learned.
+    adapter_slots: int | None = None  # The adapters that it keeps in memory.
 
 
 @dataclass(slots=True, frozen=True)

@@ -6,6 +6,7 @@ from operator import attrgetter
 
 from prefixgate.config.routing import RoutingSettings
 from prefixgate.routing import tuning
+from prefixgate.routing.adapters import Resident
 from prefixgate.routing.chooser import Choice, Chooser
 from prefixgate.routing.index import snapshot
 from prefixgate.routing.index.prefix_index import PrefixIndex
@@ -142,7 +143,7 @@ class Scheduler:
             self._replicas[info.id] = ReplicaLoad(info, self._chooser.fleet)
         load = self._replicas[info.id]
         if (info.generation, info.slots) != (load.info.generation, load.info.slots):
-            load.slots = Slots(info.slots)
+            load.slots, load.adapters = Slots(info.slots), Resident(info.adapter_slots)
         load.info = info
         self._index.set_replica(info)
         self._fleet_changed(now)

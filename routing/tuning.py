@@ -23,6 +23,10 @@ SEQUENCE_WORK = 128  # and takes as much compute as this many tokens of prefill.
 WARM_S = 20.0  # A prefix last used this long ago is half as likely to be wanted again.
 HINT = 0.9  # Share of a prefill that counts on a session's last replica.
 
+# Adapters. Judged.
+ADAPTER_S = 0.5  # To read one of some 100 MB and copy it to the GPU.
+ADAPTER_SLOTS = 16  # In an engine's memory, where its flags are not known.
+
 # Hot prefixes. Simulated.
 HOT_WINDOW = 16  # Shares are taken over about this many new conversations for each replica.
 TOKENS_PER_FORK = 8192  # A prefix must prove itself once more for this many before it is copied.

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Callable
 
-from prefixgate.config.engine_args import flag_values
 from prefixgate.config.models import ModelSettings
 from prefixgate.config.routing import RoutingSettings
 from prefixgate.gateway.core.engines import Engines, info_of
@@ -34,7 +33,7 @@ class Dispatcher:
         self.running: defaultdict[str, set[Ticket]] = defaultdict(set)  # By replica.
         self.failing = Failing()
         self.hold = Hold(model.name)
-        self._slots = _slots(model), _slots(model.prefill_pool)
+        self._args = _engine_args(model)
         self._locked_out = False
         self._wake_at = wake_at
 
@@ -58,7 +57,7 @@ class Dispatcher:
     def configure(self, model: ModelSettings, routing: RoutingSettings, now: float) -> None:
         """Keeps the index, the queue and every open request."""
         self.model, self.routing, self.retired = model, routing, False
-        self._slots = _slots(model), _slots(model.prefill_pool)  # As each replica next changes.
+        self._args = _engine_args(model)  # As each replica next changes.
         for scheduler in self.schedulers:
             scheduler.configure(routing)
         self._pair_up()
@@ -145,7 +144,7 @@ class Dispatcher:
         for gone in self.engines.update(replica, replica.engines):
             scheduler.replica_removed(gone, now)
         for engine in replica.engines:
-            scheduler.replica_changed(info_of(engine, self._slots[replica.prefills]), now)
+            scheduler.replica_changed(info_of(engine, self._args[replica.prefills]), now)
         self._locked_out = {each.key_refused for each in self._decoders()} == {True}
         if self._locked_out:
             self._refuse_waiting(_key_refused(self.name))
@@ -208,9 +207,9 @@ def _queue_full(retry_after_s: float) -> ApiError:
     return ApiError(429, message, retry_after_s=retry_after_s, cause="queue_full")
 
 
-def _slots(pool: ModelSettings | None) -> int | None:
-    given = (flag_values(pool.engine_args if pool else (), "--max-num-seqs") or [""])[0]
-    return int(given) if given.isdecimal() and len(given) < 10 else None
+def _engine_args(model: ModelSettings) -> list[tuple[str, ...]]:
+    """Of its decoders, and of its prefill pool."""
+    return [pool.engine_args if pool else () for pool in (model, model.prefill_pool)]
 
 
 def _key_refused(model: str) -> ApiError:

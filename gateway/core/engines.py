@@ -1,5 +1,6 @@
 """Schedulers know only engines, and everyone else only replicas. This translates between them."""
 
+from prefixgate.config.engine_args import flag_values
 from prefixgate.replicas.replica import Engine, Replica, engine_id
 from prefixgate.routing.messages import Job, ReplicaInfo
 
@@ -35,7 +36,7 @@ class Engines:
         return replicas.union(*(self.ranks.get(name, ()) for name in replicas))
 
 
-def info_of(engine: Engine, slots: int | None) -> ReplicaInfo:
+def info_of(engine: Engine, args: tuple[str, ...]) -> ReplicaInfo:
     replica = engine.replica
     return ReplicaInfo(
         engine.id,
@@ -49,5 +50,11 @@ def info_of(engine: Engine, slots: int | None) -> ReplicaInfo:
         replica.disk,
         replica.disk_tokens,
         f"{replica.pid or ''}{engine.id.removeprefix(replica.id)}",
-        slots,
+        _stated(args, "--max-num-seqs"),
+        _stated(args, "--max-cpu-loras") or _stated(args, "--max-loras"),
     )
+
+
+def _stated(args: tuple[str, ...], flag: str) -> int | None:
+    given = (flag_values(args, flag) or [""])[0]
+    return int(given) if given.isdecimal() and len(given) < 10 else None

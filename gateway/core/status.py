@@ -129,6 +129,7 @@ class Status:
             "in_flight": len(self._core.tickets_on(replica)),
             "problem": _FAILING if failing else replica.problem,
             "weights": replica.weights,
+            "adapters": [entry["id"] for entry in replica.served if entry.get("parent")],
             "generation": replica.generation,
             "block_size": replica.block_size,
             "cache_tokens": replica.cache_tokens,

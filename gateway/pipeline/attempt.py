@@ -29,6 +29,7 @@ from prefixgate.gateway.relay.failures import (
     Broken,
     Drained,
     Failed,
+    Forgotten,
     Headers,
     Refused,
     Reply,
@@ -47,6 +48,7 @@ _HELD_FROM = {
 }
 # Times `stall_s`: such a stream is silent while a parser holds text back.
 _PATIENCE_WITHOUT_IDS = 3
+_RELOADS = 3  # Of an adapter, for one request.
 
 
 class _Late(UpstreamError):
@@ -100,6 +102,8 @@ class Attempt:
         try:
             if not call.bos_checked:
                 await self._check_bos(settings.tokens.double_bos)
+            if call.adapter in endpoint.adapters.paths:
+                await endpoint.adapters.provide(endpoint.origin, call.adapter)
             extra = await self._first_leg(job) if self.grant.split else {}
             if self._abandoned:
                 raise self._abandoned
@@ -257,6 +261,8 @@ class Attempt:
         reply.headers.extend(headers_of(self.grant))
         if reply.status in WORTH_RETRYING:
             raise Failed(reply)
+        if endpoint.adapters.has_forgotten(call.adapter, reply) and call.attempts <= _RELOADS:
+            raise Forgotten("had lost the adapter")
         if reply.status == 404 and call.previous_response:
             raise Failed(reply, blames=False)
         return reply

@@ -258,6 +258,7 @@ def job_of(call: Call, history: History | None = None, *, resumed: bool = False)
         other_size=call.other_size,
         labelled=not fields.get("session_id"),
         resumed=resumed,
+        adapter=call.adapter if call.only is None else None,
         account=call.client.name if call.client else "",
         weight=call.client.key.weight if call.client else 1,
     )

@@ -3,26 +3,19 @@
 import asyncio
 from contextlib import suppress
 from time import monotonic
-from typing import Any
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from prefixgate.gateway.body import dumps
 from prefixgate.gateway.prompts.catalog import Catalog
-from prefixgate.gateway.relay.chunks import read_as
 from prefixgate.gateway.relay.endpoint import Endpoint
-from prefixgate.gateway.relay.exchange import fetch
 from prefixgate.gateway.relay.failures import UpstreamError
+from prefixgate.gateway.relay.loader import list_models
 
 _APART_S = 0.25  # Between looks, however many clients ask.
 _LISTING_S, _LOADING_S = 2, 30
 _MAX_NAMES = 4  # In one look.
 _MAX_NAME = 256
-
-
-class _Listing(Struct):
-    data: list[dict[str, Any]]
 
 
 class Adapters:
@@ -65,7 +58,6 @@ class Adapters:
 
     async def _list(self, endpoint: Endpoint) -> None:
         with suppress(UpstreamError, TimeoutError):
-            reply = await fetch(endpoint.origin, "/v1/models", None, _LISTING_S)
-            listing, known = read_as(_Listing, reply.body), endpoint in self._models.endpoints()
-            if listing and known and reply.status == 200:
-                self._models.update(replace(endpoint.replica, served=listing.data))
+            served = await list_models(endpoint.origin, _LISTING_S)
+            if served is not None and endpoint in self._models.endpoints():
+                self._models.update(replace(endpoint.replica, served=served))

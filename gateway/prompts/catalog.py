@@ -44,6 +44,10 @@ class Catalog:
                 for name in (model.name, *model.settings.aliases)
             }
             for model in self.serving:
+                for name in model.settings.adapters:
+                    entry = _base(model, name).entry | {"root": name, "parent": model.name}
+                    self._targets[name] = Target(model, entry, adapter=name)
+            for model in self.serving:
                 for name, target in _listed(model).items():
                     self._targets.setdefault(name, target)
         return self._targets
@@ -151,7 +155,7 @@ def _listed(model: Model) -> dict[str, Target]:
     holders: dict[str, set[str]] = {}
     for id_, endpoint in model.endpoints.items():
         for entry in endpoint.replica.served:
-            if isinstance(name := entry.get("id"), str):
+            if isinstance(name := entry.get("id"), str) and name not in model.dropped:
                 entries.setdefault(name, entry)
                 holders.setdefault(name, set()).add(id_)
     return {

@@ -55,6 +55,7 @@ class Model:
         self.retired = False  # It has left the settings, and its replicas are draining.
         self.endpoints: dict[str, Endpoint] = {}
         self.prefillers: dict[str, Endpoint] = {}  # Those of its `prefill` pool are kept apart.
+        self.dropped: set[str] = set()  # Adapters that have left the settings.
         self.hold = Hold(self.name)
         self.aborted_at = -inf  # When a pause last told its requests to return what they had.
         self.bos = BosGuard()
@@ -67,6 +68,7 @@ class Model:
 
     def configure(self, loaded: Loaded) -> None:
         before = _tokenising(self.settings, self.routing)
+        self._follow_adapters(loaded.settings.adapters)
         self.settings, self.routing, self.retired = loaded.settings, loaded.routing, False
         if _tokenising(self.settings, self.routing) != before:
             self._engines_changed = True
@@ -115,6 +117,7 @@ class Model:
             endpoint.update(replica)
         else:
             endpoint = pool[replica.id] = Endpoint(replica)
+            endpoint.adapters.paths = self.settings.adapters
         if replica.prefills:
             return
         if replica.state is State.READY and self._greeted.get(replica.id) != replica.generation:
@@ -132,6 +135,14 @@ class Model:
         self._tasks.cancel()
         for endpoint in (*self.endpoints.values(), *self.prefillers.values()):
             endpoint.origin.close()
+
+    def _follow_adapters(self, paths: dict[str, str]) -> None:
+        gone = self.settings.adapters.keys() - paths.keys()
+        self.dropped = (self.dropped | gone) - paths.keys()
+        for endpoint in self.endpoints.values():
+            endpoint.adapters.paths = paths
+            for name in gone:
+                self._tasks.start(endpoint.adapters.remove(endpoint.origin, name))
 
     def _take_tokenizer(self, loaded: Loaded) -> None:
         self.renderer, self.tokenizer = loaded.renderer, loaded.tokenizer

@@ -10,6 +10,7 @@ from prefixgate.gateway.body import Body, dumps
 from prefixgate.gateway.link.messages import Row
 from prefixgate.gateway.relay.exchange import fetch
 from prefixgate.gateway.relay.failures import Broken, Declined, Unsupported
+from prefixgate.gateway.relay.loader import Loader
 from prefixgate.gateway.relay.upstream import Origin
 from prefixgate.gateway.routes import Route
 
@@ -36,6 +37,7 @@ class Endpoint:
     def __init__(self, replica: Row) -> None:
         self.replica = replica
         self.origin = Origin(replica.url, replica.api_key)
+        self.adapters = Loader(replica.id)
         self.open_attempts = 0  # Of this relay.
         self.served_name = _served_name(replica)  # What the replica itself calls the model.
         self.endings: set[int] = set()  # Ids that are known to end its outputs.
@@ -43,6 +45,8 @@ class Endpoint:
         self._warned = False
 
     def update(self, replica: Row) -> None:
+        if replica.generation != self.replica.generation:
+            self.adapters.forget()
         if (replica.url, replica.api_key) != (self.replica.url, self.replica.api_key):
             self.origin.close()
             self.origin = Origin(replica.url, replica.api_key)
@@ -60,6 +64,8 @@ class Endpoint:
         if self._lacks_render.get(route.path) == replica.generation:
             raise Unsupported("has no /render route")
         extra = self.naming(body) | ({"mm_payload": "none"} if media else {})
+        if str(body.fields.get("model")) in self.adapters.paths:  # It may not be loaded here.
+            extra["model"] = self.served_name
         try:
             rendered = await self.post(
                 f"{route.path}/render", body.encode(extra), _Rendered | list[_Rendered], _RENDER_S

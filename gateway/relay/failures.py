@@ -73,3 +73,9 @@ class Declined(UpstreamError):
 
 class Unsupported(Declined):
     """It does not have the route."""
+
+
+class Forgotten(UpstreamError):
+    """The replica no longer has an adapter that was loaded there. The next attempt loads it."""
+
+    retryable = True

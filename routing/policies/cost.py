@@ -27,7 +27,7 @@ class Cost:
         context = candidate.kv_tokens + running * (tokens + 2 * tuning.SEQUENCE_TOKENS)
         steps = tuning.DECODE * request.expected_output
         slowness = candidate.slowness
-        return {
+        terms = {
             "wait": candidate.pending_s + candidate.pending_room_s,
             "fetch": fetch,
             "load": running * tuning.SEQUENCE_WORK * request.prefill_s,
@@ -41,3 +41,6 @@ class Cost:
             * tuning.WARM_S
             / (tuning.WARM_S + candidate.eviction_age_s),
         }
+        if candidate.adapter_s:  # The engine reads it between two steps, so all wait.
+            terms["adapter"] = candidate.adapter_s * (1 + tuning.STALL * running)
+        return terms

@@ -35,6 +35,7 @@ class Candidate(Struct, gc=False):
     disk_tokens: int = 0  # and after them on the disk.
     pending_fetch_s: float = 0  # Loads that would run before this request's.
     pending_room_s: float = 0  # Until running requests leave room for it in the GPU's cache.
+    adapter_s: float = 0  # To load the request's adapter, if the replica lacks it.
 
 
 class Policy(Protocol):
