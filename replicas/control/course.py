@@ -1,6 +1,7 @@
 """What a model's replicas have been ordered to be. Each replica's steward follows it."""
 
 import asyncio
+import re
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -66,7 +67,18 @@ class Course:
         if orders.serial > self.orders.serial:
             self.orders = orders
 
+    def find(self, version: str) -> None:
+        """Until orders are known, it has the highest version that a replica is found with."""
+        ours = self.orders
+        if not ours.serial or (ours.serial == 1 and _natural(version) > _natural(ours.weights)):
+            self.orders = Orders(serial=1, weights=version)
+
     @property
     def restorable(self) -> bool:
         """A replica can get the model's weights with no trainer."""
         return self.orders.weights == INITIAL or self.orders.path is not None
+
+
+def _natural(version: str) -> str:
+    """So that `step-10` comes after `step-9`."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), version)

@@ -134,12 +134,15 @@ class Steward:
 
     def _hear(self, version: str) -> None:
         """A version that was set directly becomes the model's, unless the replica was behind."""
-        before, self._weights, ours = self._weights, version, self.course.orders
-        found = before is None and not (ours.serial or self.replica.launched)
-        if version not in (INITIAL, TORN, ours.weights) and (found or before == ours.weights):
+        before, self._weights, course = self._weights, version, self.course
+        if version in (before, INITIAL, TORN, course.orders.weights):
+            return
+        if before == course.orders.weights:
             _log.info("Replica %s has been given the weights %s.", self.replica.id, version)
-            self.course.order(weights=version, path=None)
-            self._context.changes.notify()
+            course.order(weights=version, path=None)
+        elif before is None and not self.replica.launched:
+            course.find(version)
+        self._context.changes.notify()
 
     async def has_own_disk(self) -> bool:
         """A disk tier that the gateway did not give it."""

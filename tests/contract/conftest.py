@@ -23,7 +23,7 @@ def simulated():
             *("--max-model-len", 4096, "--block-size", 32, "--num-gpu-blocks-override", 200),
             *("--enable-per-request-metrics", "--kv-events-config", json.dumps(events)),
             *("--enable-auto-tool-choice", "--tool-call-parser", "hermes"),
-            *("--sim-speed", 1, "--sim-prefill-speed", 10),
+            *("--sim-speed", 1, "--sim-prefill-speed", 10, "--sim-control"),
         ) as running:
             yield running
 

@@ -41,11 +41,15 @@ class Story:
         """Half of them are streams. Returns once they are all generating."""
         fields = {"max_tokens": tokens, "ignore_eos": True, "return_token_ids": True}
         before = await self._generated()
-        asks = (self.gateway.complete([n + 100] * 8, stream=n % 2 == 0, **fields) for n in range(count))
+        asks = (
+            self.gateway.complete([n + 100] * 8, stream=n % 2 == 0, **fields) for n in range(count)
+        )
         tasks = [asyncio.create_task(ask) for ask in asks]
 
         async def under_way():
-            return all(now >= was + count for now, was in zip(await self._generated(), before, strict=True))
+            return all(
+                now >= was + count for now, was in zip(await self._generated(), before, strict=True)
+            )
 
         await until(under_way, 120)
         return tasks
@@ -54,7 +58,11 @@ class Story:
         urls = [each["url"] for each in await self.gateway.replicas()]
         pages = [(await self.gateway.http.get(f"{url}/metrics")).text for url in urls]
         lines = (line for page in pages for line in page.split("\n"))
-        return [float(line.split()[-1]) for line in lines if line.startswith("vllm:generation_tokens_total")]
+        return [
+            float(line.split()[-1])
+            for line in lines
+            if line.startswith("vllm:generation_tokens_total")
+        ]
 
 
 def ids_of(reply):
@@ -148,5 +156,7 @@ async def idle_and_return(story, new):
     await until_states(gateway, "stopped", "stopped", within=60)
     assert not psutil.pid_exists(pid)
     assert (await gateway.http.get("/ready")).status_code == 200
-    reply = await story.timed("request to a stopped model", gateway.complete(PROMPT, temperature=0, max_tokens=6))
+    reply = await story.timed(
+        "request to a stopped model", gateway.complete(PROMPT, temperature=0, max_tokens=6)
+    )
     assert (text_of(reply), reply.headers[WEIGHTS]) == (new, "v1")

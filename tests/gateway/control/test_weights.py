@@ -5,6 +5,9 @@ import json
 import os
 import random
 import signal
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -193,3 +196,14 @@ async def test_whatever_fails_a_ready_replica_has_the_weights_of_its_version(tmp
         await order(gateway, "weights/reload", path=str(tmp_path))
         await order(gateway, "wake")
         assert await states(gateway) == ["ready"] * 3
+
+
+async def test_the_example_runs(tmp_path):
+    example = Path(__file__).parents[3] / "docs/examples/rollouts.py"
+    async with controlled(tmp_path) as gateway:
+        paths = [checkpoint(tmp_path, name) for name in "ab"]
+        command = [sys.executable, example, gateway.url, gateway.admin_url, *paths]
+        output = await asyncio.to_thread(subprocess.check_output, command, text=True)
+    versions, ids = zip(*(line.split(" ", 1) for line in output.splitlines()), strict=True)
+    assert versions == ("default",) * 4 + ("step-1",) * 4 + ("step-2",) * 4
+    assert len(set(ids)) == 12

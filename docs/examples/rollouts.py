@@ -1,0 +1,40 @@
+"""A trainer's loop: rollouts as token ids, then new weights. The model needs `control: true`.
+
+python docs/examples/rollouts.py http://127.0.0.1:8000 http://127.0.0.1:8001 CHECKPOINT...
+"""
+
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+
+url, admin_url, *checkpoints = sys.argv[1:]
+http = httpx.Client(timeout=None)  # A request waits for as long as a pause lasts.
+model = http.get(f"{url}/v1/models").json()["data"][0]["id"]
+
+
+def order(operation, **body):
+    reply = http.post(f"{admin_url}/admin/{operation}", json={"model": model, **body})
+    if not reply.is_success:
+        sys.exit(reply.json()["error"]["message"])
+
+
+def roll_out(prompt_ids):
+    body = {"model": model, "prompt": prompt_ids, "max_tokens": 16, "return_token_ids": True}
+    reply = http.post(f"{url}/v1/completions", json=body).raise_for_status()
+    return reply.headers["x-prefixgate-weights"], reply.json()["choices"][0]["token_ids"]
+
+
+def collect():
+    prompts = [[100 + number, 101, 102] for number in range(4)]
+    with ThreadPoolExecutor() as pool:
+        for weights, ids in pool.map(roll_out, prompts):
+            print(weights, ids)
+
+
+for step, checkpoint in enumerate(checkpoints, start=1):
+    collect()  # A trainer would now learn from these, and save the checkpoint.
+    order("pause", mode="wait")
+    order("weights/reload", path=checkpoint, version=f"step-{step}")
+    order("resume")
+collect()
