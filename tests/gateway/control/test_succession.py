@@ -102,5 +102,7 @@ async def test_a_new_gateway_takes_the_highest_version_that_it_finds(tmp_path):
     async with engines_with_events(3, "--sim-control") as engines, httpx.AsyncClient() as http:
         for engine, version in zip(engines, ("step-9", "step-10", "default"), strict=True):
             await http.post(f"{engine.url}/update_weight_version", json={"new_version": version})
-        async with gateway_before(tmp_path, *engines, model={"control": True}, wait=False) as gateway:
+        async with gateway_before(
+            tmp_path, *engines, model={"control": True}, wait=False
+        ) as gateway:
             await until_states(gateway, "paused", "ready", "paused")
