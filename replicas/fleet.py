@@ -79,7 +79,9 @@ class Fleet:
                         lambda: all(each.state is not State.STARTING for each in adopted)
                     )
             self.commit(prepared)
-            self._first_rollouts = list(self._rollouts.values())
+            self._first_rollouts = [
+                each for each in self._rollouts.values() if any(o.wanted for o in each.owners)
+            ]
 
     def _adopt(self, prepared: Prepared) -> list[Replica]:
         """Returns those that were ready."""

@@ -78,6 +78,10 @@ class LaunchedOwner(Owner):
     def need(self) -> Need:
         return self.launch.need
 
+    @property
+    def source(self) -> str | None:
+        return self.launch.model.weights
+
     def orders_changed(self) -> None:
         self._save()
         super().orders_changed()

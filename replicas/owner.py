@@ -46,6 +46,11 @@ class Owner(ABC):
         return Need()
 
     @property
+    def source(self) -> str | None:
+        """What it was launched with."""
+        return None
+
+    @property
     def parked(self) -> bool:
         """It is stopped, or stopping, only until it is needed."""
         return self.steward.dozing and not self.wanted

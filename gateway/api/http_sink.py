@@ -13,6 +13,7 @@ from aiohttp import HttpVersion11, web
 from prefixgate.gateway.relay.editors.errors import as_event
 from prefixgate.gateway.relay.failures import Headers, Reply
 from prefixgate.gateway.relay.sink import Flow
+from prefixgate.gateway.relay.sse import WEIGHTS, mark_of
 
 _UNPAUSED_BYTES = 1 << 16  # A transport takes this much without making its writer wait.
 _EVENTS = ("content-type", "text/event-stream; charset=utf-8")
@@ -58,6 +59,8 @@ class HttpSink:
 
     async def open(self, headers: Headers) -> None:
         self.committed = True
+        if self._streams:  # A keep-alive has sent headers already.
+            self.write(b"".join(mark_of(each) for each in headers if each[0] == WEIGHTS))
         await self._start_stream(headers)
 
     def silent_s(self) -> float:

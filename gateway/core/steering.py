@@ -33,7 +33,8 @@ class Announcer:
     def hold(self, model: str, held: bool, orders: Orders) -> None:
         message = m.Hold(model, held, orders)
         self._core.broadcast(message)
-        self._core.models[model].set_hold(message, monotonic())
+        if dispatcher := self._core.models.get(model):
+            dispatcher.set_hold(message, monotonic())
 
     async def heard(self) -> None:
         await asyncio.gather(*map(_sound, self._core.peers))

@@ -9,6 +9,7 @@ from tempfile import TemporaryDirectory
 from msgspec.structs import replace
 
 from prefixgate.config.errors import SettingsError
+from prefixgate.config.idle import IdleSettings
 from prefixgate.config.models import ModelSettings
 from prefixgate.config.settings import Settings
 from prefixgate.gateway.doctor.checks import check_engine
@@ -102,6 +103,9 @@ async def _examine_model(
 
 def _parts(model: ModelSettings) -> Iterator[ModelSettings]:
     """Apart, since a fleet does not give up on a launch while a listed replica serves."""
+    model = replace(
+        model, idle=IdleSettings(), control=model.controlled and not model.run_elsewhere
+    )
     if prefill := model.prefill:  # It comes with the first part.
         model = replace(model, prefill=replace(prefill, replicas=prefill.replicas and 1))
     if launches(model):
@@ -132,7 +136,7 @@ async def _settled(fleet: Fleet, watcher: Watcher) -> str:
             await watcher.changes.until(lambda: fleet.replicas)
     await watcher.changes.until(
         lambda: all(
-            replica.state is State.READY or (replica.state is State.FAILED and not replica.launched)
+            replica.state.up or (replica.state is State.FAILED and not replica.launched)
             for replica in fleet.replicas.values()
         )
     )

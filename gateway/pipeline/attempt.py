@@ -79,7 +79,7 @@ class Attempt:
         self._leg: PrefillLeg | None = None
         self._abandoned: UpstreamError | None = None
         self._completed = False
-        self.marks = Marks(call, model, endpoint, sink) if endpoint.replica.weights else None
+        self._marks = Marks(call, model, endpoint, sink) if endpoint.replica.weights else None
         self._events, self._quiet_since = 0, monotonic()
 
     @property
@@ -111,20 +111,20 @@ class Attempt:
                 call.editor = self._new_editor(settings.retry.hold_back)
             editor = self._editor = call.editor
             assert editor is not None
-            editor.wants_abort = self.marks.wants_abort if self.marks else None
+            editor.wants_abort = self._marks.wants_abort if self._marks else None
             begin = self._second_leg if self._leg else self._begin
             whole = await (self._resume(editor) if self._resumed else begin(editor, extra))
             if isinstance(editor, ResponsesEditor) and editor.doubt:
                 await confirm_end(editor, endpoint, self._sink)
             good = whole is None or whole.status == 200
             self._completed = good and editor.notes.error_status is None and not editor.aborted
-            if self.marks:
-                self.marks.finish(whole.headers if whole else None)
+            if self._marks:
+                self._marks.finish(whole.headers if whole else None)
             return whole
         except UpstreamError as failure:
-            if not self.marks:
+            if not self._marks:
                 raise
-            self.marks.excuse(failure)
+            self._marks.excuse(failure)
             return None
         finally:
             self._carrier = None  # It refers back to us, which would leave work for the collector.
@@ -150,6 +150,11 @@ class Attempt:
             self._abandoned = Refused(*error.args) if error.lost else error
         elif self.replica.url == url:
             self.abandon(error)
+
+    def note_weights(self) -> None:
+        """Its replica may have new ones."""
+        if self._marks and self._marks.note_weights() and self._leg and not self._sink.committed:
+            self.abandon(Drained())  # It may have yet to pull blocks that the old ones made.
 
     def growth(self) -> int | None:
         """The stream's tokens, if a working engine has added some since this was last asked."""
@@ -186,7 +191,7 @@ class Attempt:
     def reply_headers(self) -> Headers:
         """Of a stream, which they begin. Raises Unsplit if it must not reach the client."""
         self._vet()
-        return headers_of(self.grant) + (self.marks.stream_headers() if self.marks else [])
+        return headers_of(self.grant) + (self._marks.stream_headers() if self._marks else [])
 
     def _vet(self) -> None:
         if self._leg and self._editor:

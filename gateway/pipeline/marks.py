@@ -9,10 +9,9 @@ from prefixgate.gateway.relay.editors.completion import CompletionEditor
 from prefixgate.gateway.relay.endpoint import Endpoint
 from prefixgate.gateway.relay.failures import Drained, Headers, UpstreamError
 from prefixgate.gateway.relay.sink import Sink
-from prefixgate.gateway.relay.sse import mark_of
+from prefixgate.gateway.relay.sse import WEIGHTS, mark_of
 from prefixgate.replicas.control.course import TORN
 
-_WEIGHTS = "x-prefixgate-weights"
 _ABORTED = ("x-prefixgate-aborted", "true")
 
 
@@ -32,19 +31,21 @@ class Marks:
         model = self._model
         return model.hold.orders.aborting or model.aborted_at >= self._began
 
-    def note_weights(self) -> None:
+    def note_weights(self) -> bool:
+        """True if they have changed."""
         call, version = self._call, self._endpoint.replica.weights
         if version is None or version == TORN or call.weights[-1:] == (version,):
-            return
-        if not call.weights or (call.streamed and not self._streaming):
+            return False
+        if not call.weights or (call.streamed and not (self._streaming or call.notes.events)):
             call.weights = (version,)
-            return
+            return True
         call.weights += (version,)
         tokens = call.notes.output_count(range(1)) if self._streaming else None
         mixed = call.warnings.setdefault("mixed_weights", {"changed_after_tokens": []})
         mixed["changed_after_tokens"].append(tokens)
         if self._streaming:
             self._sink.write(mark_of(self._weights_header()))
+        return True
 
     def stream_headers(self) -> Headers:
         self._streaming = True
@@ -77,4 +78,4 @@ class Marks:
             raise failure
 
     def _weights_header(self) -> tuple[str, str]:
-        return _WEIGHTS, ",".join(self._call.weights)
+        return WEIGHTS, ",".join(self._call.weights)

@@ -109,8 +109,7 @@ class Relay:
                 self.models.update(replica)
                 self.pipeline.replicas_changed(replica.model)
                 for attempt in self.pipeline.attempts if replica.weights else ():
-                    if attempt.marks:
-                        attempt.marks.note_weights()
+                    attempt.note_weights()
             case m.Removed(model, name):
                 self.models.remove(model, name)
                 self.pipeline.replicas_changed(model)

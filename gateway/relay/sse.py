@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
+WEIGHTS = "x-prefixgate-weights"
 DONE = b"data: [DONE]\n\n"
 
 _SHORT_BYTES = 16384  # Beyond this, looking for single bytes is quicker than splitting.

@@ -1,7 +1,8 @@
 """All replicas of one model, prefill ones included, and how an operation reaches each."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from contextlib import asynccontextmanager
 
 from prefixgate.config.models import ModelSettings
 from prefixgate.replicas.control.course import Audience, Orders
@@ -25,10 +26,14 @@ class Crew:
     ) -> None:
         self.model, self.context, self.audience = model, context, audience
         self.course = context.courses[model.name]
-        self.summoned = False  # An operation wants it awake, as a request would.
+        self.summons = 0  # Operations that want it awake, as a request would.
         self.waking = False  # It was idle, and its first replica is on its way.
         self._everyone = everyone
         self._announced = False, Orders()
+
+    def configure(self, model: ModelSettings) -> None:
+        self.model, self.course.controlled = model, model.controlled
+        self.waking &= model.idles
 
     @property
     def owners(self) -> list[Owner]:
@@ -79,14 +84,22 @@ class Crew:
         while not condition():  # noqa: ASYNC110
             await asyncio.sleep(_POLL_S)
 
-    async def rouse(self) -> None:
-        """Returns once an idle model has been given its GPUs, and no replica is still starting."""
-        self.summoned = True
+    @asynccontextmanager
+    async def awake(self) -> AsyncIterator[None]:
+        """Rouses an idle model, waits for the replicas that have to start, and keeps it so."""
+        self.summons += 1
         try:
-            await self.until(lambda: not (self.dormant or self.waking) or not self.model.idles)
+            if self._has_yet_to_wake():
+                await self.until(lambda: not self._has_yet_to_wake())
+                await self.until(lambda: not any(owner.coming for owner in self.owners))
+            yield
         finally:
-            self.summoned = False
-        await self.until(lambda: not any(o.coming and o.replica.launched for o in self.owners))
+            self.summons -= 1
+
+    def _has_yet_to_wake(self) -> bool:
+        if self.model.idles:
+            return self.dormant or self.waking
+        return not self.course.orders.rest and any(o.steward.dozing for o in self.owners)
 
     async def move_requests_off(self, owners: Iterable[Owner]) -> None:
         """They would go on with the wrong weights."""

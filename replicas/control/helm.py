@@ -40,16 +40,21 @@ class Helm:
         """Call once the replicas of these settings exist."""
         old, self.crews = self.crews, {}
         for model in settings.models:
-            crew = old.get(model.name) or Crew(model, self._context, self._audience, self._everyone)
-            before, crew.model, self.crews[model.name] = crew.model, model, crew
-            crew.waking &= model.idles
-            if crew.course.controlled and not model.controlled:
+            if crew := old.pop(model.name, None):
+                sources: set[str | None] = {crew.model.weights}
+            else:
+                crew = Crew(model, self._context, self._audience, self._everyone)
+                sources = {owner.source for owner in crew.owners}  # Of those that were adopted.
+            self.crews[model.name] = crew
+            crew.configure(model)
+            updated = crew.course.orders.weights != INITIAL
+            if not model.controlled and (updated or crew.course.orders.rest):
                 self._start(self._set_free(crew))
-            crew.course.controlled = model.controlled
-            if before.weights != model.weights and crew.course.orders.weights != INITIAL:
+            elif updated and sources - {model.weights, None}:
                 self._start_afresh(crew)
-        for name in old.keys() - self.crews.keys():
-            self._context.courses.pop(name)
+        for name, crew in old.items():  # So that a later model of its name inherits nothing.
+            crew.course.order(rest=None, aborting=False, weights=INITIAL, path=None)
+            self._audience.hold(name, False, self._context.courses.pop(name).orders)
         self._idling.step(self.crews.values(), monotonic())
         self.step()
 

@@ -43,7 +43,7 @@ class _Seat:
         """An operation is using it, or a stop would lose weights that only a trainer has."""
         crew, course = self.crew, self.crew.course
         precious = crew.model.idle.action == "stop" and not course.restorable
-        in_use = course.orders.rest or course.steps or course.turn.locked() or crew.summoned
+        in_use = course.orders.rest or course.steps or course.turn.locked() or crew.summons
         return bool(in_use or precious)
 
     def may_yield(self, now: float) -> bool:
@@ -83,7 +83,7 @@ class Idling:
     def _observe(self, seat: _Seat, now: float) -> None:
         crew, observer = seat.crew, seat.crew.context.observer
         owners = crew.owners
-        asked = crew.summoned or (
+        asked = crew.summons > 0 or (
             not crew.course.orders.rest and crew.audience.waiting(crew.model.name) > 0
         )
         progress = sum(observer.progress(owner.replica) for owner in owners)
@@ -176,9 +176,10 @@ class Idling:
         return True
 
     async def _wake(self, owner: Owner) -> None:
-        steward = owner.steward
-        steward.dozing = False
-        if await steward.attempt(_run_unless_held) and owner.wanted:
+        async with owner.steward.course.turn:
+            owner.steward.dozing = False
+            fault = await owner.steward.attempt(_run_unless_held)
+        if fault and owner.wanted:
             self._restart(owner)
 
     def _doze(self, seat: _Seat, owner: Owner) -> None:
@@ -191,7 +192,7 @@ class Idling:
 
     async def _go_down(self, crew: Crew, owner: Owner) -> None:
         steward, replica = owner.steward, owner.replica
-        await crew.until(lambda: steward.paused or not crew.context.observer.in_flight(replica))
+        await crew.until(lambda: steward.asleep or not crew.context.observer.in_flight(replica))
         if crew.model.idle.action == "sleep" and replica.state.up:
             async with crew.course.turn:
                 await steward.attempt(lambda each: each.sleep(1, "keep"))

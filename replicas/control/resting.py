@@ -39,8 +39,8 @@ async def resume(crew: Crew) -> Faults:
 async def wake(crew: Crew) -> Faults:
     """Also ends an idle spell, and waits for the replicas that have to start."""
     faults = await resume(crew)
-    await crew.rouse()
-    await crew.until(lambda: not any(owner.restoring for owner in crew.owners))
+    async with crew.awake():
+        await crew.until(lambda: not any(owner.restoring for owner in crew.owners))
     down = [o.replica for o in crew.owners if o.wanted and o.replica.state is State.FAILED]
     return {each.id: f"has failed. {each.problem}".rstrip(".") for each in down} | faults
 
@@ -62,8 +62,7 @@ async def reset_cache(crew: Crew) -> Faults:
 async def let_run(crew: Crew) -> Faults:
     """For the holder of the turn."""
     await crew.move_requests_off(owner for owner in crew.owners if owner.steward.behind)
-    owners = [owner for owner in crew.reachable if not owner.steward.dozing]
-    faults = await crew.each(owners, Steward.run)
+    faults = await crew.each(crew.reachable, Steward.run)
     crew.order(rest=None, aborting=False)
     return faults
 

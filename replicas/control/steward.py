@@ -66,7 +66,8 @@ class Steward:
         """It is behind, and the model's weights can be read from a path."""
         free = self.replica.state is State.PAUSED and not (self.dozing or self.receiving)
         course = self.course
-        known = self.behind and self.weights is not None
+        # With no orders of our own, it may be in the middle of someone else's update.
+        known = self.behind and self.weights is not None and course.orders.serial > 0
         return known and free and course.restorable and course.steps is None
 
     @property

@@ -41,8 +41,8 @@ async def reload(crew: Crew, update: Update) -> Faults:
         await _open(steward, update)
         await _read(steward, update.body_for(steward)["path"])
 
-    await _make_ready(crew, update)
-    async with crew.course.turn:
+    async with crew.awake(), crew.course.turn:
+        await _check(crew, update)
         await _hold(crew, update.mode)
         crew.course.steps, owners = None, crew.reachable
         faults = await crew.each(owners, load)
@@ -51,8 +51,7 @@ async def reload(crew: Crew, update: Update) -> Faults:
 
 
 async def connect(crew: Crew, update: Update) -> Faults:
-    await crew.rouse()
-    async with crew.course.turn:
+    async with crew.awake(), crew.course.turn:
         return await _pass_on(crew, "/init_weight_transfer_engine", update)
 
 
@@ -62,8 +61,8 @@ async def disconnect(crew: Crew, update: Update) -> Faults:
 
 
 async def start(crew: Crew, update: Update) -> Faults:
-    await _make_ready(crew, update)
-    async with crew.course.turn:
+    async with crew.awake(), crew.course.turn:
+        await _check(crew, update)
         await _hold(crew, update.mode)
         crew.course.steps = set()
         return crew.starting() | await crew.each(crew.reachable, lambda s: _listen(s, update))
@@ -123,17 +122,16 @@ async def catch_up(crew: Crew, owner: Owner) -> Faults:
     return await crew.each([owner], work)
 
 
-async def _make_ready(crew: Crew, update: Update) -> None:
-    if crew.dormant or crew.waking:
-        await crew.rouse()
-    if not update.force:
-        for owner in crew.reachable:
-            if await owner.steward.has_own_disk():
-                raise Conflict(
-                    f"Replica {owner.replica.id} has a disk tier that the gateway cannot empty, "
-                    "and its blocks would be used with the new weights. Pause the model, empty "
-                    'that folder, and repeat the call with "force": true.'
-                )
+async def _check(crew: Crew, update: Update) -> None:
+    if not crew.reachable:
+        raise Conflict(f"No replica of {crew.model.name} is running. Try again once one is.")
+    for owner in () if update.force else crew.reachable:
+        if await owner.steward.has_own_disk():
+            raise Conflict(
+                f"Replica {owner.replica.id} has a disk tier that the gateway cannot empty, and "
+                "its blocks would be used with the new weights. Pause the model, empty that "
+                'folder, and repeat the call with "force": true.'
+            )
 
 
 async def _hold(crew: Crew, mode: Mode) -> None:

@@ -88,6 +88,7 @@ async def test_five_models_share_two_gpus(tmp_path):
     sections = {"routing": {"queue_timeout_s": 1}}
     async with gateway_with(tmp_path, models, wait=False, **sections) as gateway:
         replicas, core = gateway.gateway.fleet.replicas.values(), gateway.gateway.core
+        await until(lambda: core.serving and all(model.ready for model in core.serving))
         told, most, wakes, awake = core.replica_changed, Counter(), Counter(), set()
 
         def watch(replica):
