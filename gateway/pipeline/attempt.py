@@ -153,7 +153,8 @@ class Attempt:
 
     def note_weights(self) -> None:
         """Its replica may have new ones."""
-        if self._marks and self._marks.note_weights() and self._leg and not self._sink.committed:
+        changed = self._marks and self._marks.note_weights()
+        if changed and self._leg and self._carrier and not self._sink.committed:
             self.abandon(Drained())  # It may have yet to pull blocks that the old ones made.
 
     def growth(self) -> int | None:

@@ -21,6 +21,7 @@ class Marks:
     def __init__(self, call: Call, model: Model, endpoint: Endpoint, sink: Sink) -> None:
         self._call, self._model, self._endpoint, self._sink = call, model, endpoint, sink
         self._began = monotonic()
+        self._torn = False  # The next weights are new ones, even under the same name.
         self._streaming = sink.committed  # The headers have gone out.
         if not sink.committed:
             call.weights = ()
@@ -34,7 +35,11 @@ class Marks:
     def note_weights(self) -> bool:
         """True if they have changed."""
         call, version = self._call, self._endpoint.replica.weights
-        if version is None or version == TORN or call.weights[-1:] == (version,):
+        if version is None or version == TORN:
+            self._torn |= version == TORN
+            return False
+        torn, self._torn = self._torn, False
+        if call.weights[-1:] == (version,) and not torn:
             return False
         if not call.weights or (call.streamed and not (self._streaming or call.notes.events)):
             call.weights = (version,)

@@ -16,12 +16,12 @@ async def pause(crew: Crew, mode: Mode) -> Faults:
     await _close(crew, rest, mode)
     async with crew.course.turn:
         _check_still(crew, rest)
-        return await crew.each(crew.reachable, lambda steward: halt(steward, mode))
+        return await crew.each(crew.reachable, lambda steward: _halt(steward, mode))
 
 
 async def sleep(crew: Crew, mode: Mode, level: int) -> Faults:
     async def work(steward: Steward) -> None:
-        await halt(steward, mode)
+        await _halt(steward, mode)
         await steward.sleep(level, "keep")
 
     await _close(crew, "asleep", mode)
@@ -67,7 +67,7 @@ async def let_run(crew: Crew) -> Faults:
     return faults
 
 
-async def halt(steward: Steward, mode: Mode) -> None:
+async def _halt(steward: Steward, mode: Mode) -> None:
     # vLLM's `wait` would let the requests that an earlier pause has frozen run again.
     await steward.pause("keep" if steward.paused and mode == "wait" else mode)
 

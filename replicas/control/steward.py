@@ -200,6 +200,13 @@ class Steward:
         await self.call("/update_weight_version", {"new_version": version})
         self._weights, self.missed = version, False
 
+    async def vouch(self, version: str) -> None:
+        """Ends an update, unless the engine is no longer the one that began it."""
+        answer = await self._probe.read("/weight_info", self._context.settings.health.stall_s)
+        if _member(answer, "weight_version") != TORN:
+            raise Balked("has restarted, or does not answer, since its weights were loaded")
+        await self.stamp(version)
+
     def cache_emptied(self) -> None:
         self._writer.update(generation=self.replica.generation + 1)
 

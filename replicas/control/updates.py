@@ -14,7 +14,7 @@ from xxhash import xxh3_64_intdigest
 
 from prefixgate.replicas.control.course import TORN
 from prefixgate.replicas.control.crew import Crew, Faults
-from prefixgate.replicas.control.resting import Mode, halt, let_finish, let_run, stop_sending
+from prefixgate.replicas.control.resting import Mode, let_finish, let_run, stop_sending
 from prefixgate.replicas.control.steward import Balked, Steward
 from prefixgate.replicas.errors import Conflict
 from prefixgate.replicas.owner import Owner
@@ -144,10 +144,9 @@ async def _hold(crew: Crew, mode: Mode) -> None:
 async def _open(steward: Steward, update: Update) -> None:
     if steward.asleep:
         await steward.wake_weights()
-    else:
-        if update.mode != "keep" and not steward.paused:
-            await halt(steward, update.mode)
-        await steward.pause("keep", clear=True)
+    if update.mode != "keep" and not steward.paused:
+        await steward.pause(update.mode)
+    await steward.pause("keep", clear=True)
     await steward.stamp(TORN)
     steward.steps = set()
 
@@ -165,7 +164,7 @@ async def _read(steward: Steward, path: str) -> None:
 
 
 async def _rejoin(crew: Crew, steward: Steward) -> None:
-    await steward.stamp(crew.course.orders.weights)
+    await steward.vouch(crew.course.orders.weights)
     if not (crew.course.orders.rest or steward.asleep):
         await steward.run()
 
@@ -182,7 +181,7 @@ async def _seal(
         for owner in others:  # It may have older weights of the same name.
             owner.steward.missed = owner.steward.weights == version
         crew.order(weights=version, path=path)
-        faults |= await crew.each(good, lambda steward: steward.stamp(version))
+        faults |= await crew.each(good, lambda steward: steward.vouch(version))
         await crew.audience.heard()  # Before a frozen stream goes on, its relay has marked it.
     faults = crew.starting() | faults
     if crew.course.orders.rest == "updating":

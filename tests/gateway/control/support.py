@@ -41,7 +41,8 @@ async def under_way(gateway, path=COMPLETIONS, **body):
         return sum(sim.driver.metrics._generated for sim in gateway.engines)
 
     before = generated()
-    task = asyncio.create_task(gateway.post(path, {"prompt": "Once", **LONG, **body}))
+    body = body if path == "/generate" else {"prompt": "Once", **LONG, **body}
+    task = asyncio.create_task(gateway.post(path, body))
     await until(lambda: generated() >= before + 3)
     return task
 

@@ -11,6 +11,7 @@ import pytest
 
 from prefixgate.config.errors import SettingsError
 from prefixgate.config.loader import build_settings
+from prefixgate.replicas.health.probe import Probe
 from prefixgate.replicas.plan import Planner
 from tests.gateway.control.support import HASTY, controlled, order, states, until_states
 from tests.support.fleet import write_torch
@@ -77,8 +78,36 @@ async def test_a_sleeper_that_dies_does_not_take_anothers_gpu(tmp_path):
         assert await states(gateway) == ["ready", "asleep"]
 
 
+class Census:
+    """An engine is awake from its launch, or the call that wakes it, until it has slept or gone."""
+
+    def __init__(self, replicas, core, monkeypatch):
+        self.most, self.wakes, self.awake = Counter(), Counter(), set()
+        self._replicas, asleep = replicas, set()
+        order, changed = Probe.order, core.replica_changed
+
+        async def ordered(probe, path, *more):
+            if path.startswith("/wake_up"):
+                asleep.discard(probe._replica)
+                self._count(asleep)
+            trouble = await order(probe, path, *more)
+            if path.startswith("/sleep") and not trouble:
+                asleep.add(probe._replica)
+                self._count(asleep)
+            return trouble
+
+        monkeypatch.setattr(Probe, "order", ordered)
+        monkeypatch.setattr(core, "replica_changed", lambda r: (changed(r), self._count(asleep)))
+
+    def _count(self, asleep):
+        now = {replica for replica in self._replicas if replica.pid and replica not in asleep}
+        self.most |= Counter(gpu for replica in now for gpu in replica.gpus)
+        self.wakes.update(replica.model for replica in now - self.awake)
+        self.awake = now
+
+
 @pytest.mark.slow
-async def test_five_models_share_two_gpus(tmp_path):
+async def test_five_models_share_two_gpus(tmp_path, monkeypatch):
     """Two are never idle, and one stops where the others sleep. `-s` shows the figures."""
     actions = dict.fromkeys("abcd", "sleep") | {"e": "stop"}
     models = [
@@ -88,18 +117,8 @@ async def test_five_models_share_two_gpus(tmp_path):
     sections = {"routing": {"queue_timeout_s": 1}}
     async with gateway_with(tmp_path, models, wait=False, **sections) as gateway:
         replicas, core = gateway.gateway.fleet.replicas.values(), gateway.gateway.core
-        await until(lambda: core.serving and all(model.ready for model in core.serving))
-        told, most, wakes, awake = core.replica_changed, Counter(), Counter(), set()
-
-        def watch(replica):
-            told(replica)
-            now = {r for r in replicas if r.state not in ("asleep", "stopped") and r.gpus}
-            most.update(Counter(gpu for r in now for gpu in r.gpus) - most)
-            wakes.update(r.model for r in now - awake)
-            awake.clear()
-            awake.update(now)
-
-        core.replica_changed = watch
+        census = Census(replicas, core, monkeypatch)
+        await until(lambda: all(model.ready for model in core.serving))
         rng, waits, end = random.Random(0), {name: [] for name in actions}, time.monotonic() + 20
 
         async def client(name, pause_s):
@@ -112,7 +131,8 @@ async def test_five_models_share_two_gpus(tmp_path):
 
         pauses = [*zip("aaabbb", [0.02] * 6, strict=True), ("c", 1), ("d", 3), ("e", 3)]
         await asyncio.gather(*(client(*each) for each in pauses))
-        await until(lambda: not awake)
+        await until(lambda: not census.awake)
+        most, wakes = census.most.copy(), census.wakes.copy()
 
     shown = {name: (len(each), wakes[name], round(max(each), 1)) for name, each in waits.items()}
     print(f"\nRequests, wakes and the longest wait in seconds: {shown}")

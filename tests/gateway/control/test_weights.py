@@ -22,7 +22,8 @@ from tests.gateway.control.support import (
     under_way,
     until_states,
 )
-from tests.support.gateway import gateway_with, text_of
+from tests.gateway.test_prefill import pools
+from tests.support.gateway import gateway_with, text_of, user
 from tests.support.sim import MODEL
 from tests.support.texts import prose
 from tests.support.waiting import until
@@ -58,6 +59,48 @@ async def test_an_update_changes_the_output_and_marks_what_spans_it(tmp_path):
         assert mark
         assert record["weights"] == "default,v1"
         assert record["details"]["mixed_weights"]["changed_after_tokens"] == [before.count("data:")]
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "model"),
+    [
+        ("/generate", {"text": "Once", "sampling_params": {"max_new_tokens": 40}}, {}),
+        ("/v1/completions", {}, {"tokens_only": True}),
+        ("/v1/messages", {"messages": [user("Hi")]}, {}),
+    ],
+)
+async def test_the_mark_passes_every_layer_even_if_the_name_stays(tmp_path, path, body, model):
+    async with controlled(tmp_path, 1, model=model) as gateway:
+        await order(gateway, "weights/reload", path=str(tmp_path), version="last")
+        running = [await under_way(gateway, path, stream=each, **body) for each in (True, False)]
+        await order(gateway, "weights/reload", path=checkpoint(tmp_path, "a"), version="last")
+        stream, whole = await asyncio.gather(*running)
+        assert f"\n: {WEIGHTS}: last,last\n\n" in stream.text
+        assert whole.headers[WEIGHTS] == "last,last"
+
+
+async def test_a_stream_whose_headers_went_out_early_is_told_its_weights(tmp_path):
+    server = {"keepalive_s": 0.05, "keepalive_in_queue": True}
+    async with controlled(tmp_path, 1, server=server) as gateway:
+        await order(gateway, "pause")
+        async with gateway.stream("/v1/completions", prompt="Once", max_tokens=2) as stream:
+            await order(gateway, "resume")
+            assert f": {WEIGHTS}: default\n\n".encode() in await stream.aread()
+
+
+async def test_one_that_restarts_while_the_others_load_is_not_taken_for_updated(tmp_path):
+    async with controlled(tmp_path) as gateway:
+        quick, slow = gateway.engines
+        method, load = slow._routes["/collective_rpc"]
+        calls = []
+        slow._routes["/collective_rpc"] = method, calls.append
+        update = asyncio.create_task(order(gateway, "weights/reload", 502, path=str(tmp_path)))
+        await until(lambda: calls and quick.inference.model.weights)
+        quick.inference.model.weights, quick._control._version = 0, "default"
+        load(*calls)
+        assert [each["ok"] for each in (await update)["replicas"]] == [False, True]
+        await until_states(gateway, "ready", "ready")
+        assert quick.inference.model.weights == slow.inference.model.weights
 
 
 async def test_each_replica_gets_its_own_part_of_a_call(tmp_path):
@@ -207,3 +250,23 @@ async def test_the_example_runs(tmp_path):
     versions, ids = zip(*(line.split(" ", 1) for line in output.splitlines()), strict=True)
     assert versions == ("default",) * 4 + ("step-1",) * 4 + ("step-2",) * 4
     assert len(set(ids)) == 12
+
+
+async def test_an_update_reaches_the_prefill_pool_and_every_rank(tmp_path):
+    flags = ("--sim-control", "-dp", 2, "--sim-speed", 1)
+    async with pools(tmp_path, flags=flags, model={"control": True}) as gateway:
+        [prefiller], [decoder] = gateway.prefillers, gateway.engines
+        old = await gateway.complete(PROMPT)
+        prefiller.fault(hang=True)
+        caught = asyncio.create_task(gateway.complete(PROMPT))  # In its first leg.
+        await until(lambda: prefiller.in_flight)
+        await order(gateway, "pause")
+        prefiller.fault()
+        result = await order(gateway, "weights/reload", path=str(tmp_path))
+        assert [replica["weights"] for replica in result["replicas"]] == ["1", "1"]
+        assert all(driver.held for sim in (prefiller, decoder) for driver in sim.drivers)
+        await order(gateway, "resume")
+        record = await gateway.record_of(await caught)
+        assert (record["weights"], record["cached_tokens"]) == ("1", 0)
+        assert record["prefill_replica"]
+        assert text_of(await caught) == text_of(await gateway.complete(PROMPT)) != text_of(old)
