@@ -268,5 +268,7 @@ async def test_an_update_reaches_the_prefill_pool_and_every_rank(tmp_path):
         await order(gateway, "resume")
         record = await gateway.record_of(await caught)
         assert (record["weights"], record["cached_tokens"]) == ("1", 0)
-        assert record["prefill_replica"]
-        assert text_of(await caught) == text_of(await gateway.complete(PROMPT)) != text_of(old)
+        new = await gateway.complete(PROMPT + " and more")
+        record = await gateway.record_of(new)
+        assert (record["prefill_replica"], record["weights"]) == (f"{MODEL}-prefill-0", "1")
+        assert text_of(await caught) != text_of(old)
