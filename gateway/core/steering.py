@@ -85,6 +85,8 @@ class _Weights(_Pause):
             if each.keys() != {needs} - {None}:
                 takes = f"`{needs}` for every replica, and nothing else" if needs else "nothing"
                 raise ApiError(400, f"This step passes {takes} to the engines.")
+            if not isinstance(each.get("path", ""), str):
+                raise ApiError(400, "Each replica's `path` must be text.", param="replicas")
         return Update(self.mode, version, self.force, body, self.replicas)
 
 
@@ -115,7 +117,7 @@ async def steer(core: Core, fleet: Fleet, question: m.Steer) -> dict[str, Any]:
     shape, work = _OPERATIONS[question.operation]
     try:
         order = msgspec.json.decode(question.body, type=shape)
-    except msgspec.ValidationError as error:
+    except (ValueError, RecursionError) as error:
         raise ApiError(400, f"The body does not suit {question.operation}: {error}.") from None
     crew = fleet.crew(_model_of(core, order.model).name)
     faults = await work(crew, order)
@@ -133,7 +135,8 @@ async def steer(core: Core, fleet: Fleet, question: m.Steer) -> dict[str, Any]:
     if not faults:
         return result
     each = " ".join(f"Replica {name} {fault}." for name, fault in faults.items())
-    message = f"{each} The others are done. Repeat the call once that is put right."
+    others = " The others are done." * (len(faults) < len(replicas))
+    message = f"{each}{others} Repeat the call once that is put right."
     return result | {"error": {"message": message, "type": "server_error", "code": 502}}
 
 

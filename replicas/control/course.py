@@ -24,6 +24,7 @@ class Orders(Struct, frozen=True):
     aborting: bool = False  # Running requests were told to return what they had.
     weights: str = INITIAL
     path: str | None = None  # Where those can be read again. None if a trainer sent them.
+    files: str = ""  # The `files_mark` that the path had.
 
 
 class Audience(Protocol):

@@ -18,6 +18,8 @@ from prefixgate.replicas.control.resting import Mode, let_finish, let_run, stop_
 from prefixgate.replicas.control.steward import Balked, Steward
 from prefixgate.replicas.errors import Conflict
 from prefixgate.replicas.owner import Owner
+from prefixgate.replicas.tasks import in_thread
+from prefixgate.replicas.tiers.weights import files_mark
 
 Json = dict[str, Any]
 
@@ -45,9 +47,10 @@ async def reload(crew: Crew, update: Update) -> Faults:
         await _check(crew, update)
         await _hold(crew, update.mode)
         crew.course.steps, owners = None, crew.reachable
-        faults = await crew.each(owners, load)
         path = None if update.own else update.body["path"]
-        return await _seal(crew, owners, faults, update.version, path)
+        files = await in_thread(files_mark, path) if path else ""
+        faults = await crew.each(owners, load)
+        return await _seal(crew, owners, faults, update.version, path, files)
 
 
 async def connect(crew: Crew, update: Update) -> Faults:
@@ -103,7 +106,7 @@ async def finish(crew: Crew, update: Update) -> Faults:
             faults |= await crew.each(_good(owners, faults), lambda s: _rejoin(crew, s))
             faults |= crew.starting()
         else:
-            faults = await _seal(crew, owners, faults, update.version, None)
+            faults = await _seal(crew, owners, faults, update.version)
         course.steps = steps if faults else None
         return faults
 
@@ -111,11 +114,18 @@ async def finish(crew: Crew, update: Update) -> Faults:
 async def catch_up(crew: Crew, owner: Owner) -> Faults:
     """For the holder of the turn, if the model's weights are `restorable`."""
     roots = (each.get("root") for each in owner.replica.served if not each.get("parent"))
-    path = crew.course.orders.path or next(roots, None) or crew.model.weights
+    orders = crew.course.orders
+    path = orders.path or next(roots, None) or crew.model.weights
+
+    async def check_unchanged() -> None:
+        if orders.path and orders.files and await in_thread(files_mark, path) != orders.files:
+            raise Balked(f"cannot read them from {path}, whose files have changed since")
 
     async def work(steward: Steward) -> None:
-        await _open(steward, Update(force=True))
+        await check_unchanged()
+        await _open(steward, Update())
         await _read(steward, path)
+        await check_unchanged()
         await _rejoin(crew, steward)
 
     await crew.move_requests_off([owner])
@@ -170,7 +180,12 @@ async def _rejoin(crew: Crew, steward: Steward) -> None:
 
 
 async def _seal(
-    crew: Crew, owners: list[Owner], faults: Faults, version: str | None, path: str | None
+    crew: Crew,
+    owners: list[Owner],
+    faults: Faults,
+    version: str | None,
+    path: str | None = None,
+    files: str = "",
 ) -> Faults:
     """The version is the model's as soon as one replica has it."""
     if good := _good(owners, faults):
@@ -180,7 +195,7 @@ async def _seal(
         version = version or _after(crew.course.orders.weights)
         for owner in others:  # It may have older weights of the same name.
             owner.steward.missed = owner.steward.weights == version
-        crew.order(weights=version, path=path)
+        crew.order(weights=version, path=path, files=files)
         faults |= await crew.each(good, lambda steward: steward.vouch(version))
         await crew.audience.heard()  # Before a frozen stream goes on, its relay has marked it.
     faults = crew.starting() | faults

@@ -79,6 +79,12 @@ def weights_bytes(model: ModelSettings, env: Mapping[str, str]) -> int:
     )
 
 
+def files_mark(path: str) -> str:
+    """Differs once a checkpoint has been written again. Empty if it is not on this machine."""
+    files = list(_files(Path(path))) if os.path.exists(path) else []  # noqa: PTH110
+    return hashlib.sha256(json.dumps(files).encode()).hexdigest()[:16] if files else ""
+
+
 def _revision(model: ModelSettings) -> str | None:
     return next(iter(flag_values(model.engine_args, "--revision") or ()), None)
 

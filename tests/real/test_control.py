@@ -97,6 +97,7 @@ async def test_weights_adapters_and_idling(tmp_path):
 
         new = await pause_and_update(story, other, original)
         await abort_and_sleep(story, new)
+        await fail_and_repair(story, new, str(tmp_path / "typo"))
         await kill_one(story, new)
         await idle_and_return(story, new)
         assert {record["status"] for record in read_log(gateway.log)} == {200}
@@ -136,6 +137,16 @@ async def abort_and_sleep(story, new):
     await order(gateway, "reset-cache")
     text, record = await story.ask()
     assert (text, record["cached_tokens"]) == (new, 0)
+
+
+async def fail_and_repair(story, new, no_checkpoint):
+    await order(story.gateway, "weights/reload", 502, path=no_checkpoint)
+    await until_states(story.gateway, "ready", "ready", within=60)
+    await order(story.gateway, "sleep", level=2)
+    await order(story.gateway, "wake")
+    text, record = await story.ask()
+    assert (text, record["weights"]) == (new, "v1")
+    assert (await story.ask(model="noisy"))[0] != new
 
 
 async def kill_one(story, new):

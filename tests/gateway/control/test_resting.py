@@ -143,6 +143,7 @@ async def test_bad_orders_are_refused_and_the_main_port_takes_none(tmp_path):
             ("pause", 400, {"mode": "freeze"}),
             ("pause", 404, {"model": "other"}),
             ("resume", 400, {"mode": "keep"}),
+            ("wake", 400, {"model": ["a"]}),
             ("sleep", 400, {"level": 3}),
             ("weights/reload", 400, {}),
             ("weights/reload", 400, {"path": "/x", "version": "a\nb"}),

@@ -149,6 +149,23 @@ async def test_a_bad_path_leaves_the_model_with_the_weights_that_it_had(tmp_path
         assert (text_of(after), after.headers[WEIGHTS]) == (text_of(before), "1")
 
 
+async def test_a_checkpoint_that_was_written_again_does_not_pass_for_its_old_version(tmp_path):
+    path = checkpoint(tmp_path, "latest")
+    Path(path, "model.safetensors").write_text("one")
+    async with controlled(tmp_path, **HASTY) as gateway:
+        await order(gateway, "weights/reload", path=path)
+        Path(path, "model.safetensors").write_text("another")
+        gateway.engines[0]._control._version = "default"  # As after a restart.
+
+        async def explained():
+            return "files have changed" in ((await gateway.replicas())[0]["problem"] or "")
+
+        await until(explained)
+        assert await states(gateway) == ["paused", "ready"]
+        await order(gateway, "weights/reload", path=path)
+        assert await states(gateway) == ["ready", "ready"]
+
+
 async def test_a_disk_tier_that_cannot_be_emptied_is_refused(tmp_path):
     extra = {
         "cpu_bytes_to_use": 2**28,
