@@ -1,4 +1,4 @@
-# Faults, limits and fuzzing: see docs/limits.md.
+# Faults, limits and fuzzing: see docs/development.md.
 FUZZ_S ?= 90
 FUZZED := $(addprefix fuzz-,request stream kv_events)
 

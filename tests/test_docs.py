@@ -1,11 +1,13 @@
 """Every YAML block, command and link in the README and the docs.
 
-Commands that finish by themselves are run. Those that serve, take minutes or need another machine
-are parsed: their program must take the arguments, and the files that they name must exist.
+Commands that finish by themselves are run. Those that serve, take minutes or need a GPU or another
+machine are parsed: their program must take the arguments, and the files that they name must exist.
 """
 
 import asyncio
+import os
 import re
+import shutil
 import shlex
 import subprocess
 import sys
@@ -21,7 +23,8 @@ from click.testing import CliRunner
 from prefixgate.config.loader import load_settings
 from prefixgate.gateway.cli.main import main
 from prefixgate.replicas.sim.flags import parse_flags
-from tests.support.gateway import gateway_on_sims
+from tests.support.gateway import gateway_on_sims, served
+from tests.support.sim import sim_engine
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -33,12 +36,13 @@ BLOCKS = [
 ]
 # The tests in tests/deploy run these programs on the files that the docs give them.
 OUTSIDE = {"docker", "helm", "systemctl", "useradd", "install", "cp", "cd", "export", "vllm", "git"}
+RUN_ELSEWHERE = {"serve", "batch", "trial"}  # Their own tests run these.
 MODULES = {"python", ".venv/bin/python"}
 
 
 def commands_in(text):
     text = re.sub(r"<<'(\w+)'\n.*?\n\1$", "", text.replace("\\\n", " "), flags=re.S | re.M)
-    for line in text.splitlines():
+    for line in text.replace("\n  ", " ").splitlines():
         for command in line.split(" && "):
             if words := shlex.split(command, comments=True):
                 yield words
@@ -61,7 +65,7 @@ def parse(command, arguments):
 def test_every_block_is_of_a_kind_that_is_checked():
     assert {block.language for block in BLOCKS} <= {"sh", "yaml", "python", "json", "text"}
     known = {"prefixgate", "make", "curl", "python", "python3", "pip", "locust", "pytest"}
-    known |= {"echo", "cat", "."}
+    known |= {"echo", "cat", ".", "jq", "duckdb"}
     assert {Path(words[0]).name or "." for words in COMMANDS} <= known | OUTSIDE
 
 
@@ -89,6 +93,11 @@ def test_a_yaml_block_loads(block, tmp_path, monkeypatch):
 @pytest.mark.parametrize("words", starting_with("prefixgate"), ids=" ".join)
 def test_a_prefixgate_command_takes_its_arguments(words):
     parse(main.get_command(None, words[1]), words[2:])
+
+
+def test_every_command_is_in_the_manual():
+    text = "".join(page.read_text() for page in PAGES)
+    assert [name for name in main.list_commands(None) if not re.search(rf"(prefixgate |`){name}\b", text)] == []
 
 
 @pytest.mark.parametrize("words", starting_with("make"), ids=" ".join)
@@ -151,11 +160,29 @@ async def test_the_requests_and_the_example_work_on_a_running_gateway(tmp_path):
             assert done.returncode == 0, (words, done.stdout, done.stderr)
             gateway.engines[0].fault()
 
-        for words in starting_with("prefixgate"):
-            if words[1] in ("status", "tokens") and "--watch" not in words:
-                env = {"PREFIXGATE_ADMIN_URL": gateway.admin_url}
-                result = await asyncio.to_thread(CliRunner(env=env).invoke, main, words[1:])
-                assert result.exit_code == 0, result.output
+
+@pytest.mark.slow
+async def test_the_commands_that_need_no_gpu_run_beside_a_gateway(tmp_path):
+    (tmp_path / "config").symlink_to(ROOT / "config")
+    files = {"token_log": {"path": "logs/tokens.jsonl"}, "usage": {"path": "logs/usage.db"}}
+    models = [{"name": "demo", "engine": "sim", "control": True}]
+    keys = {"api_keys": [{"key": "k", "name": "shop"}]}
+    async with served(tmp_path, models, server=keys, **files) as gateway, sim_engine() as engine:
+        gateway.log = tmp_path / gateway.log
+        for fields in ({"temperature": -3}, {}, {}):
+            reply = await gateway.chat("Hello " * 40, {"x-api-key": "k"}, **fields)
+        local = {"ID": (await gateway.record_of(reply))["id"], "http://127.0.0.1:8100": engine.url}
+        local |= {"prefixgate": str(Path(sys.executable).with_name("prefixgate"))}
+        local |= {"http://127.0.0.1:8000": gateway.url, "20s": "2s"}
+        env = os.environ | {"PREFIXGATE_ADMIN_URL": gateway.admin_url, "LOCUST_API_KEY": "k"}
+        await gateway.admin("GET", "/admin/usage")  # It writes the file first.
+        readers = starting_with(*filter(shutil.which, ("jq", "duckdb")))
+        for words in readers + starting_with("prefixgate"):
+            if words[1] in RUN_ELSEWHERE or any("Qwen" in word for word in words):
+                continue
+            command = [local.get(word, word) for word in words]
+            done = await asyncio.to_thread(subprocess.run, command, cwd=tmp_path, env=env, capture_output=True, text=True)
+            assert (done.returncode, bool(done.stdout)) == (0, True), (words, done.stderr)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -172,3 +199,9 @@ def test_links_lead_somewhere(page):
 def test_the_readme_lists_every_page():
     readme = (ROOT / "README.md").read_text()
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+
+
+def test_the_manual_is_short_and_the_readme_fits_two_screens_before_its_table():
+    written = (page.read_text() for page in PAGES if page.name != "settings.md")
+    assert sum(len(text.split()) for text in written) <= 18_000
+    assert len((ROOT / "README.md").read_text().partition("## Manual")[0].splitlines()) <= 48

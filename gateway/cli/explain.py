@@ -44,6 +44,8 @@ def _facts(record: Record) -> Iterator[tuple[str, str]]:
     yield "Record", f"{record.id}, prompt {record.prompt_index} of request {record.request_id}"
     yield "Arrived", f"{record.time} at {record.route}"
     yield "Model", f"{record.model}" + (f", adapter {record.adapter}" if record.adapter else "")
+    if record.weights:
+        yield "Weights", record.weights
     if record.key:
         yield "Key", record.key + (f", tenant {record.tenant}" if record.tenant else "")
     yield "Replica", _engine(record) or "none"

@@ -130,6 +130,10 @@ def _facts(replica: dict[str, Any]) -> Iterator[str]:
     name = replica["id"]
     if replica.get("role", "both") != "both":
         yield f"{name} is of the {replica['role']} pool."
+    if replica.get("weights"):
+        yield f"{name} has the weights {replica['weights']}."
+    if replica.get("adapters"):
+        yield f"{name} has the adapters {', '.join(replica['adapters'])}."
     if ranks := replica.get("ranks"):
         yield f"{name} has in flight, by rank: {', '.join(str(it['in_flight']) for it in ranks)}."
     if failed := replica["traffic"].get("failed_attempts"):

@@ -25,7 +25,7 @@ EXPLANATIONS = {
         "Add a tier with `cache.host_mb` or `cache.disk`, or add replicas.",
     ),
     Cause.RESTARTED: (
-        "The replica restarted, or its cache was reset, since it had the prefix",
+        "The replica restarted, slept, got new weights or was reset since it had the prefix",
         "`prefixgate status` shows its recent failures.",
     ),
     Cause.ELSEWHERE: (

@@ -5,6 +5,7 @@ import json
 from prefixgate.gateway.tokenlog.record import Record
 
 _MEANINGS = {
+    "aborted": "An operator's pause aborted it.",
     "cancelled": "The client left before the reply had ended.",
     "double_bos": "The prompt begins with two BOS tokens. `tokens.double_bos: fix` prevents that.",
     "double_bos_fixed": "The prompt had its own BOS token, so the engine was told to add none.",
@@ -12,6 +13,7 @@ _MEANINGS = {
     "ids_unavailable": "The prompt's ids are not known.",
     "incomplete": "The stream broke off after it had begun.",
     "missing_bos": "The prompt does not begin with the BOS token that this model expects.",
+    "mixed_weights": "The model's weights changed while it ran.",
     "not_tokenized": "The gateway could not tokenise the prompt, and routed it without its ids.",
     "prefill_failed": "It was served without that prefill.",
     "resumed": "The stream went on at another replica.",
@@ -35,6 +37,8 @@ def in_words(warning: str, record: Record) -> str:
             return f"{meaning.removesuffix('.')}: {reason}."
         case {"position": position}:
             return f"{meaning.removesuffix('.')}, from token {position} on."
+        case {"changed_after_tokens": tokens}:
+            return f"{meaning.removesuffix('.')}, after this many tokens of output: {tokens}."
         case list(events):
             return " ".join([*map(str, events), meaning])
         case other:
