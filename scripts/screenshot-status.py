@@ -42,7 +42,7 @@ async def keep_chatting(gateway, chance):
 
 
 async def take_pictures(url):
-    async with browser_page(viewport={"width": 1400, "height": 960}) as page:
+    async with browser_page(viewport={"width": 1280, "height": 960}) as page:
         await page.goto(url)
         await page.wait_for_selector("#requests tbody tr")
         await page.click("#requests tbody tr:nth-child(3)")

@@ -7,8 +7,8 @@ machine are parsed: their program must take the arguments, and the files that th
 import asyncio
 import os
 import re
-import shutil
 import shlex
+import shutil
 import subprocess
 import sys
 from collections import namedtuple
@@ -18,7 +18,6 @@ from pathlib import Path
 import click
 import pytest
 import yaml
-from click.testing import CliRunner
 
 from prefixgate.config.loader import load_settings
 from prefixgate.gateway.cli.main import main
@@ -58,7 +57,9 @@ def starting_with(*programs):
 def parse(command, arguments):
     """Raises for an unknown or incomplete option, and for an argument too many."""
     arguments = arguments[: arguments.index("--")] if "--" in arguments else arguments
-    _, extra, _ = command.make_parser(click.Context(command)).parse_args(list(arguments))
+    _, extra, _ = command.make_parser(
+        click.Context(command, **command.context_settings)
+    ).parse_args(list(arguments))
     assert not extra
 
 
@@ -97,7 +98,11 @@ def test_a_prefixgate_command_takes_its_arguments(words):
 
 def test_every_command_is_in_the_manual():
     text = "".join(page.read_text() for page in PAGES)
-    assert [name for name in main.list_commands(None) if not re.search(rf"(prefixgate |`){name}\b", text)] == []
+    assert [
+        name
+        for name in main.list_commands(None)
+        if not re.search(rf"(prefixgate |`){name}\b", text)
+    ] == []
 
 
 @pytest.mark.parametrize("words", starting_with("make"), ids=" ".join)
@@ -181,7 +186,9 @@ async def test_the_commands_that_need_no_gpu_run_beside_a_gateway(tmp_path):
             if words[1] in RUN_ELSEWHERE or any("Qwen" in word for word in words):
                 continue
             command = [local.get(word, word) for word in words]
-            done = await asyncio.to_thread(subprocess.run, command, cwd=tmp_path, env=env, capture_output=True, text=True)
+            done = await asyncio.to_thread(
+                subprocess.run, command, cwd=tmp_path, env=env, capture_output=True, text=True
+            )
             assert (done.returncode, bool(done.stdout)) == (0, True), (words, done.stderr)
 
 

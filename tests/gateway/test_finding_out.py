@@ -28,25 +28,29 @@ def id_in(reply, stream):
     return (first.get("message") or first.get("response") or first)["id"]
 
 
+async def every_id_finds_its_record(gateway):
+    known = []
+    for path, body in BODIES.items():
+        for stream in (False, True):
+            reply = await gateway.post(path, body | {"stream": stream})
+            known.append((id_in(reply, stream), await gateway.record_of(reply)))
+    short = {"max_new_tokens": 2}
+    reply = await gateway.post("/generate", {"text": "Hi", "rid": "mine", "sampling_params": short})
+    known.append((reply.json()["meta_info"]["id"], await gateway.record_of(reply)))
+    async with AsyncAnthropic(base_url=gateway.url, api_key="none") as client:
+        create = client.messages.with_raw_response.create
+        reply = await create(model=gateway.model, **BODIES["/v1/messages"])
+    known.append((reply.request_id, await gateway.record_of(reply)))
+
+    for name, record in known:
+        assert json.loads(await on_log(gateway, "explain", name, "--json"))["id"] == record["id"]
+        shown = await gateway.admin("GET", f"/admin/requests/{name}")
+        assert shown.json()["id"] == record["id"]
+
+
 async def test_every_id_that_a_client_sees_finds_its_record(tmp_path):
     async with gateway_on_sims(tmp_path) as gateway:
-        known = []
-        for path, body in BODIES.items():
-            for stream in (False, True):
-                reply = await gateway.post(path, body | {"stream": stream})
-                known.append((id_in(reply, stream), await gateway.record_of(reply)))
-        reply = await gateway.post("/generate", {"text": "Hi", "rid": "mine"})
-        known.append((reply.json()["meta_info"]["id"], await gateway.record_of(reply)))
-        async with AsyncAnthropic(base_url=gateway.url, api_key="none") as client:
-            message = await client.messages.create(model=MODEL, **BODIES["/v1/messages"])
-        known.append((message._request_id, (await gateway.records(len(known) + 1))[-1]))
-
-        for name, record in known:
-            assert (
-                json.loads(await on_log(gateway, "explain", name, "--json"))["id"] == record["id"]
-            )
-            shown = await gateway.admin("GET", f"/admin/requests/{name}")
-            assert shown.json()["id"] == record["id"]
+        await every_id_finds_its_record(gateway)
 
 
 @pytest.mark.parametrize("fields", [{"temperature": -3}, {"model": "other"}])

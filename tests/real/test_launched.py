@@ -10,6 +10,7 @@ import psutil
 import pytest
 import yaml
 
+from tests.gateway.admin.test_page import page_of, shows
 from tests.support import vllm
 from tests.support.gateway import CHAT, COMPLETIONS, events_of, is_gone, served, text_of, user
 from tests.support.gateways import successor
@@ -121,6 +122,13 @@ async def streams_survive_a_kill(gateway):
         assert record["output_token_ids"] == whole["output_token_ids"]
 
 
+async def the_page_shows_the_crashes(gateway):
+    async with page_of(gateway, 1280) as page:
+        await page.locator("#failures summary").first.click()
+        await shows(page, "#failures summary", "signal 9")
+        await shows(page, "#failures pre", "APIServer")
+
+
 async def a_stopped_engine_core_is_replaced(gateway):
     text = prose("frozen", 100)
     home = (await gateway.chat(text)).headers["x-prefixgate-replica"]
@@ -181,6 +189,7 @@ async def test_token_hashing_then_failover_a_take_over_and_a_killed_gateway(tmp_
         await the_index_follows_evictions(gateway)
         await streams_survive_a_kill(gateway)
         await until(gateway.all_ready, vllm.START_S)
+        await the_page_shows_the_crashes(gateway)
         engines = gateway.running.descendants()
         with ExitStack() as stack:
             new = await a_successor_takes_over_under_load(gateway, tmp_path, stack)

@@ -90,7 +90,7 @@ function showTiers({ replicas }) {
   const all = (r) => hits(r, "gpu", "host", "disk", "remote");
   const tier = (title, size, ...tiers) => [
     [`${title}, tokens`, (r) => count(r[size] || null), "number"],
-    ["Share of hits", (r) => hitBar(all(r) ? hits(r, ...tiers) / all(r) : null)],
+    [`${title}, hits`, (r) => hitBar(all(r) ? hits(r, ...tiers) / all(r) : null)],
   ];
   const columns = [
     ["Replica", (r) => el("b", "", r.id), "title"],

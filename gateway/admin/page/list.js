@@ -70,7 +70,7 @@ const hit = (r) => (r.cached_tokens == null || !r.prompt_tokens ? null : r.cache
 const COLUMNS = [
   ["Time", link],
   ["Status", outcomeBadge],
-  ["Replica", (r) => r.replica ?? "–", "name"],
+  ["Replica", (r) => r.replica ?? "–", "name numbered"],
   ["Key", (r) => r.key ?? "–", "name wide"],
   ["Model", (r) => r.model ?? "–", "name wide"],
   ["Tokens", (r) => count(r.prompt_tokens), "number wide"],

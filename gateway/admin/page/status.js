@@ -53,7 +53,7 @@ function showTiles({ traffic, totals, replicas, models, window_s }, history) {
   const troubles = (failed, refused, retries) =>
     `${count(failed)} failed, ${count(refused)} refused, ${count(retries)} retried`;
   $("#tiles").replaceChildren(
-    tile("Cache hit rate", percent(traffic.hit_rate), `of prompt tokens, last ${window_s} s`,
+    tile("Cache hit rate", percent(traffic.hit_rate), `of tokens, last ${window_s} s`,
       line("hit_rate", 1)),
     tile("Time to first token", milliseconds(traffic.first_token_p50_ms),
       `median; p95 ${milliseconds(traffic.first_token_p95_ms)}`, line("first_token_p50_ms")),

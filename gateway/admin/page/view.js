@@ -14,7 +14,7 @@ const orDash = (format) => (value) => (value == null ? "–" : format(value));
 export const count = orDash((value) => value.toLocaleString("en"));
 export const percent = orDash((share) => `${(100 * share).toFixed(1)}%`);
 export const milliseconds = orDash((ms) =>
-  ms < 1000 ? `${ms.toFixed(ms < 10 ? 1 : 0)} ms` : `${(ms / 1000).toFixed(2)} s`,
+  ms < 1000 ? `${ms.toFixed(ms < 10 ? 1 : 0)}\u00a0ms` : `${(ms / 1000).toFixed(2)}\u00a0s`,
 );
 
 export function duration(seconds) {

@@ -10,6 +10,8 @@ from itertools import count
 import pytest
 
 from tests.gateway.admin.test_status import STORY, detail_of
+from tests.gateway.test_finding_out import every_id_finds_its_record
+from tests.gateway.tokenlog.records import run
 from tests.support.gateway import gateway_on_sims, gateway_with, served, settings_data
 from tests.support.programs import browser_page
 from tests.support.sim import MODEL
@@ -152,12 +154,12 @@ async def test_failures_of_replicas_settings_and_the_gateway_are_shown(tmp_path,
             await gateway.admin("POST", "/admin/reload", headers={"authorization": "Bearer k"})
 
         os.kill((await gateway.replicas())[0]["pid"], signal.SIGKILL)
-        await shows(page, "#failures", "SIGKILL")
+        await shows(page, "#failures", "signal 9")
         await until(gateway.all_ready)
         await reload({"args": ["--block-size", "many"]}, {})
         await shows(page, "#problems", "--block-size")
         await until(gateway.all_ready)
-        await shows(page, "#failures", "SIGKILL")
+        await shows(page, "#failures", "signal 9")
         await page.locator("#failures summary").first.click()
         await shows(page, "#failures pre", "Hint: The engine rejected a flag")
 
@@ -223,13 +225,24 @@ async def test_the_page_asks_for_the_key_and_shows_markup_as_coloured_text(tmp_p
             await page.evaluate("document.body.innerHTML = '<b>'")
 
 
-async def test_vllm_gives_the_texts_of_a_prompts_tokens(tmp_path, real_vllm):
+async def test_vllms_token_texts_ids_and_errors_are_shown(tmp_path, real_vllm):
     text = "Grüße, 世界 🙂\n  <b>and</b>"
     models = [{"name": real_vllm.model, "urls": [real_vllm.url]}]
     async with gateway_with(tmp_path, models) as gateway:
-        detail = await detail_of(gateway, await gateway.complete(text, max_tokens=1))
-        page = (await gateway.http.get("/metrics/replicas")).text
+        reply = await gateway.complete(text, max_tokens=1)
+        detail = await detail_of(gateway, reply)
+        async with page_of(gateway, 390, f"#{reply.json()['id']}") as page:
+            assert (await page.text_content(".tokens")).endswith(text)
+        await gateway.record_of(reply)
+        explained = await asyncio.to_thread(
+            run, "explain", reply.json()["id"], "--log", gateway.log
+        )
+        assert text in explained.stdout
+        await every_id_finds_its_record(gateway)
+        refused = await gateway.chat("Hello", temperature=-3)
+        assert (await gateway.record_of(refused))["error"] == refused.json()["error"]["message"]
+        metrics = (await gateway.http.get("/metrics/replicas")).text
     [part] = detail["prompt"]["parts"]
     assert len(part["texts"]) == detail["prompt_tokens"]
     assert "".join(part["texts"]).endswith(text)
-    assert f'vllm:num_requests_running{{model="{real_vllm.model}",replica=' in page
+    assert f'vllm:num_requests_running{{model="{real_vllm.model}",replica=' in metrics

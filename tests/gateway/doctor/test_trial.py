@@ -35,6 +35,7 @@ def test_the_table_has_every_feature_and_the_disk_is_left_as_it_was(tmp_path):
     smi.chmod(0o755)
     (disk := tmp_path / "kv").mkdir()
     model = {"name": "a|b", "engine": "sim", "cache": {"host_mb": 4096, "disk": str(disk)}}
+    model["args"] = "--max-model-len 2400"
     done = trial(tmp_path, model, env=os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}"})
     rows = {line.split()[1]: line for line in done.stdout.splitlines() if line.startswith("|")}
     assert done.returncode == 0, done.stdout

@@ -1,6 +1,7 @@
 """The metrics, the dashboard and the alerts, under a real Prometheus and promtool."""
 
 import json
+import math
 import re
 import subprocess
 from contextlib import asynccontextmanager
@@ -9,7 +10,7 @@ import httpx
 import pytest
 import yaml
 
-from tests.support.gateway import gateway_on_sims
+from tests.support.gateway import gateway_with
 from tests.support.programs import ROOT, program
 from tests.support.waiting import free_port, until
 
@@ -76,14 +77,21 @@ def test_the_rules_pass_their_tests_and_each_has_one():
 
 
 async def test_prometheus_scrapes_the_gateway_and_answers_every_query(tmp_path):
-    async with gateway_on_sims(tmp_path, 2) as gateway:
-        await gateway.chat("Hello", stream=True)
-        await gateway.chat("Hello", model="unknown")
+    model = {"name": "m", "engine": "sim", "replicas": 1, "args": ["--data-parallel-size", "2"]}
+    model["prefill"] = {"split": "always"}
+    async with gateway_with(tmp_path, [model], server={"api_keys": ["k"]}) as gateway:
+
+        async def traffic():
+            await gateway.chat("Hello " * 100, {"x-api-key": "k"}, stream=True)
+            await gateway.chat("Hello", {"x-api-key": "k"}, model="unknown")
+
+        await traffic()
         promtool("check", "metrics", stdin=(await gateway.http.get("/metrics")).text)
 
         async with prometheus(tmp_path, gateway.url.removeprefix("http://")) as ask:
 
             async def scraped_twice():
+                await traffic()
                 found = await ask("query", query="sum_over_time(up[5m]) >= 2")
                 return found and len(found["result"]) == 2
 
@@ -95,6 +103,7 @@ async def test_prometheus_scrapes_the_gateway_and_answers_every_query(tmp_path):
                 assert names_in(query), query
                 assert names_in(query) <= known, query
             for query in dashboard_queries():
-                assert (await ask("query", query=query))["result"], query
+                values = [row["value"][1] for row in (await ask("query", query=query))["result"]]
+                assert any(math.isfinite(float(value)) for value in values), query
             [group] = (await ask("rules"))["groups"]
             assert [rule["health"] for rule in group["rules"]] == ["ok"] * len(RULES)
