@@ -43,7 +43,7 @@ class Splitter:
         decoder, prefiller, token_s = choice.replica, leg.replica, self._prefill.fleet.costs[0]
         work = prefill_work(choice.tokens, choice.tokens - lacking)
         # Its streams would sit out the prefill, and so would about one that comes meanwhile.
-        stalled = tuning.SPLIT_STALL * (decoder.running - decoder.pulling) + 1
+        stalled = tuning.SPLIT_STALL * (decoder.running - decoder.pulling + 1)
         plain = (decoder.pending_work(now) + decoder.queued_work + work * (1 + stalled)) * token_s
         ahead = prefiller.pending_work(now) + prefiller.queued_work
         split = (ahead + leg.work) * token_s * prefiller.speed.slowness

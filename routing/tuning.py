@@ -48,7 +48,7 @@ REST_SHARE, REST_FROM_STEPS, REST_STEPS = 0.3, 10, 48  # See `gates.reply_just_b
 
 # Prefill apart from decode.
 SPLIT_TOKENS = 256  # Fewer take a GPU about one step, which a second request costs too. Judged.
-SPLIT_STALL = 2.5  # Weight of the time that each of a decoder's sequences would sit out. Simulated.
+SPLIT_STALL = 4.0  # Weight of the time that each of a decoder's sequences would sit out. Simulated.
 PULL_SHARE = HOST_S / PREFILL_S  # First guess: a token's transfer, against its prefill.
 PULLS_FRESH_S = 60.0  # For how long a transfer's time counts. Judged.
 

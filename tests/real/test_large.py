@@ -116,6 +116,18 @@ async def every_route_is_as_on_one_engine(gateway):
         assert (record["prompt_token_ids"], record["prompt_tokens"]) == (ids, len(ids))
 
 
+async def ids_and_forced_tool_calls_are_split_too(gateway):
+    """One token of a call cannot be parsed, which must not fail the first leg."""
+    tool = {"name": "wait", "parameters": {"type": "object", "properties": {}}}
+    forced = {"tools": [{"type": "function", "function": tool}], "tool_choice": "required"}
+    ids = {"token_ids": [*range(100, 170)], "sampling_params": {"max_tokens": 4, "temperature": 0}}
+    for path, body in ((CHAT, body_of(CHAT, "Wait.", **forced)), ("/inference/v1/generate", ids)):
+        reply = await gateway.post(path, body)
+        record = await gateway.record_of(reply)
+        assert (record["status"], record["prefill_replica"]) == (200, PREFILLER), record["details"]
+    assert reply.json()["choices"] == (await alone(gateway, path, body)).json()["choices"]
+
+
 async def a_second_leg_held_past_the_lease_gives_right_text(gateway):
     asks = [await asking(gateway, f"held {stream}", stream=stream) for stream in (True, False)]
 
@@ -150,14 +162,14 @@ async def killing_it_at_each_stage_loses_no_request(gateway, victim):
         text += "".join([piece async for piece in pieces])
     deltas = (chunk["choices"][0]["delta"] for chunk in events_of(text))
     assert "".join(delta.get("content") or "" for delta in deltas) == expected
-    print(victim, [(r["prefill_replica"], r["details"]) for r in await asyncio.gather(*asked)])
-    await until(gateway.all_ready, vllm.START_S)
-    assert (await replica_named(gateway, victim))["restarts"] == 1
+    records = await asyncio.gather(*asked)
+    assert records[1]["warnings"] == ["prefill_failed" if victim == PREFILLER else "retried"]
 
 
 async def test_a_pair_is_as_one_engine_whatever_befalls_either_side(tmp_path):
+    tools = "--enable-auto-tool-choice", "--tool-call-parser", "hermes"
     prefill = {"replicas": 1, "split": "always", "lease_s": LEASE_S}
-    async with launched(tmp_path, prefill=prefill, cache={"host_mb": 60}) as gateway:
+    async with launched(tmp_path, *tools, prefill=prefill, cache={"host_mb": 60}) as gateway:
         warm_up = body_of(CHAT, "Hi", 2)
         await asyncio.gather(
             *(ask_directly(gateway, id_, CHAT, warm_up) for id_ in (DECODER, PREFILLER))
@@ -170,15 +182,16 @@ async def test_a_pair_is_as_one_engine_whatever_befalls_either_side(tmp_path):
             for each in process.net_connections()
             if each.status == psutil.CONN_LISTEN
         ]
-        print(listening)
+        assert {address.ip for address in listening} == {"127.0.0.1"}
+        await ids_and_forced_tool_calls_are_split_too(gateway)
         await a_second_leg_held_past_the_lease_gives_right_text(gateway)
-        for victim in (PREFILLER, DECODER):
+        for victim in (DECODER, PREFILLER):
             await killing_it_at_each_stage_loses_no_request(gateway, victim)
 
 
 async def test_two_ranks_each_keep_their_prompts(tmp_path):
     async with launched(
-        tmp_path, "-dp", "2", "--hf-overrides", '{"num_hidden_layers": 1}'
+        tmp_path, "-dp", "2", "--load-format", "dummy", "--hf-overrides", '{"num_hidden_layers": 1}'
     ) as gateway:
         await keeps_each_prompt_on_its_rank(gateway, 2, words=100)
         (replica,) = await gateway.replicas()
