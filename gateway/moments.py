@@ -22,14 +22,21 @@ def iso_time(unix: float, precision: str = "milliseconds") -> str:
     return moment.isoformat(timespec=precision).replace("+00:00", "Z")
 
 
+def unix_time(iso: str) -> float | None:
+    """None if it is no ISO time. One with no zone is in UTC."""
+    with suppress(ValueError, OverflowError):
+        given = datetime.fromisoformat(iso)
+        return given.replace(tzinfo=given.tzinfo or UTC).timestamp()
+    return None
+
+
 def moment(text: str, now: float) -> float:
     """Unix time, from a span back from now or an ISO time. Raises ValueError."""
     text = text.strip()
     with suppress(ValueError):
         return now - seconds_in(text)
-    with suppress(ValueError, OverflowError):
-        given = datetime.fromisoformat(text.upper())
-        return given.replace(tzinfo=given.tzinfo or UTC).timestamp()
+    if (given := unix_time(text.upper())) is not None:
+        return given
     raise ValueError(
         f"{text[:40]!r} is neither a span such as 90m, 1h or 7d, nor a time such as 2026-03-01 or "
         "2026-03-01T09:00+01:00. A time with no zone is UTC."

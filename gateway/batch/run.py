@@ -21,7 +21,6 @@ from prefixgate.replicas.replica import State
 _log = logging.getLogger(__name__)
 
 _TICK_S = 0.25
-_SHORTEST_PAUSE_S = 0.1
 _STRAGGLERS_S = 5  # Without this wait, the first replica to be ready takes all of a small batch.
 
 
@@ -97,16 +96,16 @@ class Run:
     async def _send(self, relay: Relay, request: Stored, lane: str | None = None) -> None:
         """A busy server is waited for, unless it has answered nothing for `queue_timeout_s`."""
         began = monotonic()
-        while (sent := await send(relay.pipeline, request, lane)).retry_after_s is not None:
-            pause_s = max(_SHORTEST_PAUSE_S, sent.retry_after_s)
+
+        def may_wait(pause_s: float) -> bool:
             stuck_s = monotonic() - max(began, self._answered_at)
-            if stuck_s + pause_s > relay.settings.routing.queue_timeout_s:
-                break
-            await asyncio.sleep(pause_s)
-        if sent.failure is None:
+            return stuck_s + pause_s <= relay.settings.routing.queue_timeout_s
+
+        call, response, failure = await send(relay.pipeline, request, lane, may_wait)
+        if failure is None:
             self._answered_at = monotonic()
-        self._record(request.line, request.custom_id, request.digest, sent.response, sent.failure)
-        self._progress.count_tokens(sent.call.notes.prompt_tokens, sent.call.notes.cached_tokens)
+        self._record(request.line, request.custom_id, request.digest, response, failure)
+        self._progress.count_tokens(call.notes.prompt_tokens, call.notes.cached_tokens)
 
     def _record(
         self,

@@ -1,10 +1,11 @@
 """Takes one request of a batch through the pipeline, and turns its reply into a result."""
 
+import asyncio
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
 from time import time
-from typing import NamedTuple
 
 import msgspec
 
@@ -18,6 +19,7 @@ from prefixgate.gateway.pipeline.pipeline import Pipeline
 from prefixgate.gateway.relay.failures import Headers, Reply
 
 _MAX_MESSAGE = 500
+_SHORTEST_PAUSE_S = 0.1
 _RAW = msgspec.json.Decoder(msgspec.Raw)
 
 
@@ -47,14 +49,25 @@ class _Collector:
         pass
 
 
-class Sent(NamedTuple):
-    call: Call
-    response: Response
-    failure: Failure | None
-    retry_after_s: float | None  # If the server is busy, and has said for how long.
+async def send(
+    pipeline: Pipeline,
+    request: Stored,
+    lane: str | None,
+    may_wait: Callable[[float], bool] = lambda pause_s: False,
+) -> tuple[Call, Response, Failure | None]:
+    """A busy server is asked again after its `Retry-After`, while `may_wait` allows."""
+    while True:
+        call, sink = await _send_once(pipeline, request, lane)
+        busy = sink.status in (429, 503) and "engine_error" in call.warnings
+        pause_s = _retry_after_s(sink.headers) if busy else None
+        if pause_s is None or not may_wait(pause_s := max(_SHORTEST_PAUSE_S, pause_s)):
+            return call, *_read(call.request_id, sink.status, sink.body.decode(errors="replace"))
+        await asyncio.sleep(pause_s)
 
 
-async def send(pipeline: Pipeline, request: Stored, lane: str | None) -> Sent:
+async def _send_once(
+    pipeline: Pipeline, request: Stored, lane: str | None
+) -> tuple[Call, _Collector]:
     route, id_ = request.route, os.urandom(8).hex()
     call = Call(route, route.path, id_, planned=lane, custom_id=request.custom_id)
     sink = _Collector()
@@ -65,9 +78,7 @@ async def send(pipeline: Pipeline, request: Stored, lane: str | None) -> Sent:
         await pipeline.refuse(call, sink, error)
     else:
         await pipeline.serve(call, sink)
-    response, failure = _read(id_, sink.status, sink.body.decode(errors="replace"))
-    busy = sink.status in (429, 503) and "engine_error" in call.warnings
-    return Sent(call, response, failure, _retry_after_s(sink.headers) if busy else None)
+    return call, sink
 
 
 def _retry_after_s(headers: Headers) -> float | None:

@@ -94,7 +94,7 @@ def command(chosen: Selection, limit: int, log: Path, as_json: bool) -> None:
         print_json(counts | lists)
         return
     click.echo(
-        f"{failed.total:,} of {requests:,} requests failed; {left:,} more lost their client."
+        f"{failed.total:,} of {requests:,} requests failed. Clients that left early: {left:,}."
     )
     _print_causes("By cause", failed.ranked(), "{status}: {error}")
     _print_causes("Attempts that failed, and were made again", attempts.ranked(), "{error}")

@@ -9,7 +9,7 @@ from typing import Annotated
 import click
 import msgspec
 
-from prefixgate.gateway.tokenlog.lookup import arrival
+from prefixgate.gateway.moments import unix_time
 from prefixgate.gateway.tokenlog.reader import BadLines, read_records
 from prefixgate.gateway.tokenlog.record import Record
 from prefixgate.loadtest.simulator.logs import Logged
@@ -71,7 +71,7 @@ def _request(record: Record) -> Logged | None:
         return None
     tokens = len(ids) if ids else record.prompt_tokens or 0
     if (
-        (time := arrival(record)) is None
+        (time := unix_time(record.time)) is None
         or tokens < 1
         or (400 <= record.status < 499 and record.status != 429)
     ):

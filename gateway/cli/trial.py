@@ -3,6 +3,7 @@
 import asyncio
 import json
 import logging
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from functools import partial
@@ -96,4 +97,4 @@ def _table(head: tuple[str, ...], rows: Iterable[tuple[str, ...]]) -> Iterator[s
 
 def _inert(text: str) -> str:
     """An engine's words must neither end a cell nor become markup or a link."""
-    return text.translate({ord(mark): f"\\{mark}" for mark in "\\|<["})
+    return re.sub(r"[\\|<]|(?<=\])\(", r"\\\g<0>", text)

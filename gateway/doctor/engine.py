@@ -10,6 +10,7 @@ from prefixgate.config.models import ModelSettings
 from prefixgate.config.settings import Settings
 from prefixgate.gateway.body import Body, dumps
 from prefixgate.gateway.doctor.watcher import Watcher
+from prefixgate.gateway.errors import message_in
 from prefixgate.gateway.link.messages import Row
 from prefixgate.gateway.relay.editors.additions import plan_additions
 from prefixgate.gateway.relay.editors.completion import CompletionEditor
@@ -127,10 +128,7 @@ def json_of(reply: Reply) -> Any:
 
 def _refusal(reply: Reply) -> str:
     """Uncut, because half a key would not be recognised and hidden."""
-    match json_of(reply):
-        case {"error": {"message": str(text)}} | {"message": str(text)} | {"error": str(text)}:
-            return f"{reply.status}: {text}"
-    return f"{reply.status}: {reply.body.decode(errors='replace').strip() or 'no reason'}"
+    return f"{reply.status}: {message_in(reply.body).strip() or 'no reason'}"
 
 
 def _ids(array: bytes | None) -> list[int]:

@@ -2,10 +2,9 @@
 
 from collections import deque
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
 
+from prefixgate.gateway.moments import unix_time
 from prefixgate.gateway.tokenlog.record import Record
 
 
@@ -50,15 +49,7 @@ class Selection:
             return False
         if self.since is None and self.until is None:
             return True
-        if (time := arrival(record)) is None:
+        if (time := unix_time(record.time)) is None:
             return False
         is_early = self.since is not None and time < self.since
         return not is_early and (self.until is None or time < self.until)
-
-
-def arrival(record: Record) -> float | None:
-    """In Unix time. None if another tool has spoiled it."""
-    with suppress(ValueError, OverflowError):
-        given = datetime.fromisoformat(record.time)
-        return given.replace(tzinfo=given.tzinfo or UTC).timestamp()
-    return None

@@ -75,18 +75,20 @@ async def test_two_replicas_share_a_single_gpu_and_take_no_more_than_two(monkeyp
 @pytest.mark.real
 def test_real_vllm_passes_and_hits_more_than_with_round_robin(tmp_path):
     vllm.download(vllm.MODEL)
+    quick = ["--load-format", "dummy", "--hf-overrides", '{"num_hidden_layers": 2}']
     model = {
         "name": vllm.MODEL,
         "gpus_per_replica": 0,
         "command": [vllm.program(), "serve"],
-        "args": [*vllm.ARGS, "--max-model-len", "384", "--num-gpu-blocks-override", "64"],
+        "args": [*vllm.ARGS, *quick, "--max-model-len", "768", "--num-gpu-blocks-override", "256"],
         "env": vllm.ENV,
         "cache": {"host_mb": 256},
     }
     shown = json.loads(trial(tmp_path, model, "--json").stdout)
     print(json.dumps(shown, indent=1))
     levels = {finding["check"]: finding["level"] for finding in shown["findings"]}
-    wanted = ["token_ids", "kv_events", "tiers", *OF_THE_FLEET]
+    wanted = ["token_ids", "kv_events", *OF_THE_FLEET]
     assert {check: levels.get(check) for check in wanted} == dict.fromkeys(wanted, "ok"), shown
+    assert any("from host memory" in finding["seen"] for finding in shown["findings"])
     ours, in_turn = shown["comparison"]
     assert ours["hit_rate"] > in_turn["hit_rate"] > 0

@@ -8,7 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from prefixgate.gateway.tokenlog.lookup import Selection, arrival
+from prefixgate.gateway.moments import unix_time
+from prefixgate.gateway.tokenlog.lookup import Selection
 from prefixgate.gateway.tokenlog.misses import find_misses
 from prefixgate.gateway.tokenlog.record import TokenizerName, without_input
 from tests.gateway.tokenlog.records import record, run, save, time_of
@@ -71,7 +72,7 @@ def test_two_periods_add_up_to_the_whole(prompts, cut):
         record(n, list(range(first, first + 129)), n, cached_tokens=16 * blocks)
         for n, (first, blocks) in enumerate(prompts)
     ]
-    at = arrival(record("cut", second=cut))
+    at = unix_time(time_of(cut))
 
     def lost(chosen):
         misses = find_misses(records, lambda *_: None, counted=chosen)
