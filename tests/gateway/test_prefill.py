@@ -1,13 +1,16 @@
 """Prefill apart from decode, on simulated engines that give wrong text for wrong blocks."""
 
 import asyncio
+import os
+import signal
 from contextlib import AsyncExitStack, asynccontextmanager
+from itertools import count
 
 import httpx
 import pytest
 
 from prefixgate.gateway.pipeline import prefill_leg
-from tests.support.gateway import CHAT, COMPLETIONS, gateway_before, gateway_with
+from tests.support.gateway import CHAT, COMPLETIONS, gateway_before, gateway_with, served
 from tests.support.gateways import cluster_sections
 from tests.support.pairs import RESPONSES, ROUTES, body_of, nixl, said
 from tests.support.sim import MODEL, sim_engine
@@ -249,3 +252,39 @@ async def test_a_follower_in_a_cluster_splits_and_goes_on_when_its_core_is_lost(
                 await until(adopted)
                 prefiller.driver.pause(False)
                 assert (await follower.record_of(await asked))["prefill_replica"]
+
+
+@pytest.mark.slow
+async def test_relays_lose_nothing_through_a_pause_and_a_kill_in_each_pool_of_ranks(tmp_path):
+    model = {"name": MODEL, "engine": "sim", "replicas": 2, "args": "-dp 2", "control": True}
+    model["prefill"] = {"replicas": 2, "split": "always"}
+    async with served(tmp_path, [model], server={"workers": 2}) as gateway, sim_engine() as alone:
+        seeds, records, stop = count(), [], asyncio.Event()
+
+        async def keep_asking():
+            while not stop.is_set():
+                seed = next(seeds)
+                fields = {"prompt": prose(seed, 2000), "stream": seed % 2 == 0}
+                records.append(await is_right(gateway, **fields))
+
+        async def more():
+            wanted = len(records) + 20
+            await until(lambda: len(records) > wanted)
+
+        async with (
+            httpx.AsyncClient(base_url=alone.url) as gateway.alone,
+            asyncio.TaskGroup() as users,
+        ):
+            for _ in range(8):
+                users.create_task(keep_asking())
+            for mode in ("keep", "wait"):
+                await more()
+                assert (await gateway.admin("POST", "/admin/pause", json={"mode": mode})).is_success
+                assert (await gateway.admin("POST", "/admin/resume", json={})).is_success
+            for replica in (await gateway.replicas())[1:3]:
+                await more()
+                os.kill(replica["pid"], signal.SIGKILL)
+            await more()
+            stop.set()
+        assert sum(bool(record["prefill_replica"]) for record in records) > len(records) / 2
+        assert await gateway.in_flight() == 0
