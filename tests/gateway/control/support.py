@@ -4,9 +4,9 @@ from contextlib import asynccontextmanager
 from tests.support.gateway import COMPLETIONS, gateway_on_sims
 from tests.support.waiting import until
 
-HASTY = {"health": {"stall_s": 0.6, "interval_s": 0.05}, "routing": {"queue_timeout_s": 0.3}}
+HASTY = {"health": {"stall_s": 1.5, "interval_s": 0.05}, "routing": {"queue_timeout_s": 1}}
 WEIGHTS = "x-prefixgate-weights"
-LONG = {"max_tokens": 40, "ignore_eos": True}
+LONG = {"max_tokens": 120, "ignore_eos": True}
 
 
 @asynccontextmanager

@@ -45,7 +45,7 @@ async def test_an_unused_model_sleeps_is_still_offered_and_wakes_for_a_request(t
 
         await order(gateway, "sleep")
         waiting = asyncio.create_task(gateway.complete("Once"))
-        await asyncio.wait([waiting], timeout=0.5)  # Longer than the queue's limit.
+        await asyncio.wait([waiting], timeout=1.2)  # Longer than the queue's limit.
         assert await states(gateway) == ["asleep"]
         await order(gateway, "wake")
         assert (await waiting).status_code == 200

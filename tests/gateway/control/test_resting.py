@@ -28,7 +28,7 @@ async def test_a_pause_outlasts_every_time_limit_and_loses_nothing(tmp_path):
             (True, "paused")
         ] * 2
         new = asyncio.create_task(gateway.complete("Once", **LONG))
-        await checks(gateway.engines[0], 20)
+        await checks(gateway.engines[0], 40)
         assert not any(task.done() for task in (*running, new))
         assert (await gateway.http.get("/ready")).status_code == 200
 
@@ -85,7 +85,7 @@ async def test_a_replica_that_is_halted_directly_is_neither_used_nor_given_up(
         running = await under_way(gateway, stream=True)
         halted, other = sorted(gateway.engines, key=lambda sim: -sim.in_flight)
         await gateway.http.post(halted.url + route)
-        await checks(halted, 20)
+        await checks(halted, 40)
         [shown] = [each for each in await gateway.replicas() if each["url"] == halted.url]
         assert (shown["state"], shown["last_failure"]) == (state, None)
         assert "directly" in shown["problem"]

@@ -64,7 +64,7 @@ async def test_an_update_changes_the_output_and_marks_what_spans_it(tmp_path):
 @pytest.mark.parametrize(
     ("path", "body", "model"),
     [
-        ("/generate", {"text": "Once", "sampling_params": {"max_new_tokens": 40}}, {}),
+        ("/generate", {"text": "Once", "sampling_params": {"max_new_tokens": 120}}, {}),
         ("/v1/completions", {}, {"tokens_only": True}),
         ("/v1/messages", {"messages": [user("Hi")]}, {}),
     ],
