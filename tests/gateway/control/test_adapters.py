@@ -86,4 +86,4 @@ async def test_fifty_on_four_replicas_need_a_fifth_of_the_loads_of_round_robin(t
         (ours, served), (theirs, _) = [await count(p, popularity) for p in ("cost", "round_robin")]
         print(f"\n{'skewed' if popularity else 'even'}: {ours} loads against {theirs}; {served}")
         assert ours <= theirs / 5
-        assert max(served) < 400
+        assert max(served) < 500  # The most wanted one alone has over a fifth of the requests.
