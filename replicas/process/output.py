@@ -15,7 +15,10 @@ _KEPT_LINES = 400  # vLLM prints two long tracebacks after the line that names t
 _QUOTED_LINES = 12
 _QUOTED_CHARS = 300
 _UNPRINTABLE = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0a-\x1f\x7f-\x9f]")
-_OUR_PROBES = re.compile(r'"GET /(health|metrics|v1/models|kv_event_sources) HTTP/1.1" (200|404)')
+_OUR_PROBES = re.compile(
+    r'"GET /(health|metrics|v1/models|kv_event_sources|is_paused|is_sleeping|weight_info) '
+    r'HTTP/1.1" (200|404)'
+)
 _HINTS = {
     r"unrecognized arguments|error: argument|ambiguous option": (
         "The engine rejected a flag. Check `args` against `vllm serve --help=all`."

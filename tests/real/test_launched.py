@@ -126,7 +126,7 @@ async def the_page_shows_the_crashes(gateway):
     async with page_of(gateway, 1280) as page:
         await page.locator("#failures summary").first.click()
         await shows(page, "#failures summary", "signal 9")
-        await shows(page, "#failures pre", "APIServer")
+        await shows(page, "#failures pre", "POST /v1/")
 
 
 async def a_stopped_engine_core_is_replaced(gateway):

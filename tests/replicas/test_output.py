@@ -40,7 +40,10 @@ def test_a_mention_of_gated_repos_in_the_hubs_not_found_error_is_no_hint(tmp_pat
 
 def test_a_healthy_engines_chatter_is_neither_a_cause_nor_its_last_word(tmp_path):
     fits = b"Auto-fit max_model_len: 8192 fits in available KV cache memory (0.56 GiB CPU)"
-    output = output_of(fits + b'\n- "GET /health HTTP/1.1" 200 OK' * 20, tmp_path / "log")
+    output = output_of(
+        fits + b'\n- "GET /health HTTP/1.1" 200 OK\n- "GET /is_paused HTTP/1.1" 404' * 20,
+        tmp_path / "log",
+    )
     assert output.explain("log").endswith(fits.decode())
 
 
