@@ -41,6 +41,7 @@ def test_shuffled_batch_nears_the_best_hit_rate_with_small_caches(batch, hashing
     assert len(served) == 3
 
 
+@pytest.mark.slow
 def test_each_rank_has_a_lane_of_its_own(batch):
     batch.write(questions(prefixes=8, each=6))
     batch.launch(1, "--data-parallel-size=4")
