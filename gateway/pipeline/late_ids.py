@@ -63,7 +63,8 @@ class LateIds:
     async def _render(self, call: Call, model: Model) -> dict[int, bytes]:
         async with self._turns:
             endpoint = model.endpoints.get(call.grant.replica) if call.grant else None
-            if endpoint is None or not endpoint.replica.routable:
+            # Rendering does not run the model, so a pause does not stop it.
+            if not (endpoint and (endpoint.replica.routable or endpoint.replica.state.resting)):
                 endpoint = model.least_busy(call.only)
             if endpoint is None:
                 return _unavailable(call, "no replica was ready to render the prompt")

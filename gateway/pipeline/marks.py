@@ -29,8 +29,7 @@ class Marks:
         self.note_weights()
 
     def wants_abort(self) -> bool:
-        model = self._model
-        return model.hold.orders.aborting or model.aborted_at >= self._began
+        return self._model.has_aborted(since=self._began)
 
     def note_weights(self) -> bool:
         """True if they have changed."""

@@ -109,6 +109,8 @@ class PrefillLeg:
                 params = await self._compute(endpoint, grant)
                 completed = True
             except UpstreamError as error:
+                if self._model.has_aborted(since=began):  # With no token, it waits its turn.
+                    raise Unsplit from None
                 await self._report(replica.id, replica.generation, error)
                 raise self._give_up(f"Replica {replica.id} {error}.", replica.id, error) from None
         finally:

@@ -97,6 +97,9 @@ class Model:
             if endpoint.replica.routable and (only is None or id_ in only)
         ]
 
+    def has_aborted(self, since: float) -> bool:
+        return self.hold.orders.aborting or self.aborted_at >= since
+
     def strands(self, job: Job) -> bool:
         """Whether it waits in vain. A first leg holds its decoder, so it waits out no pause."""
         if job.only is None or not job.first_leg:

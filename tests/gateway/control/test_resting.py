@@ -16,8 +16,10 @@ from tests.gateway.control.support import (
     under_way,
     until_states,
 )
+from tests.gateway.test_prefill import is_right, pools
 from tests.support.gateway import CHAT, COMPLETIONS, events_of, gateway_on_sims, text_of, user
 from tests.support.texts import prose
+from tests.support.waiting import until
 
 
 async def test_a_pause_outlasts_every_time_limit_and_loses_nothing(tmp_path):
@@ -184,3 +186,25 @@ async def test_the_commands(tmp_path):
         failed = await run("pause")
         assert failed.exit_code == 1
         assert "Replica sim-model-0 answers /pause with 500" in failed.output
+
+
+async def test_a_prompt_that_is_rendered_for_the_log_needs_no_running_replica(tmp_path):
+    async with controlled(tmp_path, 1) as gateway:
+        running = await under_way(gateway, "/v1/messages", messages=[user("Hi")])
+        await order(gateway, "pause", mode="abort")
+        record = await gateway.record_of(await running)
+        assert record["warnings"] == ["aborted"]
+        assert record["prompt_token_ids"]
+
+
+async def test_an_abort_is_not_held_against_the_prefill_replica(tmp_path):
+    async with pools(tmp_path, flags=("--sim-control",), model={"control": True}) as gateway:
+        [prefiller] = gateway.prefillers
+        prefiller.fault(hang=True)
+        caught = asyncio.create_task(is_right(gateway))
+        await until(lambda: prefiller.in_flight)
+        await order(gateway, "pause", mode="abort")
+        await until(lambda: not prefiller.in_flight)
+        prefiller.fault()
+        await order(gateway, "resume")
+        assert "prefill_failed" not in (await caught)["warnings"]
