@@ -35,6 +35,8 @@ def collect():
 for step, checkpoint in enumerate(checkpoints, start=1):
     collect()  # A trainer would now learn from these, and save the checkpoint.
     order("pause", mode="wait")
-    order("weights/reload", path=checkpoint, version=f"step-{step}")
-    order("resume")
+    try:
+        order("weights/reload", path=checkpoint, version=f"step-{step}")
+    finally:  # Or a mistyped path would leave the model paused.
+        order("resume")
 collect()

@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from prefixgate.gateway.cli.admin_client import admin_options, call_admin
+from prefixgate.routing.tokens.display import printable
 
 
 def steering_command(
@@ -20,6 +21,8 @@ def steering_command(
         for replica in result["replicas"]:
             weights = f", with the weights {replica['weights']}" if replica["weights"] else ""
             click.echo(f"{replica['id']}: {replica['state']}{weights}")
+            if replica["weights"] != result["weights"] and replica.get("problem"):
+                click.echo(f"  {printable(replica['problem'])}")
 
     model = click.argument("model", required=False)
     flag = click.option("--model", "named", metavar="MODEL", help="The same as the argument.")

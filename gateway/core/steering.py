@@ -127,6 +127,7 @@ async def steer(core: Core, fleet: Fleet, question: m.Steer) -> dict[str, Any]:
             "ok": replica.id not in faults,
             "state": replica.state.value,
             "weights": replica.weights,
+            "problem": replica.problem,
             "error": f"It {faults[replica.id]}." if replica.id in faults else None,
         }
         for replica in (owner.replica for owner in crew.owners)

@@ -108,6 +108,8 @@ class Steward:
                 f"It stays out until it has the weights {orders.weights}; "
                 f"it has {self.weights or 'not said which'}."
             )
+            if not (self.course.restorable or orders.rest):
+                reasons.append("Only a trainer has them, so repeat the transfer.")
         if reasons and self.fault:
             reasons.append(f"It {self.fault}.")
         return " ".join(reasons) or None

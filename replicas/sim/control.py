@@ -164,7 +164,7 @@ class Control:
         asked, adapters = read_params(read_body(exchange), _Adapter), self._flags.lora_modules
         if asked.lora_name in dict(adapters):
             raise ApiError(f"The lora adapter '{asked.lora_name}' has already been loaded.")
-        if not Path(asked.lora_path).exists():
+        if not Path(asked.lora_path).expanduser().exists():
             raise ApiError(f"No adapter found for {asked.lora_path}", status=404)
         self._flags.lora_modules = [*adapters, (asked.lora_name, asked.lora_path)]
         self._inference.use_adapter(asked.lora_name)

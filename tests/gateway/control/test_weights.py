@@ -264,6 +264,8 @@ async def test_the_example_runs(tmp_path):
         paths = [checkpoint(tmp_path, name) for name in "ab"]
         command = [sys.executable, example, gateway.url, gateway.admin_url, *paths]
         output = await asyncio.to_thread(subprocess.check_output, command, text=True)
+        assert await asyncio.to_thread(subprocess.call, [*command[:4], tmp_path / "typo"]) == 1
+        await until_states(gateway, "ready", "ready")
     versions, ids = zip(*(line.split(" ", 1) for line in output.splitlines()), strict=True)
     assert versions == ("default",) * 4 + ("step-1",) * 4 + ("step-2",) * 4
     assert len(set(ids)) == 12
@@ -289,3 +291,11 @@ async def test_an_update_reaches_the_prefill_pool_and_every_rank(tmp_path):
         record = await gateway.record_of(new)
         assert (record["prefill_replica"], record["weights"]) == (f"{MODEL}-prefill-0", "1")
         assert text_of(await caught) != text_of(old)
+
+
+async def test_a_resume_says_why_a_replica_still_cannot_serve(tmp_path):
+    async with controlled(tmp_path, 1) as gateway:
+        await transfer(gateway, ["a"])
+        await order(gateway, "sleep", level=2)
+        [replica] = (await order(gateway, "wake"))["replicas"]
+        assert replica["problem"].endswith("Only a trainer has them, so repeat the transfer.")
