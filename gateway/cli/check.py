@@ -83,6 +83,8 @@ def _described(plans: list[Plan]) -> Iterator[str]:
             ids.add(name)
             gpus = ledger.take(name, plan.need)
             place = "simulated" if model.engine == "sim" else "on the CPU"
+            if gpus is None:
+                place = "idle until a request gets it GPUs"
             yield f"  {name}: {'on GPU ' + ','.join(gpus) if gpus else place}"
         if plan.launch:
             yield f"  Each runs: {shlex.join(masked(plan.launch.outline(), 'args'))}"

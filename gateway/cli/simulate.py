@@ -208,7 +208,10 @@ def _plan(
     scenario = Scenario(workload, workload.load, limits=limits, blind=options["blind"])
     for replicas, (name, contender) in product(options["replicas"] or [None], contenders.items()):
         fleet = stated.get(name.rpartition(": ")[0]) or usual
-        fleets = divisions(replace(fleet, replicas=replicas or fleet.replicas, **engines), options)
+        fleet = replace(fleet, replicas=replicas or fleet.replicas, **engines)
+        if options["best_split"] and fleet.size < 2:
+            raise click.UsageError("--best-split needs at least 2 replicas to divide")
+        fleets = divisions(fleet, options)
         relays = options["gateways"]
         if isinstance(contender, str):  # A baseline is one router, before replicas of one kind.
             whole = (replace(f, replicas=f.size, prefill_replicas=0, split="auto") for f in fleets)

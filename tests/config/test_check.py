@@ -92,6 +92,11 @@ def test_the_plan_shows_each_replicas_gpus_and_command_but_no_secret(check):
     assert "Run elsewhere: http://10.0.0.5:8000" in shown
 
 
+def test_an_idle_model_that_must_wait_for_gpus_is_not_shown_on_the_cpu(check):
+    text = "models: [{name: a, idle: {after_s: 9}}, {name: b, idle: {after_s: 9}}]"
+    assert "b-0: idle until a request gets it GPUs" in check(text, "--gpus", "1").stdout
+
+
 @pytest.mark.parametrize(
     ("text", "flags", "message"),
     [

@@ -78,6 +78,7 @@ def test_the_command_finds_whether_a_split_pays_and_takes_the_pools_from_setting
     assert "On 2 replicas a split pays: the best, 1 + 1 prefill" in run(
         "--replicas", 2, "--best-split"
     )
+    assert "needs at least 2 replicas" in run("--replicas", 1, "--best-split")
 
     model = {"name": "m", "replicas": 3, "prefill": {"replicas": 2, "split": "always"}}
     (tmp_path / "s.yaml").write_text(json.dumps({"models": [model]}))
