@@ -85,7 +85,6 @@ def test_real_vllm_passes_and_hits_more_than_with_round_robin(tmp_path):
         "cache": {"host_mb": 256},
     }
     shown = json.loads(trial(tmp_path, model, "--json").stdout)
-    print(json.dumps(shown, indent=1))
     levels = {finding["check"]: finding["level"] for finding in shown["findings"]}
     wanted = ["token_ids", "kv_events", *OF_THE_FLEET]
     assert {check: levels.get(check) for check in wanted} == dict.fromkeys(wanted, "ok"), shown
