@@ -86,11 +86,28 @@ def _report(status: dict[str, Any]) -> RenderableType:
         troubles = (traffic.get(kind, "-") for kind in ("refused", "errors", "retries"))
         cells = (name, model["policy"], model["queued"], *troubles, *_traffic(traffic))
         models.add_row(*map(_text, cells))
-    replicas = _table(("REPLICA", "STATE"), ("IN FLIGHT", "RESTARTS", *_TRAFFIC))
-    for replica in status["replicas"]:
-        figures = (replica["in_flight"], replica["restarts"], *_traffic(replica["traffic"]))
-        replicas.add_row(_text(replica["id"]), _state(replica["state"]), *map(_text, figures))
+    replicas = _replicas(status["replicas"])
     return Group(title, "", models, "", replicas, "", *_tiers(status), *_notes(status))
+
+
+def _replicas(replicas: list[dict[str, Any]]) -> Table:
+    traits = [_traits(replica) for replica in replicas]
+    used = [name for name in ("POOL", "WEIGHTS", "BY RANK") if any(it[name] for it in traits)]
+    table = _table(("REPLICA", "STATE", *used), ("IN FLIGHT", "RESTARTS", *_TRAFFIC))
+    for replica, own in zip(replicas, traits, strict=True):
+        figures = (replica["in_flight"], replica["restarts"], *_traffic(replica["traffic"]))
+        cells = map(_text, (*(own[name] or "-" for name in used), *figures))
+        table.add_row(_text(replica["id"]), _state(replica["state"]), *cells)
+    return table
+
+
+def _traits(replica: dict[str, Any]) -> dict[str, str | None]:
+    """Most fleets have none of these, and an older gateway gives none."""
+    return {
+        "POOL": None if replica.get("role") == "both" else replica.get("role"),
+        "WEIGHTS": replica.get("weights"),
+        "BY RANK": "+".join(str(rank["in_flight"]) for rank in replica.get("ranks", ())),
+    }
 
 
 def _tiers(status: dict[str, Any]) -> Iterator[RenderableType]:
@@ -128,14 +145,8 @@ def _notes(status: dict[str, Any]) -> Iterator[Text]:
 def _facts(replica: dict[str, Any]) -> Iterator[str]:
     """An older gateway gives only some of them."""
     name = replica["id"]
-    if replica.get("role", "both") != "both":
-        yield f"{name} is of the {replica['role']} pool."
-    if replica.get("weights"):
-        yield f"{name} has the weights {replica['weights']}."
     if replica.get("adapters"):
         yield f"{name} has the adapters {', '.join(replica['adapters'])}."
-    if ranks := replica.get("ranks"):
-        yield f"{name} has in flight, by rank: {', '.join(str(it['in_flight']) for it in ranks)}."
     if failed := replica["traffic"].get("failed_attempts"):
         yield f"{name} has lately failed {failed:,} attempt(s). `prefixgate failures` says how."
     if last := replica.get("last_failure"):

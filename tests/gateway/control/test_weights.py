@@ -4,13 +4,16 @@ import asyncio
 import json
 import os
 import random
+import re
 import signal
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from click.testing import CliRunner
 
+from prefixgate.gateway.cli.main import main
 from tests.gateway.control.support import (
     HASTY,
     WEIGHTS,
@@ -287,6 +290,9 @@ async def test_an_update_reaches_the_prefill_pool_and_every_rank(tmp_path):
         await order(gateway, "resume")
         record = await gateway.record_of(await caught)
         assert (record["weights"], record["cached_tokens"]) == ("1", 0)
+        words = ["status", "--admin-url", gateway.admin_url]
+        shown = (await asyncio.to_thread(CliRunner().invoke, main, words)).output
+        assert re.search(r"-prefill-0 +ready +prefill +1 +0\+0 ", shown)
         new = await gateway.complete(PROMPT + " and more")
         record = await gateway.record_of(new)
         assert (record["prefill_replica"], record["weights"]) == (f"{MODEL}-prefill-0", "1")
