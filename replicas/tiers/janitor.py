@@ -58,6 +58,7 @@ class Janitor:
         self._held: Counter[str] = Counter()  # Bytes, after the last round.
         self._disk_used = 0  # Of the whole disk, at that time.
         self._rest_until = 0.0
+        self._cap_bytes: int | None = None  # As last ordered.
 
     def handle(self, order: Order) -> Report | None:
         """None if no round was due."""
@@ -72,8 +73,10 @@ class Janitor:
         self._disk.mkdir(mode=0o700, parents=True, exist_ok=True)
         began, disk_used = time.monotonic(), shutil.disk_usage(self._disk).used
         guess = self._held.total() + max(0, disk_used - self._disk_used)
-        if began < self._rest_until and guess <= _HIGH * self._cap(order, guess) and not order.last:
+        resting = began < self._rest_until and order.cap_bytes == self._cap_bytes and not order.last
+        if resting and guess <= _HIGH * self._cap(order, guess):
             return None
+        self._cap_bytes = order.cap_bytes
         report = self._round(order, disk_used)
         self._rest_until = began + _REST * (time.monotonic() - began)
         return report

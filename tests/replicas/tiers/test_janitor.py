@@ -121,3 +121,12 @@ def test_no_block_outranks_its_parent(steps):
         else:
             dates |= {block: (now, -rank) for rank, block in enumerate(recency.ranking())}
     assert all(dates[block[:-1]] > date for block, date in dates.items() if len(block) > 1)
+
+
+def test_a_new_cap_ends_the_rest(weights, monkeypatch):
+    monkeypatch.setattr("prefixgate.replicas.tiers.janitor._REST", 10**9)
+    janitor = Janitor(weights.parent)
+    janitor.handle(Order(None, [weights.name], []))
+    assert janitor.handle(Order(None, [weights.name], [])) is None
+
+    assert janitor.handle(Order(10**8, [weights.name], [])).cap_bytes == 10**8
