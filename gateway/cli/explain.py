@@ -43,7 +43,8 @@ def command(name: str, log: Path, tokenizer: str | None, as_json: bool) -> None:
 def _facts(record: Record) -> Iterator[tuple[str, str]]:
     yield "Record", f"{record.id}, prompt {record.prompt_index} of request {record.request_id}"
     yield "Arrived", f"{record.time} at {record.route}"
-    yield "Model", f"{record.model}" + (f", adapter {record.adapter}" if record.adapter else "")
+    adapter = f", adapter {record.adapter}" if record.adapter else ""
+    yield "Model", (record.model or "unknown") + adapter
     if record.weights:
         yield "Weights", record.weights
     if record.key:

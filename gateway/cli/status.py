@@ -113,7 +113,7 @@ def _traits(replica: dict[str, Any]) -> dict[str, str | None]:
 def _tiers(status: dict[str, Any]) -> Iterator[RenderableType]:
     """Sizes, and the engines' own counts of hits. Nothing if all are in the GPUs."""
     table = _table(
-        ("CACHE TIERS OF",), ("GPU SIZE", "HITS", "HOST SIZE", "HITS", "DISK SIZE", "HITS")
+        ("CACHE TIERS OF",), ("GPU TOKENS", "HITS", "HOST TOKENS", "HITS", "DISK TOKENS", "HITS")
     )
     for replica in status["replicas"]:
         hits = Counter(replica.get("cached_tokens_by_tier"))
@@ -128,6 +128,9 @@ def _tiers(status: dict[str, Any]) -> Iterator[RenderableType]:
 
 
 def _notes(status: dict[str, Any]) -> Iterator[Text]:
+    by_model = sum(model["traffic"].get("refused", 0) for model in status["models"])
+    if (others := status["traffic"].get("refused", 0) - by_model) > 0:
+        yield _text(f"{others:,} other request(s) got a 4XX. `prefixgate failures` says why.")
     for replica in status["replicas"]:
         if replica["problem"]:
             yield _text(f"{replica['id']}: {replica['problem']}", "yellow")

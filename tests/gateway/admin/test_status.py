@@ -87,6 +87,13 @@ async def test_status_says_that_the_settings_are_not_in_force_in_plain_text(tmp_
     assert r"is NOT in force: line 3: [bold]\x1b[2J is no policy" in table
 
 
+async def test_status_counts_refusals_that_belong_to_no_model(tmp_path):
+    async with gateway_on_sims(tmp_path) as gateway:
+        await detail_of(gateway, await gateway.chat("Hello", model="other"))
+        table = (await status_command(gateway.admin_url)).output
+    assert "1 other request(s) got a 4XX." in table
+
+
 async def test_watch_prints_until_it_is_interrupted(tmp_path):
     async with gateway_on_sims(tmp_path) as gateway:
         args = ["status", "--watch", "--json", "--admin-url", gateway.admin_url]
