@@ -65,7 +65,7 @@ class Fleet:
         self._stopping: asyncio.Task[None] | None = None
         self._detached = False
 
-    async def start(self, prepared: Prepared | None = None) -> None:
+    async def start(self, prepared: Prepared | None = None, *, successor: bool = False) -> None:
         """Adopt what runs in the home, and launch the rest. On a SettingsError, nothing has
         started. Of all the replicas, it waits only for adopted ones, and only a moment."""
         async with self._applying:
@@ -78,7 +78,7 @@ class Fleet:
                     await self._changes.until(
                         lambda: all(each.state is not State.STARTING for each in adopted)
                     )
-            self.commit(prepared)
+            self.commit(prepared, inherited=successor or bool(adopted))
             self._first_rollouts = [
                 each for each in self._rollouts.values() if any(o.wanted for o in each.owners)
             ]
@@ -114,7 +114,7 @@ class Fleet:
                 _log.warning("%s The output of replicas is being lost.", problem)
         return Prepared(settings, plans)
 
-    def commit(self, prepared: Prepared) -> None:
+    def commit(self, prepared: Prepared, *, inherited: bool = False) -> None:
         """Cannot fail. The replicas follow in the background."""
         if self._stopping:
             return
@@ -128,7 +128,7 @@ class Fleet:
             self._rollout(pool).follow(plan)
         for owner in self._owners():
             owner.settings_changed()
-        self.helm.follow(prepared.settings)
+        self.helm.follow(prepared.settings, inherited=inherited)
         self._stepper = self._stepper or spawn(self._changes.until(self._step), "fleet")
         self._changes.notify()
 

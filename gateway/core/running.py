@@ -53,7 +53,7 @@ class RunningCore:
         """Raises SettingsError. `stop` must follow either way."""
         if successor:
             self.core.expect_relays()
-        await self.fleet.start(self._plans)
+        await self.fleet.start(self._plans, successor=successor)
         if successor or indexes:  # The relays' last table is better than one that is half made.
             for _ in range(int(_FIRST_LOOK_S / _POLL_S)):
                 if all(map(_has_been_seen, self.core.serving)):

@@ -36,7 +36,7 @@ class Helm:
         self._catching_up: set[Owner] = set()
         self._tasks: set[asyncio.Task[None]] = set()
 
-    def follow(self, settings: Settings) -> None:
+    def follow(self, settings: Settings, *, inherited: bool) -> None:
         """Call once the replicas of these settings exist."""
         old, self.crews = self.crews, {}
         for model in settings.models:
@@ -55,7 +55,7 @@ class Helm:
         for name, crew in old.items():  # So that a later model of its name inherits nothing.
             crew.course.order(rest=None, aborting=False, weights=INITIAL, path=None)
             self._audience.hold(name, False, self._context.courses.pop(name).orders)
-        self._idling.step(self.crews.values(), monotonic())
+        self._idling.step(self.crews.values(), monotonic(), inherited=inherited)
         self.step()
 
     def recall(self, model: str, orders: Orders) -> None:

@@ -57,10 +57,14 @@ class Idling:
         self._seats: dict[Crew, _Seat] = {}
         self._moving: set[Owner] = set()  # On their way down, or out of a sleep.
 
-    def step(self, crews: Iterable[Crew], now: float) -> None:
+    def step(self, crews: Iterable[Crew], now: float, *, inherited: bool = False) -> None:
+        """`inherited`: another core ran these models, so one that it stopped stays stopped."""
         crews = list(crews)
         seats = self._seats = {
-            crew: self._seats.get(crew) or _Seat(crew, now) for crew in crews if crew.model.idles
+            crew: self._seats.get(crew)
+            or _Seat(crew, now, new=not (inherited and crew.model.idle.action == "stop"))
+            for crew in crews
+            if crew.model.idles
         }
         for seat in seats.values():
             self._observe(seat, now)

@@ -73,6 +73,22 @@ async def test_a_pause_and_a_version_outlast_a_crash_of_the_core_and_a_take_over
             assert [replica["weights"] for replica in await gateway.replicas()][:2] == ["1", "1"]
 
 
+@pytest.mark.slow
+async def test_a_model_that_was_stopped_for_idleness_stays_so_through_a_take_over(tmp_path):
+    idle = {"after_s": 1, "action": "stop"}
+    models = [{"name": MODEL, "engine": "sim", "replicas": 1, "idle": idle}]
+    server = {"workers": 2, "port": free_port(), "admin_port": free_port()}
+    async with served(tmp_path, models, server=server) as gateway:
+        await until_states(gateway, "stopped")
+        [core] = await pids(gateway, "core")
+        with successor(tmp_path, gateway.config, "--take-over"):
+            await until(lambda: _has_another_core(gateway, core))
+            await until_states(gateway, "stopped")
+            assert [replica["generation"] for replica in await gateway.replicas()] == [0]
+            assert (await gateway.http.get("/ready")).status_code == 200
+            assert (await gateway.complete("Once")).status_code == 200
+
+
 async def _has_another_core(gateway, old):
     return await pids(gateway, "core") not in ([], [old])
 
