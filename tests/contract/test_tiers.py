@@ -40,7 +40,8 @@ def folder():
 )
 def engine(request, folder):
     name, host_bytes = secrets.token_hex(8), HOST_BLOCKS * vllm.BLOCK_SIZE * TOKEN_BYTES
-    tiers = flags.Tiers(host_bytes, str(folder / "kv"), on_cpu=True).config(name)
+    tiers = flags.Tiers(host_bytes, str(folder / "kv"), on_cpu=True).config(ranks=1)
+    tiers["engine_id"] = name
     events = {
         "enable_kv_cache_events": True,
         "publisher": "zmq",
