@@ -118,6 +118,7 @@ class Tapped(Wire):
         await super().pump(reader, writer)
 
 
+@pytest.mark.slow
 async def test_a_cut_link_costs_no_request_and_leaves_no_lease(tmp_path):
     first, second = cluster_sections(2)
     wire = Tapped(int(first["address"].rpartition(":")[2]))

@@ -54,6 +54,7 @@ async def test_a_take_over_under_load_loses_nothing_and_reloads_nothing(tmp_path
     await until(lambda: all(map(is_gone, engines)))
 
 
+@pytest.mark.slow
 async def test_the_old_gateway_goes_on_if_the_new_one_cannot_start(tmp_path):
     (tmp_path / "once.py").write_text(
         "import os, pathlib\n"

@@ -6,6 +6,7 @@ import signal
 from collections import Counter
 
 import psutil
+import pytest
 import yaml
 from msgspec.structs import replace
 
@@ -80,6 +81,7 @@ async def test_several_relays_are_one_gateway(tmp_path):
     assert all(map(is_gone, processes))
 
 
+@pytest.mark.slow
 async def test_a_dead_relay_costs_its_own_requests_and_a_dead_or_frozen_core_none(tmp_path):
     model = {"name": MODEL, "engine": "sim", "replicas": 2}
     async with served(tmp_path, [model], server={"workers": 2}) as gateway:
@@ -133,6 +135,7 @@ async def test_a_dead_relay_costs_its_own_requests_and_a_dead_or_frozen_core_non
         await until(lambda: all(map(is_gone, processes)))
 
 
+@pytest.mark.slow
 async def test_a_fleet_that_grows_gets_relays_with_no_request_lost(tmp_path, monkeypatch):
     monkeypatch.setattr(sizing, "_cpus", lambda: 8)
     monkeypatch.setattr(sizing, "_REPLICAS_A_RELAY", 1)

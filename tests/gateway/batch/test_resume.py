@@ -23,6 +23,7 @@ def assert_each_succeeded_once(batch, requests):
 
 
 @pytest.mark.parametrize("hashing", ["string", "token"])
+@pytest.mark.slow
 def test_killed_halfway_and_rerun_it_holds_each_result_once(batch, engine, hashing):
     requests = questions(prefixes=50, each=40)
     batch.write(requests)
