@@ -1,4 +1,4 @@
-# What the gateway itself costs: see docs/overhead.md.
+# What the gateway itself costs: see docs/results.md.
 .PHONY: bench-overhead
 
 bench-overhead: $(VENV)/.installed-dev peers

@@ -22,15 +22,13 @@ for name in ("ARGS", "MAKEFLAGS"):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Real tests run in two queues: one shares the reference engine, and one starts its own."""
+    """Real tests that share an engine, or a file, stay with one worker."""
     for item in items:
         if item.get_closest_marker("real"):
-            own = "deploy" in item.path.parts or item.path.stem in (
-                "test_launched",
-                "test_install",
-                "test_trial",
-            )
-            item.add_marker(pytest.mark.xdist_group("own" if own else "shared"))
+            group = "deploy" if "deploy" in item.path.parts else item.path.stem
+            asks_late = "contract" in item.path.parts or group == "test_agent_failover"
+            shares = asks_late or "real_vllm" in item.fixturenames
+            item.add_marker(pytest.mark.xdist_group("shared" if shares else group))
             item.add_marker(pytest.mark.timeout(2 * START_S))
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from prefixgate.config.server import MAX_WORKERS
 from prefixgate.config.settings import Settings
 
-_REPLICAS_A_RELAY = 6  # Busy ones, with room to spare: see docs/overhead.md.
+_REPLICAS_A_RELAY = 6  # Busy ones, with room to spare: see docs/results.md.
 _CPU_LIMIT = Path("/sys/fs/cgroup/cpu.max")
 
 

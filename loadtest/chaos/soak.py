@@ -17,13 +17,22 @@ _FLAGS = ("--sim-speed", "4", "--sim-cache-tokens", "32768")
 _MOST_OPEN = 32
 _FLAT = 2 * MIB
 _SAMPLES = 100
+# Enough to fill the status page's bounded lists, to the rarest of which one request in ten adds.
+_WARM_UP = 10_000
 
 
-async def soak(folder: Path, seconds: float, rate: float) -> list[Finding]:
+async def soak(folder: Path, seconds: float, rate: float, warm_up: int = _WARM_UP) -> list[Finding]:
     async with staged(folder, 2, _FLAGS) as stage:
         stage.cap_memory(MEMORY_CAP)
         failures: Counter[str] = Counter()
         count = round(seconds * rate)
+        early = iter(range(count, count + warm_up))
+
+        async def warm() -> None:
+            for number in early:
+                await _send(stage, number, failures)
+
+        await asyncio.gather(*(warm() for _ in range(_MOST_OPEN)))
         async with asyncio.TaskGroup() as group:
             sampling = group.create_task(_memory(stage, seconds))
             start, room = monotonic(), asyncio.Semaphore(_MOST_OPEN)
@@ -32,7 +41,7 @@ async def soak(folder: Path, seconds: float, rate: float) -> list[Finding]:
                 await room.acquire()
                 sending = group.create_task(_send(stage, number, failures))
                 sending.add_done_callback(lambda _: room.release())
-        failed = f"{failures.total()} of {count:,} requests in {seconds:g} s failed"
+        failed = f"{failures.total()} of {warm_up + count:,} requests failed"
         return [
             Finding(not failures, " ".join([failed, *list(failures)[:3]])),
             flatness(sampling.result()),

@@ -1,4 +1,4 @@
-"""The comparison in docs/simulator.md: `python -m prefixgate.loadtest.simulator.study FOLDER`."""
+"""The comparison in docs/results.md: `python -m prefixgate.loadtest.simulator.study FOLDER`."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace

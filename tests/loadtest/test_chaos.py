@@ -40,7 +40,7 @@ async def test_each_excess_is_refused_under_a_memory_cap_while_a_stream_goes_on(
 
 
 async def test_a_short_soak_fails_no_request(tmp_path):
-    requests, _memory, output = await soak(tmp_path, seconds=1, rate=20)  # Too short to be flat.
+    requests, _memory, output = await soak(tmp_path, 1, 20, warm_up=10)  # Too short to be flat.
     assert failed([requests, output]) == []
 
 

@@ -170,7 +170,7 @@ async def a_successor_takes_over_under_load(gateway, folder, stack):
             replies.append(await gateway.chat(f"Say {user_}.", stream=True, max_tokens=8))
 
     asking = asyncio.gather(*map(keep_asking, range(3)))
-    starting = successor(folder, gateway.config, "--take-over")
+    starting = successor(folder, gateway.config, "--take-over", within=vllm.START_S)
     new = await asyncio.to_thread(stack.enter_context, starting)
     await until(lambda: gateway.running.process.poll() == 0, vllm.START_S)
     done.set()

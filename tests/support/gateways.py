@@ -51,9 +51,9 @@ async def member_before(folder, engines, cluster, **sections):
 
 
 @contextmanager
-def successor(folder, config, *flags):
+def successor(folder, config, *flags, within=60):
     (own := folder / f"successor-{free_port()}").mkdir()
-    with gateway_process(own, [*PROGRAM, "serve", str(config), *flags]) as running:
+    with gateway_process(own, [*PROGRAM, "serve", str(config), *flags], within=within) as running:
         yield running
 
 

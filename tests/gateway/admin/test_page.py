@@ -52,8 +52,15 @@ async def shows(page, selector, text):
 
 
 async def is_on_screen(page, selector):
-    box, screen = await page.locator(selector).first.bounding_box(), page.viewport_size
-    return 0 <= box["x"] <= screen["width"] - box["width"] and 0 <= box["y"] < screen["height"]
+    """In one call, since the page may replace an element between two."""
+    return await page.evaluate(
+        """selector => {
+            const box = document.querySelector(selector).getBoundingClientRect();
+            const across = box.width > 0 && box.left >= 0 && box.right <= innerWidth;
+            return across && box.top >= 0 && box.top < innerHeight;
+        }""",
+        selector,
+    )
 
 
 @at_both_widths
@@ -73,7 +80,7 @@ async def test_one_failure_among_many_is_found_and_its_story_told(tmp_path, widt
             await shows(page, "#tiles", "Since the start: 0 failed, 1 refused, 1 retried")
             await shows(page, "#replicas", "attempts failed here")
             assert await page.locator("#replicas .badge.good").count() == 1
-            await page.locator("#replicas tbody tr").first.scroll_into_view_if_needed()
+            await page.evaluate("document.querySelector('#replicas tbody tr').scrollIntoView()")
             assert await is_on_screen(page, "#replicas td[data-title=Replica]")
             assert await is_on_screen(page, "#replicas td[data-title='In flight']")
             assert await page.evaluate(CUT_OFF) == []

@@ -62,6 +62,7 @@ async def test_a_reload_adds_moves_and_removes_them_with_no_restart(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 async def test_fifty_on_four_replicas_need_a_fifth_of_the_loads_of_round_robin(tmp_path):
     """`-s` shows the counts, which are the engines' own."""
     names = [f"adapter-{n}" for n in range(50)]

@@ -73,6 +73,7 @@ async def test_two_replicas_share_a_single_gpu_and_take_no_more_than_two(monkeyp
 
 
 @pytest.mark.real
+@pytest.mark.long
 def test_real_vllm_passes_and_hits_more_than_with_round_robin(tmp_path):
     vllm.download(vllm.MODEL)
     quick = ["--load-format", "dummy", "--hf-overrides", '{"num_hidden_layers": 2}']
