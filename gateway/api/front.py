@@ -190,7 +190,7 @@ class Front:
             )
             self._vet(calls[-1], request, trace)
         with self._kept_alive(sink, calls):
-            await generate(self._relay.pipeline, asked, calls, sink, len(target.model.endpoints))
+            await generate(self._relay.pipeline, asked, calls, sink, target.model)
 
     def _kept_alive(self, sink: HttpSink, calls: list[Call]) -> AbstractContextManager[None]:
         streams = calls[0].route.generates and calls[0].body.fields.get("stream") is True

@@ -74,6 +74,17 @@ async def test_an_urgent_request_takes_the_next_free_slot(tmp_path):
             assert b"urgent" in sim.requests[2].body
 
 
+async def test_a_generate_with_more_prompts_than_the_queue_holds_is_served(tmp_path):
+    options = {"routing": {"max_queue": 8}, "flags": ["--sim-speed", 5]}
+    async with gateway_on_sims(tmp_path, **options) as gateway:
+        await gateway.chat(prose("speed", 3000))
+        texts = [prose(n, 6000) for n in range(24)]
+        body = {"text": texts, "sampling_params": {"max_new_tokens": 1}}
+        reply = await gateway.post("/generate", body)
+        assert reply.status_code == 200, reply.text
+        assert len(reply.json()) == len(texts)
+
+
 async def test_a_huge_generate_is_sent_a_bounded_number_at_a_time(tmp_path, monkeypatch):
     monkeypatch.setattr(serve, "_AT_ONCE_A_REPLICA", 4)
     async with gateway_on_sims(tmp_path, routing={"queue": "off"}) as gateway:

@@ -12,6 +12,7 @@ from prefixgate.gateway.api.generate.result import Json, Result
 from prefixgate.gateway.body import dumps
 from prefixgate.gateway.call import Call
 from prefixgate.gateway.pipeline.pipeline import Pipeline
+from prefixgate.gateway.prompts.model import Model
 from prefixgate.gateway.relay.failures import JSON_TYPE, Headers, Reply
 from prefixgate.gateway.relay.sink import Flow, Sink
 from prefixgate.gateway.relay.sse import DONE, chunks_in, event_of, header_in
@@ -26,7 +27,7 @@ class _PartFailed(Exception):
 
 
 async def generate(
-    pipeline: Pipeline, request: GenerateRequest, calls: Sequence[Call], client: Sink, replicas: int
+    pipeline: Pipeline, request: GenerateRequest, calls: Sequence[Call], client: Sink, model: Model
 ) -> None:
     """The first prompt to fail ends the others, and its error is the reply."""
     parts, position = [], 0
@@ -39,8 +40,7 @@ async def generate(
         for part in unsent:
             await part.run(pipeline)
 
-    at_once = min(len(parts), _AT_ONCE_A_REPLICA * max(replicas, 1), _MOST_AT_ONCE)
-    tasks = [asyncio.create_task(send_some()) for _ in range(at_once)]
+    tasks = [asyncio.create_task(send_some()) for _ in range(min(len(parts), _at_once(model)))]
     try:
         try:
             await asyncio.gather(*tasks)
@@ -60,6 +60,14 @@ async def generate(
         results = [shown for part in parts for shown in part.whole]
         body = dumps(results if request.as_list else results[0])
         await client.send(Reply(200, parts[0].headers, body))
+
+
+def _at_once(model: Model) -> int:
+    """At most half of the queue, or a list would overflow it and be refused for its own prompts."""
+    wanted = min(_AT_ONCE_A_REPLICA * max(len(model.endpoints), 1), _MOST_AT_ONCE)
+    if model.routing.queue == "off":
+        return wanted
+    return min(wanted, max(model.routing.max_queue // 2, 1))
 
 
 class _Part:
