@@ -9,6 +9,7 @@ from pathlib import Path
 from random import Random
 from time import monotonic
 
+from prefixgate.loadtest.bench.processes import BenchError
 from prefixgate.loadtest.chaos.stage import MODEL, Finding, Stage, staged
 from prefixgate.loadtest.client.reply import CHAT, Reply, check_status
 from prefixgate.loadtest.client.text import words
@@ -17,6 +18,7 @@ _WEIGHTS = {"light": 1, "flood": 1, "large": 3, "small": 1}
 _SECONDS, _WARM_UP_S = 30.0, 5.0
 _LIGHT_PER_S = 2
 _DOCUMENTS = 4
+_COMPARED = 480  # Replies, so that the 8 which are open at either end move a ratio little.
 _JITTER_S = 0.05  # A first token this close to another's was on its way already.
 
 
@@ -122,7 +124,8 @@ async def _flooded(stage: Stage, kind: _Kind) -> Finding:
     )
     await asyncio.sleep(_WARM_UP_S)
     await light.send(_LIGHT_PER_S / (2 if kind is _SLOTS else 1), _SECONDS, "light")
-    lasted = not flooding.done()
+    if flooding.done():
+        raise BenchError(f"the flood ended too soon: {flooding.exception() or 'it was served'}")
     flooding.cancel()
     await asyncio.gather(flooding, return_exceptions=True)
     seen = f"{light.refused} of {len(light.replies) + light.refused} light requests were refused"
@@ -133,10 +136,10 @@ async def _flooded(stage: Stage, kind: _Kind) -> Finding:
             for r in light.replies
         )
         text = f"a flood of long outputs: {seen}, and {passed} did not get the next free slot"
-        return Finding(lasted and not light.refused and not passed, text)
+        return Finding(not light.refused and not passed, text)
     name = "long prompts" if kind is _PREFILL else f"{_PROMPTS:,} prompts in one /generate"
     return Finding(
-        lasted and not light.refused and light.p95_s() <= alone.p95_s() + single.p95_s(),
+        not light.refused and light.p95_s() <= alone.p95_s() + single.p95_s(),
         f"a flood of {name}: {seen}; their p95 first token took {light.p95_s():.3f} s, for "
         f"{alone.p95_s():.3f} alone and {single.p95_s():.3f} of one of the flood's prefills",
     )
@@ -145,8 +148,9 @@ async def _flooded(stage: Stage, kind: _Kind) -> Finding:
 async def _generate(stage: Stage) -> None:
     texts = [text for text, _ in zip(_prompts(_GENERATE, ""), range(_PROMPTS), strict=False)]
     body = {"text": texts, "sampling_params": {"max_new_tokens": _GENERATE.output}}
-    async with stage.http.post(f"{stage.url}/generate", json=body, headers={"x-api-key": "flood"}):
-        pass
+    url, headers = f"{stage.url}/generate", {"x-api-key": "flood"}
+    async with stage.http.post(url, json=body, headers=headers) as sent:
+        check_status(sent.status, await sent.read())
 
 
 async def _weighted(stage: Stage, kind: _Kind) -> Finding:
@@ -154,7 +158,7 @@ async def _weighted(stage: Stage, kind: _Kind) -> Finding:
 
     async def served(*keys: str) -> list[list[Reply]]:
         users, began = [_User(stage, key, kind) for key in keys], monotonic()
-        seconds = _WARM_UP_S + 2 * _SECONDS
+        seconds = _WARM_UP_S + _COMPARED / kind.capacity
         await asyncio.gather(
             *(user.send(2 * kind.capacity, seconds, f"{keys} {n}") for n, user in enumerate(users))
         )
