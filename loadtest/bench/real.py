@@ -23,15 +23,15 @@ _ARGS = [
     *("--dtype", "float32", "--enforce-eager", "--max-model-len", "1024"),
     *("--block-size", str(_BLOCK_SIZE), "--kv-cache-memory-bytes", str(_CACHE_TOKENS * _KV_BYTES)),
 ]
-_ENV = {
+QUIET_CPU_ENV = {
     "DO_NOT_TRACK": "1",
     "GLOO_SOCKET_IFNAME": "lo",
     "OMP_NUM_THREADS": "1",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_NO_USAGE_STATS": "1",
-    "VLLM_SERVER_DEV_MODE": "1",  # For /reset_prefix_cache.
 }
+_ENV = QUIET_CPU_ENV | {"VLLM_SERVER_DEV_MODE": "1"}  # For /reset_prefix_cache.
 _CONTENDERS = [
     Contender("prefixgate", "prefixgate"),
     Contender("round robin", "prefixgate policy=round_robin queue=off"),

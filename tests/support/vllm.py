@@ -12,6 +12,7 @@ from pathlib import Path
 import httpx
 import pytest
 
+from prefixgate.loadtest.bench.real import QUIET_CPU_ENV
 from tests.support.waiting import free_port, wait_until
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -21,14 +22,7 @@ ARGS = [
     *("--dtype", "float32", "--enforce-eager", "--max-model-len", "4096"),
     *("--kv-cache-memory-bytes", "200000000", "--block-size", str(BLOCK_SIZE)),
 ]
-ENV = {
-    "DO_NOT_TRACK": "1",
-    "GLOO_SOCKET_IFNAME": "lo",
-    "OMP_NUM_THREADS": "1",
-    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-    "VLLM_HOST_IP": "127.0.0.1",
-    "VLLM_NO_USAGE_STATS": "1",
-}
+ENV = QUIET_CPU_ENV
 TOKENIZER_FILES = ["*.json", "*.jinja", "merges.txt"]
 START_S = 600
 _SPARE_TOKENS = ("<repo_name>", "<reponame>", "<file_sep>", "<filename>")
