@@ -35,7 +35,8 @@ class RunningCore:
     def __init__(self, settings: Settings, home: Path | None) -> None:
         """Raises SettingsError."""
         self.core = Core(settings, monotonic, self._wake_at)
-        self.fleet = Fleet(settings, self.core, home, Announcer(self.core))
+        self._announcer = Announcer(self.core)
+        self.fleet = Fleet(settings, self.core, home, self._announcer)
         self.traffic = Traffic(self.core, monotonic())
         self.desk = Desk(self.core, self.fleet, self.traffic)
         self._linked: set[Peer] = set()  # Whether welcomed yet or not.
@@ -101,6 +102,7 @@ class RunningCore:
             self.core.broadcast(m.Commit(apply=True))
             self.core.commit(settings, models)
             self.fleet.commit(plans)
+        await self._announcer.heard()
 
     async def _welcome(self, peer: Peer) -> None:
         async with self._settling:

@@ -65,6 +65,15 @@ async def test_a_reload_at_any_gateway_applies_to_all_and_a_limit_holds_across_t
     assert [len(read_log(each.log)) for each in gateways] == [3, 3, 3]
 
 
+@pytest.mark.parametrize("at", [0, 1])
+async def test_a_reload_returns_only_once_every_gateway_has_applied_it(tmp_path, at):
+    async with engines_with_events(1) as engines, cluster_before(tmp_path, engines, 3) as gateways:
+        settings = gateways[at].gateway.settings
+        server = replace(settings.server, api_keys=("k",))
+        await gateways[at].gateway.apply(replace(settings, server=server))
+        assert [each.gateway.pipeline.settings.server.api_keys for each in gateways] == [("k",)] * 3
+
+
 @pytest.mark.parametrize(
     ("key", "routing", "cause"),
     [("other", {}, "another `cluster.key`"), (None, {"chunk_bytes": 64}, "chunk_bytes: 64")],
