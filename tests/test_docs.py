@@ -185,6 +185,8 @@ async def test_the_commands_that_need_no_gpu_run_beside_a_gateway(tmp_path):
         for words in readers + starting_with("prefixgate"):
             if words[1] in RUN_ELSEWHERE or any("Qwen" in word for word in words):
                 continue
+            if "--capacity" in words:  # A search takes many minutes, and some need outside traces.
+                continue
             command = [local.get(word, word) for word in words]
             done = await asyncio.to_thread(
                 subprocess.run, command, cwd=tmp_path, env=env, capture_output=True, text=True

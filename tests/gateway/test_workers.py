@@ -10,6 +10,9 @@ import pytest
 import yaml
 from msgspec.structs import replace
 
+from prefixgate.config.loader import load_settings
+from prefixgate.gateway import service
+from prefixgate.gateway.core.reloading import Source
 from prefixgate.gateway.processes import sizing
 from tests.support.gateway import CHAT, gateway_before, is_gone, read_log, served, user
 from tests.support.gateways import (
@@ -27,6 +30,19 @@ from tests.support.traffic import under_load
 from tests.support.waiting import until
 
 LIMITED = {"key": "limited", "max_concurrent": 2}
+
+
+async def index_is_saved(gateway):
+    """Twice, since the first may have been taken before now."""
+    settings = load_settings(gateway.config)
+    index = service._home(settings, Source(gateway.config, lambda: settings)) / "index"
+
+    def saved_at():
+        return index.exists() and index.stat().st_mtime_ns
+
+    for _ in range(2):
+        before = saved_at()
+        await until(lambda before=before: saved_at() != before)
 
 
 def listing(engines):
@@ -88,6 +104,7 @@ async def test_a_dead_relay_costs_its_own_requests_and_a_dead_or_frozen_core_non
         gateway.http.headers["connection"] = "close"  # So that it holds to no relay.
         replicas, warm = await gateway.replicas(), prose("warm", 600)
         await gateway.chat(warm)
+        await index_is_saved(gateway)
 
         async def hang(on):
             for replica in replicas:

@@ -2,7 +2,6 @@
 
 import os
 import random
-import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -210,9 +209,7 @@ def template_server(tmp_path):
         wait_until(healthy, vllm.START_S, every=0.5)
         yield f"http://127.0.0.1:{port}"
     finally:
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
+        vllm.kill(process)
 
 
 def test_templates_are_given_what_the_engine_gives_them(template_server):

@@ -3,8 +3,9 @@
 import os
 import signal
 import time
+from contextlib import suppress
+from pathlib import Path
 
-import psutil
 import pytest
 
 from prefixgate.replicas.health.metrics import parse_metrics
@@ -99,7 +100,6 @@ async def test_a_prompt_is_found_in_each_tier_and_nothing_is_left_behind(tmp_pat
     def on_disk():
         return len(list(tmp_path.glob("kv/**/*.bin")))
 
-    shared_memory = set(SHARED_MEMORY.iterdir())
     async with two_replicas(tmp_path, hashing) as gateway:
         asker, ids = Asker(gateway), [replica["id"] for replica in await gateway.replicas()]
         for first, id_ in enumerate(ids):  # An engine's first request with logprobs is slow.
@@ -112,6 +112,7 @@ async def test_a_prompt_is_found_in_each_tier_and_nothing_is_left_behind(tmp_pat
         assert await asker.hits_in("host", "host memory") == home
 
         killed = await replica_named(gateway, home)
+        shared = shared_memory_of(gateway.running.descendants())
         os.kill(killed["pid"], signal.SIGKILL)
         await until(lambda: _has_failed(gateway, home))
         assert await asker.hits_in("disk", "disk, on the other replica") == other
@@ -127,21 +128,28 @@ async def test_a_prompt_is_found_in_each_tier_and_nothing_is_left_behind(tmp_pat
         await until(lambda: DISK_BLOCKS / 2 < on_disk() <= DISK_BLOCKS * 0.9)
 
         processes = gateway.running.descendants()
+        shared |= shared_memory_of(processes)
         if hashing == "token":
             gateway.running.process.kill()
     await until(lambda: all(map(is_gone, processes)))
     print(f"\nSeconds to the first token, with {hashing} hashing: {asker.seconds}")
-    left = set(SHARED_MEMORY.iterdir()) - shared_memory
-    assert not [file for file in left if not _in_use(file)]
+    assert sum(name.startswith("vllm_") for name, _ in shared) >= 3  # A host tier for each life.
+    assert not shared & shared_memory()
 
 
 async def _has_failed(gateway, id_):
     return (await replica_named(gateway, id_))["state"] != "ready"
 
 
-def _in_use(file):
-    """By the engine of another test."""
-    for process in psutil.process_iter(["memory_maps"]):
-        if any(each.path == str(file) for each in process.info["memory_maps"] or ()):
-            return True
-    return False
+def shared_memory():
+    return {(entry.name, entry.inode()) for entry in os.scandir(SHARED_MEMORY)}
+
+
+def shared_memory_of(processes):
+    """Other tests run engines too. By inode, since a semaphore is mapped under another name."""
+    inodes = set()
+    for process in processes:
+        with suppress(OSError):
+            maps = Path(f"/proc/{process.pid}/maps").read_text().splitlines()
+            inodes |= {int(line.split()[4]) for line in maps if f" {SHARED_MEMORY}/" in line}
+    return {(name, inode) for name, inode in shared_memory() if inode in inodes}

@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import signal
 import subprocess
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ import httpx
 import pytest
 
 from prefixgate.loadtest.bench.real import QUIET_CPU_ENV
+from prefixgate.replicas.process.tree import Killing
 from tests.support.waiting import free_port, wait_until
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -105,9 +105,14 @@ def serving(folder, *args, model=MODEL, env=None):
         wait_until(healthy, START_S, every=0.5)
         yield url
     finally:
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
+        kill(process)
+
+
+def kill(process):
+    """With its whole session, in the order that leaves nothing in /dev/shm."""
+    killing = Killing([process.pid], "unmarked")
+    wait_until(lambda: not killing.step())
+    process.wait()
 
 
 @contextmanager

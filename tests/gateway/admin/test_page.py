@@ -80,7 +80,9 @@ async def test_one_failure_among_many_is_found_and_its_story_told(tmp_path, widt
             await shows(page, "#tiles", "Since the start: 0 failed, 1 refused, 1 retried")
             await shows(page, "#replicas", "attempts failed here")
             assert await page.locator("#replicas .badge.good").count() == 1
-            await page.evaluate("document.querySelector('#replicas tbody tr').scrollIntoView()")
+            await page.evaluate(
+                "document.querySelector('#replicas tbody tr').scrollIntoView({block: 'center'})"
+            )
             assert await is_on_screen(page, "#replicas td[data-title=Replica]")
             assert await is_on_screen(page, "#replicas td[data-title='In flight']")
             assert await page.evaluate(CUT_OFF) == []
