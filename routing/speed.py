@@ -7,6 +7,7 @@ from prefixgate.routing import tuning
 
 _MAX_VARIANCE = 4.0
 _SETTLED = 60  # Replies.
+_LOADS = 4, 5  # Among the rates.
 
 
 def prefill_work(tokens: int, cached: int) -> float:
@@ -56,6 +57,7 @@ class Speed:
         self._variances = [2.0, _MAX_VARIANCE, _MAX_VARIANCE, 1.0, 1.0, 1.0]
         self._lag = 0.0  # Mean logarithm of its times over the fleet's.
         self._samples = self._offered = 0
+        self._loaded = dict.fromkeys(_LOADS, 0.0)  # Tokens so far.
 
     @property
     def prefill_s(self) -> float:
@@ -85,7 +87,13 @@ class Speed:
             return
         amounts = requests, work, steps, steps * context, *loaded
         rates = self._rates = self._rates or self.fleet.rates.copy()
+        prefill_s = rates[1]
         self._fit(rates, amounts, seconds)
+        for i in _LOADS:
+            # A guess follows the prefill's rate, or on a fast engine no load would ever be tried.
+            self._loaded[i] += amounts[i]
+            if self._loaded[i] < tuning.TELLING_LOAD_TOKENS:
+                rates[i] *= rates[1] / prefill_s
         typical = sum(map(float.__mul__, self.fleet.rates, amounts))
         surprise = log((seconds + tuning.JITTER_S) / (typical + tuning.JITTER_S)) - self._lag
         self._samples += 1

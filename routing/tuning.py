@@ -7,6 +7,7 @@
 # Speeds. First guesses: a mid-sized model on a data-centre GPU, 131 kB a token at 25 and 5 GB/s.
 REQUEST_S, PREFILL_S, STEP_S, CONTEXT_S = 0.02, 4e-5, 0.01, 4e-8
 HOST_S, DISK_S = 5.2e-6, 26e-6  # To load a token.
+TELLING_LOAD_TOKENS = 1024  # Until a tier has loaded so many, its speed is a guess. Judged.
 DOUBLING_POSITION = 32768  # Attention doubles a token's cost here, for dense models of 7 to 70B.
 TIME_NOISE = 0.15  # Variance of the logarithm of one observed time. Simulated.
 SPEED_DRIFT = 0.0005  # Added to a variance with each observation, so learning goes on. Simulated.

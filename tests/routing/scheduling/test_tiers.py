@@ -126,6 +126,18 @@ def test_whether_a_load_beats_a_wait_depends_on_the_speed_that_replies_have_show
     assert bench.preview(as_tokens([*prompt, 1])).replica == goes_to
 
 
+@pytest.mark.parametrize("token_s", [1e-7, 4e-5, 4e-3])
+def test_a_tier_that_has_loaded_nothing_yet_is_tried_however_fast_the_engines_are(hashed, token_s):
+    bench = Bench("AB", EVENTS | {"host_tokens": 1_000_000})
+    for number in range(80):
+        prompt = ids(number, 500 + number % 4 * 1000)
+        outcome, seconds = reply(prompt, cached=0, output=1), len(prompt) * token_s
+        bench.serve(hashed(prompt), "AB"[number // 4 % 2], outcome, seconds)
+    bench.store(hashed, PROMPT, "B", Medium.HOST)
+    bench.events("B", BlocksRemoved(NAMES))
+    assert bench.preview(hashed(LONGER)).expected_tiers["host"] == len(PROMPT)
+
+
 def test_events_that_nothing_follows_stay_within_the_tiers_size():
     bench = Bench("A", EVENTS | {"cache_tokens": 1000, "host_tokens": 2000})
     for number in range(100):
