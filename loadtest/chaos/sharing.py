@@ -100,7 +100,9 @@ def _first_token_at(reply: Reply) -> float:
 
 def _staged(folder: Path, kind: _Kind) -> AbstractAsyncContextManager[Stage]:
     keys = [{"key": name, "name": name, "weight": weight} for name, weight in _WEIGHTS.items()]
-    return staged(folder, 2, kind.flags, server={"api_keys": keys}, routing={"max_queue": 100})
+    # A short queue is soon full. A /generate never fills one, but sends less at once.
+    routing = {} if kind is _GENERATE else {"max_queue": 100}
+    return staged(folder, 2, kind.flags, server={"api_keys": keys}, routing=routing)
 
 
 async def sharing(folder: Path, say: Callable[[str], None]) -> list[Finding]:
