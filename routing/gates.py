@@ -59,6 +59,16 @@ def another_accounts_step(waiter: Waiter, replica: ReplicaLoad) -> float:
     return replica.free_at + task.job.streamed * tuning.SETTLING_STEPS * replica.speed.step_s(0)
 
 
+def light_account_about(waiter: Waiter, replica: ReplicaLoad) -> float:
+    """Its next job would sit out all that is sent early, so only the shortest go together."""
+    if waiter.split or (task := replica.newest) is None:
+        return -inf
+    step_s = replica.speed.fleet.step_s
+    if task.job.streamed or waiter.seconds <= step_s:
+        return replica.free_at + min(step_s, waiter.seconds - tuning.LIGHT_BATCH_STEPS * step_s)
+    return replica.free_at + step_s + tuning.UNSEEN_SLACK * task.work * replica.speed.prefill_s
+
+
 def reply_just_begun(waiter: Waiter, replica: ReplicaLoad) -> float:
     """A short reply would sit out all of a long prefill, so it gets some steps to finish in."""
     if waiter.work < tuning.LONG_WORK or replica.newest is None or waiter.job.first_leg:

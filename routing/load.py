@@ -1,6 +1,7 @@
 """The work in progress on one replica."""
 
 from collections import OrderedDict
+from itertools import islice
 from math import inf
 
 from msgspec import Struct
@@ -149,6 +150,7 @@ class ReplicaLoad:
     def report(self, load: EngineLoad, now: float) -> None:
         """Counts as outside load only what two readings in a row show beyond our own requests."""
         self.slots.report(load, self._peak, self.free_at > now, now)
+        self._catch_up(load.waiting, now)
         surplus = max(0, load.running + load.waiting - self._peak)
         outside, self._surplus = min(surplus, self._surplus), surplus
         ours = self.kv_tokens - self._outside_tokens
@@ -160,6 +162,13 @@ class ReplicaLoad:
     def expire_gauges(self, now: float) -> None:
         if self.outside and now - self._gauges_at > tuning.GAUGES_STALE_S:
             self._set_outside(0, 0, now)
+
+    def _catch_up(self, waiting: int, now: float) -> None:
+        """Replies that are not streamed show no first token, so our reckoning can run ahead."""
+        newest = list(islice(reversed(self._prefilling), max(0, waiting - self.outside)))
+        if not all(task.job.streamed for task in newest):
+            work = sum(task.work for task in newest)
+            self.free_at = max(self.free_at, now + work * self.speed.prefill_s)
 
     def _set_outside(self, sequences: int, tokens: int, now: float) -> None:
         self.running += sequences - self.outside

@@ -9,6 +9,7 @@ from prefixgate.routing import gates, tuning
 from prefixgate.routing.chooser import Choice, Chooser
 from prefixgate.routing.load import ReplicaLoad
 from prefixgate.routing.messages import Expired, Job, Lease, QueueFull
+from prefixgate.routing.shares import Account
 from prefixgate.routing.waiting import Waiter, WaitingLine
 
 _WINDOW = 256  # Most jobs that one look goes through, so that a deep queue costs no more.
@@ -29,7 +30,8 @@ class Queue:
         self._look_at = inf  # No waiting job can leave before then, unless a message says so.
         self._stale_before = -inf
         self._held_at = inf  # Since when the clock of the time limit has stood still.
-        self._light_at = -inf  # When an account with nothing waiting last met another's backlog.
+        self._light: Account | None = None  # The last with nothing waiting that met a backlog,
+        self._light_at = -inf  # and when.
 
     @property
     def next_due(self) -> float | None:
@@ -54,7 +56,7 @@ class Queue:
         line, chooser = self.line, self._chooser
         # Behind its own account's jobs it will wait for all that is there; otherwise for few.
         if line and waiter.account not in line:
-            self._light_at = now
+            self._light, self._light_at = waiter.account, now
         joins = waiter.account in line and not waiter.job.resumed
         choice = self._score(waiter, now, None if joins or not line.aimed else waiter)
         free = choice is not None and self._opens_at(waiter, choice.replica, now) <= now
@@ -127,12 +129,10 @@ class Queue:
         if self.settings.queue == "off":
             return -inf
         crowded = len(self.line) >= len(self._chooser.ready)
-        threshold_s = self.settings.queue_threshold_s
-        if (
-            now < self._light_at + tuning.LIGHT_S
-        ):  # Its next job would sit out all that is sent early.
-            threshold_s = min(threshold_s, self._chooser.fleet.step_s)
-        return gates.opens_at(waiter, replica, threshold_s, crowded)
+        opens_at = gates.opens_at(waiter, replica, self.settings.queue_threshold_s, crowded)
+        if now < self._light_at + tuning.LIGHT_S and waiter.account is not self._light:
+            return max(opens_at, gates.light_account_about(waiter, replica))
+        return opens_at
 
     def _is_behind(self, waiter: Waiter, replica: ReplicaLoad, now: float) -> bool:
         if self.settings.queue == "off":

@@ -53,11 +53,13 @@ SPLIT_STALL = 4.0  # Weight of the time that each of a decoder's sequences would
 PULL_SHARE = HOST_S / PREFILL_S  # First guess: a token's transfer, against its prefill.
 PULLS_FRESH_S = 60.0  # For how long a transfer's time counts. Judged.
 
-# Fair shares and sequence slots. Judged.
+# Fair shares and sequence slots. Judged, and those for a light account simulated.
 MOST_OWED_S = 30.0  # Of the fleet's time, to an account whose jobs waited while others ran.
 OUTPUT_RATE = 0.2  # Weight of one reply in an account's expected output.
 SMALL_PREFILL = 0.25  # Share of a prefill, below which another account's is spared its company.
-LIGHT_S = 30.0  # For this long after a light account's job, no prefill is sent ahead of time.
+LIGHT_S = 30.0  # For this long after a light account's job, no prefill is sent ahead of time,
+LIGHT_BATCH_STEPS = 3  # but for those that add up to the time of this many bare steps.
+UNSEEN_SLACK = 0.15  # Share added then to a prefill that will show no first token.
 SLOTS_TRIED = 32  # Sequences that accounts may send to an engine before it has shown its limit.
 ROOMY = 0.7  # With less of its cache in use, what waits in an engine does not wait for memory.
 SLOTS_DOUBT_S = 60.0  # A learned limit is tested after this long, and then ever more rarely.

@@ -73,6 +73,21 @@ def test_a_light_account_is_served_through_a_flood(kind):
     assert first_token_s(requests)[1] <= alone_s + own_s + (kind != "prefill") * longest_wait_s
 
 
+@pytest.mark.parametrize(
+    ("prompt", "capacity", "streamed"), [(1000, 60, True), (1000, 60, False), (8000, 6.5, False)]
+)
+def test_a_light_account_waits_little_for_a_flood_of_short_or_unstreamed_requests(
+    prompt, capacity, streamed
+):
+    fleet, seconds = Fleet(2), 25
+    light = list(calls("light", 2, seconds, 300, 10))
+    flood = calls("flood", 2 * capacity, seconds, prompt, 4)
+    requests = served(fleet, light, (replace(call, streamed=streamed) for call in flood))
+    alone_s, own_s = first_token_s(served(fleet, light))[1], max(map(engine_s, requests))
+    assert first_token_s(requests)[1] <= alone_s + 2.5 * own_s
+    assert sum(r.finished_at < seconds for r in requests) >= 0.8 * capacity * seconds
+
+
 @pytest.mark.parametrize("kind", FLOODS)
 def test_two_floods_share_the_engines_by_weight(kind):
     prompt, output, fleet, capacity = FLOODS[kind]
