@@ -6,6 +6,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import pytest
 
 from prefixgate.replicas.health.metrics import parse_metrics
@@ -112,7 +113,7 @@ async def test_a_prompt_is_found_in_each_tier_and_nothing_is_left_behind(tmp_pat
         assert await asker.hits_in("host", "host memory") == home
 
         killed = await replica_named(gateway, home)
-        shared = shared_memory_of(gateway.running.descendants())
+        shared = shared_memory_of(await processes_of(gateway))
         os.kill(killed["pid"], signal.SIGKILL)
         await until(lambda: _has_failed(gateway, home))
         assert await asker.hits_in("disk", "disk, on the other replica") == other
@@ -127,29 +128,32 @@ async def test_a_prompt_is_found_in_each_tier_and_nothing_is_left_behind(tmp_pat
             await flood(gateway, home, first)
         await until(lambda: DISK_BLOCKS / 2 < on_disk() <= DISK_BLOCKS * 0.9)
 
-        processes = gateway.running.descendants()
+        processes = await processes_of(gateway)
         shared |= shared_memory_of(processes)
         if hashing == "token":
             gateway.running.process.kill()
     await until(lambda: all(map(is_gone, processes)))
     print(f"\nSeconds to the first token, with {hashing} hashing: {asker.seconds}")
-    assert sum(name.startswith("vllm_") for name, _ in shared) >= 3  # A host tier for each life.
-    assert not shared & shared_memory()
+    assert sum(name.startswith("vllm_offload") for name in shared.values()) == 3, shared
+    assert not [entry.name for entry in os.scandir(SHARED_MEMORY) if entry.inode() in shared]
 
 
 async def _has_failed(gateway, id_):
     return (await replica_named(gateway, id_))["state"] != "ready"
 
 
-def shared_memory():
-    return {(entry.name, entry.inode()) for entry in os.scandir(SHARED_MEMORY)}
+async def processes_of(gateway):
+    engines = [psutil.Process(r["pid"]) for r in await gateway.replicas() if r["pid"]]
+    theirs = [child for engine in engines for child in engine.children(recursive=True)]
+    return {*gateway.running.descendants(), *engines, *theirs}
 
 
 def shared_memory_of(processes):
     """Other tests run engines too. By inode, since a semaphore is mapped under another name."""
-    inodes = set()
+    found = {}
     for process in processes:
         with suppress(OSError):
-            maps = Path(f"/proc/{process.pid}/maps").read_text().splitlines()
-            inodes |= {int(line.split()[4]) for line in maps if f" {SHARED_MEMORY}/" in line}
-    return {(name, inode) for name, inode in shared_memory() if inode in inodes}
+            maps = map(str.split, Path(f"/proc/{process.pid}/maps").read_text().splitlines())
+            named = ((int(fields[4]), Path(fields[5])) for fields in maps if len(fields) > 5)
+            found |= {inode: path.name for inode, path in named if path.parent == SHARED_MEMORY}
+    return found
