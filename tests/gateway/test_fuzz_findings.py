@@ -82,6 +82,17 @@ async def test_a_continuation_in_an_unknown_form_is_not_joined_to_the_stream(chu
         await stream.continued(editor, routes.CHAT, stream.WITH_IDS, stream.stream_of([chunk]))
 
 
+async def test_an_event_whose_type_is_half_a_character_is_not_joined_to_the_stream():
+    editor = stream.ResponsesEditor(len, stream.PLAIN)
+    head = b'data: {"type":"response.created","sequence_number":0,"response":{"id":"r"}}\n\n'
+    head += b'data: {"type":"response.output_item.added","item":{"type":"message","id":"m"}}\n\n'
+    editor.feed(head)
+    with pytest.raises(Diverged, match="unknown form"):
+        await stream.continued(
+            editor, routes.RESPONSES, stream.PLAIN, head + b'data: {"type":"\\ud83e"}\n\n', -1
+        )
+
+
 async def test_a_continuation_may_leave_out_a_null_finish_reason():
     editor = stream.broken_off(stream.PLAIN, chat=True)
     data = stream.stream_of([{**_OPENING, "choices": [{"delta": {"role": "assistant"}}]}])

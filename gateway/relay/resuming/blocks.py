@@ -72,7 +72,7 @@ class BlockSplice(ABC, Generic[_E]):
             try:
                 events = self._join(event, self._editor.read(payload))
                 written = b"".join(map(self._write, events))
-            except (AttributeError, LookupError, TypeError, RecursionError):
+            except (AttributeError, LookupError, TypeError, RecursionError, UnicodeError):
                 raise Diverged("sent an event in an unknown form") from None
             await self._stream.emit(written)
 
