@@ -1,6 +1,7 @@
 import os
 
 import pytest
+import uvloop
 from hypothesis import HealthCheck, settings
 
 from tests.support.vllm import START_S, reference_vllm, scripted_vllm
@@ -18,6 +19,22 @@ settings.load_profile("seeded")
 # Tests run make themselves, and what was given to `make test` is not meant for that.
 for name in ("ARGS", "MAKEFLAGS"):
     os.environ.pop(name, None)
+
+
+def pytest_asyncio_loop_factories():
+    """The loop that every process of the product runs on."""
+    return {"uvloop": _new_loop}
+
+
+def _new_loop():
+    def report(loop, context):
+        loop.default_exception_handler(context)
+        if isinstance(context.get("exception"), pytest.fail.Exception):
+            loop.stop()  # The test's time is up, and uvloop would only log that.
+
+    loop = uvloop.new_event_loop()
+    loop.set_exception_handler(report)
+    return loop
 
 
 @pytest.hookimpl(tryfirst=True)

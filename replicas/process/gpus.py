@@ -85,7 +85,7 @@ async def _output_of(argv: Sequence[str], env: Mapping[str, str]) -> str:
     pipe, nowhere = asyncio.subprocess.PIPE, asyncio.subprocess.DEVNULL
     try:
         process = await asyncio.create_subprocess_exec(
-            *argv, env=env, stdin=nowhere, stdout=pipe, stderr=nowhere
+            *argv, env=dict(env), stdin=nowhere, stdout=pipe, stderr=nowhere
         )
     except OSError:
         return ""

@@ -1,6 +1,7 @@
 import socket
 
 import pytest
+import uvloop
 
 from tests.support.sim import MODEL, sim_engine
 from tests.support.waiting import until
@@ -11,15 +12,15 @@ NAME = "engines.test"
 @pytest.fixture
 def records(monkeypatch):
     """The addresses of NAME. With none, it does not resolve."""
-    addresses, resolve = [], socket.getaddrinfo
+    addresses, resolve = [], uvloop.Loop.getaddrinfo
 
-    def getaddrinfo(host, *rest):
+    async def getaddrinfo(loop, host, port, **options):
         if host == NAME and not addresses:
             raise socket.gaierror(socket.EAI_NONAME, "no such name")
         hosts = list(addresses) if host == NAME else [host]
-        return [entry for each in hosts for entry in resolve(each, *rest)]
+        return [entry for each in hosts for entry in await resolve(loop, each, port, **options)]
 
-    monkeypatch.setattr(socket, "getaddrinfo", getaddrinfo)
+    monkeypatch.setattr(uvloop.Loop, "getaddrinfo", getaddrinfo)
     return addresses
 
 
