@@ -70,6 +70,8 @@ class Exchange:
 
 
 class Connection(asyncio.Protocol):
+    """It is among `peers`, and can be closed, a turn of the loop before it has its transport."""
+
     def __init__(
         self, handle: Callable[[Exchange], None], keep_alive_s: float, peers: set["Connection"]
     ) -> None:
@@ -83,10 +85,14 @@ class Connection(asyncio.Protocol):
         self._current: Exchange | None = None
         self._keep_alive = True
         self._idle: asyncio.TimerHandle | None = None
+        self._transport: asyncio.Transport | None = None
+        self._closed = False
+        peers.add(self)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
-        self._peers.add(self)
+        if self._closed:
+            transport.close()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._peers.discard(self)
@@ -134,7 +140,7 @@ class Connection(asyncio.Protocol):
             self._keep_alive = False
 
     def write(self, data: bytes) -> None:
-        if not self._transport.is_closing():
+        if self._transport and not self._transport.is_closing():
             self._transport.write(data)
 
     def rest(self) -> None:
@@ -146,7 +152,10 @@ class Connection(asyncio.Protocol):
             self.close()
 
     def close(self, *, reset: bool = False) -> None:
-        if reset and not self._transport.is_closing():
+        self._closed = True
+        if self._transport is None or self._transport.is_closing():
+            return
+        if reset:
             no_linger = struct.pack("ii", 1, 0)
             raw = self._transport.get_extra_info("socket")
             raw.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, no_linger)

@@ -1,5 +1,7 @@
 import asyncio
 import json
+import socket
+from contextlib import suppress
 
 import httpx
 import pytest
@@ -150,3 +152,13 @@ def test_it_exits_on_demand_with_any_code():
     with sim_process() as sim:
         assert httpx.post(f"{sim.url}/sim/faults", json={"exit": 7}).status_code == 200
         assert sim.process.wait() == 7
+
+
+@pytest.mark.parametrize("turns", range(5))
+async def test_no_connection_outlives_a_stop_however_new_it_is(sim, turns):
+    with socket.create_connection(("127.0.0.1", sim.port), timeout=30) as connection:
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        sim.stop()
+        with suppress(ConnectionResetError):
+            assert await asyncio.to_thread(connection.recv, 1) == b""
