@@ -11,6 +11,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from weakref import WeakSet
 
 from msgspec.structs import replace
 from prometheus_client import generate_latest
@@ -52,7 +53,7 @@ class Seat:
         self._next: RunningCore | None = None
         self._followed: Contact | None = None
         self._relays: dict[Link, int] = {}  # With their pids.
-        self._callers: set[Link] = set()  # Other gateways.
+        self._callers: WeakSet[Link] = WeakSet()  # Other gateways, even before they speak.
         self._tasks = Tasks()
         self._hurrying: asyncio.Task[None] | None = None
 
@@ -214,7 +215,6 @@ class Seat:
         def first(message: m.Message) -> None:
             if not isinstance(message, m.Hello):
                 Questions.on(link, self._answer_gateway)
-                self._callers = {link, *(each for each in self._callers if not each.closed)}
                 link.on_message(message)
             elif self.running:
                 self.running.greet(link, message)
@@ -222,6 +222,7 @@ class Seat:
                 link.close()
 
         link.on_message = first
+        self._callers.add(link)
         return link
 
     async def _answer_gateway(self, question: m.Join | m.Propose | m.Show | m.Export) -> Any:

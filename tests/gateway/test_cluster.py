@@ -8,6 +8,7 @@ import pytest
 from msgspec.structs import replace
 
 from prefixgate.config.server import ApiKey
+from prefixgate.gateway.cluster.tls import contexts_for
 from prefixgate.loadtest.chaos.outages import Wire
 from tests.support.gateway import read_log
 from tests.support.gateways import (
@@ -111,6 +112,16 @@ async def test_the_core_passes_on_and_back_with_its_index_and_no_request_lost(tm
         await has_relays(stayer, 1)
         assert await match_of(stayer, WARM) > 0.9
         await traffic.more(4)
+
+
+async def test_a_core_that_stops_hangs_up_on_a_gateway_that_has_not_spoken_yet(tmp_path):
+    (cluster,) = cluster_sections(1)
+    address, tls = cluster["address"].split(":"), contexts_for(cluster["key"]).client
+    async with engines_with_events(1) as engines, member_before(tmp_path, engines, cluster) as core:
+        reader, writer = await asyncio.open_connection(*address, ssl=tls)
+        await has_relays(core, 1)
+    assert await asyncio.wait_for(reader.read(), 30) == b""
+    writer.close()
 
 
 class Tapped(Wire):
