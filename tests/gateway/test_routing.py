@@ -56,7 +56,14 @@ async def converse(gateway, concurrency):
                 replies.append(reply := await gateway.chat(messages, max_tokens=20, temperature=0))
             messages.append({"role": "assistant", "content": text_of(reply)})
 
-    await asyncio.gather(*(talk(number, messages) for number, messages in enumerate(chats)))
+    # The engines wait, or on a slow machine the first replies end before the last chats begin.
+    for engine in gateway.engines:
+        engine.fault(hang=True)
+    talking = asyncio.gather(*(talk(number, messages) for number, messages in enumerate(chats)))
+    await until(lambda: sum(engine.in_flight for engine in gateway.engines) == concurrency)
+    for engine in gateway.engines:
+        engine.fault()
+    await talking
     usages = [reply.json()["usage"] for reply in replies]
     cached = sum(usage["prompt_tokens_details"]["cached_tokens"] for usage in usages)
     shares = Counter(map(replica, replies))
