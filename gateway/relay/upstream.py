@@ -5,9 +5,7 @@ does with it. Here the socket's own callback carries the chunk to the client.
 """
 
 import asyncio
-import ssl
 from collections import deque
-from functools import cache
 from time import monotonic
 from typing import Any, Protocol, cast
 
@@ -17,7 +15,7 @@ from yarl import URL
 from prefixgate.gateway.body import Pieces
 from prefixgate.gateway.errors import shortage_advice
 from prefixgate.gateway.relay.failures import JSON_TYPE, Broken, Headers, Refused, Shortage
-from prefixgate.replicas.health.probe import SHORTAGES
+from prefixgate.replicas.health.probe import SHORTAGES, client_tls
 
 IDLE_S = 4  # Below the 5 s after which vLLM closes an idle connection.
 _CONNECT_S = 10
@@ -165,7 +163,7 @@ class Origin:
         return None
 
     async def connect(self) -> Connection:
-        tls = _tls() if self._url.scheme == "https" else None
+        tls = client_tls() if self._url.scheme == "https" else None
         try:
             async with asyncio.timeout(_CONNECT_S):
                 _, connection = await asyncio.get_running_loop().create_connection(
@@ -193,8 +191,3 @@ class Origin:
         """Replies under way still finish."""
         self._closed = True
         self.close_idle(0)
-
-
-@cache
-def _tls() -> ssl.SSLContext:
-    return ssl.create_default_context()

@@ -7,7 +7,7 @@ from collections import Counter
 from contextlib import aclosing
 from dataclasses import dataclass
 from enum import Enum, auto
-from functools import lru_cache
+from functools import cache, lru_cache
 from time import monotonic
 from typing import Any
 
@@ -60,6 +60,12 @@ class _Reply:
             return None
 
 
+@cache
+def client_tls() -> ssl.SSLContext:
+    """For every call to a replica. Reading the system's authorities takes some 50 ms."""
+    return ssl.create_default_context()
+
+
 def new_client() -> httpx.AsyncBaseTransport:
     """Bare: an `AsyncClient` would add cookies, proxies and a fifth to the cost of a check."""
     return _Spread()
@@ -69,7 +75,6 @@ class _Spread(httpx.AsyncBaseTransport):
     """A pool for each address: a call costs httpx the square of its pool's size."""
 
     def __init__(self) -> None:
-        self._tls = ssl.create_default_context()
         self._pools: dict[bytes, httpx.AsyncHTTPTransport] = {}
         self._calls: Counter[bytes] = Counter()  # Those that wait for a reply.
         self._used_at: dict[bytes, float] = {}
@@ -81,7 +86,7 @@ class _Spread(httpx.AsyncBaseTransport):
             limits = httpx.Limits(
                 max_connections=None, max_keepalive_connections=1, keepalive_expiry=4
             )
-            self._pools[address] = httpx.AsyncHTTPTransport(verify=self._tls, limits=limits)
+            self._pools[address] = httpx.AsyncHTTPTransport(verify=client_tls(), limits=limits)
         self._calls[address] += 1
         try:
             return await self._pools[address].handle_async_request(request)

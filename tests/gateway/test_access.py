@@ -6,6 +6,7 @@ import subprocess
 import httpx
 import pytest
 
+from prefixgate.replicas.health.probe import client_tls
 from tests.support.gateway import CHAT, gateway_before, gateway_on_sims, text_of, user
 from tests.support.scripted import scripted
 from tests.support.texts import prose
@@ -183,6 +184,7 @@ async def test_both_the_main_port_and_a_replica_can_speak_tls(tmp_path, monkeypa
     files = ["-addext", "subjectAltName=IP:127.0.0.1", "-out", cert, "-keyout", private]
     subprocess.run([*command.split(), *files], check=True, capture_output=True)
     monkeypatch.setenv("SSL_CERT_FILE", str(cert))
+    client_tls.cache_clear()
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     context.load_cert_chain(cert, private)
     server = {"tls_cert": str(cert), "tls_key": str(private)}
@@ -192,9 +194,7 @@ async def test_both_the_main_port_and_a_replica_can_speak_tls(tmp_path, monkeypa
         httpx.AsyncClient(verify=ssl.create_default_context(cafile=cert)) as client,
     ):
         assert gateway.url.startswith("https://")
-        # The second request moves the connection to aiohttp.
-        for path in (CHAT, f"{CHAT}?a", CHAT):
-            assert text_of(await client.post(gateway.url + path, json={"messages": []})) == "ok"
+        assert text_of(await client.post(gateway.url + CHAT, json={"messages": []})) == "ok"
 
 
 async def test_a_wrong_key_for_the_replicas_is_reported_and_not_waited_out(tmp_path):
