@@ -19,6 +19,8 @@ settings.load_profile("seeded")
 # Tests run make themselves, and what was given to `make test` is not meant for that.
 for name in ("ARGS", "MAKEFLAGS"):
     os.environ.pop(name, None)
+# Or each of the hundreds of processes that they start would compile the source anew.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 
 def pytest_asyncio_loop_factories():
