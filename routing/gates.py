@@ -64,6 +64,8 @@ def light_account_about(waiter: Waiter, replica: ReplicaLoad) -> float:
     if waiter.split or (task := replica.newest) is None:
         return -inf
     step_s = replica.speed.fleet.step_s
+    if task.job.streamed and task.first_token_at is None and task.job.account != waiter.job.account:
+        return replica.free_at + tuning.SETTLING_STEPS * step_s  # Or they would share a step.
     if task.job.streamed or waiter.seconds <= step_s:
         return replica.free_at + min(step_s, waiter.seconds - tuning.LIGHT_BATCH_STEPS * step_s)
     return replica.free_at + step_s + tuning.UNSEEN_SLACK * task.work * replica.speed.prefill_s

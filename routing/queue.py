@@ -130,7 +130,8 @@ class Queue:
             return -inf
         crowded = len(self.line) >= len(self._chooser.ready)
         opens_at = gates.opens_at(waiter, replica, self.settings.queue_threshold_s, crowded)
-        if now < self._light_at + tuning.LIGHT_S and waiter.account is not self._light:
+        light = self._light if now < self._light_at + tuning.LIGHT_S else None
+        if light and light is not waiter.account and light not in self.line:
             return max(opens_at, gates.light_account_about(waiter, replica))
         return opens_at
 

@@ -40,22 +40,21 @@ async def queued(gateway, count):
 
 
 async def test_a_light_key_passes_a_flood_and_a_full_queue_refuses_the_flood(tmp_path):
-    options = {"server": TWO, "routing": {"max_queue": 8}, "flags": ["--sim-speed", 1]}
-    async with gateway_on_sims(tmp_path, **options) as gateway:
+    one_slot = ["--max-num-seqs", "1"]
+    options = {"server": TWO, "routing": {"max_queue": 8}, "model": {"args": one_slot}}
+    async with gateway_on_sims(tmp_path, flags=one_slot, **options) as gateway:
         (sim,) = gateway.engines
-        await gateway.chat(prose("speed", 3000), A)
-        flood = (gateway.chat(prose(n, 6000), A, stream=True) for n in range(24))
+        sim.fault(hang=True)
+        flood = (gateway.chat(prose(n, 2000), A, stream=True) for n in range(12))
         async with flooding(flood) as tasks:
-            await until(lambda: any(task.done() and task.result().is_error for task in tasks))
-            sim.fault(hang=True)
+            await until(lambda: sum(task.done() for task in tasks) == 3)
             await queued(gateway, 8)
-            sent = len(sim.requests)
-            async with flooding([gateway.chat(prose("light", 500), B)]) as (light,):
-                await until(lambda: any(b"light" in r.body for r in sim.requests) or light.done())
-                sim.fault()
-                assert (await light).status_code == 200
-            assert (await gateway.record_of(light.result()))["attempts"] == 1
-            assert [len(r.body) < 10_000 for r in sim.requests[sent:]].index(True) <= 2
+            light = asyncio.create_task(gateway.chat("light", B))
+            await until(lambda: sum(task.done() for task in tasks) == 4)
+            sim.fault()
+            assert (await light).status_code == 200
+            assert sim.requests[1].json["messages"][0]["content"] == "light"
+            assert Counter([(await task).status_code for task in tasks]) == {200: 8, 429: 4}
 
 
 async def test_an_urgent_request_takes_the_next_free_slot(tmp_path):

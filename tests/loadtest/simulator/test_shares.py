@@ -74,17 +74,18 @@ def test_a_light_account_is_served_through_a_flood(kind):
 
 
 @pytest.mark.parametrize(
-    ("prompt", "capacity", "streamed"), [(1000, 60, True), (1000, 60, False), (8000, 6.5, False)]
+    ("prompt", "capacity", "streamed", "prefills"),
+    [(1000, 60, True, 1.5), (1000, 60, False, 1.5), (8000, 6.5, False, 2.5)],
 )
 def test_a_light_account_waits_little_for_a_flood_of_short_or_unstreamed_requests(
-    prompt, capacity, streamed
+    prompt, capacity, streamed, prefills
 ):
     fleet, seconds = Fleet(2), 25
     light = list(calls("light", 2, seconds, 300, 10))
     flood = calls("flood", 2 * capacity, seconds, prompt, 4)
     requests = served(fleet, light, (replace(call, streamed=streamed) for call in flood))
     alone_s, own_s = first_token_s(served(fleet, light))[1], max(map(engine_s, requests))
-    assert first_token_s(requests)[1] <= alone_s + 2.5 * own_s
+    assert first_token_s(requests)[1] <= alone_s + prefills * own_s
     assert sum(r.finished_at < seconds for r in requests) >= 0.8 * capacity * seconds
 
 

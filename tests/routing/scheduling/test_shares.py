@@ -30,6 +30,26 @@ def test_a_light_account_or_an_urgent_job_takes_the_next_slot_wherever_it_is(fie
     assert next_after(bench, running[freed]) == [waiting]
 
 
+def test_a_flood_stays_out_of_a_light_jobs_step_until_its_first_token_or_for_a_few_steps():
+    def flood_waits_s(streamed, first_token_s=None):
+        bench = Bench("A")
+        flood(bench, "heavy", 20, 1000)
+        light, lease = job("light", 0, 300, streamed=streamed), None
+        bench.scheduler.submit(light, 0)
+        while lease is None:
+            now = bench.scheduler.next_due
+            lease = next((each for each in bench.scheduler.due(now) if each.job is light), None)
+        sent_at = now
+        if first_token_s:
+            bench.scheduler.first_token(lease, now := now + first_token_s)
+        while not bench.scheduler.due(now):
+            now = bench.scheduler.next_due
+        return now - sent_at
+
+    assert flood_waits_s(True, first_token_s=0.05) == pytest.approx(0.05)
+    assert 0.05 < flood_waits_s(True) - flood_waits_s(False) < 0.1
+
+
 def test_priority_goes_before_a_fair_share():
     bench = Bench("A", {"slots": 1})
     (_, urgent), (running,) = flood(bench, "heavy", 2, priority=-1)
