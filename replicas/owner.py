@@ -107,7 +107,8 @@ class Owner(ABC):
     @property
     def restoring(self) -> bool:
         """It is getting the model's weights, and has not failed in that yet."""
-        return self.steward.can_catch_up and not self.steward.fault
+        steward = self.steward
+        return (steward.can_catch_up or steward.catching_up) and not steward.fault
 
     @property
     def coming(self) -> bool:

@@ -37,6 +37,7 @@ class Steward:
     def __init__(self, writer: ReplicaWriter, context: Context) -> None:
         self.replica, self.course = writer.replica, context.courses[writer.replica.model]
         self.dozing = False  # Closed for being idle: it is asleep or stopped, or soon will be.
+        self.catching_up = False  # From its pause for the model's weights until it has resumed.
         self._writer, self._context = writer, context
         self._probe = Probe(context.client, writer.replica)
         self._calls = self._ended = 0  # Spells of work: those under way, and those that are over.

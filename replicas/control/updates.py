@@ -129,7 +129,11 @@ async def catch_up(crew: Crew, owner: Owner) -> Faults:
         await _rejoin(crew, steward)
 
     await crew.move_requests_off([owner])
-    return await crew.each([owner], work)
+    owner.steward.catching_up = True
+    try:
+        return await crew.each([owner], work)
+    finally:
+        owner.steward.catching_up = False
 
 
 async def _check(crew: Crew, update: Update) -> None:

@@ -166,6 +166,23 @@ async def test_bad_orders_are_refused_and_the_main_port_takes_none(tmp_path):
         assert "`control: true`" in (await order(gateway, "pause", 409))["error"]["message"]
 
 
+async def test_a_wake_returns_only_once_the_reloaded_replica_has_resumed(tmp_path):
+    async with controlled(tmp_path, 1, **HASTY) as gateway:
+        (sim,), held = gateway.engines, []
+        await order(gateway, "sleep", level=2)
+        method, resume = sim._routes["/resume"]
+        sim._routes["/resume"] = method, held.append
+        waking = asyncio.create_task(order(gateway, "wake"))
+        for _ in ("after the sleep", "after the reload"):
+            await until(lambda: held)
+            sim.received.clear()
+            await until(lambda: sum(each.path == "/health" for each in sim.received) > 1)
+            assert not waking.done()
+            resume(held.pop())
+        await waking
+        assert await states(gateway) == ["ready"]
+
+
 async def test_the_commands(tmp_path):
     async with controlled(tmp_path, 1) as gateway:
 
