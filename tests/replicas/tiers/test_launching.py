@@ -71,7 +71,8 @@ async def test_a_tier_that_was_asked_for_is_never_dropped(rig):
     model = rig.model("--fail-with", "CpuTiers", cache=CacheSettings(host_mb=100))
     await rig.start(model, ready=False)
     assert "that connector is not supported" in await rig.fleet.failure()
-    assert Path(rig.records()[0]["env"]["PYTHONPATH"], "prefixgate_cpu_tiers.py").exists()
+    folders = rig.records()[0]["env"]["PYTHONPATH"].split(os.pathsep)
+    assert Path(folders[-1], "prefixgate_cpu_tiers.py").exists()
 
 
 async def test_a_users_own_tiers_win_and_each_replica_gets_its_own_id_and_port(rig, machine):
