@@ -40,9 +40,15 @@ async def wake(crew: Crew) -> Faults:
     """Also ends an idle spell, and waits for the replicas that have to start."""
     faults = await resume(crew)
     async with crew.awake():
-        await crew.until(lambda: not any(owner.restoring for owner in crew.owners))
-    down = [o.replica for o in crew.owners if o.wanted and o.replica.state is State.FAILED]
-    return {each.id: f"has failed. {each.problem}".rstrip(".") for each in down} | faults
+        await crew.until(lambda: not any(owner.coming for owner in crew.owners))
+    return {o.replica.id: why for o in crew.owners if o.wanted and (why := _kept_out(o))} | faults
+
+
+def _kept_out(owner: Owner) -> str | None:
+    """Waiting for a trainer's weights is no failure."""
+    if owner.replica.state is State.FAILED:
+        return f"has failed. {owner.replica.problem}".rstrip(".")
+    return owner.steward.fault if owner.steward.can_catch_up else None
 
 
 async def reset_cache(crew: Crew) -> Faults:

@@ -104,7 +104,9 @@ class Steward:
             reasons.append(f"It was {how} directly, and stays out until its `{remedy}`.")
         elif self.paused:
             reasons.append("It has not resumed yet.")
-        if self.behind:
+        if self.behind and self.asleep and self.course.restorable and not self.fault:
+            reasons.append(f"It will read the weights {orders.weights} when it wakes.")
+        elif self.behind:
             reasons.append(
                 f"It stays out until it has the weights {orders.weights}; "
                 f"it has {self.weights or 'not said which'}."

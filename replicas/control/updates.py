@@ -119,7 +119,8 @@ async def catch_up(crew: Crew, owner: Owner) -> Faults:
 
     async def check_unchanged() -> None:
         if orders.path and orders.files and await in_thread(files_mark, path) != orders.files:
-            raise Balked(f"cannot read them from {path}, whose files have changed since")
+            advice = "so load them as a new version"
+            raise Balked(f"cannot read its weights from {path}, whose files have changed, {advice}")
 
     async def work(steward: Steward) -> None:
         await check_unchanged()

@@ -169,6 +169,28 @@ async def test_a_checkpoint_that_was_written_again_does_not_pass_for_its_old_ver
         assert await states(gateway) == ["ready", "ready"]
 
 
+async def test_a_wake_fails_if_the_dropped_weights_cannot_be_read_again(tmp_path):
+    path = checkpoint(tmp_path, "latest")
+    Path(path, "model.safetensors").write_text("one")
+    async with controlled(tmp_path, 1) as gateway:
+        await order(gateway, "weights/reload", path=path)
+        (asleep,) = (await order(gateway, "sleep", level=2))["replicas"]
+        assert asleep["problem"].endswith("It will read the weights 1 when it wakes.")
+        Path(path, "model.safetensors").write_text("another")
+        for _ in range(2):
+            (woken,) = (await order(gateway, "wake", 502))["replicas"]
+            assert "files have changed" in woken["error"]
+        await order(gateway, "weights/reload", path=path)
+        assert await states(gateway) == ["ready"]
+
+
+async def test_a_wake_waits_for_a_replica_that_is_starting(tmp_path):
+    model = {"name": "m", "engine": "sim", "replicas": 1, "control": True}
+    async with gateway_with(tmp_path, [model], wait=False) as gateway:
+        assert await states(gateway) == ["starting"]
+        assert [each["state"] for each in (await order(gateway, "wake"))["replicas"]] == ["ready"]
+
+
 async def test_a_disk_tier_that_cannot_be_emptied_is_refused(tmp_path):
     extra = {
         "cpu_bytes_to_use": 2**28,
