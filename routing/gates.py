@@ -68,7 +68,8 @@ def light_account_about(waiter: Waiter, replica: ReplicaLoad) -> float:
         return replica.free_at + tuning.SETTLING_STEPS * step_s  # Or they would share a step.
     if task.job.streamed or waiter.seconds <= step_s:
         return replica.free_at + min(step_s, waiter.seconds - tuning.LIGHT_BATCH_STEPS * step_s)
-    return replica.free_at + step_s + tuning.UNSEEN_SLACK * task.work * replica.speed.prefill_s
+    slack_s = tuning.UNSEEN_SLACK * task.work * replica.speed.prefill_s
+    return replica.free_at + step_s / 2 + slack_s
 
 
 def reply_just_begun(waiter: Waiter, replica: ReplicaLoad) -> float:

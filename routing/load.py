@@ -112,7 +112,7 @@ class ReplicaLoad:
             self.pulling -= 1
             task.work_through = self._work_done(now)
         elif task.timed:
-            self._learn_prefill(task, now - task.sent_at)
+            self._learn_prefill(task, now - task.sent_at, requests=1)
         if task in self._prefilling:
             # Engines prefill in order, so all that is left is what was sent after this task.
             while self._prefilling.popitem(last=False)[0] is not task:
@@ -187,26 +187,33 @@ class ReplicaLoad:
         self._context_at = now
         self.kv_tokens += tokens
 
-    def _learn_prefill(self, task: Task, seconds: float) -> None:
+    def _learn_prefill(self, task: Task, seconds: float, requests: int) -> None:
         work = task.work_through - task.work_before
-        self.speed.observe(seconds, 1, work, 1, self.kv_tokens, (task.host, task.disk))
+        self.speed.observe(seconds, requests, work, 1, self.kv_tokens, (task.host, task.disk))
 
     def _learn(self, task: Task, outcome: Outcome, now: float) -> None:
-        """A reply's time is its own steps, and every prefill that ran meanwhile."""
+        """A reply's time is its own steps, and every prefill that ran meanwhile.
+
+        Only a first token that we see teaches a request's fixed cost. Otherwise that would take the
+        blame for a backlog, the prefill would seem faster, and the backlog would grow without end.
+        """
         since = task.sent_at if task.first_token_at is None else task.first_token_at
         steps = outcome.output_tokens or 0
         if now <= since or not steps:
             return
         context = (self._context - task.context_before) / (now - since)
         later_work = max(0.0, self._work_done(now) - task.work_through)
+        queue_s, prefill_s = outcome.engine_queue_s or 0, outcome.engine_first_token_s
+        unqueued = queue_s <= tuning.UNQUEUED * task.work * self.speed.prefill_s
         if task.first_token_at is not None:
             decode_s = now - since
-        elif outcome.engine_first_token_s is not None:
-            self._learn_prefill(task, (outcome.engine_queue_s or 0) + outcome.engine_first_token_s)
+        elif prefill_s is not None and unqueued:
+            self._learn_prefill(task, queue_s + prefill_s, requests=0)
             decode_s = (outcome.engine_per_token_s or 0) * (steps - 1)
         else:
+            # Behind a backlog that we may have missed, only the sum of the work is known.
             work = task.work_through - task.work_before + later_work
-            self.speed.observe(now - since, 1, work, steps, context, (task.host, task.disk))
+            self.speed.observe(now - since, 0, work, steps, context, (task.host, task.disk))
             return
         if steps > 1:
             self.speed.observe(decode_s, 0, later_work, steps - 1, context)

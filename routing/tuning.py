@@ -13,6 +13,7 @@ TIME_NOISE = 0.15  # Variance of the logarithm of one observed time. Simulated.
 SPEED_DRIFT = 0.0005  # Added to a variance with each observation, so learning goes on. Simulated.
 MAX_CONTEXT_SHARE = 1 / 400  # Reading a token's KV, against computing it. From GPUs' data sheets.
 JITTER_S = 0.05  # Differences this small say more about the network than an engine. Judged.
+UNQUEUED = 0.25  # A wait in the engine of this share of its prefill shows no backlog. Simulated.
 RETRY_SLOW = 20  # Rounds of the fleet after which a slow replica is tried again. Judged.
 
 # The `cost` rule. All simulated.
