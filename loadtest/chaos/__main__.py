@@ -16,6 +16,7 @@ from prefixgate.loadtest.bench.processes import BenchError, interrupt_on_signals
 from prefixgate.loadtest.chaos.faults import FAULTS
 from prefixgate.loadtest.chaos.limits import Scale, limits
 from prefixgate.loadtest.chaos.outages import outages
+from prefixgate.loadtest.chaos.resuming import resuming
 from prefixgate.loadtest.chaos.sharing import sharing
 from prefixgate.loadtest.chaos.soak import soak
 from prefixgate.loadtest.chaos.stage import Finding
@@ -52,6 +53,12 @@ def _outages(rounds: int) -> None:
 def _sharing() -> None:
     """Let keys compete for a fleet that is far too small. It needs an idle machine."""
     _run(lambda folder: sharing(folder, _say))
+
+
+@main.command("resuming")
+def _resuming() -> None:
+    """Time the pause of streams whose replicas die in a full fleet. It needs an idle machine."""
+    _run(lambda folder: resuming(folder, _say))
 
 
 @main.command("limits")

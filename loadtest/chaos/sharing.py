@@ -1,104 +1,35 @@
 """Keys that compete for two replicas, over HTTP. Its checks are of times, so it needs quiet."""
 
 import asyncio
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass, field
-from itertools import count
 from pathlib import Path
-from random import Random
 from time import monotonic
 
 from prefixgate.loadtest.bench.processes import BenchError
-from prefixgate.loadtest.chaos.stage import MODEL, Finding, Stage, staged
-from prefixgate.loadtest.client.reply import CHAT, Reply, check_status
+from prefixgate.loadtest.chaos.stage import Finding, Stage, staged
+from prefixgate.loadtest.chaos.users import (
+    LIGHT,
+    PREFILL,
+    SLOTS,
+    Kind,
+    User,
+    first_token_at,
+    prompts,
+)
+from prefixgate.loadtest.client.reply import Reply, check_status
 from prefixgate.loadtest.client.text import words
 
 _WEIGHTS = {"light": 1, "flood": 1, "large": 3, "small": 1}
 _SECONDS, _WARM_UP_S = 30.0, 5.0
 _LIGHT_PER_S = 2
-_DOCUMENTS = 4
 _COMPARED = 480  # Replies, so that the 8 which are open at either end move a ratio little.
 _JITTER_S = 0.05  # A first token this close to another's was on its way already.
-
-
-@dataclass(frozen=True, slots=True)
-class _Kind:
-    prompt: int
-    output: int
-    capacity: float = 0  # About what the two replicas serve in a second.
-    flags: tuple[str, ...] = ()
-
-
-_LIGHT = _Kind(300, 10)
-_PREFILL = _Kind(8000, 4, 8)
-_SLOTS = _Kind(100, 400, 2.7, ("--max-num-seqs", "4"))
-_GENERATE = _Kind(1000, 4)
+_GENERATE = Kind(1000, 4)
 _PROMPTS = 6000
 
 
-@dataclass(slots=True)
-class _User:
-    stage: Stage
-    key: str
-    kind: _Kind
-    replies: list[Reply] = field(default_factory=list)
-    refused: int = 0
-
-    async def send(self, per_s: float, seconds: float, seed: str) -> None:
-        """Whatever the answers. Those that are open in the end are left out."""
-        rng, due, end = Random(seed), monotonic(), monotonic() + seconds
-        async with asyncio.TaskGroup() as group:
-            tasks = []
-            for text in _prompts(self.kind, seed):
-                if (due := due + rng.expovariate(per_s)) > end:
-                    break
-                await asyncio.sleep(due - monotonic())
-                tasks.append(group.create_task(self.ask(text)))
-            for task in tasks if self.kind is not _LIGHT else ():
-                task.cancel()
-
-    async def ask(self, text: str) -> None:
-        reply = Reply(True, monotonic())
-        body = {
-            "model": MODEL,
-            "messages": [{"role": "user", "content": text}],
-            "stream": True,
-            "max_tokens": self.kind.output,
-            "ignore_eos": True,
-            "stream_options": {"include_usage": True},
-        }
-        url, headers = self.stage.url + CHAT, {"x-api-key": self.key}
-        async with self.stage.http.post(url, json=body, headers=headers) as sent:
-            if sent.status == 429:
-                self.refused += 1
-                return
-            if sent.status != 200:
-                check_status(sent.status, await sent.read())
-            async for data in sent.content.iter_any():
-                reply.feed(data, monotonic())
-        reply.end(monotonic())
-        self.replies.append(reply)
-
-    def p95_s(self) -> float:
-        times = sorted(_first_token_at(reply) - reply.sent_at for reply in self.replies)
-        return times[int(0.95 * len(times))]
-
-
-def _prompts(kind: _Kind, seed: str) -> Iterator[str]:
-    """A quarter of each is one of a few documents, and most of the rest is the same filler."""
-    documents = [words(f"{kind} {n}", kind.prompt // 4) for n in range(_DOCUMENTS)]
-    filler = words(seed, kind.prompt * 3 // 4 - 8)
-    for number in count():
-        yield f"{documents[number % _DOCUMENTS]} {words(f'{seed} {number}', 8)} {filler}"
-
-
-def _first_token_at(reply: Reply) -> float:
-    assert reply.first_token_s is not None
-    return reply.sent_at + reply.first_token_s
-
-
-def _staged(folder: Path, kind: _Kind) -> AbstractAsyncContextManager[Stage]:
+def _staged(folder: Path, kind: Kind) -> AbstractAsyncContextManager[Stage]:
     keys = [{"key": name, "name": name, "weight": weight} for name, weight in _WEIGHTS.items()]
     # A short queue is soon full. A /generate never fills one, but sends less at once.
     routing = {} if kind is _GENERATE else {"max_queue": 100}
@@ -107,7 +38,7 @@ def _staged(folder: Path, kind: _Kind) -> AbstractAsyncContextManager[Stage]:
 
 async def sharing(folder: Path, say: Callable[[str], None]) -> list[Finding]:
     findings: list[Finding] = []
-    for trial, kinds in (_flooded, (_PREFILL, _SLOTS, _GENERATE)), (_weighted, (_PREFILL, _SLOTS)):
+    for trial, kinds in (_flooded, (PREFILL, SLOTS, _GENERATE)), (_weighted, (PREFILL, SLOTS)):
         for kind in kinds:
             async with _staged(folder, kind) as stage:
                 findings.append(await trial(stage, kind))
@@ -115,9 +46,9 @@ async def sharing(folder: Path, say: Callable[[str], None]) -> list[Finding]:
     return findings
 
 
-async def _flooded(stage: Stage, kind: _Kind) -> Finding:
-    alone, light = _User(stage, "light", _LIGHT), _User(stage, "light", _LIGHT)
-    single, flood = _User(stage, "flood", kind), _User(stage, "flood", kind)
+async def _flooded(stage: Stage, kind: Kind) -> Finding:
+    alone, light = User(stage, "light", LIGHT), User(stage, "light", LIGHT)
+    single, flood = User(stage, "flood", kind), User(stage, "flood", kind)
     await alone.send(_LIGHT_PER_S, _SECONDS / 2, "alone")
     for number in range(4):
         await single.ask(words(f"single {number}", kind.prompt))
@@ -125,21 +56,21 @@ async def _flooded(stage: Stage, kind: _Kind) -> Finding:
         _generate(stage) if kind is _GENERATE else flood.send(10 * kind.capacity, 10 * _SECONDS, "")
     )
     await asyncio.sleep(_WARM_UP_S)
-    await light.send(_LIGHT_PER_S / (2 if kind is _SLOTS else 1), _SECONDS, "light")
+    await light.send(_LIGHT_PER_S / (2 if kind is SLOTS else 1), _SECONDS, "light")
     if flooding.done():
         raise BenchError(f"the flood ended too soon: {flooding.exception() or 'it was served'}")
     flooding.cancel()
     await asyncio.gather(flooding, return_exceptions=True)
     seen = f"{light.refused} of {len(light.replies) + light.refused} light requests were refused"
-    if kind is _SLOTS:
-        starts = [_first_token_at(reply) for reply in flood.replies]
+    if kind is SLOTS:
+        starts = [first_token_at(reply) for reply in flood.replies]
         passed = sum(
-            any(r.sent_at + _JITTER_S < at < _first_token_at(r) - _JITTER_S for at in starts)
+            any(r.sent_at + _JITTER_S < at < first_token_at(r) - _JITTER_S for at in starts)
             for r in light.replies
         )
         text = f"a flood of long outputs: {seen}, and {passed} did not get the next free slot"
         return Finding(not light.refused and not passed, text)
-    name = "long prompts" if kind is _PREFILL else f"{_PROMPTS:,} prompts in one /generate"
+    name = "long prompts" if kind is PREFILL else f"{_PROMPTS:,} prompts in one /generate"
     return Finding(
         not light.refused and light.p95_s() <= alone.p95_s() + single.p95_s(),
         f"a flood of {name}: {seen}; their p95 first token took {light.p95_s():.3f} s, for "
@@ -148,24 +79,24 @@ async def _flooded(stage: Stage, kind: _Kind) -> Finding:
 
 
 async def _generate(stage: Stage) -> None:
-    texts = [text for text, _ in zip(_prompts(_GENERATE, ""), range(_PROMPTS), strict=False)]
+    texts = [text for text, _ in zip(prompts(_GENERATE, ""), range(_PROMPTS), strict=False)]
     body = {"text": texts, "sampling_params": {"max_new_tokens": _GENERATE.output}}
     url, headers = f"{stage.url}/generate", {"x-api-key": "flood"}
     async with stage.http.post(url, json=body, headers=headers) as sent:
         check_status(sent.status, await sent.read())
 
 
-async def _weighted(stage: Stage, kind: _Kind) -> Finding:
+async def _weighted(stage: Stage, kind: Kind) -> Finding:
     """Both send the same kind of request, so engine time goes by their numbers."""
 
     async def served(*keys: str) -> list[list[Reply]]:
-        users, began = [_User(stage, key, kind) for key in keys], monotonic()
+        users, began = [User(stage, key, kind) for key in keys], monotonic()
         seconds = _WARM_UP_S + _COMPARED / kind.capacity
         await asyncio.gather(
             *(user.send(2 * kind.capacity, seconds, f"{keys} {n}") for n, user in enumerate(users))
         )
         after = began + _WARM_UP_S
-        return [[r for r in user.replies if _first_token_at(r) > after] for user in users]
+        return [[r for r in user.replies if first_token_at(r) > after] for user in users]
 
     def hit_rate(replies: list[Reply]) -> float:
         return sum(r.cached_tokens or 0 for r in replies) / sum(r.prompt_tokens for r in replies)
@@ -176,7 +107,7 @@ async def _weighted(stage: Stage, kind: _Kind) -> Finding:
     hits = hit_rate(large + small), hit_rate(one)
     return Finding(
         abs(ratio / 3 - 1) <= 0.1 and kept >= 0.97 and hits[0] >= hits[1] - 0.02,
-        f"weights 3 and 1 on long {'prompts' if kind is _PREFILL else 'outputs'}: served in the "
+        f"weights 3 and 1 on long {'prompts' if kind is PREFILL else 'outputs'}: served in the "
         f"ratio {ratio:.2f}, {kept:.1%} as many as for one key, with {hits[0]:.1%} of tokens "
         f"cached for {hits[1]:.1%}",
     )
