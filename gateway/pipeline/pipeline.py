@@ -43,6 +43,7 @@ _SMALL_BYTES = 2048
 _OUTPUT_LIMITS = ("max_completion_tokens", "max_tokens", "max_output_tokens")
 _BYTES_A_TOKEN = 4
 _NO_TICKET = -1
+_INEXACT = "cannot be continued exactly"
 _HOLDERS_S = 0.5
 
 
@@ -230,7 +231,8 @@ class Pipeline:
         what = f"Replica {call.grant.replica} {failure}."
         allowed = await may_retry(call, model, failure, history, self._line, self.settings.retry)
         if sink.committed:
-            _check_resumable(call, what, allowed)
+            spent = history.deliveries >= self.settings.retry.max_attempts
+            _check_resumable(call, what, allowed, spent=spent and failure.retryable)
             call.warnings.setdefault("resumed", []).append(what)
             return True
         if allowed and (failure.blames or not failure.reply):
@@ -295,15 +297,15 @@ def _read_prompts(call: Call) -> None:
         call.prompts = (UNREADABLE,)
 
 
-def _check_resumable(call: Call, what: str, allowed: bool) -> None:
+def _check_resumable(call: Call, what: str, allowed: bool, *, spent: bool) -> None:
     """Raises ApiError."""
-    why = ""
+    why = "has had all of its attempts (`retry.max_attempts`)" if spent else _INEXACT
     try:
         ways(call)
     except Obstacle as obstacle:
-        allowed, why = False, f", since {obstacle}"
+        allowed, why = False, f"{_INEXACT}, since {obstacle}"
     if not allowed:
-        message = f"{what} The stream cannot be continued exactly{why}. Send the request again."
+        message = f"{what} The stream {why}. Send the request again."
         raise ApiError(502, message, cause="replica_failed")
 
 
