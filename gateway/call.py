@@ -53,6 +53,7 @@ class Call(Struct, eq=False, weakref=True):
     # Of the latest attempt.
     grant: Grant | None = None
     generation: int | None = None
+    sent_s: float = 0.0  # After its arrival.
     editor: Editor | None = None
     weights: tuple[str, ...] = ()  # The versions that made the reply, in their order.
     prefill_grant: Grant | None = None  # If a prefill replica computed its prompt,

@@ -177,8 +177,8 @@ def _print(misses: Misses, savings: list[dict[str, int]]) -> None:
     if misses.unreported:
         click.echo(
             f"\nLeft out: {misses.unreported:,} record(s) without `cached_tokens`. Those requests "
-            "failed, held several prompts or were cut off at a stop string, or their replica runs "
-            "without --enable-prompt-tokens-details."
+            "failed, were cancelled, held several prompts or were cut off at a stop string, or "
+            "their replica runs without --enable-prompt-tokens-details."
         )
     if misses.forgot:
         click.echo(

@@ -95,6 +95,7 @@ class Attempt:
         """
         call, endpoint = self.call, self.endpoint
         call.grant, call.generation = self.grant, self.replica.generation
+        call.sent_s = monotonic() - call.arrived
         call.attempts += 1
         if not self._resumed:
             call.prefill_grant = None

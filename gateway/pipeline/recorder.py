@@ -166,6 +166,7 @@ class Recorder:
         )
         if grant:
             record.replica, record.decision = grant.replica, grant.decision
+            record.sent_ms = _ms(call.sent_s)
             record.rank = None if call.route.pooling else grant.rank  # There vLLM chooses.
             if leg := call.prefill_grant:
                 record.prefill_replica, record.prefill_rank = leg.replica, leg.rank

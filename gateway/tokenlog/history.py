@@ -8,6 +8,7 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import count
+from typing import NamedTuple
 
 from xxhash import xxh3_64_intdigest
 
@@ -32,10 +33,10 @@ class Cache:
     media: tuple[str, ...]
 
 
-@dataclass(slots=True, frozen=True)
-class Sighting:
-    record: str
-    time: str
+class Sighting(NamedTuple):
+    record: str  # The latest that gave a cache some ids,
+    sent_at: float  # and when it was sent.
+    held_since: float  # By then, that cache had computed them for the first time.
 
 
 @dataclass(slots=True, eq=False)
@@ -111,12 +112,13 @@ class History:
         holder_bytes = _HOLDER_BYTES + len(seen.record) + 100 * len(cache.media)
         for node in reversed(path):
             node.record, node.turn = seen.record, turn
-            if node.holders.pop(cache, None) is None:
+            if (older := node.holders.pop(cache, None)) is None:
                 if len(node.holders) == _MAX_HOLDERS:
                     del node.holders[next(iter(node.holders))]
                 else:
                     self._charge(node, holder_bytes)
-            node.holders[cache] = seen
+            held_since = min(seen.held_since, (older or seen).held_since)
+            node.holders[cache] = Sighting(seen.record, seen.sent_at, held_since)
             self._nodes.move_to_end(node.serial)
         while self._room < 0 and self._nodes:
             self._forget_oldest()

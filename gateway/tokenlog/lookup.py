@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from prefixgate.gateway.moments import unix_time
 from prefixgate.gateway.tokenlog.record import Record
+from prefixgate.gateway.tokenlog.times import ended_at
 
 
 @dataclass(slots=True)
@@ -41,6 +42,7 @@ class Selection:
     until: float | None = None
     model: str | None = None  # Or an adapter.
     key: str | None = None
+    by_end: bool = False  # The period holds a request's end, and not its arrival.
 
     def __contains__(self, record: Record) -> bool:
         if self.model not in (None, record.model) and self.model != record.adapter:
@@ -49,7 +51,7 @@ class Selection:
             return False
         if self.since is None and self.until is None:
             return True
-        if (time := unix_time(record.time)) is None:
+        if (time := ended_at(record) if self.by_end else unix_time(record.time)) is None:
             return False
         is_early = self.since is not None and time < self.since
         return not is_early and (self.until is None or time < self.until)

@@ -17,6 +17,7 @@ from prefixgate.gateway.tokenlog.ids import Ids, unpack_ids
 from prefixgate.gateway.tokenlog.lookup import Selection
 from prefixgate.gateway.tokenlog.record import Record, TokenizerName
 from prefixgate.gateway.tokenlog.reuse import ReuseDistances
+from prefixgate.gateway.tokenlog.times import prefilled_by, sent_at
 from prefixgate.replicas.replica import engine_id
 
 TIER_SIZES = (1_000_000, 4_000_000, 16_000_000)
@@ -90,7 +91,7 @@ def find_misses(
     """
     history = History(memory_bytes * 13 // 16)
     analysis = _Analysis(history, memory_bytes // 16 // _DOUBT_BYTES, tier_sizes)
-    for record in _by_arrival(records, memory_bytes // 8):
+    for record in _as_sent(records, memory_bytes // 8):
         analysis.add(record, record in counted)
     misses, doubts = analysis.misses, analysis.doubts
     analysis.history.clear()  # A tokenizer takes as much memory, so it must not come earlier.
@@ -124,12 +125,12 @@ def _tally(losses: dict[_Key, Loss], key: _Key, more: Loss) -> None:
         )
 
 
-def _by_arrival(records: Iterable[Record], room: int) -> Iterator[Record]:
+def _as_sent(records: Iterable[Record], room: int) -> Iterator[Record]:
     """A log is in the order of finishing. This sorts it as far as `room` bytes allow."""
-    waiting: list[tuple[str, int, int, Record]] = []
+    waiting: list[tuple[float, int, int, Record]] = []
     for position, record in enumerate(records):
         size = _RECORD_BYTES + len(record.prompt_token_ids) + len(record.output_token_ids)
-        heapq.heappush(waiting, (record.time, position, size, record))
+        heapq.heappush(waiting, (sent_at(record), position, size, record))
         room -= size
         while room < 0:
             _, _, size, oldest = heapq.heappop(waiting)
@@ -176,18 +177,19 @@ class _Analysis:
         model = (record.model, record.adapter)
         cache = Cache(*_engine_of(record), record.salt_digest, tuple(record.media_digests))
         path = self.history.path(model, ids)
+        seen = Sighting(record.id, sent_at(record), prefilled_by(record))
         if cached is not None:
-            seen_to = self._blame_seen(record, cache, path, cached, len(ids))
+            seen_to = self._blame_seen(record, cache, seen.sent_at, path, cached, len(ids))
             self._blame_unseen(record, ids, path, seen_to)
         reuse = self._reuse[record.model]
         for node in path:
             reuse.use_again(node.turn, len(node.ids))
         turn = reuse.add(len(ids))
-        self.history.add(model, ids, path, cache, Sighting(record.id, record.time), turn)
+        self.history.add(model, ids, path, cache, seen, turn)
         self.misses.forgot = self.history.forgot
 
     def _blame_seen(
-        self, record: Record, cache: Cache, path: list[Node], cached: int, total: int
+        self, record: Record, cache: Cache, time: float, path: list[Node], cached: int, total: int
     ) -> int:
         """Account for the start that earlier prompts share, and return where it ends."""
         block = self._block_size(record.model, cached)
@@ -198,7 +200,7 @@ class _Analysis:
             if node.turn != turn:
                 turn, newer_to = node.turn, end
             if end + len(node.ids) > cached:
-                if not (nearest := _nearest_holder(node, cache, record.time)):
+                if not (nearest := _nearest_holder(node, cache, time)):
                     break
                 cause, earlier = nearest
                 # The engine always computes the last token.
@@ -263,12 +265,15 @@ def _engine_of(record: Record) -> tuple[str | None, int | None]:
     return record.replica and engine_id(record.replica, record.rank), record.replica_generation
 
 
-def _nearest_holder(node: Node, cache: Cache, time: str) -> tuple[Cause, str] | None:
-    """Of the earlier prompts that hold `node`, the one that came closest to giving a hit."""
+def _nearest_holder(node: Node, cache: Cache, time: float) -> tuple[Cause, str] | None:
+    """Of the earlier prompts that hold `node`, the one that came closest to giving a hit.
+
+    Prompts that go to one cache together may reach it in any order, so that shows no eviction.
+    """
     found = [
         (_why_not(holder, cache), seen.record)
         for holder, seen in reversed(node.holders.items())
-        if seen.time <= time
+        if (seen.held_since if holder == cache else seen.sent_at) <= time
     ]
     return min(found, key=lambda pair: _RANK[pair[0]], default=None)
 

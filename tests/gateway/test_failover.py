@@ -133,6 +133,18 @@ async def test_a_stream_with_state_in_the_engine_is_generated_again(gateway, pat
         assert gateway.sent[0] == gateway.sent[1]
 
 
+async def test_the_record_of_a_moved_stream_says_when_its_last_attempt_began(gateway):
+    await gateway.broken(CHAT, {**PROMPTS[CHAT], **STREAM}, 4)
+    (record,) = await gateway.records(1)
+    assert record["first_token_ms"] < record["sent_ms"] < record["total_ms"]
+
+
+async def test_a_stream_that_has_no_attempt_left_names_the_setting(tmp_path):
+    async with breakable(tmp_path, retry={"max_attempts": 1}) as gateway:
+        reply = await gateway.broken(CHAT, {**PROMPTS[CHAT], **STREAM}, 4)
+    assert "`retry.max_attempts`" in events_of(reply.text)[-1]["error"]["message"]
+
+
 async def test_a_stream_that_does_not_repeat_itself_ends_with_an_error(gateway):
     body = {**PROMPTS[COMPLETIONS], **STREAM, "seed": 1}
     reply = await gateway.broken(COMPLETIONS, body, 4, then={"prompt": "Another"})

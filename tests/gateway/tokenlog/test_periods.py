@@ -102,6 +102,20 @@ def test_failures_that_differ_only_in_numbers_have_one_cause(tmp_path):
     assert run("failures", "--log", log, "--key", "red").stdout.startswith("3 of 3")
 
 
+def test_failures_are_dated_by_their_end_and_retries_by_their_start(tmp_path):
+    moved = {"details": {"resumed": ["Gone."]}, "total_ms": 60_000}
+    records = [
+        record("failed", status=502, error="Gone.", total_ms=50_000),
+        record("moved last", sent_ms=40_000, **moved),
+        record("moved first", sent_ms=35_000, **moved),
+    ]
+    words = ["failures", "--log", save(tmp_path / "log", records), "--json"]
+    shown = json.loads(run(*words, "--since", time_of(30)).stdout)
+    assert [row["time"] for row in shown["newest"]] == [time_of(50)]
+    assert [cause["newest"]["time"] for cause in shown["retried"]] == [time_of(40)]
+    assert json.loads(run(*words, "--until", time_of(30)).stdout)["requests"] == 0
+
+
 def test_a_gzipped_log_reads_like_the_plain_one_and_a_cut_one_is_named(log, tmp_path):
     packed = tmp_path / "log.gz"
     packed.write_bytes(gzip.compress(log.read_bytes()))

@@ -156,6 +156,25 @@ def test_a_slow_request_is_not_blamed_for_one_that_came_later_and_finished_first
     assert losses(records) == {"new_content": 321, "partial_block": 1}
 
 
+@pytest.mark.parametrize("delay", [{"queue_ms": 5000}, {"queue_ms": 1, "sent_ms": 5000}])
+def test_a_request_that_was_queued_or_moved_counts_from_when_it_was_sent(delay):
+    ids = fresh(0, 321)
+    records = [record("prompt", ids, second=1), record("late", ids, cached_tokens=320, **delay)]
+    assert losses(records) == {"new_content": 321, "partial_block": 1}
+    assert find_misses(records, lambda *_: None).saved.total() == 0
+
+
+@given(st.permutations(range(4)), st.sampled_from(["first_token_ms", "total_ms"]), st.booleans())
+def test_a_burst_misses_for_one_reason_in_whichever_order_it_reaches_the_engine(order, end, before):
+    ids = fresh(0, 321)
+    burst = [
+        record(n, ids, second=60, sent_ms=place + 1, cached_tokens=320 * bool(n), **{end: 100})
+        for n, place in enumerate(order)
+    ]
+    lost = losses([record("old", ids, **{end: 100})] * before + burst)
+    assert lost.get("evicted", 0) == 320 * before
+
+
 def test_models_adapters_and_failed_requests_leave_nothing_to_reuse():
     ids = fresh(0, 100)
     records = [
