@@ -53,11 +53,12 @@ class Call(Struct, eq=False, weakref=True):
     # Of the latest attempt.
     grant: Grant | None = None
     generation: int | None = None
-    sent_s: float = 0.0  # After its arrival.
     editor: Editor | None = None
     weights: tuple[str, ...] = ()  # The versions that made the reply, in their order.
     prefill_grant: Grant | None = None  # If a prefill replica computed its prompt,
     prefill_s: float = 0.0  # which took this long.
+    sent_s: float = 0.0  # From its arrival until it went to the replica that computed its prompt,
+    emptied_at: float | None = None  # and when that one's cache was last empty.
 
     # After a split has failed.
     failed_prefillers: frozenset[str] = frozenset()
@@ -76,6 +77,17 @@ class Call(Struct, eq=False, weakref=True):
     @property
     def notes(self) -> Notes:
         return self.editor.notes if self.editor else Notes()
+
+    @property
+    def wants_prompt_logprobs(self) -> bool:
+        """For these, vLLM computes all of the prompt, whatever it has cached."""
+        fields = self.body.fields
+        if isinstance(sampling := fields.get("sampling_params"), dict):
+            fields = sampling
+        echoed = bool(fields.get("echo")) and (
+            self.route.chat or fields.get("logprobs") is not None
+        )
+        return echoed or fields.get("prompt_logprobs") is not None
 
     @property
     def previous_response(self) -> str | None:

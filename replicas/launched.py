@@ -69,7 +69,7 @@ class LaunchedOwner(Owner):
         replica = self.replica  # Nobody has heard of it yet.
         replica.api_key, replica.gpus, replica.pid = state.key, state.gpus, process.pid
         replica.generation, replica.restarts = state.generation, state.restarts
-        replica.last_failure = state.last_failure
+        replica.last_failure, replica.emptied_at = state.last_failure, state.emptied_at
         for name, value in self._tiers.facts(state.launch).items():
             setattr(replica, name, value)
         _log.info("Replica %s is adopted from an earlier gateway.", replica.id)
@@ -211,7 +211,7 @@ class LaunchedOwner(Owner):
     def _note(self, state: RunState) -> RunState:
         state.generation, state.restarts = self.replica.generation, self.replica.restarts
         state.last_failure, state.ready = self.replica.last_failure, self._ready_at is not None
-        state.orders = self.steward.course.orders
+        state.orders, state.emptied_at = self.steward.course.orders, self.replica.emptied_at
         return state
 
     async def _watch(self, process: EngineProcess, launch: Launch) -> Trouble:

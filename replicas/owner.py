@@ -174,7 +174,7 @@ class Owner(ABC):
             problem="It is starting.",
             restarts=self.replica.restarts + counts,
             weights=None,
-            generation=self.replica.generation + 1,
+            **self.writer.next_generation(),
         )
 
     async def _drained(self) -> None:

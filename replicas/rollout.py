@@ -4,6 +4,7 @@ import logging
 import re
 from collections import Counter
 from itertools import count
+from time import time
 
 from prefixgate.replicas.adoption import Survivor
 from prefixgate.replicas.discovery.sources import Sources
@@ -88,6 +89,7 @@ class Rollout:
         replica = Replica(name, self.name, url, api_key, launched, problem="It is starting.")
         replica.prefills = self.pool.prefills
         replica.generation = self._last_generation.pop(name, -1) + 1
+        replica.emptied_at = time() if launched else None
         return ReplicaWriter(replica, self._changed)
 
     def _join(self, owner: Owner) -> None:

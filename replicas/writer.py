@@ -47,6 +47,10 @@ class ReplicaWriter:
                 setattr(self.replica, name, value)
             self._changed(self.replica)
 
+    def next_generation(self) -> dict[str, Any]:
+        """The fields that say that its cache is empty from now on."""
+        return {"generation": self.replica.generation + 1, "emptied_at": time.time()}
+
     def set_engines(self, numbers: Collection[int]) -> bool:
         """By the numbers that the replica gives them. True if they are new."""
         replica, in_order = self.replica, sorted(numbers)

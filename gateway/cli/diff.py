@@ -20,6 +20,7 @@ _CACHE_FIELDS = (
     "prefill_replica",
     "prefill_rank",
     "replica_generation",
+    "emptied_at",
 )
 
 

@@ -69,7 +69,7 @@ def command(
     else:
         _print(misses, _savings(misses, ordered))
     if not misses.records and chosen != Selection():
-        note("No record matches. Times are in UTC; --model and --key take whole names.")
+        note("No record matches. Times are of arrival, in UTC; --model and --key take whole names.")
 
 
 def _earlier(chosen: Selection, span: str) -> Selection:
@@ -177,8 +177,8 @@ def _print(misses: Misses, savings: list[dict[str, int]]) -> None:
     if misses.unreported:
         click.echo(
             f"\nLeft out: {misses.unreported:,} record(s) without `cached_tokens`. Those requests "
-            "failed, were cancelled, held several prompts or were cut off at a stop string, or "
-            "their replica runs without --enable-prompt-tokens-details."
+            "failed, were cancelled, held several prompts or choices, or were cut off at a stop "
+            "string; or their replica runs without --enable-prompt-tokens-details."
         )
     if misses.forgot:
         click.echo(
@@ -188,7 +188,7 @@ def _print(misses: Misses, savings: list[dict[str, int]]) -> None:
 
 
 def _print_savings(savings: list[dict[str, int]], missed: int) -> None:
-    click.echo("\nMissed tokens that a tier would have saved, by its size over all replicas:")
+    click.echo("\nMissed tokens that a tier could have saved, by its size over all replicas:")
     click.echo(f"{'Tokens':>14}{'In host memory':>26}{'On a shared disk':>26}")
     for row in savings:
         cells = (f"{row[tier]:,} ({row[tier] / missed:.1%})" for tier in ("host", "disk"))

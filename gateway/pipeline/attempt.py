@@ -94,11 +94,7 @@ class Attempt:
         Raises UpstreamError, or Unsplit.
         """
         call, endpoint = self.call, self.endpoint
-        call.grant, call.generation = self.grant, self.replica.generation
-        call.sent_s = monotonic() - call.arrived
-        call.attempts += 1
-        if not self._resumed:
-            call.prefill_grant = None
+        self._note_start()
         endpoint.open_attempts += 1
         try:
             if not call.bos_checked:
@@ -194,6 +190,15 @@ class Attempt:
         """Of a stream, which they begin. Raises Unsplit if it must not reach the client."""
         self._vet()
         return headers_of(self.grant) + (self._marks.stream_headers() if self._marks else [])
+
+    def _note_start(self) -> None:
+        call = self.call
+        call.grant, call.generation = self.grant, self.replica.generation
+        call.attempts += 1
+        if not self._resumed:
+            call.prefill_grant, call.prefill_s = None, 0
+        if call.prefill_grant is None:
+            call.sent_s, call.emptied_at = monotonic() - call.arrived, self.replica.emptied_at
 
     def _vet(self) -> None:
         if self._leg and self._editor:

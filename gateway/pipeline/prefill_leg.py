@@ -124,6 +124,7 @@ class PrefillLeg:
             raise self._give_up(f"Replica {replica.id} had other weights than the decoder has.")
         if self.expired(self._handed_at):
             raise self._give_up(f"The reply of replica {grant.replica} came too late to be used.")
+        call.sent_s, call.emptied_at = began - call.arrived, replica.emptied_at
         return grant, {"kv_transfer_params": params}
 
     def abandon(self, error: UpstreamError) -> None:

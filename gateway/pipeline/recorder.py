@@ -64,8 +64,7 @@ class Recorder:
         if call.first_token_s is None and notes.timings:
             # A whole reply shows no first token, but the engine says when it had one.
             waits = (notes.timings.queue_time_ms, notes.timings.time_to_first_token_ms)
-            call.first_token_s = call.queue_s + sum(filter(None, waits)) / 1000
-            call.first_token_s += call.prefill_s
+            call.first_token_s = call.sent_s + call.prefill_s + sum(filter(None, waits)) / 1000
         used = _used(call, notes)
         self._count(call, used)
         self._line.tell(_report(call, notes, used, total_s))
@@ -111,6 +110,8 @@ class Recorder:
                     warnings.setdefault(verdict)
             if reported and call.ids and (drift := _drift(call.ids[index], reported)) is not None:
                 warnings["tokenizer_drift"] = {"position": drift}
+            if record.cached_tokens == 0 and call.wants_prompt_logprobs:
+                warnings["cache_skipped"] = None
             if warnings:
                 record.warnings = list(warnings)
                 record.details = {name: more for name, more in warnings.items() if more}
@@ -166,7 +167,7 @@ class Recorder:
         )
         if grant:
             record.replica, record.decision = grant.replica, grant.decision
-            record.sent_ms = _ms(call.sent_s)
+            record.sent_ms, record.emptied_at = _ms(call.sent_s), call.emptied_at
             record.rank = None if call.route.pooling else grant.rank  # There vLLM chooses.
             if leg := call.prefill_grant:
                 record.prefill_replica, record.prefill_rank = leg.replica, leg.rank

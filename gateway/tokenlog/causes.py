@@ -15,6 +15,7 @@ class Cause(StrEnum):
     DOUBLE_BOS = "double_bos"
     NEW = "new_content"
     PARTIAL_BLOCK = "partial_block"
+    SKIPPED = "cache_skipped"
     UNKNOWN = "unknown"
 
 
@@ -29,8 +30,8 @@ EXPLANATIONS = {
         "`prefixgate status` shows its recent failures.",
     ),
     Cause.ELSEWHERE: (
-        "Sent elsewhere for load: another replica had been given the prefix",
-        "`prefixgate explain` shows the scores; `policy: prefix` trades balance for hits.",
+        "Sent elsewhere: another replica had the prefix, but was busy, down or in another pool",
+        "`prefixgate explain` shows the scores; a higher `reuse_weight` trades balance for hits.",
     ),
     Cause.OTHER_SALT: (
         "The same ids under another cache_salt",
@@ -60,6 +61,10 @@ EXPLANATIONS = {
     Cause.PARTIAL_BLOCK: (
         "Partial block: seen before, but the engine reuses only whole blocks",
         "A smaller --block-size loses less.",
+    ),
+    Cause.SKIPPED: (
+        "Cache skipped: the engine computes all of a prompt whose logprobs are wanted",
+        "Send `prompt_logprobs` and `echo` only where they are needed.",
     ),
     Cause.UNKNOWN: (
         "Unknown: the record has no ids",

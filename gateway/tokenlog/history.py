@@ -27,8 +27,9 @@ _HOLDER_BYTES = 500
 class Cache:
     """Prompts can reuse each other's work only if all of this agrees."""
 
-    replica: str | None
+    replica: str
     generation: int | None
+    emptied_at: float | None
     salt: str | None
     media: tuple[str, ...]
 

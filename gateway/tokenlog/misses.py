@@ -13,12 +13,12 @@ from typing import TypeVar
 from prefixgate.gateway.tokenlog.causes import Cause
 from prefixgate.gateway.tokenlog.edits import Edit, find_edit
 from prefixgate.gateway.tokenlog.history import Cache, History, Node, Sighting
+from prefixgate.gateway.tokenlog.holders import Holders, cache_of
 from prefixgate.gateway.tokenlog.ids import Ids, unpack_ids
 from prefixgate.gateway.tokenlog.lookup import Selection
 from prefixgate.gateway.tokenlog.record import Record, TokenizerName
 from prefixgate.gateway.tokenlog.reuse import ReuseDistances
 from prefixgate.gateway.tokenlog.times import prefilled_by, sent_at
-from prefixgate.replicas.replica import engine_id
 
 TIER_SIZES = (1_000_000, 4_000_000, 16_000_000)
 _ALL = Selection()
@@ -28,7 +28,6 @@ _USUAL_BLOCK, _CPU_BLOCK = 16, 128  # vLLM's defaults.
 _HITS_TO_TRUST = 8  # Different values of `cached_tokens` before their divisor is the block size.
 _DOUBT_BYTES = 1000
 _CLOCK = re.compile(r"\d:\d\d|\d{4}[-/]\d\d?[-/]\d|\d\d?[/.]\d\d?[/.]\d{4}|\b1\d{9}(\d{3})?\b")
-_RANK = {cause: rank for rank, cause in enumerate(Cause)}
 _SAVED_BY = {  # A host tier is its replica's own, and goes with it.
     Cause.EVICTED: ("host", "disk"),
     Cause.RESTARTED: ("disk",),
@@ -91,7 +90,7 @@ def find_misses(
     """
     history = History(memory_bytes * 13 // 16)
     analysis = _Analysis(history, memory_bytes // 16 // _DOUBT_BYTES, tier_sizes)
-    for record in _as_sent(records, memory_bytes // 8):
+    for record in _as_sent(analysis.holders.watching(records), memory_bytes // 8):
         analysis.add(record, record in counted)
     misses, doubts = analysis.misses, analysis.doubts
     analysis.history.clear()  # A tokenizer takes as much memory, so it must not come earlier.
@@ -143,7 +142,7 @@ def _as_sent(records: Iterable[Record], room: int) -> Iterator[Record]:
 class _Analysis:
     def __init__(self, history: History, max_doubts: int, tier_sizes: Sequence[int]) -> None:
         self.misses = Misses()
-        self.history = history
+        self.history, self.holders = history, Holders()
         self.doubts: dict[_Doubt, Loss] = {}
         self._max_doubts, self._tier_sizes = max_doubts, tier_sizes
         self._reuse: defaultdict[str | None, ReuseDistances] = defaultdict(ReuseDistances)
@@ -174,8 +173,7 @@ class _Analysis:
         return cached
 
     def _compare(self, record: Record, ids: Ids, cached: int | None) -> None:
-        model = (record.model, record.adapter)
-        cache = Cache(*_engine_of(record), record.salt_digest, tuple(record.media_digests))
+        model, cache = (record.model, record.adapter), cache_of(record)
         path = self.history.path(model, ids)
         seen = Sighting(record.id, sent_at(record), prefilled_by(record))
         if cached is not None:
@@ -200,9 +198,11 @@ class _Analysis:
             if node.turn != turn:
                 turn, newer_to = node.turn, end
             if end + len(node.ids) > cached:
-                if not (nearest := _nearest_holder(node, cache, time)):
+                if not (nearest := self.holders.nearest(node, cache, time)):
                     break
                 cause, earlier = nearest
+                if Cause.SKIPPED in record.warnings:
+                    cause = Cause.SKIPPED
                 # The engine always computes the last token.
                 usable = min(end + len(node.ids), total - 1) // block * block
                 if usable > blamed_to:
@@ -256,33 +256,3 @@ class _Analysis:
     def _lose(self, cause: Cause, example: Example) -> None:
         if example.tokens_lost > 0:
             _tally(self.misses.losses, cause, Loss(example, example.tokens_lost))
-
-
-def _engine_of(record: Record) -> tuple[str | None, int | None]:
-    """The one that computed the prompt, and its generation, which is not known of a prefiller."""
-    if record.prefill_replica:
-        return engine_id(record.prefill_replica, record.prefill_rank), None
-    return record.replica and engine_id(record.replica, record.rank), record.replica_generation
-
-
-def _nearest_holder(node: Node, cache: Cache, time: float) -> tuple[Cause, str] | None:
-    """Of the earlier prompts that hold `node`, the one that came closest to giving a hit.
-
-    Prompts that go to one cache together may reach it in any order, so that shows no eviction.
-    """
-    found = [
-        (_why_not(holder, cache), seen.record)
-        for holder, seen in reversed(node.holders.items())
-        if (seen.held_since if holder == cache else seen.sent_at) <= time
-    ]
-    return min(found, key=lambda pair: _RANK[pair[0]], default=None)
-
-
-def _why_not(holder: Cache, cache: Cache) -> Cause:
-    if holder.salt != cache.salt:
-        return Cause.OTHER_SALT
-    if any(a != b for a, b in zip(holder.media, cache.media, strict=False)):  # A turn may add one.
-        return Cause.OTHER_IMAGE
-    if holder.replica != cache.replica:
-        return Cause.ELSEWHERE
-    return Cause.EVICTED if holder.generation == cache.generation else Cause.RESTARTED

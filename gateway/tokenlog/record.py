@@ -57,7 +57,8 @@ class Record(Struct, kw_only=True):
     error: str | None = None  # What the client was told.
     reply_id: str | None = None  # The `id` in the reply's body.
     custom_id: str | None = None  # A batch line's, or the `rid` of /generate.
-    sent_ms: float | None = None  # From arrival until its last attempt began.
+    sent_ms: float | None = None  # From arrival until it went to the one that computed the prompt.
+    emptied_at: float | None = None  # Unix time at which that one's cache was last empty.
 
 
 def without_input(error: str | None) -> str | None:

@@ -6,6 +6,7 @@ from prefixgate.gateway.tokenlog.record import Record
 
 _MEANINGS = {
     "aborted": "An operator's pause aborted it.",
+    "cache_skipped": "It asks for the prompt's logprobs, so the engine computed all of the prompt.",
     "cancelled": "The client left before the reply had ended.",
     "double_bos": "The prompt begins with two BOS tokens. `tokens.double_bos: fix` prevents that.",
     "double_bos_fixed": "The prompt had its own BOS token, so the engine was told to add none.",

@@ -5,7 +5,7 @@ from prefixgate.gateway.tokenlog.record import Record
 
 
 def sent_at(record: Record) -> float:
-    """To the replica that the record names. Early releases noted only the time in the queue."""
+    """To the one that computed its prompt. Early releases noted only the time in the queue."""
     return _after(record, _sent_ms(record))
 
 

@@ -213,7 +213,7 @@ class Steward:
         await self.stamp(version)
 
     def cache_emptied(self) -> None:
-        self._writer.update(generation=self.replica.generation + 1)
+        self._writer.update(**self._writer.next_generation())
 
     async def call(self, path: str, body: object = None, *, slow: bool = False) -> None:
         health = self._context.settings.health

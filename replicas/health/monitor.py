@@ -109,7 +109,7 @@ class Monitor:
             self._cache_lost, due = False, True
             self._steward.forget()
             await self._follower.stop()
-            self._writer.update(generation=self._replica.generation + 1)
+            self._writer.update(**self._writer.next_generation())
         due, self._new_engines = due or self._new_engines, False
         if due and (trouble := await self._survey()):
             return trouble

@@ -27,6 +27,7 @@ class RunState(msgspec.Struct, kw_only=True):
     restarts: int = 0
     last_failure: Failure | None = None
     orders: Orders = Orders()
+    emptied_at: float | None = None
 
     @property
     def url(self) -> str:

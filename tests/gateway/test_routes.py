@@ -123,7 +123,7 @@ async def test_a_broken_stream_ends_with_that_apis_error_event(gateway, path):
     kind, data = reply.text.split("\n")[-4:-2]
     error = json.loads(data.removeprefix("data: "))
     assert (kind, error["type"]) == ("event: error", "error")
-    assert "cannot be continued" in error["error"]["message"]
+    assert error["error"]["message"].endswith("Send the request again.")
 
 
 async def test_the_gateways_own_errors_have_anthropics_shape_on_its_routes(tmp_path):

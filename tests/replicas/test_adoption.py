@@ -60,7 +60,7 @@ def gateway(rig, home, orphan_s, *args):
 
 def identity(replica):
     fields = "id", "url", "api_key", "gpus", "pid", "generation", "restarts", "last_failure"
-    return [getattr(replica, name) for name in fields]
+    return [getattr(replica, name) for name in (*fields, "emptied_at")]
 
 
 async def hand_over(rig, home, *models, **more):

@@ -26,6 +26,7 @@ class Row(Struct, frozen=True, array_like=True):
     prefills: bool = False
     ranks: int = 1
     weights: str | None = None
+    emptied_at: float | None = None
 
     @classmethod
     def of(cls, replica: Replica) -> Self:
