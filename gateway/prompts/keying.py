@@ -24,7 +24,14 @@ _INLINE_RENDER_BYTES, _INLINE_MESSAGES = 128 << 10, 64  # And so does rendering 
 
 
 async def find_prefix(call: Call, model: Model, settings: RoutingSettings) -> Prefix:
-    """Of several prompts, the first decides."""
+    """Of several prompts, the first decides. One that no cache can help has no keys."""
+    prefix = await _with_keys(call, model, settings)
+    if call.wants_prompt_logprobs:
+        return Prefix(b"", prefix.size, prefix.unit, exact=False)
+    return prefix
+
+
+async def _with_keys(call: Call, model: Model, settings: RoutingSettings) -> Prefix:
     salt = call.body.fields.get("cache_salt")
     root = root_key(call.adapter or model.name, salt if isinstance(salt, str) else None)
     prompt = call.prompts[0]

@@ -64,5 +64,6 @@ async def test_after_a_reset_no_replica_had_the_prefix(tmp_path):
 async def test_a_request_for_the_prompts_logprobs_skips_the_cache(tmp_path, path, fields, skips):
     async with gateway_on_sims(tmp_path) as gateway:
         for _ in range(2):
-            await gateway.post(path, body_of(path, PROMPT, **fields))
+            reply = await gateway.post(path, body_of(path, PROMPT, **fields))
+        assert ((await gateway.record_of(reply))["expected_cached_tokens"] == 0) == skips
         assert await causes(gateway, 2) == ({"cache_skipped"} if skips else set())
