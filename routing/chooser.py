@@ -119,8 +119,9 @@ class Chooser:
         )
         output = min(self.fleet.output, job.max_output or self.fleet.output) * job.sequences
         request = Request(tokens, best if hot else 0, output, job.priority, *self.fleet.costs)
+        spare = not all(replica.running or replica.queued for replica in replicas.values())
         quotes = [
-            self._quote(request, replica, match, before, hinted, job.adapter, now)
+            self._quote(request, replica, match, before, hinted, job.adapter, spare, now)
             for replica, match in zip(replicas.values(), matches, strict=True)
         ]
         quotes.sort(key=_RANK)
@@ -192,8 +193,10 @@ class Chooser:
         before: Before | None,
         hinted: str | None,
         adapter: str | None,
+        spare: bool,
         now: float,
     ) -> _Quote:
+        """`spare`: one of the job's candidates has nothing to do."""
         if replica.outside:
             replica.expire_gauges(now)
         slowness = replica.speed.slowness
@@ -207,9 +210,9 @@ class Chooser:
             work, tokens = sum(map(_WORK, first)), sum(map(_TOKENS, first))
         if replica.free_at > now:
             work += replica.pending_work(now)
-        room_s = replica.room_s(tokens + request.prompt_tokens)
+        room_s, slot_s = replica.room_s(tokens + request.prompt_tokens), 0.0
         if (lacking := replica.running + jobs + 1 - replica.slots.limit) > 0:
-            room_s = max(room_s, lacking / replica.slots.limit * replica.reply_s)
+            slot_s = lacking / replica.slots.limit * replica.reply_s
         cache = self.index.shelves.caches[replica.id]
         candidate = Candidate(
             replica.id,
@@ -227,8 +230,9 @@ class Chooser:
             match.host,
             match.disk,
             replica.loaded_at - now if replica.loaded_at > now else 0,
-            room_s,
+            max(room_s, slot_s),
             replica.adapters.load_s(adapter) if adapter else 0,
+            slot_s if spare else 0,
         )
         try:
             terms = self._policy.costs(request, candidate)

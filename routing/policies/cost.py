@@ -35,7 +35,7 @@ class Cost:
             "decode": steps
             * (request.context_s * context * slowness + request.step_s * (slowness - 1)),
             # These two multiply any error in a replica's speed, so they use the fleet's.
-            "reuse": work * self._reuse,
+            "reuse": (work + candidate.idling_s) * self._reuse,
             "eviction": work
             * self._eviction
             * tuning.WARM_S

@@ -36,6 +36,7 @@ class Candidate(Struct, gc=False):
     pending_fetch_s: float = 0  # Loads that would run before this request's.
     pending_room_s: float = 0  # Until running requests leave room for it in the GPU's cache.
     adapter_s: float = 0  # To load the request's adapter, if the replica lacks it.
+    idling_s: float = 0  # Its wait for a slot, if another replica has nothing to do meanwhile.
 
 
 class Policy(Protocol):
