@@ -164,6 +164,8 @@ def _print(misses: Misses, savings: list[dict[str, int]]) -> None:
     if misses.hits.keys() & {"host", "disk"}:
         hits = (f"{tier} {tokens:,}" for tier, tokens in misses.hits.most_common())
         click.echo(f"By tier, as the gateway foresaw them: {', '.join(hits)}.")
+    if Cause.EVICTED in misses.losses and not cached:
+        click.echo("Nothing ever hit. First run `prefixgate doctor`: prefix caching may be off.")
     for rank, row in enumerate(_ranked(misses), start=1):
         lost = row["tokens_lost"]
         click.echo(

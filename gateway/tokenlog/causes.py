@@ -30,8 +30,8 @@ EXPLANATIONS = {
         "`prefixgate status` shows its recent failures.",
     ),
     Cause.ELSEWHERE: (
-        "Sent elsewhere: another replica had the prefix, but was busy, down or in another pool",
-        "`prefixgate explain` shows the scores; a higher `reuse_weight` trades balance for hits.",
+        "Sent elsewhere: another replica had been given the prefix",
+        "`prefixgate explain` shows why. With `policy: cost`, raise `reuse_weight` for more hits.",
     ),
     Cause.OTHER_SALT: (
         "The same ids under another cache_salt",

@@ -198,6 +198,13 @@ def test_what_the_log_does_not_show_is_counted_and_not_guessed(tmp_path):
     assert "line 3" in result.stderr
 
 
+@pytest.mark.parametrize("cached", [0, 16])
+def test_a_log_without_one_hit_suggests_that_caching_is_off(tmp_path, cached):
+    records = [record("a", fresh(0, 99)), record("b", fresh(0, 99), 1, cached_tokens=cached)]
+    shown = run("report", "--log", save(tmp_path / "log", records)).stdout
+    assert ("caching may be off" in shown) == (not cached)
+
+
 def test_an_empty_log_has_an_empty_report(tmp_path):
     assert run("report", "--log", save(tmp_path / "log", [])).stdout.startswith("0 records")
 
