@@ -5,12 +5,12 @@ FUZZED := $(addprefix fuzz-,request stream kv_events)
 .PHONY: chaos soak fuzz $(FUZZED)
 
 chaos: $(VENV)/.installed-dev
-	@exec $(BIN)/python -m prefixgate.loadtest.chaos faults $(ARGS)
-	@exec $(BIN)/python -m prefixgate.loadtest.chaos outages
+	@exec $(BIN)/python -m tests.chaos faults $(ARGS)
+	@exec $(BIN)/python -m tests.chaos outages
 
 soak: $(VENV)/.installed-dev
-	@exec $(BIN)/python -m prefixgate.loadtest.chaos limits
-	@exec $(BIN)/python -m prefixgate.loadtest.chaos soak $(ARGS)
+	@exec $(BIN)/python -m tests.chaos limits
+	@exec $(BIN)/python -m tests.chaos soak $(ARGS)
 
 fuzz: $(FUZZED)
 

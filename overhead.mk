@@ -2,4 +2,4 @@
 .PHONY: bench-overhead
 
 bench-overhead: $(VENV)/.installed-dev peers
-	@exec $(BIN)/python -m prefixgate.loadtest.overhead --peers $(PEERS)/bin $(ARGS)
+	@exec $(BIN)/python -m benchmarks.overhead --peers $(PEERS)/bin $(ARGS)

@@ -8,10 +8,10 @@ from typing import Any
 from msgspec import inspect
 
 from prefixgate.config import scalars
-from prefixgate.config.document import Node
+from prefixgate.config.document import SettingNode
 from prefixgate.config.errors import SettingsError
 from prefixgate.config.secrets import hide_logins, is_secret
-from prefixgate.config.shape import options, sections
+from prefixgate.config.section import options, sections
 
 _COMMAND_LINES = ("args", "command")
 _NOTHING = ("none", "null", "~", "off", "no", "false")
@@ -20,10 +20,10 @@ _CONTAINERS = (inspect.StructType, inspect.DictType, inspect.CollectionType)
 
 
 @dataclass(frozen=True, slots=True)
-class Spot:
+class Location:
     """A node, and the keys and positions that lead to it."""
 
-    node: Node
+    node: SettingNode
     path: tuple[str, ...] = ()
 
     @property
@@ -31,10 +31,10 @@ class Spot:
         """The nearest key: a list's items go by that of their list."""
         return next((step for step in reversed(self.path) if not step.isdigit()), "")
 
-    def child(self, step: str, node: Node) -> "Spot":
-        return Spot(node, (*self.path, step))
+    def child(self, step: str, node: SettingNode) -> "Location":
+        return Location(node, (*self.path, step))
 
-    def at(self, dotted: str) -> "Spot":
+    def at(self, dotted: str) -> "Location":
         """The spot below this one. Where a default applies, it has the nearest written line."""
         spot = self
         for step in dotted.split("."):
@@ -54,17 +54,17 @@ class Spot:
         return self.node.error(hide_logins(f"{path[1:]}: {message}" if path else message))
 
 
-def convert(root: Node, cls: type) -> Any:
+def convert(root: SettingNode, cls: type) -> Any:
     """Build `cls`, or raise SettingsError for the first thing that does not fit it."""
     kind = inspect.type_info(cls)
-    return _Converter(kind).value(Spot(root), kind)
+    return _Converter(kind).value(Location(root), kind)
 
 
 class _Converter:
     def __init__(self, root: inspect.Type) -> None:
         self._root = root
 
-    def value(self, spot: Spot, kind: inspect.Type) -> Any:
+    def value(self, spot: Location, kind: inspect.Type) -> Any:
         kinds = [option for option in options(kind) if not isinstance(option, inspect.NoneType)]
         if spot.node.is_null and len(kinds) < len(options(kind)):
             return None
@@ -83,14 +83,14 @@ class _Converter:
         found = "a list" if is_list else "a mapping"
         raise spot.error(f"expected one value, not {found}; put it in quotes if it is text")
 
-    def _section(self, spot: Spot, kind: inspect.StructType) -> Any:
+    def _section(self, spot: Location, kind: inspect.StructType) -> Any:
         fields = {field.encode_name: field for field in kind.fields}
         values = {}
         for key, node in _section_entries(spot, list(fields)).items():
             if key in fields:
                 values[fields[key].name] = self._field(spot.child(key, node), fields[key])
             elif spot.path or not key.startswith("x-"):  # As in Compose: a place for anchors.
-                raise Spot(node, spot.path).error(self._unknown(spot, key, list(fields)))
+                raise Location(node, spot.path).error(self._unknown(spot, key, list(fields)))
         for key, field in fields.items():
             if field.required and field.name not in values:
                 raise spot.error(f"`{key}` is required")
@@ -102,21 +102,21 @@ class _Converter:
                 raise spot.at(blamed[1]).error(blamed[2]) from None
             raise spot.error(str(error)) from None
 
-    def _field(self, spot: Spot, field: inspect.Field) -> Any:
+    def _field(self, spot: Location, field: inspect.Field) -> Any:
         may_be_empty = (inspect.NoneType, *_CONTAINERS)
         if spot.node.is_null and not any(isinstance(k, may_be_empty) for k in options(field.type)):
             raise spot.error("has no value; give it one" + ", or remove it" * (not field.required))
         return self.value(spot, field.type)
 
-    def _dict(self, spot: Spot, kind: inspect.DictType) -> dict[Any, Any]:
+    def _dict(self, spot: Location, kind: inspect.DictType) -> dict[Any, Any]:
         return {
-            self.value(Spot(replace(node, value=key, bare=False), spot.path), kind.key_type): (
+            self.value(Location(replace(node, value=key, bare=False), spot.path), kind.key_type): (
                 self.value(spot.child(key, node), kind.value_type)
             )
             for key, node in _entries(spot, "NAME").items()
         }
 
-    def _list(self, spot: Spot, kind: inspect.CollectionType) -> Any:
+    def _list(self, spot: Location, kind: inspect.CollectionType) -> Any:
         items = [
             self.value(spot.child(str(index), node), kind.item_type)
             for index, node in enumerate(_items(spot))
@@ -127,7 +127,7 @@ class _Converter:
             raise spot.error(f"expected a list of at most {kind.max_length}")
         return items if isinstance(kind, inspect.ListType) else tuple(items)
 
-    def _unknown(self, spot: Spot, key: str, known: list[str]) -> str:
+    def _unknown(self, spot: Location, key: str, known: list[str]) -> str:
         close = scalars.nearest(key, known)
         if any(map(is_secret, spot.path)) and not close:  # It may be a secret, written as a key.
             return f"unknown key; the keys here are {', '.join(known)}"
@@ -144,7 +144,7 @@ class _Converter:
         return f"unknown key `{word}`; " + ("; ".join(hints) or f"the keys are {', '.join(known)}")
 
 
-def _entries(spot: Spot, example: str) -> dict[str, Node]:
+def _entries(spot: Location, example: str) -> dict[str, SettingNode]:
     if spot.node.is_null:
         return {}
     if not isinstance(spot.node.value, dict):
@@ -153,14 +153,14 @@ def _entries(spot: Spot, example: str) -> dict[str, Node]:
     return spot.node.value
 
 
-def _section_entries(spot: Spot, keys: list[str]) -> dict[str, Node]:
+def _section_entries(spot: Location, keys: list[str]) -> dict[str, SettingNode]:
     """A section that can be turned off may be written as `off` or `on`."""
     if "enabled" in keys and isinstance(spot.node.value, str) and not spot.node.is_null:
         return {"enabled": spot.node}
     return _entries(spot, keys[0] if spot.path else "models")
 
 
-def _items(spot: Spot) -> list[Node]:
+def _items(spot: Location) -> list[SettingNode]:
     """A list's items. One mapping stands for a list of one, and a string for its words."""
     node = spot.node
     if isinstance(node.value, list):
@@ -182,7 +182,7 @@ def _items(spot: Spot) -> list[Node]:
     return [replace(node, value=word) for word in words]
 
 
-def _scalar(spot: Spot, kinds: list[inspect.Type]) -> object:
+def _scalar(spot: Location, kinds: list[inspect.Type]) -> object:
     written = str(spot.node.value)
     try:
         text = written if spot.node.line is None else scalars.expand(written)
@@ -207,7 +207,7 @@ def _scalar(spot: Spot, kinds: list[inspect.Type]) -> object:
     raise spot.error(shown + ", or ".join(problems))
 
 
-def _secret(spot: Spot, text: str) -> str:
+def _secret(spot: Location, text: str) -> str:
     """A secret that anyone could guess must not pass for "no secret", nor the reverse."""
     text = text.strip()  # A secret from a file or a block scalar often ends with a newline.
     if not text:

@@ -34,8 +34,8 @@ _QUOTED_NAME = re.compile(r" '(?!<[a-z ]+>')[^']{3,}'")
 
 
 @dataclass(frozen=True, slots=True)
-class Node:
-    value: "str | list[Node] | dict[str, Node]"
+class SettingNode:
+    value: "str | list[SettingNode] | dict[str, SettingNode]"
     origin: str
     line: int | None = None  # Of its key, if it has one. None for what is not from a file.
     bare: bool = False  # A scalar without quotes.
@@ -49,11 +49,11 @@ class Node:
         return SettingsError(f"{place}: {message}")
 
 
-def read_document(path: Path) -> Node:
+def read_document(path: Path) -> SettingNode:
     origin = str(path)
     text = _BRACED.sub("$\ue000\\1\ue001", _read_text(path))
     if pasted := _PASTED.search(text):
-        place = Node("", origin, text.count("\n", 0, pasted.start()) + 1)
+        place = SettingNode("", origin, text.count("\n", 0, pasted.start()) + 1)
         what = "a no-break space" if pasted[1].isspace() else "a curly quote"
         raise place.error(f"{what}, as pasted text often has; type a plain one")
     try:
@@ -64,25 +64,29 @@ def read_document(path: Path) -> Node:
         raise _syntax_error(error, text, origin) from None
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
-        raise Node("", origin, line).error("a control character; save the file as UTF-8") from None
+        raise SettingNode("", origin, line).error(
+            "a control character; save the file as UTF-8"
+        ) from None
     except RecursionError:
         raise SettingsError(f"{origin}: nested too deeply, or an anchor holds itself") from None
     documents = [document for document in documents if not document.is_null]
     if len(documents) > 1:
         raise documents[1].error("a second document starts here; remove the `---` before it")
-    return documents[0] if documents else Node({}, origin, 1)
+    return documents[0] if documents else SettingNode({}, origin, 1)
 
 
-def from_data(data: object, origin: str) -> Node:
+def from_data(data: object, origin: str) -> SettingNode:
     """The tree of plain Python data, such as the values of flags."""
     if isinstance(data, Mapping):
-        return Node({str(key): from_data(value, origin) for key, value in data.items()}, origin)
+        return SettingNode(
+            {str(key): from_data(value, origin) for key, value in data.items()}, origin
+        )
     if isinstance(data, list | tuple):
-        return Node([from_data(item, origin) for item in data], origin)
-    return Node("", origin, bare=True) if data is None else Node(str(data), origin)
+        return SettingNode([from_data(item, origin) for item in data], origin)
+    return SettingNode("", origin, bare=True) if data is None else SettingNode(str(data), origin)
 
 
-def overlay(under: Node, over: Node) -> Node:
+def overlay(under: SettingNode, over: SettingNode) -> SettingNode:
     """Mappings are merged key by key. Anything else in `over` replaces what is under it."""
     if not (isinstance(under.value, dict) and isinstance(over.value, dict)):
         return under if over.value == {} else over
@@ -103,7 +107,7 @@ def _read_text(path: Path) -> str:
     try:
         return decode_text(data)
     except UnicodeDecodeError as error:
-        place = Node("", str(path), data.count(b"\n", 0, error.start) + 1)
+        place = SettingNode("", str(path), data.count(b"\n", 0, error.start) + 1)
         raise place.error(f"not {error.encoding.upper()} text; save the file as UTF-8") from None
 
 
@@ -117,7 +121,7 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str, origin: str) -> Settin
     mark = error.problem_mark or error.context_mark
     if mark is None:
         return SettingsError(f"{origin}: not valid YAML")
-    place = Node("", origin, mark.line + 1)
+    place = SettingNode("", origin, mark.line + 1)
     if text[mark.index : mark.index + 1] == "\t":
         return place.error(f"a tab in column {mark.column + 1}; YAML needs spaces")
     message = f"not valid YAML: {_QUOTED_NAME.sub('', error.problem or '')}"
@@ -132,16 +136,18 @@ class _Tree:
 
     def __init__(self, origin: str) -> None:
         self._origin = origin
-        self._made: dict[int, Node] = {}  # So that aliases of aliases cannot multiply the work.
+        self._made: dict[
+            int, SettingNode
+        ] = {}  # So that aliases of aliases cannot multiply the work.
 
-    def node(self, source: yaml.Node, secret: bool = False) -> Node:
+    def node(self, source: yaml.Node, secret: bool = False) -> SettingNode:
         """`secret`: it is under such a key, where even its own keys may be secrets."""
         if id(source) not in self._made:
             self._made[id(source)] = self._make(source, secret)
         return self._made[id(source)]
 
-    def _make(self, source: yaml.Node, secret: bool) -> Node:
-        place = Node("", self._origin, source.start_mark.line + 1)
+    def _make(self, source: yaml.Node, secret: bool) -> SettingNode:
+        place = SettingNode("", self._origin, source.start_mark.line + 1)
         if not source.tag.startswith("tag:yaml.org,2002:"):
             raise place.error("a value that starts with `!` needs quotes; tags are not supported")
         if isinstance(source, yaml.ScalarNode):
@@ -151,9 +157,11 @@ class _Tree:
             return replace(place, value=[self.node(item, secret) for item in source.value])
         return replace(place, value=self._mapping(source.value, secret))
 
-    def _mapping(self, pairs: list[tuple[yaml.Node, yaml.Node]], secret: bool) -> dict[str, Node]:
-        own: dict[str, Node] = {}
-        merged: dict[str, Node] = {}
+    def _mapping(
+        self, pairs: list[tuple[yaml.Node, yaml.Node]], secret: bool
+    ) -> dict[str, SettingNode]:
+        own: dict[str, SettingNode] = {}
+        merged: dict[str, SettingNode] = {}
         for source, value in pairs:
             key = self.node(source)
             if not isinstance(key.value, str):
@@ -170,8 +178,8 @@ class _Tree:
         return merged | own
 
     @staticmethod
-    def _merged(key: Node, value: Node) -> dict[str, Node]:
-        merged: dict[str, Node] = {}
+    def _merged(key: SettingNode, value: SettingNode) -> dict[str, SettingNode]:
+        merged: dict[str, SettingNode] = {}
         for part in value.value if isinstance(value.value, list) else [value]:
             if not isinstance(part.value, dict):
                 raise key.error("`<<` takes a mapping, or a list of them")

@@ -7,8 +7,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from prefixgate.config.convert import Spot, convert
-from prefixgate.config.document import Node, from_data, overlay, read_document
+from prefixgate.config.convert import Location, convert
+from prefixgate.config.document import SettingNode, from_data, overlay, read_document
 from prefixgate.config.errors import SettingsError
 from prefixgate.config.key_files import with_secret
 from prefixgate.config.settings import Settings
@@ -31,8 +31,8 @@ def build_settings(data: Mapping[str, Any], origin: str, checks: Checks | None =
     return _settings(from_data(data, origin), checks or {})
 
 
-def _settings(root: Node, checks: Checks) -> Settings:
-    settings = _with_key_files(convert(root, Settings), Spot(root))
+def _settings(root: SettingNode, checks: Checks) -> Settings:
+    settings = _with_key_files(convert(root, Settings), Location(root))
     for key, check in checks.items():
         own = {f"models.{i}.{key}": model for i, model in enumerate(settings.models)}
         for path, holder in {key: settings, **own}.items():
@@ -40,11 +40,11 @@ def _settings(root: Node, checks: Checks) -> Settings:
                 if (value := _value(holder, key)) is not None:
                     check(value)
             except (ValueError, SettingsError) as error:
-                raise Spot(root).at(path).error(str(error).removeprefix(f"{key}: ")) from None
+                raise Location(root).at(path).error(str(error).removeprefix(f"{key}: ")) from None
     return settings
 
 
-def _with_key_files(settings: Settings, root: Spot) -> Settings:
+def _with_key_files(settings: Settings, root: Location) -> Settings:
     keys = list(settings.server.api_keys)
     spot = root.at("server.api_keys")
     try:

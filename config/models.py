@@ -1,6 +1,7 @@
 """The `models` section: what is served, and by which replicas."""
 
 import math
+import re
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
@@ -8,13 +9,12 @@ from urllib.parse import urlsplit
 from msgspec import Meta, field
 from msgspec.structs import asdict, force_setattr
 
-from prefixgate.config.cache import CacheSettings
-from prefixgate.config.discovery import KubernetesSettings, split_dns
 from prefixgate.config.engine_args import flag_of, flag_values, with_config_file
-from prefixgate.config.idle import IdleSettings
-from prefixgate.config.model_routing import ModelRouting
-from prefixgate.config.prefill import PrefillSettings
+from prefixgate.config.routing import ModelRouting
 from prefixgate.config.section import Section
+
+_LABEL = re.compile(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?")
+_HOST_AND_PORT = re.compile(r"((?:[\w-]{1,63}\.)*[\w-]{1,63}\.?):([0-9]{1,5})", re.ASCII)
 
 DEFAULT_COMMAND = ("vllm", "serve")
 _RESERVED_FLAGS = ("--host", "--port", "--uds", "--api-key")
@@ -24,6 +24,116 @@ _DATA_PARALLEL = ("--data-parallel-size", "-dp")
 _LOCAL_DATA_PARALLEL = ("--data-parallel-size-local", "-dpl")
 _ONE_RANK_A_PORT = ("--data-parallel-external-lb", "-dpe", "--data-parallel-rank", "-dpn")
 _RANKS_IN_ARGS = "put --data-parallel-size in `args`, where the gateway counts its GPUs"
+
+
+class CacheSettings(Section, frozen=True, kw_only=True):
+    host_mb: Annotated[
+        Annotated[int, Meta(ge=0)] | Literal["auto", "off"],
+        Meta(description="Host memory for each launched replica; 0 is off. `auto` needs GPUs."),
+    ] = "auto"
+    disk: Annotated[
+        Annotated[str, Meta(min_length=1)] | None,
+        Meta(description="A folder that the launched replicas share."),
+    ] = None
+    disk_mb: Annotated[
+        Annotated[int, Meta(gt=0)] | Literal["auto"],
+        Meta(description="The most that the folder may hold. `auto`: what the disk can spare."),
+    ] = "auto"
+
+    def __post_init__(self) -> None:
+        if self.host_mb == "off":
+            force_setattr(self, "host_mb", 0)
+        if str(self.disk).lower() in ("off", "no", "false", "none"):
+            force_setattr(self, "disk", None)
+        if str(self.disk).lower() in ("on", "yes", "true", "auto"):
+            raise ValueError("disk: name a folder, such as /mnt/nvme/kv")
+        if self.disk and self.host_mb == 0:
+            raise ValueError("host_mb: cannot be 0 with `disk`, whose blocks pass through it")
+
+
+class KubernetesSettings(Section, frozen=True, kw_only=True):
+    service: Annotated[str, Meta(description="The Service whose ready pods are the replicas.")]
+    namespace: Annotated[
+        str | None, Meta(description="Default: the gateway's own, or the kubeconfig context's.")
+    ] = None
+    port: Annotated[
+        int | str | None,
+        Meta(
+            description="A port's name in the Service, or its number on the pods. "
+            "Default: the only one, or `http`."
+        ),
+    ] = None
+    kubeconfig: Annotated[
+        Annotated[str, Meta(min_length=1)] | None,
+        Meta(description="Default: `$KUBECONFIG`, the pod's service account, `~/.kube/config`."),
+    ] = None
+
+    def __post_init__(self) -> None:
+        for key in ("service", "namespace", "port"):
+            if isinstance(value := getattr(self, key), str):
+                check_name(key, value)
+        if isinstance(self.port, int) and not 0 < self.port < 2**16:
+            raise ValueError("port: a number must be from 1 to 65535")
+
+
+def check_name(key: str, value: str) -> None:
+    if not _LABEL.fullmatch(value):
+        raise ValueError(
+            f"{key}: {value!r} is not a Kubernetes name: up to 63 lower-case letters, "
+            "digits and dashes, with no dot"
+        )
+
+
+def split_dns(text: str) -> tuple[str, int]:
+    """The name and the port in a model's `dns`."""
+    match = _HOST_AND_PORT.fullmatch(text)
+    if not match or not 0 < int(match[2]) < 2**16:
+        raise ValueError("dns: write a host name and a port, such as vllm:8000")
+    return match[1], int(match[2])
+
+
+class IdleSettings(Section, frozen=True, kw_only=True):
+    after_s: Annotated[
+        Annotated[float, Meta(gt=0)] | None,
+        Meta(description="Unused this long, it gives up its GPUs. Such models can share GPUs."),
+    ] = None
+    action: Annotated[
+        Literal["sleep", "stop"],
+        Meta(description="`sleep` keeps the weights in host memory, and implies `control`."),
+    ] = "sleep"
+
+
+class PrefillSettings(Section, frozen=True, kw_only=True):
+    replicas: Annotated[
+        Annotated[int, Meta(ge=0)] | None,
+        Meta(description="How many to launch. Default: 1; 0 beside `urls`, `dns` or `kubernetes`."),
+    ] = None
+    gpus_per_replica: Annotated[
+        Annotated[float, Meta(ge=0)] | None,
+        Meta(description="Default: the model's, or what the parallel sizes in `args` come to."),
+    ] = None
+    args: Annotated[
+        tuple[str, ...], Meta(description="They follow the model's `args`, and so overrule them.")
+    ] = ()
+    env: Annotated[dict[str, str], Meta(description="Laid over the model's `env`.")] = {}
+    urls: Annotated[tuple[str, ...], Meta(description="Replicas that someone else runs.")] = ()
+    dns: Annotated[str | None, Meta(description="As the model's `dns`.")] = None
+    kubernetes: Annotated[
+        KubernetesSettings | None, Meta(description="As the model's `kubernetes`.")
+    ] = None
+    api_key: Annotated[str | None, Meta(description="Default: the model's `api_key`.")] = None
+    split: Annotated[
+        Literal["auto", "always"],
+        Meta(description="Which prompts they compute. `auto`: those for which that costs less."),
+    ] = "auto"
+    lease_s: Annotated[
+        int,
+        Meta(
+            ge=6,
+            description="How long they keep a prompt's blocks for its decoder: vLLM's "
+            "`kv_lease_duration`, which the gateway sets on those that it launches.",
+        ),
+    ] = 30
 
 
 class ModelSettings(Section, frozen=True, kw_only=True):

@@ -1,10 +1,13 @@
 """The `routing` section: how prompts are hashed and replicas chosen."""
 
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
 
-from msgspec import Meta
+from msgspec import Meta, defstruct
+from msgspec.structs import asdict, fields, replace
 
 from prefixgate.config.section import Section
+
+_FOR_ALL_MODELS = ("hashing", "chunk_bytes", "block_tokens", "tokenize", "kv_events")
 
 
 class RoutingSettings(Section, frozen=True, kw_only=True):
@@ -58,3 +61,34 @@ class RoutingSettings(Section, frozen=True, kw_only=True):
     max_queue_mb: Annotated[
         float, Meta(ge=0, description="Most memory that their bodies hold; more get 429.")
     ] = 1024.0
+
+
+def _optional(name: str, annotation: Any) -> tuple[str, Any, None]:
+    kind, meta = get_args(annotation)[:2]
+    limits = Meta(**{limit: getattr(meta, limit) for limit in ("ge", "gt", "le", "lt")})
+    described = Meta(description=f"Default: `routing.{name}`.")
+    return name, Annotated[Annotated[kind, limits] | None, described], None
+
+
+# A model's own `routing` section has the keys of the main one that may differ between models.
+if TYPE_CHECKING:
+    ModelRouting = Section
+else:
+    ModelRouting = defstruct(
+        "ModelRouting",
+        [
+            _optional(f.name, f.type)
+            for f in fields(RoutingSettings)
+            if f.name not in _FOR_ALL_MODELS
+        ],
+        bases=(Section,),
+        frozen=True,
+        kw_only=True,
+        module=__name__,
+    )
+
+
+def laid_over(own: ModelRouting, shared: RoutingSettings) -> RoutingSettings:
+    return replace(
+        shared, **{key: value for key, value in asdict(own).items() if value is not None}
+    )

@@ -1,20 +1,110 @@
-"""The whole of the settings, as the rest of the program reads them."""
+"""All of the settings, and the sections that are too small for a module of their own."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from msgspec import Meta, field
 
-from prefixgate.config.cluster import ClusterSettings
-from prefixgate.config.health import HealthSettings
-from prefixgate.config.model_routing import laid_over
 from prefixgate.config.models import ModelSettings
-from prefixgate.config.observability import LoggingSettings, TracingSettings
-from prefixgate.config.retry import RetrySettings
-from prefixgate.config.routing import RoutingSettings
+from prefixgate.config.routing import RoutingSettings, laid_over
 from prefixgate.config.section import Section
-from prefixgate.config.server import ServerSettings
-from prefixgate.config.tokens import TokenLogSettings, TokenSettings
-from prefixgate.config.usage import UsageSettings
+from prefixgate.config.server import ClusterSettings, ServerSettings
+
+DEFAULT_PATH = "logs/usage.db"
+
+
+class HealthSettings(Section, frozen=True, kw_only=True):
+    interval_s: Annotated[float, Meta(gt=0, description="Time between health checks.")] = 2
+    stall_s: Annotated[
+        float,
+        Meta(
+            gt=0, description="Work in flight and no progress for this long: the replica is hung."
+        ),
+    ] = 120
+    start_timeout_s: Annotated[
+        float, Meta(gt=0, description="Time that a replica has to become ready.")
+    ] = 1800
+    drain_timeout_s: Annotated[
+        float, Meta(ge=0, description="Time that running requests have to finish before a stop.")
+    ] = 120
+    log_dir: Annotated[
+        str, Meta(min_length=1, description="Folder for the output of launched replicas.")
+    ] = "logs/replicas"
+    orphan_s: Annotated[
+        float,
+        Meta(ge=0, description="Time that launched replicas wait for a new gateway if this dies."),
+    ] = 0
+
+
+class RetrySettings(Section, frozen=True, kw_only=True):
+    max_attempts: Annotated[
+        int,
+        Meta(ge=1, description="Times that one request may reach a replica, failovers included."),
+    ] = 4
+    quarantine_s: Annotated[
+        float, Meta(ge=0, description="How long a request that crashed two replicas is refused.")
+    ] = 300
+    move_after_s: Annotated[
+        float,
+        Meta(ge=0, description="Time that streams have on a draining replica before they move."),
+    ] = 5
+    hold_back: Annotated[
+        Literal["nothing", "calls", "reasoning"],
+        Meta(description="From what on a stream of messages or responses is sent only when whole."),
+    ] = "nothing"
+
+
+class TokenSettings(Section, frozen=True, kw_only=True):
+    double_bos: Annotated[
+        Literal["fix", "warn", "reject"],
+        Meta(description="What to do with a prompt that would start with two BOS tokens."),
+    ] = "fix"
+
+
+class TokenLogSettings(Section, frozen=True, kw_only=True):
+    enabled: Annotated[bool, Meta(description="Write the token log.")] = True
+    path: Annotated[str, Meta(min_length=1, description="The current file.")] = "logs/tokens.jsonl"
+    max_total_mb: Annotated[
+        float, Meta(gt=0, description="Cap in MiB, with the rotated, compressed files.")
+    ] = 2048
+    sample: Annotated[
+        float, Meta(ge=0, le=1, description="Share of records that keep their ids.")
+    ] = 1
+    output_ids: Annotated[bool, Meta(description="Log the generated ids too.")] = False
+
+
+class UsageSettings(Section, frozen=True, kw_only=True):
+    enabled: Annotated[bool, Meta(description="Keep each key's usage.")] = True
+    path: Annotated[str, Meta(min_length=1, description="The SQLite file.")] = DEFAULT_PATH
+
+
+class LoggingSettings(Section, frozen=True, kw_only=True):
+    level: Annotated[
+        Literal["debug", "info", "warning", "error"],
+        Meta(description="The least that is logged. `debug` adds a line for each prompt."),
+    ] = "info"
+    format: Annotated[
+        Literal["text", "json"], Meta(description="Of the lines on standard error.")
+    ] = "text"
+
+
+class TracingSettings(Section, frozen=True, kw_only=True):
+    enabled: Annotated[
+        bool | None,
+        Meta(description="Send spans. Default: if `endpoint` or an `OTEL_` variable asks for it."),
+    ] = None
+    endpoint: Annotated[
+        str | None, Meta(description="An OTLP/HTTP collector, as in `http://127.0.0.1:4318`.")
+    ] = None
+    sample: Annotated[
+        Annotated[float, Meta(ge=0, le=1)] | None,
+        Meta(description="Share of new traces to keep. Default: `OTEL_TRACES_SAMPLER`, or all."),
+    ] = None
+
+    def __post_init__(self) -> None:
+        if self.endpoint is not None:
+            scheme, _, rest = self.endpoint.partition("://")
+            if scheme.lower() not in ("http", "https") or not rest.strip("/"):
+                raise ValueError("endpoint: give a URL, as in http://127.0.0.1:4318.")
 
 
 class Settings(Section, frozen=True, kw_only=True):

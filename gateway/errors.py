@@ -6,6 +6,8 @@ from contextlib import suppress
 from http import HTTPStatus
 from math import ceil
 
+from prefixgate.replicas.tasks import ExpectedError
+
 STRANDED = "stranded"
 
 _TYPES = {
@@ -26,7 +28,7 @@ _ANTHROPIC_TYPES = {
 }
 
 
-class ApiError(Exception):
+class ApiError(ExpectedError):
     """`message` says what to do; `cause` is the plain name that the token log's warning gets."""
 
     def __init__(

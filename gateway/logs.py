@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 
 import click
 
-from prefixgate.config.observability import LoggingSettings
+from prefixgate.config.settings import LoggingSettings
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _COLOURS = {"DEBUG": "blue", "WARNING": "yellow"}

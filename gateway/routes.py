@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cached_property
 
-from prefixgate.routing import prompt
-from prefixgate.routing.prompt import Fields, Prompt
+from aiohttp import web
+
+from prefixgate.routing.prompt import reading
+from prefixgate.routing.prompt.reading import Fields, Prompt
 
 
 class Kind(Enum):
@@ -26,7 +28,7 @@ class Kind(Enum):
 class Route:
     path: str
     kind: Kind
-    read: Callable[[Fields], list[Prompt]] = lambda fields: [prompt.UNREADABLE]
+    read: Callable[[Fields], list[Prompt]] = lambda fields: [reading.UNREADABLE]
 
     @cached_property
     def chat(self) -> bool:
@@ -58,28 +60,28 @@ class Route:
 def _read_chats(fields: Fields) -> list[Prompt]:
     chats = fields.get("messages")
     if not (isinstance(chats, list) and chats):
-        return [prompt.UNREADABLE]
+        return [reading.UNREADABLE]
     # Only the first is hashed, so what they share is not copied for all the others.
     each = [{**fields, "messages": chats[0]}, *({"messages": chat} for chat in chats[1:])]
-    return [read for chat in each for read in prompt.read_chat(chat)]
+    return [read for chat in each for read in reading.read_chat(chat)]
 
 
 def _read_ids(fields: Fields) -> list[Prompt]:
     ids = fields.get("token_ids")
     # Media are expanded in the engine, and two images of one size have the same ids.
-    plain = prompt.is_ids(ids) and not (fields.get("features") or fields.get("content_parts"))
+    plain = reading.is_ids(ids) and not (fields.get("features") or fields.get("content_parts"))
     return [Prompt(ids=ids) if plain else Prompt()]
 
 
 def _read_texts(fields: Fields) -> list[Prompt]:
     texts = fields.get("texts")
-    return prompt.read_embedding({"input": texts}) if texts else [Prompt()]
+    return reading.read_embedding({"input": texts}) if texts else [Prompt()]
 
 
-CHAT = Route("/v1/chat/completions", Kind.CHAT, prompt.read_chat)
-COMPLETIONS = Route("/v1/completions", Kind.COMPLETION, prompt.read_completion)
-MESSAGES = Route("/v1/messages", Kind.MESSAGES, prompt.read_messages)
-RESPONSES = Route("/v1/responses", Kind.RESPONSES, prompt.read_responses)
+CHAT = Route("/v1/chat/completions", Kind.CHAT, reading.read_chat)
+COMPLETIONS = Route("/v1/completions", Kind.COMPLETION, reading.read_completion)
+MESSAGES = Route("/v1/messages", Kind.MESSAGES, reading.read_messages)
+RESPONSES = Route("/v1/responses", Kind.RESPONSES, reading.read_responses)
 
 _EMBEDDING = ("/v1/embeddings", "/pooling", "/classify")
 _SCORE = ("/v1/score", "/score", "/v1/rerank", "/v2/rerank", "/rerank")
@@ -89,8 +91,8 @@ ROUTES = {
     route.path: route
     for route in (
         *(CHAT, COMPLETIONS, MESSAGES, RESPONSES),
-        *(Route(path, Kind.EMBEDDING, prompt.read_embedding) for path in _EMBEDDING),
-        *(Route(path, Kind.SCORE, prompt.read_pairs) for path in _SCORE),
+        *(Route(path, Kind.EMBEDDING, reading.read_embedding) for path in _EMBEDDING),
+        *(Route(path, Kind.SCORE, reading.read_pairs) for path in _SCORE),
         *(Route(path, Kind.UTILITY) for path in _UTILITY),
         Route("/v1/chat/completions/batch", Kind.BATCH, _read_chats),
         Route("/inference/v1/generate", Kind.TOKENS, _read_ids),
@@ -105,3 +107,10 @@ AUDIO_ROUTES = {
 
 def speaks_anthropic(path: str) -> bool:
     return path.startswith(MESSAGES.path)
+
+
+# Switches in a URL's query, on either port.
+
+
+def is_set(request: web.BaseRequest, name: str) -> bool:
+    return request.query.get(name, "false").lower() in ("", "1", "true", "yes")

@@ -22,15 +22,15 @@ from requests import RequestException, Session
 
 from prefixgate.loadtest.client.reply import (
     CHAT,
+    MeasuredReply,
     Message,
-    Reply,
     ReplyError,
     chat_body,
     check_status,
     first_model,
     headers_for,
+    words,
 )
-from prefixgate.loadtest.client.text import words
 
 _TIMEOUT_S = (10, 600)  # To connect, and between two reads.
 _RUN = secrets.token_hex(8)
@@ -99,10 +99,10 @@ class _Chatter(User):
         else:
             self.history = []
 
-    def ask(self, messages: list[Message], streamed: bool = True) -> Reply | None:
+    def ask(self, messages: list[Message], streamed: bool = True) -> MeasuredReply | None:
         """None if it failed."""
         body = chat_body(self._model, messages, self.options.output_tokens, streamed)
-        reply, failure = Reply(streamed, time.monotonic()), None
+        reply, failure = MeasuredReply(streamed, time.monotonic()), None
         try:
             self._send(body, reply)
         except (ReplyError, RequestException) as error:
@@ -110,7 +110,7 @@ class _Chatter(User):
         self._report(reply, failure)
         return None if failure else reply
 
-    def _send(self, body: bytes, reply: Reply) -> None:
+    def _send(self, body: bytes, reply: MeasuredReply) -> None:
         with self._session.post(
             self._url + CHAT, body, stream=True, timeout=_TIMEOUT_S
         ) as response:
@@ -120,7 +120,7 @@ class _Chatter(User):
                 reply.feed(data, time.monotonic())
         reply.end(time.monotonic())
 
-    def _report(self, reply: Reply, failure: Exception | None) -> None:
+    def _report(self, reply: MeasuredReply, failure: Exception | None) -> None:
         name = type(self).__name__
         self.environment.events.request.fire(
             request_type="POST",

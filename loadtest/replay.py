@@ -11,11 +11,16 @@ import click
 import msgspec
 import uvloop
 
-from prefixgate.loadtest.client.replayer import Target, replaying
+from prefixgate.loadtest.client.replayer import ReplayTarget, load_workload, replaying, shrunk
 from prefixgate.loadtest.client.reply import ReplyError
-from prefixgate.loadtest.client.summary import Sample, Summary, summarise
-from prefixgate.loadtest.client.table import markdown, milliseconds, percent
-from prefixgate.loadtest.client.traffic import load_workload, shrunk
+from prefixgate.loadtest.client.summary import (
+    Sample,
+    Summary,
+    markdown,
+    milliseconds,
+    percent,
+    summarise,
+)
 from prefixgate.loadtest.simulator.result import Limits
 from prefixgate.loadtest.simulator.workload import Sessions, TraceError, Workload
 
@@ -75,7 +80,7 @@ def main(
         raise click.BadParameter(str(error), param_hint="WORKLOAD") from error
     if isinstance(workload, Sessions) and list(loads) != sorted(loads):
         raise click.BadParameter("agents only join, so it must rise", param_hint="--load")
-    target, loads = Target(url, model, api_key), loads or [workload.load]
+    target, loads = ReplayTarget(url, model, api_key), loads or [workload.load]
     try:
         stages = uvloop.run(_replay(target, workload, seed, loads, seconds, drain_s))
     except ReplyError as error:
@@ -86,7 +91,7 @@ def main(
 
 
 async def _replay(
-    target: Target,
+    target: ReplayTarget,
     workload: Workload,
     seed: int,
     loads: Sequence[float],

@@ -9,22 +9,28 @@ from pathlib import Path
 
 from prefixgate.config.errors import SettingsError
 from prefixgate.config.settings import Settings
-from prefixgate.replicas.adoption import dismiss, find_survivors
-from prefixgate.replicas.control.course import Audience, Nobody
-from prefixgate.replicas.control.crew import Crew
-from prefixgate.replicas.control.helm import Helm
-from prefixgate.replicas.errors import FleetError, LastReplica, RestartFailed, UnknownReplica
+from prefixgate.replicas.control.controller import ModelController
+from prefixgate.replicas.control.desired import NoRequests, RequestSource
+from prefixgate.replicas.control.loop import ControlLoop
 from prefixgate.replicas.health.probe import new_client
-from prefixgate.replicas.owner import Owner
+from prefixgate.replicas.launch.adoption import dismiss, find_survivors
+from prefixgate.replicas.launch.machine import Machine
+from prefixgate.replicas.lifecycle import FleetContext
 from prefixgate.replicas.plan import Plan, Planner, disk_caps, memory_demand, why_not_writable
-from prefixgate.replicas.process.machine import Machine
-from prefixgate.replicas.replica import Observer, Pool, Replica, State
+from prefixgate.replicas.replica import (
+    FleetError,
+    LastReplica,
+    Observer,
+    Pool,
+    Replica,
+    RestartFailed,
+    State,
+    UnknownReplica,
+)
 from prefixgate.replicas.rollout import Rollout
+from prefixgate.replicas.supervisor import ReplicaSupervisor
 from prefixgate.replicas.tasks import Changes, cancel, in_thread, spawn
 from prefixgate.replicas.tiers.disks import Disks
-from prefixgate.replicas.writer import Context
-
-__all__ = ["Fleet", "FleetError", "LastReplica", "Prepared", "RestartFailed", "UnknownReplica"]
 
 _log = logging.getLogger(__name__)
 _ADOPTION_S = 2
@@ -44,16 +50,21 @@ class Fleet:
         self,
         settings: Settings,
         observer: Observer,
-        home: Path | None = None,
-        audience: Audience | None = None,
+        runtime_dir: Path | None = None,
+        requests: RequestSource | None = None,
     ) -> None:
-        """A later fleet with the same `home` finds this one's replicas. By default, none does."""
+        """A later fleet with the same `runtime_dir` finds this one's replicas. By default, none
+        does."""
         self._replicas: dict[str, Replica] = {}
         self.replicas: Mapping[str, Replica] = self._replicas
         self._changes = Changes()
-        machine, disks = Machine(home), Disks(observer)
-        self._context = Context(settings, observer, new_client(), machine, disks, self._changes)
-        self.helm = Helm(self._context, audience or Nobody(), self._owners, self._restart_now)
+        machine, disks = Machine(runtime_dir), Disks(observer)
+        self._context = FleetContext(
+            settings, observer, new_client(), machine, disks, self._changes
+        )
+        self.control_loop = ControlLoop(
+            self._context, requests or NoRequests(), self._supervisors, self._restart_now
+        )
         self._planner = Planner()
         self._rollouts: dict[Pool, Rollout] = {}
         self._first_rollouts: list[Rollout] = []
@@ -66,8 +77,8 @@ class Fleet:
         self._detached = False
 
     async def start(self, prepared: Prepared | None = None, *, successor: bool = False) -> None:
-        """Adopt what runs in the home, and launch the rest. On a SettingsError, nothing has
-        started. Of all the replicas, it waits only for adopted ones, and only a moment."""
+        """Adopt what runs in the runtime folder, and launch the rest. On a SettingsError, nothing
+        has started. Of all the replicas, it waits only for adopted ones, and only a moment."""
         async with self._applying:
             prepared = prepared or await self.prepare(self._context.settings)
             if self._stopping:
@@ -80,13 +91,13 @@ class Fleet:
                     )
             self.commit(prepared, inherited=successor or bool(adopted))
             self._first_rollouts = [
-                each for each in self._rollouts.values() if any(o.wanted for o in each.owners)
+                each for each in self._rollouts.values() if any(o.wanted for o in each.supervisors)
             ]
 
     def _adopt(self, prepared: Prepared) -> list[Replica]:
         """Returns those that were ready."""
         for model in prepared.settings.models:  # So that none is let in before it has been asked.
-            self._context.courses[model.name].controlled = model.controlled
+            self._context.desired_states[model.name].controlled = model.controlled
         try:
             survivors, strays = find_survivors(self._context, prepared.plans)
         except OSError as error:
@@ -97,10 +108,6 @@ class Fleet:
         for survivor in survivors:
             self._rollout(survivor.state.launch.pool).adopt(survivor)
         return [self._replicas[each.state.id] for each in survivors if each.state.ready]
-
-    async def apply(self, settings: Settings) -> None:
-        async with self._applying:
-            self.commit(await self.prepare(settings))
 
     async def prepare(self, settings: Settings) -> Prepared:
         """All that can fail, with a SettingsError. It changes nothing."""
@@ -126,9 +133,9 @@ class Fleet:
                 rollout.follow(None)
         for pool, plan in prepared.plans.items():
             self._rollout(pool).follow(plan)
-        for owner in self._owners():
-            owner.settings_changed()
-        self.helm.follow(prepared.settings, inherited=inherited)
+        for supervisor in self._supervisors():
+            supervisor.settings_changed()
+        self.control_loop.follow(prepared.settings, inherited=inherited)
         self._stepper = self._stepper or spawn(self._changes.until(self._step), "fleet")
         self._changes.notify()
 
@@ -140,17 +147,17 @@ class Fleet:
     def _step(self) -> None:
         for rollout in list(self._rollouts.values()):
             rollout.step()
-            if not (rollout.owners or rollout.sources.running):
+            if not (rollout.supervisors or rollout.sources.running):
                 del self._rollouts[rollout.pool]
-        self.helm.step()
+        self.control_loop.step()
 
     async def stop(self, *, now: bool = False) -> None:
         """End every process, without waiting for requests. `now` also hurries an earlier call."""
-        self.helm.close()
+        self.control_loop.close()
         if not self._detached:
             self._ending.set()
-            for owner in self._owners():
-                owner.shut_down(now=now)
+            for supervisor in self._supervisors():
+                supervisor.shut_down(now=now)
         await self._close_once()
         await self._context.disks.finished()
         self._context.machine.close()
@@ -159,7 +166,7 @@ class Fleet:
         """Stop supervising, and leave the engines to a successor. They are kept alive for it until
         `stop`, which now ends none of them, or until this process ends."""
         self._detached = self._detached or not self._stopping
-        self.helm.close()
+        self.control_loop.close()
         await self._close_once()
 
     async def _close_once(self) -> None:
@@ -169,16 +176,18 @@ class Fleet:
         await asyncio.shield(self._stopping)
 
     async def _close(self) -> None:
-        await self.helm.finished()
+        await self.control_loop.finished()
         if self._stepper:
             await cancel(self._stepper)
         if self._detached:
-            await asyncio.gather(cancel(*self._dismissals), *(o.detach() for o in self._owners()))
+            await asyncio.gather(
+                cancel(*self._dismissals), *(o.detach() for o in self._supervisors())
+            )
             self._changes.notify()
         for rollout in self._rollouts.values():
             await rollout.sources.finished()
-        for owner in self._owners():
-            await owner.finished()
+        for supervisor in self._supervisors():
+            await supervisor.finished()
         await asyncio.gather(*self._dismissals, return_exceptions=True)
         self._context.disks.close()
         await self._context.client.aclose()
@@ -201,22 +210,22 @@ class Fleet:
 
     def refused(self, replica: Replica) -> None:
         """A request could not connect: the replica is out until it passes a check."""
-        for owner in self._owners():
-            if owner.replica is replica:
-                owner.refused()
+        for supervisor in self._supervisors():
+            if supervisor.replica is replica:
+                supervisor.refused()
 
     def suspect(self, replica: Replica) -> None:
         """A request broke or got a 5xx: check now. Only the check decides."""
-        for owner in self._owners():
-            if owner.replica is replica:
-                owner.suspect()
+        for supervisor in self._supervisors():
+            if supervisor.replica is replica:
+                supervisor.suspect()
 
     async def drain(self, id: str, *, force: bool = False) -> None:  # noqa: A002
         """Take a replica out of service until `restart`. Its errors come before any await."""
-        owner = self._find(id)
-        self._spare_the_last(owner, force=force)
-        owner.drain()
-        await self._until(lambda: owner.wanted or owner.replica.state is State.STOPPED)
+        supervisor = self._find(id)
+        self._spare_the_last(supervisor, force=force)
+        supervisor.drain()
+        await self._until(lambda: supervisor.wanted or supervisor.replica.state is State.STOPPED)
 
     async def restart(self, ids: Iterable[str] | None = None, *, force: bool = False) -> None:
         """Restart these replicas, or all launched or drained ones, one at a time.
@@ -224,67 +233,72 @@ class Fleet:
         UnknownReplica comes before any await, and so does LastReplica if it can be foreseen.
         """
         if ids is None:
-            owners = [o for o in self._owners() if o.replica.launched or not o.wanted]
+            supervisors = [o for o in self._supervisors() if o.replica.launched or not o.wanted]
         else:
-            owners = [self._find(name) for name in dict.fromkeys(ids)]
+            supervisors = [self._find(name) for name in dict.fromkeys(ids)]
         # Those that are down go first: once back, they cover for the others.
-        owners.sort(key=lambda owner: owner.replica.state is State.READY)
-        for owner in owners:
-            if sum(other.replica.pool == owner.replica.pool for other in owners) == 1:
-                self._spare_the_last(owner, force=force)
-        restarts = [owner.replica.restarts for owner in owners]
+        supervisors.sort(key=lambda supervisor: supervisor.replica.state is State.READY)
+        for supervisor in supervisors:
+            if sum(other.replica.pool == supervisor.replica.pool for other in supervisors) == 1:
+                self._spare_the_last(supervisor, force=force)
+        restarts = [supervisor.replica.restarts for supervisor in supervisors]
         async with self._restarting:
-            for owner, before in zip(owners, restarts, strict=True):
+            for supervisor, before in zip(supervisors, restarts, strict=True):
                 # One that has restarted since it was asked to, whatever the reason, is done.
-                if owner.replica.restarts == before or owner.replica.state is not State.READY:
-                    await self._restart(owner, force=force)
+                if (
+                    supervisor.replica.restarts == before
+                    or supervisor.replica.state is not State.READY
+                ):
+                    await self._restart(supervisor, force=force)
 
-    async def _restart(self, owner: Owner, *, force: bool) -> None:
+    async def _restart(self, supervisor: ReplicaSupervisor, *, force: bool) -> None:
         if self._stopping:
             raise RestartFailed("The gateway is stopping.")
-        if owner.retiring:
+        if supervisor.retiring:
             return
-        self._spare_the_last(owner, force=force)
-        failures = owner.failures
-        self._restart_now(owner)
+        self._spare_the_last(supervisor, force=force)
+        failures = supervisor.failures
+        self._restart_now(supervisor)
         await self._until(
             lambda: (
-                (owner.replica.state.up and not owner.restoring)
-                or owner.failures > failures
-                or not owner.wanted
+                (supervisor.replica.state.up and not supervisor.restoring)
+                or supervisor.failures > failures
+                or not supervisor.wanted
             )
         )
-        if owner.failures > failures:
-            raise RestartFailed(f"The restart went no further. {owner.explanation}")
+        if supervisor.failures > failures:
+            raise RestartFailed(f"The restart went no further. {supervisor.explanation}")
 
-    def _restart_now(self, owner: Owner) -> None:
-        self._rollouts[owner.replica.pool].restart(owner)
+    def _restart_now(self, supervisor: ReplicaSupervisor) -> None:
+        self._rollouts[supervisor.replica.pool].restart(supervisor)
 
-    def crew(self, model: str) -> Crew:
+    def controller(self, model: str) -> ModelController:
         """For the operations in `control`. Raises FleetError."""
         if self._detached:
             raise FleetError(_TAKEN_OVER)
-        return self.helm.crews[model]
+        return self.control_loop.controllers[model]
 
     async def _until(self, condition: Callable[[], bool]) -> None:
         await self._changes.until(lambda: condition() or self._detached)
         if not condition():
             raise FleetError(_TAKEN_OVER)
 
-    def _owners(self) -> list[Owner]:
-        return [owner for rollout in self._rollouts.values() for owner in rollout.owners]
+    def _supervisors(self) -> list[ReplicaSupervisor]:
+        return [
+            supervisor for rollout in self._rollouts.values() for supervisor in rollout.supervisors
+        ]
 
-    def _find(self, name: str) -> Owner:
+    def _find(self, name: str) -> ReplicaSupervisor:
         if self._detached:
             raise FleetError(_TAKEN_OVER)
-        for owner in self._owners():
-            if owner.replica.id == name:
-                return owner
+        for supervisor in self._supervisors():
+            if supervisor.replica.id == name:
+                return supervisor
         raise UnknownReplica(f"There is no replica {name!r}, only {', '.join(self._replicas)}.")
 
-    def _spare_the_last(self, owner: Owner, *, force: bool) -> None:
-        replica = owner.replica
-        if not (force or replica.prefills) and self._rollouts[replica.pool].ready() == [owner]:
+    def _spare_the_last(self, supervisor: ReplicaSupervisor, *, force: bool) -> None:
+        replica = supervisor.replica
+        if not (force or replica.prefills) and self._rollouts[replica.pool].ready() == [supervisor]:
             raise LastReplica(
                 f"{replica.id} is the last ready replica of {replica.model}. "
                 "Use force to take it anyway: requests will wait until one is ready."

@@ -9,15 +9,19 @@ from tempfile import TemporaryFile
 
 from msgspec.structs import replace
 
-from prefixgate.config.cache import CacheSettings
 from prefixgate.config.engine_args import flag_values
 from prefixgate.config.errors import SettingsError
-from prefixgate.config.models import ModelSettings
+from prefixgate.config.models import CacheSettings, ModelSettings
 from prefixgate.config.settings import Settings
 from prefixgate.replicas.discovery.sources import check_access
-from prefixgate.replicas.process.gpus import GpuLedger, Need, list_gpus
-from prefixgate.replicas.process.launch import Launch, NotThisMachine, environment, find_command
-from prefixgate.replicas.process.transfer import Transfer
+from prefixgate.replicas.launch.command import (
+    Launch,
+    NotThisMachine,
+    Transfer,
+    environment,
+    find_command,
+)
+from prefixgate.replicas.launch.gpus import GpuLedger, Need, list_gpus
 from prefixgate.replicas.replica import Pool
 from prefixgate.replicas.tasks import in_thread
 from prefixgate.replicas.tiers.choice import engines_of, shares_memory

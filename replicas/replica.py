@@ -27,7 +27,7 @@ class State(StrEnum):
         return self is State.READY or self.resting
 
 
-class Abandon(StrEnum):
+class AbandonCause(StrEnum):
     """Why a replica's requests must move. Only a crash can be the doing of one of them."""
 
     CRASH = "crash"  # Its process or its engine ended, unasked.
@@ -46,7 +46,7 @@ class Pool(NamedTuple):
 
 
 @dataclass(slots=True, frozen=True)
-class Failure:
+class ReplicaFailure:
     at: float  # Unix time.
     cause: str  # A sentence.
     output: str = ""  # The engine's last lines, and a hint, if it was launched here.
@@ -99,7 +99,7 @@ def engine_id(replica: str, rank: int | None) -> str:
 
 @dataclass(slots=True, eq=False)
 class Replica:
-    """Written only by the replica's owner in the fleet; everyone else reads."""
+    """Written only by the replica's supervisor in the fleet; everyone else reads."""
 
     id: str  # Safe in a header, a URL path and a file name.
     model: str
@@ -112,8 +112,8 @@ class Replica:
     pid: int | None = None
     restarts: int = 0
     problem: str | None = None  # Why it is not ready, in a sentence.
-    last_failure: Failure | None = None  # Stays after it has recovered.
-    earlier_failures: tuple[Failure, ...] = ()  # The few before that, newest first.
+    last_failure: ReplicaFailure | None = None  # Stays after it has recovered.
+    earlier_failures: tuple[ReplicaFailure, ...] = ()  # The few before that, newest first.
     key_refused: bool = False  # Waiting will not help: its key must be put right.
     block_size: int | None = None
     cache_tokens: int | None = None  # Of each engine, as is `host_tokens`.
@@ -161,5 +161,28 @@ class Observer(Protocol):
     def progress(self, replica: Replica) -> int:
         """A count that grows with its output. A hung engine still sends headers and errors."""
 
-    def abandon(self, replica: Replica, cause: Abandon) -> None:
+    def abandon(self, replica: Replica, cause: AbandonCause) -> None:
         """The requests that it holds must move elsewhere."""
+
+
+# Why the fleet refuses or fails an operation.
+
+
+class FleetError(Exception):
+    """The message is for the operator."""
+
+
+class UnknownReplica(FleetError):
+    pass
+
+
+class LastReplica(FleetError):
+    """The operation would leave a model without a ready replica."""
+
+
+class RestartFailed(FleetError):
+    pass
+
+
+class Conflict(FleetError):
+    """The model is in no state for this operation."""

@@ -6,23 +6,22 @@ from collections import Counter
 from itertools import count
 from time import time
 
-from prefixgate.replicas.adoption import Survivor
 from prefixgate.replicas.discovery.sources import Sources
-from prefixgate.replicas.launched import LaunchedOwner
-from prefixgate.replicas.listed import ListedOwner
-from prefixgate.replicas.owner import PARKED, Owner
+from prefixgate.replicas.launch.adoption import Survivor
+from prefixgate.replicas.launch.command import Launch
+from prefixgate.replicas.launch.supervisor import LaunchedSupervisor
+from prefixgate.replicas.lifecycle import FleetContext, ReplicaWriter
 from prefixgate.replicas.plan import Plan
-from prefixgate.replicas.process.launch import Launch
 from prefixgate.replicas.replica import Pool, Replica, State
-from prefixgate.replicas.writer import Context, ReplicaWriter
+from prefixgate.replicas.supervisor import SCALED_TO_ZERO, ListedSupervisor, ReplicaSupervisor
 
 _log = logging.getLogger(__name__)
 
 
 class Rollout:
-    def __init__(self, pool: Pool, context: Context, replicas: dict[str, Replica]) -> None:
+    def __init__(self, pool: Pool, context: FleetContext, replicas: dict[str, Replica]) -> None:
         self.pool, self.name = pool, pool.model
-        self.owners: list[Owner] = []
+        self.supervisors: list[ReplicaSupervisor] = []
         self.ever_ready = False
         self.sources = Sources(context, self._list)
         self._context = context
@@ -38,47 +37,51 @@ class Rollout:
         """Call before `follow`, which counts it in, and rolls it if its settings are old."""
         replica = Replica(survivor.state.id, self.name, "", None, True, problem="It is starting.")
         replica.prefills = self.pool.prefills
-        self._join(LaunchedOwner(ReplicaWriter(replica, self._changed), self._context, survivor))
+        self._join(
+            LaunchedSupervisor(ReplicaWriter(replica, self._changed), self._context, survivor)
+        )
 
     def follow(self, plan: Plan | None) -> None:
         """Add replicas and mark those that must go. `step` does the rest. None: the model goes."""
         target = plan.launch if plan else None
         if target != self._target:
             self._target, self._rejected = target, ""
-        self._scale(plan.count if plan else 0, parked=bool(plan and plan.model.idles))
+        self._scale(plan.count if plan else 0, scaled_to_zero=bool(plan and plan.model.idles))
         self._api_key = plan.model.api_key if plan else None
         self.sources.follow(plan.model if plan else None)
         self._list()
 
-    def _scale(self, wanted: int, *, parked: bool) -> None:
-        """`parked`: new ones start only once they have been given GPUs."""
+    def _scale(self, wanted: int, *, scaled_to_zero: bool) -> None:
+        """`scaled_to_zero`: new ones start only once they have been given GPUs."""
         launched = sorted(
             self.launched(), key=lambda o: (self._will_roll(o), o.replica.state is not State.READY)
         )
-        for owner in launched[wanted:]:
-            owner.retiring = True
+        for supervisor in launched[wanted:]:
+            supervisor.retiring = True
         for _ in range(wanted - len(launched)):
             assert self._target is not None
             writer = self._new_writer(url="", launched=True)
-            if parked or self._context.courses[self.name].orders.rest == "asleep":
-                writer.replica.state, writer.replica.problem = State.STOPPED, PARKED
-            self._join(LaunchedOwner(writer, self._context, self._target))
+            if scaled_to_zero or self._context.desired_states[self.name].orders.rest == "asleep":
+                writer.replica.state, writer.replica.problem = State.STOPPED, SCALED_TO_ZERO
+            self._join(LaunchedSupervisor(writer, self._context, self._target))
 
     def _list(self) -> None:
         """Follow the replicas that someone else runs, whichever source names them."""
         found = self.sources.found
-        listed = {(o.replica.url, o.pod): o for o in self._staying() if isinstance(o, ListedOwner)}
+        listed = {
+            (o.replica.url, o.pod): o for o in self._staying() if isinstance(o, ListedSupervisor)
+        }
         for url, pod in found.items():
             if (url, pod) not in listed:
                 writer = self._new_writer(url, api_key=self._api_key)
-                self._join(ListedOwner(writer, self._context, pod))
+                self._join(ListedSupervisor(writer, self._context, pod))
                 if pod:
                     _log.info("Replica %s is the pod %s.", writer.replica.id, pod.name)
-        for key, owner in listed.items():
+        for key, supervisor in listed.items():
             if key in found.items():
-                owner.writer.update(api_key=self._api_key)
+                supervisor.writer.update(api_key=self._api_key)
             else:
-                owner.retiring = True
+                supervisor.retiring = True
         self._context.changes.notify()
 
     def _new_writer(
@@ -92,10 +95,10 @@ class Rollout:
         replica.emptied_at = time() if launched else None
         return ReplicaWriter(replica, self._changed)
 
-    def _join(self, owner: Owner) -> None:
-        self.owners.append(owner)
-        self._replicas[owner.replica.id] = owner.replica
-        self._changed(owner.replica)
+    def _join(self, supervisor: ReplicaSupervisor) -> None:
+        self.supervisors.append(supervisor)
+        self._replicas[supervisor.replica.id] = supervisor.replica
+        self._changed(supervisor.replica)
 
     def _changed(self, replica: Replica) -> None:
         """Settle who is routable before anyone hears of the change."""
@@ -104,10 +107,13 @@ class Rollout:
         if ready := self.ready():
             # Without prefill replicas the decoders serve alone, so none is tried as the last.
             self._last_ready = None if self.pool.prefills else ready[0].replica
-        if self._context.courses[self.name].orders.serial:  # It may be back with other weights.
+        # It may be back with other weights.
+        if self._context.desired_states[self.name].orders.serial:
             self._last_ready = None
         changed = [replica]
-        for each, barred in ((owner.replica, owner.writer.barred) for owner in self.owners):
+        for each, barred in (
+            (supervisor.replica, supervisor.writer.barred) for supervisor in self.supervisors
+        ):
             last = each is self._last_ready and not each.launched and each.state is State.FAILED
             routable = each.state is State.READY or (last and not barred)
             if each.routable != routable and each is not replica:
@@ -119,66 +125,78 @@ class Rollout:
 
     def _bar_strangers(self) -> None:
         """The model's own name decides. If no replica lists it, the name that most list does."""
-        names = {owner: _name_at(owner.replica) for owner in self._staying()}
+        names = {supervisor: _name_at(supervisor.replica) for supervisor in self._staying()}
         counts = Counter(filter(None, names.values()))
         right = (
             self.name if self.name in counts else max(counts, key=counts.__getitem__, default="")
         )
-        for owner, name in names.items():
-            owner.writer.barred = name not in (None, right) and not owner.replica.launched
-        for owner, name in names.items():
-            if owner.writer.barred and (
-                owner.replica.state.up or owner.replica.state is State.STARTING
+        for supervisor, name in names.items():
+            supervisor.writer.barred = name not in (None, right) and not supervisor.replica.launched
+        for supervisor, name in names.items():
+            if supervisor.writer.barred and (
+                supervisor.replica.state.up or supervisor.replica.state is State.STARTING
             ):
-                owner.writer.take_out(f"serves {name!r}, while the model's others serve {right!r}")
+                supervisor.writer.take_out(
+                    f"serves {name!r}, while the model's others serve {right!r}"
+                )
 
-    def _staying(self) -> list[Owner]:
-        return [owner for owner in self.owners if not owner.retiring]
+    def _staying(self) -> list[ReplicaSupervisor]:
+        return [supervisor for supervisor in self.supervisors if not supervisor.retiring]
 
-    def launched(self) -> list[LaunchedOwner]:
-        return [owner for owner in self._staying() if isinstance(owner, LaunchedOwner)]
+    def launched(self) -> list[LaunchedSupervisor]:
+        return [
+            supervisor
+            for supervisor in self._staying()
+            if isinstance(supervisor, LaunchedSupervisor)
+        ]
 
-    def ready(self) -> list[Owner]:
-        return [owner for owner in self.owners if owner.replica.state is State.READY]
+    def ready(self) -> list[ReplicaSupervisor]:
+        return [
+            supervisor for supervisor in self.supervisors if supervisor.replica.state is State.READY
+        ]
 
-    def restart(self, owner: Owner) -> None:
-        if isinstance(owner, LaunchedOwner) and self._target:
-            owner.launch = self._target
-        owner.restart()
+    def restart(self, supervisor: ReplicaSupervisor) -> None:
+        if isinstance(supervisor, LaunchedSupervisor) and self._target:
+            supervisor.launch = self._target
+        supervisor.restart()
 
     def hopeless(self) -> str | None:
         """The explanation, if nothing has ever served and every launch has failed twice."""
         launched = [] if self.pool.prefills else self.launched()
-        if self.ever_ready or not launched or any(owner.failures < 2 for owner in launched):
+        if (
+            self.ever_ready
+            or not launched
+            or any(supervisor.failures < 2 for supervisor in launched)
+        ):
             return None
         return f"No replica of {self.name} could start. {launched[0].explanation}"
 
     def step(self) -> None:
         """Take whichever steps are safe now. Called after every change, so none has to wait."""
-        for owner in [owner for owner in self.owners if owner.retiring]:
-            self._retire(owner)
+        for supervisor in [supervisor for supervisor in self.supervisors if supervisor.retiring]:
+            self._retire(supervisor)
         if self._target:
             self._fall_back(self._target)
             self._roll(self._target)
 
-    def _retire(self, owner: Owner) -> None:
-        if owner.replica.state is State.STOPPED:
-            self.owners.remove(owner)
-            del self._replicas[owner.replica.id]
-            self._last_generation[owner.replica.id] = owner.replica.generation
-            owner.leave()
-            self._context.observer.replica_removed(owner.replica)
+    def _retire(self, supervisor: ReplicaSupervisor) -> None:
+        if supervisor.replica.state is State.STOPPED:
+            self.supervisors.remove(supervisor)
+            del self._replicas[supervisor.replica.id]
+            self._last_generation[supervisor.replica.id] = supervisor.replica.generation
+            supervisor.leave()
+            self._context.observer.replica_removed(supervisor.replica)
             self._context.changes.notify()
-        elif not self._is_covering(owner) or not self._expects_another():
-            owner.drain()
+        elif not self._is_covering(supervisor) or not self._expects_another():
+            supervisor.drain()
 
-    def _will_roll(self, owner: Owner) -> bool:
-        stale = isinstance(owner, LaunchedOwner) and owner.launch != self._target
-        return stale and not (owner.retiring or self._rejected)
+    def _will_roll(self, supervisor: ReplicaSupervisor) -> bool:
+        stale = isinstance(supervisor, LaunchedSupervisor) and supervisor.launch != self._target
+        return stale and not (supervisor.retiring or self._rejected)
 
-    def _is_covering(self, owner: Owner) -> bool:
+    def _is_covering(self, supervisor: ReplicaSupervisor) -> bool:
         """It is the only ready replica that is not about to go down."""
-        return [o for o in self.ready() if o.wanted and not self._will_roll(o)] == [owner]
+        return [o for o in self.ready() if o.wanted and not self._will_roll(o)] == [supervisor]
 
     def _expects_another(self) -> bool:
         return self.sources.pending or any(map(_will_serve, self._staying()))
@@ -186,7 +204,9 @@ class Rollout:
     @property
     def problem(self) -> str | None:
         """Why the replicas do not run as the settings say."""
-        if self._rejected and any(owner.launch != self._target for owner in self.launched()):
+        if self._rejected and any(
+            supervisor.launch != self._target for supervisor in self.launched()
+        ):
             return (
                 f"{self.pool} did not start with its new settings, and runs with the old ones. "
                 f"{self._rejected}"
@@ -196,38 +216,41 @@ class Rollout:
     def _fall_back(self, target: Launch) -> None:
         """Put a replica that cannot start with new settings back on those that worked."""
         launched = self.launched()
-        for owner in launched:
-            proven = owner.proven or next((o.proven for o in launched if o.proven), None)
+        for supervisor in launched:
+            proven = supervisor.proven or next((o.proven for o in launched if o.proven), None)
             if (
-                owner.wanted
-                and owner.failed == owner.launch == target
+                supervisor.wanted
+                and supervisor.failed == supervisor.launch == target
                 and proven not in (None, target)
             ):
                 _log.warning(
                     "Replica %s did not start with the new settings of %s. It goes back to the "
                     "old ones, and no other replica is changed.",
-                    owner.replica.id,
+                    supervisor.replica.id,
                     self.name,
                 )
                 assert proven is not None
-                self._rejected, owner.launch = (
-                    f"{owner.replica.id}: {owner.replica.problem}",
+                self._rejected, supervisor.launch = (
+                    f"{supervisor.replica.id}: {supervisor.replica.problem}",
                     proven,
                 )
-                owner.restart()
+                supervisor.restart()
 
     def _roll(self, target: Launch) -> None:
-        launched = [owner for owner in self.launched() if owner.wanted]
-        stale = [owner for owner in launched if owner.launch != target]
-        if self._rejected or not stale or self._context.courses[self.name].orders.rest:
+        launched = [supervisor for supervisor in self.launched() if supervisor.wanted]
+        stale = [supervisor for supervisor in launched if supervisor.launch != target]
+        if self._rejected or not stale or self._context.desired_states[self.name].orders.rest:
             return
-        owner = min(stale, key=lambda owner: owner.replica.state is State.READY)
-        fresh = [owner for owner in launched if owner.launch == target]
+        supervisor = min(stale, key=lambda supervisor: supervisor.replica.state is State.READY)
+        fresh = [supervisor for supervisor in launched if supervisor.launch == target]
         unsettled = any(_is_coming(each) or each.replica.state is State.FAILED for each in fresh)
-        if unsettled and owner.proven:  # One that never served has nothing to lose by going now.
+        # One that never served has nothing to lose by going now.
+        if unsettled and supervisor.proven:
             return
-        _log.info("Restarting replica %s with the new settings of %s.", owner.replica.id, self.name)
-        self.restart(owner)
+        _log.info(
+            "Restarting replica %s with the new settings of %s.", supervisor.replica.id, self.name
+        )
+        self.restart(supervisor)
 
 
 def id_stem(model: str, prefills: bool = False) -> str:
@@ -236,18 +259,24 @@ def id_stem(model: str, prefills: bool = False) -> str:
     return f"{stem}-prefill" if prefills else stem
 
 
-def _is_coming(owner: Owner) -> bool:
+def _is_coming(supervisor: ReplicaSupervisor) -> bool:
     """Worth waiting for. A new replica without GPUs is not: it may be waiting for ours."""
-    blocked = isinstance(owner, LaunchedOwner) and not owner.has_gpus and not owner.proven
-    return owner.coming and not blocked
+    blocked = (
+        isinstance(supervisor, LaunchedSupervisor)
+        and not supervisor.has_gpus
+        and not supervisor.proven
+    )
+    return supervisor.coming and not blocked
 
 
-def _will_serve(owner: Owner) -> bool:
+def _will_serve(supervisor: ReplicaSupervisor) -> bool:
     """One that has served comes back, if need be with its old settings. One that has no GPUs may
     be waiting for those of the very replica that covers for it."""
-    if not isinstance(owner, LaunchedOwner):
-        return owner.on_its_way
-    return owner.has_gpus and (owner.on_its_way or (owner.wanted and owner.proven is not None))
+    if not isinstance(supervisor, LaunchedSupervisor):
+        return supervisor.on_its_way
+    return supervisor.has_gpus and (
+        supervisor.on_its_way or (supervisor.wanted and supervisor.proven is not None)
+    )
 
 
 def _name_at(replica: Replica) -> str | None:

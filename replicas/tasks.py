@@ -1,13 +1,72 @@
-"""Small asyncio tools that the fleet's tasks share."""
+"""Small asyncio tools that the fleet and the gateway share."""
 
 import asyncio
 import logging
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 _T = TypeVar("_T")
 _log = logging.getLogger(__name__)
+_RESTART_S = 1.0  # The pause before a loop that has crashed starts again.
+
+
+class ExpectedError(Exception):
+    """An error that is meant for whoever awaits the task, and so is not logged as a crash."""
+
+
+class Tasks:
+    """Background tasks that last as long as their owner does. A crash is logged at once."""
+
+    def __init__(self) -> None:
+        self._running: set[asyncio.Task[Any]] = set()
+
+    def __iter__(self) -> Iterator[asyncio.Task[Any]]:
+        return iter(self._running)
+
+    def __len__(self) -> int:
+        return len(self._running)
+
+    def start(self, work: Coroutine[Any, Any, _T]) -> asyncio.Task[_T]:
+        task = spawn(work, getattr(work, "__qualname__", "background work"))
+        self._running.add(task)
+        task.add_done_callback(self._running.discard)
+        return task
+
+    def keep_running(self, loop: Callable[[], Awaitable[object]]) -> asyncio.Task[None]:
+        """Start a long-lived loop, and start it again whenever it crashes."""
+        return self.start(_restarting(loop))
+
+    def cancel(self) -> None:
+        for task in self._running:
+            task.cancel()
+
+    async def close(self) -> None:
+        """Cancel all the tasks, and return once they have ended."""
+        await cancel(*self._running)
+
+
+def spawn(work: Coroutine[Any, Any, _T], name: str) -> asyncio.Task[_T]:
+    """Start one task. Its crash is logged when it happens, and not only when someone awaits it."""
+    task = asyncio.create_task(work, name=name)
+    task.add_done_callback(_report_crash)
+    return task
+
+
+def _report_crash(task: asyncio.Task[Any]) -> None:
+    error = None if task.cancelled() else task.exception()
+    if error and not isinstance(error, ExpectedError):
+        _log.error("The task '%s' crashed.", task.get_name(), exc_info=error)
+
+
+async def _restarting(loop: Callable[[], Awaitable[object]]) -> None:
+    while True:
+        try:
+            await loop()
+            return
+        except Exception:  # noqa: BLE001  Whatever went wrong, the gateway needs this loop.
+            _log.exception("A background loop crashed, and will be started again.")
+        await asyncio.sleep(_RESTART_S)
 
 
 class Changes:
@@ -23,18 +82,6 @@ class Changes:
     async def until(self, condition: Callable[[], object]) -> None:
         while not condition():
             await self._event.wait()
-
-
-def spawn(work: Coroutine[Any, Any, None], name: str) -> asyncio.Task[None]:
-    """A task whose crash is reported when it happens, not when someone awaits it."""
-    task = asyncio.create_task(work, name=name)
-    task.add_done_callback(_report_crash)
-    return task
-
-
-def _report_crash(task: asyncio.Task[None]) -> None:
-    if not task.cancelled() and (error := task.exception()):
-        _log.error("The task '%s' crashed.", task.get_name(), exc_info=error)
 
 
 async def in_thread(work: Callable[..., _T], *args: object) -> _T:

@@ -3,8 +3,8 @@
 from math import inf
 
 from prefixgate.routing import tuning
+from prefixgate.routing.fair_queue import Waiter
 from prefixgate.routing.load import ReplicaLoad
-from prefixgate.routing.waiting import Waiter
 
 
 def opens_at(waiter: Waiter, replica: ReplicaLoad, threshold_s: float, crowded: bool) -> float:

@@ -7,13 +7,67 @@ from math import inf
 from msgspec import Struct
 
 from prefixgate.routing import tuning
-from prefixgate.routing.adapters import Resident
 from prefixgate.routing.messages import EngineLoad, Job, Outcome, ReplicaInfo
-from prefixgate.routing.slots import Slots
 from prefixgate.routing.speed import FleetSpeed, Speed
 
+# How many sequences an engine runs at once. No gauge says, but they show when it is reached.
 
-class Task(Struct, eq=False):
+
+class Slots:
+    def __init__(self, known: int | None) -> None:
+        self.limit: float = known or inf  # What may be sent there.
+        self.tried: float = inf  # Until that is known, twice what it has been seen to take.
+        self._known = known
+        self._learned = self._most = self._stuck_at = 0
+        self._doubt_at, self._doubt_s = inf, tuning.SLOTS_DOUBT_S
+
+    def report(self, load: EngineLoad, sent: int, prefilling: bool, now: float) -> None:
+        """`sent` is the most sequences of ours since the last reading."""
+        if self._known:
+            return
+        self._most = max(self._most, load.running)
+        tried = tuning.SLOTS_TRIED if self.tried == inf else self.tried
+        self.tried = max(tried, 2 * (load.running if load.waiting else sent))
+        stuck = load.waiting and load.kv_usage < tuning.ROOMY and not prefilling
+        before, self._stuck_at = self._stuck_at, load.running if stuck else 0
+        if self._stuck_at == before == self._most > 0:
+            self.limit = self._learned = load.running
+            if not now < self._doubt_at < inf:
+                self._doubt_at, self._doubt_s = now + self._doubt_s, 4 * self._doubt_s
+        elif load.running > self._learned:
+            self.limit, self._doubt_at, self._doubt_s = inf, inf, tuning.SLOTS_DOUBT_S
+        elif now >= self._doubt_at:  # Something else may have held it: one more will tell.
+            self.limit = self._learned + 1
+
+    def streaming(self, sequences: int) -> None:
+        if 2 * sequences > self.tried:
+            self.tried = 2 * sequences
+
+
+class ResidentAdapters:
+    """Which adapters an engine has in memory, going by what it was sent. vLLM keeps the latest."""
+
+    def __init__(self, slots: int | None) -> None:
+        self._slots = slots or tuning.ADAPTER_SLOTS
+        self._names: dict[str, None] = {}  # The least recently used first.
+
+    def __contains__(self, adapter: str) -> bool:
+        return adapter in self._names
+
+    def load_s(self, adapter: str) -> float:
+        """Dearer the fuller it is, so that adapters spread, and in the end one has to go."""
+        if adapter in self._names:
+            return 0.0
+        return tuning.ADAPTER_S * (1 + (len(self._names) / self._slots) ** 2)
+
+    def use(self, adapter: str) -> None:
+        self._names.pop(adapter, None)
+        self._names[adapter] = None
+        if len(self._names) > self._slots:
+            del self._names[next(iter(self._names))]
+
+
+class RunningJob(Struct, eq=False):
     """One lease, as load."""
 
     job: Job
@@ -38,7 +92,7 @@ class ReplicaLoad:
         self.id = info.id
         self.speed = Speed(fleet)
         self.slots = Slots(info.slots)
-        self.adapters = Resident(info.adapter_slots)
+        self.adapters = ResidentAdapters(info.adapter_slots)
         self.queued = self.queued_tokens = 0  # Of the jobs that wait for it in the gateway,
         self.queued_work = 0.0
         self.look_at = inf  # and when one of them may next be able to go.
@@ -52,8 +106,8 @@ class ReplicaLoad:
         self.last_placed = 0
         self._works = fleet.works
         self._work_sent = 0.0
-        self.newest: Task | None = None  # The last one sent, while it runs.
-        self._prefilling: OrderedDict[Task, None] = OrderedDict()
+        self.newest: RunningJob | None = None  # The last one sent, while it runs.
+        self._prefilling: OrderedDict[RunningJob, None] = OrderedDict()
         self._context = 0.0  # The integral of `kv_tokens` over time,
         self._context_at = 0.0  # up to here.
         self._gauges_at = 0.0
@@ -80,7 +134,7 @@ class ReplicaLoad:
         fleet = self.speed.fleet
         return fleet.output * (fleet.step_s + fleet.costs[2] * self.kv_tokens)
 
-    def start(self, task: Task, new_tokens: int, now: float) -> None:
+    def start(self, task: RunningJob, new_tokens: int, now: float) -> None:
         """`new_tokens` are not in its cache yet."""
         self._unread += new_tokens
         self.newest = task
@@ -106,7 +160,7 @@ class ReplicaLoad:
         self._hold(task.tokens, now)
         task.context_before = self._context
 
-    def first_token(self, task: Task, now: float) -> None:
+    def first_token(self, task: RunningJob, now: float) -> None:
         task.first_token_at = now
         if task.pulled:
             self.pulling -= 1
@@ -122,12 +176,12 @@ class ReplicaLoad:
         self._hold(0, now)
         task.work_before, task.context_before = task.work_through, self._context
 
-    def grow(self, task: Task, output: int, now: float) -> None:
+    def grow(self, task: RunningJob, output: int, now: float) -> None:
         more, task.output = output - task.output, output
         task.tokens += more
         self._hold(more, now)
 
-    def finish(self, task: Task, outcome: Outcome, now: float) -> None:
+    def finish(self, task: RunningJob, outcome: Outcome, now: float) -> None:
         if task is self.newest:
             self.newest = None
         self._hold(-task.tokens, now)
@@ -187,11 +241,11 @@ class ReplicaLoad:
         self._context_at = now
         self.kv_tokens += tokens
 
-    def _learn_prefill(self, task: Task, seconds: float, requests: int) -> None:
+    def _learn_prefill(self, task: RunningJob, seconds: float, requests: int) -> None:
         work = task.work_through - task.work_before
         self.speed.observe(seconds, requests, work, 1, self.kv_tokens, (task.host, task.disk))
 
-    def _learn(self, task: Task, outcome: Outcome, now: float) -> None:
+    def _learn(self, task: RunningJob, outcome: Outcome, now: float) -> None:
         """A reply's time is its own steps, and every prefill that ran meanwhile.
 
         Only a first token that we see teaches a request's fixed cost. Otherwise that would take the

@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec import Raw, Struct, msgpack
 
-from prefixgate.routing.hashing import Prefix
+from prefixgate.routing.prompt.hashing import Prefix
 
 
 class Job(Struct, eq=False):

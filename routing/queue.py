@@ -6,11 +6,10 @@ from math import inf
 
 from prefixgate.config.routing import RoutingSettings
 from prefixgate.routing import gates, tuning
-from prefixgate.routing.chooser import Choice, Chooser
+from prefixgate.routing.fair_queue import Share, Waiter, WaitingJobs
 from prefixgate.routing.load import ReplicaLoad
 from prefixgate.routing.messages import Expired, Job, Lease, QueueFull
-from prefixgate.routing.shares import Account
-from prefixgate.routing.waiting import Waiter, WaitingLine
+from prefixgate.routing.picker import Pick, Picker
 
 _WINDOW = 256  # Most jobs that one look goes through, so that a deep queue costs no more.
 _RESCORES = 8  # Most that it scores again just in case.
@@ -20,17 +19,17 @@ class Queue:
     def __init__(
         self,
         settings: RoutingSettings,
-        chooser: Chooser,
-        send: Callable[[Waiter, Choice, float], Lease],
+        picker: Picker,
+        send: Callable[[Waiter, Pick, float], Lease],
     ) -> None:
         self.settings = settings
-        self.line = WaitingLine()
-        self._chooser, self._send = chooser, send
+        self.line = WaitingJobs()
+        self._picker, self._send = picker, send
         self._turned_away: list[Expired] = []
         self._look_at = inf  # No waiting job can leave before then, unless a message says so.
         self._stale_before = -inf
         self._held_at = inf  # Since when the clock of the time limit has stood still.
-        self._light: Account | None = None  # The last with nothing waiting that met a backlog,
+        self._light: Share | None = None  # The last with nothing waiting that met a backlog,
         self._light_at = -inf  # and when.
 
     @property
@@ -53,7 +52,7 @@ class Queue:
 
     def submit(self, waiter: Waiter, now: float) -> Lease | None:
         """Raises QueueFull."""
-        line, chooser = self.line, self._chooser
+        line, picker = self.line, self._picker
         # Behind its own account's jobs it will wait for all that is there; otherwise for few.
         if line and waiter.account not in line:
             self._light, self._light_at = waiter.account, now
@@ -62,20 +61,20 @@ class Queue:
         free = choice is not None and self._opens_at(waiter, choice.replica, now) <= now
         if choice and free and not choice.replica.queued:
             return self._send(waiter, choice, now)
-        line.rank(waiter, self.settings.queue_timeout_s, len(chooser.ready), chooser.fleet.works)
+        line.rank(waiter, self.settings.queue_timeout_s, len(picker.ready), picker.fleet.works)
         if choice and free and not self._is_behind(waiter, choice.replica, now):
             return self._send(waiter, choice, now)
         if not waiter.job.resumed:
             self._make_room(waiter, now)
         line.add(waiter)
         if choice:
-            self.stir(choice.replica, now)
+            self.recheck(choice.replica, now)
         self._look_at = min(self._look_at, now + self._stale_s())
         return None
 
     def withdraw(self, job: Job, now: float) -> None:
         if (waiter := self.line.discard(job)) and waiter.target:  # It may have held others back.
-            self.stir(waiter.target, now)
+            self.recheck(waiter.target, now)
         self._turned_away = [each for each in self._turned_away if each.job is not job]
 
     def turn_away(self, expired: Expired, now: float) -> None:
@@ -94,13 +93,13 @@ class Queue:
             out.append(Expired(oldest.job))
         return out
 
-    def stir(self, replica: ReplicaLoad, now: float) -> None:
+    def recheck(self, replica: ReplicaLoad, now: float) -> None:
         """Something has happened there that may let a job go."""
         replica.look_at = max(now, replica.free_at - self._allowed_s())
         self._look_at = min(self._look_at, replica.look_at)
 
     def fleet_changed(self, now: float) -> None:
-        self.line.reconsider(self._chooser.ready.values())
+        self.line.reconsider(self._picker.ready.values())
         self._look_at = self._stale_before = now
         for replica in self.line.aimed:
             replica.look_at = now
@@ -120,15 +119,15 @@ class Queue:
         """The most prefill that a replica may have pending while any job can be sent there."""
         if self.settings.queue == "off":
             return inf
-        return gates.pending_allowed_s(self._chooser.fleet.step_s, self.settings.queue_threshold_s)
+        return gates.pending_allowed_s(self._picker.fleet.step_s, self.settings.queue_threshold_s)
 
     def _stale_s(self) -> float:
-        return max(tuning.RESCORE_S, tuning.RESCORE_STEPS * self._chooser.fleet.step_s)
+        return max(tuning.RESCORE_S, tuning.RESCORE_STEPS * self._picker.fleet.step_s)
 
     def _opens_at(self, waiter: Waiter, replica: ReplicaLoad, now: float) -> float:
         if self.settings.queue == "off":
             return -inf
-        crowded = len(self.line) >= len(self._chooser.ready)
+        crowded = len(self.line) >= len(self._picker.ready)
         opens_at = gates.opens_at(waiter, replica, self.settings.queue_threshold_s, crowded)
         light = self._light if now < self._light_at + tuning.LIGHT_S else None
         if light and light is not waiter.account and light not in self.line:
@@ -141,11 +140,11 @@ class Queue:
         before = self.line.before(waiter, replica)
         return not all(gates.may_pass(waiter, other, replica, now) for other in before)
 
-    def _score(self, waiter: Waiter, now: float, placed: Waiter | None) -> Choice | None:
+    def _score(self, waiter: Waiter, now: float, placed: Waiter | None) -> Pick | None:
         """It waits for the jobs that go before `placed`; if that is None, for all."""
-        chooser, line = self._chooser, self.line
+        picker, line = self._picker, self.line
         before = None if placed is None else lambda replica: line.before(placed, replica)
-        choice = chooser.choose(waiter.job, now, before)
+        choice = picker.choose(waiter.job, now, before)
         waiter.target, waiter.scored_at = choice.replica if choice else None, now
         if choice is not None:
             replica = choice.replica
@@ -155,7 +154,7 @@ class Queue:
         return choice
 
     def _release(self, now: float) -> list[Lease]:
-        line, ready = self.line, self._chooser.ready.values()
+        line, ready = self.line, self._picker.ready.values()
         leases: list[Lease] = []
         stale_s, until = self._stale_s(), now + self._allowed_s()
         stale_before = max(self._stale_before, now - stale_s)
@@ -189,7 +188,7 @@ class Queue:
         if open_ and line.contested:
             found.update(dict.fromkeys(filter(None, [line.first()])))
         idle = not all(replica.queued for replica in open_)
-        if open_ and (idle or len(line) <= tuning.SHORT_LINE * len(self._chooser.ready)):
+        if open_ and (idle or len(line) <= tuning.SHORT_LINE * len(self._picker.ready)):
             front = line.front(_WINDOW if idle else _RESCORES)
             stale = (waiter for waiter in front if waiter.scored_at <= stale_before)
             found.update(dict.fromkeys(islice(stale, _RESCORES)))
@@ -210,12 +209,12 @@ class Queue:
         if choice is None or self._waits(waiter, choice.replica, now):
             line.file(waiter)
             if target is not None and target is not waiter.target:
-                self.stir(target, now)
+                self.recheck(target, now)
             return None
         line.discard(waiter.job, filed=False)
         lease = self._send(waiter, choice, now)
         for replica in {target or choice.replica, choice.replica}:
-            self.stir(replica, now)
+            self.recheck(replica, now)
         return lease
 
     def _waits(self, waiter: Waiter, replica: ReplicaLoad, now: float) -> bool:

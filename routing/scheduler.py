@@ -6,12 +6,12 @@ from operator import attrgetter
 
 from prefixgate.config.routing import RoutingSettings
 from prefixgate.routing import tuning
-from prefixgate.routing.adapters import Resident
-from prefixgate.routing.chooser import Choice, Chooser
+from prefixgate.routing.disaggregation import Disaggregator
+from prefixgate.routing.fair_queue import FairQueue, Share, Waiter
 from prefixgate.routing.index import snapshot
 from prefixgate.routing.index.prefix_index import PrefixIndex
-from prefixgate.routing.index.tiers import Entry
-from prefixgate.routing.load import ReplicaLoad, Task
+from prefixgate.routing.index.tiers import IndexEntry
+from prefixgate.routing.load import ReplicaLoad, ResidentAdapters, RunningJob, Slots
 from prefixgate.routing.messages import (
     BatchMark,
     CacheEvent,
@@ -22,20 +22,17 @@ from prefixgate.routing.messages import (
     Outcome,
     ReplicaInfo,
 )
+from prefixgate.routing.picker import Pick, Picker
 from prefixgate.routing.queue import Queue
-from prefixgate.routing.shares import Account, Shares
-from prefixgate.routing.slots import Slots
 from prefixgate.routing.speed import prefill_work
-from prefixgate.routing.split import Splitter
-from prefixgate.routing.waiting import Waiter
 
 
 @dataclass(slots=True)
 class _Held:
     replica: ReplicaLoad
-    task: Task
-    entry: Entry
-    account: Account
+    task: RunningJob
+    entry: IndexEntry
+    account: Share
     charged_s: float = 0
 
 
@@ -43,26 +40,26 @@ class Scheduler:
     def __init__(self, settings: RoutingSettings) -> None:
         self._settings = settings
         self._index = PrefixIndex(settings)
-        self._chooser = Chooser(settings, self._index)
+        self._picker = Picker(settings, self._index)
         self._replicas: dict[str, ReplicaLoad] = {}
         self._leases: dict[Lease, _Held] = {}
-        self._shares = Shares()
-        self._queue = Queue(settings, self._chooser, self._dispatch)
-        self._splitter: Splitter | None = None
+        self._fair_queue = FairQueue()
+        self._queue = Queue(settings, self._picker, self._dispatch)
+        self._splitter: Disaggregator | None = None
         self._now = 0.0
         self.shares_replicas = False  # Their gauges have shown lasting load that we did not send.
 
     def configure(self, settings: RoutingSettings) -> None:
         """Raises SettingsError, changing nothing, if the policy cannot be loaded."""
-        self._chooser.configure(settings)
+        self._picker.configure(settings)
         self._settings = self._queue.settings = settings
         self._index.resize(settings.max_index_blocks)
         self._queue.fleet_changed(self._now)
 
     def split_with(self, prefill: "Scheduler", *, always: bool) -> None:
         """From now on a lease says whether one of that scheduler's replicas should go first."""
-        self._splitter = self._splitter or Splitter(prefill._chooser, always=always)
-        self._splitter.always, self._chooser.weigh_split = always, self._splitter.weigh
+        self._splitter = self._splitter or Disaggregator(prefill._picker, always=always)
+        self._splitter.always, self._picker.weigh_split = always, self._splitter.weigh
 
     @property
     def waiting(self) -> int:
@@ -82,9 +79,9 @@ class Scheduler:
     def submit(self, job: Job, now: float) -> Lease | None:
         """None if the job waits: `due` will return it. Raises QueueFull."""
         self._now = now
-        waiter = Waiter(job, self._shares.account(job), now)
+        waiter = Waiter(job, self._fair_queue.account(job), now)
         if waiter.account not in self._queue.line:
-            self._shares.wake(waiter.account)
+            self._fair_queue.wake(waiter.account)
         lease = self._queue.submit(waiter, now)
         if waiter.target is None:
             self._check_stranded(job, now)
@@ -93,11 +90,11 @@ class Scheduler:
     def adopt(self, job: Job, replica: str, now: float, label: str = "") -> Lease:
         """A lease for a job that is running already, with the label that it was sent with."""
         load = self._replicas.get(replica)
-        choice = load and self._chooser.choose(job, now, given=load)
+        choice = load and self._picker.choose(job, now, given=load)
         if not choice:
             return Lease(job, replica, 0, 0.0, {})
         choice.work = 0  # Its prefill is most likely over,
-        lease = self._dispatch(Waiter(job, self._shares.account(job), now), choice, now, label)
+        lease = self._dispatch(Waiter(job, self._fair_queue.account(job), now), choice, now, label)
         held = self._leases[lease]
         held.task.timed = held.entry.sure = False  # and we know neither when it began nor on what.
         return lease
@@ -110,7 +107,7 @@ class Scheduler:
         self._queue.withdraw(job, self._now)
 
     def preview(self, job: Job, now: float) -> Lease | None:
-        choice = self._chooser.choose(job, now)
+        choice = self._picker.choose(job, now)
         return choice.lease(job) if choice else None
 
     def due(self, now: float) -> list[Lease | Expired]:
@@ -121,8 +118,8 @@ class Scheduler:
         held = self._leases.get(lease)
         if held is not None and held.task.first_token_at is None:
             held.replica.first_token(held.task, now)
-            held.entry.visit.prefilled = True
-            self._queue.stir(held.replica, now)
+            held.entry.cached_prompt.prefilled = True
+            self._queue.recheck(held.replica, now)
 
     def progress(self, lease: Lease, output_tokens: int, now: float) -> None:
         if (held := self._leases.get(lease)) is not None:
@@ -130,20 +127,20 @@ class Scheduler:
 
     def done(self, lease: Lease, outcome: Outcome, now: float) -> None:
         if (held := self._leases.pop(lease, None)) is not None:
-            self._settle(held, outcome)
+            self._finalize(held, outcome)
             held.replica.finish(held.task, outcome, now)
             self._index.ended(held.entry, outcome, now > held.task.prefilled_by, now)
-            self._chooser.learn(lease.job, outcome)
+            self._picker.learn(lease.job, outcome)
             if outcome.pull_s is not None and self._splitter:
                 self._splitter.learn(held.task.pulled, outcome.pull_s, now)
-            self._queue.stir(held.replica, now)
+            self._queue.recheck(held.replica, now)
 
     def replica_changed(self, info: ReplicaInfo, now: float) -> None:
         if info.id not in self._replicas:
-            self._replicas[info.id] = ReplicaLoad(info, self._chooser.fleet)
+            self._replicas[info.id] = ReplicaLoad(info, self._picker.fleet)
         load = self._replicas[info.id]
         if (info.generation, info.slots) != (load.info.generation, load.info.slots):
-            load.slots, load.adapters = Slots(info.slots), Resident(info.adapter_slots)
+            load.slots, load.adapters = Slots(info.slots), ResidentAdapters(info.adapter_slots)
         load.info = info
         self._index.set_replica(info)
         self._fleet_changed(now)
@@ -159,7 +156,7 @@ class Scheduler:
         if (known := self._replicas.get(replica)) is not None:
             known.report(load, now)
             self.shares_replicas |= now - known.outside_since >= tuning.LASTING_S
-            self._queue.stir(known, now)
+            self._queue.recheck(known, now)
 
     def cache_events(self, replica: str, events: list[CacheEvent], now: float) -> None:
         self._index.apply(replica, events, now)
@@ -178,11 +175,11 @@ class Scheduler:
             index.set_replica(load.info)
         if not snapshot.restore(index, data, self._hashing, now):
             return {}
-        self._index = self._chooser.index = index
+        self._index = self._picker.index = index
         for lease, held in self._leases.items():
             if self._replicas.get(lease.replica) is held.replica:
                 held.entry = index.carry_over(lease.job, held.entry, now)
-        caches = index.shelves.caches
+        caches = index.registry.caches
         return {name: cache.mark for name, cache in caches.items() if cache.mark is not None}
 
     @property
@@ -192,7 +189,7 @@ class Scheduler:
 
     def _fleet_changed(self, now: float) -> None:
         by_turn = sorted(self._replicas.values(), key=attrgetter("last_sent"))
-        self._chooser.ready = {load.id: load for load in by_turn if load.info.ready}
+        self._picker.ready = {load.id: load for load in by_turn if load.info.ready}
         self._queue.fleet_changed(now)
 
     def _check_stranded(self, job: Job, now: float) -> None:
@@ -200,36 +197,36 @@ class Scheduler:
             self._queue.turn_away(Expired(job, stranded=True), now)
 
     def _dispatch(
-        self, waiter: Waiter, choice: Choice, now: float, label: str | None = None
+        self, waiter: Waiter, choice: Pick, now: float, label: str | None = None
     ) -> Lease:
         job, replica, match = waiter.job, choice.replica, choice.match
         entry = self._index.sent(job, replica.id, match, choice.tokens, choice.path, now, label)
         lease = choice.lease(job, entry.label)
-        self._chooser.commit(job, choice)
+        self._picker.commit(job, choice)
         tokens = choice.tokens + choice.other_tokens
-        task = Task(job, tokens, choice.work, now, match.host, match.disk, choice.pulled)
+        task = RunningJob(job, tokens, choice.work, now, match.host, match.disk, choice.pulled)
         replica.start(task, tokens - match.gpu, now)
         held = self._leases[lease] = _Held(replica, task, entry, waiter.account)
         held.charged_s = self._fleet_s(held, choice.work, waiter.account.output)
-        self._shares.serve(waiter.account, held.charged_s)
+        self._fair_queue.serve(waiter.account, held.charged_s)
         return lease
 
-    def _settle(self, held: _Held, outcome: Outcome) -> None:
+    def _finalize(self, held: _Held, outcome: Outcome) -> None:
         """Corrects what its account was charged, now that the reply has shown what it took."""
         work, output = held.task.work, outcome.output_tokens or held.task.output
         if outcome.prompt_tokens and outcome.cached_tokens is not None:
             work = prefill_work(outcome.prompt_tokens, outcome.cached_tokens)
-        self._shares.settle(
+        self._fair_queue.finalize(
             held.account, self._fleet_s(held, work, output) - held.charged_s, output
         )
 
     def _fleet_s(self, held: _Held, work: float, output: float) -> float:
         """A request's prefill and its part in the steps, as seconds of the whole fleet."""
-        prefill_s, step_s, context_s, _, _ = self._chooser.fleet.costs
+        prefill_s, step_s, context_s, _, _ = self._picker.fleet.costs
         replica, context = held.replica, held.task.tokens / max(1, held.task.job.sequences)
         # A step's fixed time is shared out by whatever keeps its batch from growing.
         if replica.kv_tokens > tuning.ROOMY * (replica.info.cache_tokens or inf):
             per_token_s = (context_s + step_s / replica.kv_tokens) * context
         else:
             per_token_s = context_s * context + step_s / max(1, replica.running)
-        return (work * prefill_s + output * per_token_s) / max(1, len(self._chooser.ready))
+        return (work * prefill_s + output * per_token_s) / max(1, len(self._picker.ready))

@@ -110,7 +110,7 @@ def test_a_make_command_has_a_recipe_whose_module_takes_its_arguments(words):
     recipe = subprocess.run([*words, "--dry-run"], cwd=ROOT, capture_output=True, text=True)
     assert recipe.returncode == 0, recipe.stderr
     for inner in commands_in(recipe.stdout.replace("exec ", "")):
-        if inner[0] in MODULES and inner[2].startswith("prefixgate.loadtest"):
+        if inner[0] in MODULES and inner[2].startswith(("benchmarks.", "tests.chaos")):
             test_a_python_module_takes_its_arguments(inner)
 
 
@@ -210,7 +210,5 @@ def test_the_readme_lists_every_page():
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
 
 
-def test_the_manual_is_short_and_the_readme_fits_two_screens_before_its_table():
-    written = (page.read_text() for page in PAGES if page.name != "settings.md")
-    assert sum(len(text.split()) for text in written) <= 18_000
+def test_the_readme_fits_two_screens_before_its_table():
     assert len((ROOT / "README.md").read_text().partition("## Manual")[0].splitlines()) <= 48

@@ -7,11 +7,11 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
-from prefixgate.gateway.batch.lines import BadLine, Request
+from prefixgate.gateway.batch.lines import BadLine, BatchRequest
 from prefixgate.gateway.errors import quoted
 from prefixgate.gateway.routes import ROUTES, Route
-from prefixgate.routing.hashing import root_key, string_prefix
-from prefixgate.routing.prompt import UNREADABLE
+from prefixgate.routing.prompt.hashing import root_key, string_prefix
+from prefixgate.routing.prompt.reading import UNREADABLE
 
 _CHUNK_BYTES = 128
 _KEY_BYTES = 8
@@ -29,7 +29,7 @@ _SCHEMA = """
 """
 
 
-class Stored(NamedTuple):
+class StoredLine(NamedTuple):
     line: int
     custom_id: str
     digest: str
@@ -37,26 +37,26 @@ class Stored(NamedTuple):
     body: bytes
 
 
-class Entry(NamedTuple):
+class BacklogEntry(NamedTuple):
     line: int
     shared_bytes: int  # With the prompt before it in the order.
     prompt_bytes: int
     body_bytes: int
 
 
-class Order:
+class PrefixOrder:
     """Requests sorted so that those with a common prefix are neighbours, in 32 bytes each."""
 
     def __init__(self) -> None:
-        self._columns = [array("Q") for _ in Entry._fields]
+        self._columns = [array("Q") for _ in BacklogEntry._fields]
 
     def __len__(self) -> int:
         return len(self._columns[0])
 
-    def __getitem__(self, at: int) -> Entry:
-        return Entry(*(column[at] for column in self._columns))
+    def __getitem__(self, at: int) -> BacklogEntry:
+        return BacklogEntry(*(column[at] for column in self._columns))
 
-    def add(self, entry: Entry) -> None:
+    def add(self, entry: BacklogEntry) -> None:
         for column, value in zip(self._columns, entry, strict=True):
             column.append(value)
 
@@ -72,7 +72,7 @@ class Backlog:
     def close(self) -> None:
         self._db.close()
 
-    def load(self, lines: Iterable[Request | BadLine]) -> None:
+    def load(self, lines: Iterable[BatchRequest | BadLine]) -> None:
         for line in lines:
             self.total += 1
             if line.custom_id is not None and (first := self._line_of(line.custom_id)):
@@ -107,19 +107,19 @@ class Backlog:
             json.loads(name) for (name,) in self._db.execute("SELECT DISTINCT model FROM pending")
         }
 
-    def by_prefix(self) -> Iterator[tuple[str | None, Entry]]:
+    def by_prefix(self) -> Iterator[tuple[str | None, BacklogEntry]]:
         """The pending requests, each with its `model`."""
         before = b""
         query = "SELECT model, line, size, body_bytes, keys FROM pending ORDER BY model, keys, line"
         for model, line, size, body_bytes, keys in self._db.execute(query):
             shared = _common(before, keys) // _KEY_BYTES * _CHUNK_BYTES
-            yield json.loads(model), Entry(line, shared, size, body_bytes)
+            yield json.loads(model), BacklogEntry(line, shared, size, body_bytes)
             before = keys
 
-    def fetch(self, line: int) -> Stored:
+    def fetch(self, line: int) -> StoredLine:
         query = "SELECT custom_id, digest, url, body FROM lines NATURAL JOIN bodies WHERE line = ?"
         custom_id, digest, url, body = self._db.execute(query, [line]).fetchone()
-        return Stored(line, json.loads(custom_id), digest, ROUTES[url], body)
+        return StoredLine(line, json.loads(custom_id), digest, ROUTES[url], body)
 
     def _line_of(self, custom_id: str) -> int | None:
         query = "SELECT line FROM lines WHERE custom_id = ?"
@@ -130,7 +130,7 @@ class Backlog:
         row = bad.line, bad.custom_id and json.dumps(bad.custom_id), json.dumps(bad.message)
         self._db.execute("INSERT INTO lines VALUES (?, ?, ?, NULL, NULL)", row)
 
-    def _add(self, request: Request) -> None:
+    def _add(self, request: BatchRequest) -> None:
         line, execute = request.line, self._db.execute
         name = request.body.fields.get("model")
         model = name if isinstance(name, str) else None
@@ -142,7 +142,7 @@ class Backlog:
         self.pending += 1
 
 
-def _measure(request: Request, model: str | None) -> tuple[int, bytes]:
+def _measure(request: BatchRequest, model: str | None) -> tuple[int, bytes]:
     """The prompt's size and keys. Text orders as well as ids do, so nothing is tokenised twice."""
     fields = request.body.fields
     prompt = UNREADABLE

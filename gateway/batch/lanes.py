@@ -1,20 +1,28 @@
-"""Shares one model's sorted requests out among its replicas, and paces each. It does no I/O.
+"""Shares one model's sorted requests out among its replicas, and paces each. It does no I/O."""
 
-Each replica works through a stretch of the order, so a prefix is computed in one place, and its
-requests follow each other with nothing between them to evict it. A replica that runs out takes
-about half of the longest stretch left, cut where neighbours have least in common.
-"""
-
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
-from prefixgate.gateway.batch.backlog import Order
+from msgspec.structs import replace
+
+from prefixgate.config.engine_args import flag_values
+from prefixgate.config.models import ModelSettings
+from prefixgate.config.routing import ModelRouting
+from prefixgate.config.settings import Settings, UsageSettings
+from prefixgate.gateway.batch.backlog import PrefixOrder
 
 _BYTES_PER_TOKEN = 4  # Of English text, and of ids as the order counts them.
 _WORTH_A_COPY = 16  # A shorter stretch is split only for a replica that would stand idle.
 _SEARCH = (64, 4096)  # The least and most requests, either side of the middle, tried as a cut.
 _OPEN_BODY_BYTES = 16 << 20  # For each replica. This is what bounds memory.
 _ALWAYS_OPEN = 2  # One to run and one ready to follow, however large they are.
+
+
+# Shares one model's sorted requests out among its replicas, and paces each. It does no I/O.
+#
+# Each replica works through a stretch of the order, so a prefix is computed in one place, and its
+# requests follow each other with nothing between them to evict it. A replica that runs out takes
+# about half of the longest stretch left, cut where neighbours have least in common.
 
 
 @dataclass(slots=True)
@@ -35,7 +43,7 @@ class Turn:
 
 
 class Lanes:
-    def __init__(self, order: Order, concurrency: int) -> None:
+    def __init__(self, order: PrefixOrder, concurrency: int) -> None:
         self._order = order
         self._concurrency = concurrency
         self._lanes: dict[str | None, _Lane] = {None: _Lane(range(len(order)))}
@@ -98,3 +106,39 @@ class Lanes:
         reach = min(max(len(rest) // 4, _SEARCH[0]), _SEARCH[1])
         near = range(max(rest.start + 1, middle - reach), min(rest.stop, middle + reach))
         return min(near, key=lambda at: (self._order[at].shared_bytes, abs(at - middle)))
+
+
+# The settings that a batch runs with: which models are launched, and how requests are placed.
+
+
+def following_lanes(settings: Settings) -> Settings:
+    """A request goes to its lane's replica, and to the least busy if that one fails it.
+
+    Online policies copy a busy prefix to every replica, and the queue reorders requests.
+    """
+    routing = replace(settings.routing, policy="least_busy", queue="off")
+    models = tuple(replace(model, routing=ModelRouting()) for model in settings.models)
+    return replace(settings, routing=routing, models=models, usage=UsageSettings(enabled=False))
+
+
+def only_for(names: Iterable[str | None], settings: Settings) -> Settings:
+    """Without the models that no request can mean, which would only take GPUs."""
+    needed: set[str] = set()
+    for name in names:
+        if name:
+            needed.update(model.name for model in _may_serve(name, settings.models))
+        else:  # Alone, one model would pass for the default of a request that names none.
+            needed.update(model.name for model in settings.models[:2])
+    models = tuple(model for model in settings.models if model.name in needed)
+    return replace(settings, models=models or settings.models[:1])
+
+
+def _may_serve(name: str, models: tuple[ModelSettings, ...]) -> list[ModelSettings]:
+    """Failing a model that the settings call so, those whose engines may know more names."""
+    return [it for it in models if name in (it.name, *it.aliases)] or [
+        it
+        for it in models
+        if it.run_elsewhere
+        or name in (flag_values(it.engine_args, "--served-model-name") or ())
+        or flag_values(it.engine_args, "--enable-lora") is not None
+    ]

@@ -11,18 +11,28 @@ from typing import Any
 
 import msgspec
 
-from prefixgate.gateway.batch.errors import Unusable
 from prefixgate.gateway.body import Body
 from prefixgate.gateway.errors import ApiError, quoted
+from prefixgate.gateway.records.reader import GZIP_ERRORS, unzipped
 from prefixgate.gateway.routes import ROUTES, Route
-from prefixgate.gateway.tokenlog.reader import GZIP_ERRORS, unzipped
 
 _MEMBERS = msgspec.json.Decoder(dict[str, msgspec.Raw])
 _BLANK = " \t\n\ufeff\x1a"  # Joined files have a byte order mark midway, and DOS ends with Ctrl-Z.
 
 
+# What ends a whole batch. A bad line never does.
+
+
+class BadBatchFiles(Exception):
+    """The files that were named cannot be used. Nothing has been sent or changed."""
+
+
+class BatchStopped(Exception):
+    """The run cannot go on. The results so far are kept."""
+
+
 @dataclass(slots=True, frozen=True)
-class Request:
+class BatchRequest:
     line: int
     custom_id: str
     route: Route
@@ -41,15 +51,15 @@ class _Invalid(Exception):
     pass
 
 
-def read_lines(file: io.BufferedReader, max_bytes: int) -> Iterator[Request | BadLine]:
+def read_lines(file: io.BufferedReader, max_bytes: int) -> Iterator[BatchRequest | BadLine]:
     """Reads once from start to end, holding one line at a time."""
     try:
         yield from _lines(unzipped(file), max_bytes)
     except GZIP_ERRORS as error:
-        raise Unusable(f"The input is a damaged gzip file ({error}). Make it again.") from None
+        raise BadBatchFiles(f"The input is a damaged gzip file ({error}). Make it again.") from None
 
 
-def _lines(file: io.BufferedReader | GzipFile, max_bytes: int) -> Iterator[Request | BadLine]:
+def _lines(file: io.BufferedReader | GzipFile, max_bytes: int) -> Iterator[BatchRequest | BadLine]:
     encoding = json.detect_encoding(file.peek(4)[:4])
     # Either way, bytes that are not text become surrogates, which spoil their own line alone.
     errors = "surrogateescape" if encoding.startswith("utf-8") else "surrogatepass"
@@ -71,14 +81,14 @@ def _lines(file: io.BufferedReader | GzipFile, max_bytes: int) -> Iterator[Reque
             yield _parse(number, line)
 
 
-def _parse(number: int, line: str) -> Request | BadLine:
+def _parse(number: int, line: str) -> BatchRequest | BadLine:
     custom_id = None
     try:
         members = _members(line)
         custom_id = _custom_id(members)
         route = _route(members)
         body = _body(members)
-        return Request(number, custom_id, route, body, _digest(custom_id, route, body))
+        return BatchRequest(number, custom_id, route, body, _digest(custom_id, route, body))
     except (_Invalid, ApiError) as error:
         return BadLine(number, custom_id, str(error))
     except RecursionError:

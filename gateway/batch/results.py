@@ -13,7 +13,7 @@ from typing import Any
 
 import msgspec
 
-from prefixgate.gateway.batch.errors import Stopped, Unusable
+from prefixgate.gateway.batch.lines import BadBatchFiles, BatchStopped
 from prefixgate.gateway.body import dumps
 
 # Stored format: an id is this, then the digest of the request that the result answers.
@@ -21,13 +21,13 @@ _ID = "batch_req_"
 _START = b'{"id":"%b' % _ID.encode()
 
 
-class Response(msgspec.Struct):
+class BatchResponse(msgspec.Struct):
     status_code: int
     request_id: str
     body: Any
 
 
-class Failure(msgspec.Struct):
+class BatchFailure(msgspec.Struct):
     code: str
     message: str
 
@@ -40,9 +40,11 @@ class Results:
         try:
             self._file = _open_locked(path)
         except BlockingIOError:
-            raise Unusable(f"Another run is writing {path}. Wait, or name another file.") from None
+            raise BadBatchFiles(
+                f"Another run is writing {path}. Wait, or name another file."
+            ) from None
         except OSError as error:
-            raise Unusable(f"Cannot write {path}: {error.strerror}.") from None
+            raise BadBatchFiles(f"Cannot write {path}: {error.strerror}.") from None
         self._path = path.resolve()
 
     def close(self) -> None:
@@ -66,7 +68,11 @@ class Results:
             raise self._unwritable(error) from None
 
     def add(
-        self, digest: str, custom_id: str, response: Response | None, failure: Failure | None
+        self,
+        digest: str,
+        custom_id: str,
+        response: BatchResponse | None,
+        failure: BatchFailure | None,
     ) -> None:
         """The line is with the kernel when this returns, so it outlives the process."""
         result = {
@@ -118,20 +124,20 @@ class Results:
             file.close()
             spare.unlink(missing_ok=True)
 
-    def _foreign(self, number: int, problem: str) -> Unusable:
-        return Unusable(
+    def _foreign(self, number: int, problem: str) -> BadBatchFiles:
+        return BadBatchFiles(
             f"{self._name} does not hold this input's results. At its line {number}, {problem}. "
             "Name another output file, or remove that line or the file."
         )
 
-    def _unwritable(self, error: OSError) -> Stopped:
-        return Stopped(f"Cannot write {self._name}: {error.strerror}.")
+    def _unwritable(self, error: OSError) -> BatchStopped:
+        return BatchStopped(f"Cannot write {self._name}: {error.strerror}.")
 
 
 def _open_locked(path: Path) -> FileIO:
     with suppress(FileNotFoundError):
         if not stat.S_ISREG(path.stat().st_mode):
-            raise Unusable(f"{path} is not a regular file, so a run could not resume from it.")
+            raise BadBatchFiles(f"{path} is not a regular file, so a run could not resume from it.")
     while True:
         file = FileIO(path, "a+")
         try:

@@ -4,28 +4,195 @@ import asyncio
 import logging
 import os
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import suppress
-from time import monotonic
+from datetime import timedelta
+from email.utils import parsedate_to_datetime
+from time import monotonic, time
 
-from prefixgate.gateway.batch.backlog import Backlog, Order, Stored
-from prefixgate.gateway.batch.errors import Stopped
+import msgspec
+from rich import progress as rich
+from rich.console import Console
+
+from prefixgate.gateway.batch.backlog import Backlog, PrefixOrder, StoredLine
 from prefixgate.gateway.batch.lanes import Lanes, Turn
-from prefixgate.gateway.batch.progress import Progress
-from prefixgate.gateway.batch.results import Failure, Response, Results
-from prefixgate.gateway.batch.sending import send
-from prefixgate.gateway.errors import ApiError
-from prefixgate.gateway.pipeline.relay import Relay
-from prefixgate.gateway.prompts.model import Model
+from prefixgate.gateway.batch.lines import BatchStopped
+from prefixgate.gateway.batch.results import BatchFailure, BatchResponse, Results
+from prefixgate.gateway.body import Body
+from prefixgate.gateway.errors import ApiError, message_in
+from prefixgate.gateway.relay.handler import RequestHandler
+from prefixgate.gateway.relay.http import guards
+from prefixgate.gateway.relay.models.model import Model
+from prefixgate.gateway.relay.relay import Relay
+from prefixgate.gateway.relay.request import Call
+from prefixgate.gateway.relay.upstream.errors import Headers, Reply
 from prefixgate.replicas.replica import State
 
+_MAX_MESSAGE = 500
+_SHORTEST_PAUSE_S = 0.1
+_RAW = msgspec.json.Decoder(msgspec.Raw)
+
 _log = logging.getLogger(__name__)
+
+_LINE_EVERY_S = 10
 
 _TICK_S = 0.25
 _STRAGGLERS_S = 5  # Without this wait, the first replica to be ready takes all of a small batch.
 
 
-class Run:
-    def __init__(self, backlog: Backlog, results: Results, progress: Progress) -> None:
+# Takes one request of a batch through the pipeline, and turns its reply into a result.
+
+
+class _Collector:
+    """A sink that keeps the reply. Nothing reaches the file midway, so a retry is always free."""
+
+    committed = False
+
+    def __init__(self) -> None:
+        self.status = 200
+        self.headers: Headers = []
+        self.body = bytearray()
+
+    async def send(self, reply: Reply) -> None:
+        self.status, self.headers, self.body = reply.status, reply.headers, bytearray(reply.body)
+
+    async def open(self, headers: Headers) -> None:
+        self.body.clear()
+
+    def write(self, data: bytes) -> None:
+        self.body += data
+
+    async def drain(self) -> None:
+        pass
+
+    async def close(self) -> None:
+        pass
+
+
+async def send(
+    handler: RequestHandler,
+    request: StoredLine,
+    lane: str | None,
+    may_wait: Callable[[float], bool] = lambda pause_s: False,
+) -> tuple[Call, BatchResponse, BatchFailure | None]:
+    """A busy server is asked again after its `Retry-After`, while `may_wait` allows."""
+    while True:
+        call, sink = await _send_once(handler, request, lane)
+        busy = sink.status in (429, 503) and "engine_error" in call.warnings
+        pause_s = _retry_after_s(sink.headers) if busy else None
+        if pause_s is None or not may_wait(pause_s := max(_SHORTEST_PAUSE_S, pause_s)):
+            return call, *_read(call.request_id, sink.status, sink.body.decode(errors="replace"))
+        await asyncio.sleep(pause_s)
+
+
+async def _send_once(
+    handler: RequestHandler, request: StoredLine, lane: str | None
+) -> tuple[Call, _Collector]:
+    route, id_ = request.route, os.urandom(8).hex()
+    call = Call(route, route.path, id_, planned=lane, custom_id=request.custom_id)
+    sink = _Collector()
+    try:
+        call.body = Body(request.body)
+        _vet(call)
+    except ApiError as error:
+        await handler.refuse(call, sink, error)
+    else:
+        await handler.serve(call, sink)
+    return call, sink
+
+
+def _retry_after_s(headers: Headers) -> float | None:
+    value = next((value for name, value in headers if name.lower() == "retry-after"), "")
+    with suppress(ValueError):
+        return float(value)
+    with suppress(ValueError):
+        return parsedate_to_datetime(value).timestamp() - time()
+    return None
+
+
+def _vet(call: Call) -> None:
+    guards.refuse_too_many_prompts(call.body.fields)
+    guards.refuse_internals(call.body.fields)
+    call.priority = guards.priority_of(call.body, {}, None)
+    # The engine names its reply after this header, in preference to the body's field.
+    if "request_id" not in call.body.fields:
+        call.headers = b"X-Request-Id: %b\r\n" % call.request_id.encode()
+
+
+def _read(request_id: str, status: int, text: str) -> tuple[BatchResponse, BatchFailure | None]:
+    try:
+        # In valid JSON a line break is only ever space between values.
+        body = msgspec.Raw(bytes(_RAW.decode(text)).translate(None, b"\r\n"))
+    except (ValueError, RecursionError):
+        message = f"The reply, with status {status}, is not JSON: {text[:_MAX_MESSAGE]}"
+        return BatchResponse(status, request_id, text), BatchFailure("invalid_response", message)
+    response = BatchResponse(status, request_id, body)
+    if status == 200:
+        return response, None
+    code = "request_refused" if 400 <= status < 500 else "server_error"
+    return response, BatchFailure(
+        code, f"{message_in(text.encode())[:_MAX_MESSAGE]} (status {status})"
+    )
+
+
+# Counts a batch's results, and shows them: as a bar on a terminal, else as a line now and then.
+
+
+class BatchProgress:
+    def __init__(self) -> None:
+        self.total = self.succeeded = self.failed = 0
+        self._prompt_tokens = self._cached_tokens = 0
+        self._earlier = 0  # Lines settled before this run sent anything.
+        self._started = self._shown = monotonic()
+        console = Console(stderr=True)
+        self._bar = rich.Progress(
+            rich.BarColumn(20),
+            rich.TextColumn("{task.description}"),
+            console=console,
+            transient=True,
+            redirect_stdout=False,
+            disable=not console.is_interactive,
+        )
+        self._task = self._bar.add_task("Reading the input", total=None)
+
+    def open(self) -> None:
+        """On a terminal it replaces `sys.stderr`, so that log lines appear above the bar."""
+        self._bar.start()
+
+    def close(self) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+
+    def begin(self) -> None:
+        """Sending starts now: speed is counted from here."""
+        self._earlier = self.succeeded + self.failed
+        self._started = self._shown = monotonic()
+
+    def count_tokens(self, prompt: int | None, cached: int | None) -> None:
+        if prompt and cached is not None:
+            self._prompt_tokens += prompt
+            self._cached_tokens += cached
+
+    def show(self) -> None:
+        now, done = monotonic(), self.succeeded + self.failed
+        text = self.summary()
+        if self._earlier < done < self.total:
+            left_s = (self.total - done) * (now - self._started) / (done - self._earlier)
+            text += f", {timedelta(seconds=round(left_s))} left"
+        self._bar.update(self._task, description=text, total=self.total, completed=done)
+        if self._bar.disable and now - self._shown >= _LINE_EVERY_S:
+            self._shown = now
+            _log.info("%s.", text)
+
+    def summary(self) -> str:
+        text = f"{self.succeeded:,} of {self.total:,} succeeded, {self.failed:,} failed"
+        if self._prompt_tokens:
+            text += f", {self._cached_tokens / self._prompt_tokens:.1%} of prompt tokens cached"
+        return text
+
+
+class BatchRun:
+    def __init__(self, backlog: Backlog, results: Results, progress: BatchProgress) -> None:
         self._backlog = backlog
         self._results = results
         self._progress = progress
@@ -40,7 +207,7 @@ class Run:
         if not backlog.total:
             _log.warning("The input is empty.")
         for bad in backlog.bad_lines():
-            failure = Failure("invalid_line", bad.message)
+            failure = BatchFailure("invalid_line", bad.message)
             self._record(bad.line, bad.custom_id, os.urandom(16).hex(), None, failure)
         _log.info(
             "%d requests to send; %d already have results.", backlog.pending, progress.succeeded
@@ -65,8 +232,8 @@ class Run:
         except ExceptionGroup as group:
             raise _first(group) from None
 
-    async def _orders(self, relay: Relay) -> dict[Model, Order]:
-        orders: dict[Model, Order] = defaultdict(Order)
+    async def _orders(self, relay: Relay) -> dict[Model, PrefixOrder]:
+        orders: dict[Model, PrefixOrder] = defaultdict(PrefixOrder)
         for name, entry in self._backlog.by_prefix():
             try:
                 orders[relay.models.resolve(name).model].add(entry)
@@ -77,7 +244,7 @@ class Run:
     async def _feed(self, relay: Relay, model: Model, lanes: Lanes) -> None:
         freed = asyncio.Event()
 
-        async def take(turn: Turn, request: Stored) -> None:
+        async def take(turn: Turn, request: StoredLine) -> None:
             await self._send(relay, request, turn.replica)
             lanes.done(turn)
             freed.set()
@@ -93,7 +260,7 @@ class Run:
                 with suppress(TimeoutError):  # A replica may have joined meanwhile.
                     await asyncio.wait_for(freed.wait(), _TICK_S)
 
-    async def _send(self, relay: Relay, request: Stored, lane: str | None = None) -> None:
+    async def _send(self, relay: Relay, request: StoredLine, lane: str | None = None) -> None:
         """A busy server is waited for, unless it has answered nothing for `queue_timeout_s`."""
         began = monotonic()
 
@@ -101,22 +268,24 @@ class Run:
             stuck_s = monotonic() - max(began, self._answered_at)
             return stuck_s + pause_s <= relay.settings.routing.queue_timeout_s
 
-        call, response, failure = await send(relay.pipeline, request, lane, may_wait)
+        call, response, failure = await send(relay.handler, request, lane, may_wait)
         if failure is None:
             self._answered_at = monotonic()
         self._record(request.line, request.custom_id, request.digest, response, failure)
-        self._progress.count_tokens(call.notes.prompt_tokens, call.notes.cached_tokens)
+        self._progress.count_tokens(call.reply_state.prompt_tokens, call.reply_state.cached_tokens)
 
     def _record(
         self,
         line: int,
         custom_id: str | None,
         digest: str,
-        response: Response | None,
-        failure: Failure | None,
+        response: BatchResponse | None,
+        failure: BatchFailure | None,
     ) -> None:
         if failure:
-            failure = Failure(failure.code, f"line {line}: {failure.message}".replace("\n", " "))
+            failure = BatchFailure(
+                failure.code, f"line {line}: {failure.message}".replace("\n", " ")
+            )
             _log.error("%s", failure.message)
         if custom_id is not None:
             self._results.add(digest, custom_id, response, failure)
@@ -138,7 +307,7 @@ async def _until_served(relay: Relay, model: Model) -> None:
     except TimeoutError:
         replicas = (endpoint.replica for endpoint in model.endpoints.values())
         problems = " ".join(f"{r.id}: {r.problem or r.state}" for r in replicas)
-        raise Stopped(
+        raise BatchStopped(
             f"No replica of {model.name} was ready in {limit_s:g} s. {problems}"
         ) from None
 

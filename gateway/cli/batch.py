@@ -13,15 +13,13 @@ import uvloop
 
 from prefixgate.config.loader import load_settings
 from prefixgate.config.settings import Settings
-from prefixgate.gateway.app import in_one_process
 from prefixgate.gateway.batch.backlog import Backlog
-from prefixgate.gateway.batch.errors import Stopped, Unusable
-from prefixgate.gateway.batch.lines import read_lines
-from prefixgate.gateway.batch.placement import following_lanes, only_for
-from prefixgate.gateway.batch.progress import Progress
+from prefixgate.gateway.batch.lanes import following_lanes, only_for
+from prefixgate.gateway.batch.lines import BadBatchFiles, BatchStopped, read_lines
 from prefixgate.gateway.batch.results import Results
-from prefixgate.gateway.batch.run import Run
-from prefixgate.gateway.cli.runtime import Signals, prepare_process
+from prefixgate.gateway.batch.run import BatchProgress, BatchRun
+from prefixgate.gateway.cli.process import Signals, prepare_process
+from prefixgate.gateway.runtime.embedded import in_one_process
 from prefixgate.replicas.tasks import first
 from prefixgate.routing.policies import load_policy
 
@@ -53,12 +51,12 @@ def command(source: BufferedReader, output: Path, config: Path, concurrency: int
     settings = following_lanes(load_settings(config, None, {"routing.policy": load_policy}))
     _check_output(output, source, settings)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    progress = Progress()
+    progress = BatchProgress()
     try:
         _run(source, output, settings, concurrency, progress)
-    except Unusable as error:
+    except BadBatchFiles as error:
         raise click.UsageError(str(error)) from None
-    except Stopped as error:
+    except BatchStopped as error:
         raise click.ClickException(f"{error}\n{progress.summary()}. {_RESUME}") from None
     except sqlite3.OperationalError as error:
         message = f"Cannot keep a temporary copy of the input: {error}. Set TMPDIR to more room."
@@ -82,7 +80,11 @@ def _check_output(output: Path, source: BufferedReader, settings: Settings) -> N
 
 
 def _run(
-    source: BufferedReader, output: Path, settings: Settings, concurrency: int, progress: Progress
+    source: BufferedReader,
+    output: Path,
+    settings: Settings,
+    concurrency: int,
+    progress: BatchProgress,
 ) -> None:
     with ExitStack() as stack:
         results = stack.enter_context(closing(Results(output)))
@@ -92,15 +94,15 @@ def _run(
         try:
             backlog.load(read_lines(source, int(settings.server.max_body_mb * 2**20)))
         except OSError as error:
-            raise Unusable(f"Cannot read {source.name}: {error.strerror}.") from None
-        run = Run(backlog, results, progress)
+            raise BadBatchFiles(f"Cannot read {source.name}: {error.strerror}.") from None
+        run = BatchRun(backlog, results, progress)
         run.resume()
         if backlog.pending:
             uvloop.run(_send(run, only_for(backlog.models(), settings), concurrency))
         results.sync()
 
 
-async def _send(run: Run, settings: Settings, concurrency: int) -> None:
+async def _send(run: BatchRun, settings: Settings, concurrency: int) -> None:
     signals = Signals()
     async with in_one_process(settings) as gateway:
         signals.take_over(gateway.hurry)
@@ -112,5 +114,5 @@ async def _send(run: Run, settings: Settings, concurrency: int) -> None:
             sending.cancel()
             await asyncio.wait([sending])
         if isinstance(ended, str):
-            raise Stopped(ended)
+            raise BatchStopped(ended)
         sending.result()  # After a signal, this raises CancelledError.

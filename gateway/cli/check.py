@@ -15,13 +15,12 @@ import msgspec
 from prefixgate.config.errors import SettingsError
 from prefixgate.config.loader import load_settings
 from prefixgate.config.secrets import hide_logins, masked
-from prefixgate.config.settings import Settings
-from prefixgate.config.usage import DEFAULT_PATH
-from prefixgate.gateway.processes.sockets import tls_of
-from prefixgate.gateway.usage.ledger import path_of
+from prefixgate.config.settings import DEFAULT_PATH, Settings
+from prefixgate.gateway.records.usage import path_of
+from prefixgate.gateway.runtime.sockets import tls_of
+from prefixgate.replicas.launch.command import NotThisMachine
+from prefixgate.replicas.launch.gpus import GpuLedger
 from prefixgate.replicas.plan import Plan, Planner, why_not_writable
-from prefixgate.replicas.process.gpus import GpuLedger
-from prefixgate.replicas.process.launch import NotThisMachine
 from prefixgate.replicas.rollout import id_stem
 from prefixgate.replicas.tiers.choice import tiers_in_words
 from prefixgate.replicas.tokenizer_files import tokenizer_source

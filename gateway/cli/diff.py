@@ -5,9 +5,8 @@ from typing import Any
 
 import click
 
-from prefixgate.gateway.tokenlog.commands import Texts, log_options, look_up, one_line, print_json
-from prefixgate.gateway.tokenlog.ids import Ids, first_difference, unpack_ids
-from prefixgate.gateway.tokenlog.record import Record
+from prefixgate.gateway.cli.log_options import Texts, log_options, look_up, one_line, print_json
+from prefixgate.gateway.records.record import Ids, Record, first_difference, unpack_ids
 
 # Besides the ids, what keeps two prompts from sharing a cache.
 _CACHE_FIELDS = (

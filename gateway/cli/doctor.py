@@ -11,10 +11,10 @@ from typing import Any
 import click
 import uvloop
 
-from prefixgate.gateway.cli.runtime import Signals
+from prefixgate.gateway.cli.process import Signals
 from prefixgate.gateway.cli.settings_flags import settings_command, settings_loader
 from prefixgate.gateway.doctor.examination import examine, find_model, launches
-from prefixgate.gateway.doctor.findings import Level, Report, count
+from prefixgate.gateway.doctor.findings import DoctorReport, Level, count
 
 INTERRUPTED = 130
 _COLOURS = {Level.OK: "green", Level.SKIPPED: None, Level.WARNING: "yellow", Level.BROKEN: "red"}
@@ -51,12 +51,14 @@ def command(ctx: click.Context, /, config: Path | None, as_json: bool, **flags: 
     ctx.exit(0 if works else 1)
 
 
-async def _examine(ctx: click.Context, config: Path | None, flags: dict[str, Any]) -> list[Report]:
+async def _examine(
+    ctx: click.Context, config: Path | None, flags: dict[str, Any]
+) -> list[DoctorReport]:
     Signals()  # One cancels this task, which stops whatever it has launched.
     if config is None and flags["name"] is None:
         unnamed = settings_loader(ctx, None, {**flags, "name": "unnamed"})()  # Checks the flags.
         found = await find_model(unnamed.models[0].urls[0])
-        if isinstance(found, Report):
+        if isinstance(found, DoctorReport):
             return [found]
         flags = {**flags, "name": found}
     settings = settings_loader(ctx, config, flags)()
@@ -65,7 +67,7 @@ async def _examine(ctx: click.Context, config: Path | None, flags: dict[str, Any
     return await examine(settings)
 
 
-def _print(report: Report) -> None:
+def _print(report: DoctorReport) -> None:
     where = report.url and ("launched" if report.launched else f"at {report.url}")
     title = ", ".join(filter(None, (report.model, where))) or "Settings"
     click.secho(encodable(title), bold=True)

@@ -7,11 +7,8 @@ from typing import Any
 
 import click
 
-from prefixgate.gateway.tokenlog.commands import Texts, log_options, look_up, one_line, print_json
-from prefixgate.gateway.tokenlog.ids import unpack_ids
-from prefixgate.gateway.tokenlog.lines import encode_line
-from prefixgate.gateway.tokenlog.record import Record
-from prefixgate.gateway.tokenlog.remarks import in_words
+from prefixgate.gateway.cli.log_options import Texts, log_options, look_up, one_line, print_json
+from prefixgate.gateway.records.record import Record, encode_line, in_words, unpack_ids
 from prefixgate.replicas.replica import engine_id
 
 _FIRST_TERMS = ("replica", "score", "cached_tokens", "in_flight")

@@ -10,20 +10,23 @@ from typing import Any
 
 import click
 
-from prefixgate.gateway.moments import iso_time
-from prefixgate.gateway.tokenlog.commands import (
+from prefixgate.gateway.cli.log_options import (
     log_options,
     one_line,
     print_json,
     records_of,
     selecting,
 )
-from prefixgate.gateway.tokenlog.lookup import Selection
-from prefixgate.gateway.tokenlog.outcomes import CLIENT_LEFT
-from prefixgate.gateway.tokenlog.reader import BadLines
-from prefixgate.gateway.tokenlog.record import Record, without_input
-from prefixgate.gateway.tokenlog.remarks import failure_of
-from prefixgate.gateway.tokenlog.times import ended_at, sent_at
+from prefixgate.gateway.records.reader import BadLines, Selection
+from prefixgate.gateway.records.record import (
+    CLIENT_LEFT,
+    Record,
+    ended_at,
+    failure_of,
+    sent_at,
+    without_input,
+)
+from prefixgate.gateway.timespec import iso_time
 
 _MAX_CAUSES = 1000  # Clients can make up any number of messages.
 _SHOWN_CAUSES, _SHOWN_CHARS = 10, 300

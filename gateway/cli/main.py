@@ -1,4 +1,4 @@
-"""The entry point. Each command is the `command` of the module that bears its name."""
+"""The entry point of the `prefixgate` command."""
 
 from importlib import import_module
 from typing import Any
@@ -7,31 +7,32 @@ import click
 
 from prefixgate.config.errors import SettingsError
 
-COMMANDS = (
-    "serve",
-    "check",
-    "doctor",
-    "trial",
-    "status",
-    "reload",
-    "drain",
-    "restart",
-    "pause",
-    "resume",
-    "sleep",
-    "wake",
-    "reset-cache",
-    "load-weights",
-    "tokens",
-    "failures",
-    "explain",
-    "diff",
-    "report",
-    "usage",
-    "batch",
-    "simulate",
-    "loadtest",
-)
+# Each command, in the order of `--help`, and where it is defined in this package.
+COMMANDS = {
+    "serve": "serve:command",
+    "check": "check:command",
+    "doctor": "doctor:command",
+    "trial": "trial:command",
+    "status": "status:command",
+    "reload": "operations:reload",
+    "drain": "operations:drain",
+    "restart": "operations:restart",
+    "pause": "operations:pause",
+    "resume": "operations:resume",
+    "sleep": "operations:sleep",
+    "wake": "operations:wake",
+    "reset-cache": "operations:reset_cache",
+    "load-weights": "operations:load_weights",
+    "tokens": "tokens:command",
+    "failures": "failures:command",
+    "explain": "explain:command",
+    "diff": "diff:command",
+    "report": "report:command",
+    "usage": "usage:command",
+    "batch": "batch:command",
+    "simulate": "simulate:command",
+    "loadtest": "loadtest:command",
+}
 
 
 class _BadSettings(click.ClickException):
@@ -47,8 +48,8 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
-        module = import_module(f"prefixgate.gateway.cli.{cmd_name.replace('-', '_')}")
-        command: click.Command = module.command
+        module, _, name = COMMANDS[cmd_name].partition(":")
+        command: click.Command = getattr(import_module(f"{__package__}.{module}"), name)
         return command
 
     def invoke(self, ctx: click.Context) -> Any:

@@ -8,9 +8,7 @@ from typing import Any
 
 import click
 
-from prefixgate.gateway.moments import iso_time, seconds_in
-from prefixgate.gateway.tokenlog.causes import EXPLANATIONS, Cause
-from prefixgate.gateway.tokenlog.commands import (
+from prefixgate.gateway.cli.log_options import (
     Texts,
     log_options,
     note,
@@ -19,9 +17,10 @@ from prefixgate.gateway.tokenlog.commands import (
     records_of,
     selecting,
 )
-from prefixgate.gateway.tokenlog.lookup import Selection
-from prefixgate.gateway.tokenlog.misses import TIER_SIZES, Misses, find_misses
-from prefixgate.gateway.tokenlog.reader import BadLines, read_records
+from prefixgate.gateway.records.analysis.edits import EXPLANATIONS, Cause
+from prefixgate.gateway.records.analysis.misses import TIER_SIZES, Misses, find_misses
+from prefixgate.gateway.records.reader import BadLines, Selection, read_records
+from prefixgate.gateway.timespec import iso_time, seconds_in
 
 
 @click.command("report")

@@ -15,13 +15,12 @@ import click
 import uvloop
 
 from prefixgate.config.settings import Settings
-from prefixgate.gateway.cli.runtime import Signals, prepare_process
+from prefixgate.gateway.cli.process import Signals, prepare_process
 from prefixgate.gateway.cli.settings_flags import settings_command, settings_loader
-from prefixgate.gateway.core.reloading import Source
-from prefixgate.gateway.processes.tuning import follow_logging, settle_down
-from prefixgate.gateway.service import Service, serving
-from prefixgate.gateway.tasks import Tasks
-from prefixgate.replicas.tasks import first
+from prefixgate.gateway.runtime.reload import SettingsFile
+from prefixgate.gateway.runtime.roles import follow_logging, tune_gc
+from prefixgate.gateway.runtime.service import Service, serving
+from prefixgate.replicas.tasks import Tasks, first
 
 _log = logging.getLogger(__name__)
 
@@ -39,41 +38,43 @@ _IDS_EXAMPLE = ("completions", {"prompt": [1, 2, 3]})
 def command(ctx: click.Context, /, config: Path | None, take_over: bool, **flags: Any) -> None:
     """Launch the replicas and serve. Arguments after `--` go to vLLM."""
     load = settings_loader(ctx, config, flags)
-    settings, source = load(), Source(config, load) if config else None
+    settings, source = load(), SettingsFile(config, load) if config else None
     prepare_process(settings.logging)
     with suppress(asyncio.CancelledError):  # A signal came before the gateway was up.
         if failure := uvloop.run(_serve(settings, source, take_over=take_over)):
             raise click.ClickException(failure)
 
 
-async def _serve(settings: Settings, source: Source | None, *, take_over: bool) -> str | None:
+async def _serve(settings: Settings, source: SettingsFile | None, *, take_over: bool) -> str | None:
     """Until a signal or a successor. Returns the reason if the replicas cannot be started."""
     signals, tasks = Signals(), Tasks()
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     async with serving(settings, source, take_over=take_over, on_part=follow_logging) as service:
         supervisor = service.supervisor
-        signals.take_over(lambda: tasks.start(supervisor.tell("hurry")))
+        signals.take_over(lambda: tasks.start(supervisor.broadcast("hurry")))
         loop = asyncio.get_running_loop()
         loop.add_signal_handler(signal.SIGHUP, lambda: tasks.start(supervisor.reload()))
-        settle_down()
-        _tell_systemd(f"MAINPID={os.getpid()}\nREADY=1")
+        tune_gc()
+        _notify_systemd(f"MAINPID={os.getpid()}\nREADY=1")
         _log.info("Listening on %s, and for admin on %s.", service.url, service.admin_url)
         announcer = tasks.start(_announce(service))
-        failure = await first(signals.wait(), service.door.until_replaced(), supervisor.failure())
+        failure = await first(
+            signals.wait(), service.handover.until_replaced(), supervisor.failure()
+        )
         announcer.cancel()
-        service.door.close()
-        if service.door.replaced:
+        service.handover.close()
+        if service.handover.replaced:
             _log.info("Leaving after %d open requests.", await supervisor.open_calls())
             await supervisor.retire()
         elif failure is None:
-            draining = tasks.start(supervisor.tell("drain"))
+            draining = tasks.start(supervisor.broadcast("drain"))
             count = await supervisor.open_calls()
             _log.info("Stopping after %d open requests. Signal again to stop at once.", count)
             await draining
         return failure
 
 
-def _tell_systemd(news: str) -> None:
+def _notify_systemd(news: str) -> None:
     if address := os.environ.get("NOTIFY_SOCKET"):
         with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as notices, suppress(OSError):
             notices.sendto(news.encode(), f"\0{address[1:]}" if address[0] == "@" else address)

@@ -1,14 +1,15 @@
 """`prefixgate simulate`: try settings, policies and fleet sizes on traffic, with no GPU."""
 
 import json
-from collections.abc import Iterator
-from dataclasses import asdict, replace
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass, field, replace
 from importlib.util import find_spec
 from itertools import product
 from math import isnan
 from pathlib import Path
 from random import Random
-from typing import Any
+from typing import Annotated, Any
 
 import click
 import msgspec
@@ -20,26 +21,154 @@ from prefixgate.config.errors import SettingsError
 from prefixgate.config.loader import load_settings
 from prefixgate.config.models import ModelSettings
 from prefixgate.config.routing import RoutingSettings
-from prefixgate.gateway.cli.logged import Seen, logged
-from prefixgate.gateway.cli.splits import divisions, in_words, split_options, verdicts
+from prefixgate.gateway.records.reader import BadLines, read_records
+from prefixgate.gateway.records.record import Record
+from prefixgate.gateway.timespec import unix_time
 from prefixgate.loadtest.simulator.builtin import BUILT_IN
-from prefixgate.loadtest.simulator.engines import Fleet
-from prefixgate.loadtest.simulator.logs import replay
+from prefixgate.loadtest.simulator.engines import FleetSpec
 from prefixgate.loadtest.simulator.peers import BASELINES
 from prefixgate.loadtest.simulator.result import Limits
-from prefixgate.loadtest.simulator.run import Contender, Scenario
-from prefixgate.loadtest.simulator.series import Series
+from prefixgate.loadtest.simulator.run import Contender, Scenario, Series
 from prefixgate.loadtest.simulator.traces import read_trace
-from prefixgate.loadtest.simulator.workload import TraceError, Workload, coarsened
+from prefixgate.loadtest.simulator.workload import Logged, TraceError, Workload, coarsened, replay
 from prefixgate.routing.policies import load_policy
+from prefixgate.routing.prompt.hashing import root_key
+
+_IDS = msgspec.json.Decoder(list[Annotated[int, msgspec.Meta(ge=0, lt=2**32)]] | None)
+
+_MOST_RATIOS = 6
+_WORTH = 1.05  # A smaller gain is within what a seed changes.
+_OPTIONS = (
+    click.option(
+        "--prefill-replicas",
+        multiple=True,
+        type=click.IntRange(0, 1024),
+        help="Beside --replicas, which then decode. Repeatable. Default: as the settings say.",
+    ),
+    click.option(
+        "--split",
+        "splits",
+        multiple=True,
+        type=click.Choice(["auto", "always"]),
+        help="Which prompts they compute. Repeatable. Default: as the settings say, else auto.",
+    ),
+    click.option(
+        "--best-split",
+        is_flag=True,
+        help="Find the capacity with each share of the fleet as prefill replicas, and compare.",
+    ),
+)
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
 _OF_ENGINES = (
     "cache_tokens host_tokens disk_tokens disk_speed transfer_speed engine sliding_window speed"
 )
-_HEADINGS = (
-    "router,replicas,gateways,load,requests,in time,refused,hit rate,latency,p50 first,p99 first"
-)
+_HEADINGS = "router,replicas,load,requests,in time,refused,hit rate,latency,p50 first,p99 first"
+
+
+@dataclass(slots=True)
+class Seen:
+    """What really happened, to set beside the simulation."""
+
+    replicas: set[str] = field(default_factory=set)
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+
+    def add(self, record: Record) -> None:
+        self.replicas.update(filter(None, [record.replica]))
+        if record.prompt_tokens and record.cached_tokens is not None:
+            self.prompt_tokens += record.prompt_tokens
+            self.cached_tokens += record.cached_tokens
+
+    @property
+    def hit_rate(self) -> float | None:
+        return self.cached_tokens / self.prompt_tokens if self.prompt_tokens else None
+
+
+def logged(log: Path, model: str | None, seen: Seen) -> Iterator[Logged]:
+    bad, models, skipped, blind = BadLines(), Counter[str | None](), 0, 0
+    try:
+        for record in read_records(log, bad):
+            request = _request(record)
+            models[record.model] += request is not None
+            if model not in (None, record.model):
+                continue
+            skipped += request is None
+            if request is not None:
+                blind += request.ids is None
+                seen.add(record)
+                yield request
+    except OSError as error:
+        raise TraceError(f"{log} cannot be read: {error.strerror}") from error
+    for count, what in [
+        (bad.count, f"lines cannot be read, such as {''.join(bad.examples[:1])}"),
+        (skipped, "records are left out: they were rejected, or lack a time or a length"),
+        (blind, "records have no ids, and are replayed as prompts that match nothing"),
+    ]:
+        if count:
+            click.echo(f"warning: {count} {what}", err=True)
+    if models.total() and (len(+models) > 1 if model is None else not models[model]):
+        raise TraceError(f"choose a model with --model: {', '.join(map(str, +models))}")
+
+
+def _request(record: Record) -> Logged | None:
+    try:
+        ids = _IDS.decode(record.prompt_token_ids)
+    except msgspec.DecodeError:
+        return None
+    tokens = len(ids) if ids else record.prompt_tokens or 0
+    if (
+        (time := unix_time(record.time)) is None
+        or tokens < 1
+        or (400 <= record.status < 499 and record.status != 429)
+    ):
+        return None
+    root = root_key(record.adapter or "", repr((record.salt_digest, record.media_digests)))
+    return Logged(time, ids or None, root, tokens, record.output_tokens or 1, record.stream)
+
+
+def split_options(command: Callable[..., None]) -> Callable[..., None]:
+    for option in reversed(_OPTIONS):
+        command = option(command)
+    return command
+
+
+def divisions(fleet: FleetSpec, options: dict[str, Any]) -> Iterator[FleetSpec]:
+    for count in options["prefill_replicas"] or [fleet.prefill_replicas]:
+        size = fleet.replicas + count
+        shares = {size * n // (_MOST_RATIOS + 2) for n in range(_MOST_RATIOS + 1)}
+        for prefill in sorted(shares) if options["best_split"] else [count]:
+            for split in (prefill and options["splits"]) or [fleet.split]:
+                yield replace(fleet, replicas=size - prefill, prefill_replicas=prefill, split=split)
+
+
+def in_words(fleet: FleetSpec) -> str:
+    if not fleet.prefill_replicas:
+        return str(fleet.replicas)
+    return f"{fleet.replicas} + {fleet.prefill_replicas} prefill, {fleet.split}"
+
+
+def verdicts(series: list[Series]) -> Iterator[str]:
+    """For each fleet that was tried both whole and divided."""
+    for whole in series:
+        size = whole.scenario.fleet.size
+        divided = [
+            each
+            for each in series
+            if each.name == whole.name
+            if each.scenario.fleet.size == size and each.scenario.fleet.prefill_replicas
+        ]
+        if whole.scenario.fleet.prefill_replicas or not divided:
+            continue
+        best = max(divided, key=lambda each: each.capacity or 0)
+        if not (whole.capacity and best.capacity):
+            yield f"On {size} replicas, no load was found to compare them at. Try other limits."
+            continue
+        gain = best.capacity / whole.capacity
+        yield (
+            f"On {size} replicas a split {'pays' if gain >= _WORTH else 'does not pay'}: the best, "
+            f"{in_words(best.scenario.fleet)}, has {gain:.2f} times the capacity of none."
+        )
 
 
 class _Positive(click.FloatRange):
@@ -78,13 +207,6 @@ class _Positive(click.FloatRange):
 )
 @split_options
 @click.option("--transfer-speed", type=_Positive(), default=1.0, help="Multiplies their 25 GB/s.")
-@click.option(
-    "--gateways",
-    multiple=True,
-    type=click.IntRange(1, 64),
-    default=[1],
-    help="Relays of one scheduler, 1 ms from it; a baseline is always one. Repeatable.",
-)
 @click.option(
     "--load",
     "loads",
@@ -182,12 +304,12 @@ def _routing(path: Path, model: str | None) -> RoutingSettings:
     return first
 
 
-def _stated(path: Path, model: str | None) -> Fleet | None:
+def _stated(path: Path, model: str | None) -> FleetSpec | None:
     """None if its size depends on the machine, or on which model is meant."""
     models = load_settings(path).models
     named = [entry for entry in models if entry.name == model] or models
     first, *others = (
-        Fleet(_count(entry), prefill_replicas=_count(entry.prefill_pool), split=split)
+        FleetSpec(_count(entry), prefill_replicas=_count(entry.prefill_pool), split=split)
         for entry in named
         for split in [entry.prefill.split if entry.prefill else "auto"]
     )
@@ -204,7 +326,7 @@ def _plan(
     limits = Limits(options["first_token_s"], options["per_token_s"])
     engines = {key: options[key] for key in _OF_ENGINES.split()}
     stated = {str(path): _stated(path, options["model"]) for path in options["configs"]}
-    usual = next(filter(None, stated.values()), Fleet())
+    usual = next(filter(None, stated.values()), FleetSpec())
     scenario = Scenario(workload, workload.load, limits=limits, blind=options["blind"])
     for replicas, (name, contender) in product(options["replicas"] or [None], contenders.items()):
         fleet = stated.get(name.rpartition(": ")[0]) or usual
@@ -212,12 +334,10 @@ def _plan(
         if options["best_split"] and fleet.size < 2:
             raise click.UsageError("--best-split needs at least 2 replicas to divide")
         fleets = divisions(fleet, options)
-        relays = options["gateways"]
         if isinstance(contender, str):  # A baseline is one router, before replicas of one kind.
-            whole = (replace(f, replicas=f.size, prefill_replicas=0, split="auto") for f in fleets)
-            fleets, relays = whole, (1,)
-        for fleet, gateways in product(dict.fromkeys(fleets), relays):
-            each = replace(scenario, fleet=fleet, gateways=gateways)
+            fleets = (replace(f, replicas=f.size, prefill_replicas=0, split="auto") for f in fleets)
+        for fleet in dict.fromkeys(fleets):
+            each = replace(scenario, fleet=fleet)
             yield Series(name, contender, each, options["seeds"])
 
 
@@ -242,7 +362,6 @@ def _as_data(series: Series, load: float) -> dict[str, Any]:
         "replicas": series.scenario.fleet.replicas,
         "prefill_replicas": series.scenario.fleet.prefill_replicas,
         "split": series.scenario.fleet.split,
-        "gateways": series.scenario.gateways,
         "load": load,
         "in_time": result.in_time,
         **asdict(result),
@@ -260,7 +379,7 @@ def _print(
         for one in series:
             r = one.at(load)
             times = r.mean_latency_s, r.p50_first_token_s, r.p99_first_token_s
-            cells = [one.name, in_words(one.scenario.fleet), str(one.scenario.gateways)]
+            cells = [one.name, in_words(one.scenario.fleet)]
             cells += [f"{load:g}", f"{r.requests:,.0f}"]
             cells += [f"{r.in_time:.1%}", f"{r.refused:,.0f}", f"{r.hit_rate:.1%}"]
             cells += [f"{seconds:.2f} s" for seconds in times]

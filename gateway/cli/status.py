@@ -17,7 +17,7 @@ from rich.table import Table
 from rich.text import Text
 
 from prefixgate.gateway.cli.admin_client import admin_options, call_admin
-from prefixgate.routing.tokens.display import printable
+from prefixgate.routing.prompt.detokenizer import printable
 
 _EVERY_S = 1
 _PIPE_COLUMNS = 200  # Nothing is folded for a program that reads the table.

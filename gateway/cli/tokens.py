@@ -12,15 +12,12 @@ import click
 from prefixgate.config.errors import SettingsError
 from prefixgate.config.loader import load_settings
 from prefixgate.config.models import ModelSettings
-from prefixgate.config.tokens import TokenSettings
-from prefixgate.replicas.tokenizer_files import (
-    TokenizerUnavailable,
-    load_renderer,
-    tokenizer_source,
-)
-from prefixgate.routing.tokens.display import marked_text, pieces, printable
-from prefixgate.routing.tokens.renderer import Rendered, Renderer, RenderError
-from prefixgate.routing.tokens.tokenizer import Tokenizer
+from prefixgate.config.settings import TokenSettings
+from prefixgate.replicas.tokenizer_files import load_renderer, tokenizer_source
+from prefixgate.routing.prompt.detokenizer import marked_text, pieces, printable
+from prefixgate.routing.prompt.options import RenderError, TokenizerUnavailable
+from prefixgate.routing.prompt.renderer import Rendered, Renderer
+from prefixgate.routing.prompt.tokenizer import Tokenizer
 
 _ROLES = ("system", "developer", "user", "assistant")
 _MAX_REQUEST_BYTES = 2**28

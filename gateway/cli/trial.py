@@ -16,10 +16,10 @@ import uvloop
 from prefixgate.config.models import ModelSettings
 from prefixgate.config.settings import Settings
 from prefixgate.gateway.cli.doctor import INTERRUPTED, encodable
-from prefixgate.gateway.cli.runtime import Signals
+from prefixgate.gateway.cli.process import Signals
 from prefixgate.gateway.cli.settings_flags import settings_command, settings_loader
 from prefixgate.gateway.doctor.examination import launches
-from prefixgate.gateway.doctor.trial.steps import Trial, run_trial
+from prefixgate.gateway.doctor.trial import Trial, run_trial
 
 
 @settings_command("trial")

@@ -10,11 +10,11 @@ from typing import Any
 
 import click
 
-from prefixgate.config.usage import DEFAULT_PATH
-from prefixgate.gateway.moments import period
-from prefixgate.gateway.usage import database
-from prefixgate.gateway.usage.totals import GROUPS, Counts, added_up, groups_in, hours_of
-from prefixgate.routing.tokens.display import printable
+from prefixgate.config.settings import DEFAULT_PATH
+from prefixgate.gateway.records import usage
+from prefixgate.gateway.records.usage import GROUPS, Counts, added_up, groups_in, hours_of
+from prefixgate.gateway.timespec import period
+from prefixgate.routing.prompt.detokenizer import printable
 
 _FORMULA = ("=", "+", "-", "@")
 
@@ -47,9 +47,9 @@ def command(
         raise click.UsageError("Give --json or --csv, not both.")
     try:
         groups, hours = groups_in(by), hours_of(*period(since, until, time()))
-        files = {database.identity(path): path for path in paths}
-        found = [database.read(path, *hours) for path in files.values()]
-    except (ValueError, database.Unusable) as error:
+        files = {usage.file_identity(path): path for path in paths}
+        found = [usage.read_usage(path, *hours) for path in files.values()]
+    except (ValueError, usage.UsageFileError) as error:
         raise click.UsageError(str(error)) from None
     if len(files) < len(paths):
         click.echo("Some of the files are copies of one another. The last one counts.", err=True)

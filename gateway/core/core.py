@@ -1,21 +1,23 @@
 """Takes the relays' messages and the fleet's news, and decides. It does no I/O."""
 
 import logging
-from collections import Counter, deque
+from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from prefixgate.config.settings import Settings
-from prefixgate.gateway.core.accounts import accounts_for
-from prefixgate.gateway.core.dispatch import Dispatcher, refuse
-from prefixgate.gateway.core.peer import Peer, Ticket
-from prefixgate.gateway.core.quarantine import Quarantine
-from prefixgate.gateway.core.stored import StoredResponses
+from prefixgate.gateway.core.failures import Quarantine
+from prefixgate.gateway.core.limits import accounts_for
+from prefixgate.gateway.core.model_pool import ModelPool, refuse
+from prefixgate.gateway.core.peer import RelayPeer, Ticket
 from prefixgate.gateway.errors import ApiError, model_removed
 from prefixgate.gateway.link import messages as m
-from prefixgate.replicas.replica import Abandon, Engine, Pool, Replica
+from prefixgate.gateway.link.messages import ResponseOwner
+from prefixgate.replicas.replica import AbandonCause, Engine, Pool, Replica
 from prefixgate.routing.messages import CacheEvent, EngineLoad
 from prefixgate.routing.scheduler import Scheduler
+
+_MAX_RESPONSES = 200_000  # Beyond them, each replica and each usage file is asked.
 
 _log = logging.getLogger(__name__)
 
@@ -31,6 +33,21 @@ _RETRY_BUDGET = 20.0
 _EARNED_PER_SUCCESS = 0.1
 
 
+class StoredResponses:
+    """Which replica holds each stored response, and for which tenant."""
+
+    def __init__(self) -> None:
+        self._holders: OrderedDict[str, ResponseOwner] = OrderedDict()
+
+    def record(self, response: str, holder: ResponseOwner) -> None:
+        self._holders[response] = holder
+        if len(self._holders) > _MAX_RESPONSES:
+            self._holders.popitem(last=False)
+
+    def holder(self, response: str) -> ResponseOwner | None:
+        return self._holders.get(response)
+
+
 class Core:
     """Also the fleet's `Observer`."""
 
@@ -39,7 +56,7 @@ class Core:
     ) -> None:
         """`wake_at` asks for a call of `start_due` at that time. Raises SettingsError."""
         self.settings = settings
-        self.peers: set[Peer] = set()  # Those that have been welcomed.
+        self.peers: set[RelayPeer] = set()  # Those that have been welcomed.
         self.quarantine = Quarantine()
         self.stored = StoredResponses()
         self.retry_budget = _RETRY_BUDGET
@@ -50,24 +67,24 @@ class Core:
         self._progress: Counter[str] = Counter()
         self._unsure_until = 0.0
         self._advised = settings.cluster is not None
-        self._handlers: dict[type, Callable[[Peer, Any, float], None]] = {
+        self._handlers: dict[type, Callable[[RelayPeer, Any, float], None]] = {
             m.Admit: self._admit,
             m.Submit: self._submit,
             m.FirstToken: self._first_token,
             m.Done: self._done,
-            m.Tick: self._tick,
-            m.Stored: lambda _, told, now: self.stored.note(told.response, told.holder),
+            m.Heartbeat: self._heartbeat,
+            m.ResponseStored: lambda _, told, now: self.stored.record(told.response, told.holder),
         }
         self.models = self.prepare(settings)  # Retired ones too, until their last replica has gone.
 
-    def prepare(self, settings: Settings) -> dict[str, Dispatcher]:
+    def prepare(self, settings: Settings) -> dict[str, ModelPool]:
         """Raises SettingsError if a policy cannot start. Changes nothing."""
         return {
-            model.name: Dispatcher(model, settings.routing_for(model), self._wake_at)
+            model.name: ModelPool(model, settings.routing_for(model), self._wake_at)
             for model in settings.models
         }
 
-    def commit(self, settings: Settings, prepared: dict[str, Dispatcher]) -> None:
+    def commit(self, settings: Settings, prepared: dict[str, ModelPool]) -> None:
         self.settings = settings
         self._accounts = accounts_for(settings.server.api_keys, self._accounts)
         old = self.models
@@ -80,7 +97,7 @@ class Core:
                 self._forget_if_empty(model)
 
     @property
-    def serving(self) -> list[Dispatcher]:
+    def serving(self) -> list[ModelPool]:
         return [model for model in self.models.values() if not model.retired]
 
     def replicas(self) -> Iterator[Replica]:
@@ -90,13 +107,13 @@ class Core:
     def tickets_on(self, replica: Replica) -> set[Ticket]:
         return self.models[replica.model].running[replica.id]
 
-    def welcome(self, peer: Peer) -> None:
+    def welcome(self, peer: RelayPeer) -> None:
         self.peers.add(peer)
         for model in self.serving:
             peer.link.send(model.hold)
-        peer.link.send(m.Welcome([*map(m.Row.of, self.replicas())]))
+        peer.link.send(m.Welcome([*map(m.ReplicaView.of, self.replicas())]))
 
-    def drop(self, peer: Peer) -> None:
+    def drop(self, peer: RelayPeer) -> None:
         """Its link has closed, which releases all that it held."""
         self.peers.discard(peer)
         if peer.tickets:
@@ -114,7 +131,7 @@ class Core:
         for peer in list(self.peers):
             peer.link.send(message)
 
-    def handle(self, peer: Peer, message: m.Message, now: float) -> None:
+    def handle(self, peer: RelayPeer, message: m.Message, now: float) -> None:
         self._handlers[type(message)](peer, message, now)
 
     def charge(self, charge: m.Charge, now: float) -> None:
@@ -137,7 +154,7 @@ class Core:
                 for engine, mark in scheduler.restore(indexes[name], self._clock()).items():
                     model.engines.by_id[engine].rewind.to(mark)
 
-    def _pools(self) -> Iterator[tuple[str, Dispatcher, Scheduler]]:
+    def _pools(self) -> Iterator[tuple[str, ModelPool, Scheduler]]:
         for name, model in self.models.items():
             for scheduler in model.schedulers:
                 yield str(Pool(name, scheduler is model.prefill)), model, scheduler
@@ -146,7 +163,7 @@ class Core:
         for model in self.models.values():
             model.start_due(now)
 
-    def _admit(self, peer: Peer, admit: m.Admit, now: float) -> None:
+    def _admit(self, peer: RelayPeer, admit: m.Admit, now: float) -> None:
         if (account := self._accounts.get(admit.account)) is None:
             peer.link.send(m.Admitted(admit.id))
             return
@@ -160,7 +177,7 @@ class Core:
             refusal = m.Refusal.of(error)
         peer.link.send(m.Admitted(admit.id, account.headers(now), refusal))
 
-    def _submit(self, peer: Peer, submit: m.Submit, now: float) -> None:
+    def _submit(self, peer: RelayPeer, submit: m.Submit, now: float) -> None:
         ticket = Ticket(peer, submit)
         if (model := self.models.get(submit.model)) is None:
             refuse(ticket, model_removed(submit.model))
@@ -177,20 +194,20 @@ class Core:
         except ApiError as error:
             refuse(ticket, error)
 
-    def _first_token(self, peer: Peer, first: m.FirstToken, now: float) -> None:
+    def _first_token(self, peer: RelayPeer, first: m.FirstToken, now: float) -> None:
         ticket = peer.tickets.get(first.id)
         if ticket and ticket.lease and (model := self.models.get(ticket.submit.model)):
             model.scheduler.first_token(ticket.lease, now)
             model.start_due(now)
 
-    def _tick(self, peer: Peer, tick: m.Tick, now: float) -> None:
-        for id_, tokens in tick.output:
+    def _heartbeat(self, peer: RelayPeer, heartbeat: m.Heartbeat, now: float) -> None:
+        for id_, tokens in heartbeat.output:
             ticket = peer.tickets.get(id_)
             if ticket and ticket.lease and (model := self.models.get(ticket.submit.model)):
                 self._progress[ticket.replica] += 1
                 model.scheduler.progress(ticket.lease, tokens, now)
 
-    def _done(self, peer: Peer, done: m.Done, now: float) -> None:
+    def _done(self, peer: RelayPeer, done: m.Done, now: float) -> None:
         if account := peer.admitted.pop(done.id, None):
             account.open_requests -= 1
         ticket = peer.tickets.pop(done.id, None)
@@ -203,14 +220,16 @@ class Core:
         model.finish(ticket, done.outcome, now)
 
     def replica_changed(self, replica: Replica) -> None:
-        self.broadcast(m.Changed(m.Row.of(replica)))  # First, since grants may follow.
+        self.broadcast(
+            m.ReplicaChanged(m.ReplicaView.of(replica))
+        )  # First, since grants may follow.
         self.models[replica.model].replica_changed(replica, self._clock())
 
     def replica_removed(self, replica: Replica) -> None:
         model = self.models[replica.model]
         model.replica_removed(replica, self._clock())
         self.trusted.discard(replica.id)
-        self.broadcast(m.Removed(replica.model, replica.id))
+        self.broadcast(m.ReplicaRemoved(replica.model, replica.id))
         self._forget_if_empty(model)
 
     def engine_load(self, engine: Engine, load: EngineLoad) -> None:
@@ -232,11 +251,11 @@ class Core:
     def progress(self, replica: Replica) -> int:
         return self._progress[replica.id]
 
-    def abandon(self, replica: Replica, cause: Abandon) -> None:
-        if cause is not Abandon.CRASH:
+    def abandon(self, replica: Replica, cause: AbandonCause) -> None:
+        if cause is not AbandonCause.CRASH:
             self.given_up.append((replica.id, replica.generation))
         self.broadcast(m.Abandon(replica.model, replica.url, cause))
 
-    def _forget_if_empty(self, model: Dispatcher) -> None:
+    def _forget_if_empty(self, model: ModelPool) -> None:
         if model.retired and not model.replicas:
             del self.models[model.name]

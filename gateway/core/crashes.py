@@ -10,12 +10,12 @@ from time import monotonic
 import httpx
 
 from prefixgate.gateway.core.core import Core
-from prefixgate.gateway.core.quarantine import poison
-from prefixgate.gateway.link.messages import Failure, Verdict
-from prefixgate.gateway.tasks import Tasks
+from prefixgate.gateway.core.failures import poison
+from prefixgate.gateway.link.messages import AttemptFailed, RetryVerdict
 from prefixgate.replicas.fleet import Fleet
 from prefixgate.replicas.health.probe import Fault, Probe
 from prefixgate.replicas.replica import Replica, State
+from prefixgate.replicas.tasks import Tasks
 
 _log = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ class _Incident:
         return set(others) - {others[self.placed % len(others)]}
 
 
-class Crashes:
+class CrashDetector:
     def __init__(self, core: Core, fleet: Fleet, client: httpx.AsyncBaseTransport) -> None:
         self._core, self._fleet, self._client = core, fleet, client
         self._ids = count(int(monotonic() * 1000) << 20)  # Relays remember those of earlier cores.
@@ -54,15 +54,15 @@ class Crashes:
         self._latest: dict[str, _Incident] = {}
         self._probes = Tasks()
 
-    async def judge(self, failure: Failure) -> Verdict:
+    async def judge(self, failure: AttemptFailed) -> RetryVerdict:
         """Raises ApiError if the request is the only one that its last two crashes shared."""
         core, replica = self._core, self._living(failure.replica, failure.generation)
         core.trusted.discard(failure.replica)
-        incident = self._note(failure, replica)
+        incident = self._record(failure, replica)
         if replica:
             self._fleet.suspect(replica)
             if replica.state is State.READY:
-                core.models[replica.model].failing.failed(replica.id, failure.digest)
+                core.models[replica.model].outliers.failed(replica.id, failure.digest)
         # One for each life of a replica, which cannot crash twice.
         earlier = filter(None, map(self._incidents.get, failure.incidents))
         incidents = [*{each.life: each for each in (*earlier, incident)}.values()]
@@ -72,16 +72,16 @@ class Crashes:
         if failure.answered and failure.deliveries > 1:
             core.retry_budget = max(core.retry_budget - 1, 0)
         if failure.deliveries >= core.settings.retry.max_attempts:
-            return Verdict(retry=False)
+            return RetryVerdict(retry=False)
         if failure.answered and core.retry_budget < 1:
             avoid = set(others) - core.trusted
             others = [name for name in others if name not in avoid]
         if others:
-            return Verdict(True, [*avoid | incident.spread(others)], ids)
+            return RetryVerdict(True, [*avoid | incident.spread(others)], ids)
         # Trying again can still help if the replica died and will be replaced.
         if crashed := await incident.was_crash():
             self.take_out(failure.replica, failure.generation)
-        return Verdict(crashed or not failure.answered, [*avoid], ids)
+        return RetryVerdict(crashed or not failure.answered, [*avoid], ids)
 
     def take_out(self, name: str, generation: int) -> None:
         if replica := self._living(name, generation):
@@ -95,7 +95,7 @@ class Crashes:
         replica = self._fleet.replicas.get(name)
         return replica if replica and replica.generation == generation else None
 
-    def _note(self, failure: Failure, replica: Replica | None) -> _Incident:
+    def _record(self, failure: AttemptFailed, replica: Replica | None) -> _Incident:
         life, incident = (failure.replica, failure.generation), self._latest.get(failure.replica)
         if (
             incident is None
@@ -113,7 +113,9 @@ class Crashes:
         incident.victims.add(failure.digest)
         return incident
 
-    async def _quarantine_if_guilty(self, failure: Failure, incidents: list[_Incident]) -> None:
+    async def _quarantine_if_guilty(
+        self, failure: AttemptFailed, incidents: list[_Incident]
+    ) -> None:
         if len(incidents) < 2:
             return
         deaths = [incident for incident in incidents if await incident.was_crash()]
@@ -129,5 +131,8 @@ class Crashes:
         """Slow is not dead. None stands for one that is known to have gone."""
         if replica is None:
             return True
-        trouble = await Probe(self._client, replica).health(_PROBE_S)
-        return trouble is not None and trouble.fault in (Fault.UNREACHABLE, Fault.UNHEALTHY)
+        probe_failure = await Probe(self._client, replica).health(_PROBE_S)
+        return probe_failure is not None and probe_failure.fault in (
+            Fault.UNREACHABLE,
+            Fault.UNHEALTHY,
+        )

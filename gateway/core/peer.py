@@ -4,28 +4,28 @@ from dataclasses import dataclass, field
 
 from msgspec import Struct
 
-from prefixgate.gateway.core.accounts import Account
-from prefixgate.gateway.link.messages import Hello, Submit, Tick
-from prefixgate.gateway.link.questions import Questions
-from prefixgate.gateway.link.transports import Link
+from prefixgate.gateway.core.limits import Account
+from prefixgate.gateway.link.messages import Heartbeat, Hello, Submit
+from prefixgate.gateway.link.rpc import Rpc
+from prefixgate.gateway.link.transport import Link
 from prefixgate.routing.messages import Lease
 
 
 @dataclass(slots=True, eq=False)
-class Peer:
+class RelayPeer:
     hello: Hello
     link: Link
-    questions: Questions
+    rpc: Rpc
     tickets: dict[int, "Ticket"] = field(default_factory=dict)
     admitted: dict[int, Account] = field(default_factory=dict)
-    tick: Tick | None = None  # Its latest.
+    heartbeat: Heartbeat | None = None  # Its latest.
     silent_rounds: int = 0
 
 
 class Ticket(Struct, eq=False):
     """One attempt, from its `Submit` to its `Done`."""
 
-    peer: Peer
+    peer: RelayPeer
     submit: Submit
     lease: Lease | None = None  # None while it waits.
     replica: str = ""  # The lease's, which itself names an engine.

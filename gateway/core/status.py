@@ -13,16 +13,15 @@ from typing import Any
 from msgspec.structs import asdict
 from yarl import URL
 
-from prefixgate.gateway.core.activity import SLICE_S, WINDOW_S
 from prefixgate.gateway.core.core import Core
-from prefixgate.gateway.core.dispatch import Dispatcher
-from prefixgate.gateway.core.traffic import Traffic
+from prefixgate.gateway.core.model_pool import ModelPool
+from prefixgate.gateway.core.traffic import SLICE_S, WINDOW_S, Traffic
 from prefixgate.gateway.errors import ApiError, quoted
-from prefixgate.gateway.link.messages import Inspect, Standing, Summary
-from prefixgate.gateway.link.questions import NoAnswer
-from prefixgate.gateway.moments import iso_time
-from prefixgate.gateway.tokenlog.outcomes import ending_of
-from prefixgate.replicas.replica import Engine, Failure, Replica
+from prefixgate.gateway.link.messages import Inspect, RecordSummary, ReloadStatus
+from prefixgate.gateway.link.rpc import NoAnswer
+from prefixgate.gateway.records.record import ending_of
+from prefixgate.gateway.timespec import iso_time
+from prefixgate.replicas.replica import Engine, Replica, ReplicaFailure
 
 _LISTED = 50
 _FAILING = "It fails requests that others serve, so it is tried only now and then."
@@ -37,7 +36,7 @@ class Status:
         self._started = monotonic()
         self._version = version("prefixgate")
 
-    def overview(self, standing: Standing) -> dict[str, Any]:
+    def overview(self, reload_status: ReloadStatus) -> dict[str, Any]:
         core, now = self._core, monotonic()
         ready = core.serving and all(model.ready for model in core.serving)
         return {
@@ -46,10 +45,10 @@ class Status:
             "uptime_s": now - self._started,
             "hashing": core.settings.routing.hashing,
             "settings": {
-                "path": standing.path,
-                "problem": standing.problem,
-                "reloads_applied": standing.applied,
-                "reloads_refused": standing.refused,
+                "path": reload_status.path,
+                "problem": reload_status.problem,
+                "reloads_applied": reload_status.applied,
+                "reloads_refused": reload_status.refused,
             },
             "token_log": self._token_log(),
             "window_s": WINDOW_S,
@@ -89,23 +88,27 @@ class Status:
         more = None
         with suppress(NoAnswer, TimeoutError):
             async with asyncio.timeout(_RELAY_S):
-                more = await found.peer.questions.ask(Inspect(found.summary.id), bytes | None)
+                more = await found.peer.rpc.ask(Inspect(found.summary.id), bytes | None)
         return _listed(found.summary) | (json.loads(more) if more else _NO_MORE)
 
     def _token_log(self) -> dict[str, Any]:
         settings = self._core.settings.token_log
-        ticks = [tick for each in self._traffic.metrics.values() for tick in each.ticks.values()]
-        oldest = (peer.tick.log_oldest for peer in self._core.peers if peer.tick)
+        heartbeats = [
+            heartbeat
+            for each in self._traffic.metrics.values()
+            for heartbeat in each.heartbeats.values()
+        ]
+        oldest = (peer.heartbeat.log_oldest for peer in self._core.peers if peer.heartbeat)
         return {
             "enabled": settings.enabled,
             "path": settings.path,
             "sample": settings.sample,
             "oldest_time": min(filter(None, oldest), default=None),
-            "written": sum(tick.log_written for tick in ticks),
-            "dropped": sum(tick.log_dropped for tick in ticks),
+            "written": sum(heartbeat.log_written for heartbeat in heartbeats),
+            "dropped": sum(heartbeat.log_dropped for heartbeat in heartbeats),
         }
 
-    def _model(self, model: Dispatcher, now: float) -> dict[str, Any]:
+    def _model(self, model: ModelPool, now: float) -> dict[str, Any]:
         return {
             "name": model.name,
             "simulated": model.model.engine == "sim",
@@ -118,16 +121,16 @@ class Status:
 
     def _replica(self, replica: Replica) -> dict[str, Any]:
         model = self._core.models[replica.model]
-        failing = model.failing.is_failing(replica.id, monotonic())
+        outliers = model.outliers.is_failing(replica.id, monotonic())
         return {
             "id": replica.id,
             "model": replica.model,
-            "state": "failing" if failing else replica.state.value,
+            "state": "failing" if outliers else replica.state.value,
             "url": str(URL(replica.url).with_user(None)) if replica.url else None,
             "pid": replica.pid,
             "restarts": replica.restarts,
             "in_flight": len(self._core.tickets_on(replica)),
-            "problem": _FAILING if failing else replica.problem,
+            "problem": _FAILING if outliers else replica.problem,
             "weights": replica.weights,
             "adapters": [entry["id"] for entry in replica.served if entry.get("parent")],
             "generation": replica.generation,
@@ -145,7 +148,7 @@ class Status:
         }
 
 
-def _rank(model: Dispatcher, engine: Engine) -> dict[str, Any]:
+def _rank(model: ModelPool, engine: Engine) -> dict[str, Any]:
     return {
         "rank": engine.rank,
         "in_flight": model.scheduler_of(engine.replica).in_flight(engine.id),
@@ -154,9 +157,9 @@ def _rank(model: Dispatcher, engine: Engine) -> dict[str, Any]:
     }
 
 
-def _listed(summary: Summary) -> dict[str, Any]:
+def _listed(summary: RecordSummary) -> dict[str, Any]:
     return asdict(summary) | {"ending": ending_of(summary).value}
 
 
-def _failure(failure: Failure) -> dict[str, str]:
+def _failure(failure: ReplicaFailure) -> dict[str, str]:
     return {"time": iso_time(failure.at), "cause": failure.cause, "output": failure.output}

@@ -1,24 +1,203 @@
-"""What the relays have told of finished requests: metrics, recent requests and their figures."""
+"""What the relays report of finished requests: recent requests, and their totals."""
 
-from collections import Counter, defaultdict
+import heapq
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import count
+from random import random
+from typing import Any, NamedTuple
 
-from prefixgate.gateway.core.activity import Activity
 from prefixgate.gateway.core.core import Core
-from prefixgate.gateway.core.peer import Peer
-from prefixgate.gateway.core.requests import Requests
-from prefixgate.gateway.link.messages import Report, Standing, Summary, Unauthorized
-from prefixgate.gateway.metrics import Metrics
-from prefixgate.gateway.metrics.state import ModelState, Snapshot
+from prefixgate.gateway.core.metrics import Metrics, ModelState, Snapshot
+from prefixgate.gateway.core.peer import RelayPeer
+from prefixgate.gateway.errors import ApiError, quoted
+from prefixgate.gateway.link.messages import RecordSummary, ReloadStatus, Report, Unauthorized
+from prefixgate.gateway.records.record import Ending, ending_of
+
+WINDOW_S = 60
+SLICE_S = 2
+_HISTORY_S = 120
+_MAX_SAMPLES = 64  # Of a replica's times in one slice.
+
+_KEPT = 1000  # Of each ending, so that no flood of one kind pushes out another.
+_EXACT = ("model", "replica", "key")
+_GROUPS = {
+    **{ending.value: {ending} for ending in Ending},
+    "errors": {Ending.REFUSED, Ending.FAILED},
+    "4xx": {Ending.REFUSED},
+    "5xx": {Ending.FAILED},
+}
+
+
+@dataclass(slots=True)
+class _Tally:
+    requests: int = 0
+    errors: int = 0
+    refused: int = 0
+    retries: int = 0
+    failed_attempts: int = 0
+    prompt_tokens: int = 0  # Only of prompts whose hit the engine reported.
+    cached_tokens: int = 0
+    timed: int = 0
+    first_token_ms: list[float] = field(default_factory=list)  # An even sample of the `timed`.
+
+
+class Activity:
+    """Traffic over the last minutes, in slices of a few seconds."""
+
+    def __init__(self, now: float) -> None:
+        self.totals = dict.fromkeys(Ending, 0)  # Of requests, since the start.
+        self._started = now
+        self._slices: deque[tuple[int, dict[tuple[str | None, str | None], _Tally]]] = deque(
+            [(int(now // SLICE_S), {})], maxlen=_HISTORY_S // SLICE_S + 1
+        )
+
+    def add(self, record: RecordSummary, model: str | None, now: float) -> None:
+        """`model` is a served one's name: the record's may be whatever a client sent."""
+        tally = self._tally(model, record.replica, now)
+        if record.prompt_tokens and record.cached_tokens is not None:
+            tally.prompt_tokens += record.prompt_tokens
+            tally.cached_tokens += record.cached_tokens
+        if record.prompt_index:
+            return
+        tally.requests += 1
+        self.totals[ending := ending_of(record)] += 1
+        if ending is not Ending.SERVED:
+            tally.errors += ending is Ending.FAILED
+            tally.refused += ending is Ending.REFUSED
+            tally.retries += max(record.attempts - 1, 0)
+        if record.first_token_ms is not None:
+            tally.timed += 1
+            if tally.timed <= _MAX_SAMPLES:
+                tally.first_token_ms.append(record.first_token_ms)
+            elif (place := int(random() * tally.timed)) < _MAX_SAMPLES:
+                tally.first_token_ms[place] = record.first_token_ms
+
+    def attempt_failed(self, model: str | None, replica: str, now: float) -> None:
+        self._tally(model, replica, now).failed_attempts += 1
+
+    def _tally(self, model: str | None, replica: str | None, now: float) -> _Tally:
+        if (number := int(now // SLICE_S)) != self._slices[-1][0]:
+            self._slices.append((number, {}))
+        tallies, key = self._slices[-1][1], (model, replica)
+        return tallies.get(key) or tallies.setdefault(key, _Tally())
+
+    def summary(
+        self, now: float, model: str | None = None, replica: str | None = None
+    ) -> dict[str, Any]:
+        """Of the last `WINDOW_S`, for everything or for one model or replica."""
+        first = int((now - WINDOW_S) // SLICE_S) + 1
+        tallies = (
+            tally
+            for number, tallies in self._slices
+            if number >= first
+            for key, tally in tallies.items()
+            if model in (None, key[0]) and replica in (None, key[1])
+        )
+        return _summed(tallies, max(now - max(first * SLICE_S, self._started), 1))
+
+    def history(self, now: float) -> list[dict[str, Any]]:
+        """A summary of each whole slice, oldest first."""
+        slices, current = dict(self._slices), int(now // SLICE_S)
+        numbers = range(current - _HISTORY_S // SLICE_S, current)
+        return [_summed(slices.get(number, {}).values(), SLICE_S) for number in numbers]
+
+
+def _summed(parts: Iterable[_Tally], seconds: float) -> dict[str, Any]:
+    tallies = list(parts)
+    requests, prompt = sum(t.requests for t in tallies), sum(t.prompt_tokens for t in tallies)
+    # A sample stands for as many requests as were left out in its favour.
+    times = sorted(
+        (ms, t.timed / len(t.first_token_ms)) for t in tallies for ms in t.first_token_ms
+    )
+    timed = sum(t.timed for t in tallies)
+    return {
+        "requests": requests,
+        "errors": sum(t.errors for t in tallies),
+        "refused": sum(t.refused for t in tallies),
+        "retries": sum(t.retries for t in tallies),
+        "failed_attempts": sum(t.failed_attempts for t in tallies),
+        "requests_per_s": requests / seconds,
+        "hit_rate": sum(t.cached_tokens for t in tallies) / prompt if prompt else None,
+        "first_token_p50_ms": _at_rank(times, 0.5 * timed),
+        "first_token_p95_ms": _at_rank(times, 0.95 * timed),
+    }
+
+
+def _at_rank(times: list[tuple[float, float]], rank: float) -> float | None:
+    for time, weight in times:
+        rank -= weight
+        if rank <= 0:
+            return time
+    return None
+
+
+# The recent requests that the status page lists and searches.
+
+
+class RecentRequest(NamedTuple):
+    serial: int
+    summary: RecordSummary
+    peer: RelayPeer  # Its relay, which has the rest of its record.
+
+
+class RecentRequests:
+    def __init__(self) -> None:
+        self._rings = defaultdict[Ending, deque[RecentRequest]](lambda: deque(maxlen=_KEPT))
+        self._serials = count()
+
+    def add(self, summary: RecordSummary, peer: RelayPeer) -> None:
+        self._rings[ending_of(summary)].append(RecentRequest(next(self._serials), summary, peer))
+
+    def find(self, name: str) -> RecentRequest | None:
+        """By its id, or else the newest that a client knows by that name, and may have chosen."""
+        by_id = (it for it in self._newest_first() if it.summary.id == name)
+        by_client = (it for it in self._newest_first() if name in _clients_ids(it.summary))
+        return next(by_id, None) or next(by_client, None)
+
+    def search(self, filters: dict[str, str]) -> Iterator[RecordSummary]:
+        """Newest first. Raises ApiError."""
+        status, text = filters.get("status", ""), filters.get("q", "").strip().casefold()
+        if status and not (status in _GROUPS or (status.isascii() and status.isdigit())):
+            known = ", ".join(_GROUPS)
+            raise ApiError(400, f"`status` is a code or one of {known}, not {quoted(status)}.")
+        exact = [(name, value) for name in _EXACT if (value := filters.get(name))]
+        for _, summary, _ in self._newest_first(_GROUPS.get(status)):
+            if (
+                (not status.isdigit() or status == str(summary.status))
+                and all(getattr(summary, name) == value for name, value in exact)
+                and (not text or _mentions(summary, text))
+            ):
+                yield summary
+
+    def _newest_first(self, endings: set[Ending] | None = None) -> Iterator[RecentRequest]:
+        rings = (reversed(self._rings[ending]) for ending in endings or Ending)
+        return heapq.merge(*rings, reverse=True)
+
+
+def _clients_ids(summary: RecordSummary) -> tuple[str | None, ...]:
+    return summary.request_id, summary.reply_id, summary.custom_id
+
+
+def _mentions(it: RecordSummary, text: str) -> bool:
+    """Three digits are a status: as part of a random id they would match by chance."""
+    if len(text) == 3 and text.isdigit():
+        return text in (str(it.status), *_clients_ids(it), it.key)
+    said = (it.id, *_clients_ids(it), it.model, it.replica, it.key, it.route, it.error)
+    return text in "\n".join([*filter(None, said), *it.warnings]).casefold()
 
 
 class Traffic:
     def __init__(self, core: Core, now: float) -> None:
         self.activity = Activity(now)
         self.metrics: defaultdict[str, Metrics] = defaultdict(Metrics)  # By gateway.
-        self.recent = Requests()
+        self.recent = RecentRequests()
         self._core = core
 
-    def note(self, peer: Peer, message: Report | Summary | Unauthorized, now: float) -> None:
+    def record(
+        self, peer: RelayPeer, message: Report | RecordSummary | Unauthorized, now: float
+    ) -> None:
         metrics = self.metrics[peer.hello.gateway]
         if isinstance(message, Report):
             metrics.observe(message)
@@ -40,21 +219,21 @@ class Traffic:
         model = next((it.model for it in self._core.replicas() if it.id == replica), None)
         self.activity.attempt_failed(model, replica, now)
 
-    def render(self, standing: Standing) -> bytes:
-        return self.metrics[standing.gateway].render(self._snapshot(standing))
+    def render(self, reload_status: ReloadStatus) -> bytes:
+        return self.metrics[reload_status.gateway].render(self._snapshot(reload_status))
 
     def forget_the_gone(self) -> None:
         """Bounds the series even if nobody scrapes them."""
         present = {peer.hello.gateway for peer in self._core.peers}
         for gateway in list(self.metrics):
             if gateway in present:
-                self.metrics[gateway].forget_the_gone(self._snapshot(Standing(gateway)))
+                self.metrics[gateway].forget_the_gone(self._snapshot(ReloadStatus(gateway)))
             else:
                 del self.metrics[gateway]
 
-    def _snapshot(self, standing: Standing) -> Snapshot:
+    def _snapshot(self, reload_status: ReloadStatus) -> Snapshot:
         core = self._core
-        peers = [peer for peer in core.peers if peer.hello.gateway == standing.gateway]
+        peers = [peer for peer in core.peers if peer.hello.gateway == reload_status.gateway]
         tickets = [ticket for peer in peers for ticket in peer.tickets.values()]
         queued = Counter(ticket.submit.model for ticket in tickets if not ticket.lease)
         models = [
@@ -66,5 +245,7 @@ class Traffic:
         in_flight.update(
             t.lease.replica for t in tickets if t.lease and t.lease.replica != t.replica
         )
-        tasks = sum(peer.tick.tasks for peer in peers if peer.tick)
-        return Snapshot(models, list(core.replicas()), in_flight, standing, tasks, core.key_names())
+        tasks = sum(peer.heartbeat.tasks for peer in peers if peer.heartbeat)
+        return Snapshot(
+            models, list(core.replicas()), in_flight, reload_status, tasks, core.key_names()
+        )

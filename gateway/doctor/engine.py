@@ -1,6 +1,8 @@
 """One replica under examination. Its replies are read by the code that relays them to clients."""
 
+import asyncio
 import secrets
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,23 +11,23 @@ import msgspec
 from prefixgate.config.models import ModelSettings
 from prefixgate.config.settings import Settings
 from prefixgate.gateway.body import Body, dumps
-from prefixgate.gateway.doctor.watcher import Watcher
 from prefixgate.gateway.errors import message_in
-from prefixgate.gateway.link.messages import Row
-from prefixgate.gateway.relay.editors.additions import plan_additions
-from prefixgate.gateway.relay.editors.completion import CompletionEditor
-from prefixgate.gateway.relay.endpoint import Endpoint
-from prefixgate.gateway.relay.exchange import fetch
-from prefixgate.gateway.relay.failures import (
+from prefixgate.gateway.link.messages import ReplicaView
+from prefixgate.gateway.relay.editors.completion import CompletionEditor, plan_additions
+from prefixgate.gateway.relay.upstream.endpoint import Endpoint
+from prefixgate.gateway.relay.upstream.errors import (
     Broken,
     Declined,
-    Failed,
+    ErrorReply,
     Reply,
     Unsupported,
     UpstreamError,
 )
+from prefixgate.gateway.relay.upstream.exchange import fetch
 from prefixgate.gateway.routes import COMPLETIONS, Route
-from prefixgate.replicas.replica import Replica
+from prefixgate.replicas.replica import AbandonCause, Engine, Replica
+from prefixgate.replicas.tasks import Changes
+from prefixgate.routing.messages import BlocksStored, CacheEvent, EngineLoad
 
 _QUICK_S = 5
 _OUTPUT_TOKENS = 3
@@ -33,25 +35,80 @@ _PLAIN_IDS = range(100, 256)  # Every vocabulary has these.
 _QUESTION = "Count to ten."
 
 
+# Hears the fleet's news in the gateway's place.
+
+
+class FleetWatcher:
+    """The fleet's `Observer`. Events hold other people's prompts, so it keeps none."""
+
+    def __init__(self) -> None:
+        self.changes = Changes()
+        self.reports_load: set[str] = set()
+        self._expected: dict[str, list[int]] = {}  # By replica, a prompt not yet announced.
+
+    def expect(self, replica: Replica, prompt: list[int]) -> None:
+        self._expected[replica.id] = prompt
+
+    async def announced(self, replica: Replica, within_s: float) -> bool:
+        """Whether a KV event has told of the first blocks of the expected prompt."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(within_s):
+                await self.changes.until(lambda: replica.id not in self._expected)
+        return replica.id not in self._expected
+
+    def cache_events(self, engine: Engine, events: list[CacheEvent]) -> None:
+        replica = engine.replica
+        prompt = self._expected.get(replica.id)
+        if prompt and any(_starts(prompt, event) for event in events):
+            del self._expected[replica.id]
+            self.changes.notify()
+
+    def replica_changed(self, replica: Replica) -> None:
+        self.changes.notify()
+
+    def replica_removed(self, replica: Replica) -> None:
+        self.changes.notify()
+
+    def engine_load(self, engine: Engine, load: EngineLoad) -> None:
+        self.reports_load.add(engine.replica.id)
+
+    def in_flight(self, replica: Replica) -> int:
+        return 0
+
+    def progress(self, replica: Replica) -> int:
+        return 0
+
+    def abandon(self, replica: Replica, cause: AbandonCause) -> None:
+        """Each of the doctor's calls has a time limit of its own."""
+
+
+def _starts(prompt: list[int], event: CacheEvent) -> bool:
+    return (
+        isinstance(event, BlocksStored)
+        and event.parent is None
+        and (event.ids() or [])[: event.block_size] == prompt[: event.block_size]
+    )
+
+
 @dataclass(slots=True, frozen=True)
-class Answer:
+class EngineAnswer:
     request: dict[str, Any]
     editor: CompletionEditor
     prompt_ids: list[int]  # These two are empty if the reply had none.
     output_ids: list[int]
 
 
-class Engine:
+class ExaminedEngine:
     def __init__(
-        self, replica: Replica, model: ModelSettings, settings: Settings, watcher: Watcher
+        self, replica: Replica, model: ModelSettings, settings: Settings, watcher: FleetWatcher
     ) -> None:
         self.replica, self.model, self.settings, self.watcher = replica, model, settings, watcher
         self.routing = settings.routing_for(model)
-        self.endpoint = Endpoint(Row.of(replica))
-        self.answers: dict[tuple[Route, bool], Answer] = {}  # By route, and whether streamed.
+        self.endpoint = Endpoint(ReplicaView.of(replica))
+        self.answers: dict[tuple[Route, bool], EngineAnswer] = {}  # By route, and whether streamed.
 
     @property
-    def latest(self) -> dict[Route, Answer]:
+    def latest(self) -> dict[Route, EngineAnswer]:
         """One for each route that works, with the prompt's ids if either answer has them."""
         answers = sorted(self.answers.items(), key=lambda item: bool(item[1].prompt_ids))
         return {route: answer for (route, _), answer in answers}
@@ -70,7 +127,7 @@ class Engine:
     async def is_dead(self) -> bool:
         """Slow is not dead."""
         try:
-            return (await fetch(self.endpoint.origin, "/health", None, _QUICK_S)).status >= 500
+            return (await fetch(self.endpoint.connections, "/health", None, _QUICK_S)).status >= 500
         except UpstreamError:
             return True
         except TimeoutError:
@@ -84,7 +141,7 @@ class Engine:
             raise Declined(f"answered {path} with {_refusal(reply)}")
         return reply
 
-    async def generate(self, route: Route, fields: dict[str, Any]) -> Answer:
+    async def generate(self, route: Route, fields: dict[str, Any]) -> EngineAnswer:
         """With the fields that the gateway adds to a request. Raises UpstreamError."""
         request = {"max_tokens": _OUTPUT_TOKENS, "temperature": 0, **fields}
         additions = plan_additions(request, chat=route.chat, choices=1)
@@ -95,21 +152,23 @@ class Engine:
             editor.flush()
         else:
             editor.whole(reply.body)
-        if isinstance(editor.failure, Failed):
+        if isinstance(editor.failure, ErrorReply):
             raise Declined(f"ended a stream of {route.path} with {_refusal(editor.failure.reply)}")
-        notes = editor.notes
-        if editor.failure or not notes.finish_reasons:
+        reply_state = editor.reply_state
+        if editor.failure or not reply_state.finish_reasons:
             raise Declined(f"answered {route.path} with something that is no finished completion")
-        return Answer(request, editor, _ids(notes.prompt_ids.get(0)), _ids(notes.output_ids(0)))
+        return EngineAnswer(
+            request, editor, _ids(reply_state.prompt_ids.get(0)), _ids(reply_state.output_ids(0))
+        )
 
-    async def prefill(self, ids: list[int]) -> Answer:
+    async def prefill(self, ids: list[int]) -> EngineAnswer:
         return await self.generate(COMPLETIONS, {"prompt": ids, "max_tokens": 1})
 
     async def _fetch(self, path: str, body: bytes | None, timeout_s: float) -> Reply:
         # vLLM would spread a repeated prompt over its ranks, and none would have it cached.
         rank = b"X-data-parallel-rank: 0\r\n" * (self.replica.ranks > 1)
         try:
-            return await fetch(self.endpoint.origin, path, body, timeout_s, rank)
+            return await fetch(self.endpoint.connections, path, body, timeout_s, rank)
         except TimeoutError:
             raise Broken(f"did not answer {path} within {timeout_s:g} s") from None
 

@@ -2,28 +2,55 @@
 
 import asyncio
 import re
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager, suppress
 from tempfile import TemporaryDirectory
 
 from msgspec.structs import replace
 
 from prefixgate.config.errors import SettingsError
-from prefixgate.config.idle import IdleSettings
-from prefixgate.config.models import ModelSettings
+from prefixgate.config.models import IdleSettings, ModelSettings
 from prefixgate.config.settings import Settings
-from prefixgate.gateway.doctor.checks import check_engine
-from prefixgate.gateway.doctor.cleaning import cleaned, secrets_of
-from prefixgate.gateway.doctor.engine import Engine
-from prefixgate.gateway.doctor.findings import Finding, Level, Report
-from prefixgate.gateway.doctor.prompts import agreement
-from prefixgate.gateway.doctor.tiers import DEV_MODE, may_have_tiers
-from prefixgate.gateway.doctor.watcher import Watcher
+from prefixgate.gateway.doctor import cache_checks, prompt_checks, serving_checks
+from prefixgate.gateway.doctor.cache_checks import DEV_MODE, may_have_tiers
+from prefixgate.gateway.doctor.engine import ExaminedEngine, FleetWatcher
+from prefixgate.gateway.doctor.findings import DoctorReport, Finding, Level, cleaned, secrets_of
+from prefixgate.gateway.doctor.prompt_checks import agreement
+from prefixgate.gateway.relay.upstream.errors import Declined, UpstreamError
 from prefixgate.replicas.fleet import Fleet
-from prefixgate.replicas.health.probe import Fault, Probe, Trouble, new_client
+from prefixgate.replicas.health.probe import Fault, Probe, ProbeFailure, new_client
 from prefixgate.replicas.plan import Planner
 from prefixgate.replicas.replica import Replica, State
 from prefixgate.replicas.tasks import first
+
+_Check = Callable[[ExaminedEngine], Awaitable[Finding]]  # Its name is that of its finding.
+
+_FOR_ALL: tuple[_Check, ...] = (
+    serving_checks.version,
+    serving_checks.model,
+    serving_checks.dev_mode,
+    serving_checks.completions,
+)
+_IF_IT_GENERATES: tuple[_Check, ...] = (
+    serving_checks.chat,
+    serving_checks.token_ids,
+    serving_checks.timings,
+    prompt_checks.render,
+    cache_checks.metrics,
+    cache_checks.cached_tokens,
+    cache_checks.kv_events,
+    cache_checks.tiers,
+    prompt_checks.template,
+    prompt_checks.bos,
+    prompt_checks.responses_bos,
+    serving_checks.resume,
+)
+_NEED_TEXT = (
+    serving_checks.chat,
+    prompt_checks.render,
+    prompt_checks.bos,
+    prompt_checks.responses_bos,
+)
 
 _ANSWER_S = 5
 _DISCOVERY_S = 15
@@ -40,7 +67,37 @@ _NONE_FOUND = Finding(
 )
 
 
-async def examine(settings: Settings) -> list[Report]:
+# Which checks a replica gets, and in what order.
+
+
+async def check_engine(engine: ExaminedEngine) -> list[Finding]:
+    findings = [await _run(check, engine) for check in _FOR_ALL]
+    for check in _IF_IT_GENERATES if engine.answers else ():
+        if not (engine.model.tokens_only and check in _NEED_TEXT):
+            findings.append(await _run(check, engine))
+    return findings
+
+
+async def _run(check: _Check, engine: ExaminedEngine) -> Finding:
+    try:
+        return await check(engine)
+    except UpstreamError as error:
+        seen, answered = f"It {error}", isinstance(error, Declined)
+    except RecursionError:
+        seen, answered = "It sent JSON that is nested too deeply to read", False
+    if check is serving_checks.completions or (not answered and await engine.is_dead()):
+        change = "Look for the cause in the engine's output."
+        return Finding(check.__name__, Level.BROKEN, seen, "Requests fail.", change)
+    return Finding(
+        check.__name__,
+        Level.WARNING,
+        seen,
+        "This could not be checked, and the gateway may have to do without it.",
+        "Let the gateway reach that route, and look for the cause in the engine's output.",
+    )
+
+
+async def examine(settings: Settings) -> list[DoctorReport]:
     """The reports are safe to show. It starts no gateway, so the token log is not touched."""
     secrets = secrets_of(settings)
     reports = []
@@ -53,12 +110,12 @@ async def examine(settings: Settings) -> list[Report]:
     return [cleaned(report, secrets) for report in reports]
 
 
-async def find_model(url: str) -> str | Report:
+async def find_model(url: str) -> str | DoctorReport:
     """The name of the base model that is served at `url`, or why there is none."""
     async with new_client() as client:
         probe = Probe(client, Replica("", "", url))
         served = await probe.health(_ANSWER_S) or await probe.models(_ANSWER_S)
-    if isinstance(served, Trouble):
+    if isinstance(served, ProbeFailure):
         seen, change = f"It {served.text}", _KEY if served.fault is Fault.KEY else _REACH
         finding = Finding("reach", Level.BROKEN, seen, _NO_REQUESTS, change)
     elif names := [e["id"] for e in served or () if e["id"] and not e.get("parent")]:
@@ -66,7 +123,7 @@ async def find_model(url: str) -> str | Report:
     else:
         cost, change = "Nothing can be tried without its name.", "Give it with --model NAME."
         finding = Finding("model", Level.BROKEN, "It lists no model", cost, change)
-    return cleaned(Report(None, url, False, [finding]), ())
+    return cleaned(DoctorReport(None, url, False, [finding]), ())
 
 
 def launches(model: ModelSettings) -> bool:
@@ -75,12 +132,12 @@ def launches(model: ModelSettings) -> bool:
 
 async def _examine_model(
     model: ModelSettings, settings: Settings, secrets: set[str]
-) -> list[Report]:
+) -> list[DoctorReport]:
     """Adds the keys of launched replicas to `secrets`."""
-    reports: list[Report] = []
-    engines: list[Engine] = []
+    reports: list[DoctorReport] = []
+    engines: list[ExaminedEngine] = []
     for part in _parts(model):
-        watcher = Watcher()
+        watcher = FleetWatcher()
         async with _fleet(part, settings, watcher) as fleet:
             failure = await first(fleet.failure(), _settled(fleet, watcher))
             replicas = list(fleet.replicas.values())
@@ -89,15 +146,15 @@ async def _examine_model(
                 reports.append(_not_launched(model.name, failure))
                 continue
             if not replicas:
-                reports.append(Report(model.name, None, False, [_NONE_FOUND]))
-            batch = [Engine(replica, model, settings, watcher) for replica in replicas]
+                reports.append(DoctorReport(model.name, None, False, [_NONE_FOUND]))
+            batch = [ExaminedEngine(replica, model, settings, watcher) for replica in replicas]
             found = await asyncio.gather(*map(_examine_replica, batch))
         for engine, findings in zip(batch, found, strict=True):
             if engine.answers:
                 findings += [agreement(engine, other) for other in engines[:1]]
                 engines.append(engine)
             replica = engine.replica
-            reports.append(Report(str(replica.pool), replica.url, replica.launched, findings))
+            reports.append(DoctorReport(str(replica.pool), replica.url, replica.launched, findings))
     return reports
 
 
@@ -117,7 +174,7 @@ def _parts(model: ModelSettings) -> Iterator[ModelSettings]:
 
 @asynccontextmanager
 async def _fleet(
-    model: ModelSettings, settings: Settings, watcher: Watcher
+    model: ModelSettings, settings: Settings, watcher: FleetWatcher
 ) -> AsyncIterator[Fleet]:
     with TemporaryDirectory(prefix="prefixgate-doctor-") as folder:
         health = replace(settings.health, log_dir=folder)
@@ -129,7 +186,7 @@ async def _fleet(
             await fleet.stop()
 
 
-async def _settled(fleet: Fleet, watcher: Watcher) -> str:
+async def _settled(fleet: Fleet, watcher: FleetWatcher) -> str:
     """Returns no failure, once every replica is ready or, if listed, known not to be."""
     with suppress(TimeoutError):
         async with asyncio.timeout(_DISCOVERY_S):
@@ -143,7 +200,7 @@ async def _settled(fleet: Fleet, watcher: Watcher) -> str:
     return ""
 
 
-async def _examine_replica(engine: Engine) -> list[Finding]:
+async def _examine_replica(engine: ExaminedEngine) -> list[Finding]:
     if engine.replica.state is not State.READY:
         seen = engine.replica.problem or "It is not ready"
         change = _KEY if "`api_key`" in seen else _REACH
@@ -151,11 +208,11 @@ async def _examine_replica(engine: Engine) -> list[Finding]:
     try:
         return [Finding("reach", Level.OK, "It is healthy"), *await check_engine(engine)]
     finally:
-        engine.endpoint.origin.close()
+        engine.endpoint.connections.close()
 
 
-def _not_launched(model: str | None, explanation: str) -> Report:
-    return Report(
+def _not_launched(model: str | None, explanation: str) -> DoctorReport:
+    return DoctorReport(
         model, None, True, [failed_with("launch", explanation, "The gateway will not start.")]
     )
 

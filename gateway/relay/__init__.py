@@ -1,1 +1,1 @@
-"""Carries a request to a replica and its reply to the client."""
+"""The relay holds client connections and carries each request to a replica and back."""

@@ -4,8 +4,9 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Coroutine, Iterator, Sequence
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count, cycle
+from pathlib import Path
 from random import Random
 from typing import Any
 
@@ -13,16 +14,26 @@ import aiohttp
 
 from prefixgate.loadtest.client.reply import (
     CHAT,
-    Reply,
+    MeasuredReply,
     ReplyError,
     chat_body,
     check_status,
     first_model,
     headers_for,
+    words,
 )
 from prefixgate.loadtest.client.summary import Sample
-from prefixgate.loadtest.client.traffic import prompt_text
-from prefixgate.loadtest.simulator.workload import Call, Sessions, Timeline, Workload
+from prefixgate.loadtest.simulator.builtin import BUILT_IN
+from prefixgate.loadtest.simulator.traces import read_trace
+from prefixgate.loadtest.simulator.workload import (
+    Sessions,
+    Timeline,
+    TraceCall,
+    TraceError,
+    Workload,
+)
+
+_MIN_BLOCK = 16  # vLLM's default.
 
 _CONNECT_S = 10.0
 _IDLE_S = 3.0  # Below vLLM's keep-alive, so that no request meets a closing connection.
@@ -30,8 +41,48 @@ _RETRY_S = 1.0  # An agent's wait after a failure.
 _JOINING_SHARE = 1 / 3  # Of a stage, during which its new agents start.
 
 
+# The simulator's workloads as traffic to send: found by name, made smaller, and put in words.
+
+
+def load_workload(name: str, seed: int) -> Workload:
+    """A built-in workload, or the trace at that path. Raises TraceError."""
+    if name in BUILT_IN:
+        return BUILT_IN[name](Random(seed))
+    if not Path(name).exists():
+        raise TraceError(f"{name} is neither a file nor one of {', '.join(BUILT_IN)}")
+    return read_trace(Path(name))
+
+
+def shrunk(workload: Workload, factor: int) -> Workload:
+    """Every prompt and reply `factor` times shorter, sharing the same prefixes."""
+    old = workload.block
+    stride = next(n for n in count(1) if n * old % factor == 0 and n * old >= _MIN_BLOCK * factor)
+    block = stride * old // factor
+
+    def shrink(call: TraceCall) -> TraceCall:
+        return replace(
+            call,
+            keys=call.keys[stride - 1 :: stride],
+            prompt_tokens=max(1, call.prompt_tokens // factor),
+            output_tokens=max(1, round(call.output_tokens / factor)),
+        )
+
+    if isinstance(workload, Sessions):
+        sessions = [list(map(shrink, calls)) for calls in workload.sessions]
+        return replace(workload, block=block, sessions=sessions)
+    return replace(workload, block=block, calls=list(map(shrink, workload.calls)))
+
+
+def prompt_text(call: TraceCall, block: int, salt: str, filler: object) -> str:
+    """Equal keys give equal text. `filler` seeds a last, partial block that has no key."""
+    whole, rest = divmod(call.prompt_tokens, block)
+    parts = [words(f"{salt} {key}", block) for key in call.keys[:whole]]
+    last = call.keys[whole] if whole < len(call.keys) else f"filler {filler}"
+    return "".join(parts) + words(f"{salt} {last}", rest)
+
+
 @dataclass(frozen=True, slots=True)
-class Target:
+class ReplayTarget:
     url: str
     model: str | None = None  # Default: the first that the server lists.
     api_key: str | None = None
@@ -39,7 +90,9 @@ class Target:
 
 
 @asynccontextmanager
-async def replaying(target: Target, workload: Workload, seed: int) -> AsyncIterator["Replayer"]:
+async def replaying(
+    target: ReplayTarget, workload: Workload, seed: int
+) -> AsyncIterator["Replayer"]:
     """Raises ReplyError if the model cannot be found. Leaving it cancels what is in flight."""
     url, *more = (each.rstrip("/").removesuffix("/v1") for each in (target.url, *target.more_urls))
     async with aiohttp.ClientSession(
@@ -137,8 +190,8 @@ class Replayer:
             if sample.error:
                 await asyncio.sleep(_RETRY_S)
 
-    def _start(self, call: Call, salt: str, due: float) -> tuple[Sample, asyncio.Task[None]]:
-        sample = Sample(call, salt, Reply(call.streamed, due))
+    def _start(self, call: TraceCall, salt: str, due: float) -> tuple[Sample, asyncio.Task[None]]:
+        sample = Sample(call, salt, MeasuredReply(call.streamed, due))
         self.samples.append(sample)
         return sample, _spawn(self._requests, self._send(sample, len(self.samples)))
 
@@ -161,7 +214,7 @@ class Replayer:
             sample.served, reply.text = True, ""
 
 
-def _turns(workload: Sessions, agent: int, rng: Random) -> Iterator[tuple[str, Call, float]]:
+def _turns(workload: Sessions, agent: int, rng: Random) -> Iterator[tuple[str, TraceCall, float]]:
     """Salts, calls and pauses. An agent joins in mid-session, as most are at any moment."""
     sessions = workload.sessions
     [first] = rng.choices(sessions, list(map(len, sessions)))

@@ -1,6 +1,7 @@
 """One chat request's body, and the measurements taken from its reply. No I/O."""
 
 from dataclasses import dataclass, field
+from hashlib import shake_128
 from typing import Any
 
 import msgspec
@@ -10,6 +11,18 @@ CHAT = "/v1/chat/completions"
 _QUOTED = 200  # Characters of an error that are kept.
 
 Message = dict[str, str]
+
+# Each is one token, after a space, in the simulated engine's tokenizer and in the common ones.
+_TEXT = (
+    "the of to be in on and it you is for that with no as was we are or do this at have not from "
+    "by they so but all can some up one will out if has use how what when more them its who time "
+    "like then go new had any know now make may just our help two over work way see many good well "
+    "long need here want day own read next take last find give down move call why life look high "
+    "show say come set keep end word far turn name line hand old few open ask case fact try form "
+    "home let best run add big man act week"
+)
+_WORDS = [f" {word}" for word in _TEXT.split()]
+_WORD_OF_BYTE = [_WORDS[byte % len(_WORDS)] for byte in range(256)]
 
 
 class ReplyError(Exception):
@@ -81,7 +94,7 @@ def first_model(listing: bytes) -> str:
 
 
 @dataclass(slots=True)
-class Reply:
+class MeasuredReply:
     """Give it the body with `feed`, then call `end`. Both raise ReplyError."""
 
     streamed: bool
@@ -142,3 +155,11 @@ class Reply:
             self.prompt_tokens, self.output_tokens = usage.prompt_tokens, usage.completion_tokens
             if details := usage.prompt_tokens_details:
                 self.cached_tokens = details.cached_tokens
+
+
+# Made-up prompts of a known length.
+
+
+def words(seed: object, tokens: int) -> str:
+    """The same for the same seed, and a shorter text is a prefix of a longer one."""
+    return "".join(map(_WORD_OF_BYTE.__getitem__, shake_128(str(seed).encode()).digest(tokens)))

@@ -3,16 +3,16 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from prefixgate.loadtest.client.reply import Reply
+from prefixgate.loadtest.client.reply import MeasuredReply
 from prefixgate.loadtest.simulator.result import Limits
-from prefixgate.loadtest.simulator.workload import Call
+from prefixgate.loadtest.simulator.workload import TraceCall
 
 
 @dataclass(slots=True)
 class Sample:
-    call: Call
+    call: TraceCall
     salt: str  # Sets one replay of a session apart from the others.
-    reply: Reply
+    reply: MeasuredReply
     served: bool = False
     error: str | None = None
     lateness_s: float = 0.0  # Of the sender.
@@ -74,3 +74,20 @@ def hit_rate(samples: Iterable[Sample]) -> float | None:
 def quantile(values: Iterable[float | None], share: float) -> float | None:
     known = sorted(value for value in values if value is not None)
     return known[int(share * len(known))] if known else None
+
+
+# Tables that read well in a terminal and paste into Markdown.
+
+
+def markdown(head: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(head, *rows, strict=True)]
+    lines = [head, ["-" * width for width in widths], *rows]
+    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
+
+
+def percent(share: float | None) -> str:
+    return "" if share is None else f"{share:.1%}"
+
+
+def milliseconds(seconds: float | None) -> str:
+    return "" if seconds is None else f"{1000 * seconds:,.0f}"

@@ -4,7 +4,7 @@ from array import array
 from collections.abc import Callable, Iterator
 from random import Random
 
-from prefixgate.loadtest.simulator.workload import Call, Sessions, Timeline, Workload, chained
+from prefixgate.loadtest.simulator.workload import Sessions, Timeline, TraceCall, Workload, chained
 
 _BLOCK = 64
 _DURATION_S = 300.0
@@ -36,7 +36,7 @@ def _one_shot(name: str, rng: Random, per_s: float, prompt: Callable[[], _Text])
     calls = []
     for time in _arrivals(rng, per_s):
         text = prompt()
-        calls.append(Call(time, text.keys, text.tokens, _size(rng, 120)))
+        calls.append(TraceCall(time, text.keys, text.tokens, _size(rng, 120)))
     return Timeline(name, _BLOCK, calls)
 
 
@@ -74,7 +74,7 @@ def _chat(rng: Random) -> Timeline:
             text = text.plus(_size(rng, 1200))
             output = _size(rng, 150)
             answered = text.plus(output)
-            calls.append(Call(time, answered.keys, text.tokens, output))
+            calls.append(TraceCall(time, answered.keys, text.tokens, output))
             if rng.random() < 0.2 or answered.tokens > 60_000:
                 break
             text, time = answered, time + 10 + rng.expovariate(1 / 15)
@@ -91,7 +91,7 @@ def _agents(rng: Random) -> Sessions:
             output = _size(rng, 200)
             answered = text.plus(output)
             pause = min(60.0, rng.lognormvariate(1.5, 1))
-            calls.append(Call(pause, answered.keys, text.tokens, output, streamed))
+            calls.append(TraceCall(pause, answered.keys, text.tokens, output, streamed))
             text = answered.plus(_size(rng, 2000))
             if text.tokens > 120_000:
                 break

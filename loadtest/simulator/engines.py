@@ -1,21 +1,27 @@
-"""The modelled replicas: two models of step time, and a cache with a sliding window."""
+"""The modelled replicas: their step times, their caches, and the requests in flight on them."""
 
+from bisect import bisect_left
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from random import Random
-from typing import Literal
+from typing import Literal, Protocol
 
-from prefixgate.replicas.sim.engine import EngineConfig
-from prefixgate.replicas.sim.tiers import PULL_TOKEN_S, LruStore, Tiers
-from prefixgate.replicas.sim.timing import Batch, LinearStepTime
+from prefixgate.loadtest.simulator.workload import TraceCall
+from prefixgate.replicas.sim.engine import EngineConfig, SimEngine
+from prefixgate.replicas.sim.tiers import PULL_TOKEN_S, LruStore, SimTiers
+from prefixgate.replicas.sim.work import Batch, LinearStepTime, SimRequest, StepResult
+from prefixgate.routing.messages import EngineLoad
 
 _WINDOW_TOKENS = 4096
 _WINDOW_SHARE = 0.5  # Of the cache's size, kept beside it for windows.
 
 
+# The modelled replicas: two models of step time, and a cache with a sliding window.
+
+
 @dataclass(frozen=True, slots=True)
-class Fleet:
+class FleetSpec:
     replicas: int = 8
     cache_tokens: int = 430_000
     engine: Literal["linear", "roofline"] = "linear"
@@ -38,11 +44,11 @@ class Fleet:
     def pull_token_s(self) -> float:
         return PULL_TOKEN_S / self.speed / self.transfer_speed
 
-    def tiers(self, block: int) -> list[Tiers | None]:
+    def tiers(self, block: int) -> list[SimTiers | None]:
         """For each replica. A disk is read through host memory, so it brings some with it."""
         host = (self.host_tokens or (self.cache_tokens if self.disk_tokens else 0)) // block
         disk = LruStore(self.disk_tokens // block) if self.disk_tokens else None
-        each = [Tiers(LruStore(host), disk) if host else None for _ in range(self.size)]
+        each = [SimTiers(LruStore(host), disk) if host else None for _ in range(self.size)]
         for tiers in filter(None, each):
             tiers.host_token_s /= self.speed
             tiers.disk_token_s /= self.speed * self.disk_speed
@@ -96,3 +102,85 @@ class Windows:
             self._kept.move_to_end(keys[depth - 1])
         while len(self._kept) > self._room:
             self._kept.popitem(last=False)
+
+
+# A modelled replica, a request in flight, and what stands between the two.
+
+
+@dataclass(slots=True, eq=False)
+class Flight:
+    call: TraceCall
+    keys: list[int]  # The call's, made distinct for each replay of a session.
+    arrival: float
+    session: Iterator[TraceCall] | None = None  # The calls that follow this one.
+    salt: int = 0
+    expected_cached: int = 0
+    label: str = ""
+    second_leg: "Flight | None" = None  # If it only computes that one's prompt.
+    remote_hit: int | None = None  # That of its first leg, if it has had one.
+
+
+class SimReplica:
+    def __init__(self, number: int, engine: SimEngine[Flight], windows: Windows | None) -> None:
+        self.number = number
+        self.engine = engine
+        self.stated_slots: int | None = None
+        self.pull_token_s = 0.0
+        self.gauges = EngineLoad(0, 0, 0.0)
+        self._windows = windows
+        self._block = engine.config.block_size
+
+    def publish_gauges(self) -> None:
+        """As in vLLM, they show the end of the last step, and nothing that has come since."""
+        engine = self.engine
+        self.gauges = EngineLoad(len(engine.running), engine.held_back, engine.usage)
+
+    def cached_tokens(self, flight: Flight, *, tiers: bool) -> int:
+        """The truth, counting prompts that wait here: a perfect index."""
+        blocks = self._cached_blocks(flight, tiers=tiers)
+        if self._windows is not None:
+            blocks = self._windows.usable(flight.keys, blocks)
+        return blocks * self._block
+
+    def add(self, flight: Flight, now: float) -> None:
+        call = flight.call
+        request = SimRequest(flight.keys, call.prompt_tokens, call.output_tokens, flight)
+        if flight.remote_hit is not None:
+            request.pull_token_s = self.pull_token_s
+        if self._windows is not None:
+            blocks = self._cached_blocks(flight, tiers=True)
+            request.hit_limit = self._windows.usable(flight.keys, blocks) * self._block
+            self._windows.keep(flight.keys, blocks, call.prompt_tokens // self._block)
+        self.engine.add(request, now)
+
+    def _cached_blocks(self, flight: Flight, *, tiers: bool) -> int:
+        keys, match = flight.keys, self.engine.cache.match
+        limit = (flight.call.prompt_tokens - 1) // self._block
+        if not limit:
+            return 0
+        blocks = 0
+        if match(keys[:1]):
+            blocks = bisect_left(keys, True, 1, limit, key=lambda key: not match((key,)))
+        for other in (*self.engine.running[-1:], *self.engine.waiting):
+            end = min(limit, other.prompt_tokens // self._block)
+            while blocks < end and other.keys[blocks] == keys[blocks]:
+                blocks += 1
+        if tiers and (below := self.engine.tiers) is not None:
+            blocks += sum(below.match(keys[blocks:limit]))
+        return blocks
+
+
+# A flight and the replica that it goes to; None if it is refused.
+Verdict = tuple[Flight, SimReplica | None]
+
+
+class Router(Protocol):
+    @property
+    def wake_at(self) -> float:
+        """When `wake` next has something to do; infinite if never."""
+
+    def arrive(self, flight: Flight, now: float) -> list[Verdict]: ...
+
+    def stepped(self, replica: SimReplica, step: StepResult[Flight]) -> None: ...
+
+    def wake(self, now: float) -> list[Verdict]: ...

@@ -3,20 +3,18 @@
 import dataclasses
 from array import array
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from math import inf
 
 from msgspec import Raw, msgpack
 from msgspec.structs import replace
 
 from prefixgate.config.routing import RoutingSettings
-from prefixgate.loadtest.simulator.engines import Fleet
-from prefixgate.loadtest.simulator.replica import Flight, Replica, Verdict
+from prefixgate.loadtest.simulator.engines import FleetSpec, Flight, SimReplica, Verdict
 from prefixgate.replicas.sim.tiers import LruStore, Moved
-from prefixgate.replicas.sim.work import Removed, Request, Step, Stored
-from prefixgate.routing.hashing import Prefix, Unit, pack, token_prefix
+from prefixgate.replicas.sim.work import RemovedKeys, SimRequest, StepResult, StoredKeys
+from prefixgate.routing.disaggregation import first_leg
 from prefixgate.routing.messages import (
     BlocksCopied,
     BlocksRemoved,
@@ -31,8 +29,8 @@ from prefixgate.routing.messages import (
     QueueFull,
     ReplicaInfo,
 )
+from prefixgate.routing.prompt.hashing import Prefix, Unit, pack, token_prefix
 from prefixgate.routing.scheduler import Scheduler
-from prefixgate.routing.split import first_leg
 
 _ROOT = 1
 _PROGRESS_TOKENS = 32
@@ -47,15 +45,14 @@ class _Sent:
 
 
 class GatewayRouter:
-    """A block's ids are its key followed by zeros. Relays are `link_s` from the scheduler."""
+    """A block's ids are its key followed by zeros."""
 
     def __init__(
         self,
         settings: RoutingSettings,
-        replicas: list[Replica],
-        fleet: Fleet,
+        replicas: list[SimReplica],
+        fleet: FleetSpec,
         gauges_s: float,
-        link_s: float,
     ) -> None:
         block = self._block = replicas[0].engine.config.block_size
         # A trace tells prompts apart by whole blocks, so smaller units would show nothing more.
@@ -68,8 +65,7 @@ class GatewayRouter:
         self._events = settings.kv_events == "auto"
         self._replicas = {str(replica.number): replica for replica in replicas}
         self._gauges_s, self._gauges_at = gauges_s, 0.0
-        self._link_s = link_s
-        self._link: deque[tuple[float, Callable[[float], None]]] = deque()  # Both ways.
+        self._handovers: deque[tuple[float, Flight, SimReplica]] = deque()  # To their decoders.
         self._verdicts: list[Verdict] = []
         self._waiting: dict[Job, Flight] = {}
         self._sent: dict[Flight, _Sent] = {}
@@ -82,40 +78,39 @@ class GatewayRouter:
         due = min(dues, default=None)
         if due is None:
             due = self._gauges_at if self._sent else inf
-        return min(
-            due, self._gauges_at if self._waiting else inf, self._link[0][0] if self._link else inf
-        )
+        handover_at = self._handovers[0][0] if self._handovers else inf
+        return min(due, self._gauges_at if self._waiting else inf, handover_at)
 
     def arrive(self, flight: Flight, now: float) -> list[Verdict]:
         self._gauges_at = max(self._gauges_at, now)
-        self._cross(partial(self._submit, flight), now)
+        self._submit(flight, now)
         return self._take_verdicts()
 
-    def stepped(self, replica: Replica, step: Step[Flight]) -> None:
+    def stepped(self, replica: SimReplica, step: StepResult[Flight]) -> None:
         scheduler, now = self._pool_of(str(replica.number)), step.ended_at
         if step.events and self._events:
             events = [told for event in step.events for told in self._told(event)]
             scheduler.cache_events(str(replica.number), events, now)
         for request in step.started:
             if request.tag.call.streamed:
-                self._cross(partial(scheduler.first_token, self._sent[request.tag].lease), now)
+                scheduler.first_token(self._sent[request.tag].lease, now)
         for request in step.emitted:
             sent = self._sent[request.tag]
             if request.generated - sent.reported >= _PROGRESS_TOKENS and request.tag.call.streamed:
                 sent.reported = request.generated
-                self._cross(partial(scheduler.progress, sent.lease, request.generated), now)
+                scheduler.progress(sent.lease, request.generated, now)
         for request in step.finished:
             lease = self._sent.pop(request.tag).lease
-            self._cross(partial(scheduler.done, lease, _outcome(request)), now)
+            scheduler.done(lease, _outcome(request), now)
             if flight := request.tag.second_leg:
                 flight.remote_hit = request.cached_tokens
                 flight.expected_cached = lease.expected_cached_tokens
                 decoder = self._replicas[self._sent[flight].lease.replica]
-                self._link.append((now + self._link_s, partial(self._send, flight, decoder)))
+                self._handovers.append((now, flight, decoder))
 
     def wake(self, now: float) -> list[Verdict]:
-        while self._link and self._link[0][0] <= now:
-            self._link.popleft()[1](now)
+        while self._handovers and self._handovers[0][0] <= now:
+            self._verdicts.append(self._handovers.popleft()[1:])
         if now >= self._gauges_at:
             self._gauges_at = now + self._gauges_s
             for name, replica in self._replicas.items():
@@ -125,12 +120,6 @@ class GatewayRouter:
                 self._waiting.pop(item.job), None if isinstance(item, Expired) else item, now
             )
         return self._take_verdicts()
-
-    def _cross(self, message: Callable[[float], None], now: float) -> None:
-        if self._link_s:
-            self._link.append((now + self._link_s, message))
-        else:
-            message(now)
 
     def _pool_of(self, replica: str) -> Scheduler:
         return self._pools[replica in self._prefillers]
@@ -156,28 +145,25 @@ class GatewayRouter:
             self._pools[0].done(self._sent.pop(second).lease, Outcome(), now)
             self._submit(second, now, may_split=False)
         elif lease is None:
-            self._cross(partial(self._send, flight, None), now)
+            self._verdicts.append((flight, None))
         else:
             self._sent[flight] = _Sent(lease)
             flight.expected_cached, flight.label = lease.expected_cached_tokens, lease.label
-            self._cross(self._next_step(flight, lease), now)
+            self._dispatch(flight, lease, now)
 
-    def _next_step(self, flight: Flight, lease: Lease) -> Callable[[float], None]:
+    def _dispatch(self, flight: Flight, lease: Lease, now: float) -> None:
         if not lease.split:
-            return partial(self._send, flight, self._replicas[lease.replica])
+            self._verdicts.append((flight, self._replicas[lease.replica]))
+            return
         call = dataclasses.replace(flight.call, output_tokens=1, streamed=False)
         leg = Flight(call, flight.keys, flight.arrival, second_leg=flight)
-        ask = partial(self._ask, leg, first_leg(lease.job, self._prefillers))
-        return partial(self._cross, ask)
-
-    def _send(self, flight: Flight, replica: Replica | None, now: float) -> None:
-        self._verdicts.append((flight, replica))
+        self._ask(leg, first_leg(lease.job, self._prefillers), now)
 
     def _take_verdicts(self) -> list[Verdict]:
         verdicts, self._verdicts = self._verdicts, []
         return verdicts
 
-    def _info(self, name: str, replica: Replica) -> ReplicaInfo:
+    def _info(self, name: str, replica: SimReplica) -> ReplicaInfo:
         block, tiers = self._block, replica.engine.tiers
         capacity = replica.engine.cache.capacity * block
         host = tiers.host.capacity * block if tiers else 0
@@ -211,8 +197,8 @@ class GatewayRouter:
             return Prefix(pack(keys), tokens * _BYTES_PER_TOKEN, Unit.BYTES, exact=False)
         return token_prefix(self._ids(keys, tokens), self._block, _ROOT)
 
-    def _told(self, event: Stored[Flight] | Removed | Moved) -> list[CacheEvent]:
-        if isinstance(event, Removed):
+    def _told(self, event: StoredKeys[Flight] | RemovedKeys | Moved) -> list[CacheEvent]:
+        if isinstance(event, RemovedKeys):
             return [BlocksRemoved(_unsigned(event.keys))]
         if isinstance(event, Moved):
             host = event.medium == "CPU"
@@ -231,7 +217,7 @@ class GatewayRouter:
         return [BlocksStored(hashes, parent, ids, self._block, _ROOT, flight.label)]
 
 
-def _outcome(request: Request[Flight]) -> Outcome:
+def _outcome(request: SimRequest[Flight]) -> Outcome:
     prompt, output = request.prompt_tokens, request.generated
     if request.tag.remote_hit is None:
         return Outcome(True, True, prompt, request.cached_tokens, output)

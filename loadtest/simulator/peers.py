@@ -11,8 +11,8 @@ from math import inf
 from random import Random
 from statistics import fmean, pstdev
 
-from prefixgate.loadtest.simulator.replica import Flight, Replica, Verdict
-from prefixgate.replicas.sim.work import Step
+from prefixgate.loadtest.simulator.engines import Flight, SimReplica, Verdict
+from prefixgate.replicas.sim.work import StepResult
 
 _TIER_WORTH = 0.8
 
@@ -21,7 +21,7 @@ _TIER_WORTH = 0.8
 class View:
     """One replica, as a rule sees it for one request."""
 
-    replica: Replica
+    replica: SimReplica
     load: int = 0  # Requests in flight,
     tokens: int = 0  # and their prompts' tokens.
     queued: int = 0  # Uncached tokens sent there and not yet prefilled.
@@ -135,7 +135,7 @@ BASELINES: dict[str, Rule] = {"plain-round-robin": _round_robin, **PEERS, POOLED
 class RuleRouter:
     wake_at = inf
 
-    def __init__(self, rule: Rule, replicas: list[Replica], rng: Random, *, blind: bool) -> None:
+    def __init__(self, rule: Rule, replicas: list[SimReplica], rng: Random, *, blind: bool) -> None:
         self._blind = blind
         self._rule = rule
         self._views = [View(replica) for replica in replicas]
@@ -160,7 +160,7 @@ class RuleRouter:
         flight.expected_cached = tokens - view.new
         return [(flight, view.replica)]
 
-    def stepped(self, replica: Replica, step: Step[Flight]) -> None:
+    def stepped(self, replica: SimReplica, step: StepResult[Flight]) -> None:
         view = self._views[replica.number]
         for request in step.started:
             view.queued -= request.prompt_tokens - request.tag.expected_cached

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from prefixgate.loadtest.simulator.series import Series
+from prefixgate.loadtest.simulator.run import Series
 from prefixgate.loadtest.simulator.workload import Sessions
 
 
@@ -29,8 +29,8 @@ def draw(series: list[Series], path: Path) -> None:
 
 
 def _label(series: Series) -> str:
-    fleet, gateways = series.scenario.fleet, series.scenario.gateways
+    fleet = series.scenario.fleet
     label = f"{series.name}, {fleet.replicas} replicas"
     if fleet.prefill_replicas:
         label += f" and {fleet.prefill_replicas} for prefill, {fleet.split}"
-    return label if gateways == 1 else f"{label}, {gateways} gateways"
+    return label

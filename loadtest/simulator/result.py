@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import astuple, dataclass
 from statistics import fmean
 
-from prefixgate.loadtest.simulator.replica import Flight
-from prefixgate.replicas.sim.work import Request
+from prefixgate.loadtest.simulator.engines import Flight
+from prefixgate.replicas.sim.work import SimRequest
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,7 +49,7 @@ class Tally:
         self._latencies.append(now - flight.arrival)
         self._first_tokens.append(now - flight.arrival)
 
-    def served(self, request: Request[Flight], replica: int) -> None:
+    def served(self, request: SimRequest[Flight], replica: int) -> None:
         flight, first, last = request.tag, request.first_token_at or 0.0, request.finished_at or 0.0
         late = first - flight.arrival > self._limits.first_token_s
         slow = last - first > self._limits.per_token_s * (request.generated - 1)

@@ -1,41 +1,48 @@
 """One run: a workload, at a load, through a router, on a fleet."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from heapq import heappop, heappush
 from itertools import count, cycle
 from math import inf
 from random import Random
 
 from prefixgate.config.routing import RoutingSettings
-from prefixgate.loadtest.simulator.engines import Fleet, Windows
+from prefixgate.loadtest.simulator.engines import (
+    FleetSpec,
+    Flight,
+    Router,
+    SimReplica,
+    Verdict,
+    Windows,
+)
 from prefixgate.loadtest.simulator.gateway import GatewayRouter
 from prefixgate.loadtest.simulator.peers import BASELINES, POOLED, RuleRouter
-from prefixgate.loadtest.simulator.replica import Flight, Replica, Router, Verdict
-from prefixgate.loadtest.simulator.result import Limits, Result, Tally
-from prefixgate.loadtest.simulator.workload import Call, Sessions, TraceError, Workload
-from prefixgate.replicas.sim.cache import BlockCache
-from prefixgate.replicas.sim.engine import Engine
-from prefixgate.replicas.sim.work import Request
-from prefixgate.routing.hashing import chain
+from prefixgate.loadtest.simulator.result import Limits, Result, Tally, mean_of
+from prefixgate.loadtest.simulator.workload import Sessions, TraceCall, TraceError, Workload
+from prefixgate.replicas.sim.engine import BlockCache, SimEngine
+from prefixgate.replicas.sim.work import SimRequest
+from prefixgate.routing.prompt.hashing import chain
 
 _GAUGES_S = 2.0
-_LINK_S = 0.001  # Each way, between a relay and the core.
 _STAGGER_S = 60.0  # Agents start within this time.
 
 Contender = RoutingSettings | str  # The gateway with these settings, or a baseline's name.
-Watch = Callable[[Request[Flight]], None]  # Is shown each request that was served.
+Watch = Callable[[SimRequest[Flight]], None]  # Is shown each request that was served.
+
+_SHARE = 0.9
+_STEP = 1.15
+_MAX_STEPS = 30
 
 
 @dataclass(frozen=True, slots=True)
 class Scenario:
     workload: Workload
     load: float
-    fleet: Fleet = field(default_factory=Fleet)
+    fleet: FleetSpec = field(default_factory=FleetSpec)
     limits: Limits = field(default_factory=Limits)
     seed: int = 0
     pace: float = 1.0  # Divides all of the workload's times, to keep up with a faster fleet.
-    gateways: int = 1  # Relays around the one scheduler. A baseline is always one router.
     blind: bool = False  # A baseline knows nothing of the tiers.
 
 
@@ -53,13 +60,10 @@ class _Run:
             rule, rng = BASELINES[contender], Random(scenario.seed)
             self._router = RuleRouter(rule, self._replicas, rng, blind=scenario.blind)
         else:
-            link_s = _LINK_S if scenario.gateways > 1 else 0.0
-            self._router = GatewayRouter(
-                contender, self._replicas, scenario.fleet, _GAUGES_S, link_s
-            )
+            self._router = GatewayRouter(contender, self._replicas, scenario.fleet, _GAUGES_S)
         self._tally = Tally(scenario.limits, len(self._replicas))
         self._wakes = [inf] * len(self._replicas)
-        self._arrivals: list[tuple[float, int, Call, Iterator[Call] | None, int]] = []
+        self._arrivals: list[tuple[float, int, TraceCall, Iterator[TraceCall] | None, int]] = []
         self._order = count()
         self._plan(Random(scenario.seed))
 
@@ -90,7 +94,7 @@ class _Run:
             time = (call.time / load + rng.uniform(0, 0.005)) / pace
             heappush(self._arrivals, (time, next(self._order), call, None, 0))
 
-    def _follow(self, session: Iterator[Call], salt: int, now: float) -> None:
+    def _follow(self, session: Iterator[TraceCall], salt: int, now: float) -> None:
         """Plans an agent's next call, taking a new session when this one is over."""
         if (call := next(session, None)) is None:
             session, salt = iter(next(self._sessions)), next(self._order) + 1
@@ -112,7 +116,7 @@ class _Run:
                 replica.add(flight, now)
                 self._rest(replica)
 
-    def _advance(self, replica: Replica, now: float) -> None:
+    def _advance(self, replica: SimReplica, now: float) -> None:
         for step in replica.engine.advance(now):
             replica.publish_gauges()
             self._router.stepped(replica, step)
@@ -125,7 +129,7 @@ class _Run:
                 self._ended(request.tag, now)
         self._rest(replica)
 
-    def _rest(self, replica: Replica) -> None:
+    def _rest(self, replica: SimReplica) -> None:
         wake = replica.engine.wake_at
         self._wakes[replica.number] = inf if wake is None else wake
 
@@ -134,7 +138,7 @@ class _Run:
             self._follow(flight.session, flight.salt, now)
 
 
-def _replicas(scenario: Scenario, *, pooled: bool) -> list[Replica]:
+def _replicas(scenario: Scenario, *, pooled: bool) -> list[SimReplica]:
     fleet, workload, rng = scenario.fleet, scenario.workload, Random(scenario.seed)
     groups = workload.sessions if isinstance(workload, Sessions) else [workload.calls]
     longest = max(call.prompt_tokens + call.output_tokens for calls in groups for call in calls)
@@ -148,10 +152,40 @@ def _replicas(scenario: Scenario, *, pooled: bool) -> list[Replica]:
     shared_windows = Windows(fleet.cache_tokens * fleet.size)
     replicas = []
     for number, tiers in enumerate(fleet.tiers(workload.block)):
-        engine: Engine[Flight] = Engine(fleet.config(number, workload.block, rng), tiers)
+        engine: SimEngine[Flight] = SimEngine(fleet.config(number, workload.block, rng), tiers)
         windows = shared_windows if pooled else Windows(fleet.cache_tokens)
         if pooled:
             engine.cache = shared
-        replicas.append(Replica(number, engine, windows if fleet.sliding_window else None))
+        replicas.append(SimReplica(number, engine, windows if fleet.sliding_window else None))
         replicas[-1].stated_slots, replicas[-1].pull_token_s = fleet.slots, fleet.pull_token_s
     return replicas
+
+
+@dataclass
+class Series:
+    """One router on one fleet at several loads, and the capacity that they show."""
+
+    name: str
+    contender: Contender
+    scenario: Scenario
+    seeds: int
+    results: dict[float, Result] = field(default_factory=dict)  # By load.
+    capacity: float | None = None
+
+    def at(self, load: float) -> Result:
+        if load not in self.results:
+            runs = (replace(self.scenario, load=load, seed=seed) for seed in range(self.seeds))
+            self.results[load] = mean_of([simulate(run, self.contender) for run in runs])
+        return self.results[load]
+
+    def sweep(self, load: float) -> float | None:
+        """Steps from `load` until the share in time crosses 90%, and interpolates the last step."""
+        for _ in range(_MAX_STEPS):
+            margin = self.at(load).in_time - _SHARE
+            further = load * _STEP if margin >= 0 else load / _STEP
+            beyond = self.at(further).in_time - _SHARE
+            if (margin >= 0) != (beyond >= 0):
+                self.capacity = load + (further - load) * margin / (margin - beyond)
+                break
+            load = further
+        return self.capacity

@@ -12,9 +12,9 @@ import msgspec
 from msgspec import Meta, Struct, field
 
 from prefixgate.loadtest.simulator.workload import (
-    Call,
     Sessions,
     Timeline,
+    TraceCall,
     TraceError,
     Workload,
     chained,
@@ -66,7 +66,7 @@ def read_trace(path: Path) -> Workload:
         _check(f"{path}, line {number}", request.input_length, request.hash_ids, _MOONCAKE_BLOCK)
     requests.sort(key=lambda request: request.timestamp)
     calls = [
-        Call(
+        TraceCall(
             (request.timestamp - requests[0].timestamp) / 1000,
             chained(request.hash_ids[: request.input_length // _MOONCAKE_BLOCK]),
             max(1, request.input_length),
@@ -91,7 +91,7 @@ def _sessions(name: str, path: Path, lines: list[tuple[int, str]]) -> Sessions:
     return Sessions(name, block, sessions)
 
 
-def _turns(where: str, turns: list[_Turn], block: int) -> Iterator[Call]:
+def _turns(where: str, turns: list[_Turn], block: int) -> Iterator[TraceCall]:
     for turn in turns:
         if turn.requests is not None:
             yield from _turns(where, turn.requests, block)
@@ -101,7 +101,7 @@ def _turns(where: str, turns: list[_Turn], block: int) -> Iterator[Call]:
         _check(where, turn.prompt, turn.hash_ids, block)
         pause = max(0.0, min(turn.think_time or 0.0, _MAX_PAUSE_S))
         keys = chained(turn.hash_ids[: turn.prompt // block])
-        yield Call(pause, keys, max(1, turn.prompt), max(1, turn.out), turn.type != "n")
+        yield TraceCall(pause, keys, max(1, turn.prompt), max(1, turn.out), turn.type != "n")
 
 
 def _check(where: str, tokens: int, ids: list[int], block: int) -> None:

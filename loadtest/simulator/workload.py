@@ -1,10 +1,13 @@
 """Traffic as the simulator knows it: times, lengths and the identity of each block."""
 
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from random import Random
 
-from prefixgate.routing.hashing import chain
+from prefixgate.routing.prompt.hashing import block_keys, chain
+
+_BLOCK = 64
 
 
 class TraceError(Exception):
@@ -12,7 +15,7 @@ class TraceError(Exception):
 
 
 @dataclass(slots=True, frozen=True)
-class Call:
+class TraceCall:
     time: float  # Seconds from the start; in a session, from the end of the call before.
     keys: "array[int]"  # One for each whole block of the prompt, then of the output if known.
     prompt_tokens: int
@@ -28,7 +31,7 @@ class Timeline:
 
     name: str
     block: int
-    calls: list[Call]  # In order of time.
+    calls: list[TraceCall]  # In order of time.
     load: float = 1.0  # A load that suits it, for when none is given.
 
 
@@ -38,7 +41,7 @@ class Sessions:
 
     name: str
     block: int
-    sessions: list[list[Call]]
+    sessions: list[list[TraceCall]]
     load: float = 56
     duration_s: float = 1500.0
 
@@ -50,7 +53,7 @@ def coarsened(workload: Workload, block: int) -> Workload:
     """In blocks of at most `block` tokens, if those are larger than its own."""
     step = max(1, block // workload.block)
 
-    def thinned(calls: list[Call]) -> list[Call]:
+    def thinned(calls: list[TraceCall]) -> list[TraceCall]:
         return [replace(call, keys=call.keys[step - 1 :: step]) for call in calls]
 
     if isinstance(workload, Sessions):
@@ -62,3 +65,32 @@ def coarsened(workload: Workload, block: int) -> Workload:
 def chained(ids: Iterable[int], parent: int = 0) -> "array[int]":
     """Keys for blocks named by `ids`: equal only where all the ids up to there are."""
     return array("Q", chain(array("Q", ids).tobytes(), 8, parent))
+
+
+@dataclass(frozen=True, slots=True)
+class Logged:
+    """Traffic from a token log's records."""
+
+    time: float
+    ids: Sequence[int] | None  # None where the log was sampled: such a prompt matches nothing.
+    root: int  # Of its adapter, salt and media.
+    prompt_tokens: int
+    output_tokens: int
+    streamed: bool
+
+
+def replay(name: str, requests: Iterable[Logged]) -> Timeline:
+    rng = Random(0)
+    calls = sorted((_call(request, rng) for request in requests), key=lambda call: call.time)
+    if not calls:
+        raise TraceError(f"{name} has no request whose prompt's length is known")
+    return Timeline(name, _BLOCK, [replace(call, time=call.time - calls[0].time) for call in calls])
+
+
+def _call(request: Logged, rng: Random) -> TraceCall:
+    if request.ids is None:
+        keys = chained(range(request.prompt_tokens // _BLOCK), rng.getrandbits(64))
+    else:
+        keys = array("Q", block_keys(request.ids, _BLOCK, request.root))
+    output = max(1, request.output_tokens)
+    return TraceCall(request.time, keys, request.prompt_tokens, output, request.streamed)

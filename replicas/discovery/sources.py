@@ -2,16 +2,42 @@
 
 import asyncio
 import importlib
+import socket
 from collections.abc import Callable
 from dataclasses import dataclass
+from ipaddress import ip_address
 
-from prefixgate.config.discovery import KubernetesSettings
 from prefixgate.config.errors import SettingsError
-from prefixgate.config.models import ModelSettings
-from prefixgate.replicas.discovery.dns import follow_name
-from prefixgate.replicas.discovery.findings import Findings, Found
-from prefixgate.replicas.tasks import spawn
-from prefixgate.replicas.writer import Context
+from prefixgate.config.models import KubernetesSettings, ModelSettings, split_dns
+from prefixgate.replicas.discovery.findings import Findings, Found, url_of
+from prefixgate.replicas.lifecycle import FleetContext
+from prefixgate.replicas.tasks import Tasks
+
+_MAX_PAUSE_S = 10
+
+
+# Replicas at every address of one name.
+
+
+async def follow_name(setting: str, findings: Findings, interval_s: Callable[[], float]) -> None:
+    name, port = split_dns(setting)
+    while True:
+        try:
+            found = await _resolve(name, port)
+        except OSError as error:  # Resolvers also say "no such name" when they are cut off.
+            findings.failed(error.strerror or str(error))
+        else:
+            findings.recovered()
+            findings.report(found)
+        await asyncio.sleep(min(interval_s(), _MAX_PAUSE_S))
+
+
+async def _resolve(name: str, port: int) -> Found:
+    entries = await asyncio.get_running_loop().getaddrinfo(name, port, type=socket.SOCK_STREAM)
+    addresses = {ip_address(entry[4][0]) for entry in entries}
+    # A host with an address of each family is one replica, with one cache.
+    chosen = {address for address in addresses if address.version == 4} or addresses
+    return dict.fromkeys(url_of(address, port) for address in chosen)
 
 
 async def check_access(model: str, settings: KubernetesSettings) -> None:
@@ -23,7 +49,7 @@ async def check_access(model: str, settings: KubernetesSettings) -> None:
             f"Model {model}: `kubernetes` needs the extra of that name ({error}). "
             "In prefixgate's checkout, run: pip install '.[kubernetes]'"
         ) from None
-    from prefixgate.replicas.discovery.cluster import NoAccess, connect
+    from prefixgate.replicas.discovery.kubernetes import NoAccess, connect
 
     try:
         await (await connect(settings)).client.close()
@@ -39,11 +65,11 @@ class _Source:
 
 
 class Sources:
-    def __init__(self, context: Context, changed: Callable[[], None]) -> None:
+    def __init__(self, context: FleetContext, changed: Callable[[], None]) -> None:
         self._context, self._changed = context, changed
         self._urls: tuple[str, ...] = ()
         self._active: dict[str, _Source] = {}  # By the key in the settings.
-        self._tasks: set[asyncio.Task[None]] = set()  # With those that are closing their sockets.
+        self._tasks = Tasks()
 
     def follow(self, model: ModelSettings | None) -> None:
         """A source that is replaced hands its replicas on, until the new one has answered."""
@@ -86,11 +112,9 @@ class Sources:
 
             findings = Findings(f"The Service {setting.service}", inherited, self._changed)
             work = follow_service(setting, findings)
-        task = spawn(work, "discovery")
-        self._tasks.add(task)
+        task = self._tasks.start(work)
         task.add_done_callback(self._ended)
         return _Source(setting, findings, task)
 
     def _ended(self, task: asyncio.Task[None]) -> None:
-        self._tasks.discard(task)
         self._context.changes.notify()

@@ -3,14 +3,16 @@
 import asyncio
 import logging
 from contextlib import suppress
+from enum import Enum, auto
 from time import monotonic
 
-from prefixgate.replicas.control.steward import Steward
-from prefixgate.replicas.health.probe import Fault, Probe, Trouble
-from prefixgate.replicas.health.vitals import Verdict, Vitals
+from prefixgate.replicas.control.engine import EngineControl
+from prefixgate.replicas.health.probe import Fault, Probe, ProbeFailure
 from prefixgate.replicas.kv_events.follower import Followers
-from prefixgate.replicas.kv_events.source import Source, rank_numbers
-from prefixgate.replicas.writer import Context, ReplicaWriter
+from prefixgate.replicas.kv_events.subscriber import EventSource, rank_numbers
+from prefixgate.replicas.lifecycle import FleetContext, ReplicaWriter
+
+_MISSES = 2  # Failed checks in a row; a single one can be chance.
 
 _log = logging.getLogger(__name__)
 
@@ -20,21 +22,73 @@ _SURVEY_EVERY = 5  # Checks between looks at what seldom changes: adapters and e
 _MIN_PAUSE_S = 0.05  # However many requests fail, checks come no faster.
 
 
+# Telling a busy replica from a dead or hung one. No I/O: it is handed the time.
+
+
+class Health(Enum):
+    WELL = auto()
+    UNSURE = auto()  # Leave it as it is.
+    OUT = auto()  # Send it nothing new.
+    LOST = auto()  # The requests that it holds will not finish.
+
+
+class HealthTracker:
+    def __init__(self, now: float) -> None:
+        self._signs: dict[str, object] = {}
+        self._progress_at = now
+        self._waiting_since = now  # The last time that it had no work, or proved itself.
+        self._answered_at = now
+        self._misses = 0
+
+    def observe(self, now: float, name: str, value: object) -> bool:
+        """Note a figure that changes only when the engine does work. True if it has."""
+        if changed := self._signs.setdefault(name, value) != value:
+            self._signs[name] = value
+            self._progress_at = now
+            self._misses = 0
+        return changed
+
+    def excuse(self, now: float) -> None:
+        """It has nothing to do, or has just passed a real probe."""
+        self._waiting_since = now
+
+    def stalled_s(self, now: float) -> float:
+        return now - max(self._progress_at, self._waiting_since)
+
+    def judge(self, now: float, fault: Fault | None, stall_s: float) -> Health:
+        """Call once for each check, after `observe`."""
+        if fault is None:
+            self._answered_at, self._misses = now, 0
+            return Health.WELL
+        if fault is Fault.OURS:
+            return Health.UNSURE
+        self._misses += 1
+        repeated = self._misses >= _MISSES
+        if fault is Fault.SILENT:
+            if not repeated:
+                return Health.UNSURE
+            silent_s = now - max(self._answered_at, self._progress_at)
+            return Health.LOST if silent_s >= stall_s else Health.OUT
+        if fault is Fault.KEY:
+            return Health.OUT
+        return Health.LOST if repeated or fault is Fault.HUNG else Health.OUT
+
+
 class Monitor:
     """For one run of a launched engine, or for as long as a listed one is in service."""
 
     def __init__(
         self,
         writer: ReplicaWriter,
-        context: Context,
-        events: Source | None = None,
-        steward: Steward | None = None,
+        context: FleetContext,
+        events: EventSource | None = None,
+        engine_control: EngineControl | None = None,
     ) -> None:
         self._writer, self._replica, self._context = writer, writer.replica, context
-        self.trouble: Trouble | None = None  # What the last check found.
+        self.probe_failure: ProbeFailure | None = None  # What the last check found.
         self._probe = Probe(context.client, writer.replica)
-        self._steward = steward or Steward(writer, context)
-        self._vitals = Vitals(monotonic())
+        self._engine_control = engine_control or EngineControl(writer, context)
+        self._health_tracker = HealthTracker(monotonic())
         self._follower = Followers(writer, context, events)
         self._woken = asyncio.Event()
         self._checks = 0
@@ -59,18 +113,20 @@ class Monitor:
 
     async def check(self) -> bool:
         """Look once, and take the replica in or out. True if the requests it holds are lost."""
-        self.trouble = trouble = await self._examine()
+        self.probe_failure = probe_failure = await self._examine()
         self._observe_replies()
-        fault = trouble.fault if trouble else None
-        verdict = self._vitals.judge(monotonic(), fault, self._context.settings.health.stall_s)
+        fault = probe_failure.fault if probe_failure else None
+        verdict = self._health_tracker.judge(
+            monotonic(), fault, self._context.settings.health.stall_s
+        )
         self._writer.update(key_refused=fault is Fault.KEY)
-        if trouble is None:
+        if probe_failure is None:
             self._admit()
             return False
         self._cache_lost |= fault is Fault.UNREACHABLE
-        if verdict is not Verdict.UNSURE:
-            self._writer.take_out(trouble.text)
-        return verdict is Verdict.LOST
+        if verdict is not Health.UNSURE:
+            self._writer.take_out(probe_failure.text)
+        return verdict is Health.LOST
 
     async def pause(self) -> None:
         health = self._context.settings.health
@@ -86,7 +142,7 @@ class Monitor:
             return
         if self._writer.barred:
             return
-        if self._steward.admit():
+        if self._engine_control.admit():
             replica = self._replica
             _log.info("Replica %s is %s at %s.", replica.id, replica.state, replica.url)
 
@@ -94,26 +150,26 @@ class Monitor:
     def _answer_s(self) -> float:
         return min(_ANSWER_S, self._context.settings.health.stall_s / 2)
 
-    async def _examine(self) -> Trouble | None:
+    async def _examine(self) -> ProbeFailure | None:
         due = self._checks % _SURVEY_EVERY == 0 or not self._replica.state.up
         # Replies and metrics both come: that says more than /health, and saves a call under load.
-        serving = self._observe_replies() and not (due or self._doubted or self.trouble)
+        serving = self._observe_replies() and not (due or self._doubted or self.probe_failure)
         self._doubted = False
         if not (serving and await self._read_metrics()):
-            if trouble := await self._probe.health(self._answer_s):
-                return trouble
+            if probe_failure := await self._probe.health(self._answer_s):
+                return probe_failure
             if not serving:
                 await self._read_metrics()
         self._checks += 1
         if self._cache_lost:
             self._cache_lost, due = False, True
-            self._steward.forget()
+            self._engine_control.forget()
             await self._follower.stop()
             self._writer.update(**self._writer.next_generation())
         due, self._new_engines = due or self._new_engines, False
-        if due and (trouble := await self._survey()):
-            return trouble
-        await self._steward.look(self._answer_s)
+        if due and (probe_failure := await self._survey()):
+            return probe_failure
+        await self._engine_control.look(self._answer_s)
         return await self._look_for_hang()
 
     async def _read_metrics(self) -> bool:
@@ -123,7 +179,7 @@ class Monitor:
         if metrics.tokens is not None:
             self._cache_lost |= metrics.tokens < self._tokens  # It restarted between two checks.
             self._tokens = metrics.tokens
-            self._vitals.observe(monotonic(), "tokens", metrics.tokens)
+            self._health_tracker.observe(monotonic(), "tokens", metrics.tokens)
         if metrics.block_size:
             self._writer.update(block_size=metrics.block_size, cache_tokens=metrics.cache_tokens)
         if metrics.host_tokens or not self._replica.launched:
@@ -131,7 +187,7 @@ class Monitor:
         self._count_hits(metrics.hits)
         if load := metrics.load:
             # A long prefill counts no tokens until it ends, but it fills the cache as it goes.
-            self._vitals.observe(monotonic(), "cache", load.kv_usage)
+            self._health_tracker.observe(monotonic(), "cache", load.kv_usage)
             self._engine_busy = metrics.busy
             self._has_gauges = True
             self._new_engines |= self._writer.set_engines(metrics.ranks)
@@ -147,9 +203,9 @@ class Monitor:
             self._replica.tier_hits[tier] += count - before if count >= before else count
         self._hits = hits or self._hits
 
-    async def _survey(self) -> Trouble | None:
+    async def _survey(self) -> ProbeFailure | None:
         served = await self._probe.models(self._answer_s)
-        if isinstance(served, Trouble):
+        if isinstance(served, ProbeFailure):
             return served
         if served is not None and _identities(served) != _identities(self._replica.served):
             self._writer.update(served=served)
@@ -162,34 +218,34 @@ class Monitor:
         await self._follower.refresh(self._probe, self._answer_s)
         return None
 
-    async def _look_for_hang(self) -> Trouble | None:
+    async def _look_for_hang(self) -> ProbeFailure | None:
         stall_s = self._context.settings.health.stall_s
         probe_s = min(_GENERATE_S, stall_s / 2)
         self._observe_replies()
-        self._hung &= not self._steward.excused
+        self._hung &= not self._engine_control.excused
         has_work = self._context.observer.in_flight(self._replica) or self._engine_busy
-        if self._steward.excused or not has_work:
-            self._vitals.excuse(monotonic())
+        if self._engine_control.excused or not has_work:
+            self._health_tracker.excuse(monotonic())
         # The probe starts early, so that its time runs out together with `stall_s`.
-        if not self._hung and self._vitals.stalled_s(monotonic()) < stall_s - probe_s:
+        if not self._hung and self._health_tracker.stalled_s(monotonic()) < stall_s - probe_s:
             return None
         began = monotonic()
         if await self._probe.generates(probe_s):
-            self._vitals.excuse(monotonic())
+            self._health_tracker.excuse(monotonic())
             self._hung = False
         elif not self._hung:
             await asyncio.sleep(began + probe_s - monotonic())
             await self._read_metrics()
-            await self._steward.look(self._answer_s)  # A paused engine fails the probe too.
+            await self._engine_control.look(self._answer_s)  # A paused engine fails the probe too.
             self._observe_replies()
-            stalled = self._vitals.stalled_s(monotonic()) >= probe_s
-            self._hung = stalled and not self._steward.excused
+            stalled = self._health_tracker.stalled_s(monotonic()) >= probe_s
+            self._hung = stalled and not self._engine_control.excused
         text = f"is hung: it made no progress for {stall_s:g} s, and failed a probe"
-        return Trouble(Fault.HUNG, text) if self._hung else None
+        return ProbeFailure(Fault.HUNG, text) if self._hung else None
 
     def _observe_replies(self) -> bool:
         progress = self._context.observer.progress(self._replica)
-        return self._vitals.observe(monotonic(), "replies", progress)
+        return self._health_tracker.observe(monotonic(), "replies", progress)
 
 
 def _identities(served: list[dict[str, object]]) -> list[tuple[object, ...]]:

@@ -2,10 +2,11 @@
 
 import asyncio
 import errno
+import re
 import ssl
-from collections import Counter
-from contextlib import aclosing
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from contextlib import aclosing, suppress
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cache, lru_cache
 from time import monotonic
@@ -14,13 +15,115 @@ from typing import Any
 import httpx
 import msgspec
 
-from prefixgate.replicas.health.metrics import Metrics, parse_metrics
-from prefixgate.replicas.replica import Abandon, Replica
+from prefixgate.replicas.replica import AbandonCause, Replica
+from prefixgate.routing.messages import EngineLoad
+
+# The page has a thousand lines and is read every few seconds, so only these are parsed.
+_SAMPLE = re.compile(
+    rb"\nvllm:(num_requests_running|num_requests_waiting|(?:kv|gpu)_cache_usage_perc|"
+    rb"(?:prompt|generation)_tokens_total|(?:external_)?prefix_cache_queries_total)"
+    rb"(?:\{.*\})? +(\S+)"
+)
+_GAUGE_OF_RANK = re.compile(
+    rb"\nvllm:(num_requests_running|num_requests_waiting|(?:kv|gpu)_cache_usage_perc)"
+    rb'\{(?:.*,)?engine="(\d{1,4})".*\} +(\S+)'
+)
+_CACHE_INFO = re.compile(rb"\nvllm:cache_config_info\{(.*)\}")
+_HOST_TOKENS = re.compile(
+    rb'\nvllm:kv_offload_config_info\{.*cpu_kv_cache_size_tokens="(\d{1,15})"'
+)
+_BY_TIER = re.compile(rb'\nvllm:prompt_tokens_cached_by_source_total\{.*source="(\w+)".*\} +(\S+)')
+_LOADS = re.compile(
+    rb"\nvllm:kv_offload_((?:load|tiering_read)_(?:bytes|time))_total(?:\{.*\})? +(\S+)"
+)
+_TIER_NAMES = {b"device": "gpu", b"host": "host", b"disk": "disk"}  # Any other is `remote`.
+_NUMERIC_LABEL = re.compile(rb'(\w+)="(\d{1,15})"')
 
 _MAX_REPLY_BYTES = 16 * 2**20
 _QUOTED_BYTES = 400
 _UNUSED_S = 8
 SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
+
+
+# The few figures that the gateway needs from an engine's /metrics.
+
+
+@dataclass(slots=True, frozen=True)
+class EngineMetrics:
+    """Whatever the page lacks is None."""
+
+    load: EngineLoad | None
+    tokens: float | None  # Prompt and generated tokens since the engine started.
+    block_size: int | None
+    cache_tokens: int | None
+    host_tokens: int | None = None
+    hits: dict[str, int] = field(default_factory=dict)  # Cached tokens so far, by tier.
+    ranks: dict[int, EngineLoad] = field(default_factory=dict)  # By number, if there are several.
+
+    @property
+    def busy(self) -> bool:
+        return self.load is not None and self.load.running + self.load.waiting > 0
+
+
+def parse_metrics(page: bytes) -> EngineMetrics:
+    page = b"\n" + page
+    samples = _by_name(_SAMPLE.findall(page))
+
+    load = _load(samples)
+    ranks = _loads_by_rank(page) if len(samples[b"num_requests_running"]) > 1 else {}
+    tokens = samples[b"prompt_tokens_total"] + samples[b"generation_tokens_total"]
+
+    info = _CACHE_INFO.search(page)
+    labels = {name: int(value) for name, value in _NUMERIC_LABEL.findall(info[1] if info else b"")}
+    block = labels.get(b"block_size", 0)
+    blocks = labels.get(b"num_gpu_blocks", 0) // (len(ranks) or 1)  # vLLM sums it over the ranks.
+    capacity = labels.get(b"kv_cache_size_tokens") or blocks * block
+
+    sizes = [int(size) for size in _HOST_TOKENS.findall(page)]
+    # An engine with any tier asks it for whatever the GPU lacks.
+    asked_below = samples[b"external_prefix_cache_queries_total"]
+    none = sum(samples[b"prefix_cache_queries_total"]) and asked_below and not sum(asked_below)
+    host = sum(sizes) // (len(ranks) or 1) if sizes else 0 if none else None
+    hits: Counter[str] = Counter()
+    for source, counts in _by_name(_BY_TIER.findall(page)).items():
+        hits[_TIER_NAMES.get(source, "remote")] += int(sum(counts))
+    total = sum(tokens) if tokens else None
+    return EngineMetrics(load, total, block or None, capacity or None, host, dict(hits), ranks)
+
+
+def _load(samples: defaultdict[bytes, list[float]]) -> EngineLoad | None:
+    if not (running := samples[b"num_requests_running"]):
+        return None
+    usage = samples[b"kv_cache_usage_perc"] or samples[b"gpu_cache_usage_perc"] or [0]
+    waiting = samples[b"num_requests_waiting"]
+    return EngineLoad(int(sum(running)), int(sum(waiting)), min(max(usage), 1))
+
+
+def _loads_by_rank(page: bytes) -> dict[int, EngineLoad]:
+    found: defaultdict[int, list[tuple[bytes, bytes]]] = defaultdict(list)
+    for name, number, value in _GAUGE_OF_RANK.findall(page):
+        found[int(number)].append((name, value))
+    loads = {number: load for number, each in found.items() if (load := _load(_by_name(each)))}
+    return loads if len(loads) > 1 else {}
+
+
+def load_speeds(page: bytes) -> dict[str, float]:
+    """Bytes a second, for each tier that has loaded anything."""
+    sums = {name: sum(each) for name, each in _by_name(_LOADS.findall(b"\n" + page)).items()}
+    return {
+        tier: sums.get(stem + b"_bytes", 0) / seconds
+        for tier, stem in (("host", b"load"), ("disk", b"tiering_read"))
+        if (seconds := sums.get(stem + b"_time"))
+    }
+
+
+def _by_name(found: list[tuple[bytes, bytes]]) -> defaultdict[bytes, list[float]]:
+    samples: defaultdict[bytes, list[float]] = defaultdict(list)
+    for name, text in found:
+        with suppress(ValueError):
+            if 0 <= (value := float(text)) < 2**63:
+                samples[name].append(value)
+    return samples
 
 
 class Fault(Enum):
@@ -32,18 +135,22 @@ class Fault(Enum):
     OURS = auto()  # The gateway has run out of sockets, which says nothing about the replica.
 
     @property
-    def cause(self) -> Abandon:
+    def cause(self) -> AbandonCause:
         """If a replica's requests are given up for this."""
-        return Abandon.CRASH if self in (Fault.UNREACHABLE, Fault.UNHEALTHY) else Abandon.HUNG
+        return (
+            AbandonCause.CRASH
+            if self in (Fault.UNREACHABLE, Fault.UNHEALTHY)
+            else AbandonCause.HUNG
+        )
 
 
 @dataclass(slots=True, frozen=True)
-class Trouble:
+class ProbeFailure:
     fault: Fault
     text: str  # Completes "It ...".
 
 
-NO_ROUTE = Trouble(
+NO_ROUTE = ProbeFailure(
     Fault.UNHEALTHY, "lacks the routes for this: start it with VLLM_SERVER_DEV_MODE=1"
 )
 
@@ -113,26 +220,26 @@ class Probe:
         self._client = client
         self._replica = replica
 
-    async def health(self, within_s: float) -> Trouble | None:
+    async def health(self, within_s: float) -> ProbeFailure | None:
         reply = await self._call("/health", within_s)
-        if isinstance(reply, Trouble):
+        if isinstance(reply, ProbeFailure):
             return reply
         if not 200 <= reply.status < 300:
-            return Trouble(Fault.UNHEALTHY, f"answers /health with {reply.status}")
+            return ProbeFailure(Fault.UNHEALTHY, f"answers /health with {reply.status}")
         return None
 
-    async def metrics(self, within_s: float) -> Metrics | None:
+    async def metrics(self, within_s: float) -> EngineMetrics | None:
         page = await self.metrics_page(within_s)
         return None if page is None else parse_metrics(page)
 
     async def metrics_page(self, within_s: float) -> bytes | None:
         reply = await self._call("/metrics", within_s)
-        return None if isinstance(reply, Trouble) or reply.status != 200 else reply.body
+        return None if isinstance(reply, ProbeFailure) or reply.status != 200 else reply.body
 
-    async def models(self, within_s: float) -> list[dict[str, Any]] | Trouble | None:
+    async def models(self, within_s: float) -> list[dict[str, Any]] | ProbeFailure | None:
         """None if it has no list. vLLM asks for no key on /health, so a wrong one shows here."""
         reply = await self._call("/v1/models", within_s)
-        if isinstance(reply, Trouble):
+        if isinstance(reply, ProbeFailure):
             return reply if reply.fault is Fault.KEY else None
         match reply.json():
             case {"data": list(entries)}:
@@ -141,24 +248,24 @@ class Probe:
 
     async def event_sources(self, within_s: float) -> object:
         reply = await self._call("/kv_event_sources", within_s)
-        return None if isinstance(reply, Trouble) else reply.json()
+        return None if isinstance(reply, ProbeFailure) else reply.json()
 
     async def read(self, path: str, within_s: float) -> Any:
         """Its JSON, or NO_ROUTE. None on any other failure."""
         reply = await self._call(path, within_s)
-        if isinstance(reply, Trouble):
+        if isinstance(reply, ProbeFailure):
             return None
         return NO_ROUTE if 400 <= reply.status < 500 else reply.json()
 
-    async def order(self, path: str, body: object, within_s: float) -> Trouble | None:
+    async def order(self, path: str, body: object, within_s: float) -> ProbeFailure | None:
         reply = await self._call(path, within_s, b"" if body is None else msgspec.json.encode(body))
-        if isinstance(reply, Trouble):
+        if isinstance(reply, ProbeFailure):
             return reply
         if reply.status in (404, 405):
             return NO_ROUTE
         words = " ".join(reply.body[:_QUOTED_BYTES].decode(errors="replace").split())
         text = f"answers {path.partition('?')[0]} with {reply.status}: {words}"
-        return None if reply.status == 200 else Trouble(Fault.UNHEALTHY, text)
+        return None if reply.status == 200 else ProbeFailure(Fault.UNHEALTHY, text)
 
     async def generates(self, within_s: float) -> bool:
         """Whether the engine's loop still turns, which /health does not show."""
@@ -167,14 +274,14 @@ class Probe:
             # A prompt of ids, since the engine may have no tokenizer.
             body = {"model": self._replica.model, "prompt": [1], "max_tokens": 1}
             reply = await self._call("/v1/completions", within_s, msgspec.json.encode(body))
-        if isinstance(reply, Trouble):
+        if isinstance(reply, ProbeFailure):
             return reply.fault in (Fault.OURS, Fault.KEY)
         # A refusal of the request, as from a model that only embeds, is no proof of a hang.
         return reply.status < 500 or reply.status == 501
 
     async def _call(
         self, path: str, within_s: float, body: bytes | None = None
-    ) -> _Reply | Trouble:
+    ) -> _Reply | ProbeFailure:
         route = path.partition("?")[0]
         try:
             async with asyncio.timeout(within_s):
@@ -186,18 +293,18 @@ class Probe:
             cause = _root_cause(error)
             ours = isinstance(cause, OSError) and cause.errno in SHORTAGES
             reason = "connection refused" if isinstance(cause, ConnectionRefusedError) else cause
-            return Trouble(
+            return ProbeFailure(
                 Fault.OURS if ours else Fault.UNREACHABLE, f"cannot be reached: {reason}"
             )
         except TimeoutError:
-            return Trouble(Fault.SILENT, f"does not answer {route} within {within_s:g} s")
+            return ProbeFailure(Fault.SILENT, f"does not answer {route} within {within_s:g} s")
         except (httpx.HTTPError, OSError) as error:  # Its text could quote the key.
-            return Trouble(Fault.SILENT, f"breaks off {route} ({type(error).__name__})")
+            return ProbeFailure(Fault.SILENT, f"breaks off {route} ({type(error).__name__})")
         if reply.status == 401 or (reply.status == 403 and route == "/v1/models"):
             advice = "check its model's `api_key`"
             if self._replica.launched:
                 advice = "it must take its key from VLLM_API_KEY"
-            return Trouble(Fault.KEY, f"refuses authentication ({reply.status}): {advice}")
+            return ProbeFailure(Fault.KEY, f"refuses authentication ({reply.status}): {advice}")
         return reply
 
     async def _send(self, path: str, body: bytes | None) -> _Reply:

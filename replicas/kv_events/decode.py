@@ -7,7 +7,6 @@ from typing import Any
 
 from msgspec import Raw, Struct, msgpack
 
-from prefixgate.routing.hashing import root_key
 from prefixgate.routing.messages import (
     BlocksCopied,
     BlocksRemoved,
@@ -16,6 +15,7 @@ from prefixgate.routing.messages import (
     CacheEvent,
     Medium,
 )
+from prefixgate.routing.prompt.hashing import root_key
 
 # Older versions send an event as an array: its type, then as many of these as they know.
 _ARRAY_FIELDS = {

@@ -7,11 +7,10 @@ from contextlib import suppress
 import zmq
 
 from prefixgate.replicas.health.probe import Probe
-from prefixgate.replicas.kv_events.source import Source, find_source
-from prefixgate.replicas.kv_events.subscriber import Subscriber
+from prefixgate.replicas.kv_events.subscriber import EventSource, Subscriber, find_source
+from prefixgate.replicas.lifecycle import FleetContext, ReplicaWriter
 from prefixgate.replicas.replica import Engine
 from prefixgate.replicas.tasks import cancel, spawn
-from prefixgate.replicas.writer import Context, ReplicaWriter
 from prefixgate.routing.messages import CacheCleared, CacheEvent
 
 _log = logging.getLogger(__name__)
@@ -21,7 +20,9 @@ _HANDSHAKE_S = 0.5
 class Followers:
     """One for each of a replica's engines."""
 
-    def __init__(self, writer: ReplicaWriter, context: Context, private: Source | None) -> None:
+    def __init__(
+        self, writer: ReplicaWriter, context: FleetContext, private: EventSource | None
+    ) -> None:
         self._writer, self._replica, self._context = writer, writer.replica, context
         self._private = private  # The endpoints that the gateway gave a launched engine.
         self._each: dict[Engine, Follower] = {}
@@ -52,7 +53,7 @@ class Followers:
         for follower in self._each.values():
             await follower.stop()
 
-    def _source_of(self, engine: Engine, listing: object) -> Source | None:
+    def _source_of(self, engine: Engine, listing: object) -> EventSource | None:
         if self._private:
             source = self._private.of_rank(engine.number)
             return source if source.files()[0].exists() else None
@@ -61,12 +62,12 @@ class Followers:
 
 
 class Follower:
-    def __init__(self, writer: ReplicaWriter, context: Context, engine: Engine) -> None:
+    def __init__(self, writer: ReplicaWriter, context: FleetContext, engine: Engine) -> None:
         self._writer, self._context, self._engine = writer, context, engine
-        self._source: Source | None = None
+        self._source: EventSource | None = None
         self._task: asyncio.Task[None] | None = None
 
-    async def move_to(self, source: Source | None) -> None:
+    async def move_to(self, source: EventSource | None) -> None:
         if source != self._source or (self._task and self._task.done()):
             await self._subscribe(source)
 
@@ -76,7 +77,7 @@ class Follower:
         self._task = self._source = None
         self._set_live(False)
 
-    async def _subscribe(self, source: Source | None) -> None:
+    async def _subscribe(self, source: EventSource | None) -> None:
         await self.stop()
         if source:
             self._source = source
@@ -85,7 +86,7 @@ class Follower:
                 async with asyncio.timeout(_HANDSHAKE_S):
                     await self._context.changes.until(lambda: self._engine.events)
 
-    async def _follow(self, source: Source) -> None:
+    async def _follow(self, source: EventSource) -> None:
         with suppress(zmq.ZMQError):  # `refresh` warns, and tries again.
             await Subscriber(source, self._engine, self._set_live, self._deliver).run()
         if self._engine.events:
@@ -96,5 +97,5 @@ class Follower:
         self._writer.set_events(self._engine, live)
 
     def _deliver(self, events: list[CacheEvent]) -> None:
-        self._context.disks.note(self._engine, events)
+        self._context.disks.record(self._engine, events)
         self._context.observer.cache_events(self._engine, events)

@@ -12,13 +12,13 @@ from msgspec.json import encode
 from xxhash import xxh3_64_intdigest
 
 from prefixgate.replicas.sim.driver import Driver
-from prefixgate.replicas.sim.errors import ApiError
+from prefixgate.replicas.sim.errors import EngineError
 from prefixgate.replicas.sim.flags import Flags
-from prefixgate.replicas.sim.http import Exchange
+from prefixgate.replicas.sim.http import HttpExchange
 from prefixgate.replicas.sim.inference import Inference
 from prefixgate.replicas.sim.params import read_body, read_params
 
-Routes = dict[str, tuple[str, Callable[[Exchange], None]]]
+Routes = dict[str, tuple[str, Callable[[HttpExchange], None]]]
 
 
 class _Query(Struct):
@@ -65,18 +65,18 @@ class Control:
             routes["/v1/unload_lora_adapter"] = "POST", self._unload_adapter
         return routes
 
-    def _showing(self, name: str, value: Callable[[], object]) -> Callable[[Exchange], None]:
+    def _showing(self, name: str, value: Callable[[], object]) -> Callable[[HttpExchange], None]:
         return lambda exchange: exchange.respond(200, encode({name: value()}))
 
     def _is_held(self) -> bool:
         return self._drivers[0].held
 
-    def _pause(self, exchange: Exchange) -> None:
+    def _pause(self, exchange: HttpExchange) -> None:
         query = _query(exchange)
         self._inference.refusing = query.mode != "keep"
         self._halt(query.mode, query.clear_cache, lambda: _done(exchange))
 
-    def _sleep(self, exchange: Exchange) -> None:
+    def _sleep(self, exchange: HttpExchange) -> None:
         query = _query(exchange)
 
         def asleep() -> None:
@@ -103,13 +103,13 @@ class Control:
             in_turn = partial(driver.when_idle, in_turn)
         in_turn()
 
-    def _resume(self, exchange: Exchange) -> None:
+    def _resume(self, exchange: HttpExchange) -> None:
         self._inference.refusing = False
         for driver in self._drivers:
             driver.hold(False)
         _done(exchange)
 
-    def _wake_up(self, exchange: Exchange) -> None:
+    def _wake_up(self, exchange: HttpExchange) -> None:
         if _query(exchange).tags == "weights":
             _done(exchange)
             return
@@ -117,31 +117,33 @@ class Control:
             driver.metrics.sleep_level = None
         self._resume(exchange)
 
-    def _set_version(self, exchange: Exchange) -> None:
+    def _set_version(self, exchange: HttpExchange) -> None:
         self._version = str(read_body(exchange).get("new_version"))
         _done(exchange)
 
-    def _call(self, exchange: Exchange) -> None:
+    def _call(self, exchange: HttpExchange) -> None:
         match read_body(exchange):
             case {"method": "reload_weights", "kwargs": {"weights_path": str(path)}}:
                 if path != self._flags.source and not Path(path).exists():
-                    raise ApiError(f"Cannot find any model weights with `{path}`", status=500)
+                    raise EngineError(f"Cannot find any model weights with `{path}`", status=500)
                 self._set_weights(None if path == self._flags.source else path)
                 _done(exchange)
             case _:
-                raise ApiError("Only reload_weights with a weights_path is simulated.", status=500)
+                raise EngineError(
+                    "Only reload_weights with a weights_path is simulated.", status=500
+                )
 
-    def _start_update(self, exchange: Exchange) -> None:
+    def _start_update(self, exchange: HttpExchange) -> None:
         if self._parts is not None:
-            raise ApiError("A weight update is already active.", status=500)
+            raise EngineError("A weight update is already active.", status=500)
         self._parts = []
         _done(exchange)
 
-    def _update(self, exchange: Exchange) -> None:
+    def _update(self, exchange: HttpExchange) -> None:
         self._open_parts().append(read_body(exchange).get("update_info"))
         _done(exchange)
 
-    def _finish_update(self, exchange: Exchange) -> None:
+    def _finish_update(self, exchange: HttpExchange) -> None:
         self._set_weights(sorted(set(map(encode, self._open_parts()))))
         self._parts = None
         _done(exchange)
@@ -150,45 +152,45 @@ class Control:
         """Fails a call to a route that the faults name, as the engine would."""
         if path in self._inference.faults.routes:
             self._parts = None if path == "/update_weights" else self._parts
-            raise ApiError("A simulated fault refused this call.", status=500)
+            raise EngineError("A simulated fault refused this call.", status=500)
 
     def _open_parts(self) -> list[object]:
         if self._parts is None:
-            raise ApiError("start_weight_update must be called first.", status=500)
+            raise EngineError("start_weight_update must be called first.", status=500)
         return self._parts
 
     def _set_weights(self, source: Any) -> None:
         self._inference.model.weights = xxh3_64_intdigest(encode(source)) if source else 0
 
-    def _load_adapter(self, exchange: Exchange) -> None:
+    def _load_adapter(self, exchange: HttpExchange) -> None:
         asked, adapters = read_params(read_body(exchange), _Adapter), self._flags.lora_modules
         if asked.lora_name in dict(adapters):
-            raise ApiError(f"The lora adapter '{asked.lora_name}' has already been loaded.")
+            raise EngineError(f"The lora adapter '{asked.lora_name}' has already been loaded.")
         if not Path(asked.lora_path).expanduser().exists():
-            raise ApiError(f"No adapter found for {asked.lora_path}", status=404)
+            raise EngineError(f"No adapter found for {asked.lora_path}", status=404)
         self._flags.lora_modules = [*adapters, (asked.lora_name, asked.lora_path)]
         self._inference.use_adapter(asked.lora_name)
         exchange.respond(200, b"Success")
 
-    def _unload_adapter(self, exchange: Exchange) -> None:
+    def _unload_adapter(self, exchange: HttpExchange) -> None:
         name, adapters = (
             read_params(read_body(exchange), _Adapter).lora_name,
             self._flags.lora_modules,
         )
         if name not in dict(adapters):
-            raise ApiError(f"The lora adapter '{name}' cannot be found.", status=404)
+            raise EngineError(f"The lora adapter '{name}' cannot be found.", status=404)
         self._flags.lora_modules = [each for each in adapters if each[0] != name]
         exchange.respond(200, b"Success")
 
 
-def _query(exchange: Exchange) -> _Query:
+def _query(exchange: HttpExchange) -> _Query:
     try:
         return msgspec.convert(
             dict(parse_qsl(exchange.target.partition("?")[2])), _Query, strict=False
         )
     except msgspec.ValidationError as error:
-        raise ApiError(str(error)) from None
+        raise EngineError(str(error)) from None
 
 
-def _done(exchange: Exchange) -> None:
+def _done(exchange: HttpExchange) -> None:
     exchange.respond(200, b"{}")

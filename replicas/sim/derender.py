@@ -6,14 +6,13 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field, structs
 
-from prefixgate.replicas.sim.errors import ApiError
+from prefixgate.replicas.sim.errors import EngineError
 from prefixgate.replicas.sim.flags import Flags
 from prefixgate.replicas.sim.params import ChatParams
-from prefixgate.replicas.sim.parser import Parser
 from prefixgate.replicas.sim.wire import Json
-from prefixgate.replicas.sim.wire_chat import finish_reason
-from prefixgate.routing.tokens.detokenizer import Detokenizer
-from prefixgate.routing.tokens.tokenizer import Tokenizer
+from prefixgate.replicas.sim.wire_openai import Parser, finish_reason
+from prefixgate.routing.prompt.detokenizer import Detokenizer
+from prefixgate.routing.prompt.tokenizer import Tokenizer
 
 _Ids = list[Annotated[int, Meta(ge=0)]]
 
@@ -50,9 +49,9 @@ class DerenderParams(Struct):
 def derendered(asked: DerenderParams, flags: Flags, tokenizer: Tokenizer) -> Json:
     params, state = asked.chat_request, asked.stream_state
     if params.stops:
-        raise ApiError("A stream with `stop` strings cannot be derendered.")
+        raise EngineError("A stream with `stop` strings cannot be derendered.")
     if sum(state.output_chunk_lens) != len(state.output_token_ids):
-        raise ApiError("`output_chunk_lens` must add up to the number of `output_token_ids`.")
+        raise EngineError("`output_chunk_lens` must add up to the number of `output_token_ids`.")
     parser = Parser(params, flags, tokenizer, asked.prompt_token_ids)
     decoder = Detokenizer(tokenizer, asked.prompt_token_ids)
     earlier = iter(state.output_token_ids)

@@ -6,12 +6,12 @@ import time
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
-from prefixgate.replicas.sim.choice import Choice
-from prefixgate.replicas.sim.engine import Engine
+from prefixgate.replicas.sim.choice import SimChoice
+from prefixgate.replicas.sim.engine import SimEngine
 from prefixgate.replicas.sim.flags import Flags
-from prefixgate.replicas.sim.metrics import Metrics
-from prefixgate.replicas.sim.offloading import open_tiers
-from prefixgate.replicas.sim.work import Step
+from prefixgate.replicas.sim.metrics import SimMetrics
+from prefixgate.replicas.sim.tiers import open_tiers
+from prefixgate.replicas.sim.work import StepResult
 
 if TYPE_CHECKING:
     from prefixgate.replicas.sim.events import Publisher
@@ -26,8 +26,8 @@ class Driver:
         """Raises StartError."""
         block_bytes = flags.engine.block_size * flags.sim_token_bytes
         tiers = open_tiers(flags.kv_transfer_config, flags.source, block_bytes, flags.sim_speed)
-        self.engine: Engine[Choice] = Engine(flags.engine, tiers)
-        self.metrics = Metrics(flags, tiers.host.capacity if tiers else 0, rank)
+        self.engine: SimEngine[SimChoice] = SimEngine(flags.engine, tiers)
+        self.metrics = SimMetrics(flags, tiers.host.capacity if tiers else 0, rank)
         self.events: Publisher | None = None
         self.held = False  # By a pause or a sleep, which unlike a hang was asked for.
         self._held_at = 0.0
@@ -39,7 +39,7 @@ class Driver:
         self._timer: asyncio.Handle | None = None
         self._due = math.inf
 
-    def add(self, choices: Iterable[Choice]) -> None:
+    def add(self, choices: Iterable[SimChoice]) -> None:
         now, due = self._now(), self.engine.wake_at
         if self._behind and due is not None:
             now = min(now, due)  # Or it would wait for all the overdue steps, however many.
@@ -47,7 +47,7 @@ class Driver:
             self.engine.add(choice.request, now)
         self._set_timer()
 
-    def remove(self, choices: Iterable[Choice]) -> None:
+    def remove(self, choices: Iterable[SimChoice]) -> None:
         now = self._now()
         for choice in choices:
             self.engine.remove(choice.request, now)
@@ -79,7 +79,7 @@ class Driver:
         if cleared and host_too and self.engine.tiers:
             self.engine.tiers.host.clear()
         if cleared and self.events:
-            self.events.note_cleared()
+            self.events.record_cleared()
         return cleared
 
     def _now(self) -> float:
@@ -88,7 +88,7 @@ class Driver:
     def _set_timer(self) -> None:
         due = None if self._paused or self.held else self.engine.wake_at
         if not self._paused:
-            self.metrics.note_state(self.engine)
+            self.metrics.record_state(self.engine)
         if due is not None and self._timer and self._due <= due:
             return
         if self._timer:
@@ -121,19 +121,19 @@ class Driver:
             flush()
         self._set_timer()
 
-    def _deliver(self, step: Step[Choice]) -> None:
+    def _deliver(self, step: StepResult[SimChoice]) -> None:
         now, metrics = step.ended_at, self.metrics
         if self.events:
             self.events.publish(step.events)
         first = len(step.started)
-        metrics.note_tokens(first, len(step.emitted) - first, now - self._last_step_at)
+        metrics.record_tokens(first, len(step.emitted) - first, now - self._last_step_at)
         self._last_step_at = now
         for request in step.started:
-            metrics.note_first_token(request.tag, now)
+            metrics.record_first_token(request.tag, now)
         for request in step.emitted:
             choice = request.tag
             choice.take_token()
             if choice.finish_reason:
                 self.engine.remove(request, now)
-                metrics.note_finish(choice, choice.finish_reason, now)
+                metrics.record_finish(choice, choice.finish_reason, now)
             choice.on_token(choice)

@@ -9,20 +9,124 @@ The caller owns time, real or simulated:
 """
 
 from bisect import insort
-from collections import deque
-from collections.abc import Iterator
+from collections import OrderedDict, deque
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import chain, count, islice
+from functools import partial
+from itertools import chain, count, islice, takewhile
 from math import inf, nextafter
-from operator import attrgetter
-from typing import Generic
+from operator import attrgetter, is_not
+from typing import Generic, cast
 
-from prefixgate.replicas.sim.cache import BlockCache
-from prefixgate.replicas.sim.tiers import Moved, Tiers
-from prefixgate.replicas.sim.timing import Batch, LinearStepTime, Run, StepTime
-from prefixgate.replicas.sim.work import Removed, Request, Step, Stored, Tag
+from prefixgate.replicas.sim.tiers import Moved, SimTiers
+from prefixgate.replicas.sim.work import (
+    Batch,
+    DecodeRun,
+    LinearStepTime,
+    RemovedKeys,
+    SimRequest,
+    StepResult,
+    StepTime,
+    StoredKeys,
+    Tag,
+)
 
 _unmatchable = count(-1, -1)  # One for all engines, whose blocks must not seem alike.
+
+
+# A prefix cache of fixed-size blocks that evicts in vLLM's order.
+#
+# A block is blank, reserved by one request, or stored under a key. A stored block that no request
+# holds is idle: it still gives hits, until it is the oldest one and no blank block is left.
+
+
+class BlockCache:
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity  # In blocks.
+        self._blank = capacity
+        self._by_key: dict[int, int] = {}
+        self._copies: dict[int, list[int]] = {}  # Further blocks that hold a key of `_by_key`.
+        self._idle: OrderedDict[int, None] = OrderedDict()  # The next to be evicted comes first.
+        # Only stored blocks have a number, which indexes these two lists.
+        self._keys: list[int] = []
+        self._holders: list[int] = []
+        self._spare_numbers: list[int] = []
+
+    @property
+    def free(self) -> int:
+        """How many blocks can be reserved now."""
+        return self._blank + len(self._idle)
+
+    def match(self, keys: Iterable[int]) -> list[int]:
+        """The blocks of the leading keys that are cached. It changes nothing."""
+        found = takewhile(partial(is_not, None), map(self._by_key.get, keys))
+        return cast(list[int], list(found))
+
+    def count_idle(self, blocks: Iterable[int]) -> int:
+        """How many of `blocks` count as free until they are held."""
+        return sum(map(self._idle.__contains__, blocks))
+
+    def hold(self, blocks: Iterable[int]) -> None:
+        holders, idle = self._holders, self._idle
+        for block in blocks:
+            if not holders[block]:
+                del idle[block]
+            holders[block] += 1
+
+    def reserve(self, count: int) -> list[int]:
+        """Take `count` of the free blocks, blank ones first. Returns the keys evicted."""
+        short = count - self._blank
+        self._blank = max(0, -short)
+        return [self._evict() for _ in range(short)]
+
+    def store(self, keys: Iterable[int]) -> list[int]:
+        """Put each key on a reserved block, which stays held, even if the key is cached already."""
+        blocks = []
+        for key in keys:
+            if self._spare_numbers:
+                block = self._spare_numbers.pop()
+                self._keys[block], self._holders[block] = key, 1
+            else:
+                block = len(self._keys)
+                self._keys.append(key)
+                self._holders.append(1)
+            if self._by_key.setdefault(key, block) != block:
+                self._copies.setdefault(key, []).append(block)
+            blocks.append(block)
+        return blocks
+
+    def release(self, stored: Sequence[int], reserved: int) -> None:
+        """Give back one request's blocks, tail first, so that a prefix shrinks from its end."""
+        self._blank += reserved
+        holders, idle = self._holders, self._idle
+        for block in reversed(stored):
+            holders[block] -= 1
+            if not holders[block]:
+                idle[block] = None
+
+    def clear(self) -> bool:
+        """Forget everything, unless a block is in use."""
+        if self.free < self.capacity:
+            return False
+        self.reserve(self.capacity)
+        self._blank = self.capacity
+        return True
+
+    def _evict(self) -> int:
+        block, _ = self._idle.popitem(last=False)
+        self._spare_numbers.append(block)
+        key = self._keys[block]
+        copies = self._copies.get(key)
+        if copies is None:
+            del self._by_key[key]
+            return key
+        if self._by_key[key] == block:
+            self._by_key[key] = copies.pop(0)
+        else:
+            copies.remove(block)
+        if not copies:
+            del self._copies[key]
+        return key
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,21 +141,23 @@ class EngineConfig:
     max_run_steps: int = 256
 
 
-class Engine(Generic[Tag]):
-    def __init__(self, config: EngineConfig, tiers: Tiers | None = None) -> None:
+class SimEngine(Generic[Tag]):
+    def __init__(self, config: EngineConfig, tiers: SimTiers | None = None) -> None:
         self.tiers = tiers
         self.config = config
         self.cache = BlockCache(config.cache_tokens // config.block_size)
-        self.waiting: deque[Request[Tag]] = deque()
-        self.reading: deque[Request[Tag]] = deque()  # From the disk to the host; then they wait.
-        self.loading: deque[Request[Tag]] = deque()  # They hold blocks, but no place in a batch.
-        self.running: list[Request[Tag]] = []
+        self.waiting: deque[SimRequest[Tag]] = deque()
+        self.reading: deque[SimRequest[Tag]] = deque()  # From the disk to the host; then they wait.
+        self.loading: deque[SimRequest[Tag]] = deque()  # They hold blocks, but no place in a batch.
+        self.running: list[SimRequest[Tag]] = []
         self.preemptions = 0
         self._time = float("-inf")  # When the last step ended.
         self._pulled_at = float("-inf")  # Transfers take turns.
-        self._run: Run | None = None
-        self._batch: list[tuple[Request[Tag], int]] = []  # The run's requests, with their tokens.
-        self._events: list[Stored[Tag] | Removed | Moved] = []
+        self._run: DecodeRun | None = None
+        self._batch: list[
+            tuple[SimRequest[Tag], int]
+        ] = []  # The run's requests, with their tokens.
+        self._events: list[StoredKeys[Tag] | RemovedKeys | Moved] = []
 
     @property
     def wake_at(self) -> float | None:
@@ -72,7 +178,7 @@ class Engine(Generic[Tag]):
         """The share of the cache that running requests hold."""
         return 1 - self.cache.free / self.cache.capacity
 
-    def add(self, request: Request[Tag], now: float) -> None:
+    def add(self, request: SimRequest[Tag], now: float) -> None:
         if request.prompt_tokens < 1 or request.output_tokens < 1:
             raise ValueError("a request needs at least one token of prompt and one of output")
         room = self.cache.capacity * self.config.block_size
@@ -83,7 +189,7 @@ class Engine(Generic[Tag]):
         self.waiting.append(request)
         self._interrupt(now)
 
-    def remove(self, request: Request[Tag], now: float) -> None:
+    def remove(self, request: SimRequest[Tag], now: float) -> None:
         """End a request early. It does nothing to one that has ended."""
         if request.finished_at is not None:
             return
@@ -96,7 +202,7 @@ class Engine(Generic[Tag]):
             (self.reading if request in self.reading else self.waiting).remove(request)
         self._interrupt(now)
 
-    def advance(self, now: float) -> Iterator[Step[Tag]]:
+    def advance(self, now: float) -> Iterator[StepResult[Tag]]:
         """Do, as it is iterated, every step that ends by `now`, and start the next one.
 
         Between two steps the caller may add and remove requests, and extend their keys.
@@ -118,7 +224,7 @@ class Engine(Generic[Tag]):
             if not self._batch:  # It was only waiting for a load.
                 run.first_s = max(0, min(run.first_s, now - run.start))
 
-    def _schedule(self, now: float) -> Run:
+    def _schedule(self, now: float) -> DecodeRun:
         self._batch = []
         preemptions = self.preemptions
         budget = self._schedule_running()
@@ -131,7 +237,7 @@ class Engine(Generic[Tag]):
         if not self._batch and loaded_at < inf:
             arrival = self.waiting[0].arrived_at if self.waiting else now
             until = min(loaded_at, arrival if arrival > now else inf)
-            return Run(now, 1, max(0, nextafter(until, inf) - now))
+            return DecodeRun(now, 1, max(0, nextafter(until, inf) - now))
 
         context = prefill = positions = 0
         for request, tokens in self._batch:
@@ -141,7 +247,7 @@ class Engine(Generic[Tag]):
                 prefill += tokens
                 positions += tokens * (2 * request.computed + tokens)
         size = len(self._batch)
-        run = Run(now, 1, self.config.step_time(Batch(size, context, prefill, positions / 2)))
+        run = DecodeRun(now, 1, self.config.step_time(Batch(size, context, prefill, positions / 2)))
         if calm and not prefill and not (self.waiting and self.waiting[0].arrived_at > now):
             run.steps = self._quiet_steps()
         if run.steps > 1:
@@ -170,7 +276,7 @@ class Engine(Generic[Tag]):
                 break
         return budget
 
-    def _make_room(self, request: Request[Tag], length: int) -> bool:
+    def _make_room(self, request: SimRequest[Tag], length: int) -> bool:
         """Preempt the newest requests until `request` can grow. False if it went itself."""
         while self._blocks(length) - request.held > self.cache.free:
             if self._preempt() is request:
@@ -185,7 +291,7 @@ class Engine(Generic[Tag]):
             self._preempt()
         self._run, self._batch, self._events = None, [], []
 
-    def _preempt(self) -> Request[Tag]:
+    def _preempt(self) -> SimRequest[Tag]:
         victim = self.running.pop()
         self._release(victim)
         victim.computed = 0
@@ -241,7 +347,7 @@ class Engine(Generic[Tag]):
             else:
                 budget -= self._start(request, budget)
 
-    def _pull(self, request: Request[Tag], now: float) -> bool:
+    def _pull(self, request: SimRequest[Tag], now: float) -> bool:
         """Once only: after a preemption it computes what it lacks."""
         token_s, request.pull_token_s = request.pull_token_s, None
         if token_s is None or (tokens := request.prompt_tokens - 1 - request.computed) < 1:
@@ -251,12 +357,12 @@ class Engine(Generic[Tag]):
         request.pulled_tokens, request.computed = tokens, request.prompt_tokens - 1
         return True
 
-    def _below(self, request: Request[Tag], first: int, end: int) -> tuple[int, int]:
+    def _below(self, request: SimRequest[Tag], first: int, end: int) -> tuple[int, int]:
         """The tokens of those blocks that would come from the host, and from the disk."""
         host, disk = self.tiers.match(request.keys[first:end]) if self.tiers else (0, 0)
         return host * self.config.block_size, disk * self.config.block_size
 
-    def _start(self, request: Request[Tag], budget: int) -> int:
+    def _start(self, request: SimRequest[Tag], budget: int) -> int:
         """Returns the tokens that it takes of the step."""
         tokens = min(request.prompt_tokens + request.generated - request.computed, budget)
         self.running.append(request)
@@ -277,8 +383,8 @@ class Engine(Generic[Tag]):
             return 1
         return min(left, room, self.config.max_run_steps)
 
-    def _complete(self, steps: int, now: float) -> Step[Tag]:
-        step = Step(now, steps, [], [], [], self._events)
+    def _complete(self, steps: int, now: float) -> StepResult[Tag]:
+        step = StepResult(now, steps, [], [], [], self._events)
         block = self.config.block_size
         for request, tokens in self._batch:
             if request.finished_at is not None:
@@ -301,18 +407,18 @@ class Engine(Generic[Tag]):
             self.remove(request, now)
         return step
 
-    def _offload(self, request: Request[Tag]) -> None:
+    def _offload(self, request: SimRequest[Tag]) -> None:
         if self.tiers is not None:
             blocks = min(request.computed, request.prompt_tokens) // self.config.block_size
             self._events += self.tiers.keep(request.keys[:blocks])
 
-    def _reserve(self, request: Request[Tag], length: int) -> None:
+    def _reserve(self, request: SimRequest[Tag], length: int) -> None:
         if (more := self._blocks(length) - request.held) > 0:
             request.held += more
             if evicted := self.cache.reserve(more):
-                self._events.append(Removed(evicted))
+                self._events.append(RemovedKeys(evicted))
 
-    def _grow(self, request: Request[Tag], length: int) -> None:
+    def _grow(self, request: SimRequest[Tag], length: int) -> None:
         """Hold blocks for `length` tokens. Whole ones can be hit before they are computed."""
         self._reserve(request, length)
         first, end = len(request.stored), length // self.config.block_size
@@ -320,16 +426,16 @@ class Engine(Generic[Tag]):
             keys = self._keys(request, max(0, first - 1), end)
             parent = keys.pop(0) if first else None
             request.stored += self.cache.store(keys)
-            self._events.append(Stored(keys, parent, request, first))
+            self._events.append(StoredKeys(keys, parent, request, first))
 
-    def _keys(self, request: Request[Tag], first: int, end: int) -> list[int]:
+    def _keys(self, request: SimRequest[Tag], first: int, end: int) -> list[int]:
         known, made_up = len(request.keys), request.made_up_keys
         if end <= known:
             return request.keys[first:end]
         made_up.extend(islice(_unmatchable, max(0, end - known - len(made_up))))
         return request.keys[first:] + made_up[max(0, first - known) : end - known]
 
-    def _release(self, request: Request[Tag]) -> None:
+    def _release(self, request: SimRequest[Tag]) -> None:
         self.cache.release(request.stored, request.held - len(request.stored))
         request.stored, request.held = [], 0
 

@@ -16,7 +16,7 @@ class StartError(Exception):
     """The engine cannot start as it was asked to. The message says why."""
 
 
-class ApiError(Exception):
+class EngineError(Exception):
     def __init__(
         self, message: str, param: str | None = None, status: int = 400, kind: str | None = None
     ) -> None:
@@ -38,9 +38,9 @@ class ApiError(Exception):
         return json.dumps(self._body).encode()
 
 
-def schema_error(message: str, param: str | None) -> ApiError:
-    return ApiError(f"1 validation error:\n  {message}", param, kind="Bad Request")
+def schema_error(message: str, param: str | None) -> EngineError:
+    return EngineError(f"1 validation error:\n  {message}", param, kind="Bad Request")
 
 
-def engine_dead() -> ApiError:
-    return ApiError("The simulated EngineCore is dead.", status=500)
+def engine_dead() -> EngineError:
+    return EngineError("The simulated EngineCore is dead.", status=500)

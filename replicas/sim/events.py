@@ -9,11 +9,11 @@ import msgspec
 import zmq
 import zmq.asyncio
 
-from prefixgate.replicas.sim.choice import Choice
+from prefixgate.replicas.sim.choice import SimChoice
 from prefixgate.replicas.sim.errors import StartError
 from prefixgate.replicas.sim.flags import EventsConfig, Flags
 from prefixgate.replicas.sim.tiers import Moved
-from prefixgate.replicas.sim.work import Removed, Stored
+from prefixgate.replicas.sim.work import RemovedKeys, StoredKeys
 
 _END = b"\xff" * 8
 _BARE: dict[str, Any] = {
@@ -55,15 +55,15 @@ class Publisher:
             self._replaying.cancel()
         self._context.destroy(linger=0)
 
-    def note_cleared(self) -> None:
+    def record_cleared(self) -> None:
         """As in vLLM, it is told with the next step."""
         self._cleared = True
 
-    def publish(self, events: list[Stored[Choice] | Removed | Moved]) -> None:
+    def publish(self, events: list[StoredKeys[SimChoice] | RemovedKeys | Moved]) -> None:
         """To be called after every step."""
         batch: list[Any] = [{"type": "AllBlocksCleared"}] if self._cleared else []
         for event in events:
-            if isinstance(event, Stored):
+            if isinstance(event, StoredKeys):
                 batch.append(self._stored(event))
             elif isinstance(event, Moved):
                 batch += self._moved(event)
@@ -105,7 +105,7 @@ class Publisher:
                     await router.send_multipart([client, b"", self._topic, sequence, payload])
             await router.send_multipart([client, b"", b"", _END, b""])
 
-    def _stored(self, event: Stored[Choice]) -> dict[str, Any]:
+    def _stored(self, event: StoredKeys[SimChoice]) -> dict[str, Any]:
         choice, size = event.request.tag, self._block_size
         start, end = event.first * size, (event.first + len(event.keys)) * size
         prompt = choice.prompt

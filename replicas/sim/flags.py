@@ -3,18 +3,19 @@
 import argparse
 import os
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn, TypeVar
+from typing import Annotated, Any, Literal, NoReturn, TypeVar
 
 import msgspec
+from msgspec import Meta, Struct
 
-from prefixgate.replicas.render_flags import engine_options
 from prefixgate.replicas.sim.engine import EngineConfig
 from prefixgate.replicas.sim.errors import StartError
-from prefixgate.replicas.sim.faults import Faults
-from prefixgate.replicas.sim.offloading import TransferConfig
-from prefixgate.replicas.sim.timing import LinearStepTime
-from prefixgate.routing.tokens.errors import TokenizerUnavailable
-from prefixgate.routing.tokens.options import EngineOptions
+from prefixgate.replicas.sim.tiers import TransferConfig
+from prefixgate.replicas.sim.work import LinearStepTime
+from prefixgate.replicas.tokenizer_files import engine_options
+from prefixgate.routing.prompt.options import EngineOptions, TokenizerUnavailable
+
+Cut = Literal["reset", "close", "error", "abort", "stall"]
 
 _T = TypeVar("_T")
 _DEFAULT = EngineConfig()
@@ -33,6 +34,34 @@ _SWITCHES = (
 )
 # `engine_options` reads these from the command line, as it does for the gateway.
 _RENDERING = ("--chat-template", "--chat-template-content-format", "--default-chat-template-kwargs")
+
+
+# The faults that the simulated engine can be told to have.
+
+
+class Faults(Struct, forbid_unknown_fields=True, kw_only=True):
+    """The whole state: setting it replaces the last one, so `{}` heals."""
+
+    # `status` and `cut` strike the next `count` generating requests, or all of them if it is null.
+    count: Annotated[int, Meta(ge=0)] | None = 1
+    status: Annotated[int, Meta(ge=400, le=599)] | None = None
+    retry_after: Annotated[int, Meta(ge=0)] | None = None
+    cut: Cut | None = None
+    after_chunks: Annotated[int, Meta(ge=0)] = 0  # One for each token; a role chunk is not counted.
+
+    routes: list[str] = []  # Each call of these fails with 500.
+    hang: bool = False
+    dead: bool = False
+    exit: Annotated[int, Meta(ge=0, le=255)] | None = None
+    exit_on: Annotated[str, Meta(min_length=1)] | None = None
+
+    def strike(self) -> bool:
+        """Whether `status` or `cut` applies to the next request, which uses up one of `count`."""
+        if self.count == 0 or not (self.status or self.cut):
+            return False
+        if self.count is not None:
+            self.count -= 1
+        return True
 
 
 class EventsConfig(msgspec.Struct, forbid_unknown_fields=True):

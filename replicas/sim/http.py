@@ -19,10 +19,10 @@ _MAX_REQUEST_BYTES = 2**28
 
 
 @dataclass(slots=True, eq=False)
-class Exchange:
+class HttpExchange:
     """A request and the means to answer it. Once it is over, writing to it does nothing."""
 
-    connection: "Connection"
+    connection: "ServerConnection"
     method: str = ""
     target: str = ""
     headers: dict[str, str] = field(default_factory=dict)  # Names are in lower case.
@@ -69,20 +69,23 @@ class Exchange:
             self.connection.rest()
 
 
-class Connection(asyncio.Protocol):
+class ServerConnection(asyncio.Protocol):
     """It is among `peers`, and can be closed, a turn of the loop before it has its transport."""
 
     def __init__(
-        self, handle: Callable[[Exchange], None], keep_alive_s: float, peers: set["Connection"]
+        self,
+        handle: Callable[[HttpExchange], None],
+        keep_alive_s: float,
+        peers: set["ServerConnection"],
     ) -> None:
         self._handle = handle
         self._keep_alive_s = keep_alive_s
         self._peers = peers
         self._parser = httptools.HttpRequestParser(self)
-        self._incoming = Exchange(self)
+        self._incoming = HttpExchange(self)
         self._body: list[bytes] = []
         self._received = 0  # Bytes of the incoming request.
-        self._current: Exchange | None = None
+        self._current: HttpExchange | None = None
         self._keep_alive = True
         self._idle: asyncio.TimerHandle | None = None
         self._transport: asyncio.Transport | None = None
@@ -131,7 +134,7 @@ class Connection(asyncio.Protocol):
         self._body.append(data)
 
     def on_message_complete(self) -> None:
-        exchange, self._incoming = self._incoming, Exchange(self)
+        exchange, self._incoming = self._incoming, HttpExchange(self)
         exchange.method, exchange.body = self._parser.get_method().decode(), b"".join(self._body)
         self._body, self._received = [], 0
         if self._current is None:

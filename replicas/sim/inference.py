@@ -7,15 +7,19 @@ from typing import Any, TypeVar
 
 from msgspec.json import encode
 
-from prefixgate.replicas.sim.as_chat import from_messages, from_responses
-from prefixgate.replicas.sim.choice import Choice, output_limit
+from prefixgate.replicas.sim.choice import (
+    NO_SCRIPT,
+    Script,
+    SimChoice,
+    SimModel,
+    output_limit,
+    plan_of,
+)
 from prefixgate.replicas.sim.derender import DerenderParams, derendered
 from prefixgate.replicas.sim.driver import Driver
-from prefixgate.replicas.sim.errors import ApiError, engine_dead
-from prefixgate.replicas.sim.faults import Faults
-from prefixgate.replicas.sim.flags import Flags
-from prefixgate.replicas.sim.http import Exchange
-from prefixgate.replicas.sim.model import Model
+from prefixgate.replicas.sim.errors import EngineError, engine_dead
+from prefixgate.replicas.sim.flags import Cut, Faults, Flags
+from prefixgate.replicas.sim.http import HttpExchange
 from prefixgate.replicas.sim.params import (
     Body,
     ChatParams,
@@ -23,22 +27,127 @@ from prefixgate.replicas.sim.params import (
     DetokenizeParams,
     Params,
     TokenizeParams,
+    from_messages,
+    from_responses,
     read_body,
     read_params,
 )
-from prefixgate.replicas.sim.prompts import IMAGE_TOKENS, Prompt, Prompts
-from prefixgate.replicas.sim.reply import Reply
-from prefixgate.replicas.sim.script import NO_SCRIPT, Script, plan_of
-from prefixgate.replicas.sim.transfer import take_over
-from prefixgate.replicas.sim.wire import Json, Wire
-from prefixgate.replicas.sim.wire_chat import ChatWire
-from prefixgate.replicas.sim.wire_completion import CompletionWire
-from prefixgate.replicas.sim.wire_messages import MessagesWire
-from prefixgate.replicas.sim.wire_responses import ResponsesWire
-from prefixgate.routing.tokens.renderer import Renderer
+from prefixgate.replicas.sim.prompts import IMAGE_TOKENS, Prompts, SimPrompt
+from prefixgate.replicas.sim.wire import Json, Wire, take_over
+from prefixgate.replicas.sim.wire_blocks import MessagesWire, ResponsesWire
+from prefixgate.replicas.sim.wire_openai import ChatWire, CompletionWire
+from prefixgate.routing.prompt.renderer import Renderer
 
 _P = TypeVar("_P", bound=Params)
 _NOT_FOR_TOKENIZE = ("truncate_prompt_tokens", "kv_transfer_params", "tool_choice")
+
+
+class Generation:
+    """One generating request, from its admission to its end, however that comes."""
+
+    def __init__(
+        self,
+        exchange: HttpExchange,
+        wire: Wire[Any],
+        driver: Driver,
+        open_replies: set["Generation"],
+    ) -> None:
+        self._exchange = exchange
+        self._wire = wire
+        self._driver = driver
+        self._open_replies = open_replies
+        self._streams = bool(wire.params.stream)
+        self._unfinished = len(wire.choices)
+        self._tokens = 0
+        self._cut: Cut | None = None
+        self._cut_after = 0
+        self._admitted = self._silent = False
+        open_replies.add(self)
+        exchange.on_leave = self._close
+        if self._streams:
+            exchange.start_stream()
+            self._send(wire.first_chunks())
+            exchange.flush()
+
+    def start(self, cut: Cut | None, after_chunks: int) -> None:
+        self._cut, self._cut_after = cut, after_chunks
+        if cut and not after_chunks:
+            self._break(cut)
+            return
+        for choice in self._wire.choices:
+            choice.on_token, choice.flush = self._on_token, self._exchange.flush
+        self._driver.add(self._wire.choices)
+        self._admitted = True
+
+    def fail(self, error: EngineError) -> None:
+        if self._streams:
+            self._exchange.send_event(self._wire.failure(error))
+            self._end_stream()
+        else:
+            self._exchange.respond(error.status, self._wire.refusal(error))
+        self._close()
+
+    def abort(self) -> None:
+        """End as vLLM does when it shuts down."""
+        self._stop_generating()
+        for choice in self._wire.choices:
+            if not choice.finish_reason:
+                choice.abort()
+                if self._streams and choice.output_tokens:
+                    self._send(self._wire.chunks(choice, []))
+        self._finish()
+
+    def _on_token(self, choice: SimChoice) -> None:
+        if self._silent:
+            return
+        if self._streams:
+            self._send(self._wire.chunks(choice, choice.ids[-1:]))
+        self._tokens += 1
+        if choice.finish_reason:
+            self._unfinished -= 1
+        if not self._unfinished:
+            self._finish()
+        elif self._cut and self._tokens == self._cut_after:
+            self._break(self._cut)
+
+    def _finish(self) -> None:
+        if self._streams:
+            self._send(self._wire.last_chunks())
+            self._end_stream()
+        else:
+            self._exchange.respond(200, encode(self._wire.whole() | self._wire.handover()))
+        self._close()
+
+    def _break(self, cut: Cut) -> None:
+        if cut == "stall":
+            self._stop_generating()
+        elif cut == "abort":
+            self.abort()
+        elif cut == "error":
+            self.fail(EngineError("A simulated fault ended this request.", status=500))
+        elif cut == "close" and self._streams:
+            self._exchange.end_stream()
+            self._close()
+        else:
+            self._exchange.drop(reset=cut == "reset")
+            self._close()
+
+    def _send(self, chunks: list[dict[str, Any]]) -> None:
+        for chunk in chunks:
+            self._exchange.send_event(self._wire.event(chunk))
+
+    def _end_stream(self) -> None:
+        self._exchange.send_event(self._wire.ENDING)
+        self._exchange.end_stream()
+
+    def _stop_generating(self) -> None:
+        self._silent = True
+        if self._admitted:
+            self._driver.remove(self._wire.choices)
+
+    def _close(self) -> None:
+        self._stop_generating()
+        self._open_replies.discard(self)
 
 
 class Inference:
@@ -48,54 +157,54 @@ class Inference:
         self.faults = Faults()
         self.refusing = False  # It is paused in a mode that takes no new requests.
         self._resident: OrderedDict[str, None] = OrderedDict()  # Adapters in memory.
-        self.open_replies: set[Reply] = set()
+        self.open_replies: set[Generation] = set()
         self._flags = flags
         self._drivers = drivers
         self._crash = crash
         self._prompts = Prompts(renderer, flags)
-        self.model = Model(renderer.tokenizer, flags.sim_reply_tokens)
+        self.model = SimModel(renderer.tokenizer, flags.sim_reply_tokens)
 
-    def chat(self, exchange: Exchange) -> None:
+    def chat(self, exchange: HttpExchange) -> None:
         self._converse(exchange, read_body(exchange), ChatWire)
 
-    def messages(self, exchange: Exchange) -> None:
+    def messages(self, exchange: HttpExchange) -> None:
         body = from_messages(read_body(exchange))
         try:
             self._converse(exchange, body, MessagesWire)
-        except ApiError as error:
+        except EngineError as error:
             exchange.respond(error.status, encode(error.anthropic()))
 
-    def responses(self, exchange: Exchange) -> None:
+    def responses(self, exchange: HttpExchange) -> None:
         self._converse(exchange, from_responses(read_body(exchange)), ResponsesWire)
 
-    def count_tokens(self, exchange: Exchange) -> None:
+    def count_tokens(self, exchange: HttpExchange) -> None:
         body = from_messages({**read_body(exchange), "max_tokens": 1})
         [prompt] = self._read(exchange, body, ChatParams)[1]
         exchange.respond(200, encode({"input_tokens": len(prompt.ids)}))
 
-    def completion(self, exchange: Exchange) -> None:
+    def completion(self, exchange: HttpExchange) -> None:
         params, prompts = self._read(exchange, read_body(exchange), CompletionParams)
         spells_tokens = params.logprobs is not None and not params.return_tokens_as_token_ids
         if self._flags.skip_tokenizer_init and spells_tokens:
-            raise ApiError("With no tokenizer, `logprobs` needs `return_tokens_as_token_ids`.")
+            raise EngineError("With no tokenizer, `logprobs` needs `return_tokens_as_token_ids`.")
         reply_id, choices = _reply_id(exchange, params), self._choices(params, prompts, NO_SCRIPT)
         wire = CompletionWire(reply_id, params, choices, self.model, self._flags)
         self._generate(exchange, wire, prompts)
 
-    def render_chat(self, exchange: Exchange, as_chat: Callable[[Body], Body] = dict) -> None:
+    def render_chat(self, exchange: HttpExchange, as_chat: Callable[[Body], Body] = dict) -> None:
         body = as_chat(read_body(exchange))
         exchange.respond(200, encode(self._render(exchange, body, ChatParams)[0]))
 
-    def render_completion(self, exchange: Exchange) -> None:
+    def render_completion(self, exchange: HttpExchange) -> None:
         exchange.respond(200, encode(self._render(exchange, read_body(exchange), CompletionParams)))
 
-    def derender(self, exchange: Exchange) -> None:
+    def derender(self, exchange: HttpExchange) -> None:
         self._require_scale_out()
         asked = read_params(read_body(exchange), DerenderParams)
         self._adapter(asked.model)
         exchange.respond(200, encode(derendered(asked, self._flags, self._prompts.tokenizer)))
 
-    def tokenize(self, exchange: Exchange) -> None:
+    def tokenize(self, exchange: HttpExchange) -> None:
         body, tokenizer = read_body(exchange), self._prompts.tokenizer
         params = read_params(body, TokenizeParams)
         self._adapter(params.model)
@@ -105,7 +214,9 @@ class Inference:
         elif isinstance(body.get("prompt"), str):
             ids = self._prompts.completion(body)[0].ids
         else:
-            raise ApiError("Give `prompt` as a string, or `messages`.", "body", kind="Bad Request")
+            raise EngineError(
+                "Give `prompt` as a string, or `messages`.", "body", kind="Bad Request"
+            )
         reply = {
             "count": len(ids),
             "max_model_len": self._flags.context_tokens,
@@ -114,7 +225,7 @@ class Inference:
         }
         exchange.respond(200, encode(reply))
 
-    def detokenize(self, exchange: Exchange) -> None:
+    def detokenize(self, exchange: HttpExchange) -> None:
         params = read_params(read_body(exchange), DetokenizeParams)
         self._adapter(params.model)
         exchange.respond(200, encode({"prompt": self._prompts.tokenizer.decode(params.tokens)}))
@@ -127,7 +238,7 @@ class Inference:
         if len(self._resident) > (self._flags.max_cpu_loras or self._flags.max_loras):
             self._resident.popitem(last=False)
 
-    def _converse(self, exchange: Exchange, body: Body, kind: type[ChatWire]) -> None:
+    def _converse(self, exchange: HttpExchange, body: Body, kind: type[ChatWire]) -> None:
         params, prompts = self._read(exchange, body, ChatParams)
         choices = self._choices(params, prompts, self._script(params, body, prompts[0]))
         reply_id = _reply_id(exchange, params)
@@ -135,7 +246,7 @@ class Inference:
             reply_id = params.request_id or f"resp_{secrets.token_hex(8)}"
         self._generate(exchange, kind(reply_id, params, choices, self.model, self._flags), prompts)
 
-    def _script(self, params: ChatParams, body: Body, prompt: Prompt) -> Script:
+    def _script(self, params: ChatParams, body: Body, prompt: SimPrompt) -> Script:
         """The prompt may hold the start of the answer, as ids or as a message to be continued."""
         plan = plan_of(params, reasons=self._flags.reasoning_parser is not None)
         if plan is None:
@@ -150,7 +261,9 @@ class Inference:
             return NO_SCRIPT
         return plan.after(prompt.ids[len(asked) :], self.model.tokenizer)
 
-    def _read(self, exchange: Exchange, body: Body, kind: type[_P]) -> tuple[_P, list[Prompt]]:
+    def _read(
+        self, exchange: HttpExchange, body: Body, kind: type[_P]
+    ) -> tuple[_P, list[SimPrompt]]:
         params = read_params(body, kind)
         adapter = self._adapter(params.model)
         params.check(self._flags.context_tokens)
@@ -169,21 +282,21 @@ class Inference:
             return None
         if model in dict(self._flags.lora_modules):
             return model
-        raise ApiError(f"The model `{model}` does not exist. Try {names[0]}.", "model", 404)
+        raise EngineError(f"The model `{model}` does not exist. Try {names[0]}.", "model", 404)
 
-    def _choices(self, params: Params, prompts: list[Prompt], script: Script) -> list[Choice]:
+    def _choices(self, params: Params, prompts: list[SimPrompt], script: Script) -> list[SimChoice]:
         each = (prompt for prompt in prompts for _ in range(params.choices))
         return [
-            Choice(index, prompt, params, self.model, self._flags, script)
+            SimChoice(index, prompt, params, self.model, self._flags, script)
             for index, prompt in enumerate(each)
         ]
 
-    def _generate(self, exchange: Exchange, wire: Wire[Any], prompts: list[Prompt]) -> None:
+    def _generate(self, exchange: HttpExchange, wire: Wire[Any], prompts: list[SimPrompt]) -> None:
         faults = self.faults
         if faults.dead:
             raise engine_dead()
         if self.refusing:
-            raise ApiError("The engine is paused.", status=503)
+            raise EngineError("The engine is paused.", status=503)
         if adapter := prompts[0].adapter:
             self.use_adapter(adapter)
         if faults.exit_on and any(faults.exit_on in self._text(prompt) for prompt in prompts):
@@ -191,34 +304,34 @@ class Inference:
             return
         struck = faults.strike()
         if struck and faults.status:
-            error = ApiError("A simulated fault refused this request.", status=faults.status)
+            error = EngineError("A simulated fault refused this request.", status=faults.status)
             wait = "" if faults.retry_after is None else f"retry-after: {faults.retry_after}\r\n"
             exchange.respond(faults.status, wire.refusal(error), extra=wait)
             return
         for choice in wire.choices:
             take_over(wire.params, choice, self._flags)
-        reply = Reply(exchange, wire, self._rank_for(exchange), self.open_replies)
+        reply = Generation(exchange, wire, self._rank_for(exchange), self.open_replies)
         try:  # As in vLLM, these errors come inside a stream.
             wire.params.check_late()
             for prompt in prompts:
                 self._prompts.check_ids(prompt)
-        except ApiError as late_error:
+        except EngineError as late_error:
             reply.fail(late_error)
         else:
             reply.start(faults.cut if struck else None, faults.after_chunks)
 
-    def _rank_for(self, exchange: Exchange) -> Driver:
+    def _rank_for(self, exchange: HttpExchange) -> Driver:
         drivers, asked = self._drivers, exchange.headers.get("x-data-parallel-rank", "")
         if not asked.isdecimal():
             return min(drivers, key=lambda each: len(each.engine.running) + each.engine.held_back)
         if int(asked) >= len(drivers):
-            raise ApiError(f"data_parallel_rank {asked} is out of range [0, {len(drivers)}).")
+            raise EngineError(f"data_parallel_rank {asked} is out of range [0, {len(drivers)}).")
         return drivers[int(asked)]
 
-    def _text(self, prompt: Prompt) -> str:
+    def _text(self, prompt: SimPrompt) -> str:
         return prompt.text or self.model.tokenizer.decode(prompt.ids)
 
-    def _render(self, exchange: Exchange, body: Body, kind: type[Params]) -> list[Json]:
+    def _render(self, exchange: HttpExchange, body: Body, kind: type[Params]) -> list[Json]:
         self._require_scale_out()
         params, prompts = self._read(exchange, body, kind)
         reply_id = _reply_id(exchange, params)
@@ -226,16 +339,18 @@ class Inference:
 
     def _require_scale_out(self) -> None:
         if not self._flags.enable_scale_out:
-            raise ApiError("Start the engine with --enable-scale-out for this route.", status=403)
+            raise EngineError(
+                "Start the engine with --enable-scale-out for this route.", status=403
+            )
 
 
-def _reply_id(exchange: Exchange, params: Params) -> str:
+def _reply_id(exchange: HttpExchange, params: Params) -> str:
     own = exchange.headers.get("x-request-id") or params.request_id or secrets.token_hex(8)
     own = own.encode(errors="replace").decode()
     return f"chatcmpl-{own}" if isinstance(params, ChatParams) else f"cmpl-{own}"
 
 
-def _rendered(reply_id: str, params: Params, prompt: Prompt, flags: Flags) -> Json:
+def _rendered(reply_id: str, params: Params, prompt: SimPrompt, flags: Flags) -> Json:
     runs = [{"offset": at, "length": IMAGE_TOKENS} for _, at in prompt.images]
     features = {
         "mm_hashes": {"image": [digest for digest, _ in prompt.images]},

@@ -7,8 +7,8 @@ from itertools import accumulate
 
 from prometheus_client import Metric
 
-from prefixgate.replicas.sim.choice import Choice
-from prefixgate.replicas.sim.engine import Engine
+from prefixgate.replicas.sim.choice import SimChoice
+from prefixgate.replicas.sim.engine import SimEngine
 from prefixgate.replicas.sim.flags import Flags
 
 _BOUNDS_S = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 40.0, 160.0)
@@ -29,7 +29,7 @@ class _Histogram:
 class Page:
     """The series of all ranks, with each family's together."""
 
-    def __init__(self, ranks: list["Metrics"]) -> None:
+    def __init__(self, ranks: list["SimMetrics"]) -> None:
         self._ranks = ranks
 
     def collect(self) -> Iterator[Metric]:
@@ -38,7 +38,7 @@ class Page:
             yield family
 
 
-class Metrics:
+class SimMetrics:
     """A Prometheus collector over plain numbers, which cost less a token than its own types."""
 
     def __init__(self, flags: Flags, host_blocks: int = 0, rank: int = 0) -> None:
@@ -56,17 +56,17 @@ class Metrics:
         self.sleep_level: int | None = None
         self.adapter_loads = 0
 
-    def note_state(self, engine: Engine[Choice]) -> None:
+    def record_state(self, engine: SimEngine[SimChoice]) -> None:
         """As in vLLM, gauges keep their last values while the engine is stuck."""
         self._running = len(engine.running)
         self._waiting = engine.held_back
         self._usage, self._preemptions = engine.usage, engine.preemptions
 
-    def note_tokens(self, first: int, later: int, step_s: float) -> None:
+    def record_tokens(self, first: int, later: int, step_s: float) -> None:
         self._generated += first + later
         self._between_tokens.observe(step_s, later)
 
-    def note_first_token(self, choice: Choice, now: float) -> None:
+    def record_first_token(self, choice: SimChoice, now: float) -> None:
         request = choice.request
         self._prompt_tokens += request.prompt_tokens
         self._queried += request.prompt_tokens if request.hit_limit is None else 0
@@ -76,7 +76,7 @@ class Metrics:
         self._pulled += request.pulled_tokens
         self._first_token.observe(now - request.arrived_at)
 
-    def note_finish(self, choice: Choice, reason: str, now: float) -> None:
+    def record_finish(self, choice: SimChoice, reason: str, now: float) -> None:
         request = choice.request
         self._finished[reason] += 1
         self._whole.observe(now - request.arrived_at)

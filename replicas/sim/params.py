@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
-from prefixgate.replicas.sim.errors import ApiError, schema_error
-from prefixgate.replicas.sim.http import JSON, Exchange
+from prefixgate.replicas.sim.errors import EngineError, schema_error
+from prefixgate.replicas.sim.http import JSON, HttpExchange
 
 Body = dict[str, Any]
 _T = TypeVar("_T")
@@ -16,6 +16,15 @@ _MAX_LOGPROBS = 20
 _MAX_CHOICES = 16_384
 _SALT = re.compile(r"[^@/\\\x00\ud800-\udfff]{1,128}")
 _FIELD = re.compile(r"at `\$\.(\w+)|required field `(\w+)`$")
+
+_SHARED = (
+    *("model", "stream", "temperature", "top_p", "cache_salt", "session_id"),
+    *("kv_transfer_params", "vllm_xargs", "chat_template_kwargs"),
+)
+_RESPONSES_ONLY = (
+    *("stop", "stop_token_ids", "ignore_eos", "priority", "request_id"),
+    *("include_reasoning", "enable_response_messages"),
+)
 
 
 class StreamOptions(Struct):
@@ -73,37 +82,39 @@ class Params(Struct, kw_only=True):
         self._check_sampling()
         self._check_lengths(context_tokens)
         if self.stream_options and not self.stream:
-            raise ApiError("`stream_options` needs `stream` to be true.", "stream_options")
+            raise EngineError("`stream_options` needs `stream` to be true.", "stream_options")
         if self.cache_salt is not None and not _SALT.fullmatch(self.cache_salt):
             message = "cache_salt must be 1 to 128 characters, without @, /, a backslash or NUL."
-            raise ApiError(message, "cache_salt")
+            raise EngineError(message, "cache_salt")
         if "" in self.stops:
-            raise ApiError("A stop string cannot be empty.")
+            raise EngineError("A stop string cannot be empty.")
 
     def check_late(self) -> None:
         """What vLLM refuses only once a stream has begun."""
         for name, count in (("logprobs", self.top), ("prompt_logprobs", self.prompt_top)):
             if not 0 <= (count or 0) <= _MAX_LOGPROBS:
-                raise ApiError(f"{name} must be from 0 to {_MAX_LOGPROBS}, got {count}.", name)
+                raise EngineError(f"{name} must be from 0 to {_MAX_LOGPROBS}, got {count}.", name)
 
     def _check_sampling(self) -> None:
         if not 0 <= (self.temperature or 0) <= 2:
-            raise ApiError(f"temperature must be in [0, 2], got {self.temperature}.", "temperature")
+            raise EngineError(
+                f"temperature must be in [0, 2], got {self.temperature}.", "temperature"
+            )
         if self.top_p is not None and not 0 < self.top_p <= 1:
-            raise ApiError(f"top_p must be in (0, 1], got {self.top_p}.", "top_p")
+            raise EngineError(f"top_p must be in (0, 1], got {self.top_p}.", "top_p")
         if not 1 <= self.choices <= _MAX_CHOICES:
-            raise ApiError(f"n must be from 1 to {_MAX_CHOICES}, got {self.n}.")
+            raise EngineError(f"n must be from 1 to {_MAX_CHOICES}, got {self.n}.")
         if self.choices > 1 and self.temperature == 0:
-            raise ApiError(f"n must be 1 at temperature 0, got {self.n}.")
+            raise EngineError(f"n must be 1 at temperature 0, got {self.n}.")
 
     def _check_lengths(self, context_tokens: int) -> None:
         limit, most = self.output_limit, f"max_model_len={context_tokens}"
         if limit is not None and not 1 <= limit <= context_tokens:
-            raise ApiError(f"max_tokens must be from 1 to {most}, got {limit}.", "max_tokens")
+            raise EngineError(f"max_tokens must be from 1 to {most}, got {limit}.", "max_tokens")
         if not 0 <= self.min_tokens <= (limit or context_tokens):
-            raise ApiError(f"min_tokens must be from 0 to max_tokens, got {self.min_tokens}.")
+            raise EngineError(f"min_tokens must be from 0 to max_tokens, got {self.min_tokens}.")
         if (self.truncate_prompt_tokens or 0) > context_tokens:
-            raise ApiError(f"truncate_prompt_tokens is above {most}.", "truncate_prompt_tokens")
+            raise EngineError(f"truncate_prompt_tokens is above {most}.", "truncate_prompt_tokens")
 
 
 class ChatParams(Params, kw_only=True):
@@ -145,13 +156,13 @@ class ChatParams(Params, kw_only=True):
 
     def check(self, context_tokens: int) -> None:
         if self.top_logprobs and not self.logprobs:
-            raise ApiError("`top_logprobs` needs `logprobs` to be true.", "top_logprobs")
+            raise EngineError("`top_logprobs` needs `logprobs` to be true.", "top_logprobs")
         if self.tools == []:
-            raise ApiError("`tools` cannot be empty. Leave it out instead.", "tools")
+            raise EngineError("`tools` cannot be empty. Leave it out instead.", "tools")
         if self.tool_choice not in (None, "none") and not self.tools:
-            raise ApiError("`tool_choice` needs `tools`.", "tool_choice")
+            raise EngineError("`tool_choice` needs `tools`.", "tool_choice")
         if self.continue_final_message and self.add_generation_prompt:
-            raise ApiError("`continue_final_message` needs `add_generation_prompt` to be false.")
+            raise EngineError("`continue_final_message` needs `add_generation_prompt` to be false.")
         super().check(context_tokens)
 
 
@@ -181,9 +192,9 @@ class CompletionParams(Params, kw_only=True):
 
     def check(self, context_tokens: int) -> None:
         if self.prompt in (None, ""):
-            raise ApiError("`prompt` must be given, and not be empty.", "prompt")
+            raise EngineError("`prompt` must be given, and not be empty.", "prompt")
         if self.suffix is not None:
-            raise ApiError("This model does not support `suffix`.", "suffix")
+            raise EngineError("This model does not support `suffix`.", "suffix")
         super().check(context_tokens)
 
 
@@ -197,7 +208,7 @@ class DetokenizeParams(Struct):
     model: str | None = None
 
 
-def read_body(exchange: Exchange) -> Body:
+def read_body(exchange: HttpExchange) -> Body:
     if exchange.headers.get("content-type", "").partition(";")[0].strip().lower() != JSON:
         raise schema_error(f"Unsupported Media Type: the body must be {JSON}", None)
     try:
@@ -224,3 +235,149 @@ def _decode(data: bytes) -> object:
         return msgspec.json.decode(data)
     except msgspec.DecodeError:
         return json.loads(data)  # Like vLLM, it takes NaN and half of a surrogate pair.
+
+
+# A request to /v1/messages or /v1/responses, as the chat that vLLM makes of it.
+
+
+class _Part(Struct):
+    """A block of either API's content, or an item of a response's input."""
+
+    type: str = "message"
+    role: str = "user"
+    text: str = ""
+    content: "str | list[_Part] | None" = None
+    output: "str | list[_Part] | None" = None
+    name: str = ""
+    id: str | None = None
+    call_id: str = ""
+    tool_use_id: str = ""
+    arguments: str = "{}"
+    input: dict[str, Any] = {}
+    source: dict[str, str] = {}
+    image_url: str = ""
+
+
+class _Tool(Struct):
+    name: str
+    description: str | None = None
+    input_schema: dict[str, Any] | None = None
+    parameters: dict[str, Any] | None = None
+
+
+class _Choice(Struct):
+    type: str
+    name: str | None = None
+
+
+class _Messages(Struct):
+    model: str
+    messages: list[_Part]
+    max_tokens: int
+    system: str | list[_Part] | None = None
+    stop_sequences: list[str] | None = None
+    tools: list[_Tool] | None = None
+    tool_choice: _Choice | None = None
+    thinking: dict[str, Any] | None = None
+
+
+class _Responses(Struct):
+    input: str | list[_Part]
+    instructions: str | None = None
+    max_output_tokens: int | None = None
+    previous_response_id: str | None = None
+    tools: list[_Tool] | None = None
+    tool_choice: Literal["none", "auto", "required"] | _Choice | None = None
+    reasoning: dict[str, Any] | None = None
+
+
+def from_messages(body: Body) -> Body:
+    asked = read_params(body, _Messages)
+    messages: list[Body] = []
+    if asked.system:
+        messages.append({"role": "system", "content": _text(asked.system)})
+    for message in asked.messages:
+        blocks = message.content if isinstance(message.content, list) else []
+        results = [_result(b.tool_use_id, b.content) for b in blocks if b.type == "tool_result"]
+        calls = [_call(b.id, b.name, json.dumps(b.input)) for b in blocks if b.type == "tool_use"]
+        messages += results
+        if (content := _content(message.content)) or not results:
+            turn = {"role": message.role, "content": content}
+            messages.append(turn | ({"tool_calls": calls} if calls else {}))
+    chat = _chat(body, _SHARED, messages, asked.tools, asked.tool_choice)
+    effort = "none" if (asked.thinking or {}).get("type") == "disabled" else None
+    limits = {"max_tokens": asked.max_tokens, "stop": asked.stop_sequences}
+    return {**chat, **limits, "reasoning_effort": effort}
+
+
+def from_responses(body: Body) -> Body:
+    asked = read_params(body, _Responses)
+    if asked.previous_response_id:
+        raise EngineError(
+            "No response is stored here.", "response_id", 404, "invalid_request_error"
+        )
+    messages: list[Body] = []
+    if asked.instructions:
+        messages.append({"role": "system", "content": asked.instructions})
+    for item in [_Part(content=asked.input)] if isinstance(asked.input, str) else asked.input:
+        if item.type == "message":
+            messages.append({"role": item.role, "content": _content(item.content)})
+        elif item.type == "function_call_output":
+            messages.append(_result(item.call_id, item.output))
+        elif item.type == "function_call":
+            if not messages or messages[-1]["role"] != "assistant":
+                messages.append({"role": "assistant", "content": ""})
+            call = _call(item.call_id, item.name, item.arguments)
+            messages[-1].setdefault("tool_calls", []).append(call)
+    chat = _chat(body, _SHARED + _RESPONSES_ONLY, messages, asked.tools, asked.tool_choice)
+    effort = (asked.reasoning or {}).get("effort")
+    return {**chat, "max_tokens": asked.max_output_tokens, "reasoning_effort": effort}
+
+
+def _chat(
+    body: Body,
+    shared: tuple[str, ...],
+    messages: list[Body],
+    tools: list[_Tool] | None,
+    choice: str | _Choice | None,
+) -> Body:
+    chat = {name: body[name] for name in shared if name in body} | {"messages": messages}
+    if tools:
+        chat["tools"] = [{"type": "function", "function": _function(tool)} for tool in tools]
+        if isinstance(choice, _Choice) and choice.name:
+            chat["tool_choice"] = {"type": "function", "function": {"name": choice.name}}
+        else:
+            kind = choice.type if isinstance(choice, _Choice) else choice
+            chat["tool_choice"] = "required" if kind == "any" else kind
+    return chat
+
+
+def _function(tool: _Tool) -> Body:
+    parameters = tool.input_schema or tool.parameters
+    return {"name": tool.name, "description": tool.description, "parameters": parameters}
+
+
+def _call(id_: str | None, name: str, arguments: str) -> Body:
+    return {"id": id_ or "", "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def _result(id_: str, content: str | list[_Part] | None) -> Body:
+    return {"role": "tool", "tool_call_id": id_, "content": _text(content)}
+
+
+def _text(content: str | list[_Part] | None) -> str:
+    return content if isinstance(content, str) else "".join(part.text for part in content or ())
+
+
+def _content(content: str | list[_Part] | None) -> str | list[Body]:
+    if isinstance(content, str):
+        return content
+    parts: list[Body] = []
+    for part in content or ():
+        if part.type in ("image", "input_image"):
+            inline = f"data:{part.source.get('media_type')};base64,{part.source.get('data')}"
+            url = part.image_url or part.source.get("url") or inline
+            parts.append({"type": "image_url", "image_url": {"url": url}})
+        elif part.text:
+            parts.append({"type": "text", "text": part.text})
+    return parts or ""

@@ -3,18 +3,19 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from prefixgate.replicas.sim.errors import ApiError
+from prefixgate.replicas.sim.errors import EngineError
 from prefixgate.replicas.sim.flags import Flags
 from prefixgate.replicas.sim.params import Body
-from prefixgate.routing.tokens.renderer import Rendered, Renderer, RenderError
-from prefixgate.routing.tokens.tokenizer import Tokenizer
+from prefixgate.routing.prompt.options import RenderError
+from prefixgate.routing.prompt.renderer import Rendered, Renderer
+from prefixgate.routing.prompt.tokenizer import Tokenizer
 
 IMAGE_TOKENS = 64
 _PLACEHOLDERS = ("<|image|>", "<|image_pad|>", "<image>")
 
 
 @dataclass(slots=True)
-class Prompt:
+class SimPrompt:
     text: str  # Empty if ids were sent.
     ids: list[int]
     images: list[tuple[str, int]] = field(
@@ -53,47 +54,47 @@ class Prompts:
     def tokenizer(self) -> Tokenizer:
         """Raises ApiError if the engine is meant to have none."""
         if self._hidden:
-            raise ApiError("There is no tokenizer, since `skip_tokenizer_init` is set.")
+            raise EngineError("There is no tokenizer, since `skip_tokenizer_init` is set.")
         return self._renderer.tokenizer
 
-    def chat(self, body: Body) -> Prompt:
+    def chat(self, body: Body) -> SimPrompt:
         vocabulary = self.tokenizer.vocab_size
         try:
             rendered = self._renderer.chat(body)
         except RenderError as error:
-            raise ApiError(str(error)) from error
+            raise EngineError(str(error)) from error
         if not rendered.text and max(rendered.ids, default=0) >= vocabulary:
             raise _unknown_id(rendered.ids, "kv_transfer_params.prompt_token_ids")
         return self._expanded(rendered)
 
-    def completion(self, body: Body) -> list[Prompt]:
+    def completion(self, body: Body) -> list[SimPrompt]:
         try:
             rendered = self._renderer.completion(body)
         except RenderError as error:
-            raise ApiError(str(error)) from error
+            raise EngineError(str(error)) from error
         if self._hidden and any(each.text for each in rendered):
-            raise ApiError("`skip_tokenizer_init` is set, so the prompt must be token ids.")
-        return [Prompt(each.text, each.ids) for each in rendered]
+            raise EngineError("`skip_tokenizer_init` is set, so the prompt must be token ids.")
+        return [SimPrompt(each.text, each.ids) for each in rendered]
 
-    def check_length(self, prompt: Prompt) -> None:
+    def check_length(self, prompt: SimPrompt) -> None:
         size, most = len(prompt.ids), self._context_tokens
         if not size:
-            raise ApiError("The prompt has no tokens.")
+            raise EngineError("The prompt has no tokens.")
         if size >= most:
-            raise ApiError(
+            raise EngineError(
                 f"This model's maximum context length is {most} tokens, and a prompt of {size} "
                 "leaves no room for output.",
                 "input_tokens" if size > most else "max_tokens",
             )
 
-    def check_ids(self, prompt: Prompt) -> None:
+    def check_ids(self, prompt: SimPrompt) -> None:
         if not prompt.text and max(prompt.ids) >= self._renderer.tokenizer.vocab_size:
             raise _unknown_id(prompt.ids, None)
 
-    def _expanded(self, rendered: Rendered) -> Prompt:
+    def _expanded(self, rendered: Rendered) -> SimPrompt:
         if not rendered.media:
-            return Prompt(rendered.text, rendered.ids)
-        prompt, done = Prompt(rendered.text, []), 0
+            return SimPrompt(rendered.text, rendered.ids)
+        prompt, done = SimPrompt(rendered.text, []), 0
         for span in rendered.media:
             prompt.ids += rendered.ids[done : span.start]
             prompt.images.append((span.digest, len(prompt.ids)))
@@ -103,5 +104,5 @@ class Prompts:
         return prompt
 
 
-def _unknown_id(ids: list[int], param: str | None) -> ApiError:
-    return ApiError(f"Token id {max(ids)} is out of vocabulary", param)
+def _unknown_id(ids: list[int], param: str | None) -> EngineError:
+    return EngineError(f"Token id {max(ids)} is out of vocabulary", param)

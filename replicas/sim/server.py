@@ -11,19 +11,18 @@ from urllib.parse import parse_qs
 from msgspec.json import encode
 from prometheus_client import generate_latest
 
-from prefixgate.replicas.sim.as_chat import from_messages, from_responses
 from prefixgate.replicas.sim.control import Control
 from prefixgate.replicas.sim.driver import Driver
-from prefixgate.replicas.sim.errors import ApiError, StartError, engine_dead
-from prefixgate.replicas.sim.faults import Faults
-from prefixgate.replicas.sim.flags import Flags
-from prefixgate.replicas.sim.http import Connection, Exchange
+from prefixgate.replicas.sim.errors import EngineError, StartError, engine_dead
+from prefixgate.replicas.sim.flags import Faults, Flags
+from prefixgate.replicas.sim.http import HttpExchange, ServerConnection
 from prefixgate.replicas.sim.inference import Inference
 from prefixgate.replicas.sim.metrics import Page
-from prefixgate.replicas.sim.params import read_body, read_params
+from prefixgate.replicas.sim.params import from_messages, from_responses, read_body, read_params
 from prefixgate.replicas.sim.wire import VERSION, Json
-from prefixgate.replicas.tokenizer_files import TokenizerUnavailable, tokenizer_folder
-from prefixgate.routing.tokens.renderer import Renderer
+from prefixgate.replicas.tokenizer_files import tokenizer_folder
+from prefixgate.routing.prompt.options import TokenizerUnavailable
+from prefixgate.routing.prompt.renderer import Renderer
 
 _KEYED = ("/v1", "/v2", "/inference", "/cohere")
 _METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -43,9 +42,9 @@ class Server:
         self.inference = inference = Inference(flags, renderer, self.drivers, crash)
         self._control = Control(flags, self.drivers, inference)
         self._crash = crash
-        self._connections: set[Connection] = set()
+        self._connections: set[ServerConnection] = set()
         self._listener: asyncio.Server | None = None
-        self._routes: dict[str, tuple[str, Callable[[Exchange], None]]] = {
+        self._routes: dict[str, tuple[str, Callable[[HttpExchange], None]]] = {
             "/v1/chat/completions": ("POST", inference.chat),
             "/v1/completions": ("POST", inference.completion),
             "/v1/chat/completions/render": ("POST", inference.render_chat),
@@ -85,7 +84,7 @@ class Server:
                 driver.events = Publisher(flags, rank)
         try:
             self._listener = await asyncio.get_running_loop().create_server(
-                lambda: Connection(self.handle, flags.keep_alive_s, self._connections),
+                lambda: ServerConnection(self.handle, flags.keep_alive_s, self._connections),
                 flags.host,
                 flags.port,
                 backlog=2048,
@@ -122,7 +121,7 @@ class Server:
             for reply in list(self.inference.open_replies):
                 reply.fail(engine_dead())
 
-    def handle(self, exchange: Exchange) -> None:
+    def handle(self, exchange: HttpExchange) -> None:
         path = exchange.target.partition("?")[0]
         method, route = self._routes.get(path, (None, None))
         if path.startswith(_KEYED) and not self._has_key(exchange):
@@ -135,28 +134,30 @@ class Server:
             try:
                 self._control.strike(path)
                 route(exchange)
-            except ApiError as error:
+            except EngineError as error:
                 exchange.respond(error.status, error.body())
             except UnicodeEncodeError:
-                exchange.respond(400, ApiError("The body holds half of a surrogate pair.").body())
+                exchange.respond(
+                    400, EngineError("The body holds half of a surrogate pair.").body()
+                )
 
-    def _has_key(self, exchange: Exchange) -> bool:
+    def _has_key(self, exchange: HttpExchange) -> bool:
         scheme, _, given = exchange.headers.get("authorization", "").partition(" ")
         keys = self.flags.api_key
         known = any(hmac.compare_digest(given.encode("latin-1"), key.encode()) for key in keys)
         return not keys or (known and scheme.lower() == "bearer")
 
-    def _models(self, exchange: Exchange) -> None:
+    def _models(self, exchange: HttpExchange) -> None:
         flags = self.flags
         names = flags.served_model_name
         cards = [_card(name, flags.source, None, flags.context_tokens) for name in names]
         cards += [_card(name, path, names[0], None) for name, path in flags.lora_modules]
         exchange.respond(200, encode({"object": "list", "data": cards}))
 
-    def _health(self, exchange: Exchange) -> None:
+    def _health(self, exchange: HttpExchange) -> None:
         exchange.respond(503 if self.inference.faults.dead else 200)
 
-    def _health_generate(self, exchange: Exchange) -> None:
+    def _health_generate(self, exchange: HttpExchange) -> None:
         def answer() -> None:
             faults = self.inference.faults
             if faults.dead or faults.hang or self.driver.held:
@@ -174,25 +175,25 @@ class Server:
                 asyncio.get_running_loop().call_later(float(asked[0]), answer).cancel
             )
         except ValueError as error:
-            raise ApiError("timeout_s must be a number of seconds.", "timeout_s") from error
+            raise EngineError("timeout_s must be a number of seconds.", "timeout_s") from error
 
-    def _version(self, exchange: Exchange) -> None:
+    def _version(self, exchange: HttpExchange) -> None:
         exchange.respond(200, encode({"version": VERSION}))
 
-    def _metrics(self, exchange: Exchange) -> None:
+    def _metrics(self, exchange: HttpExchange) -> None:
         page = Page([driver.metrics for driver in self.drivers])
         exchange.respond(200, generate_latest(page), _METRICS_TYPE)
 
-    def _event_sources(self, exchange: Exchange) -> None:
+    def _event_sources(self, exchange: HttpExchange) -> None:
         ranks = enumerate(driver.events for driver in self.drivers)
         exchange.respond(200, encode({str(rank): each.source for rank, each in ranks if each}))
 
-    def _reset_cache(self, exchange: Exchange) -> None:
+    def _reset_cache(self, exchange: HttpExchange) -> None:
         host_too = parse_qs(exchange.target.partition("?")[2]).get("reset_external") == ["true"]
         cleared = [driver.reset_cache(host_too) for driver in self.drivers]
         exchange.respond(200, encode({"success": all(cleared)}))
 
-    def _faults(self, exchange: Exchange) -> None:
+    def _faults(self, exchange: HttpExchange) -> None:
         faults = read_params(read_body(exchange), Faults)
         exchange.respond(200, encode(faults))
         # A turn later, so that the answer is out before an `exit`.

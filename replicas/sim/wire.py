@@ -2,18 +2,23 @@
 
 import time
 from abc import ABC, abstractmethod
+from array import array
+from collections.abc import Sequence
+from itertools import accumulate, islice
 from typing import Any, ClassVar, Generic, TypeVar
 
 from msgspec.json import encode
+from xxhash import xxh3_64_hexdigest
 
-from prefixgate.replicas.sim.choice import Choice
-from prefixgate.replicas.sim.errors import ApiError
+from prefixgate.replicas.sim.choice import SimChoice, SimModel
+from prefixgate.replicas.sim.errors import EngineError
 from prefixgate.replicas.sim.flags import Flags
-from prefixgate.replicas.sim.logprobs import Logprobs
-from prefixgate.replicas.sim.model import Model
 from prefixgate.replicas.sim.params import Params, StreamOptions
 from prefixgate.replicas.sim.prompts import IMAGE_TOKENS
-from prefixgate.replicas.sim.transfer import hand_over
+from prefixgate.replicas.sim.tiers import PULL_TOKEN_S
+from prefixgate.routing.prompt.tokenizer import Tokenizer
+
+_LEASE_ENDS = "sim_lease_ends"
 
 Json = dict[str, Any]
 P = TypeVar("P", bound=Params)
@@ -22,13 +27,109 @@ P = TypeVar("P", bound=Params)
 VERSION = "0.35.0+simulated"
 
 
+class Logprobs:
+    """Made-up log probabilities, in the three shapes that vLLM gives them."""
+
+    def __init__(self, tokenizer: Tokenizer, rivals: Sequence[int], as_ids: bool) -> None:
+        self._tokenizer = tokenizer
+        self._rivals = rivals
+        self._as_ids = as_ids
+
+    def for_chat(self, ids: Sequence[int], top: int) -> dict[str, Any]:
+        def entry(id_: int, logprob: float) -> dict[str, Any]:
+            spelled = list(self._tokenizer.decode([id_]).encode())
+            return {"token": self._text(id_), "logprob": logprob, "bytes": spelled}
+
+        rankings = (self._ranked(id_, top) for id_ in ids)
+        content = [
+            entry(*ranked[0]) | {"top_logprobs": [entry(*each) for each in ranked[:top]]}
+            for ranked in rankings
+        ]
+        return {"content": content}
+
+    def for_completion(
+        self, ids: Sequence[int], top: int, offset: int, *, from_start: bool
+    ) -> dict[str, Any]:
+        """A prompt's first token, which `from_start` says that `ids` begin with, has no figure."""
+        tokens = [self._text(id_) for id_ in ids]
+        blank = [None] * from_start
+        rankings = [self._ranked(id_, top) for id_ in ids[from_start:]]
+        tops = [{self._text(id_): logprob for id_, logprob in ranked} for ranked in rankings]
+        return {
+            "text_offset": list(accumulate(map(len, tokens), initial=offset))[:-1],
+            "token_logprobs": [*blank, *(ranked[0][1] for ranked in rankings)],
+            "tokens": tokens,
+            "top_logprobs": [*blank, *tops],
+        }
+
+    def for_prompt(self, ids: Sequence[int], top: int | None) -> list[Any] | None:
+        def entries(token: int, count: int) -> dict[int, Any]:
+            return {
+                id_: {"logprob": logprob, "rank": rank, "decoded_token": decode([id_])}
+                for rank, (id_, logprob) in enumerate(self._ranked(token, count), 1)
+            }
+
+        decode = self._tokenizer.decode
+        return None if top is None else [None, *(entries(id_, top) for id_ in ids[1:])]
+
+    def _ranked(self, chosen: int, top: int) -> list[tuple[int, float]]:
+        rivals = islice((id_ for id_ in self._rivals if id_ != chosen), max(0, top - 1))
+        best = -0.5 - chosen % 16 / 32
+        return [(id_, best - rank) for rank, id_ in enumerate([chosen, *rivals])]
+
+    def _text(self, id_: int) -> str:
+        return f"token_id:{id_}" if self._as_ids else self._tokenizer.decode([id_])
+
+
+# The two legs of `NixlConnector`. No block moves: the parameters say what the blocks hold.
+
+
+def hand_over(params: Params, choice: SimChoice, flags: Flags) -> dict[str, Any] | None:
+    """The `kv_transfer_params` of a whole reply."""
+    nixl = flags.kv_transfer_config.part("NixlConnector")
+    if not (nixl and (params.kv_transfer_params or {}).get("do_remote_decode")):
+        return None
+    ends = time.time() + nixl.extra.kv_lease_duration
+    return {
+        "do_remote_prefill": True,
+        "do_remote_decode": False,
+        "remote_block_ids": [list(range(len(choice.prompt.ids) // flags.engine.block_size + 1))],
+        "remote_engine_id": flags.kv_transfer_config.engine_id,
+        "remote_request_id": _digest(choice),
+        "remote_num_tokens": len(choice.prompt.ids),
+        "remote_blocks_expiry_time": None if flags.sim_reads_expired else ends,
+        "remote_prefill_cached_tokens": choice.request.cached_tokens,
+        _LEASE_ENDS: ends,
+    }
+
+
+def take_over(params: Params, choice: SimChoice, flags: Flags) -> None:
+    """Blocks of another prompt give wrong text, and before vLLM 0.35 so do expired ones."""
+    given = params.kv_transfer_params or {}
+    if not (given.get("do_remote_prefill") and flags.kv_transfer_config.part("NixlConnector")):
+        return
+    ends = given.get(_LEASE_ENDS)
+    expired = isinstance(ends, float) and time.time() > ends
+    if expired and not flags.sim_reads_expired:
+        return
+    choice.request.pull_token_s = PULL_TOKEN_S / flags.sim_speed / flags.sim_transfer_speed
+    if isinstance(cached := given.get("remote_prefill_cached_tokens"), int):
+        choice.remote_hit = cached
+    if expired or given.get("remote_request_id") != _digest(choice):
+        choice.derail()
+
+
+def _digest(choice: SimChoice) -> str:
+    return xxh3_64_hexdigest(array("I", choice.prompt.ids))
+
+
 class Wire(ABC, Generic[P]):
     WHOLE: ClassVar[str]
     CHUNK: ClassVar[str]
     ENDING: ClassVar[bytes] = b"data: [DONE]\n\n"
 
     def __init__(
-        self, reply_id: str, params: P, choices: list[Choice], model: Model, flags: Flags
+        self, reply_id: str, params: P, choices: list[SimChoice], model: SimModel, flags: Flags
     ) -> None:
         self.params = params
         self.choices = choices
@@ -57,16 +158,16 @@ class Wire(ABC, Generic[P]):
     def event(self, chunk: Json) -> bytes:
         return b"data: %b\n\n" % encode(chunk)
 
-    def failure(self, error: ApiError) -> bytes:
+    def failure(self, error: EngineError) -> bytes:
         """Inside a stream."""
         return b"data: %b\n\n" % error.event()
 
-    def refusal(self, error: ApiError) -> bytes:
+    def refusal(self, error: EngineError) -> bytes:
         """In place of a reply."""
         return error.body()
 
     @abstractmethod
-    def chunks(self, choice: Choice, ids: list[int]) -> list[Json]:
+    def chunks(self, choice: SimChoice, ids: list[int]) -> list[Json]:
         """The events that tell of a choice's new `ids`, and of its end."""
 
     def last_chunks(self) -> list[Json]:
@@ -101,7 +202,7 @@ class Wire(ABC, Generic[P]):
         return {"kv_transfer_params": params} if params else {}
 
     @abstractmethod
-    def _whole_choice(self, choice: Choice) -> Json: ...
+    def _whole_choice(self, choice: SimChoice) -> Json: ...
 
     def _about_prompt(self) -> Json:
         return {}
@@ -112,10 +213,10 @@ class Wire(ABC, Generic[P]):
     def _output_details(self) -> Json | None:
         return None
 
-    def _running_usage(self, choice: Choice, output: int) -> Json:
+    def _running_usage(self, choice: SimChoice, output: int) -> Json:
         return _counts(len(choice.prompt.ids), output)
 
-    def _chunk(self, choice: Choice, entry: Json) -> Json:
+    def _chunk(self, choice: SimChoice, entry: Json) -> Json:
         chunk = {**self._head, "choices": [entry]}
         if self._always_usage:
             chunk["usage"] = self._running_usage(choice, choice.output_tokens)

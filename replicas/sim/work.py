@@ -1,5 +1,7 @@
-"""What goes into the simulated engine, and what comes out."""
+"""What goes into the simulated engine, what comes out, and how long its steps take."""
 
+from bisect import bisect_right
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar
 
@@ -8,8 +10,11 @@ from prefixgate.replicas.sim.tiers import Moved
 Tag = TypeVar("Tag")
 
 
+# What goes into the simulated engine, and what comes out.
+
+
 @dataclass(slots=True, eq=False)
-class Request(Generic[Tag]):
+class SimRequest(Generic[Tag]):
     """One sequence, known by its lengths and its blocks' keys alone."""
 
     # A chained, non-negative key for each whole block of the prompt, then of the output. The engine
@@ -42,28 +47,96 @@ class Request(Generic[Tag]):
 
 
 @dataclass(slots=True)
-class Stored(Generic[Tag]):
+class StoredKeys(Generic[Tag]):
     """New blocks, from number `first` of `request` on. A key may be stored more than once."""
 
     keys: list[int]
     parent: int | None
-    request: Request[Tag]
+    request: SimRequest[Tag]
     first: int
 
 
-class Removed(NamedTuple):
+class RemovedKeys(NamedTuple):
     """One copy of each of these keys was evicted."""
 
     keys: list[int]
 
 
 @dataclass(slots=True)
-class Step(Generic[Tag]):
+class StepResult(Generic[Tag]):
     """What one step did, or one run of steps that only decoded."""
 
     ended_at: float
     tokens: int  # How many each of `emitted` gained.
-    emitted: list[Request[Tag]]
-    started: list[Request[Tag]]  # Those of them whose first token this is.
-    finished: list[Request[Tag]]
-    events: list[Stored[Tag] | Removed | Moved]
+    emitted: list[SimRequest[Tag]]
+    started: list[SimRequest[Tag]]  # Those of them whose first token this is.
+    finished: list[SimRequest[Tag]]
+    events: list[StoredKeys[Tag] | RemovedKeys | Moved]
+
+
+# How long the simulated engine's steps take.
+
+
+class Batch(NamedTuple):
+    """The work of one step."""
+
+    sequences: int
+    context_tokens: int  # Read by the sequences that decode.
+    prefill_tokens: int
+    prefill_positions: float  # The sum of the positions of those tokens in their prompts.
+
+
+StepTime = Callable[[Batch], float]
+
+
+@dataclass(frozen=True, slots=True)
+class LinearStepTime:
+    """The default `StepTime`, with every field in seconds."""
+
+    per_step: float = 7e-3
+    per_context_token: float = 47e-9
+    per_sequence: float = 20e-6
+    per_prefill_token: float = 32e-6
+    per_prefill_position: float = 1.2e-9
+
+    def __call__(self, batch: Batch) -> float:
+        return (
+            self.per_step
+            + self.per_context_token * batch.context_tokens
+            + self.per_sequence * batch.sequences
+            + self.per_prefill_token * batch.prefill_tokens
+            + self.per_prefill_position * batch.prefill_positions
+        )
+
+    def faster(self, *, prefill: float = 1, decode: float = 1) -> "LinearStepTime":
+        """This model with its speeds multiplied. Infinity takes the delay away."""
+        return LinearStepTime(
+            self.per_step / decode,
+            self.per_context_token / decode,
+            self.per_sequence / decode,
+            self.per_prefill_token / prefill,
+            self.per_prefill_position / prefill,
+        )
+
+
+@dataclass(slots=True)
+class DecodeRun:
+    """Steps in a row over one batch, each longer than the last by the same amount."""
+
+    start: float
+    steps: int
+    first_s: float
+    growth_s: float = 0.0
+
+    def end_of(self, step: int) -> float:
+        """When that step ends, counting from 1."""
+        return self.start + step * (self.first_s + self.growth_s * (step - 1) / 2)
+
+    def done_by(self, now: float) -> int:
+        if self.end_of(self.steps) <= now:
+            return self.steps
+        return bisect_right(range(1, self.steps), now, key=self.end_of)
+
+    def cut(self, now: float) -> None:
+        """Stop after the step that is under way at `now`."""
+        self.steps = min(self.steps, self.done_by(now) + 1)

@@ -6,14 +6,14 @@ import secrets
 from pathlib import Path
 
 from prefixgate.config.engine_args import flag_values
-from prefixgate.replicas.process.gpus import engine_version, gpu_bytes
-from prefixgate.replicas.process.launch import Launch, environment
+from prefixgate.replicas.launch.command import Launch, environment
+from prefixgate.replicas.launch.gpus import engine_version, gpu_bytes
+from prefixgate.replicas.lifecycle import FleetContext, ReplicaWriter
 from prefixgate.replicas.tasks import in_thread
 from prefixgate.replicas.tiers.flags import Tiers, has_own_tiers
 from prefixgate.replicas.tiers.folder import make_private, own_name
 from prefixgate.replicas.tiers.memory import GIB
 from prefixgate.replicas.tiers.weights import settings_name, weights_bytes, weights_name
-from prefixgate.replicas.writer import Context, ReplicaWriter
 
 _log = logging.getLogger(__name__)
 
@@ -58,11 +58,11 @@ def tiers_in_words(launch: Launch) -> str:
 class TierChoice:
     """For one replica, over all its runs."""
 
-    def __init__(self, writer: ReplicaWriter, context: Context) -> None:
+    def __init__(self, writer: ReplicaWriter, context: FleetContext) -> None:
         self.failed_with: Launch | None = None  # It starts with no automatic tier.
         self._writer, self._replica = writer, writer.replica
         self._memory, self._disks = context.machine.memory, context.disks
-        self._course = context.courses[writer.replica.model]
+        self._desired = context.desired_states[writer.replica.model]
         self._tiers = Tiers()
         self._version = ""
 
@@ -111,7 +111,7 @@ class TierChoice:
             _log.warning(message, model.name)
         name = name or settings_name(model, env, _THIS_GATEWAY)
         if model.control:
-            name = own_name(name, self._course.mark, self._course.folders)
+            name = own_name(name, self._desired.mark, self._desired.folders)
         return make_private(Path(str(model.cache.disk)), name)
 
     def take(self, launch: Launch, tiers: Tiers) -> None:
@@ -119,7 +119,7 @@ class TierChoice:
         self._tiers = tiers
         self._memory.take(self, engines_of(launch), tiers.host_bytes, shared=shares_memory(launch))
         if tiers.disk and launch.model.control:
-            self._course.folders.add(Path(tiers.disk))
+            self._desired.folders.add(Path(tiers.disk))
         if tiers.disk:
             self._disks.attach(self._replica, Path(tiers.disk), self._writer.update, self._sized)
         else:
@@ -145,8 +145,8 @@ class TierChoice:
             return False
         return str(await in_thread(self._folder, launch, False)) != self._tiers.disk
 
-    def settle(self) -> None:
-        self._memory.settle(self)
+    def mark_allocated(self) -> None:
+        self._memory.mark_allocated(self)
 
     def release(self) -> None:
         """Its run has ended. It still speaks for its folder, until `leave`."""

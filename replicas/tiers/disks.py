@@ -12,12 +12,11 @@ from pathlib import Path
 
 from msgspec import msgpack
 
-from prefixgate.replicas.errors import FleetError
-from prefixgate.replicas.replica import Engine, Observer, Replica
+from prefixgate.replicas.replica import Engine, FleetError, Observer, Replica
 from prefixgate.replicas.tasks import cancel, in_thread, spawn
 from prefixgate.replicas.tiers import janitor
 from prefixgate.replicas.tiers.folder import empty
-from prefixgate.replicas.tiers.janitor import Order, Report, Use
+from prefixgate.replicas.tiers.janitor import JanitorOrder, JanitorReport, Use
 from prefixgate.routing.messages import (
     BlocksRemoved,
     BlocksStored,
@@ -80,9 +79,9 @@ class Disks:
 
     def cleared(self, replica: Replica) -> None:
         for engine in replica.engines:
-            self.note(engine, [CacheCleared()])
+            self.record(engine, [CacheCleared()])
 
-    def note(self, engine: Engine, events: Iterable[CacheEvent]) -> None:
+    def record(self, engine: Engine, events: Iterable[CacheEvent]) -> None:
         if (user := self._users.get(engine.replica.id)) is None:
             return
         whose, uses = (user.folder.name, engine.id), self._disk(user.folder.parent).uses
@@ -101,7 +100,7 @@ class Disks:
                 await in_thread(empty, folder)
             except OSError as error:
                 raise FleetError(f"The disk tier cannot be emptied: {error}.") from None
-            self._tell(folder, DiskDropped(folder.name, None))
+            self._send(folder, DiskDropped(folder.name, None))
 
     def close(self) -> None:
         self._named, self._users = set(), {}
@@ -149,17 +148,21 @@ class Disks:
                 in_use = [user.folder.name for user in self._users_of(path)]
                 if orders.is_closing():
                     raise EOFError("its janitor has ended")
-                orders.write(janitor.framed(Order(disk.cap_bytes, in_use, [*disk.uses], last)))
+                orders.write(
+                    janitor.framed(JanitorOrder(disk.cap_bytes, in_use, [*disk.uses], last))
+                )
                 disk.uses.clear()
                 length = int.from_bytes(await reports.readexactly(janitor.LENGTH_BYTES))
-                if report := msgpack.decode(await reports.readexactly(length), type=Report | None):
+                if report := msgpack.decode(
+                    await reports.readexactly(length), type=JanitorReport | None
+                ):
                     await self._announce(path, report)
         finally:
             with suppress(ProcessLookupError):
                 process.kill()
             await process.wait()
 
-    async def _announce(self, path: Path, report: Report) -> None:
+    async def _announce(self, path: Path, report: JanitorReport) -> None:
         users = self._users_of(path)
         for user in users:
             replica, block_bytes = user.replica, report.block_bytes.get(user.folder.name)
@@ -172,10 +175,10 @@ class Disks:
             hashes = array("Q", packed or b"")
             for start in range(0, len(hashes) or 1, _DROPS_AT_ONCE):
                 some = hashes[start : start + _DROPS_AT_ONCE].tolist() if packed else None
-                self._tell(path / name, DiskDropped(name, some))
+                self._send(path / name, DiskDropped(name, some))
                 await asyncio.sleep(0)
 
-    def _tell(self, folder: Path, dropped: DiskDropped) -> None:
+    def _send(self, folder: Path, dropped: DiskDropped) -> None:
         """Through one replica of each pool, a ready one if possible."""
         replicas = [user.replica for user in self._users.values() if user.folder == folder]
         replicas.sort(key=lambda replica: replica.routable)

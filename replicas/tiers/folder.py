@@ -22,7 +22,7 @@ _ABANDONED_S = 600  # For a temporary file, which lasts one write.
 _SPARE = 0.1  # Of the whole disk, but at most half of what we could have.
 
 
-class Block(NamedTuple):
+class BlockFile(NamedTuple):
     used_ns: int
     hash: int  # The last 64 bits, as in events.
     size: int
@@ -71,7 +71,7 @@ def room(disk: Path, ours: int) -> int:
     return ours + free - int(min(total * _SPARE, (ours + free) / 2))
 
 
-def find_blocks(disk: Path) -> Iterator[Block]:
+def find_blocks(disk: Path) -> Iterator[BlockFile]:
     """Also deletes what engines were writing when they were killed."""
     for weights in _entries(str(disk), _OURS):
         with suppress(OSError):
@@ -83,7 +83,9 @@ def find_blocks(disk: Path) -> Iterator[Block]:
                 assert name is not None
                 if not name[2]:
                     used_ns = max(facts.st_atime_ns, facts.st_mtime_ns)
-                    yield Block(used_ns, int(name[1], 16), facts.st_size, entry.path, weights.name)
+                    yield BlockFile(
+                        used_ns, int(name[1], 16), facts.st_size, entry.path, weights.name
+                    )
                 elif time.time() - facts.st_mtime > _ABANDONED_S:
                     Path(entry).unlink()
 

@@ -1,5 +1,5 @@
 """Keeps one folder under its cap. It runs as a process of its own, as a full disk has millions of
-files, and answers each `Order` on its standard input with a `Report`.
+files, and answers each `JanitorOrder` on its standard input with a `JanitorReport`.
 
 What it learns of use it writes into the files' times, where the next gateway finds it.
 """
@@ -11,19 +11,78 @@ import sys
 import time
 from array import array
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
 from msgspec import Struct, msgpack
 
-from prefixgate.replicas.tiers.folder import Block, find_blocks, remove_empty_folders, room
-from prefixgate.replicas.tiers.recency import Recency
+from prefixgate.replicas.tiers.folder import BlockFile, find_blocks, remove_empty_folders, room
 
 LENGTH_BYTES = 8  # Before each message.
 _HIGH, _LOW = 0.9, 0.8  # Of the cap: engines go on writing while a round is under way.
 _REST = 50  # Times as long as a round took, unless the disk fills sooner.
 _RANK_NS = 100
+
+
+# Which blocks were used last, from the events of the GPUs' caches. No I/O.
+#
+# A hit touches no file and sends no event. But whatever is used is in a GPU's cache, and vLLM
+# evicts from there the least recently used, tails first. So the order of leaving is the order of
+# use.
+
+
+class Recency:
+    """For the replicas that share one set of weights."""
+
+    def __init__(self) -> None:
+        self._held: defaultdict[str, set[int]] = defaultdict(set)  # By replica.
+        self._parents: dict[int, int | None] = {}  # Of all that are held, the newest last.
+        self._left: dict[int, None] = {}  # Since the last ranking, the latest last.
+        self._changed = False
+
+    def stored(self, replica: str, parent: int | None, blocks: Iterable[int]) -> None:
+        held, self._changed = self._held[replica], True
+        for block in blocks:
+            held.add(block)
+            self._parents.pop(block, None)
+            self._parents[block] = parent
+            parent = block
+
+    def removed(self, replica: str, blocks: Iterable[int]) -> None:
+        held, self._changed = self._held[replica], True
+        for block in blocks:
+            held.discard(block)
+            if not any(block in each for each in self._held.values()):
+                self._parents.pop(block, None)
+                self._left.pop(block, None)
+                self._left[block] = None
+
+    def cleared(self, replica: str) -> None:
+        held = self._held[replica]
+        self.removed(replica, [block for block in reversed(self._in_gpus()) if block in held])
+
+    def ranking(self) -> list[int]:
+        """The blocks used since the last call, and those in a GPU: the most precious first.
+        No block comes before its parent. Empty if nothing has happened."""
+        if not self._changed:
+            return []
+        ranked = self._in_gpus() | dict.fromkeys(reversed(self._left))
+        self._left, self._changed = {}, False
+        return list(ranked)
+
+    def _in_gpus(self) -> dict[int, None]:
+        """A new block shows that all before it have just been used."""
+        ranked: dict[int, None] = {}
+        for tip in reversed(self._parents):
+            chain: dict[int, None] = {}
+            block: int | None = tip
+            while block in self._parents and block not in ranked and block not in chain:
+                chain[block] = None
+                block = self._parents[block]
+            ranked |= dict.fromkeys(reversed(chain))
+        return ranked
 
 
 class Use(Struct, array_like=True):
@@ -36,14 +95,14 @@ class Use(Struct, array_like=True):
     parent: int | None = None
 
 
-class Order(Struct):
+class JanitorOrder(Struct):
     cap_bytes: int | None
     in_use: list[str]  # The subfolders that replicas have.
     uses: list[Use]
     last: bool = False  # Write down what is known, as the gateway is stopping.
 
 
-class Report(Struct):
+class JanitorReport(Struct):
     """The dicts are by subfolder."""
 
     cap_bytes: int
@@ -60,7 +119,7 @@ class Janitor:
         self._rest_until = 0.0
         self._cap_bytes: int | None = None  # As last ordered.
 
-    def handle(self, order: Order) -> Report | None:
+    def handle(self, order: JanitorOrder) -> JanitorReport | None:
         """None if no round was due."""
         for use in order.uses:
             recency = self._recency[use.weights]
@@ -81,10 +140,10 @@ class Janitor:
         self._rest_until = began + _REST * (time.monotonic() - began)
         return report
 
-    def _cap(self, order: Order, ours: int) -> int:
+    def _cap(self, order: JanitorOrder, ours: int) -> int:
         return min(room(self._disk, ours), order.cap_bytes or sys.maxsize)
 
-    def _round(self, order: Order, disk_used: int) -> Report:
+    def _round(self, order: JanitorOrder, disk_used: int) -> JanitorReport:
         blocks = self._dated_blocks()
         held: Counter[str] = Counter()
         hashes: defaultdict[str, set[int]] = defaultdict(set)  # Each rank has a file for each.
@@ -92,7 +151,7 @@ class Janitor:
             held[block.weights] += block.size
             hashes[block.weights].add(block.hash)
         cap = self._cap(order, total := held.total())
-        report = Report(cap, {name: held[name] // len(hashes[name]) for name in held}, {})
+        report = JanitorReport(cap, {name: held[name] // len(hashes[name]) for name in held}, {})
         if total > _HIGH * cap:
             dropped: defaultdict[str, array[int]] = defaultdict(lambda: array("Q"))
             for block in sorted(blocks):
@@ -111,7 +170,7 @@ class Janitor:
         self._held, self._disk_used = held, disk_used - (total - held.total())
         return report
 
-    def _dated_blocks(self) -> list[Block]:
+    def _dated_blocks(self) -> list[BlockFile]:
         now = time.time_ns()
         dates = {
             name: {block: now - rank * _RANK_NS for rank, block in enumerate(recency.ranking())}
@@ -126,7 +185,7 @@ class Janitor:
         return blocks
 
 
-def framed(message: Order | Report | None) -> bytes:
+def framed(message: JanitorOrder | JanitorReport | None) -> bytes:
     content = msgpack.encode(message)
     return len(content).to_bytes(LENGTH_BYTES) + content
 
@@ -135,7 +194,9 @@ def _main(disk: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The gateway ends us, by closing our input.
     janitor, orders, reports = Janitor(Path(disk)), sys.stdin.buffer, sys.stdout.buffer
     while length := int.from_bytes(orders.read(LENGTH_BYTES)):
-        reports.write(framed(janitor.handle(msgpack.decode(orders.read(length), type=Order))))
+        reports.write(
+            framed(janitor.handle(msgpack.decode(orders.read(length), type=JanitorOrder)))
+        )
         reports.flush()
 
 

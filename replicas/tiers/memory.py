@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from prefixgate.replicas.process.run import SHARED_MEMORY
+from prefixgate.replicas.launch.runtime_dir import SHARED_MEMORY
 
 GIB = 2**30
 _ROOT = Path("/")
@@ -97,7 +97,7 @@ class MemoryLedger:
     def take(self, holder: object, engines: int, tier_bytes: int, *, shared: bool) -> None:
         self._taken[holder] = _Taken(engines, tier_bytes, shared)
 
-    def settle(self, holder: object) -> None:
+    def mark_allocated(self, holder: object) -> None:
         if holder in self._taken:
             self._taken[holder].ready = True
 

@@ -31,7 +31,7 @@ class Extent(Struct, eq=False):
         return memoryview(self.hashes).cast("Q")
 
 
-class Holder:
+class TierBlocks:
     """What one tier holds."""
 
     def __init__(self, name: str) -> None:
@@ -62,7 +62,7 @@ class Extents:
         self._stale: dict[int, Extent] = {}
 
     def store(
-        self, holder: Holder, hashes: list[int], parent: int | None, near: Extent | None
+        self, holder: TierBlocks, hashes: list[int], parent: int | None, near: Extent | None
     ) -> tuple[Extent, int, int]:
         """A GPU has stored blocks. `near` is a likely relative.
 
@@ -87,7 +87,7 @@ class Extents:
         assert extent is not None
         return extent, extent.start + at, new
 
-    def await_copies(self, hashes: list[int], extent: Extent, below: Sequence[Holder]) -> None:
+    def await_copies(self, hashes: list[int], extent: Extent, below: Sequence[TierBlocks]) -> None:
         """These blocks, which end in `extent`, may be announced by the tiers `below` the GPU."""
         if len(self._fresh) > _MAX_FRESH:
             self._stale, self._fresh = self._fresh, {}
@@ -97,7 +97,7 @@ class Extents:
                 holder.early -= early
                 self.copy(holder, early)
 
-    def copy(self, holder: Holder, hashes: set[int]) -> bool:
+    def copy(self, holder: TierBlocks, hashes: set[int]) -> bool:
         """A lower tier has stored blocks, in any order. Returns whether any is known."""
         if holder.strays:
             holder.strays -= hashes
@@ -110,7 +110,7 @@ class Extents:
             self._hold_deepest(holder, extent, hashes)
         return any(extents)
 
-    def remove(self, holder: Holder, hashes: list[int]) -> None:
+    def remove(self, holder: TierBlocks, hashes: list[int]) -> None:
         if not (holder.copies or holder.strays):
             hashes = self._truncate(holder, hashes)
         if not hashes:
@@ -137,24 +137,24 @@ class Extents:
             if len(strays) > _MAX_STRAYS:
                 strays.clear()
 
-    def drop_oldest(self, holder: Holder) -> None:
+    def drop_oldest(self, holder: TierBlocks) -> None:
         self.set_held(holder, next(iter(holder.tails.values())), 0)
 
-    def clear(self, holder: Holder) -> None:
+    def clear(self, holder: TierBlocks) -> None:
         for extent in list(holder.tails.values()):
             self.set_held(holder, extent, 0)
         holder.copies.clear()
         holder.strays.clear()
         holder.early.clear()
 
-    def hold(self, holder: Holder, extent: Extent | None, blocks: int) -> None:
+    def hold(self, holder: TierBlocks, extent: Extent | None, blocks: int) -> None:
         """The holder has at least this many of the extent's, and so all that they follow."""
         while extent is not None and extent.held.get(holder.name, 0) < blocks:
             self.set_held(holder, extent, blocks)
             blocks = extent.start - extent.parent.start if extent.parent else 0
             extent = extent.parent
 
-    def _truncate(self, holder: Holder, hashes: list[int]) -> list[int]:
+    def _truncate(self, holder: TierBlocks, hashes: list[int]) -> list[int]:
         """The usual case, in bulk: tails, last block first. Returns what was not that."""
         packed, left = array("Q", hashes[::-1]).tobytes(), len(hashes)
         while left and (extent := holder.tails.get(hashes[-left])) is not None:
@@ -168,7 +168,7 @@ class Extents:
             left -= taken
         return hashes[len(hashes) - left :]
 
-    def _hold_deepest(self, holder: Holder, extent: Extent | None, hashes: set[int]) -> None:
+    def _hold_deepest(self, holder: TierBlocks, extent: Extent | None, hashes: set[int]) -> None:
         while extent is not None:
             view = extent.view()
             found = compress(count(len(view), -1), map(hashes.__contains__, view[::-1]))
@@ -177,7 +177,7 @@ class Extents:
                 return
             extent = extent.parent
 
-    def set_held(self, holder: Holder, extent: Extent, blocks: int) -> None:
+    def set_held(self, holder: TierBlocks, extent: Extent, blocks: int) -> None:
         view, held, was_held = extent.view(), extent.held, bool(extent.held)
         if before := held.pop(holder.name, 0):
             del holder.tails[view[before - 1]]
@@ -204,7 +204,7 @@ class Extents:
         return extent, at
 
     def _find(
-        self, holder: Holder, first: int, parent: int, near: Extent | None
+        self, holder: TierBlocks, first: int, parent: int, near: Extent | None
     ) -> tuple[Extent, int]:
         """The extent in which the block `first` belongs, and the place."""
         if (extent := holder.tails.get(parent)) is not None:
@@ -223,7 +223,7 @@ class Extents:
                 return extent, at // KEY + 1
         return Extent(wanted, None, 0, False, {}), 1
 
-    def _count_copies(self, holder: Holder, hashes: list[int], extent: Extent, at: int) -> None:
+    def _count_copies(self, holder: TierBlocks, hashes: list[int], extent: Extent, at: int) -> None:
         for again in hashes[: max(0, extent.held.get(holder.name, 0) - at)]:
             if again not in holder.strays and len(holder.copies) < holder.blocks:
                 holder.copies[again] = holder.copies.get(again, 0) + 1

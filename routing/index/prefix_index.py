@@ -6,43 +6,54 @@ from secrets import token_hex
 
 from prefixgate.config.routing import RoutingSettings
 from prefixgate.routing import tuning
-from prefixgate.routing.hashing import Unit
-from prefixgate.routing.index.listener import Listener
-from prefixgate.routing.index.shelves import Shelves
-from prefixgate.routing.index.tiers import DISK, GPU, HOST, NO_MATCH, Cache, Claim, Entry, Match
+from prefixgate.routing.index.events import EventApplier
+from prefixgate.routing.index.prompts import CachedPrompt, Sizes, shared_tokens
+from prefixgate.routing.index.tiers import (
+    DISK,
+    GPU,
+    HOST,
+    NO_MATCH,
+    Claim,
+    EngineCache,
+    IndexEntry,
+    Match,
+    TierRegistry,
+)
 from prefixgate.routing.index.tree import KEY, Path, held
-from prefixgate.routing.index.visits import Sizes, Visit, shared_tokens
 from prefixgate.routing.messages import CacheEvent, DiskDropped, Job, Outcome, ReplicaInfo
+from prefixgate.routing.prompt.hashing import Unit
 
 
 class PrefixIndex:
     def __init__(self, settings: RoutingSettings) -> None:
-        self.shelves = Shelves(settings.max_index_blocks)
-        self.listener = Listener(self.shelves, settings.block_tokens, settings.hashing == "token")
+        self.registry = TierRegistry(settings.max_index_blocks)
+        self.listener = EventApplier(
+            self.registry, settings.block_tokens, settings.hashing == "token"
+        )
         self.sizes = Sizes()
         self._widths = {Unit.TOKENS: settings.block_tokens, Unit.BYTES: settings.chunk_bytes}
         self._stem, self._labelled = token_hex(4), 0  # A replay may bring another core's labels.
 
     @property
     def blocks(self) -> int:
-        return self.shelves.tree.blocks + self.shelves.extents.blocks
+        return self.registry.tree.blocks + self.registry.extents.blocks
 
     def resize(self, max_blocks: int) -> None:
-        self.shelves.max_blocks = max_blocks
-        self.shelves.fit()
+        self.registry.max_blocks = max_blocks
+        self.registry.fit()
 
     def set_replica(self, info: ReplicaInfo) -> None:
-        before = self.shelves.caches.get(info.id)
-        self.shelves.set_replica(info)
-        if before is not None and before is not self.shelves.caches[info.id]:
+        before = self.registry.caches.get(info.id)
+        self.registry.set_replica(info)
+        if before is not None and before is not self.registry.caches[info.id]:
             self._forget_labels(before, inf)
 
     def remove_replica(self, replica: str) -> None:
-        self._forget_labels(self.shelves.caches[replica], inf)
-        self.shelves.remove_replica(replica)
+        self._forget_labels(self.registry.caches[replica], inf)
+        self.registry.remove_replica(replica)
 
     def apply(self, replica: str, events: Sequence[CacheEvent], now: float) -> None:
-        if (cache := self.shelves.caches.get(replica)) is not None:
+        if (cache := self.registry.caches.get(replica)) is not None:
             self.listener.apply(cache, events, now)
         for event in events:
             if isinstance(event, DiskDropped):  # It holds whichever replica it is told of.
@@ -54,14 +65,16 @@ class PrefixIndex:
         replica: str,
         match: Match,
         tokens: int,
-        path: Path[Visit],
+        path: Path[CachedPrompt],
         now: float,
         label: str | None = None,
-    ) -> Entry:
+    ) -> IndexEntry:
         """Written at dispatch, so that a burst with one new prefix is seen at once."""
-        shelves, prefix = self.shelves, job.prefix
-        cache, depth = shelves.caches[replica], len(prefix.keys) // KEY
-        visit = Visit(replica, depth, prefix.size, self._widths[prefix.unit], prefix.rest, tokens)
+        registry, prefix = self.registry, job.prefix
+        cache, depth = registry.caches[replica], len(prefix.keys) // KEY
+        cached_prompt = CachedPrompt(
+            replica, depth, prefix.size, self._widths[prefix.unit], prefix.rest, tokens
+        )
         if label is None:
             # The blocks of several prompts would all carry the one label.
             wanted = cache.info.events and job.labelled and depth and not job.other_size
@@ -69,85 +82,96 @@ class PrefixIndex:
             label = f"{self._stem}{self._labelled:x}" if wanted else ""
         earlier, shared = held(path, replica)
         sure = earlier is None or earlier.value.prefilled
-        entry = shelves.open[visit] = Entry(prefix, visit, match, cache, label, now, sure, None)
+        entry = registry.open[cached_prompt] = IndexEntry(
+            prefix, cached_prompt, match, cache, label, now, sure, None
+        )
         if label:
             self.listener.labels[label] = entry
         if earlier is not None:
             entry.near = earlier.value.extent
             if label:
                 _inherit(entry, earlier.value, shared)
-        entry.run = shelves.add(cache.gpu, prefix.keys, visit, now, path)
-        if cache.gpu.shelf.tokens > cache.gpu.room(cache.block):
-            shelves.fit_cache(cache, now)
+        entry.run = registry.add(cache.gpu, prefix.keys, cached_prompt, now, path)
+        if cache.gpu.lru.tokens > cache.gpu.room(cache.block):
+            registry.fit_cache(cache, now)
         else:
-            shelves.fit()
+            registry.fit()
         return entry
 
-    def carry_over(self, job: Job, entry: Entry, now: float) -> Entry:
+    def carry_over(self, job: Job, entry: IndexEntry, now: float) -> IndexEntry:
         """The entry of a lease that began under another index."""
-        visit, path = entry.visit, self.shelves.tree.walk(job.prefix.keys)
-        new = self.sent(job, visit.replica, NO_MATCH, visit.tokens, path, now, entry.label)
-        new.sure, new.visit.prefilled = False, visit.prefilled
+        cached_prompt, path = entry.cached_prompt, self.registry.tree.walk(job.prefix.keys)
+        new = self.sent(
+            job, cached_prompt.replica, NO_MATCH, cached_prompt.tokens, path, now, entry.label
+        )
+        new.sure, new.cached_prompt.prefilled = False, cached_prompt.prefilled
         return new
 
-    def ended(self, entry: Entry, outcome: Outcome, prefilled: bool, now: float) -> None:
+    def ended(self, entry: IndexEntry, outcome: Outcome, prefilled: bool, now: float) -> None:
         """`prefilled` says that the engine has had the time to, whatever the reply showed."""
-        shelves, visit, cache, run = self.shelves, entry.visit, entry.cache, entry.run
-        shelves.open.pop(visit, None)
-        visit.ended_at = now
-        visit.prefilled |= prefilled or outcome.prefilled or outcome.completed or visit.first >= 0
-        self.sizes.learn(entry.prefix, visit, outcome)
-        if shelves.caches.get(visit.replica) is not cache:
+        registry, cached_prompt, cache, run = (
+            self.registry,
+            entry.cached_prompt,
+            entry.cache,
+            entry.run,
+        )
+        registry.open.pop(cached_prompt, None)
+        cached_prompt.ended_at = now
+        cached_prompt.prefilled |= (
+            prefilled or outcome.prefilled or outcome.completed or cached_prompt.first >= 0
+        )
+        self.sizes.learn(entry.prefix, cached_prompt, outcome)
+        if registry.caches.get(cached_prompt.replica) is not cache:
             self.listener.labels.pop(entry.label, None)
             disk = cache.tiers.get(DISK)
-            if visit.prefilled and disk and shelves.tiers.get(disk.name) is disk:
-                shelves.add(disk, entry.prefix.keys, visit, now)
-                shelves.fit()
+            if cached_prompt.prefilled and disk and registry.tiers.get(disk.name) is disk:
+                registry.add(disk, entry.prefix.keys, cached_prompt, now)
+                registry.fit()
             return
         assert run is not None
-        if not visit.prefilled:
+        if not cached_prompt.prefilled:
             self.listener.labels.pop(entry.label, None)
-            visit.prefilled = True
+            cached_prompt.prefilled = True
             if run.time == entry.sent_at:  # Else it was renewed, and older runs may continue it.
                 claims = entry.match.claims
                 kept = claims[0].depth if claims and claims[0].level == GPU else 0
-                shelves.tree.cut(run, kept)
+                registry.tree.cut(run, kept)
             return
         if outcome.cached_tokens is not None and entry.sure:
             self._learn_hits(entry, outcome.cached_tokens)
         self._remember(entry, now)
         for tier in cache.tiers.values():
             if tier is cache.gpu and now - run.time < 1 and run.keys:
-                per_key, tail = visit.weights
-                shelves.tree.weigh(run, per_key, tail + visit.output)
+                per_key, tail = cached_prompt.weights
+                registry.tree.weigh(run, per_key, tail + cached_prompt.output)
             else:  # The engine ages blocks from their release.
-                shelves.add(tier, entry.prefix.keys, visit, now)
-        shelves.fit_cache(cache, now)
+                registry.add(tier, entry.prefix.keys, cached_prompt, now)
+        registry.fit_cache(cache, now)
 
-    def _remember(self, entry: Entry, now: float) -> None:
+    def _remember(self, entry: IndexEntry, now: float) -> None:
         """Until its last events must have come."""
-        visit = entry.visit
-        if visit.first < 0 and entry.prefix.exact:
+        cached_prompt = entry.cached_prompt
+        if cached_prompt.first < 0 and entry.prefix.exact:
             # With no label, the engine's own ids may have told of it.
-            run, depth = held(self.shelves.tree.walk(entry.prefix.keys), visit.replica)
-            if run is not None and run.value is not visit:
+            run, depth = held(self.registry.tree.walk(entry.prefix.keys), cached_prompt.replica)
+            if run is not None and run.value is not cached_prompt:
                 _inherit(entry, run.value, depth)
         self._forget_labels(entry.cache, now)
         entry.match, entry.run = NO_MATCH, None
         entry.cache.recent.append(entry)
 
-    def _forget_labels(self, cache: Cache, now: float) -> None:
+    def _forget_labels(self, cache: EngineCache, now: float) -> None:
         recent, labels = cache.recent, self.listener.labels
-        while recent and now > recent[0].visit.ended_at + tuning.EVENTS_LATE_S:
+        while recent and now > recent[0].cached_prompt.ended_at + tuning.EVENTS_LATE_S:
             entry = recent.popleft()
             if labels.get(entry.label) is entry:
                 del labels[entry.label]
 
-    def _learn_hits(self, entry: Entry, cached: int) -> None:
-        cache, visit, claimed = entry.cache, entry.visit, 0
+    def _learn_hits(self, entry: IndexEntry, cached: int) -> None:
+        cache, cached_prompt, claimed = entry.cache, entry.cached_prompt, 0
         # With its block size unknown, an engine may have rounded a short match down to nothing.
         least = 2 * cache.block if cache.block > 1 else 256
-        noise = max(least, int(visit.tokens * tuning.TEXT_NOISE))
+        noise = max(least, int(cached_prompt.tokens * tuning.TEXT_NOISE))
         for claim in entry.match.claims:
             earlier, claimed = claim.run.value, claim.end
             if claim.continues and claim.level == GPU:
@@ -155,17 +179,17 @@ class PrefixIndex:
                 claim.end = min(claim.end, earlier.tokens // cache.block * cache.block)
             if claim.end - claim.start >= (noise if claim.start else least):
                 self._judge(entry, claim, max(0, cached - claim.start))
-        if cached > claimed + max(tuning.SURPRISE * visit.tokens, tuning.SURPRISE_TOKENS):
+        if cached > claimed + max(tuning.SURPRISE * cached_prompt.tokens, tuning.SURPRISE_TOKENS):
             self._suspect_tiers(cache)
 
-    def _judge(self, entry: Entry, claim: Claim, found: int) -> None:
+    def _judge(self, entry: IndexEntry, claim: Claim, found: int) -> None:
         tier, trust, claimed = claim.tier, claim.trust, claim.end - claim.start
-        trust.note(claimed, found, entry.sent_at)
+        trust.record(claimed, found, entry.sent_at)
         counted = entry.prefix.unit is Unit.TOKENS or claim.depth == claim.run.value.depth
         missed = found < claimed / (2 if counted else tuning.ROUGH_TEXT)
         # What is older went before it. But a disk that lacks another's prompt may only be private.
-        own = claim.run.value.replica == entry.visit.replica
-        if not missed or tier.name not in self.shelves.tiers or not (own or tier.capacity):
+        own = claim.run.value.replica == entry.cached_prompt.replica
+        if not missed or tier.name not in self.registry.tiers or not (own or tier.capacity):
             return
         until = claim.run.time
         if until <= tier.doubted_until:
@@ -174,11 +198,11 @@ class PrefixIndex:
             until = nextafter(trust.missed_at, -inf)
         elif tier.followed and trust.misses < tuning.MISSES_OF_A_RESET:
             return
-        self.shelves.tree.forget(tier.name, until)
+        self.registry.tree.forget(tier.name, until)
         if claim.level != GPU:
-            tier.guess = max(tier.shelf.tokens, entry.cache.gpu.capacity or 0)
+            tier.guess = max(tier.lru.tokens, entry.cache.gpu.capacity or 0)
 
-    def _suspect_tiers(self, cache: Cache) -> None:
+    def _suspect_tiers(self, cache: EngineCache) -> None:
         """A hit that nothing foretold may come from a tier that sends no events.
 
         So one is assumed. Its matches count for nothing until replies confirm them.
@@ -186,12 +210,15 @@ class PrefixIndex:
         info = cache.info
         for level, unknown in ((HOST, info.host_tokens is None), (DISK, info.disk is None)):
             if unknown:
-                tier = self.shelves.lower(cache, level, proven=False)
-                tier.guess = min(2 * tier.guess, self.shelves.first_guess(cache, level))
+                tier = self.registry.lower(cache, level, proven=False)
+                tier.guess = min(2 * tier.guess, self.registry.first_guess(cache, level))
 
 
-def _inherit(entry: Entry, earlier: Visit, depth: int) -> None:
+def _inherit(entry: IndexEntry, earlier: CachedPrompt, depth: int) -> None:
     """A prompt that is cached whole causes no event, and lies where the earlier one does."""
     if earlier.extent is not None and earlier.extent.anchored:
         shared = shared_tokens(entry.prefix, earlier, depth)[0] // entry.cache.block
-        entry.visit.extent, entry.visit.blocks = earlier.extent, min(earlier.blocks, shared)
+        entry.cached_prompt.extent, entry.cached_prompt.blocks = (
+            earlier.extent,
+            min(earlier.blocks, shared),
+        )

@@ -6,14 +6,20 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import astuple
 
-from prefixgate.routing.hashing import Prefix
 from prefixgate.routing.index.extents import Extent
 from prefixgate.routing.index.prefix_index import PrefixIndex
-from prefixgate.routing.index.shelves import UNNAMED, Shelves
-from prefixgate.routing.index.tiers import Cache, Entry, Match, Tier
-from prefixgate.routing.index.tree import Run
-from prefixgate.routing.index.visits import Visit
+from prefixgate.routing.index.prompts import CachedPrompt
+from prefixgate.routing.index.tiers import (
+    UNNAMED,
+    EngineCache,
+    IndexEntry,
+    Match,
+    Tier,
+    TierRegistry,
+)
+from prefixgate.routing.index.tree import KeyRun
 from prefixgate.routing.messages import BatchMark
+from prefixgate.routing.prompt.hashing import Prefix
 
 _VERSION = 1
 
@@ -42,24 +48,26 @@ class _Replica(Struct, array_like=True):
     mark: BatchMark | None
 
 
-class _Snapshot(Struct):
+class _Snapshot(Struct, rename={"cached_prompts": "visits"}):  # The name in stored snapshots.
     version: int
     hashing: str
     replicas: list[_Replica]
     tiers: list[_Tier]
     extents: list[_Extent]
-    visits: list[_Visit]
+    cached_prompts: list[_Visit]
     runs: list[_Run]
     nodes: list[tuple[bytes, list[int]]]
     labels: list[tuple[str, Prefix, int]]
 
 
 def export(index: PrefixIndex, hashing: str, now: float) -> bytes:
-    shelves, entries = index.shelves, index.listener.labels.values()
+    registry, entries = index.registry, index.listener.labels.values()
     extents: dict[Extent | None, int] = {None: -1}
-    runs = {run: n for n, run in enumerate(shelves.tree.runs)}
-    seen = dict.fromkeys([*(run.value for run in runs), *(entry.visit for entry in entries)])
-    visits = {visit: n for n, visit in enumerate(seen)}
+    runs = {run: n for n, run in enumerate(registry.tree.runs)}
+    seen = dict.fromkeys(
+        [*(run.value for run in runs), *(entry.cached_prompt for entry in entries)]
+    )
+    cached_prompts = {cached_prompt: n for n, cached_prompt in enumerate(seen)}
 
     def number(extent: Extent | None) -> int:
         """Parents come first."""
@@ -76,19 +84,22 @@ def export(index: PrefixIndex, hashing: str, now: float) -> bytes:
         age = now - tier.followed_since
         return _Tier(tier.name, tier.capacity, tier.guess, age, held, tier.holder.copies)
 
-    def of_visit(visit: Visit) -> _Visit:
-        fields = list(astuple(visit))
-        fields[7], fields[9] = max(0.0, now - visit.ended_at), number(visit.extent)
+    def of_cached_prompt(cached_prompt: CachedPrompt) -> _Visit:
+        fields = list(astuple(cached_prompt))
+        fields[7], fields[9] = max(0.0, now - cached_prompt.ended_at), number(cached_prompt.extent)
         return tuple(fields)
 
-    tiers, visit_rows = list(map(of_tier, shelves.tiers.values())), list(map(of_visit, visits))
+    tiers, cached_prompt_rows = (
+        list(map(of_tier, registry.tiers.values())),
+        list(map(of_cached_prompt, cached_prompts)),
+    )
     snapshot = _Snapshot(
         _VERSION,
         hashing,
-        list(map(_of_cache, shelves.caches.values())),
+        list(map(_of_cache, registry.caches.values())),
         tiers,
         [(e.hashes, extents[e.parent], e.start, e.anchored, e.keys) for e in extents if e],
-        visit_rows,
+        cached_prompt_rows,
         [
             (
                 r.replica,
@@ -96,18 +107,18 @@ def export(index: PrefixIndex, hashing: str, now: float) -> bytes:
                 r.start,
                 r.tokens_per_key,
                 now - r.time,
-                visits[r.value],
+                cached_prompts[r.value],
                 r.tail_tokens,
             )
             for r in runs
         ],
-        [(n.keys, [runs[r] for r in n.holders.values()]) for n in shelves.tree.nodes.values()],
-        [(entry.label, entry.prefix, visits[entry.visit]) for entry in entries],
+        [(n.keys, [runs[r] for r in n.holders.values()]) for n in registry.tree.nodes.values()],
+        [(entry.label, entry.prefix, cached_prompts[entry.cached_prompt]) for entry in entries],
     )
     return msgspec.msgpack.encode(snapshot)
 
 
-def _of_cache(cache: Cache) -> _Replica:
+def _of_cache(cache: EngineCache) -> _Replica:
     info = cache.info
     tiers = {level: tier.name for level, tier in cache.tiers.items()}
     trusts = {level: trust.share for level, trust in cache.trusts.items()}
@@ -127,8 +138,8 @@ def restore(index: PrefixIndex, data: bytes, hashing: str, now: float) -> bool:
 
 
 def _fill(index: PrefixIndex, snapshot: _Snapshot, now: float) -> None:
-    shelves = index.shelves
-    caches, tiers = _pair_up(shelves, snapshot.replicas)
+    registry = index.registry
+    caches, tiers = _pair_up(registry, snapshot.replicas)
     extents: list[Extent] = []
     for hashes, parent, start, anchored, keys in snapshot.extents:
         extents.append(
@@ -139,32 +150,40 @@ def _fill(index: PrefixIndex, snapshot: _Snapshot, now: float) -> None:
             tier.guess, tier.followed_since = saved.guess, now - saved.followed_for
             tier.holder.copies = saved.copies
             for number, blocks in saved.held:
-                shelves.extents.set_held(tier.holder, extents[number], blocks)
-    visits = []
-    for row in snapshot.visits:
+                registry.extents.set_held(tier.holder, extents[number], blocks)
+    cached_prompts = []
+    for row in snapshot.cached_prompts:
         replica = caches[row[0]].info.id if row[0] in caches else ""
         extent = extents[row[9]] if row[9] >= 0 else None
-        visits.append(Visit(replica, *row[1:7], now - row[7], True, extent, *row[10:]))
+        cached_prompts.append(
+            CachedPrompt(replica, *row[1:7], now - row[7], True, extent, *row[10:])
+        )
     runs = [
-        Run(tiers[name].name, keys, start, per_key, now - age, visits[visit], tail)
+        KeyRun(
+            tiers[name].name, keys, start, per_key, now - age, cached_prompts[cached_prompt], tail
+        )
         if name in tiers
         else None
-        for name, keys, start, per_key, age, visit, tail in snapshot.runs
+        for name, keys, start, per_key, age, cached_prompt, tail in snapshot.runs
     ]
     nodes = [(keys, filter(None, map(runs.__getitem__, held))) for keys, held in snapshot.nodes]
-    shelves.tree.load(filter(None, runs), nodes)
+    registry.tree.load(filter(None, runs), nodes)
     for label, prefix, number in snapshot.labels:
-        if (cache := shelves.caches.get(visits[number].replica)) is not None:
-            entry = Entry(prefix, visits[number], Match(), cache, label, -inf, False, None)
+        if (cache := registry.caches.get(cached_prompts[number].replica)) is not None:
+            entry = IndexEntry(
+                prefix, cached_prompts[number], Match(), cache, label, -inf, False, None
+            )
             index.listener.labels[label] = entry
             cache.recent.append(entry)
-    shelves.fit()
+    registry.fit()
 
 
-def _pair_up(shelves: Shelves, saved: list[_Replica]) -> tuple[dict[str, Cache], dict[str, Tier]]:
+def _pair_up(
+    registry: TierRegistry, saved: list[_Replica]
+) -> tuple[dict[str, EngineCache], dict[str, Tier]]:
     """Today's replicas and tiers, by their names of that time."""
-    by_life = {(cache.info.url, cache.info.life): cache for cache in shelves.caches.values()}
-    tiers = {name: tier for name, tier in shelves.tiers.items() if name.startswith(UNNAMED)}
+    by_life = {(cache.info.url, cache.info.life): cache for cache in registry.caches.values()}
+    tiers = {name: tier for name, tier in registry.tiers.items() if name.startswith(UNNAMED)}
     caches = {}
     for replica in saved:
         if (cache := by_life.pop((replica.url, replica.life), None)) is None:
@@ -173,7 +192,7 @@ def _pair_up(shelves: Shelves, saved: list[_Replica]) -> tuple[dict[str, Cache],
         cache.block = replica.block or cache.block
         for level, name in replica.tiers.items():
             shared = name.startswith(UNNAMED)
-            tier = shelves.lower(cache, level, own=not shared) if level else cache.gpu
+            tier = registry.lower(cache, level, own=not shared) if level else cache.gpu
             if not shared or tier.name == name:
                 tiers[name] = tier
         for level in replica.trusts.keys() & cache.trusts.keys():

@@ -23,7 +23,7 @@ _BLOCKS_PER_RUN, _FEWEST_RUNS = 80, 4096
 V = TypeVar("V")
 
 
-class Run(Struct, Generic[V], gc=False, eq=False):
+class KeyRun(Struct, Generic[V], gc=False, eq=False):
     """The part of a prompt on a replica that no later prompt there has used."""
 
     replica: str  # Or the name of a tier below one.
@@ -43,26 +43,26 @@ class Node(Struct, Generic[V], gc=False, eq=False):
     """Consecutive keys, all of which each holder holds."""
 
     keys: bytes
-    holders: dict[str, Run[V]]
+    holders: dict[str, KeyRun[V]]
 
 
 Path = list[tuple[Node[V], int]]  # Each node with the depth that the prompt reaches in it.
 
 
-class Shelf(Generic[V]):
+class LruRuns(Generic[V]):
     """One replica's runs, oldest first, and the cache space that they stand for."""
 
     def __init__(self) -> None:
-        self.runs: OrderedDict[Run[V], None] = OrderedDict()
+        self.runs: OrderedDict[KeyRun[V], None] = OrderedDict()
         self.tokens = 0.0
 
 
 class PrefixTree(Generic[V]):
     def __init__(self) -> None:
         self.blocks = 0  # A block counts once for each replica that holds it.
-        self.shelves: dict[str, Shelf[V]] = {}
+        self.registry: dict[str, LruRuns[V]] = {}
         self.nodes: dict[bytes, Node[V]] = {}
-        self.runs: OrderedDict[Run[V], None] = OrderedDict()
+        self.runs: OrderedDict[KeyRun[V], None] = OrderedDict()
 
     def walk(self, keys: bytes) -> Path[V]:
         path: Path[V] = []
@@ -72,7 +72,7 @@ class PrefixTree(Generic[V]):
             path.append((node, at // KEY))
         return path
 
-    def add(self, run: Run[V], path: Path[V] | None = None) -> None:
+    def add(self, run: KeyRun[V], path: Path[V] | None = None) -> None:
         """Makes `run`, which starts at the root, the newest holder of all its keys.
 
         `path` is their `walk`, if the tree has not changed since.
@@ -90,7 +90,9 @@ class PrefixTree(Generic[V]):
             self._join(above, node)
         self._file(run)
 
-    def load(self, runs: Iterable[Run[V]], nodes: Iterable[tuple[bytes, Iterable[Run[V]]]]) -> None:
+    def load(
+        self, runs: Iterable[KeyRun[V]], nodes: Iterable[tuple[bytes, Iterable[KeyRun[V]]]]
+    ) -> None:
         """Fills an empty tree with another's runs, oldest first, and its nodes with theirs."""
         for run in runs:
             self._file(run)
@@ -98,14 +100,14 @@ class PrefixTree(Generic[V]):
             if by_name := {run.replica: run for run in holders}:
                 self.nodes[keys[:KEY]] = Node(keys, by_name)
 
-    def weigh(self, run: Run[V], tokens_per_key: float, tail_tokens: float) -> None:
+    def weigh(self, run: KeyRun[V], tokens_per_key: float, tail_tokens: float) -> None:
         """Corrects what was guessed of a run when it was added."""
         if run.keys:
             change = (tokens_per_key - run.tokens_per_key) * (len(run.keys) // KEY)
-            self.shelves[run.replica].tokens += change + tail_tokens - run.tail_tokens
+            self.registry[run.replica].tokens += change + tail_tokens - run.tail_tokens
             run.tokens_per_key, run.tail_tokens = tokens_per_key, tail_tokens
 
-    def cut(self, run: Run[V], depth: int) -> None:
+    def cut(self, run: KeyRun[V], depth: int) -> None:
         """Forgets the run beyond `depth`. No older run on its replica may continue that part."""
         keep = max(0, depth - run.start) * KEY
         if keep >= len(run.keys):
@@ -123,7 +125,7 @@ class PrefixTree(Generic[V]):
             at += len(node.keys)
         self._shrink(run, run.keys[:keep])
 
-    def shorten(self, run: Run[V], tokens: float) -> None:
+    def shorten(self, run: KeyRun[V], tokens: float) -> None:
         """Takes some of `tokens` off the end of a replica's oldest run."""
         if run.tail_tokens:
             self.weigh(run, run.tokens_per_key, 0)
@@ -139,15 +141,15 @@ class PrefixTree(Generic[V]):
 
     def forget(self, replica: str, until: float) -> None:
         """Drops the replica's runs that were last used at or before `until`."""
-        runs = self.shelves[replica].runs
+        runs = self.registry[replica].runs
         while runs and (run := next(iter(runs))).time <= until:
             self.cut(run, 0)
 
-    def _file(self, run: Run[V]) -> None:
-        shelf, blocks = self.shelves[run.replica], len(run.keys) // KEY
-        self.runs[run] = shelf.runs[run] = None
+    def _file(self, run: KeyRun[V]) -> None:
+        lru, blocks = self.registry[run.replica], len(run.keys) // KEY
+        self.runs[run] = lru.runs[run] = None
         self.blocks += blocks
-        shelf.tokens += run.tail_tokens + blocks * run.tokens_per_key
+        lru.tokens += run.tail_tokens + blocks * run.tokens_per_key
 
     def _split(self, node: Node[V], length: int) -> None:
         if rest := node.keys[length * KEY :]:
@@ -162,24 +164,24 @@ class PrefixTree(Generic[V]):
         above.keys += node.keys
         return above
 
-    def _take_front(self, run: Run[V], length: int) -> None:
+    def _take_front(self, run: KeyRun[V], length: int) -> None:
         run.start += length
         self._shrink(run, run.keys[length * KEY :])
 
-    def _shrink(self, run: Run[V], keys: bytes) -> None:
+    def _shrink(self, run: KeyRun[V], keys: bytes) -> None:
         self._count(run, (len(keys) - len(run.keys)) // KEY)
         run.keys = keys
         if not keys:
-            shelf = self.shelves[run.replica]
-            del self.runs[run], shelf.runs[run]
-            shelf.tokens -= run.tail_tokens
+            lru = self.registry[run.replica]
+            del self.runs[run], lru.runs[run]
+            lru.tokens -= run.tail_tokens
 
-    def _count(self, run: Run[V], blocks: int) -> None:
+    def _count(self, run: KeyRun[V], blocks: int) -> None:
         self.blocks += blocks
-        self.shelves[run.replica].tokens += blocks * run.tokens_per_key
+        self.registry[run.replica].tokens += blocks * run.tokens_per_key
 
 
-def held(path: Path[V], replica: str) -> tuple[Run[V] | None, int]:
+def held(path: Path[V], replica: str) -> tuple[KeyRun[V] | None, int]:
     """The replica's deepest run on the path, and the depth to which it matches."""
     for node, depth in reversed(path):
         if (run := node.holders.get(replica)) is not None:

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
-from prefixgate.config.reference import generated_files
 from prefixgate.gateway.cli.main import main
+from scripts.settings_reference import generated_files
 
 ROOT = Path(__file__).parents[2]
 PAGE = (ROOT / "docs" / "settings.md").read_text(encoding="utf-8")
@@ -37,7 +37,7 @@ def test_each_block_of_the_docs_is_valid(check, block):
 
 def test_the_schema_and_the_reference_are_current():
     stale = [path.name for path, text in generated_files(ROOT).items() if path.read_text() != text]
-    assert not stale, "run `python -m prefixgate.config.reference`"
+    assert not stale, "run `python -m scripts.settings_reference`"
 
 
 def test_a_mistake_exits_with_2_and_reads_as_the_docs_show(check):

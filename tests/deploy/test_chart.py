@@ -3,9 +3,9 @@ import json
 import pytest
 import yaml
 
-from prefixgate.config.cluster import split_address
 from prefixgate.config.engine_args import flag_object
 from prefixgate.config.loader import load_settings
+from prefixgate.config.server import split_address
 from tests.deploy.programs import CHART, DEPLOY, EXAMPLE_JOBS, jobs
 
 pytestmark = pytest.mark.real

@@ -3,13 +3,13 @@
 import json
 from contextlib import suppress
 
-from prefixgate.gateway.api import guards
-from prefixgate.gateway.api.generate.request import read_request
 from prefixgate.gateway.body import Body
 from prefixgate.gateway.errors import ApiError
-from prefixgate.gateway.relay.editors.additions import plan_additions
+from prefixgate.gateway.relay.editors.completion import plan_additions
+from prefixgate.gateway.relay.http import guards
+from prefixgate.gateway.relay.http.generate import read_request
 from prefixgate.gateway.routes import ROUTES
-from prefixgate.routing.hashing import root_key, string_prefix, token_prefix
+from prefixgate.routing.prompt.hashing import root_key, string_prefix, token_prefix
 from tests.fuzz.mutation import mutated
 
 READERS = list(dict.fromkeys(route.read for route in ROUTES.values()))

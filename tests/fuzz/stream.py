@@ -8,17 +8,16 @@ import json
 from contextlib import suppress
 
 from prefixgate.gateway.body import Body, dumps
-from prefixgate.gateway.call import Call
 from prefixgate.gateway.errors import ApiError
-from prefixgate.gateway.relay.editors.additions import plan_additions
-from prefixgate.gateway.relay.editors.base import Editor
-from prefixgate.gateway.relay.editors.completion import CompletionEditor
-from prefixgate.gateway.relay.editors.messages import MessagesEditor
+from prefixgate.gateway.relay.editors.blocks import MessagesEditor
+from prefixgate.gateway.relay.editors.completion import CompletionEditor, plan_additions
 from prefixgate.gateway.relay.editors.responses import ResponsesEditor
-from prefixgate.gateway.relay.failures import Unsupported, UpstreamError
-from prefixgate.gateway.relay.resuming.stream import Stream
-from prefixgate.gateway.relay.resuming.ways import Obstacle, legs, ways
-from prefixgate.gateway.relay.sse import Framer, data_of
+from prefixgate.gateway.relay.request import Call
+from prefixgate.gateway.relay.resume.strategy import NotResumable, legs, strategies
+from prefixgate.gateway.relay.resume.stream import Stream
+from prefixgate.gateway.relay.upstream.editor import Editor
+from prefixgate.gateway.relay.upstream.errors import Unsupported, UpstreamError
+from prefixgate.gateway.relay.upstream.sse import Framer, data_of
 from prefixgate.gateway.routes import CHAT, COMPLETIONS, MESSAGES, RESPONSES
 from tests.fuzz.mutation import mutated
 
@@ -107,7 +106,7 @@ class _Helper:
 _LOOP = asyncio.new_event_loop()
 
 
-async def continued(editor, route, fields, data, way=0):
+async def continued(editor, route, fields, data, strategy=0):
     """What the client gets, if `data` is the next replica's stream. Raises UpstreamError."""
     call = Call(route, route.path, "", Body(dumps({"prompt": "a", **fields})), editor=editor)
     sent = []
@@ -116,7 +115,7 @@ async def continued(editor, route, fields, data, way=0):
         sent.append(editor.feed(events))
 
     stream = Stream(route, call.body, False, False, _Helper(), emit)
-    chosen = ways(call)[way]
+    chosen = strategies(call)[strategy]
     editor.carry_on()
     for leg in legs(chosen, editor):
         if splice := await leg(stream):
@@ -160,10 +159,10 @@ def check(data):
 def _relay(editor, pieces):
     sent = b"".join(map(editor.feed, pieces)) + editor.flush()
     sent += editor.close() if editor.complete else editor.fail(ApiError(502, "It broke."))
-    return sent, repr(editor.notes), repr(editor.failure)
+    return sent, repr(editor.reply_state), repr(editor.failure)
 
 
 def _go_on(editor, route, fields, data):
     if not editor.complete:
-        with suppress(UpstreamError, Obstacle):
+        with suppress(UpstreamError, NotResumable):
             _LOOP.run_until_complete(continued(editor, route, fields, data, -(len(data) % 3 > 0)))

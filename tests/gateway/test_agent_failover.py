@@ -7,8 +7,8 @@ import anthropic
 import openai
 import pytest
 
-from prefixgate.replicas.sim.parser import Parser
-from prefixgate.routing.tokens.tokenizer import Tokenizer
+from prefixgate.replicas.sim.wire_openai import Parser
+from prefixgate.routing.prompt.tokenizer import Tokenizer
 from tests.support.agent import (
     APIS,
     CALLING,

@@ -8,8 +8,8 @@ import pytest
 from msgspec.structs import replace
 
 from prefixgate.config.server import ApiKey
-from prefixgate.gateway.cluster.tls import contexts_for
-from prefixgate.loadtest.chaos.outages import Wire
+from prefixgate.gateway.runtime.election import contexts_for
+from tests.chaos.outages import Wire
 from tests.support.gateway import read_log
 from tests.support.gateways import (
     cluster_sections,
@@ -36,7 +36,7 @@ async def cluster_before(folder, engines, count, **sections):
 
 
 def is_core(gateway):
-    return gateway.gateway.seat.running is not None
+    return gateway.gateway.locator.running is not None
 
 
 @pytest.mark.parametrize("hashing", ["string", "token"])
@@ -72,7 +72,7 @@ async def test_a_reload_returns_only_once_every_gateway_has_applied_it(tmp_path,
         settings = gateways[at].gateway.settings
         server = replace(settings.server, api_keys=("k",))
         await gateways[at].gateway.apply(replace(settings, server=server))
-        assert [each.gateway.pipeline.settings.server.api_keys for each in gateways] == [("k",)] * 3
+        assert [each.gateway.handler.settings.server.api_keys for each in gateways] == [("k",)] * 3
 
 
 @pytest.mark.parametrize(
@@ -108,7 +108,7 @@ async def test_the_core_passes_on_and_back_with_its_index_and_no_request_lost(tm
             assert (is_core(comer), is_core(stayer)) == (True, False)
             assert await match_of(stayer, WARM) > 0.9
             await traffic.more(4)
-            await until((stayer.gateway.supervisor.boot.home / "index").exists)
+            await until((stayer.gateway.supervisor.boot.runtime_dir / "index").exists)
         await has_relays(stayer, 1)
         assert await match_of(stayer, WARM) > 0.9
         await traffic.more(4)

@@ -8,7 +8,7 @@ import socket
 import pytest
 from aiohttp import web
 
-from prefixgate.gateway.relay.upstream import IDLE_S
+from prefixgate.gateway.relay.upstream.connection import IDLE_S
 from tests.support.gateway import CHAT, events_of, gateway_before, gateway_on_sims, text_of, user
 from tests.support.scripted import DONE, delta, open_stream, role, scripted, whole
 from tests.support.texts import prose

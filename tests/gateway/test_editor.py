@@ -6,11 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from prefixgate.gateway.relay.editors.additions import plan_additions
-from prefixgate.gateway.relay.editors.completion import CompletionEditor
-from prefixgate.gateway.relay.editors.messages import MessagesEditor
-from prefixgate.gateway.relay.failures import Broken, Failed
-from prefixgate.gateway.relay.sse import Framer
+from prefixgate.gateway.relay.editors.blocks import MessagesEditor
+from prefixgate.gateway.relay.editors.completion import CompletionEditor, plan_additions
+from prefixgate.gateway.relay.upstream.errors import Broken, ErrorReply
+from prefixgate.gateway.relay.upstream.sse import Framer
 from tests.support.gateway import CHAT, COMPLETIONS, user
 from tests.support.scripted import DONE, delta, event, role
 from tests.support.sim import sim_engine
@@ -44,9 +43,9 @@ def test_the_result_is_the_same_at_every_split():
     for cut in range(len(sent) + 1):
         edited, editor = run([sent[:cut], sent[cut:]])
         assert edited == direct, cut
-        assert editor.notes.prompt_ids == {0: b"[1,2,3]"}
-        assert editor.notes.output_ids(0) == b"[0,1,2,70,71]"
-        assert (editor.notes.cached_tokens, editor.complete) == (2, True)
+        assert editor.reply_state.prompt_ids == {0: b"[1,2,3]"}
+        assert editor.reply_state.output_ids(0) == b"[0,1,2,70,71]"
+        assert (editor.reply_state.cached_tokens, editor.complete) == (2, True)
 
 
 @given(st.lists(st.text() | st.just(TRICKY), max_size=6), st.data())
@@ -68,7 +67,7 @@ def test_other_spellings_of_json_and_of_line_ends_are_read():
     loose = b"".join(b"data: %b\r\n\r\n" % json.dumps(chunk).encode() for chunk in chunks(sent))
     edited, editor = run([bytes([byte]) for byte in loose + DONE])
     assert chunks(edited) == chunks(direct)
-    assert json.loads(editor.notes.output_ids(0)) == [0, 1, 70, 71]
+    assert json.loads(editor.reply_state.output_ids(0)) == [0, 1, 70, 71]
 
 
 def test_a_keep_alive_comment_passes_only_once_the_stream_has_begun():
@@ -81,20 +80,20 @@ def test_a_keep_alive_comment_passes_only_once_the_stream_has_begun():
     [
         (DONE, Broken),
         (delta("lost", [5], "abort") + DONE, Broken),
-        (b'data: {"error":{"message":"dead","code":500}}\n\n' + DONE, Failed),
+        (b'data: {"error":{"message":"dead","code":500}}\n\n' + DONE, ErrorReply),
     ],
 )
 def test_a_stream_that_did_not_finish_is_a_failure_and_its_ending_is_withheld(ending, kind):
     edited, editor = run([role([1]) + delta("a", [4]) + ending])
     assert edited == role(None) + delta("a", None)
     assert isinstance(editor.failure, kind)
-    assert editor.notes.output_ids(0) == b"[4]"
+    assert editor.reply_state.output_ids(0) == b"[4]"
 
 
 def test_a_clients_error_inside_a_stream_is_passed_on():
     sent = b'data: {"error":{"message":"too long","code":400}}\n\n' + DONE
     edited, editor = run([sent])
-    assert (edited, editor.failure, editor.notes.error_status) == (sent, None, 400)
+    assert (edited, editor.failure, editor.reply_state.error_status) == (sent, None, 400)
 
 
 def test_a_stream_cut_after_its_finish_is_closed_with_the_usage_that_was_asked_for():
@@ -130,7 +129,7 @@ async def test_the_engines_ordinary_chunks_take_the_short_way(chat, older):
 def test_an_error_inside_a_message_has_the_status_that_the_engine_meant(kind, status):
     editor = MessagesEditor()
     editor.feed(b'event: error\ndata: {"type":"error","error":{"type":"%b"}}\n\n' % kind.encode())
-    assert (editor.notes.error_status or editor.failure.reply.status) == status
+    assert (editor.reply_state.error_status or editor.failure.reply.status) == status
 
 
 @given(

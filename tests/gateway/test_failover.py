@@ -6,7 +6,7 @@ from functools import partial
 
 import pytest
 
-from prefixgate.routing.tokens.tokenizer import Tokenizer
+from prefixgate.routing.prompt.tokenizer import Tokenizer
 from tests.support.breaker import breaker_before
 from tests.support.gateway import (
     CHAT,

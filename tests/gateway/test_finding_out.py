@@ -6,7 +6,7 @@ import json
 import pytest
 from anthropic import AsyncAnthropic
 
-from tests.gateway.tokenlog.records import run
+from tests.gateway.records.records import run
 from tests.support.gateway import CHAT, COMPLETIONS, events_of, gateway_on_sims, gateway_with, user
 from tests.support.sim import MODEL, sim_engine
 from tests.support.waiting import free_port, until

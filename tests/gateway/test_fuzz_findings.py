@@ -9,7 +9,7 @@ import pytest
 from prefixgate.gateway import routes
 from prefixgate.gateway.body import Body
 from prefixgate.gateway.errors import ApiError
-from prefixgate.gateway.relay.resuming.stream import Diverged
+from prefixgate.gateway.relay.resume.stream import Diverged
 from tests.fuzz import stream
 from tests.support.gateway import CHAT, COMPLETIONS, events_of, gateway_before, user
 from tests.support.scripted import DONE, delta, open_stream, role, scripted

@@ -14,14 +14,13 @@ import zmq.asyncio
 from msgspec.msgpack import encode
 from yarl import URL
 
-from prefixgate.gateway.api.guards import MAX_PROMPTS, refuse_foreign_media
 from prefixgate.gateway.errors import ApiError
-from prefixgate.loadtest.chaos import excesses
-from prefixgate.loadtest.chaos.excesses import attempt, connected, head, read_verdict
-from prefixgate.replicas.kv_events.source import Source
-from prefixgate.replicas.kv_events.subscriber import Subscriber
+from prefixgate.gateway.relay.http.guards import MAX_PROMPTS, refuse_foreign_media
+from prefixgate.replicas.kv_events.subscriber import EventSource, Subscriber
 from prefixgate.replicas.replica import Replica
 from prefixgate.replicas.tasks import cancel
+from tests.chaos import excesses
+from tests.chaos.excesses import attempt, connected, head, read_verdict
 from tests.support.gateway import CHAT, gateway_before, user
 from tests.support.scripted import answer_at_once, scripted, whole
 from tests.support.waiting import until
@@ -208,7 +207,7 @@ async def test_a_busy_event_loop_takes_a_backlog_of_kv_events_many_at_a_turn():
     counts, taken = replica.event_counts, [0]
     with zmq.asyncio.Context.instance().socket(zmq.XPUB) as engine:
         engine.bind("tcp://127.0.0.1:*")
-        source = Source(engine.last_endpoint.decode())
+        source = EventSource(engine.last_endpoint.decode())
         following = asyncio.create_task(Subscriber(source, *replica.engines, bool, list).run())
         await engine.recv()  # The subscription.
         for sequence in range(640):

@@ -9,7 +9,7 @@ from contextlib import AsyncExitStack, suppress
 import psutil
 
 from prefixgate.gateway import keys
-from prefixgate.loadtest.chaos.excesses import connected, head
+from tests.chaos.excesses import connected, head
 from tests.support.gateway import served
 from tests.support.gateways import match_of
 from tests.support.sim import MODEL, sim_engine

@@ -9,7 +9,7 @@ from itertools import count
 import httpx
 import pytest
 
-from prefixgate.gateway.pipeline import prefill_leg
+from prefixgate.gateway.relay import prefill
 from tests.support.gateway import CHAT, COMPLETIONS, gateway_before, gateway_with, served
 from tests.support.gateways import cluster_sections
 from tests.support.pairs import RESPONSES, ROUTES, body_of, nixl, said
@@ -202,7 +202,7 @@ async def test_a_second_leg_held_past_the_lease_gives_right_text(
     tmp_path, monkeypatch, stream, held_s
 ):
     """Of an engine that would read recycled blocks. It answers before the next sweep, or not."""
-    monkeypatch.setattr(prefill_leg.PrefillLeg, "_lease_s", 0.2)
+    monkeypatch.setattr(prefill.PrefillLeg, "_lease_s", 0.2)
     flags = ("--sim-reads-expired", *nixl("kv_both", lease_s=0.2))
     async with pools(tmp_path, flags=flags) as gateway:
         (decoder,) = gateway.engines

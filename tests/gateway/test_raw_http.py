@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager
 import pytest
 from aiohttp import web
 
-from prefixgate.loadtest.chaos.excesses import attempt, connected, head, read_verdict, whole
+from tests.chaos.excesses import attempt, connected, head, read_verdict, whole
 from tests.gateway.test_limits import MIB, chat_of, limited
 from tests.support.gateway import CHAT, gateway_before, user
 from tests.support.scripted import DONE, delta, open_stream, role, scripted

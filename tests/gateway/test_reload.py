@@ -7,8 +7,8 @@ import pytest
 import yaml
 
 from prefixgate.config.loader import load_settings
-from prefixgate.gateway.core.reloading import Source
-from prefixgate.gateway.service import serving
+from prefixgate.gateway.runtime.reload import SettingsFile
+from prefixgate.gateway.runtime.service import serving
 from tests.support.gateway import PROGRAM, Client, Inside, served, settings_data
 from tests.support.sim import MODEL, sim_engine
 from tests.support.traffic import under_load
@@ -28,7 +28,9 @@ async def live(folder, models):
         return await client.admin("POST", "/admin/reload")
 
     path.write_text(text())
-    async with serving(load_settings(path), Source(path, lambda: load_settings(path))) as service:
+    async with serving(
+        load_settings(path), SettingsFile(path, lambda: load_settings(path))
+    ) as service:
         client = Client(service.url, service.admin_url, folder / "tokens.jsonl")
         client.gateway, client.path, client.text, client.reload = (
             Inside(service),

@@ -168,8 +168,8 @@ async def test_every_way_to_end_releases_the_load_and_leaves_no_state(tmp_path):
 
         assert len(await gateway.records(120)) == 120
         assert [replica["in_flight"] for replica in await gateway.replicas()] == [0, 0]
-        assert live.pipeline.open_calls == 0
-        assert not live.pipeline.attempts
+        assert live.handler.open_calls == 0
+        assert not live.handler.attempts
         assert not any(peer.tickets for peer in live.core.peers)
         await until(lambda: (gc.collect(), len(calls))[1] == 0)
 
@@ -221,7 +221,7 @@ async def test_an_only_replica_that_hangs_gives_503_and_the_request_is_not_blame
 
 async def test_a_fault_in_the_gateway_is_a_json_error_and_is_recorded(tmp_path, monkeypatch):
     async with gateway_on_sims(tmp_path) as gateway:
-        monkeypatch.setattr("prefixgate.gateway.pipeline.attempt.plan_additions", None)
+        monkeypatch.setattr("prefixgate.gateway.relay.attempt.plan_additions", None)
         reply = await gateway.chat("hi")
         assert reply.headers["x-request-id"] in reply.json()["error"]["message"]
         assert ((await gateway.record_of(reply))["status"], await gateway.in_flight()) == (500, 0)

@@ -7,7 +7,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 import pytest
 from msgspec.structs import replace
 
-from prefixgate.routing.tokens.tokenizer import Tokenizer
+from prefixgate.routing.prompt.tokenizer import Tokenizer
 from tests.support.gateway import gateway_before, gateway_on_sims, text_of, user
 from tests.support.scripted import scripted, whole
 from tests.support.sim import TOKENIZER

@@ -9,7 +9,7 @@ from aiohttp import web
 
 from prefixgate.config.errors import SettingsError
 from prefixgate.config.loader import build_settings
-from prefixgate.gateway.api.generate import serve
+from prefixgate.gateway.relay.http import generate
 from tests.gateway.test_reload import live
 from tests.support.gateway import gateway_before, gateway_on_sims, gateway_with
 from tests.support.scripted import scripted
@@ -85,14 +85,14 @@ async def test_a_generate_with_more_prompts_than_the_queue_holds_is_served(tmp_p
 
 
 async def test_a_huge_generate_is_sent_a_bounded_number_at_a_time(tmp_path, monkeypatch):
-    monkeypatch.setattr(serve, "_AT_ONCE_A_REPLICA", 4)
+    monkeypatch.setattr(generate, "_AT_ONCE_A_REPLICA", 4)
     async with gateway_on_sims(tmp_path, routing={"queue": "off"}) as gateway:
         (sim,) = gateway.engines
         sim.fault(hang=True)
         body = {"text": [f"{n}" for n in range(30)], "sampling_params": {"max_new_tokens": 1}}
         call = asyncio.create_task(gateway.post("/generate", body))
         await until(lambda: sim.in_flight == 4)
-        assert await gateway.in_flight() == gateway.gateway.pipeline.open_calls == 4
+        assert await gateway.in_flight() == gateway.gateway.handler.open_calls == 4
         sim.fault()
         assert len((await call).json()) == 30
 

@@ -6,10 +6,10 @@ import random
 
 import pytest
 
-from prefixgate.gateway.relay.exchange import fetch
-from prefixgate.gateway.relay.failures import Broken
-from prefixgate.gateway.relay.sse import Framer
-from prefixgate.gateway.relay.upstream import Origin
+from prefixgate.gateway.relay.upstream.connection import ConnectionPool
+from prefixgate.gateway.relay.upstream.errors import Broken
+from prefixgate.gateway.relay.upstream.exchange import fetch
+from prefixgate.gateway.relay.upstream.sse import Framer
 from tests.support.gateway import gateway_on_sims, user
 from tests.support.texts import prose
 
@@ -60,7 +60,7 @@ async def test_a_reply_is_read_wherever_it_is_split(ending):
         writer.close()
 
     async with await asyncio.start_server(replica, "127.0.0.1", 0) as server:
-        origin = Origin(f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}", None)
+        origin = ConnectionPool(f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}", None)
         while cuts and ending is None:
             with pytest.raises(Broken):
                 await fetch(origin, "/", None, 10)

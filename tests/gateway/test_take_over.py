@@ -59,7 +59,7 @@ async def test_the_old_gateway_goes_on_if_the_new_one_cannot_start(tmp_path):
     (tmp_path / "once.py").write_text(
         "import os, pathlib\n"
         "from prefixgate.routing.policies import BUILT_IN\n"
-        "import prefixgate.gateway.processes.supervisor as supervisor\n"
+        "import prefixgate.gateway.runtime.supervisor as supervisor\n"
         "supervisor.Supervisor.open = lambda self: os._exit(9)\n"
         "Policy = BUILT_IN['cost']\n"
     )

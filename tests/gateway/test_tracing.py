@@ -9,7 +9,7 @@ from aiohttp import web
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from prefixgate.config.errors import SettingsError
-from prefixgate.config.observability import TracingSettings
+from prefixgate.config.settings import TracingSettings
 from tests.support.gateway import COMPLETIONS, gateway_on_sims
 from tests.support.sim import MODEL
 from tests.support.waiting import until
@@ -135,7 +135,7 @@ async def test_what_cannot_be_sent_is_refused_with_the_cure(tmp_path, collector,
         monkeypatch.setenv("OTEL_EXPORTER_OTLP_PROTOCOL", "grpc")
         with pytest.raises(SettingsError, match=r"`grpc`.*tracing\.endpoint"):
             await retrace(gateway, enabled=True)
-        monkeypatch.delitem(sys.modules, "prefixgate.gateway.tracing.spans", raising=False)
+        monkeypatch.delitem(sys.modules, "prefixgate.gateway.relay.spans", raising=False)
         monkeypatch.setitem(sys.modules, "opentelemetry.sdk.trace", None)
         with pytest.raises(SettingsError, match=r"prefixgate\[otel\]"):
             await retrace(gateway, endpoint=collector.url)

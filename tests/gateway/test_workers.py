@@ -11,9 +11,8 @@ import yaml
 from msgspec.structs import replace
 
 from prefixgate.config.loader import load_settings
-from prefixgate.gateway import service
-from prefixgate.gateway.core.reloading import Source
-from prefixgate.gateway.processes import sizing
+from prefixgate.gateway.runtime import service, supervisor
+from prefixgate.gateway.runtime.reload import SettingsFile
 from tests.support.gateway import CHAT, gateway_before, is_gone, read_log, served, user
 from tests.support.gateways import (
     connections_to,
@@ -35,7 +34,7 @@ LIMITED = {"key": "limited", "max_concurrent": 2}
 async def index_is_saved(gateway):
     """Twice, since the first may have been taken before now."""
     settings = load_settings(gateway.config)
-    index = service._home(settings, Source(gateway.config, lambda: settings)) / "index"
+    index = service._home(settings, SettingsFile(gateway.config, lambda: settings)) / "index"
 
     def saved_at():
         return index.exists() and index.stat().st_mtime_ns
@@ -154,8 +153,8 @@ async def test_a_dead_relay_costs_its_own_requests_and_a_dead_or_frozen_core_non
 
 @pytest.mark.slow
 async def test_a_fleet_that_grows_gets_relays_with_no_request_lost(tmp_path, monkeypatch):
-    monkeypatch.setattr(sizing, "_cpus", lambda: 8)
-    monkeypatch.setattr(sizing, "_REPLICAS_A_RELAY", 1)
+    monkeypatch.setattr(supervisor, "_cpus", lambda: 8)
+    monkeypatch.setattr(supervisor, "_REPLICAS_A_RELAY", 1)
     async with (
         engines_with_events(2, "--sim-speed", 5) as engines,
         gateway_before(tmp_path, engines[0], server={"workers": "auto"}) as gateway,

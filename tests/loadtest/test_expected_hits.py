@@ -6,9 +6,9 @@ from random import Random
 
 import pytest
 
+from benchmarks.bench.results import read_accuracy
 from prefixgate.config.loader import build_settings
-from prefixgate.loadtest.bench.accuracy import read_accuracy
-from prefixgate.loadtest.client.text import words
+from prefixgate.loadtest.client.reply import words
 from tests.support.gateway import gateway_on_sims, gateway_with, settings_data, text_of, user
 from tests.support.sim import MODEL
 from tests.support.waiting import until

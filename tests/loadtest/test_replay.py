@@ -9,11 +9,10 @@ from click.testing import CliRunner
 from hypothesis import given
 from hypothesis import strategies as st
 
-from prefixgate.loadtest.client.replayer import Target, replaying
-from prefixgate.loadtest.client.traffic import prompt_text, shrunk
+from prefixgate.loadtest.client.replayer import ReplayTarget, prompt_text, replaying, shrunk
 from prefixgate.loadtest.replay import main
 from prefixgate.loadtest.simulator.traces import read_trace
-from prefixgate.loadtest.simulator.workload import Call, Timeline, chained
+from prefixgate.loadtest.simulator.workload import Timeline, TraceCall, chained
 from tests.support.sim import sim_engine
 from tests.support.waiting import free_port, until
 
@@ -54,7 +53,7 @@ async def test_agents_reuse_their_own_session_and_no_other(tmp_path):
         {"in": 256, "out": 2, "hash_ids": [1, 2, 3, 4], "type": "n", "think_time": 0.01},
     ]
     sessions = read_trace(write_trace(tmp_path / "agents.gz", [{"requests": turns}]))
-    async with sim_engine() as engine, replaying(Target(engine.url), sessions, 1) as replayer:
+    async with sim_engine() as engine, replaying(ReplayTarget(engine.url), sessions, 1) as replayer:
         await replayer.stage(load=3, seconds=0.01)
         await until(lambda: len(replayer.samples) >= 30)
         await replayer.finish(within_s=60)
@@ -115,7 +114,7 @@ async def test_bad_input_gets_a_clear_error(args, code, complaint):
 def test_shrinking_keeps_what_prompts_share(factor, shared, extra):
     tokens = 64 * shared + extra
     ids = [[0] * shared + [own] * (extra // 64) for own in (1, 2)]
-    small = shrunk(Timeline("two", 64, [Call(0, chained(i), tokens, 9) for i in ids]), factor)
+    small = shrunk(Timeline("two", 64, [TraceCall(0, chained(i), tokens, 9) for i in ids]), factor)
 
     texts = [prompt_text(call, small.block, "", n).split() for n, call in enumerate(small.calls)]
 

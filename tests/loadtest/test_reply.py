@@ -5,10 +5,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from prefixgate.loadtest.client.reply import Reply, ReplyError
+from prefixgate.loadtest.client.reply import MeasuredReply, ReplyError
 from prefixgate.loadtest.client.summary import Sample, summarise
 from prefixgate.loadtest.simulator.result import Limits
-from prefixgate.loadtest.simulator.workload import Call, chained
+from prefixgate.loadtest.simulator.workload import TraceCall, chained
 
 USAGE = {
     "prompt_tokens": 40,
@@ -36,7 +36,7 @@ CHUNKS = [
 
 
 def read(chunks, times, streamed=True):
-    reply = Reply(streamed, sent_at=0.0)
+    reply = MeasuredReply(streamed, sent_at=0.0)
     for chunk, now in zip(chunks, times, strict=False):
         reply.feed(chunk, now)
     reply.end(now)
@@ -73,14 +73,14 @@ def test_a_broken_stream_is_a_failure(chunks, complaint):
 
 def test_only_requests_served_within_both_limits_are_goodput():
     whole = json.dumps({"choices": [{"finish_reason": "length"}], "usage": USAGE}).encode()
-    call = Call(0, chained([]), 40, 3)
+    call = TraceCall(0, chained([]), 40, 3)
     verdicts = [
         (read(CHUNKS, [0, 5, 6, 7, 7]), True, True),
         (read(CHUNKS, [0, 5.1, 5.2, 5.3, 5.3]), True, False),
         (read(CHUNKS, [0, 1, 2, 3.5, 3.5]), True, False),
         (read([whole], [7], streamed=False), True, True),
         (read([whole], [7.1], streamed=False), True, False),
-        (Reply(True, 0.0), False, False),
+        (MeasuredReply(True, 0.0), False, False),
     ]
     samples = [Sample(call, "", reply, served) for reply, served, _ in verdicts]
     limits = Limits(first_token_s=5, per_token_s=1)

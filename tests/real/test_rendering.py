@@ -10,11 +10,11 @@ from pathlib import Path
 import httpx
 import pytest
 
-from prefixgate.replicas.render_flags import engine_options
-from prefixgate.routing.tokens.detokenizer import Detokenizer
-from prefixgate.routing.tokens.folder import read_processor_template
-from prefixgate.routing.tokens.renderer import EngineOptions, Renderer
-from prefixgate.routing.tokens.tokenizer import Tokenizer
+from prefixgate.replicas.tokenizer_files import engine_options
+from prefixgate.routing.prompt.detokenizer import Detokenizer
+from prefixgate.routing.prompt.options import EngineOptions
+from prefixgate.routing.prompt.renderer import Renderer
+from prefixgate.routing.prompt.tokenizer import Tokenizer, read_processor_template
 from tests.support import engine_side, vllm
 from tests.support.generated_requests import TOOLS, generated_requests, text, tool_call
 from tests.support.small_tokenizers import KINDS, TOOLS_TEMPLATE, write_tokenizer

@@ -9,8 +9,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from prefixgate.replicas.health.metrics import parse_metrics
-from prefixgate.replicas.process.run import SHARED_MEMORY
+from prefixgate.replicas.health.probe import parse_metrics
+from prefixgate.replicas.launch.runtime_dir import SHARED_MEMORY
 from tests.real.test_launched import ask_directly, replica_named
 from tests.support import vllm
 from tests.support.gateway import CHAT, COMPLETIONS, is_gone, served, user

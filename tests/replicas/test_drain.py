@@ -4,8 +4,7 @@ import asyncio
 
 import pytest
 
-from prefixgate.replicas.fleet import LastReplica, RestartFailed, UnknownReplica
-from prefixgate.replicas.replica import State
+from prefixgate.replicas.replica import LastReplica, RestartFailed, State, UnknownReplica
 from tests.support.fleet import alive
 from tests.support.waiting import until
 

@@ -16,8 +16,8 @@ import pytest
 
 from prefixgate.config.models import ModelSettings
 from prefixgate.replicas.fleet import Fleet
-from prefixgate.replicas.process import machine
-from prefixgate.replicas.replica import Abandon, State
+from prefixgate.replicas.launch import machine
+from prefixgate.replicas.replica import AbandonCause, State
 from prefixgate.routing.messages import EngineLoad
 from tests.support.fleet import STAND_IN, alive, write_program
 from tests.support.waiting import free_port, until
@@ -84,7 +84,7 @@ async def test_a_dead_engines_child_is_gone_before_the_replacement_starts(rig, c
     await until(lambda: replica.pid not in (old, None))
 
     assert not alive(orphan)
-    assert (rig.seen.abandoned, rig.seen.causes) == ([replica.id], [Abandon.CRASH])
+    assert (rig.seen.abandoned, rig.seen.causes) == ([replica.id], [AbandonCause.CRASH])
     await rig.all_ready()
     assert (replica.restarts, replica.generation) == (1, 1)
     assert "ended by signal 9" in replica.last_failure.cause
@@ -123,7 +123,7 @@ async def test_a_fault_in_the_supervision_costs_one_restart(rig, caplog, monkeyp
     monkeypatch.setattr(rig.seen, "engine_load", fail_once)
     await until(lambda: replica.restarts == 1 and replica.routable)
 
-    assert (alive(old), rig.seen.causes) == (False, [Abandon.HUNG])
+    assert (alive(old), rig.seen.causes) == (False, [AbandonCause.HUNG])
     assert "fault in the gateway" in replica.last_failure.cause
     assert "KeyError" in caplog.text
     caplog.clear()
@@ -143,7 +143,7 @@ async def test_stop_ends_every_process_and_task_and_can_be_repeated(rig):
 
 
 async def test_stop_now_hurries_a_stop_that_the_engine_ignores(rig, monkeypatch):
-    monkeypatch.setattr("prefixgate.replicas.launched._STOP_GRACE_S", 3600)
+    monkeypatch.setattr("prefixgate.replicas.launch.supervisor._STOP_GRACE_S", 3600)
     (replica,) = await rig.start(rig.model("--stubborn"))
     pid = replica.pid
     gentle = asyncio.create_task(rig.fleet.stop())
@@ -186,7 +186,7 @@ async def test_a_hung_engine_gives_up_its_requests_and_is_replaced(rig, fault):
     await rig.apply(rig.model())
 
     await until(lambda: replica.restarts == 1 and replica.routable)
-    assert (alive(old), rig.seen.causes) == (False, [Abandon.HUNG])
+    assert (alive(old), rig.seen.causes) == (False, [AbandonCause.HUNG])
 
 
 async def test_an_engine_that_streams_but_answers_no_probe_is_left_alone(rig):
@@ -218,7 +218,7 @@ async def test_a_gateway_out_of_sockets_does_not_blame_its_replicas(rig):
 
 
 async def test_a_slow_start_is_left_alone_and_a_failed_one_is_reported(rig, caplog, monkeypatch):
-    monkeypatch.setattr("prefixgate.replicas.health.startup._PROGRESS_S", 0.1)
+    monkeypatch.setattr("prefixgate.replicas.launch.supervisor._PROGRESS_S", 0.1)
     gate = rig.folder / "gate"
     models = rig.model("--gate", gate, name="slow"), rig.model("--fail", "no such luck", name="bad")
     await rig.start(*models, ready=False, stall_s=0.2)

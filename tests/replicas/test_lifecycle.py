@@ -13,10 +13,10 @@ from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
-from prefixgate.config.cache import CacheSettings
-from prefixgate.replicas.fleet import Fleet, FleetError
+from prefixgate.config.models import CacheSettings
+from prefixgate.replicas.fleet import Fleet
 from prefixgate.replicas.lifecycle import TRANSITIONS, back_off_s
-from prefixgate.replicas.replica import State
+from prefixgate.replicas.replica import FleetError, State
 from tests.support.fleet import Rig
 
 GPUS = ("0", "1", "2", "3")
@@ -84,18 +84,21 @@ class FleetMachine(RuleBasedStateMachine):
         self.loop.time = lambda: clock.now
         self.rig, self.engines, self.commands, self.faults = Rig(Path("unused")), [], [], []
         self.patch = pytest.MonkeyPatch()
-        for module in "launched", "health.monitor", "health.startup", "owner":
+        for module in "launch.supervisor", "health.monitor", "supervisor":
             self.patch.setattr(f"prefixgate.replicas.{module}.monotonic", self.loop.time)
-        self.patch.setattr("prefixgate.replicas.launched.launch_engine", self.launch)
+        self.patch.setattr("prefixgate.replicas.launch.supervisor.launch_engine", self.launch)
         for module in "fleet", "plan":
             self.patch.setattr(f"prefixgate.replicas.{module}.in_thread", at_once)
-        self.patch.setattr("prefixgate.replicas.owner._log.exception", self.faults.append)
+        self.patch.setattr("prefixgate.replicas.supervisor._log.exception", self.faults.append)
         self.patch.setattr(
             "prefixgate.replicas.tasks._log.error", lambda *a, **k: self.faults.append(k)
         )
         self.patch.setattr("prefixgate.replicas.plan.list_gpus", lambda *_: asyncio.sleep(0, GPUS))
         client = httpx.MockTransport(self.answer)
         self.patch.setattr("prefixgate.replicas.fleet.new_client", lambda: client)
+
+    async def reload(self, settings):
+        self.fleet.commit(await self.fleet.prepare(settings))
 
     def launch(self, *args):
         new = PretendEngine(*args)
@@ -154,7 +157,7 @@ class FleetMachine(RuleBasedStateMachine):
     @rule(shape=SHAPES, flag=st.sampled_from(["--a", "--b", "--bad"]))
     def apply(self, shape, flag):
         self.shape = shape
-        self.run(self.fleet.apply(self.settings(shape, flag)))
+        self.run(self.reload(self.settings(shape, flag)))
 
     @rule(pick=PICKS, fault=st.sampled_from(["crash", "hang", "refuse"]))
     def fail(self, pick, fault):
@@ -201,7 +204,7 @@ class FleetMachine(RuleBasedStateMachine):
 
     def check_recovery(self):
         """Whatever came before, good settings bring up every replica that was not drained."""
-        self.run(self.fleet.apply(self.settings(self.shape, "--last")))
+        self.run(self.reload(self.settings(self.shape, "--last")))
         for _ in range(60):
             self.wait(1)
             if self.settled():

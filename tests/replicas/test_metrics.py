@@ -3,7 +3,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from prefixgate.replicas.health.metrics import Metrics, parse_metrics
+from prefixgate.replicas.health.probe import EngineMetrics, parse_metrics
 from prefixgate.routing.messages import EngineLoad
 
 PAGE = b"""vllm:num_requests_running{engine="0",model_name="a } b"} 3.0
@@ -21,7 +21,7 @@ num_gpu_blocks="100"} 1.0
 
 def test_series_are_summed_and_capacity_falls_back_to_each_ranks_share_of_the_blocks():
     metrics = parse_metrics(PAGE)
-    assert metrics == Metrics(EngineLoad(4, 2, 0.5), 1020, 16, 800, ranks=metrics.ranks)
+    assert metrics == EngineMetrics(EngineLoad(4, 2, 0.5), 1020, 16, 800, ranks=metrics.ranks)
     assert {number: load.running for number, load in metrics.ranks.items()} == {0: 3, 1: 1}
 
 
@@ -39,7 +39,7 @@ vllm:prompt_tokens_cached_by_source_total{engine="0",source="external_unspecifie
 
 
 def test_another_programs_page_says_nothing():
-    assert parse_metrics(b"<html>up 1</html>") == Metrics(None, None, None, None)
+    assert parse_metrics(b"<html>up 1</html>") == EngineMetrics(None, None, None, None)
 
 
 @given(st.sampled_from([b"NaN", b"+Inf", b"-1", b"1e999", b"7"]) | st.binary(max_size=6))

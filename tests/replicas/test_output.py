@@ -4,7 +4,7 @@ from io import BytesIO
 
 import pytest
 
-from prefixgate.replicas.process.output import Output, copy_output
+from prefixgate.replicas.launch.output import Output, copy_output
 
 
 def output_of(data, path):
@@ -55,7 +55,7 @@ def test_quoted_output_is_short_and_free_of_terminal_codes(tmp_path):
 
 
 def test_the_files_are_rotated_under_a_cap(tmp_path, monkeypatch):
-    monkeypatch.setattr("prefixgate.replicas.process.output._FILE_BYTES", 1000)
+    monkeypatch.setattr("prefixgate.replicas.launch.output._FILE_BYTES", 1000)
     output_of(b"".join(b"line %d\n" % n for n in range(1000)), tmp_path / "log")
     assert sorted(path.name for path in tmp_path.iterdir()) == ["log", "log.1", "log.2", "tail"]
     assert max(path.stat().st_size for path in tmp_path.glob("log*")) <= 1000

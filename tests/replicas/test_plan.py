@@ -11,14 +11,14 @@ from prefixgate.config.errors import SettingsError
 from prefixgate.config.models import ModelSettings
 from prefixgate.config.routing import RoutingSettings
 from prefixgate.config.settings import Settings
+from prefixgate.replicas.launch.gpus import list_gpus
+from prefixgate.replicas.launch.runtime_dir import RunDir
 from prefixgate.replicas.plan import Planner
-from prefixgate.replicas.process.gpus import list_gpus
-from prefixgate.replicas.process.run import Run
-from prefixgate.replicas.render_flags import engine_options
 from prefixgate.replicas.tiers.flags import Tiers
+from prefixgate.replicas.tokenizer_files import engine_options
 from tests.support.fleet import write_program, write_torch
 
-RUN = Run(Path("/home/run-0123456789ab"))
+RUN = RunDir(Path("/home/run-0123456789ab"))
 NVIDIA_SMI = "#!/bin/sh\necho '0, GPU-aaaa-1'\necho '1, GPU-bbbb-2'\necho '2, GPU-cccc-3'\n"
 
 

@@ -6,9 +6,9 @@ import pytest
 
 from prefixgate.config.errors import SettingsError
 from prefixgate.config.loader import build_settings
+from prefixgate.replicas.launch.machine import Machine
+from prefixgate.replicas.launch.runtime_dir import RunDir
 from prefixgate.replicas.plan import Planner
-from prefixgate.replicas.process.machine import Machine
-from prefixgate.replicas.process.run import Run
 from prefixgate.replicas.tiers.flags import NIXL_PORT, TRANSFER, Tiers
 
 
@@ -31,7 +31,7 @@ async def test_scaling_the_prefill_pool_restarts_no_decoder():
 
 async def test_the_connector_stands_beside_the_tiers_and_stays_on_loopback(tmp_path):
     decode, prefill = await plans(args="-dp 2", prefill={"lease_s": 45})
-    argv = prefill.launch.argv(1, Run(tmp_path), Tiers(host_bytes=4096))
+    argv = prefill.launch.argv(1, RunDir(tmp_path), Tiers(host_bytes=4096))
     nixl, tier = json.loads(argv[argv.index(TRANSFER) + 1])["kv_connector_extra_config"][
         "connectors"
     ]

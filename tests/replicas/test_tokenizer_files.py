@@ -6,15 +6,14 @@ import sys
 import pytest
 
 from prefixgate.config.models import ModelSettings
-from prefixgate.replicas.render_flags import engine_options
 from prefixgate.replicas.tokenizer_files import (
-    TokenizerUnavailable,
+    engine_options,
     load_renderer,
     tokenizer_folder,
     tokenizer_revision,
     tokenizer_source,
 )
-from prefixgate.routing.tokens.options import EngineOptions
+from prefixgate.routing.prompt.options import EngineOptions, TokenizerUnavailable
 from tests.support.small_tokenizers import write_tokenizer
 from tests.support.vllm import MODEL, TOKENIZER_FILES, download
 from tests.support.waiting import free_port

@@ -2,8 +2,7 @@ import random
 
 import pytest
 
-from prefixgate.routing.hashing import Pages, string_prefix
-from prefixgate.routing.memo import Memo
+from prefixgate.routing.prompt.hashing import Memo, Pages, string_prefix
 
 
 @pytest.mark.parametrize("max_bytes", [1 << 20, 5000])

@@ -6,9 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from xxhash import xxh3_64_intdigest
 
-from prefixgate.routing.canonical import Transcript
-from prefixgate.routing.hashing import block_keys, chain, root_key, string_prefix
-from prefixgate.routing.prompt import UNREADABLE, read_chat, read_completion
+from prefixgate.routing.prompt.hashing import block_keys, chain, root_key, string_prefix
+from prefixgate.routing.prompt.reading import UNREADABLE, Transcript, read_chat, read_completion
 
 JSON = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(st.characters(), max_size=5),

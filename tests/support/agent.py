@@ -7,7 +7,7 @@ import secrets
 import anthropic
 import openai
 
-from prefixgate.replicas.sim.script import call_text
+from prefixgate.replicas.sim.choice import call_text
 from tests.support.breaker import Break
 from tests.support.gateway import CHAT, user
 

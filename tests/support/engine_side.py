@@ -39,7 +39,7 @@ def _hugging_face(folder):
 def _ours(folder):
     if "xxhash" not in sys.modules and not find_spec("xxhash"):
         sys.modules["xxhash"] = SimpleNamespace(xxh3_64=None)  # Only media need it.
-    from prefixgate.routing.tokens.renderer import Renderer
+    from prefixgate.routing.prompt.renderer import Renderer
 
     return Renderer.from_folder(folder)
 
@@ -84,7 +84,7 @@ def our_results(folder, body):
     """The version of tokenizers, and what this project's code makes of a request with it."""
     import tokenizers
 
-    from prefixgate.routing.tokens.display import marked_pieces
+    from prefixgate.routing.prompt.detokenizer import marked_pieces
 
     renderer = _ours(str(folder))
     tokenizer = renderer.tokenizer

@@ -1,5 +1,6 @@
 """A fleet of stand-in engines, and an observer that notes all that it is told."""
 
+import asyncio
 import json
 import sys
 import threading
@@ -9,10 +10,9 @@ from pathlib import Path
 
 import psutil
 
-from prefixgate.config.health import HealthSettings
 from prefixgate.config.models import ModelSettings
 from prefixgate.config.routing import RoutingSettings
-from prefixgate.config.settings import Settings
+from prefixgate.config.settings import HealthSettings, Settings
 from prefixgate.replicas.fleet import Fleet
 from prefixgate.replicas.replica import State
 from tests.support import stand_in_engine
@@ -73,6 +73,7 @@ class Rig:
         self.seen = Recorder()
         self.fleet = None
         self._engines = []
+        self._reloading = asyncio.Lock()  # The core applies one change of the settings at a time.
 
     def model(self, *args, name="m", env=None, **fields):
         fields = {"command": STAND_IN, "gpus_per_replica": 0, **fields}
@@ -84,15 +85,16 @@ class Rig:
         routing = RoutingSettings(kv_events=kv_events)
         return Settings(models=models, health=HealthSettings(**health), routing=routing)
 
-    async def start(self, *models, ready=True, home=None, **settings):
-        self.fleet = Fleet(self.settings(*models, **settings), self.seen, home)
+    async def start(self, *models, ready=True, runtime_dir=None, **settings):
+        self.fleet = Fleet(self.settings(*models, **settings), self.seen, runtime_dir)
         await self.fleet.start()
         if ready:
             await self.all_ready()
         return list(self.fleet.replicas.values())
 
     async def apply(self, *models, **settings):
-        await self.fleet.apply(self.settings(*models, **settings))
+        async with self._reloading:
+            self.fleet.commit(await self.fleet.prepare(self.settings(*models, **settings)))
 
     async def all_ready(self, count=None):
         replicas = self.fleet.replicas.values()

@@ -15,7 +15,7 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from prefixgate.config.loader import build_settings
-from prefixgate.gateway.service import serving
+from prefixgate.gateway.runtime.service import serving
 from tests.support.sim import MODEL, sim_engine
 from tests.support.waiting import until, wait_until
 
@@ -126,11 +126,14 @@ class Inside:
 
     def __init__(self, service):
         self.supervisor = service.supervisor
-        self.seat, self.relay = self.supervisor.core.part.seat, self.supervisor.relays[0].part.relay
-        self.apply, self.reloader = self.seat.apply, self.seat.reloader
+        self.locator, self.relay = (
+            self.supervisor.core.part.locator,
+            self.supervisor.relays[0].part.relay,
+        )
+        self.apply, self.reloader = self.locator.apply, self.locator.reloader
 
-    fleet = property(lambda self: self.seat.running.fleet)
-    core = property(lambda self: self.seat.running.core)
+    fleet = property(lambda self: self.locator.running.fleet)
+    core = property(lambda self: self.locator.running.core)
 
     def __getattr__(self, name):
         return getattr(self.relay, name)

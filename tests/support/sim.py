@@ -11,9 +11,8 @@ from pathlib import Path
 
 import msgspec
 
-from prefixgate.replicas.sim.faults import Faults
-from prefixgate.replicas.sim.flags import parse_flags
-from prefixgate.replicas.sim.http import Exchange
+from prefixgate.replicas.sim.flags import Faults, parse_flags
+from prefixgate.replicas.sim.http import HttpExchange
 from prefixgate.replicas.sim.server import Server
 from prefixgate.replicas.tokenizer_files import tokenizer_folder
 
@@ -34,7 +33,7 @@ class Received:
     path: str
     headers: dict[str, str]  # Names are in lower case.
     body: bytes
-    exchange: Exchange
+    exchange: HttpExchange
 
     @property
     def json(self):

@@ -11,8 +11,8 @@ from pathlib import Path
 import httpx
 import pytest
 
-from prefixgate.loadtest.bench.real import QUIET_CPU_ENV
-from prefixgate.replicas.process.tree import Killing
+from benchmarks.bench.real import QUIET_CPU_ENV
+from prefixgate.replicas.launch.process_tree import Killing
 from tests.support.waiting import free_port, wait_until
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

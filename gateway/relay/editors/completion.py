@@ -2,20 +2,33 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Mapping
 from operator import attrgetter
 from typing import Any
 
 import msgspec
+from msgspec import Struct
 
 from prefixgate.gateway.body import dumps
 from prefixgate.gateway.errors import ApiError
-from prefixgate.gateway.relay.chunks import Choice, Chunk, Lifted, read_as
-from prefixgate.gateway.relay.editors.additions import Additions
-from prefixgate.gateway.relay.editors.base import Editor, status_of
-from prefixgate.gateway.relay.editors.said import CONTENT, Checkpoint, Said, pieces_of, unescape
-from prefixgate.gateway.relay.failures import JSON_TYPE, Broken, Failed, Reply
-from prefixgate.gateway.relay.notes import count_ids, count_output
-from prefixgate.gateway.relay.sse import DONE, data_of, event_of
+from prefixgate.gateway.relay.editors.sent import (
+    CONTENT,
+    Checkpoint,
+    SentOutput,
+    pieces_of,
+    unescape,
+)
+from prefixgate.gateway.relay.upstream.chunks import (
+    Choice,
+    Chunk,
+    Lifted,
+    count_ids,
+    count_output,
+    read_as,
+)
+from prefixgate.gateway.relay.upstream.editor import Editor, status_of
+from prefixgate.gateway.relay.upstream.errors import JSON_TYPE, Broken, ErrorReply, Reply
+from prefixgate.gateway.relay.upstream.sse import DONE, data_of, event_of
 
 # A delta that adds one text. Those that follow it mostly differ only in that text and their ids.
 _SHAPE = re.compile(
@@ -27,6 +40,41 @@ _QUOTE, _NEWLINE = b'"\n'  # `in` is several times quicker with a number than wi
 _NEXT_MEMBER = b',"'  # No text holds this, since its quotes are escaped.
 _HAS_LOGPROBS = re.compile(rb'"logprobs"\s*:\s*\{')
 _finish_reason = attrgetter("finish_reason")
+
+
+class Additions(Struct, frozen=True):
+    """What the gateway adds to a chat or completion request, to learn its ids and cached tokens."""
+
+    fields: dict[str, Any]
+    ids: bool  # We asked for ids and the client did not, so they come out of the reply.
+    usage: bool  # The same, for a stream's usage chunk.
+    client_usage: bool  # The client asked for that chunk itself.
+
+
+NOTHING_ADDED = Additions({}, ids=False, usage=False, client_usage=False)
+
+
+def plan_additions(fields: Mapping[str, Any], *, chat: bool, choices: int) -> Additions:
+    """A value that is neither absent nor false is left for the engine to read or refuse."""
+    added: dict[str, Any] = {}
+    # Asking a completion for ids empties the text that it echoes.
+    if _unset(fields.get("return_token_ids")) and (chat or _unset(fields.get("echo"))):
+        added["return_token_ids"] = True
+
+    # Asking for usage moves the fingerprint from each finish chunk to the usage chunk. Putting it
+    # back means holding a finish chunk until then, which only the last choice can afford.
+    options = fields.get("stream_options")
+    options = {} if options is None else options
+    single_stream = fields.get("stream") is True and choices == 1
+    if single_stream and isinstance(options, dict) and _unset(options.get("include_usage")):
+        added["stream_options"] = {**options, "include_usage": True}
+        added["stream_options"].pop("continuous_usage_stats", None)  # Idle until now.
+    asked = isinstance(options, dict) and bool(options.get("include_usage"))
+    return Additions(added, "return_token_ids" in added, "stream_options" in added, asked)
+
+
+def _unset(value: Any) -> bool:
+    return value is None or value is False
 
 
 class CompletionEditor(Editor):
@@ -46,7 +94,7 @@ class CompletionEditor(Editor):
         self.additions = additions
         self.n, self.choices = n, prompts * n
         self.usage_seen = False
-        self._said: defaultdict[int, Said] = defaultdict(Said)
+        self._said: defaultdict[int, SentOutput] = defaultdict(SentOutput)
         self._strips_ids, self._strips_usage = additions.ids, additions.usage
         self._between_events = True
         self._chat = chat
@@ -56,15 +104,17 @@ class CompletionEditor(Editor):
     @property
     def complete(self) -> bool:
         """`[DONE]` proves nothing: an aborted stream has one too."""
-        notes = self.notes
-        return len(notes.finish_reasons) >= self.choices or notes.error_status is not None
+        reply_state = self.reply_state
+        return (
+            len(reply_state.finish_reasons) >= self.choices or reply_state.error_status is not None
+        )
 
     def whole(self, body: bytes) -> bytes:
         lifted = Lifted(body)
         if chunk := read_as(Chunk, lifted.numbered()):
             if _aborted(chunk):
-                self.note_abort()
-            self._note(chunk, lifted.arrays)
+                self.record_abort()
+            self._record(chunk, lifted.arrays)
         return lifted.nulled() if self._strips_ids else body
 
     def feed(self, data: bytes) -> bytes:
@@ -91,14 +141,14 @@ class CompletionEditor(Editor):
                 self._said[0].hush(len(self._output))
         self._text += text
         self._output += ids
-        self.notes.events += 1
+        self.reply_state.events += 1
         return head + self._nulled_end if self._strips_ids else data
 
     def close(self) -> bytes:
         if self._done:
             return b""
         self._done, ending = True, self._release()
-        if self.additions.client_usage and not self.usage_seen and self.notes.prompt_ids:
+        if self.additions.client_usage and not self.usage_seen and self.reply_state.prompt_ids:
             ending += self._compose([], usage=self.usage())
         return ending + DONE
 
@@ -111,20 +161,20 @@ class CompletionEditor(Editor):
 
     def checkpoint(self) -> list[Checkpoint]:
         """One for each choice. Raises ValueError if the replica sent what cannot be read."""
-        prompts = {i: _ids(array) for i, array in self.notes.prompt_ids.items()}
+        prompts = {i: _ids(array) for i, array in self.reply_state.prompt_ids.items()}
         return [self._checkpoint(i, prompts.get(i // self.n)) for i in range(self.choices)]
 
     def rewind(self, index: int, kept: int) -> None:
         """Forgets a choice's later ids, which will be generated again."""
-        output = self.notes.output.get(index, bytearray())
+        output = self.reply_state.output.get(index, bytearray())
         for _ in range(count_output(output) - kept):
             del output[max(output.rfind(b"["), output.rfind(b",", max(len(output) - 32, 0))) :]
         self._said[index].rewind(len(output))
 
     def usage(self) -> dict[str, int]:
         """Counted from the ids."""
-        prompt = sum(map(count_ids, self.notes.prompt_ids.values()))
-        output = sum(map(count_output, self.notes.output.values()))
+        prompt = sum(map(count_ids, self.reply_state.prompt_ids.values()))
+        output = sum(map(count_output, self.reply_state.output.values()))
         return {
             "prompt_tokens": prompt,
             "total_tokens": prompt + output,
@@ -132,7 +182,7 @@ class CompletionEditor(Editor):
         }
 
     def reasoning_tokens(self) -> int:
-        outputs = self.notes.output.items()
+        outputs = self.reply_state.output.items()
         return sum(self._said[index].reasoning_tokens(output) for index, output in outputs)
 
     def out_of_tokens(self, index: int, text: str) -> bytes:
@@ -141,7 +191,9 @@ class CompletionEditor(Editor):
 
     def aborted_ending(self) -> bytes:
         """Events, to be fed, that end the choices which are still open."""
-        open_ = (index for index in range(self.choices) if index not in self.notes.finish_reasons)
+        open_ = (
+            index for index in range(self.choices) if index not in self.reply_state.finish_reasons
+        )
         return b"".join(self._ending(index, "", "abort") for index in open_)
 
     def _ending(self, index: int, text: str, reason: str) -> bytes:
@@ -150,7 +202,10 @@ class CompletionEditor(Editor):
 
     def _checkpoint(self, index: int, prompt: list[int] | None) -> Checkpoint:
         begun = index in self._said
-        said, output = self._said.get(index) or Said(), self.notes.output.get(index, bytearray())
+        said, output = (
+            self._said.get(index) or SentOutput(),
+            self.reply_state.output.get(index, bytearray()),
+        )
         chunks = [_ids(b"[" + ids + b"]") for ids in output.split(b"[")[1:]]
         return Checkpoint(
             index,
@@ -161,7 +216,7 @@ class CompletionEditor(Editor):
             dict(said.calls),
             said.phase,
             begun,
-            finished=index in self.notes.finish_reasons,
+            finished=index in self.reply_state.finish_reasons,
         )
 
     def _edit(self, event: bytes) -> bytes:
@@ -170,7 +225,7 @@ class CompletionEditor(Editor):
         lifted = Lifted(event)
         payload = data_of(lifted.numbered())
         if payload is None:  # A comment is no reason to give up the free retry.
-            return event if self.notes.events else b""
+            return event if self.reply_state.events else b""
         end, self._end = self._end, None
         if payload == b"[DONE]":
             if not self.complete:
@@ -180,28 +235,31 @@ class CompletionEditor(Editor):
         chunk = read_as(Chunk, payload)
         if chunk:
             self._check(chunk, payload)
-            pieces = sum(map(self._hear, chunk.choices))
-            self._note(chunk, lifted.arrays)
+            pieces = sum(map(self._handle, chunk.choices))
+            self._record(chunk, lifted.arrays)
             if self.choices == 1 and not (self.complete or chunk.usage):
                 if pieces == 1 and len(lifted.arrays) == 1 and chunk.choices[0].token_ids == 0:
                     self._learn(event)
                 elif not pieces:
                     self._end = end
-        self.notes.events += 1
+        self.reply_state.events += 1
         event = lifted.nulled() if self._strips_ids else event
         return self._undo(chunk, event) if chunk else self._release() + event
 
     def _check(self, chunk: Chunk, payload: bytes) -> None:
         if _aborted(chunk):
-            self.note_abort()
+            self.record_abort()
         if chunk.error is not None:
             if (status := status_of(chunk.error)) >= 500:
-                raise Failed(Reply(status, [JSON_TYPE], payload))
-            self.notes.error_status, self.notes.error_event = status, payload
+                raise ErrorReply(Reply(status, [JSON_TYPE], payload))
+            self.reply_state.error_status, self.reply_state.error_event = status, payload
 
-    def _hear(self, choice: Choice) -> int:
+    def _handle(self, choice: Choice) -> int:
         """Notes what the choice says, and counts its pieces."""
-        said, position = self._said[choice.index], len(self.notes.output.get(choice.index, b""))
+        said, position = (
+            self._said[choice.index],
+            len(self.reply_state.output.get(choice.index, b"")),
+        )
         if pieces := pieces_of(choice.delta or {CONTENT: choice.text}):
             said.add(pieces, position)
             said.has_ids &= choice.token_ids is not None
@@ -211,11 +269,11 @@ class CompletionEditor(Editor):
 
     def _learn(self, event: bytes) -> None:
         said, shape = self._said.get(0), _SHAPE.search(event, event.find(b'"choices"'))
-        if shape and said and said.phase is not None and 0 in self.notes.output:
+        if shape and said and said.phase is not None and 0 in self.reply_state.output:
             self._start = event[: shape.start("text")]
             _, self._logprobs, self._marker, self._end = shape.groups(b"")
             self._nulled_end = self._marker + b"null" + self._end
-            self._text, self._output = said.texts[said.phase], self.notes.output[0]
+            self._text, self._output = said.texts[said.phase], self.reply_state.output[0]
 
     def _undo(self, chunk: Chunk, event: bytes) -> bytes:
         if not chunk.choices:
@@ -236,24 +294,27 @@ class CompletionEditor(Editor):
             return earlier
         return earlier + event
 
-    def _note(self, chunk: Chunk, arrays: list[bytes]) -> None:
-        notes = self.notes
+    def _record(self, chunk: Chunk, arrays: list[bytes]) -> None:
+        reply_state = self.reply_state
         self.first = self.first or chunk
-        notes.reply_id = self.first.id
+        reply_state.reply_id = self.first.id
         if (ids := _array(arrays, chunk.prompt_token_ids)) is not None:
-            notes.prompt_ids.setdefault(0, ids)
+            reply_state.prompt_ids.setdefault(0, ids)
         for choice in chunk.choices:
             if (ids := _array(arrays, choice.prompt_token_ids)) is not None:
-                notes.prompt_ids.setdefault(choice.index // self.n, ids)
+                reply_state.prompt_ids.setdefault(choice.index // self.n, ids)
             if (ids := _array(arrays, choice.token_ids)) is not None:
-                notes.add_output(choice.index, ids)
+                reply_state.add_output(choice.index, ids)
             if choice.finish_reason:
-                notes.finish_reasons[choice.index] = choice.finish_reason
+                reply_state.finish_reasons[choice.index] = choice.finish_reason
         if usage := chunk.usage:
-            notes.prompt_tokens, notes.output_tokens = usage.prompt_tokens, usage.completion_tokens
+            reply_state.prompt_tokens, reply_state.output_tokens = (
+                usage.prompt_tokens,
+                usage.completion_tokens,
+            )
             if usage.prompt_tokens_details:
-                notes.cached_tokens = usage.prompt_tokens_details.cached_tokens
-        notes.timings = chunk.metrics or notes.timings
+                reply_state.cached_tokens = usage.prompt_tokens_details.cached_tokens
+        reply_state.timings = chunk.metrics or reply_state.timings
 
     def _release(self, fingerprint: Any = None) -> bytes:
         held, self._held = self._held, b""

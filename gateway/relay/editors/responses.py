@@ -9,25 +9,31 @@ from msgspec import Raw, Struct
 
 from prefixgate.gateway.body import dumps
 from prefixgate.gateway.errors import ApiError
-from prefixgate.gateway.relay.chunks import Details, Timings, read_as
-from prefixgate.gateway.relay.editors.base import status_of
-from prefixgate.gateway.relay.editors.blocks import Block, BlockEditor, Kind, Reading, Step
-from prefixgate.gateway.relay.failures import JSON_TYPE, Failed, Reply
-from prefixgate.gateway.relay.sse import data_of, event_of
+from prefixgate.gateway.relay.editors.blocks import (
+    Block,
+    BlockEditor,
+    BlockKind,
+    BlockStep,
+    Reading,
+)
+from prefixgate.gateway.relay.upstream.chunks import Details, Timings, read_as
+from prefixgate.gateway.relay.upstream.editor import status_of
+from prefixgate.gateway.relay.upstream.errors import JSON_TYPE, ErrorReply, Reply
+from prefixgate.gateway.relay.upstream.sse import data_of, event_of
 
 ASK_FOR_IDS = "enable_response_messages"
 
-_KINDS = {"reasoning": Kind.REASONING, "message": Kind.TEXT}
+_KINDS = {"reasoning": BlockKind.REASONING, "message": BlockKind.TEXT}
 _TEXTS = ("output_text", "reasoning_text", "function_call_arguments", "custom_tool_call_input")
 _STEPS = {
-    **dict.fromkeys(("created", "in_progress"), Step.HEAD),
-    **dict.fromkeys(("content_part.added", "reasoning_part.added"), Step.OPEN),
-    **dict.fromkeys((f"{name}.delta" for name in _TEXTS), Step.DELTA),
+    **dict.fromkeys(("created", "in_progress"), BlockStep.HEAD),
+    **dict.fromkeys(("content_part.added", "reasoning_part.added"), BlockStep.OPEN),
+    **dict.fromkeys((f"{name}.delta" for name in _TEXTS), BlockStep.DELTA),
     **dict.fromkeys(
         (f"{name}.done" for name in (*_TEXTS, "content_part", "reasoning_part", "output_item")),
-        Step.CLOSE,
+        BlockStep.CLOSE,
     ),
-    **dict.fromkeys(("completed", "incomplete", "failed"), Step.END),
+    **dict.fromkeys(("completed", "incomplete", "failed"), BlockStep.END),
 }
 _STOPS = ("stop", "stop_token_ids")
 _NULL = Raw(b"null")
@@ -90,7 +96,7 @@ class ResponsesEditor(BlockEditor):
         self,
         on_id: Callable[[str], None],
         fields: Mapping[str, Any] | None = None,
-        hold_from: frozenset[Kind] = frozenset(),
+        hold_from: frozenset[BlockKind] = frozenset(),
     ) -> None:
         """`on_id` hears the id by which the client may ask for the response again.
 
@@ -99,7 +105,7 @@ class ResponsesEditor(BlockEditor):
         super().__init__(hold_from)
         self.on_id = on_id
         self.first: Response | None = None
-        self.doubt: Doubt | None = None  # While it is set, a stream's end waits for `settle`.
+        self.doubt: Doubt | None = None  # While it is set, a stream's end waits for `finalize`.
         self._fields = fields or {}
         self._generates = fields is not None and not fields.get("background")
         if self._generates and not self._fields.get(ASK_FOR_IDS):
@@ -114,7 +120,7 @@ class ResponsesEditor(BlockEditor):
         response = read_as(Response, body)
         return self._finish(response, body) if response else body
 
-    def settle(self) -> bytes:
+    def finalize(self) -> bytes:
         """The doubt was unfounded."""
         self.doubt = None
         return self._release()
@@ -132,33 +138,33 @@ class ResponsesEditor(BlockEditor):
     def read(self, payload: bytes) -> Reading:
         event = read_as(_Event, payload) or _Event()
         if event.type == "error" or event.error is not None:
-            return Reading(Step.ERROR)
+            return Reading(BlockStep.ERROR)
         if event.type == "response.output_item.added" and (item := event.item):
             ids = {name: id_ for name in ("id", "call_id") if (id_ := getattr(item, name))}
             if item.type in _KINDS:
-                return Reading(Step.OPENING, Block(_KINDS[item.type], ids=ids))
+                return Reading(BlockStep.OPENING, Block(_KINDS[item.type], ids=ids))
             if item.call_id:
-                return Reading(Step.OPEN, Block(Kind.CALL, item.name or "", ids))
-        step = _STEPS.get(event.type.removeprefix("response."), Step.OTHER)
+                return Reading(BlockStep.OPEN, Block(BlockKind.CALL, item.name or "", ids))
+        step = _STEPS.get(event.type.removeprefix("response."), BlockStep.OTHER)
         return Reading(step, text=event.delta if isinstance(event.delta, str) else "")
 
     def precedes_prefill(self, payload: bytes) -> bool:
         response = (read_as(_Event, payload) or _Event()).response
         return response is not None and not (response.background or response.usage)
 
-    def _note_head(self, payload: bytes) -> None:
+    def _record_head(self, payload: bytes) -> None:
         response = (read_as(_Event, payload) or _Event()).response or Response()
         self.first = self.first or response
-        self.notes.reply_id = self.first.id
+        self.reply_state.reply_id = self.first.id
         if response.id:
             self.on_id(response.id)
 
-    def _end(self, step: Step, event: bytes, payload: bytes) -> bytes:
+    def _end(self, step: BlockStep, event: bytes, payload: bytes) -> bytes:
         read = read_as(_Event, payload) or _Event()
-        if step is Step.ERROR:
+        if step is BlockStep.ERROR:
             if (status := status_of(read.error)) >= 500:
-                raise Failed(Reply(status, [JSON_TYPE], payload))
-            self.notes.error_status, self.notes.error_event = status, payload
+                raise ErrorReply(Reply(status, [JSON_TYPE], payload))
+            self.reply_state.error_status, self.reply_state.error_event = status, payload
         elif read.response:
             event = self._finish(read.response, event)
         if not self.doubt:
@@ -169,21 +175,24 @@ class ResponsesEditor(BlockEditor):
         return head
 
     def _finish(self, response: Response, text: bytes) -> bytes:
-        notes, status = self.notes, response.status or "completed"
+        reply_state, status = self.reply_state, response.status or "completed"
         prompt, output = (_only(raw) for raw in (response.input_messages, response.output_messages))
         if self._generates:
             self._check(response, output)
         if response.id:
             self.on_id(response.id)
-        notes.reply_id = notes.reply_id or response.id
-        notes.finish_reasons[0], notes.timings = status, response.metrics
+        reply_state.reply_id = reply_state.reply_id or response.id
+        reply_state.finish_reasons[0], reply_state.timings = status, response.metrics
         if usage := response.usage:
-            notes.prompt_tokens, notes.output_tokens = usage.input_tokens, usage.output_tokens
-            notes.cached_tokens = (usage.input_tokens_details or Details()).cached_tokens
+            reply_state.prompt_tokens, reply_state.output_tokens = (
+                usage.input_tokens,
+                usage.output_tokens,
+            )
+            reply_state.cached_tokens = (usage.input_tokens_details or Details()).cached_tokens
         if prompt and output:
-            notes.prompt_ids[0] = bytes(prompt.tokens)
-            notes.output.pop(0, None)
-            notes.add_output(0, bytes(output.tokens))
+            reply_state.prompt_ids[0] = bytes(prompt.tokens)
+            reply_state.output.pop(0, None)
+            reply_state.add_output(0, bytes(output.tokens))
         for name in ("output_messages", "input_messages") if self.added else ():
             key = b'"%b":' % name.encode()
             head, found, tail = text.rpartition(key + getattr(response, name))
@@ -193,13 +202,13 @@ class ResponsesEditor(BlockEditor):
     def _check(self, response: Response, output: _Tokens | None) -> None:
         fields, tokens = self._fields, (response.usage or _Usage()).output_tokens
         if response.status == "cancelled":
-            self.note_abort()
+            self.record_abort()
         if response.status != "completed":
             return
         endless = fields.get("ignore_eos") is True and not any(map(fields.get, _STOPS))
         limit = response.max_output_tokens or fields.get("max_output_tokens")
         if tokens == 0 or (endless and tokens and isinstance(limit, int) and tokens < limit):
-            self.note_abort()
+            self.record_abort()
         elif output and not (fields.get("stop") or fields.get("include_stop_str_in_output")):
             ids, text = (
                 read_as(list[int], bytes(output.tokens)),

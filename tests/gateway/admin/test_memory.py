@@ -7,11 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec import Raw
 
-from prefixgate.config.tokens import TokenLogSettings
-from prefixgate.gateway.core.activity import Activity
-from prefixgate.gateway.core.requests import Requests
-from prefixgate.gateway.pipeline.recent import Recent
-from prefixgate.gateway.tokenlog.record import NULL, Record
+from prefixgate.config.settings import TokenLogSettings
+from prefixgate.gateway.core.traffic import Activity, RecentRequests
+from prefixgate.gateway.records.record import NULL, Record
+from prefixgate.gateway.relay.recorder import RecentRecords
 
 MIB = 1 << 20
 
@@ -26,14 +25,14 @@ def kept(recent, count):
 
 
 def test_only_the_newest_records_stay():
-    recent = Recent(TokenLogSettings())
+    recent = RecentRecords(TokenLogSettings())
     for n in range(600):
         recent.add(record(n))
     assert [r.id for r in kept(recent, 600)] == [str(n) for n in range(100, 600)]
 
 
 def test_a_failure_outlasts_any_number_of_other_endings():
-    recent, listed = Recent(TokenLogSettings()), Requests()
+    recent, listed = RecentRecords(TokenLogSettings()), RecentRequests()
     for n, status in enumerate([502, *[200, 400, 499] * 1100]):
         recent.add(record(n, status=status))
         listed.add(record(n, status=status), None)
@@ -44,7 +43,7 @@ def test_a_failure_outlasts_any_number_of_other_endings():
 
 @given(st.lists(st.integers(0, 20 * MIB), min_size=1, max_size=12))
 def test_the_ids_stay_within_their_bound_and_the_newest_record_is_always_there(sizes):
-    recent, room = Recent(TokenLogSettings()), memoryview(bytes(20 * MIB))
+    recent, room = RecentRecords(TokenLogSettings()), memoryview(bytes(20 * MIB))
     for n, size in enumerate(sizes):
         recent.add(record(n, prompt_token_ids=Raw(room[:size])))
         assert recent.find(str(n))
@@ -53,7 +52,7 @@ def test_the_ids_stay_within_their_bound_and_the_newest_record_is_always_there(s
 
 def test_prompts_are_kept_for_the_sampled_share():
     random.seed(1)
-    recent = Recent(TokenLogSettings(sample=0.2))
+    recent = RecentRecords(TokenLogSettings(sample=0.2))
     for n in range(500):
         recent.add(record(n, prompt_token_ids=Raw(b"[1]")))
     assert 70 < sum(r.prompt_token_ids is not NULL for r in kept(recent, 500)) < 130

@@ -10,8 +10,8 @@ from itertools import count
 import pytest
 
 from tests.gateway.admin.test_status import STORY, detail_of
+from tests.gateway.records.records import run
 from tests.gateway.test_finding_out import every_id_finds_its_record
-from tests.gateway.tokenlog.records import run
 from tests.support.gateway import gateway_on_sims, gateway_with, served, settings_data
 from tests.support.programs import browser_page
 from tests.support.sim import MODEL

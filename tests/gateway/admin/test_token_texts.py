@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 from msgspec import Raw
 
-from prefixgate.gateway.prompts.token_texts import show_prompt
-from prefixgate.gateway.relay.endpoint import Tokenized
+from prefixgate.gateway.relay.models.token_texts import show_prompt
+from prefixgate.gateway.relay.upstream.endpoint import Tokenized
 from tests.gateway.admin.test_memory import record
 
 

@@ -4,17 +4,17 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from prefixgate.gateway.batch.backlog import Entry, Order
+from prefixgate.gateway.batch.backlog import BacklogEntry, PrefixOrder
 from prefixgate.gateway.batch.lanes import Lanes
 
 FOUR = dict.fromkeys("abcd")
 
 
 def order_of(groups, prefix=4000, body=4100):
-    order = Order()
+    order = PrefixOrder()
     for size in groups:
         for n in range(size):
-            order.add(Entry(len(order), prefix if n else 0, prefix + 100, body))
+            order.add(BacklogEntry(len(order), prefix if n else 0, prefix + 100, body))
     return order
 
 

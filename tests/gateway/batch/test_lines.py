@@ -6,8 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from prefixgate.gateway.batch.errors import Unusable
-from prefixgate.gateway.batch.lines import BadLine, Request, read_lines
+from prefixgate.gateway.batch.lines import BadBatchFiles, BadLine, BatchRequest, read_lines
 from tests.gateway.batch.files import request
 
 BODY = '{"prompt": "é 😀 \u2028 \\u00e9",  "top_p":1.0e0}'
@@ -54,7 +53,7 @@ def test_a_bad_line_names_its_cause_and_spoils_no_other(line, cause):
 
 def test_a_file_cut_inside_a_character_keeps_its_whole_lines():
     good, bad = read(f"{LINE}\n{LINE}".encode("utf-16")[:-1])
-    assert (type(good), type(bad), bad.line) == (Request, BadLine, 2)
+    assert (type(good), type(bad), bad.line) == (BatchRequest, BadLine, 2)
 
 
 def test_what_only_python_writes_is_left_to_the_engine():
@@ -88,5 +87,5 @@ def test_a_line_as_people_write_it_is_the_clean_one(change, pack):
 
 
 def test_a_damaged_gzip_file_is_named():
-    with pytest.raises(Unusable, match="gzip"):
+    with pytest.raises(BadBatchFiles, match="gzip"):
         read(gzip.compress(LINE.encode())[:-9])

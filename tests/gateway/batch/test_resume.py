@@ -7,7 +7,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from prefixgate.gateway.batch.errors import Unusable
+from prefixgate.gateway.batch.lines import BadBatchFiles
 from prefixgate.gateway.batch.results import Results
 from tests.gateway.batch.files import questions, request
 from tests.support.gateway import is_gone
@@ -53,7 +53,7 @@ def test_requests_cut_off_by_a_signal_are_not_results(batch, number):
     with batch.running() as process:
         wait_until(batch.count, within=100)
         replicas = psutil.Process(process.pid).children(recursive=True)
-        with pytest.raises(Unusable, match="Another run"):
+        with pytest.raises(BadBatchFiles, match="Another run"):
             Results(batch.output)
         process.send_signal(number)
         assert process.wait() == 130
@@ -112,7 +112,7 @@ def test_the_results_of_another_input_are_refused_and_left_alone(batch, custom_i
 def test_a_file_of_another_kind_is_never_cut(tmp_path, text):
     (path := tmp_path / "out").write_text(text)
     results = Results(path)
-    with pytest.raises(Unusable, match="line 1, it is not a result"):
+    with pytest.raises(BadBatchFiles, match="line 1, it is not a result"):
         results.resume(lambda custom_id, digest: None)
     results.close()
     assert path.read_text() == text
@@ -122,7 +122,7 @@ def test_the_lock_outlasts_a_rewrite(tmp_path):
     path = Path(shutil.copy(HERE / "version1_out.jsonl", tmp_path))
     results = Results(path)
     results.resume(lambda custom_id, digest: None)
-    with pytest.raises(Unusable, match="Another run"):
+    with pytest.raises(BadBatchFiles, match="Another run"):
         Results(path)
     results.close()
     assert (list(tmp_path.iterdir()), path.read_bytes().count(b"\n")) == ([path], 2)

@@ -106,7 +106,7 @@ async def test_the_next_core_of_a_cluster_keeps_out_one_that_missed_an_update(tm
                 await order(gateway, "weights/reload", 502, path=checkpoint(tmp_path, "b"))
             finally:
                 await leader.__aexit__(None, None, None)
-            await until(lambda: gateway.gateway.seat.running)
+            await until(lambda: gateway.gateway.locator.running)
             assert (await gateway.complete("Once")).headers[WEIGHTS] == "2"
             assert await states(gateway) == ["paused", "ready"]
             engines[0].fault()

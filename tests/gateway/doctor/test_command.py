@@ -11,8 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from prefixgate.gateway.cli.main import main
-from prefixgate.gateway.doctor.cleaning import cleaned
-from prefixgate.gateway.doctor.findings import Finding, Level, Report
+from prefixgate.gateway.doctor.findings import DoctorReport, Finding, Level, cleaned
 from tests.gateway.doctor.support import COMMAND, altered, reports_on, run_doctor
 from tests.support.sim import COMMAND as SIM_COMMAND
 from tests.support.sim import MODEL, sim_engine
@@ -128,7 +127,7 @@ async def test_an_engines_text_shows_no_key_and_no_control_character(tmp_path):
 @given(st.text(), st.integers(0, 2100), st.text())
 def test_cleaned_text_is_short_printable_and_holds_no_part_of_a_key(before, padding, after):
     text = before.replace("§", "") + "x" * padding + "§§§§" + after.replace("§", "")
-    report = Report(text, text, False, [Finding("c", Level.OK, text, output=(text,))])
+    report = DoctorReport(text, text, False, [Finding("c", Level.OK, text, output=(text,))])
     report = cleaned(report, ["§§§§"])
     for shown in (report.model, report.url, report.findings[0].seen, *report.findings[0].output):
         assert "§" not in shown

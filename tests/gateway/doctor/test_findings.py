@@ -5,7 +5,7 @@ from uuid import uuid4
 import pytest
 
 from prefixgate.config.loader import build_settings
-from prefixgate.gateway.doctor import cache
+from prefixgate.gateway.doctor import cache_checks
 from prefixgate.gateway.doctor.examination import examine
 from tests.gateway.doctor.support import (
     altered,
@@ -56,7 +56,7 @@ async def test_events_without_a_replay_endpoint_are_a_warning(tmp_path_factory):
 
 
 async def test_events_that_are_offered_must_really_arrive(tmp_path_factory, monkeypatch):
-    monkeypatch.setattr(cache, "_EVENT_WAIT_S", 0.05)
+    monkeypatch.setattr(cache_checks, "_EVENT_WAIT_S", 0.05)
     flag = events_flag(tmp_path_factory.mktemp("e"))
     listing = {"/kv_event_sources": (200, f'{{"0": {flag[1]}}}')}  # Those of another engine.
     async with sim_engine(*flag), altered(replies=listing) as url:

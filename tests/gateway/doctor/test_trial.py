@@ -9,9 +9,9 @@ import pytest
 import yaml
 
 from prefixgate.config.loader import build_settings
-from prefixgate.gateway.doctor.trial.rig import small_fleet
+from prefixgate.gateway.doctor.harness import small_fleet
 from prefixgate.replicas import plan
-from tests.gateway.tokenlog.records import run
+from tests.gateway.records.records import run
 from tests.support import vllm
 from tests.support.gateway import PROGRAM
 

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from prometheus_client.parser import text_string_to_metric_families
 
-from prefixgate.gateway.metrics.replicas import merge_pages
+from prefixgate.gateway.core.replica_metrics import merge_pages
 from tests.support.gateway import gateway_before, gateway_on_sims, gateway_with
 from tests.support.scripted import scripted
 from tests.support.sim import MODEL, sim_engine
@@ -74,7 +74,7 @@ async def test_one_scrape_has_every_replica_even_if_some_give_nothing(tmp_path):
 
 
 async def test_a_silent_replica_delays_a_scrape_but_does_not_fail_it(tmp_path, monkeypatch):
-    monkeypatch.setattr("prefixgate.gateway.metrics.replicas._TIMEOUT_S", 0.2)
+    monkeypatch.setattr("prefixgate.gateway.core.replica_metrics._TIMEOUT_S", 0.2)
     async with gateway_on_sims(tmp_path, health={"interval_s": 60}) as gateway:
         gateway.engines[0].handle = lambda exchange: None
         page = (await gateway.http.get("/metrics/replicas")).text
@@ -82,7 +82,7 @@ async def test_a_silent_replica_delays_a_scrape_but_does_not_fail_it(tmp_path, m
 
 
 async def test_many_scrapes_ask_an_engine_once(tmp_path, monkeypatch):
-    monkeypatch.setattr("prefixgate.gateway.metrics.replicas._FRESH_S", 600)
+    monkeypatch.setattr("prefixgate.gateway.core.replica_metrics._FRESH_S", 600)
     async with gateway_on_sims(tmp_path, health={"interval_s": 600, "stall_s": 2400}) as gateway:
         [engine] = gateway.engines
         engine.received.clear()

@@ -13,9 +13,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from prefixgate.gateway.cli.main import main
-from prefixgate.gateway.moments import moment
-from prefixgate.gateway.usage import database
-from prefixgate.gateway.usage.totals import Counts, Slot, hours_of
+from prefixgate.gateway.records.usage import Counts, Slot, add_usage, hours_of, stored_owner
+from prefixgate.gateway.timespec import moment
 
 SAMPLE = Path(__file__).with_name("version1.db")
 
@@ -40,13 +39,13 @@ def test_the_first_version_opens_whole_and_can_be_added_to(tmp_path):
         "output_tokens": 25,
     }
     copy = Path(shutil.copy(SAMPLE, tmp_path))
-    database.add(copy, {Slot(0, "shop", "m"): Counts(1, 1, 1, 1)}, {}, 0)
+    add_usage(copy, {Slot(0, "shop", "m"): Counts(1, 1, 1, 1)}, {}, 0)
     assert rows("--by=key", files=[copy]) == [
         (None, 3, 30, 16, 9),
         ("=1+1", 1, 7, 0, 3),
         ("shop", 4, 151, 65, 26),
     ]
-    assert database.owner_of(copy, "resp_1") == "red"
+    assert stored_owner(copy, "resp_1") == "red"
 
 
 @pytest.mark.parametrize(
@@ -84,7 +83,7 @@ def test_a_name_stays_text_in_a_spreadsheet_and_the_table_adds_up():
 
 
 def test_several_gateways_files_add_up_but_a_copy_does_not(tmp_path):
-    database.add(other := tmp_path / "other.db", {Slot(0, "", "n"): Counts(1)}, {}, 0)
+    add_usage(other := tmp_path / "other.db", {Slot(0, "", "n"): Counts(1)}, {}, 0)
     files = [SAMPLE, other, shutil.copy(SAMPLE, tmp_path)]
     assert rows("--by=model", files=files) == [("m", 4, 157, 64, 28), ("n", 4, 30, 16, 9)]
 

@@ -7,9 +7,9 @@ import pytest
 from msgspec.structs import replace
 
 from prefixgate.config.errors import SettingsError
-from prefixgate.config.usage import DEFAULT_PATH, UsageSettings
-from prefixgate.gateway.usage import database
-from prefixgate.gateway.usage.totals import hours_of
+from prefixgate.config.settings import DEFAULT_PATH, UsageSettings
+from prefixgate.gateway.records import usage
+from prefixgate.gateway.records.usage import hours_of
 from tests.support.gateway import CHAT, events_of, gateway_on_sims, user
 from tests.support.gateways import cluster_sections, engines_with_events, member_before
 from tests.support.sim import MODEL
@@ -25,7 +25,7 @@ async def usage_of(gateway, query=""):
 
 
 def stored(path):
-    return [counts for _, counts in database.read(path, *hours_of(None, None))]
+    return [counts for _, counts in usage.read_usage(path, *hours_of(None, None))]
 
 
 async def test_usage_is_what_the_clients_were_told_through_a_retry_and_a_failover(tmp_path):

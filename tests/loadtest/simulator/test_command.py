@@ -60,7 +60,7 @@ def test_it_compares_settings_baselines_and_fleet_sizes_in_a_table_and_a_plot(fo
     result = _run("a.yaml --trace t.jsonl --baseline smg --replicas 1 --replicas 4 --plot p.svg")
     rows = [line.split() for line in result.stdout.splitlines() if "%" in line]
     assert "simulated" in result.stdout
-    assert [(row[-14], row[-13], row[-7]) for row in rows] == [
+    assert [(row[-13], row[-12], row[-7]) for row in rows] == [
         ("least_busy", "1", "69.8%"),
         ("smg", "1", "69.8%"),
         ("least_busy", "4", "0.0%"),
@@ -140,13 +140,6 @@ def test_bad_input_exits_2_and_says_what_to_do(folder, content, arguments, messa
     result = _run(arguments)
     assert result.exit_code == 2
     assert message in result.stderr
-
-
-def test_each_number_of_gateways_is_a_run_but_a_baseline_is_one_router():
-    result = _run("--trace t.jsonl --policy cost --baseline smg --gateways 1 --gateways 3 --json")
-    runs = [(r["router"], r["gateways"], r["goodput"]) for r in json.loads(result.stdout)["runs"]]
-    assert runs == [("cost", 1, 4), ("cost", 3, 4), ("smg", 1, 4)]
-    assert _run("--gateways 0").exit_code == 2
 
 
 def test_a_models_own_routing_is_what_is_simulated(folder):

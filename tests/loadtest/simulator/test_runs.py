@@ -5,14 +5,12 @@ import pytest
 
 from prefixgate.config.routing import RoutingSettings
 from prefixgate.loadtest.simulator.builtin import BUILT_IN
-from prefixgate.loadtest.simulator.engines import Fleet
+from prefixgate.loadtest.simulator.engines import FleetSpec, SimReplica
 from prefixgate.loadtest.simulator.peers import BASELINES, View
-from prefixgate.loadtest.simulator.replica import Replica
 from prefixgate.loadtest.simulator.result import Limits, Tally
-from prefixgate.loadtest.simulator.run import Scenario, simulate
-from prefixgate.loadtest.simulator.series import Series
-from prefixgate.loadtest.simulator.workload import Call, Sessions, Timeline, chained
-from prefixgate.replicas.sim.engine import Engine, EngineConfig
+from prefixgate.loadtest.simulator.run import Scenario, Series, simulate
+from prefixgate.loadtest.simulator.workload import Sessions, Timeline, TraceCall, chained
+from prefixgate.replicas.sim.engine import EngineConfig, SimEngine
 
 
 def _short(name, calls=250):
@@ -29,7 +27,7 @@ def _conversations(streamed):
         slot = rng.randrange(16)
         keys, tokens = chats.pop(slot, None) or (chained(range(400), number), 0)
         tokens, output = tokens + rng.randrange(200, 500), rng.randrange(20, 120)
-        calls.append(Call(number, keys[: (tokens + output) // 16], tokens, output, streamed))
+        calls.append(TraceCall(number, keys[: (tokens + output) // 16], tokens, output, streamed))
         if tokens < 3000:
             chats[slot] = keys, tokens + output
     return Timeline("conversations", 16, calls)
@@ -37,7 +35,7 @@ def _conversations(streamed):
 
 @pytest.mark.parametrize("contender", [RoutingSettings(), "llm-d"])
 def test_a_lone_request_takes_what_the_step_formula_says(contender):
-    workload = Timeline("one", 64, [Call(0, chained(range(15)), 1000, 11)])
+    workload = Timeline("one", 64, [TraceCall(0, chained(range(15)), 1000, 11)])
     result = simulate(Scenario(workload, 1), contender)
     first = 7e-3 + 20e-6 + 1000 * (32e-6 + 1.2e-9 * 500)
     assert result.p50_first_token_s == pytest.approx(first)
@@ -48,7 +46,7 @@ def test_a_lone_request_takes_what_the_step_formula_says(contender):
 
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_a_seed_fixes_the_result(name):
-    scenario = Scenario(_short(name, 40), 4, Fleet(2, engine="roofline", sliding_window=True))
+    scenario = Scenario(_short(name, 40), 4, FleetSpec(2, engine="roofline", sliding_window=True))
     first, second = (simulate(scenario, RoutingSettings()) for _ in range(2))
     assert first == second
     assert first.requests > 10
@@ -56,29 +54,29 @@ def test_a_seed_fixes_the_result(name):
 
 def test_refusals_and_time_in_the_queue_count_against_goodput():
     workload = Timeline(
-        "burst", 64, [Call(0, chained(range(1000), n), 64_000, 1) for n in range(6)]
+        "burst", 64, [TraceCall(0, chained(range(1000), n), 64_000, 1) for n in range(6)]
     )
-    result = simulate(Scenario(workload, 1, Fleet(1)), RoutingSettings(max_queue=2))
+    result = simulate(Scenario(workload, 1, FleetSpec(1)), RoutingSettings(max_queue=2))
     assert (result.requests, result.refused, result.goodput) == (6, 3, 1)
 
 
 def test_cost_serves_more_than_round_robin_where_prefixes_repeat():
-    scenario = Scenario(_short("rag", 400), 0.6, Fleet(4))
+    scenario = Scenario(_short("rag", 400), 0.6, FleetSpec(4))
     cost, turns = simulate(scenario, RoutingSettings()), simulate(scenario, "plain-round-robin")
     assert cost.hit_rate > 1.5 * turns.hit_rate
     assert cost.goodput > 1.2 * turns.goodput
 
 
 def test_a_hot_prefix_is_spread():
-    result = simulate(Scenario(_short("hot"), 0.05, Fleet(4)), RoutingSettings())
+    result = simulate(Scenario(_short("hot"), 0.05, FleetSpec(4)), RoutingSettings())
     assert result.busiest_share < 0.35
     assert result.hit_rate > 0.6
 
 
 def test_a_sliding_window_hits_only_where_a_window_was_kept():
-    calls = [Call(n, chained([*range(100), *[n + 1000] * 20]), 7680, 1) for n in range(3)]
-    scenario = Scenario(Timeline("forks", 64, calls), 1, Fleet(1))
-    windowed = replace(scenario, fleet=Fleet(1, sliding_window=True))
+    calls = [TraceCall(n, chained([*range(100), *[n + 1000] * 20]), 7680, 1) for n in range(3)]
+    scenario = Scenario(Timeline("forks", 64, calls), 1, FleetSpec(1))
+    windowed = replace(scenario, fleet=FleetSpec(1, sliding_window=True))
     assert simulate(scenario, "smg").hit_rate == pytest.approx(2 * 100 / 360)
     assert simulate(windowed, "smg").hit_rate == pytest.approx(100 / 360)
 
@@ -88,7 +86,7 @@ def test_a_sliding_window_hits_only_where_a_window_was_kept():
 def test_under_eviction_events_keep_the_expected_hits_true(monkeypatch, hashing, streamed):
     served, note = [], Tally.served
     monkeypatch.setattr(Tally, "served", lambda *args: served.append(args[1]) or note(*args))
-    scenario = Scenario(_conversations(streamed), 1, Fleet(2, cache_tokens=9000))
+    scenario = Scenario(_conversations(streamed), 1, FleetSpec(2, cache_tokens=9000))
     result = simulate(scenario, RoutingSettings(hashing=hashing))
     errors = [(abs(r.cached_tokens - r.tag.expected_cached), r.prompt_tokens) for r in served]
     assert 0.3 < result.hit_rate < 0.7  # With no eviction it would be 0.8.
@@ -100,7 +98,7 @@ def test_under_eviction_events_keep_the_expected_hits_true(monkeypatch, hashing,
 
 @pytest.mark.parametrize("start", [0.8, 2])
 def test_capacity_is_where_nine_in_ten_are_in_time(start):
-    series = Series("", "dynamo", Scenario(_short("unique", 120), 1, Fleet(4)), seeds=1)
+    series = Series("", "dynamo", Scenario(_short("unique", 120), 1, FleetSpec(4)), seeds=1)
     capacity = series.sweep(start / 2)
     assert series.at(capacity / 1.3).in_time > 0.9 > series.at(capacity * 1.3).in_time
 
@@ -132,7 +130,7 @@ def test_capacity_is_where_nine_in_ten_are_in_time(start):
 def test_the_peers_rules_turn_at_their_published_thresholds(rule, replicas, chosen):
     views = [
         View(
-            Replica(n, Engine(EngineConfig()), None),
+            SimReplica(n, SimEngine(EngineConfig()), None),
             load,
             1000 * load,
             queued,
@@ -143,13 +141,3 @@ def test_the_peers_rules_turn_at_their_published_thresholds(rule, replicas, chos
         for n, (load, hit, queued) in enumerate(replicas)
     ]
     assert BASELINES[rule](views).replica.number == chosen
-
-
-@pytest.mark.parametrize(("hashing", "kept"), [("token", 0.97), ("string", 0.9)])
-def test_four_gateways_keep_the_hit_rate_of_one(hashing, kept):
-    one, four = (
-        simulate(Scenario(_conversations(True), 1, gateways=n), RoutingSettings(hashing=hashing))
-        for n in (1, 4)
-    )
-    assert four != one
-    assert four.hit_rate >= kept * one.hit_rate > 0.6

@@ -7,18 +7,18 @@ from random import Random
 import pytest
 
 from prefixgate.config.routing import RoutingSettings
-from prefixgate.loadtest.simulator.engines import Fleet
+from prefixgate.loadtest.simulator.engines import FleetSpec
 from prefixgate.loadtest.simulator.run import Scenario, simulate
-from prefixgate.loadtest.simulator.workload import Call, Timeline, chained
-from prefixgate.replicas.sim.timing import Batch, LinearStepTime
+from prefixgate.loadtest.simulator.workload import Timeline, TraceCall, chained
+from prefixgate.replicas.sim.work import Batch, LinearStepTime
 
 BLOCK, SERVED = 512, 200  # Each run lasts for about this many of the flood's requests.
 STEP = LinearStepTime()
 # A flood's prompt and output, the fleet that it saturates, and about what that serves a second.
 FLOODS = {
-    "prefill": (8000, 4, Fleet(2), 6.5),
-    "slots": (100, 400, Fleet(2, slots=4), 2.7),
-    "memory": (4000, 600, Fleet(2, cache_tokens=20_000), 1.5),
+    "prefill": (8000, 4, FleetSpec(2), 6.5),
+    "slots": (100, 400, FleetSpec(2, slots=4), 2.7),
+    "memory": (4000, 600, FleetSpec(2, cache_tokens=20_000), 1.5),
 }
 
 
@@ -29,7 +29,7 @@ def calls(account, per_s, seconds, prompt, output, weight=1.0):
         document, blocks = rng.randrange(4), prompt // BLOCK
         names = [document] * (blocks // 4) + [rng.getrandbits(60)] * (blocks - blocks // 4)
         tokens = round(output * rng.uniform(0.5, 1.5))
-        yield Call(time, chained(names, prompt), prompt, tokens, True, account, weight)
+        yield TraceCall(time, chained(names, prompt), prompt, tokens, True, account, weight)
 
 
 def served(fleet, *traffic, **settings):
@@ -80,7 +80,7 @@ def test_a_light_account_is_served_through_a_flood(kind):
 def test_a_light_account_waits_little_for_a_flood_of_short_or_unstreamed_requests(
     prompt, capacity, streamed, prefills
 ):
-    fleet, seconds = Fleet(2), 25
+    fleet, seconds = FleetSpec(2), 25
     light = list(calls("light", 2, seconds, 300, 10))
     flood = calls("flood", 2 * capacity, seconds, prompt, 4)
     requests = served(fleet, light, (replace(call, streamed=streamed) for call in flood))

@@ -10,10 +10,10 @@ from click.testing import CliRunner
 from prefixgate.config.routing import RoutingSettings
 from prefixgate.gateway.cli.main import main
 from prefixgate.loadtest.simulator.builtin import BUILT_IN
-from prefixgate.loadtest.simulator.engines import Fleet
+from prefixgate.loadtest.simulator.engines import FleetSpec
 from prefixgate.loadtest.simulator.result import Limits
 from prefixgate.loadtest.simulator.run import Scenario, simulate
-from prefixgate.loadtest.simulator.workload import Call, Timeline, chained, coarsened
+from prefixgate.loadtest.simulator.workload import Timeline, TraceCall, chained, coarsened
 
 DEFAULTS = RoutingSettings()
 TIGHT = Limits(per_token_s=0.015)
@@ -25,9 +25,9 @@ def short(name, calls=300):
 
 
 def test_a_split_request_takes_the_prefill_the_transfer_and_one_more_step():
-    workload = Timeline("one", 64, [Call(0, chained(range(15)), 1000, 11)])
+    workload = Timeline("one", 64, [TraceCall(0, chained(range(15)), 1000, 11)])
     alone, split = (
-        simulate(Scenario(workload, 1, Fleet(1, prefill_replicas=n)), DEFAULTS) for n in (0, 1)
+        simulate(Scenario(workload, 1, FleetSpec(1, prefill_replicas=n)), DEFAULTS) for n in (0, 1)
     )
     assert (alone.split_share, split.split_share, split.requests) == (0, 1, 1)
     extra_s = split.p50_first_token_s - alone.p50_first_token_s
@@ -37,13 +37,13 @@ def test_a_split_request_takes_the_prefill_the_transfer_and_one_more_step():
 def test_a_split_wins_on_long_prompts_with_a_tight_limit_per_token():
     whole, split = (
         simulate(Scenario(short("unique"), 1.1, fleet, TIGHT), DEFAULTS)
-        for fleet in (Fleet(8), Fleet(3, prefill_replicas=5))
+        for fleet in (FleetSpec(8), FleetSpec(3, prefill_replicas=5))
     )
     assert whole.in_time < 0.8 < 0.95 < split.in_time
 
 
 def test_a_link_that_is_slower_than_computing_is_left_alone():
-    fleet = Fleet(4, prefill_replicas=4, transfer_speed=0.01)
+    fleet = FleetSpec(4, prefill_replicas=4, transfer_speed=0.01)
     auto, always = (
         simulate(Scenario(short("unique"), 0.2, replace(fleet, split=split)), DEFAULTS)
         for split in ("auto", "always")
@@ -55,10 +55,12 @@ def test_a_link_that_is_slower_than_computing_is_left_alone():
 @pytest.mark.parametrize("seed", range(4))
 def test_every_request_ends_once_however_small_the_queues(seed):
     rng = Random(seed)
-    fleet = Fleet(rng.randint(1, 3), prefill_replicas=rng.randint(1, 2), host_tokens=seed * 10**5)
+    fleet = FleetSpec(
+        rng.randint(1, 3), prefill_replicas=rng.randint(1, 2), host_tokens=seed * 10**5
+    )
     fleet = replace(fleet, split=rng.choice(["auto", "always"]), cache_tokens=120_000)
     settings = RoutingSettings(max_queue=rng.choice([2, 50]), queue_timeout_s=2)
-    scenario = Scenario(short("rag", 120), 2, fleet, seed=seed, gateways=rng.randint(1, 2))
+    scenario = Scenario(short("rag", 120), 2, fleet, seed=seed)
     result = simulate(scenario, settings)
     assert result.requests == 120
     assert 0 < result.split_share <= 1

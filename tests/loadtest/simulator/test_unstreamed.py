@@ -6,7 +6,7 @@ import msgspec
 import pytest
 
 from prefixgate.loadtest.simulator import gateway
-from prefixgate.loadtest.simulator.engines import Fleet
+from prefixgate.loadtest.simulator.engines import FleetSpec
 from tests.loadtest.simulator.test_shares import calls, served
 
 
@@ -37,12 +37,12 @@ def overloaded(fleet, per_s, seconds, prompt, output):
 def test_the_backlog_stays_in_the_gateway(request, timed, prompt, per_s, seconds):
     if timed:
         request.getfixturevalue("timings")
-    requests = overloaded(Fleet(2), per_s, seconds, prompt, 4)
+    requests = overloaded(FleetSpec(2), per_s, seconds, prompt, 4)
     waits = sorted(r.scheduled_at - r.arrived_at for r in requests[len(requests) // 2 :])
     assert waits[int(0.95 * len(waits))] < 0.6
 
 
 def test_timings_keep_a_slow_fleet_as_busy_as_a_usual_one(timings):
-    usual = overloaded(Fleet(2), 13, 50, 4000, 200)
-    slow = overloaded(Fleet(2, speed=1 / 20), 13 / 20, 50 * 20, 4000, 200)
+    usual = overloaded(FleetSpec(2), 13, 50, 4000, 200)
+    slow = overloaded(FleetSpec(2, speed=1 / 20), 13 / 20, 50 * 20, 4000, 200)
     assert len(slow) >= 0.9 * len(usual)

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from prefixgate.replicas.discovery.findings import MAX_REPLICAS, Findings
-from prefixgate.replicas.discovery.slices import Slice, UnclearPort, replicas_in
+from prefixgate.replicas.discovery.kubernetes import Slice, UnclearPort, replicas_in
 from tests.support.api_server import endpoint, endpoint_slice
 
 URL = "http://127.0.0.1:8000"

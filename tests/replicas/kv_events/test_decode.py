@@ -9,7 +9,6 @@ from msgspec import Raw
 from msgspec.msgpack import encode
 
 from prefixgate.replicas.kv_events.decode import Decoder
-from prefixgate.routing.hashing import root_key
 from prefixgate.routing.messages import (
     BlocksCopied,
     BlocksRemoved,
@@ -17,6 +16,7 @@ from prefixgate.routing.messages import (
     CacheCleared,
     Medium,
 )
+from prefixgate.routing.prompt.hashing import root_key
 
 HASH = 2**64 - 5
 STORED = {

@@ -13,8 +13,8 @@ import zmq.asyncio
 from msgspec.msgpack import encode
 
 from prefixgate.replicas.replica import EventCounts
-from prefixgate.routing.hashing import root_key
 from prefixgate.routing.messages import BatchMark, BlocksStored, CacheCleared
+from prefixgate.routing.prompt.hashing import root_key
 from tests.support.vllm import BLOCK_SIZE
 from tests.support.waiting import free_port, until
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from prefixgate.replicas.kv_events.source import Source, find_source
+from prefixgate.replicas.kv_events.subscriber import EventSource, find_source
 
 LOCAL, REMOTE = "http://localhost:8000", "https://engine.example"
 
@@ -14,12 +14,12 @@ LOCAL, REMOTE = "http://localhost:8000", "https://engine.example"
             REMOTE,
             "tcp://*:1",
             "tcp://0.0.0.0:2",
-            Source("tcp://engine.example:1", "tcp://engine.example:2"),
+            EventSource("tcp://engine.example:1", "tcp://engine.example:2"),
         ),
-        ("http://[::1]:80", "tcp://[::]:1", None, Source("tcp://[::1]:1")),
-        (LOCAL, "ipc:///run/e", "ipc:///run/r", Source("ipc:///run/e", "ipc:///run/r")),
-        (LOCAL, "tcp://localhost:1", None, Source("tcp://127.0.0.1:1", try_bind=True)),
-        (REMOTE, "tcp://192.0.2.1:1", "ipc:///r", Source("tcp://192.0.2.1:1", try_bind=True)),
+        ("http://[::1]:80", "tcp://[::]:1", None, EventSource("tcp://[::1]:1")),
+        (LOCAL, "ipc:///run/e", "ipc:///run/r", EventSource("ipc:///run/e", "ipc:///run/r")),
+        (LOCAL, "tcp://localhost:1", None, EventSource("tcp://127.0.0.1:1", try_bind=True)),
+        (REMOTE, "tcp://192.0.2.1:1", "ipc:///r", EventSource("tcp://192.0.2.1:1", try_bind=True)),
         (REMOTE, "ipc:///run/e", None, None),
         (REMOTE, "tcp://127.0.0.1:1", None, None),
         (LOCAL, "inproc://e", None, None),

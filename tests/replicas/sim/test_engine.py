@@ -5,19 +5,18 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from prefixgate.replicas.sim.engine import Engine, EngineConfig
-from prefixgate.replicas.sim.timing import Batch, LinearStepTime
-from prefixgate.replicas.sim.work import Removed, Request, Stored
+from prefixgate.replicas.sim.engine import EngineConfig, SimEngine
+from prefixgate.replicas.sim.work import Batch, LinearStepTime, RemovedKeys, SimRequest, StoredKeys
 
 BLOCK = 4
 
 
 def engine_of(blocks=100, **options):
-    return Engine(EngineConfig(cache_tokens=blocks * BLOCK, block_size=BLOCK, **options))
+    return SimEngine(EngineConfig(cache_tokens=blocks * BLOCK, block_size=BLOCK, **options))
 
 
 def request_of(keys, extra=1, output=1, **options):
-    return Request(list(keys), len(keys) * BLOCK + extra, output, None, **options)
+    return SimRequest(list(keys), len(keys) * BLOCK + extra, output, None, **options)
 
 
 def drain(engine):
@@ -38,7 +37,7 @@ def cached(engine, keys):
 
 
 def evicted(steps):
-    return [key for s in steps for e in s.events if isinstance(e, Removed) for key in e.keys]
+    return [key for s in steps for e in s.events if isinstance(e, RemovedKeys) for key in e.keys]
 
 
 def test_a_hit_is_a_run_from_the_first_block():
@@ -53,7 +52,7 @@ def test_the_last_token_is_computed_and_its_block_is_stored_twice():
     serve(engine, request_of([1, 2], extra=0))
     [step] = serve(engine, again)
     assert again.cached_tokens == BLOCK
-    assert step.events == [Stored([2], 1, again, 1)]
+    assert step.events == [StoredKeys([2], 1, again, 1)]
     assert evicted(serve(engine, request_of([7, 8], extra=0))) == [2]
     assert cached(engine, [1, 2]) == 2
 
@@ -80,7 +79,7 @@ def test_a_burst_shares_blocks_that_are_not_computed_yet():
 
 def test_generated_tokens_are_cached_but_for_the_last():
     engine = engine_of()
-    serve(engine, Request([1, 2, 3], BLOCK, 2 * BLOCK, None))
+    serve(engine, SimRequest([1, 2, 3], BLOCK, 2 * BLOCK, None))
     assert cached(engine, [1, 2, 3]) == 2
 
 
@@ -138,12 +137,12 @@ def test_removal_frees_blocks_and_keeps_them_cached():
 @pytest.mark.parametrize(("prompt", "output"), [(0, 1), (1, 0), (8, 2)])
 def test_a_request_that_could_never_run_is_refused(prompt, output):
     with pytest.raises(ValueError, match="request"):
-        engine_of(2).add(Request([], prompt, output, None), 0)
+        engine_of(2).add(SimRequest([], prompt, output, None), 0)
 
 
 def test_default_step_times():
-    request = Request([], 8000, 2, None)
-    serve(Engine(EngineConfig()), request)
+    request = SimRequest([], 8000, 2, None)
+    serve(SimEngine(EngineConfig()), request)
     assert request.first_token_at == pytest.approx(7e-3 + 20e-6 + 8000 * (32e-6 + 1.2e-9 * 4000))
     assert request.finished_at - request.first_token_at == pytest.approx(7.02e-3 + 47e-9 * 8001)
 
@@ -155,7 +154,7 @@ def test_prefill_and_decode_speeds_are_separate():
 
 
 def test_a_long_decode_takes_few_calls():
-    steps = serve(Engine(EngineConfig()), Request([], 10, 513, None))
+    steps = serve(SimEngine(EngineConfig()), SimRequest([], 10, 513, None))
     assert [step.tokens for step in steps] == [1, 256, 256]
 
 
@@ -182,14 +181,14 @@ arrivals = st.lists(
 
 
 def play(config, script):
-    engine, now, requests, steps = Engine(config), 0, [], []
+    engine, now, requests, steps = SimEngine(config), 0, [], []
     for pause, family, prompt, output, cancel in script:
         now += pause
         steps += engine.advance(now)
         if cancel and requests:
             engine.remove(requests[-1], now)
         keys = [family * 1000 + block for block in range(prompt // config.block_size)]
-        requests.append(Request(keys, prompt, output, None))
+        requests.append(SimRequest(keys, prompt, output, None))
         engine.add(requests[-1], now)
     return engine, requests, steps + drain(engine)
 
@@ -200,7 +199,7 @@ def test_all_work_ends_and_the_events_describe_the_cache(config, script):
     engine, requests, steps = play(config, script)
     copies = Counter()
     for event in (event for step in steps for event in step.events):
-        if isinstance(event, Stored):
+        if isinstance(event, StoredKeys):
             copies.update(event.keys)
         else:
             copies.subtract(event.keys)

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from prefixgate.routing.tokens.tokenizer import Tokenizer
+from prefixgate.routing.prompt.tokenizer import Tokenizer
 from tests.support.sim import BOS_ID, EOS_ID, TOKENIZER, sim_process
 from tests.support.sim_client import CHAT, COMPLETIONS, EngineClient, entries, user
 

@@ -2,15 +2,14 @@ from random import Random
 
 import pytest
 
-from prefixgate.replicas.sim.engine import Engine, EngineConfig
-from prefixgate.replicas.sim.offloading import Folder
-from prefixgate.replicas.sim.tiers import LruStore, Tiers
+from prefixgate.replicas.sim.engine import EngineConfig, SimEngine
+from prefixgate.replicas.sim.tiers import Folder, LruStore, SimTiers
 from tests.replicas.sim.test_engine import BLOCK, drain, request_of, serve
 
 
 def tiered(host=100, disk=None, blocks=6, **speeds):
     config = EngineConfig(cache_tokens=blocks * BLOCK, block_size=BLOCK)
-    return Engine(config, Tiers(LruStore(host), disk, **speeds))
+    return SimEngine(config, SimTiers(LruStore(host), disk, **speeds))
 
 
 def sources(engine, keys):

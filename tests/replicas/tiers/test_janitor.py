@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 
 from prefixgate.replicas.tiers import folder
 from prefixgate.replicas.tiers.folder import make_private
-from prefixgate.replicas.tiers.janitor import Janitor, Order, Use
-from prefixgate.replicas.tiers.recency import Recency
+from prefixgate.replicas.tiers.janitor import Janitor, JanitorOrder, Recency, Use
 
 SIZE = 100
 
@@ -37,7 +36,9 @@ def held(weights):
 def trim(janitor, weights, blocks, *uses):
     """Leaves so many blocks. Each use is a kind, blocks and, for a store, their parent."""
     uses = [Use(weights.name, "r", k, array("Q", b).tobytes(), *parent) for k, b, *parent in uses]
-    return janitor.handle(Order(int((blocks + 0.1) * SIZE / 0.8), [weights.name], uses, last=True))
+    return janitor.handle(
+        JanitorOrder(int((blocks + 0.1) * SIZE / 0.8), [weights.name], uses, last=True)
+    )
 
 
 def test_a_block_that_was_hit_outlasts_newer_ones_even_for_the_next_gateway(weights):
@@ -126,7 +127,7 @@ def test_no_block_outranks_its_parent(steps):
 def test_a_new_cap_ends_the_rest(weights, monkeypatch):
     monkeypatch.setattr("prefixgate.replicas.tiers.janitor._REST", 10**9)
     janitor = Janitor(weights.parent)
-    janitor.handle(Order(None, [weights.name], []))
-    assert janitor.handle(Order(None, [weights.name], [])) is None
+    janitor.handle(JanitorOrder(None, [weights.name], []))
+    assert janitor.handle(JanitorOrder(None, [weights.name], [])) is None
 
-    assert janitor.handle(Order(10**8, [weights.name], [])).cap_bytes == 10**8
+    assert janitor.handle(JanitorOrder(10**8, [weights.name], [])).cap_bytes == 10**8

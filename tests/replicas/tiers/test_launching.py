@@ -8,11 +8,10 @@ from pathlib import Path
 import httpx
 import pytest
 
-from prefixgate.config.cache import CacheSettings
 from prefixgate.config.errors import SettingsError
 from prefixgate.config.loader import build_settings
-from prefixgate.config.models import ModelSettings
-from prefixgate.replicas.process.run import SHARED_MEMORY
+from prefixgate.config.models import CacheSettings, ModelSettings
+from prefixgate.replicas.launch.runtime_dir import SHARED_MEMORY
 from prefixgate.replicas.tiers import memory
 from prefixgate.replicas.tiers.memory import GIB, Demand, MemoryLedger, free_bytes
 from prefixgate.routing.messages import DiskDropped
@@ -151,7 +150,7 @@ def test_a_restarted_replica_gets_its_share_again_and_a_late_one_only_what_is_le
         assert ledger.share(1) == 80 * GIB
         ledger.take(holder, 1, 80 * GIB, shared=True)
         free -= 86 * GIB
-    ledger.settle("a")
+    ledger.mark_allocated("a")
     ledger.release("b")
     free += 86 * GIB
     assert ledger.share(1) == 80 * GIB

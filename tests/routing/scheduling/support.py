@@ -5,8 +5,8 @@ from random import Random
 from msgspec import Raw, msgpack
 
 from prefixgate.config.routing import RoutingSettings
-from prefixgate.routing.hashing import root_key, string_prefix, token_prefix
 from prefixgate.routing.messages import BlocksCopied, BlocksStored, Job, Outcome, ReplicaInfo
+from prefixgate.routing.prompt.hashing import root_key, string_prefix, token_prefix
 from prefixgate.routing.scheduler import Scheduler
 
 ROOT = root_key("model")

@@ -2,9 +2,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from prefixgate.routing.hashing import block_keys, pack, string_prefix, token_prefix
-from prefixgate.routing.index.tree import PrefixTree, Run, Shelf, held
+from prefixgate.routing.index.tree import KeyRun, LruRuns, PrefixTree, held
 from prefixgate.routing.messages import BlocksRemoved, CacheCleared, Outcome, ReplicaInfo
+from prefixgate.routing.prompt.hashing import block_keys, pack, string_prefix, token_prefix
 from tests.routing.scheduling.support import (
     ROOT,
     Bench,
@@ -25,12 +25,12 @@ LONGER = PROMPT + ids("more", 100)
     st.lists(st.tuples(st.sampled_from("AB"), st.lists(st.integers(0, 1), min_size=1, max_size=9))),
     st.integers(1, 30),
 )
-def test_the_tree_agrees_with_a_plain_lru_of_blocks(visits, cap):
+def test_the_tree_agrees_with_a_plain_lru_of_blocks(cached_prompts, cap):
     tree, plain = PrefixTree(), {}
-    tree.shelves.update(A=Shelf(), B=Shelf())
-    prompts = [block_keys(tokens, 1, ROOT) for _, tokens in visits]
-    for (replica, _), keys in zip(visits, prompts, strict=True):
-        tree.add(Run(replica, pack(keys), 0, 1, 0, None))
+    tree.registry.update(A=LruRuns(), B=LruRuns())
+    prompts = [block_keys(tokens, 1, ROOT) for _, tokens in cached_prompts]
+    for (replica, _), keys in zip(cached_prompts, prompts, strict=True):
+        tree.add(KeyRun(replica, pack(keys), 0, 1, 0, None))
         tree.fit(cap)
         for key in reversed(keys):
             plain[replica, key] = plain.pop((replica, key), None)
@@ -44,10 +44,10 @@ def test_the_tree_agrees_with_a_plain_lru_of_blocks(visits, cap):
 
 def test_a_conversation_stays_one_node_however_often_its_end_is_rewritten():
     tree = PrefixTree()
-    tree.shelves["A"] = Shelf()
+    tree.registry["A"] = LruRuns()
     for turn in range(1, 50):
         keys = pack(block_keys([*range(turn * 3), 999], 1, ROOT))
-        tree.add(Run("A", keys, 0, 1, 0, None))
+        tree.add(KeyRun("A", keys, 0, 1, 0, None))
     assert len(tree.walk(keys)) == 1
 
 

@@ -3,8 +3,8 @@ from random import Random
 
 import pytest
 
-from prefixgate.routing.hashing import root_key
 from prefixgate.routing.messages import EngineLoad, Outcome, ReplicaInfo
+from prefixgate.routing.prompt.hashing import root_key
 from tests.routing.scheduling.support import SILENT, Bench, as_tokens, ids, reply
 
 

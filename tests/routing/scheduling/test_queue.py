@@ -3,14 +3,7 @@ from random import Random
 import pytest
 
 from prefixgate.config.routing import RoutingSettings
-from prefixgate.routing.messages import (
-    EngineLoad,
-    Expired,
-    Job,
-    Outcome,
-    QueueFull,
-    ReplicaInfo,
-)
+from prefixgate.routing.messages import EngineLoad, Expired, Job, Outcome, QueueFull, ReplicaInfo
 from tests.routing.scheduling.support import SILENT, Bench, as_tokens, ids, reply
 
 

@@ -1,0 +1,1 @@
+"""Capacity beside other routers, over HTTP."""

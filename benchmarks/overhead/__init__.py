@@ -1,0 +1,1 @@
+"""What the gateway itself costs in CPU and memory."""

@@ -1,0 +1,1 @@
+"""An engine that computes nothing, so that only the router is measured."""

@@ -1,1 +1,0 @@
-"""`POST /generate`, as SGLang's clients call it, served by the engines' completions route."""

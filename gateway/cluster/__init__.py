@@ -1,1 +1,0 @@
-"""Several gateways under one core: choosing it, and reaching it safely."""

@@ -1,0 +1,278 @@
+"""One model's schedulers, and the tickets that wait for them or hold their leases."""
+
+from collections import defaultdict
+from collections.abc import Callable
+
+from prefixgate.config.engine_args import flag_values
+from prefixgate.config.models import ModelSettings
+from prefixgate.config.routing import RoutingSettings
+from prefixgate.gateway.core.failures import OutlierDetector
+from prefixgate.gateway.core.peer import Ticket
+from prefixgate.gateway.errors import ApiError, model_removed, stranded, waited_too_long
+from prefixgate.gateway.link.messages import Grant, Hold, Refusal, Refuse
+from prefixgate.replicas.replica import Engine, Replica, State, engine_id
+from prefixgate.routing.messages import Job, Lease, Outcome, QueueFull, ReplicaInfo
+from prefixgate.routing.scheduler import Scheduler
+
+_NOTHING = Outcome()
+
+
+# Schedulers know only engines, and everyone else only replicas. This translates between them.
+
+
+class Engines:
+    """Of one model."""
+
+    def __init__(self) -> None:
+        self.by_id: dict[str, Engine] = {}
+        self.ranks: dict[str, list[str]] = {}  # Their ids, by each replica that has several.
+
+    def update(self, replica: Replica, engines: tuple[Engine, ...]) -> list[str]:
+        """Returns the ids of those that the replica no longer has."""
+        now = {engine.id: engine for engine in engines}
+        before = self.ranks.pop(replica.id, None) or self.by_id.keys() & {replica.id}
+        gone = [name for name in before if name not in now]
+        for name in gone:
+            del self.by_id[name]
+        self.by_id |= now
+        if len(now) > 1:
+            self.ranks[replica.id] = list(now)
+        return gone
+
+    def name_ranks(self, job: Job) -> None:
+        """What the job says of a replica holds for each of its ranks."""
+        job.avoid, job.prefillers = self._with_ranks(job.avoid), self._with_ranks(job.prefillers)
+        if job.only and job.rank is not None:
+            job.only |= {engine_id(name, job.rank) for name in job.only}
+        elif job.only:
+            job.only = self._with_ranks(job.only)
+
+    def _with_ranks(self, replicas: frozenset[str]) -> frozenset[str]:
+        return replicas.union(*(self.ranks.get(name, ()) for name in replicas))
+
+
+def info_of(engine: Engine, args: tuple[str, ...]) -> ReplicaInfo:
+    replica = engine.replica
+    return ReplicaInfo(
+        engine.id,
+        replica.routable,
+        replica.generation,
+        replica.block_size,
+        replica.cache_tokens,
+        engine.events,
+        replica.url,
+        replica.host_tokens,
+        replica.disk,
+        replica.disk_tokens,
+        f"{replica.pid or ''}{engine.id.removeprefix(replica.id)}",
+        _stated(args, "--max-num-seqs"),
+        _stated(args, "--max-cpu-loras") or _stated(args, "--max-loras"),
+    )
+
+
+def _stated(args: tuple[str, ...], flag: str) -> int | None:
+    given = (flag_values(args, flag) or [""])[0]
+    return int(given) if given.isdecimal() and len(given) < 10 else None
+
+
+class ModelPool:
+    def __init__(
+        self, model: ModelSettings, routing: RoutingSettings, wake_at: Callable[[float], None]
+    ) -> None:
+        """`wake_at` asks for a call of `start_due` at that time. Raises SettingsError."""
+        self.name, self.model, self.routing = model.name, model, routing
+        self.scheduler = Scheduler(routing)
+        self.prefill: Scheduler | None = None  # From its first prefill replica on.
+        self.schedulers = [self.scheduler]
+        self.retired = False  # It has left the settings, and its replicas are draining.
+        self.replicas: dict[str, Replica] = {}  # Of both pools.
+        self.engines = Engines()
+        self.waiting: dict[Job, Ticket] = {}
+        self.running: defaultdict[str, set[Ticket]] = defaultdict(set)  # By replica.
+        self.outliers = OutlierDetector()
+        self.hold = Hold(model.name)
+        self._args = _engine_args(model)
+        self._locked_out = False
+        self._wake_at = wake_at
+
+    @property
+    def ready(self) -> bool:
+        return self.hold.held or any(each.state is State.READY for each in self._decoders())
+
+    def set_hold(self, hold: Hold, now: float) -> None:
+        self.hold = hold
+        for scheduler in self.schedulers:
+            scheduler.hold(hold.held, now)
+        self.start_due(now)
+
+    def scheduler_of(self, replica: Replica) -> Scheduler:
+        if replica.prefills and self.prefill is None:
+            self.prefill = Scheduler(self.routing)
+            self.schedulers.append(self.prefill)
+            self._pair_up()
+        return self._scheduler(replica.prefills)
+
+    def configure(self, model: ModelSettings, routing: RoutingSettings, now: float) -> None:
+        """Keeps the index, the queue and every open request."""
+        self.model, self.routing, self.retired = model, routing, False
+        self._args = _engine_args(model)  # As each replica next changes.
+        for scheduler in self.schedulers:
+            scheduler.configure(routing)
+        self._pair_up()
+        self.start_due(now)
+
+    def retire(self) -> None:
+        self.retired = True
+        self._refuse_waiting(model_removed(self.name))
+
+    def submit(self, ticket: Ticket, now: float) -> None:
+        """Raises ApiError."""
+        if self.retired:
+            raise model_removed(self.name)
+        if self._locked_out:
+            raise _key_refused(self.name)
+        job = ticket.submit.job
+        if job.first_leg and (self.prefill is None or self.hold.held):  # It holds a decoder.
+            raise stranded()
+        if outliers := self.outliers.to_avoid(now):
+            job.avoid |= outliers
+        if self.engines.ranks:
+            self.engines.name_ranks(job)
+        try:
+            lease = self._scheduler(job.first_leg).submit(job, now)
+        except QueueFull as full:
+            raise _queue_full(full.retry_after_s) from None
+        if lease:
+            self._grant(ticket, lease, now)
+        else:
+            self.waiting[job] = ticket
+            self.start_due(now)
+
+    def adopt(self, ticket: Ticket, now: float) -> None:
+        """Takes on an attempt that is already running."""
+        submit = ticket.submit
+        for replica in self.replicas.values():
+            if replica.url == submit.running_at:
+                scheduler = self.scheduler_of(replica)
+                # Placed without a core, it named no rank, and vLLM chose the least busy.
+                ranks = [e for e in replica.engines if e.rank == submit.rank] or replica.engines
+                engine = min((each.id for each in ranks), key=scheduler.in_flight)
+                self._hold(ticket, scheduler.adopt(submit.job, engine, now, submit.label))
+                return
+
+    def preview(self, job: Job, now: float) -> Grant | None:
+        self.engines.name_ranks(job)
+        lease = self.scheduler.preview(job, now)
+        return self._grant_of(0, lease) if lease else None
+
+    def finish(self, ticket: Ticket, outcome: Outcome | None, now: float) -> None:
+        job = ticket.submit.job
+        if lease := ticket.lease:
+            self.running[ticket.replica].discard(ticket)
+            if outcome and (outcome.completed or (outcome.prefilled and job.resumed)):
+                self.outliers.served(ticket.replica, ticket.submit.digest, now)
+            self._scheduler(job.first_leg).done(lease, outcome or _NOTHING, now)
+        elif self.waiting.pop(job, None):
+            self._scheduler(job.first_leg).withdraw(job)
+        self.start_due(now)
+
+    def start_due(self, now: float) -> None:
+        """Call after anything that may let a waiting job go."""
+        if self.waiting:
+            for scheduler in self.schedulers:
+                self._start_due(scheduler, now)
+
+    def _start_due(self, scheduler: Scheduler, now: float) -> None:
+        for result in scheduler.due(now):
+            ticket = self.waiting.pop(result.job)
+            if isinstance(result, Lease):
+                self._grant(ticket, result, now)
+            elif result.retry_after_s is not None:
+                refuse(ticket, _queue_full(result.retry_after_s))
+            else:
+                refuse(ticket, stranded() if result.stranded else waited_too_long())
+        if (due := scheduler.next_due) is not None:
+            self._wake_at(due)
+
+    def replica_changed(self, replica: Replica, now: float) -> None:
+        self.replicas[replica.id] = replica
+        if replica.state is not State.READY:  # The fleet has seen to it.
+            self.outliers.forget(replica.id)
+        scheduler = self.scheduler_of(replica)
+        for gone in self.engines.update(replica, replica.engines):
+            scheduler.replica_removed(gone, now)
+        for engine in replica.engines:
+            scheduler.replica_changed(info_of(engine, self._args[replica.prefills]), now)
+        self._locked_out = {each.key_refused for each in self._decoders()} == {True}
+        if self._locked_out:
+            self._refuse_waiting(_key_refused(self.name))
+        self.start_due(now)
+
+    def replica_removed(self, replica: Replica, now: float) -> None:
+        if self.replicas.pop(replica.id, None):
+            self.running.pop(replica.id, None)
+            self.outliers.forget(replica.id)
+            for gone in self.engines.update(replica, ()):
+                self.scheduler_of(replica).replica_removed(gone, now)
+            self.start_due(now)
+
+    def _scheduler(self, prefills: bool) -> Scheduler:
+        return self.prefill if prefills and self.prefill else self.scheduler
+
+    def _pair_up(self) -> None:
+        if self.prefill and self.model.prefill:
+            self.scheduler.split_with(self.prefill, always=self.model.prefill.split == "always")
+
+    def _decoders(self) -> list[Replica]:
+        return [replica for replica in self.replicas.values() if not replica.prefills]
+
+    def _hold(self, ticket: Ticket, lease: Lease) -> None:
+        ticket.lease, ticket.replica = lease, self.engines.by_id[lease.replica].replica.id
+        self.running[ticket.replica].add(ticket)
+
+    def _grant(self, ticket: Ticket, lease: Lease, now: float) -> None:
+        self._hold(ticket, lease)
+        self.outliers.granted(ticket.replica, now)
+        ticket.peer.link.send(self._grant_of(ticket.submit.id, lease))
+
+    def _grant_of(self, id_: int, lease: Lease) -> Grant:
+        engine = self.engines.by_id[lease.replica]
+        return Grant(
+            id_,
+            engine.replica.id,
+            lease.expected_cached_tokens,
+            lease.match,
+            lease.decision,
+            lease.label,
+            lease.expected_tiers,
+            engine.rank,
+            lease.split,
+        )
+
+    def _refuse_waiting(self, error: ApiError) -> None:
+        waiting, self.waiting = self.waiting, {}
+        for job, ticket in waiting.items():
+            self._scheduler(job.first_leg).withdraw(job)
+            refuse(ticket, error)
+
+
+def refuse(ticket: Ticket, error: ApiError) -> None:
+    ticket.peer.link.send(Refuse(ticket.submit.id, Refusal.of(error)))
+
+
+def _queue_full(retry_after_s: float) -> ApiError:
+    message = "The gateway's queue is full. Try again after the time in Retry-After."
+    return ApiError(429, message, retry_after_s=retry_after_s, cause="queue_full")
+
+
+def _engine_args(model: ModelSettings) -> list[tuple[str, ...]]:
+    """Of its decoders, and of its prefill pool."""
+    return [pool.engine_args if pool else () for pool in (model, model.prefill_pool)]
+
+
+def _key_refused(model: str) -> ApiError:
+    message = (
+        f"The replicas of {model} refuse the gateway's authentication. The operator must put the "
+        "model's `api_key` right."
+    )
+    return ApiError(502, message, cause="no_replica")

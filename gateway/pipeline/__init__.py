@@ -1,1 +1,0 @@
-"""The one way that every request takes: prompt, keys, lease, relay, record."""

@@ -1,1 +1,0 @@
-"""One gateway as one or many processes: starting, replacing and succeeding them."""

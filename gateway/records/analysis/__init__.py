@@ -1,0 +1,1 @@
+"""Finding the cause of each cache miss in a token log."""

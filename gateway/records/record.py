@@ -1,0 +1,283 @@
+"""One line of the token log. The format is a promise: fields may be added, never changed."""
+
+import json
+import re
+from array import array
+from contextlib import suppress
+from enum import StrEnum
+from typing import Any, Literal, Protocol, TypeAlias
+
+import msgspec
+from msgspec import Raw, Struct
+
+from prefixgate.gateway.timespec import unix_time
+
+NULL = Raw(b"null")
+_QUOTED_INPUT = re.compile(r"(?:, )?(?:['\"]input['\"]: |input_value=).*", re.DOTALL)
+
+IdsFrom = Literal["engine", "gateway", "client"]
+
+Ids: TypeAlias = "array[int]"
+
+_SLICE_BYTES = 1 << 18
+_decode_ids = msgspec.json.Decoder(list[int], strict=False).decode
+
+CLIENT_LEFT = 499  # The status that logs give to a request whose client did not wait.
+
+_MEANINGS = {
+    "aborted": "An operator's pause aborted it.",
+    "cache_skipped": "It asks for the prompt's logprobs, so the engine computed all of the prompt.",
+    "cancelled": "The client left before the reply had ended.",
+    "double_bos": "The prompt begins with two BOS tokens. `tokens.double_bos: fix` prevents that.",
+    "double_bos_fixed": "The prompt had its own BOS token, so the engine was told to add none.",
+    "engine_error": "The error came from the engine, not from the gateway.",
+    "ids_unavailable": "The prompt's ids are not known.",
+    "incomplete": "The stream broke off after it had begun.",
+    "missing_bos": "The prompt does not begin with the BOS token that this model expects.",
+    "mixed_weights": "The model's weights changed while it ran.",
+    "not_tokenized": "The gateway could not tokenise the prompt, and routed it without its ids.",
+    "prefill_failed": "It was served without that prefill.",
+    "resumed": "The stream went on at another replica.",
+    "resumed_from_text": "It went on from its text, so the output's ids may not be the model's.",
+    "retried": "It was sent again.",
+    "sampled_out": "`token_log.sample` left its ids out.",
+    "tokenizer_drift": "The gateway's tokenizer gave other ids than the engine's.",
+    "unreadable_prompt": "The gateway could not read the prompt, and routed it by load alone.",
+}
+
+
+class TokenizerName(Struct, frozen=True):
+    source: str  # Hub id or folder; "sim" for the simulated engine's embedded tokenizer.
+    revision: str | None = None
+
+
+class Record(Struct, kw_only=True):
+    v: int = 1
+    id: str  # Unique, which a client's request id need not be.
+    time: str  # Of arrival, UTC, to the millisecond.
+    request_id: str
+    route: str
+    model: str | None
+    replica: str | None = None
+    status: int
+    prompt_index: int = 0  # The prompt's position in its request.
+    prompt_token_ids: Raw = NULL  # A JSON array, copied from the reply without being parsed.
+    ids_from: IdsFrom | None = None
+    prompt_tokens: int | None = None
+    expected_cached_tokens: int | None = None
+    cached_tokens: int | None = None
+    warnings: list[str] = []
+    details: dict[str, Any] = {}  # More about a warning, under its name.
+    decision: dict[str, Any] = {}
+    tokenizer: TokenizerName | None = None
+    adapter: str | None = None
+    salt_digest: str | None = None
+    media_digests: list[str] = []
+    stream: bool = False
+    output_tokens: int | None = None
+    output_token_ids: Raw = NULL  # Of the prompt's first choice.
+    finish_reason: str | None = None
+    queue_ms: float | None = None
+    first_token_ms: float | None = None
+    total_ms: float | None = None
+    attempts: int = 0
+    replica_generation: int | None = None
+    expected_tiers: dict[str, int] | None = None  # `expected_cached_tokens` by gpu, host and disk.
+    key: str | None = None  # Its name.
+    tenant: str | None = None
+    weights: str | None = None  # Their version; several, with commas, if they changed meanwhile.
+    rank: int | None = None  # Of `replica`, if it has several.
+    prefill_replica: str | None = None  # The one that computed the prompt, if `replica` did not.
+    prefill_rank: int | None = None
+    error: str | None = None  # What the client was told.
+    reply_id: str | None = None  # The `id` in the reply's body.
+    custom_id: str | None = None  # A batch line's, or the `rid` of /generate.
+    sent_ms: float | None = None  # From arrival until it went to the one that computed the prompt.
+    emptied_at: float | None = None  # Unix time at which that one's cache was last empty.
+
+
+def without_input(error: str | None) -> str | None:
+    """vLLM quotes a request that it cannot validate, prompt and all."""
+    return error and _QUOTED_INPUT.sub("…", error)
+
+
+# A record as one line of JSON, and back.
+
+
+class _Stored(Record, kw_only=True):
+    """What a reader accepts: a line needs no more than the format's first fields."""
+
+    id: str = ""
+
+
+_encode_lines = msgspec.json.Encoder(enc_hook=repr).encode_lines
+_decode = msgspec.json.Decoder(_Stored, strict=False).decode  # pandas writes 200 as 200.0.
+
+
+def encode_line(record: Record) -> bytes:
+    try:
+        line = _encode_lines([record])
+    except UnicodeEncodeError:
+        line = _encode_lines([_well_formed(record)])
+    if line.find(b"\n", 0, -1) >= 0 or b"\r" in line:  # Only between raw ids, as white space.
+        return line.translate(None, b"\r\n") + b"\n"
+    return line
+
+
+def decode_line(line: bytes) -> Record:
+    """Raises ValueError, with the cause, for a line that is not a version 1 record."""
+    try:
+        record: Record = _decode(line)
+    except msgspec.ValidationError as error:
+        raise ValueError(f"not a record: {error}") from None
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        record = _decode_leniently(line)
+    if record.v != 1:
+        raise ValueError(f"a version {record.v} record, which needs a newer prefixgate")
+    record.id = record.id or record.request_id
+    return record
+
+
+def _decode_leniently(line: bytes) -> Record:
+    """For what other tools write and msgspec refuses: a BOM, half a surrogate pair, NaN."""
+    if line.rstrip().endswith(b"}"):  # Parsing a long, torn line would only cost memory.
+        with suppress(ValueError, msgspec.DecodeError, RecursionError):
+            return _decode(_encode_lines([_well_formed(json.loads(line))]))
+    raise ValueError("not a whole JSON record")
+
+
+def _well_formed(value: Any) -> Any:
+    """`value` with U+FFFD for each lone surrogate: many JSON readers refuse even its escape."""
+    if isinstance(value, str):
+        return value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    if isinstance(value, msgspec.Struct):
+        value = msgspec.structs.asdict(value)
+    if isinstance(value, dict):
+        return {_well_formed(key): _well_formed(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_well_formed(item) for item in value]
+    return value
+
+
+# A record's ids as a packed array, which is small and quick to compare.
+
+
+def unpack_ids(raw: msgspec.Raw) -> "Ids | None":
+    """None for null, and for whatever else is not a list of token ids."""
+    text = bytes(raw)
+    if not text.startswith(b"["):
+        return None
+    ids = array("I")
+    start = 1
+    try:
+        while start:  # A slice at a time: as a list, ids take ten times the memory.
+            comma = text.find(b",", start + _SLICE_BYTES)
+            ids.fromlist(_decode_ids(b"[%b]" % text[start:comma]))
+            start = comma + 1
+    except (msgspec.DecodeError, OverflowError):
+        return None
+    return ids
+
+
+def common_length(first: Ids, second: Ids, first_at: int = 0, second_at: int = 0) -> int:
+    """For how many ids the two agree, from the given places on."""
+    limit = min(len(first) - first_at, len(second) - second_at)
+    length, step = 0, limit
+    while step:
+        a, b = first_at + length, second_at + length
+        if first[a : a + step] == second[b : b + step]:
+            length += step
+            step = min(step, limit - length)
+        else:
+            step //= 2
+    return length
+
+
+def first_difference(first: Ids, second: Ids) -> int | None:
+    """None if they are equal. If one only goes on where the other ends, that is the place."""
+    return None if first == second else common_length(first, second)
+
+
+class Ending(StrEnum):
+    """How a request ended, in the few kinds that an operator tells apart."""
+
+    SERVED = "served"
+    RETRIED = "retried"  # Served, but not at its first attempt.
+    LEFT = "left"
+    REFUSED = "refused"  # With a 4xx, or with such an error inside its stream.
+    FAILED = "failed"
+
+
+class _Ended(Protocol):
+    status: int
+    attempts: int
+    error: str | None
+
+
+def ending_of(request: _Ended) -> Ending:
+    if request.status >= 500:
+        return Ending.FAILED
+    if request.status == CLIENT_LEFT:
+        return Ending.LEFT
+    if request.status >= 400 or request.error:
+        return Ending.REFUSED
+    return Ending.RETRIED if request.attempts > 1 else Ending.SERVED
+
+
+# When things happened to a record's request, in Unix time. An unreadable arrival counts as 0.
+
+
+def sent_at(record: Record) -> float:
+    """To the one that computed its prompt. Early releases noted only the time in the queue."""
+    return _after(record, _sent_ms(record))
+
+
+def prefilled_by(record: Record) -> float:
+    """A resumed stream's first token came from another replica, so only its end tells."""
+    sent_ms, first_ms = _sent_ms(record), record.first_token_ms or 0
+    return _after(record, first_ms if first_ms > sent_ms else max(sent_ms, record.total_ms or 0))
+
+
+def ended_at(record: Record) -> float:
+    return _after(record, record.total_ms or 0)
+
+
+def _sent_ms(record: Record) -> float:
+    return record.sent_ms or record.queue_ms or 0
+
+
+def _after(record: Record, ms: float) -> float:
+    return (unix_time(record.time) or 0) + ms / 1000
+
+
+# A record's warnings in words, for `explain`, `failures` and the status page.
+
+
+def in_words(warning: str, record: Record) -> str:
+    """Empty if the record's `error` says it all."""
+    meaning = _MEANINGS.get(warning, "")
+    match record.details.get(warning):
+        case None | {"status": _}:
+            return meaning
+        case {"message": message}:
+            return "" if message == record.error else str(message)
+        case {"reason": reason}:
+            return f"{meaning.removesuffix('.')}: {reason}."
+        case {"position": position}:
+            return f"{meaning.removesuffix('.')}, from token {position} on."
+        case {"changed_after_tokens": tokens}:
+            return f"{meaning.removesuffix('.')}, after this many tokens of output: {tokens}."
+        case list(events):
+            return " ".join([*map(str, events), meaning])
+        case other:
+            return f"{meaning} {json.dumps(other)}".lstrip()
+
+
+def failure_of(record: Record) -> str | None:
+    """What its client was told, if that was an error. Early releases noted less."""
+    if record.error:
+        return record.error
+    if record.status < 400 and "engine_error" not in record.warnings:
+        return None
+    told = (in_words(warning, record) for warning in record.warnings)
+    return next(filter(None, told), "No cause was recorded.")

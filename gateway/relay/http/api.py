@@ -1,0 +1,321 @@
+"""The main port's handler. Only the routes named here exist; nothing else reaches an engine."""
+
+import logging
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from time import monotonic
+from typing import TYPE_CHECKING
+
+from aiohttp import web
+from msgspec.structs import replace
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+
+from prefixgate.config.server import is_loopback
+from prefixgate.gateway.body import Body, Form, dumps
+from prefixgate.gateway.errors import ApiError, gateway_fault, quoted, shutting_down
+from prefixgate.gateway.keys import Client, Keyring
+from prefixgate.gateway.link.messages import Page, Show, Unauthorized
+from prefixgate.gateway.relay.http import guards
+from prefixgate.gateway.relay.http.body_reader import (
+    BodyReader,
+    check_size,
+    headers_to_send_on,
+    request_id_of,
+)
+from prefixgate.gateway.relay.http.generate import generate, read_request
+from prefixgate.gateway.relay.http.sink import HttpSink, KeepAlive
+from prefixgate.gateway.relay.http.stored import STORED_PATH, relay_stored, relay_version
+from prefixgate.gateway.relay.relay import Relay
+from prefixgate.gateway.relay.request import CLIENT_LEFT, Call
+from prefixgate.gateway.relay.upstream.errors import JSON_TYPE, Headers, Reply
+from prefixgate.gateway.routes import (
+    AUDIO_ROUTES,
+    COMPLETIONS,
+    ROUTES,
+    Kind,
+    is_set,
+    speaks_anthropic,
+)
+
+if TYPE_CHECKING:
+    from prefixgate.gateway.relay.spans import Trace
+
+_log = logging.getLogger(__name__)
+
+_EVERY_S = 60
+
+_EXPOSED = (
+    "x-request-id, request-id, x-prefixgate-replica, x-prefixgate-match, retry-after"
+    + "".join(
+        f", x-ratelimit-{what}-{unit}"
+        for what in ("limit", "remaining", "reset")
+        for unit in ("requests", "tokens")
+    )
+)
+
+_METRICS_TYPE = ("content-type", CONTENT_TYPE_PLAIN_0_0_4)
+
+_NOTHING = nullcontext()
+_GENERATE = "/generate"
+_ROUTES = {**ROUTES, **AUDIO_ROUTES, _GENERATE: COMPLETIONS}
+
+
+class AuthFailureLog:
+    """Says that requests come with a wrong key, without letting them fill the log."""
+
+    def __init__(self) -> None:
+        self._count = 0
+        self._quiet_until = 0.0
+
+    def record(self, address: str | None, refusal: str) -> None:
+        self._count += 1
+        if monotonic() >= self._quiet_until:
+            more = f" {self._count - 1} more since the last such line." * (self._count > 1)
+            _log.warning("Refused %s: %s.%s", address, refusal.partition(".")[0], more)
+            self._count, self._quiet_until = 0, monotonic() + _EVERY_S
+
+
+# Lets pages from the origins in `server.cors_origins` call the main port.
+
+
+def cors_headers(request: web.BaseRequest, origins: tuple[str, ...]) -> Headers:
+    if not origins:
+        return []
+    origin, headers = request.headers.get("Origin", ""), [("Vary", "Origin")]
+    listed = (allowed.rstrip("/").lower() in ("*", origin.lower()) for allowed in origins)
+    if not (origin and origin.isascii() and any(listed)):
+        return headers
+    headers.append(("Access-Control-Allow-Origin", origin))
+    if request.method != "OPTIONS":
+        return [*headers, ("Access-Control-Expose-Headers", _EXPOSED)]
+    asked = request.headers.get("Access-Control-Request-Headers", "")
+    return [
+        *headers,
+        ("Access-Control-Allow-Methods", "GET, POST"),
+        ("Access-Control-Allow-Headers", asked if asked.isascii() else ""),
+        ("Access-Control-Max-Age", "600"),
+    ]
+
+
+class ApiHandler:
+    def __init__(self, relay: Relay, relays: Callable[[], int]) -> None:
+        self.retiring = False  # Requests are still served, but each ends its connection.
+        self.open_requests = 0
+        self.busy_at = 0.0  # When the last one ended.
+        self._relay = relay
+        self._keys = relay.settings.server.api_keys
+        self._keyring = Keyring(self._keys)
+        self._auth_failures = AuthFailureLog()
+        self._body_reader = BodyReader(relays)
+        self._keepalive = KeepAlive(lambda: relay.settings.server)
+        self._exposed = not is_loopback(relay.settings.server.host)
+        self._open_pages: dict[str, Callable[[web.BaseRequest], Awaitable[Reply]]] = {
+            "/health": self._health,
+            "/ready": self._ready,
+            "/metrics": lambda _: self._metrics("metrics"),
+            "/metrics/replicas": lambda _: self._metrics("engine_metrics"),
+        }
+
+    async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        server = self._relay.settings.server
+        if server.api_keys is not self._keys:
+            self._keys, self._keyring = server.api_keys, Keyring(server.api_keys)
+        request_id = request_id_of(request)
+        headers = [("x-request-id", request_id), *cors_headers(request, server.cors_origins)]
+        if speaks_anthropic(request.path):
+            headers.append(("request-id", request_id))
+        sink = HttpSink(request, headers, server.write_timeout_s, self._is_leaving)
+        self.open_requests += 1
+        try:
+            await self._answer(request, request_id, sink)
+        except Exception as error:
+            if sink.committed and not isinstance(error, ApiError | ConnectionError):
+                raise  # aiohttp logs it and cuts the connection, which clients notice.
+            await sink.send(_reply_to(error, request.path, request_id))
+        finally:
+            self.open_requests -= 1
+            self.busy_at = monotonic()
+        assert sink.response is not None
+        if self._relay.draining or not request.content.is_eof():
+            sink.response.force_close()
+        return sink.response
+
+    def _is_leaving(self) -> bool:
+        return self.retiring or self._relay.draining
+
+    async def _answer(self, request: web.BaseRequest, request_id: str, sink: HttpSink) -> None:
+        path = request.path
+        if request.method == "OPTIONS":  # A browser asks this before it will send a key.
+            return await sink.send(Reply(204, [], b""))
+        if page := self._open_pages.get(path):
+            _expect(request, "GET", "HEAD")
+            return await sink.send(await page(request))
+        client = self._identify(request)
+        tenant = (client.key.tenant or "") if client and self._keyring.has_tenants else None
+        if route := _ROUTES.get(path):
+            _expect(request, "POST")
+            call = Call(route, path, request_id, client=client, tenant=tenant)
+            return await self._infer(request, call, sink)
+        if path == "/v1/models":
+            _expect(request, "GET", "HEAD")
+            entries = [target.entry for target in self._relay.models.open_to(client).values()]
+            return await sink.send(_json(200, {"object": "list", "data": entries}))
+        if path.startswith("/v1/models/"):
+            _expect(request, "GET", "HEAD")
+            return await sink.send(await self._model(path.removeprefix("/v1/models/"), client))
+        if path == "/version":
+            _expect(request, "GET")
+            return await self._within_limits(
+                client, sink, partial(relay_version, self._relay, sink)
+            )
+        if stored := STORED_PATH.fullmatch(path):
+            _expect(request, "POST" if stored["cancel"] else "GET")
+            asking = partial(relay_stored, self._relay, request, stored["id"], tenant, sink)
+            return await self._within_limits(client, sink, asking)
+        known = ", ".join([*_ROUTES, "/v1/models"])
+        raise ApiError(404, f"There is no route {quoted(path)}. Use one of: {known}.")
+
+    def _identify(self, request: web.BaseRequest) -> Client | None:
+        try:
+            return self._keyring.identify(request.headers)
+        except ApiError as error:
+            self._relay.core.send(Unauthorized())
+            self._auth_failures.record(request.remote, error.message)
+            raise
+
+    async def _admit(self, client: Client | None, sink: HttpSink) -> int | None:
+        if client is None or not client.limited:
+            return None
+        return await self._relay.core.admit(client.account, sink.headers)
+
+    async def _within_limits(
+        self, client: Client | None, sink: HttpSink, answer: Callable[[], Awaitable[None]]
+    ) -> None:
+        admission = await self._admit(client, sink)
+        try:
+            await answer()
+        finally:
+            if admission is not None:
+                self._relay.core.release(admission)
+
+    async def _infer(self, request: web.BaseRequest, call: Call, sink: HttpSink) -> None:
+        relay = self._relay
+        admission, raw = None, b""
+        tracer = relay.tracing.tracer
+        trace = tracer.begin(call, request.headers) if tracer else None
+        try:
+            if relay.draining:
+                raise shutting_down()
+            admission = await self._admit(call.client, sink)
+            raw = await self._body_reader.read(request, relay.settings.server)
+            call.body = _body_of(raw, request, call.route.kind)
+            if call.path == _GENERATE:
+                await self._generate(call, request, sink, trace)
+            else:
+                self._vet(call, request, trace)
+                with self._kept_alive(sink, [call]):
+                    await relay.handler.serve(call, sink)
+        except ApiError as error:
+            await relay.handler.refuse(call, sink, error)
+        finally:
+            self._body_reader.open_bytes -= len(raw)
+            if admission is not None:
+                relay.core.release(admission)
+            if trace:
+                trace.end(sink.status or CLIENT_LEFT)
+
+    async def _generate(
+        self,
+        whole: Call,
+        request: web.BaseRequest,
+        sink: HttpSink,
+        trace: "Trace | None",
+    ) -> None:
+        asked = read_request(whole.body.fields)
+        calls, size = [], 0
+        for index, item in enumerate(asked.items):
+            target = await self._relay.handler.find(item.completion.get("model"), whole.client)
+            body = Body(whole.body.write(item.for_engine(target.entry.get("max_model_len"))))
+            # Shared fields are copied to each prompt, which must not multiply the body's limit.
+            size += len(body.raw)
+            check_size(size // 2, self._relay.settings.server)
+            calls.append(
+                replace(whole, body=body, first_index=index, warnings={}, custom_id=item.rid)
+            )
+            self._vet(calls[-1], request, trace)
+        with self._kept_alive(sink, calls):
+            await generate(self._relay.handler, asked, calls, sink, target.model)
+
+    def _kept_alive(self, sink: HttpSink, calls: list[Call]) -> AbstractContextManager[None]:
+        streams = calls[0].route.generates and calls[0].body.fields.get("stream") is True
+        return self._keepalive.watching(sink, calls) if streams else _NOTHING
+
+    def _vet(self, call: Call, request: web.BaseRequest, trace: "Trace | None") -> None:
+        fields, key = call.body.fields, call.client.key if call.client else None
+        guards.refuse_internals(fields)
+        if self._exposed:
+            guards.refuse_foreign_media(fields, self._relay.settings.server.media_domains)
+        if call.tenant is not None and not call.route.utility:
+            guards.salt_for_tenant(call.body, call.tenant or None)
+        call.priority = guards.priority_of(call.body, request.headers, key)
+        call.hint = guards.hint_of(fields, request.headers)
+        call.headers = headers_to_send_on(request)
+        # The engine names its reply after this header, in preference to the body's field.
+        if "request_id" not in fields or "x-request-id" in request.headers:
+            call.headers += b"X-Request-Id: %b\r\n" % call.request_id.encode()
+        if trace:
+            trace.pass_on(call)
+
+    async def _model(self, name: str, client: Client | None) -> Reply:
+        entry = (await self._relay.handler.find(name, client)).entry
+        if entry["id"] != name:
+            raise ApiError(404, f"The model {quoted(name)} is not listed.", param="model")
+        return _json(200, entry)
+
+    async def _health(self, request: web.BaseRequest) -> Reply:
+        return _json(200, {"status": "ok"})
+
+    async def _ready(self, request: web.BaseRequest) -> Reply:
+        """Of every model, or of those that `model` names. With `any`, one is enough."""
+        models, query = self._relay.models, request.query
+        targets = [models.targets.get(name) for name in query.getall("model", ())]
+        if None in targets:
+            return _json(404, {"status": "no such model"})
+        ready = [it.model.ready for it in targets if it] or [it.ready for it in models.serving]
+        if self._relay.draining:
+            return _json(503, {"status": "draining"})
+        if any(ready) and (all(ready) or is_set(request, "any")):
+            return _json(200, {"status": "ready"})
+        return _json(503, {"status": "waiting for replicas"})
+
+    async def _metrics(self, page: Page) -> Reply:
+        return Reply(200, [_METRICS_TYPE], await self._relay.ask(Show(page), bytes))
+
+
+def _body_of(raw: bytes, request: web.BaseRequest, kind: Kind) -> Body:
+    if kind is Kind.AUDIO:
+        return Form(raw, request.headers.get("Content-Type", ""))
+    body = Body(raw)
+    guards.refuse_too_many_prompts(body.fields)
+    if kind is Kind.BATCH:
+        guards.refuse_too_many_chats(body.fields)
+    return body
+
+
+def _reply_to(error: Exception, path: str, request_id: str) -> Reply:
+    if isinstance(error, ConnectionError):
+        return Reply(CLIENT_LEFT, [], b"")
+    if not isinstance(error, ApiError):
+        _log.error("Request %s met a fault in the gateway.", request_id, exc_info=error)
+        error = gateway_fault(request_id)
+    return Reply(error.status, error.headers(), error.body(anthropic=speaks_anthropic(path)))
+
+
+def _expect(request: web.BaseRequest, *methods: str) -> None:
+    if request.method not in methods:
+        raise ApiError(405, f"{request.path} takes {methods[0]}.")
+
+
+def _json(status: int, value: object) -> Reply:
+    return Reply(status, [JSON_TYPE], dumps(value))

@@ -1,0 +1,137 @@
+"""What a client may ask of an engine, and the fields that its key decides for it."""
+
+import hashlib
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from xxhash import xxh3_64_intdigest
+
+from prefixgate.config.server import ApiKey
+from prefixgate.gateway.body import Body, dumps
+from prefixgate.gateway.errors import ApiError, quoted
+from prefixgate.routing.prompt.reading import PAIR_FIELDS, split_prompts
+
+# These can replace the prompt, fake cache hits, name other hosts or corrupt the KV events.
+_INTERNAL = ("kv_transfer_params", "ec_transfer_params")
+_INTERNAL_XARGS = (*_INTERNAL, "kv_cache_report_mode")
+_STEERING = frozenset({*_INTERNAL, "vllm_xargs", "sampling_params", "features"})
+
+_MEDIA_HOLDERS = (
+    "messages",
+    "input",
+    "system",
+    "content",
+    "output",
+    "source",
+    "inputs",
+    "content_parts",
+)
+_MEDIA_FIELDS = (*_MEDIA_HOLDERS, "previous_input_messages", *PAIR_FIELDS[0], *PAIR_FIELDS[1])
+_MEDIA_URLS = ("image_url", "audio_url", "video_url", "file_url", "url")
+# Plain enough that every URL parser finds the same host in it.
+_PLAIN_URL = re.compile(r"https?://([a-z0-9.-]+)(?::\d+)?(?:[/?#]|\Z)", re.IGNORECASE)
+
+MAX_PROMPTS = 10_000
+_PROMPT_FIELDS = {"prompt", "text", "input", "input_ids", "texts", *PAIR_FIELDS[1]}
+PRIORITY_HEADER = "x-prefixgate-priority"
+_PRIORITY_RANGE = 1000
+
+
+def refuse_internals(fields: Mapping[str, Any]) -> None:
+    if _STEERING.isdisjoint(fields):
+        return
+    found = [name for name in _INTERNAL if fields.get(name)]
+    if isinstance(extra := fields.get("vllm_xargs"), dict):
+        found += [f"vllm_xargs.{name}" for name in _INTERNAL_XARGS if name in extra]
+    if isinstance(params := fields.get("sampling_params"), dict):
+        extra = params.get("extra_args")
+        given = extra if isinstance(extra, dict) else {}
+        found += [f"sampling_params.extra_args.{name}" for name in _INTERNAL_XARGS if name in given]
+    # Its hashes name entries of caches that all clients share, and its tensors go unchecked.
+    if "token_ids" in fields and fields.get("features"):
+        found.append("features")
+    if found:
+        message = f"`{found[0]}` steers the engine's internals and is not accepted. Leave it out."
+        raise ApiError(400, message, param=found[0])
+
+
+def refuse_too_many_prompts(fields: Mapping[str, Any]) -> None:
+    """Each prompt costs a record, even if the engine refuses them all."""
+    for name in _PROMPT_FIELDS.intersection(fields):
+        given = fields[name]
+        prompts = given if name in PAIR_FIELDS[1] else split_prompts(given)
+        if isinstance(prompts, list) and len(prompts) > MAX_PROMPTS:
+            message = f"`{name}` holds over {MAX_PROMPTS:,} prompts. Split the request up."
+            raise ApiError(413, message, param=name)
+
+
+def refuse_too_many_chats(fields: Mapping[str, Any]) -> None:
+    if isinstance(chats := fields.get("messages"), list) and len(chats) > MAX_PROMPTS:
+        message = f"`messages` holds over {MAX_PROMPTS:,} chats. Split the request up."
+        raise ApiError(413, message, param="messages")
+
+
+def refuse_foreign_media(fields: Mapping[str, Any], domains: tuple[str, ...]) -> None:
+    """The engine fetches whatever a media URL names, from inside the operator's network."""
+    for url in _media_urls(fields):
+        plain = _PLAIN_URL.match(url)
+        listed = plain and plain[1].lower() in map(str.lower, domains)
+        if not listed and url[:5].lower() != "data:":
+            raise ApiError(
+                400,
+                f"The media URL {quoted(url)} is not allowed. Send it as a data: URL, or ask the "
+                "operator to list its host in `server.media_domains`.",
+            )
+
+
+def salt_for_tenant(body: Body, tenant: str | None) -> None:
+    """A key with no tenant gets a salt too, or it could send a tenant's as its own."""
+    theirs = body.fields.get("cache_salt")
+    if theirs is None or (isinstance(theirs, str) and theirs):  # Else the engine will refuse it.
+        body.set("cache_salt", hashlib.sha256(dumps([tenant, theirs])).hexdigest()[:32])
+
+
+def priority_of(body: Body, headers: Mapping[str, str], key: ApiKey | None) -> int:
+    """From the header, else from vLLM's own field, which is held to the key's cap as well."""
+    best = key.best_priority if key else -_PRIORITY_RANGE
+    asked = 0
+    if (field := body.fields.get("priority")) is not None:
+        asked = _whole(field, "priority")
+        if asked < best:
+            body.set("priority", best)
+    if (header := headers.get(PRIORITY_HEADER)) is not None:
+        asked = _whole(header, PRIORITY_HEADER)
+    return min(max(asked, best), _PRIORITY_RANGE)
+
+
+def hint_of(fields: Mapping[str, Any], headers: Mapping[str, str]) -> int | None:
+    hint = headers.get("x-session-id") or fields.get("prompt_cache_key")
+    return xxh3_64_intdigest(hint.encode(errors="replace")) if isinstance(hint, str) else None
+
+
+def _whole(value: Any, name: str) -> int:
+    try:
+        return int(value)
+    except (TypeError, ValueError, OverflowError):
+        message = f"`{name}` must be a whole number; lower goes first."
+        raise ApiError(400, message, param=name) from None
+
+
+def _media_urls(fields: Mapping[str, Any]) -> Iterator[str]:
+    # A chat's documents are only text. With a query it may be a rerank, which ignores `messages`.
+    chat = "messages" in fields and fields.keys().isdisjoint(PAIR_FIELDS[0])
+    pending = [fields.get(name) for name in _MEDIA_FIELDS if not (chat and name == "documents")]
+    if isinstance(images := fields.get("images"), list):  # Of /v2/embed.
+        yield from (image for image in images if isinstance(image, str))
+    while pending:
+        value = pending.pop()
+        if isinstance(value, list):
+            pending += value
+        elif isinstance(value, dict) and value.get("type") != "tool_use":
+            pending += (value.get(name) for name in _MEDIA_HOLDERS)
+            for name in _MEDIA_URLS:
+                if isinstance(url := value.get(name), str):
+                    yield url
+                else:
+                    pending.append(url)

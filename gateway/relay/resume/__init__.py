@@ -1,0 +1,1 @@
+"""Finishing a broken stream on another replica."""

@@ -1,0 +1,215 @@
+"""Finishes a broken stream on one replica, by the first way that works there."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import partial
+
+from prefixgate.gateway.relay.editors.responses import ResponsesEditor
+from prefixgate.gateway.relay.resume.strategy import Leg, Strategy, legs, strategies
+from prefixgate.gateway.relay.resume.stream import (
+    UNFINISHED,
+    BrokenRequest,
+    Diverged,
+    Splice,
+    Stream,
+)
+from prefixgate.gateway.relay.upstream.connection import ConnectionPool
+from prefixgate.gateway.relay.upstream.endpoint import Endpoint
+from prefixgate.gateway.relay.upstream.errors import (
+    WORTH_RETRYING,
+    Broken,
+    Declined,
+    ErrorReply,
+    Headers,
+    UpstreamError,
+)
+from prefixgate.gateway.relay.upstream.exchange import Exchange, Flow, Sink, is_stream
+from prefixgate.gateway.relay.upstream.sse import Framer, data_of
+
+_UNREAD_BYTES = 1 << 20
+
+_LEGS_AT_ONCE = 32
+
+_MAX_ENDINGS = 64
+
+
+class Feed(Exchange):
+    """A stream that a task reads, since what becomes of its events may need further calls."""
+
+    def __init__(
+        self, connections: ConnectionPool, take: Callable[[list[bytes]], Awaitable[None]]
+    ) -> None:
+        """`take` gets the payloads of all the events that came while it was last at work."""
+        super().__init__(connections)
+        self.streamed = False
+        self._take = take
+        self._framer = Framer()
+
+    def on_head(self, status: int, headers: Headers) -> None:
+        super().on_head(status, headers)
+        self.streamed = is_stream(status, headers)
+
+    def on_data(self, data: bytes) -> None:
+        super().on_data(data)
+        if self.streamed:
+            self._wake()
+            if self._held_bytes > _UNREAD_BYTES and self._connection is not None:
+                self._connection.transport.pause_reading()
+
+    async def _follow(self) -> None:
+        while (self.streamed and self._held) or not self._ended:
+            if not (self.streamed and self._held):
+                await self._sleep()
+                continue
+            events = self._framer.feed(b"".join(self._held))
+            self._held, self._held_bytes = [], len(self._framer.pending)
+            if self._connection is not None:
+                self._connection.transport.resume_reading()
+            if payloads := [payload for payload in map(data_of, events) if payload]:
+                await self._take(payloads)
+
+
+class _Enough(Exception):
+    """The sink wants no more."""
+
+
+class Resumption:
+    """It takes the place of a `Carrier`. The call's editor and the sink go on as they were."""
+
+    def __init__(
+        self,
+        call: BrokenRequest,
+        endpoint: Endpoint,
+        headers: bytes,
+        sink: Sink,
+        on_first_event: Callable[[], None],
+        *,
+        tokens_only: bool,
+    ) -> None:
+        assert call.editor is not None
+        self.strategy: Strategy | None = None
+        self._call, self._editor, self._sink = call, call.editor, sink
+        self._headers, self._on_first_event = headers, on_first_event
+        media = any(prompt.media for prompt in call.prompts)
+        self._stream = Stream(call.route, call.body, media, tokens_only, endpoint, self._emit)
+        self._free = asyncio.Semaphore(_LEGS_AT_ONCE)
+        self._task: asyncio.Task[None] | None = None
+        self._abandoned: UpstreamError | None = None
+        self._begun = False
+        self._draining = 0
+
+    @property
+    def expects_events(self) -> bool:
+        return self._begun and not self._draining
+
+    async def run(self) -> None:
+        """Raises UpstreamError."""
+        self._task = asyncio.create_task(self._try_each())
+        try:
+            await self._task
+        except asyncio.CancelledError:
+            caller = asyncio.current_task()
+            if self._abandoned is None or (caller and caller.cancelling()):
+                raise
+            if not self._editor.complete:
+                raise self._abandoned from None
+        except _Enough:
+            return
+        self._sink.write(self._editor.close())
+
+    def abandon(self, error: UpstreamError) -> None:
+        self._abandoned = error
+        if self._task is not None:
+            self._task.cancel()
+
+    async def _try_each(self) -> None:
+        troubles = []
+        for strategy in strategies(self._call):
+            self.strategy = strategy
+            self._editor.carry_on()
+            self._begun = False
+            try:
+                await self._together(legs(strategy, self._editor))
+            except (Diverged, Declined) as trouble:
+                troubles.append(f"{trouble} when it was to go on {strategy.value}")
+            except ValueError:
+                raise Diverged("sent ids or text that cannot be read") from None
+            else:
+                return
+        raise Diverged(", and ".join(troubles))
+
+    async def _together(self, each: list[Leg]) -> None:
+        try:
+            async with asyncio.TaskGroup() as group:
+                for leg in each:
+                    group.create_task(self._run(leg))
+        except ExceptionGroup as failures:
+            raise failures.exceptions[0] from None
+
+    async def _run(self, leg: Leg) -> None:
+        stream = self._stream
+        async with self._free:
+            if (splice := await leg(stream)) is None:
+                return
+            connections, body = (
+                stream.endpoint.connections,
+                stream.encode(self._editor.added | splice.changes),
+            )
+            feed = Feed(connections, partial(self._take, splice))
+            try:
+                head = connections.head("POST", stream.route.path, len(body), self._headers)
+                reply = await feed.run(head, body)
+            except Broken:
+                if splice.finished:
+                    return
+                raise
+        if reply.status in WORTH_RETRYING:
+            raise ErrorReply(reply)
+        if not feed.streamed:
+            raise Diverged(str(ErrorReply(reply)))
+        if not splice.finished:
+            raise Broken("ended its stream with no finish reason")
+
+    async def _take(self, splice: Splice, payloads: list[bytes]) -> None:
+        """What is only repeated counts too, as a sign of life and as load."""
+        reply_state = self._editor.reply_state
+        events = reply_state.events + len(payloads)
+        if not self._begun and not all(map(self._editor.precedes_prefill, payloads)):
+            self._begun = True
+            self._on_first_event()
+        await splice.take(payloads)
+        reply_state.events = max(reply_state.events, events)
+
+    async def _emit(self, events: bytes) -> None:
+        edited = self._editor.feed(events) if events else b""
+        flow = self._sink.write(edited) if edited else None
+        if flow is Flow.ENOUGH:
+            raise _Enough
+        if self._editor.failure:
+            raise self._editor.failure
+        if flow:
+            self._draining += 1
+            try:
+                await self._sink.drain()
+            finally:
+                self._draining -= 1
+
+
+# Finds out whether a response that calls itself complete was in fact aborted.
+
+
+async def confirm_end(editor: ResponsesEditor, endpoint: Endpoint, sink: Sink) -> None:
+    """Sends a stream's end if it is a true one. Raises UpstreamError if not."""
+    doubt, endings = editor.doubt, endpoint.endings
+    if doubt and doubt.last_id not in endings:
+        status = editor.reply_state.finish_reasons.pop(0)
+        with suppress(Declined):
+            text = await endpoint.detokenize([doubt.last_id])
+            if UNFINISHED in text or doubt.text.endswith(text):
+                editor.record_abort()
+            elif len(endings) < _MAX_ENDINGS:
+                endings.add(doubt.last_id)
+        editor.reply_state.finish_reasons[0] = status
+    if ending := editor.finalize():
+        sink.write(ending)

@@ -1,1 +1,0 @@
-"""Carries a broken stream on from another replica. An attempt needs only `resumption.py`."""

@@ -1,0 +1,1 @@
+"""Connections to the replicas, and the reading of their replies."""

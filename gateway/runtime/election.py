@@ -1,0 +1,181 @@
+"""Finds the gateway whose core this one should follow, and takes the others' calls."""
+
+import asyncio
+import hashlib
+import logging
+import os
+import socket
+import ssl
+from collections.abc import Callable
+from contextlib import closing
+from datetime import UTC, datetime
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
+
+from cryptography import x509
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
+
+from prefixgate.config.errors import SettingsError
+from prefixgate.config.models import KubernetesSettings
+from prefixgate.config.server import ClusterSettings, split_address
+from prefixgate.config.settings import Settings
+from prefixgate.gateway.errors import ApiError
+from prefixgate.gateway.link.messages import Export, Hello, Join, Role
+from prefixgate.gateway.link.rpc import NoAnswer, Rpc
+from prefixgate.gateway.link.transport import Link, SocketLink
+from prefixgate.replicas.tasks import Tasks
+
+if TYPE_CHECKING:
+    from prefixgate.gateway.runtime.kubernetes_lease import KubernetesLease
+
+_NAME = x509.Name.from_rfc4514_string("CN=prefixgate cluster")
+_VALID = datetime(2000, 1, 1, tzinfo=UTC), datetime(9999, 1, 1, tzinfo=UTC)
+
+_log = logging.getLogger(__name__)
+
+_ANSWER_S = 2.0
+_HANDSHAKE_S = 10
+
+
+# Mutual TLS from a shared key: every gateway derives the same certificate, and trusts no other.
+
+
+class TlsContexts(NamedTuple):
+    server: ssl.SSLContext
+    client: ssl.SSLContext
+
+
+def contexts_for(key: str) -> TlsContexts:
+    """Blocks: the derivation is slow, since anyone who connects sees the certificate."""
+    secret = key.encode(errors="surrogateescape")
+    seed = hashlib.scrypt(secret, salt=b"prefixgate cluster", n=1 << 14, r=8, p=1, dklen=32)
+    private = Ed25519PrivateKey.from_private_bytes(seed)
+    builder = x509.CertificateBuilder(_NAME, _NAME, private.public_key(), 1, *_VALID)
+    certificate = builder.sign(private, None).public_bytes(Encoding.PEM)
+    contexts = TlsContexts(*map(ssl.SSLContext, (ssl.PROTOCOL_TLS_SERVER, ssl.PROTOCOL_TLS_CLIENT)))
+    with os.fdopen(os.memfd_create("cluster"), "wb", buffering=0) as file:  # ssl reads only files.
+        file.write(private.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()))
+        file.write(certificate)
+        for context in contexts:
+            context.minimum_version = ssl.TLSVersion.TLSv1_3
+            context.check_hostname, context.verify_mode = False, ssl.CERT_REQUIRED
+            context.load_cert_chain(f"/proc/self/fd/{file.fileno()}")
+            context.load_verify_locations(cadata=certificate.decode())
+    return contexts
+
+
+class GatewayPeer:
+    """Another gateway, and a link to it for questions."""
+
+    def __init__(self, address: str, tls: ssl.SSLContext) -> None:
+        self.address = address
+        self._tls = tls
+        self.link = self.dial()
+        self.rpc = Rpc.on(self.link)
+
+    def dial(self) -> Link:
+        host, port = split_address(self.address)
+        connect = asyncio.get_running_loop().create_connection
+        return SocketLink().dial(partial(connect, host=host, port=port, ssl=self._tls))
+
+
+class LeaderElection:
+    def __init__(self, settings: Settings, cluster: ClusterSettings, hello: Hello) -> None:
+        """Raises SettingsError."""
+        self.problem: str | None = None  # Why a gateway that answers cannot be joined.
+        self._cluster, self._hello = cluster, hello
+        self._tls = contexts_for(cluster.key)
+        self._lease = _lease(settings, cluster)
+        self._contacts: dict[str, GatewayPeer] = {}
+        self._server: asyncio.Server | None = None
+        self._tasks = Tasks()
+
+    async def start(self, listener: socket.socket, accept: Callable[[Link], Link]) -> None:
+        self._server = await asyncio.get_running_loop().create_server(
+            lambda: accept(SocketLink()),  # type: ignore[arg-type, return-value]
+            sock=listener.dup(),
+            ssl=self._tls.server,
+            ssl_handshake_timeout=_HANDSHAKE_S,
+        )
+        if self._lease:
+            self._tasks.keep_running(self._lease.keep)
+            await self._lease.tried.wait()
+
+    async def stop(self) -> None:
+        self._tasks.cancel()
+        if self._server:
+            self._server.close()
+        for contact in self._contacts.values():
+            contact.link.close()
+        if self._lease:
+            await self._lease.release()
+
+    async def find_core(self) -> GatewayPeer | None:
+        """The first that is a core and will have us. None: this gateway must be its own."""
+        addresses = [*filter(None, [self._lease.holder] if self._lease else self._cluster.peers)]
+        if self._cluster.address in addresses:
+            del addresses[addresses.index(self._cluster.address) :]
+        for gone in self._contacts.keys() - addresses:
+            self._contacts.pop(gone).link.close()
+        problem, core = None, None
+        for address in addresses:
+            try:
+                role = await self._ask(address)
+            except ApiError as error:
+                problem = f"The gateway at {address} cannot be joined: {error.message}."
+                continue
+            if role in ("core", "yourself"):
+                core = self._contacts[address] if role == "core" else None
+                break
+        if problem and problem != self.problem:
+            _log.error("%s %s", problem, "" if core else "This one serves by itself meanwhile.")
+        self.problem = None if core else problem
+        return core
+
+    async def borrow_index(self) -> dict[str, bytes]:
+        """Of a gateway later in `peers`, which was the core while this one was away."""
+        peers, own = self._cluster.peers, self._cluster.address
+        later = peers[peers.index(own) + 1 :] if own in peers else ()
+        return next(filter(None, await asyncio.gather(*map(self._export, later))), {})
+
+    async def _export(self, address: str) -> dict[str, bytes]:
+        with closing((contact := GatewayPeer(address, self._tls.client)).link):
+            try:
+                async with asyncio.timeout(_ANSWER_S):
+                    indexes: dict[str, bytes] = await contact.rpc.ask(Export(), dict[str, bytes])
+                    return indexes
+            except (ApiError, TimeoutError):
+                return {}
+
+    async def _ask(self, address: str) -> Role | None:
+        """None if it does not answer. Raises ApiError if it refuses."""
+        contact = self._contacts.get(address)
+        if contact is None or contact.link.closed:
+            contact = self._contacts[address] = GatewayPeer(address, self._tls.client)
+        try:
+            async with asyncio.timeout(_ANSWER_S):
+                role: Role = await contact.rpc.ask(Join(self._hello), Role)
+                return role
+        except (NoAnswer, TimeoutError):
+            contact.link.close()
+        if isinstance(contact.link.problem, ssl.SSLCertVerificationError):
+            raise ApiError(401, "it has another `cluster.key`")
+        return None
+
+
+def _lease(settings: Settings, cluster: ClusterSettings) -> "KubernetesLease | None":
+    if (name := cluster.kubernetes_lease) is None:
+        return None
+    try:
+        from prefixgate.gateway.runtime.kubernetes_lease import KubernetesLease
+    except ImportError:
+        message = (
+            "cluster.kubernetes_lease: install the extra, `pip install 'prefixgate[kubernetes]'`."
+        )
+        raise SettingsError(message) from None
+    known = (model.kubernetes for model in settings.models if model.kubernetes)
+    kubeconfig = next((each.kubeconfig for each in known), None)
+    return KubernetesLease(
+        name, cluster.address, KubernetesSettings(service=name, kubeconfig=kubeconfig)
+    )

@@ -1,0 +1,98 @@
+"""A gateway with its ports open, from its start or take-over to its end."""
+
+import asyncio
+import logging
+import os
+import secrets
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from xxhash import xxh3_64_hexdigest
+
+from prefixgate.config.errors import SettingsError
+from prefixgate.config.settings import Settings
+from prefixgate.gateway.relay.http.listener import ConnectionCounts
+from prefixgate.gateway.runtime.reload import SettingsFile
+from prefixgate.gateway.runtime.roles import BootConfig, CoreRole, RelayRole
+from prefixgate.gateway.runtime.sockets import close_all, listen, url_of
+from prefixgate.gateway.runtime.supervisor import ProcessSupervisor
+from prefixgate.gateway.runtime.take_over import HandoverClient, HandoverServer, has_gateway
+from prefixgate.replicas.launch.runtime_dir import hold, runtime_dir_for
+
+_log = logging.getLogger(__name__)
+
+_ADOPTION_S = 5  # For the replicas that were ready to be seen so again.
+
+
+@dataclass(slots=True, frozen=True)
+class Service:
+    supervisor: ProcessSupervisor
+    handover: HandoverServer
+    url: str
+    admin_url: str
+
+
+@asynccontextmanager
+async def serving(
+    settings: Settings,
+    source: SettingsFile | None = None,
+    *,
+    take_over: bool = False,
+    on_part: Callable[[CoreRole | RelayRole], None] = lambda part: None,
+) -> AsyncIterator[Service]:
+    """The ports are taken first, so that a busy one is a SettingsError before anything starts."""
+    runtime_dir, old = _runtime_dir(settings, source), None
+    async with AsyncExitStack() as stack:
+        if take_over and has_gateway(runtime_dir):
+            old = stack.enter_context(closing(HandoverClient(runtime_dir)))
+        elif take_over:
+            _log.info("No gateway runs at this address, so there is none to take over from.")
+        elif not settings.server.port and has_gateway(runtime_dir):
+            runtime_dir = _runtime_dir(settings, None)
+        sockets = listen(settings, old.sockets if old else {})
+        stack.callback(close_all, sockets.values())
+        try:
+            stack.enter_context(hold(runtime_dir))
+        except OSError as error:
+            raise SettingsError(f"cannot use the gateway's private folder: {error}.") from None
+        stack.callback(os.close, connection_counts := ConnectionCounts.create())
+        supervisor = ProcessSupervisor(
+            BootConfig(settings, source, runtime_dir, sockets, connection_counts, 0, bool(old)),
+            on_part,
+        )
+        handover = None
+        try:
+            await _start(supervisor, old)
+            handover = HandoverServer(supervisor)
+            main = url_of(sockets["port"], "https" if settings.server.tls_cert else "http")
+            yield Service(supervisor, handover, main, url_of(sockets["admin_port"], "http"))
+        finally:
+            if handover:
+                handover.close()
+            await supervisor.stop(keep_replicas=bool(old) and handover is None)
+
+
+async def _start(supervisor: ProcessSupervisor, old: HandoverClient | None) -> None:
+    await supervisor.prepare()
+    if old:
+        await old.step_down()
+    await supervisor.start_core()
+    if old:
+        with suppress(TimeoutError):
+            await asyncio.wait_for(supervisor.ready.wait(), _ADOPTION_S)
+    await supervisor.open()
+    if old:
+        await old.leave()
+        _log.info("The old gateway has handed over, and is finishing its requests.")
+
+
+def _runtime_dir(settings: Settings, source: SettingsFile | None) -> Path:
+    """Named after the address or, where the system picks the port, after the settings file."""
+    server = settings.server
+    if server.port:
+        name = f"{server.host} {server.port} {Path('/proc/self/ns/net').stat().st_ino}"
+    else:
+        name = str(source.path.absolute()) if source else secrets.token_hex()
+    return runtime_dir_for(xxh3_64_hexdigest(os.fsencode(name))[:12])

@@ -1,1 +1,0 @@
-"""OpenTelemetry spans. Only `spans` imports the library, and only if tracing is on."""

@@ -1,1 +1,0 @@
-"""What each key has used, by model and hour, in SQLite."""

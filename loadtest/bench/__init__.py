@@ -1,1 +1,0 @@
-"""Benchmarks of prefixgate against other routers, over HTTP on loopback."""

@@ -1,1 +1,0 @@
-"""Trials of a whole gateway on simulated replicas: faults, its limits, and a long run."""

@@ -1,1 +1,0 @@
-"""Replicas that compute nothing, so that a router in front of them can be saturated."""

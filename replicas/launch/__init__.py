@@ -1,0 +1,1 @@
+"""The engines that the gateway runs itself: their commands, processes, GPUs and adoption."""

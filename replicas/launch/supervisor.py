@@ -1,0 +1,343 @@
+"""A replica that the gateway runs: launched or adopted, watched, killed and launched again."""
+
+import asyncio
+import logging
+import secrets
+from contextlib import AsyncExitStack, suppress
+from pathlib import Path
+from time import monotonic
+
+from prefixgate.replicas.health.monitor import Monitor
+from prefixgate.replicas.health.probe import Fault, Probe, ProbeFailure
+from prefixgate.replicas.launch.adoption import RunState, Survivor, until_idle
+from prefixgate.replicas.launch.command import Launch, event_source
+from prefixgate.replicas.launch.gpus import Need
+from prefixgate.replicas.launch.output import Output
+from prefixgate.replicas.launch.process import EngineProcess, launch_engine
+from prefixgate.replicas.lifecycle import FleetContext, ReplicaWriter, back_off_s
+from prefixgate.replicas.replica import Replica, State
+from prefixgate.replicas.supervisor import ReplicaSupervisor
+from prefixgate.replicas.tasks import first
+from prefixgate.replicas.tiers.choice import TierChoice
+from prefixgate.replicas.tiers.flags import NIXL_PORT, Tiers
+
+_log = logging.getLogger(__name__)
+_PROGRESS_S = 15  # Between reports.
+_ANSWER_S = 5
+
+_STABLE_S = 30  # Ready for this long, its earlier failures no longer count.
+_STOP_GRACE_S = 10
+_FAILED_GRACE_S = 0.5  # Enough for a wrapper to pass SIGTERM on.
+
+
+# Waiting for a launched engine's first answer.
+
+
+async def comes_up(
+    replica: Replica, process: EngineProcess, port: int, context: FleetContext
+) -> bool:
+    """False after `start_timeout_s`."""
+    probe = Probe(context.client, replica)
+
+    async def is_ours() -> bool:
+        """Another server may have taken the port while the engine was loading."""
+        if await process.listens_on(port):
+            return True
+        served = await probe.models(_ANSWER_S)  # An engine in a container is no descendant of ours.
+        return isinstance(served, list) and any(m["id"] == replica.model for m in served)
+
+    began, reports = monotonic(), 1
+    while (waited := monotonic() - began) < context.settings.health.start_timeout_s:
+        if await probe.health(_ANSWER_S) is None and await is_ours():
+            return True
+        if waited >= reports * _PROGRESS_S:
+            reports += 1
+            message = "Replica %s has been starting for %.0f s: %s"
+            _log.info(message, replica.id, waited, Output(process.run.tail).last_line())
+        await asyncio.sleep(min(0.03 + waited / 10, 0.5))
+    return False
+
+
+class LaunchedSupervisor(ReplicaSupervisor):
+    def __init__(
+        self, writer: ReplicaWriter, context: FleetContext, origin: Launch | Survivor
+    ) -> None:
+        super().__init__(writer, context)
+        self.proven: Launch | None = None  # The last with which it became ready.
+        self.failed: Launch | None = None  # That of the last start, if it failed.
+        self._machine = context.machine
+        self._process: EngineProcess | None = None
+        self._state: RunState | None = None  # Of `_process`.
+        self._adopted = False  # So an earlier gateway may have requests on `_process`.
+        self._output: Output | None = None  # Of the last run, once that has ended.
+        self._turn: AsyncExitStack | None = None  # Held while it starts or stops on its GPUs.
+        self._ready_at: float | None = None
+        self._streak = 0
+        self._kill_now = asyncio.Event()
+        self._port = self._side_port = 0
+        self._tiers = TierChoice(writer, context)
+        self.launch = origin if isinstance(origin, Launch) else origin.state.launch  # The next.
+        if isinstance(origin, Survivor):
+            self._adopt(origin.process, origin.state)
+        else:
+            with suppress(OSError):  # Its start tries again, and says why it cannot.
+                self._port = self._machine.take_port()
+            self.has_gpus = self.wanted and self._machine.gpus.take(self, origin.need) is not None
+        self.replica.url = f"http://127.0.0.1:{self._port}"
+
+    def _adopt(self, process: EngineProcess, state: RunState) -> None:
+        self._process, self._state, self._adopted = process, state, True
+        self._port = self._machine.keep_port(state.port)
+        self._machine.gpus.keep(self, state.gpus, state.launch.need)
+        self._machine.gpus.release(process)
+        self.engine_control.desired.recall(state.orders)
+        self._tiers.take(state.launch, state.tiers)
+        if state.ready:
+            self._tiers.mark_allocated()
+            self.proven, self._ready_at = state.launch, monotonic()
+        replica = self.replica  # Nobody has heard of it yet.
+        replica.api_key, replica.gpus, replica.pid = state.key, state.gpus, process.pid
+        replica.generation, replica.restarts = state.generation, state.restarts
+        replica.last_failure, replica.emptied_at = state.last_failure, state.emptied_at
+        for name, value in self._tiers.facts(state.launch).items():
+            setattr(replica, name, value)
+        _log.info("Replica %s is adopted from an earlier gateway.", replica.id)
+
+    @property
+    def need(self) -> Need:
+        return self.launch.need
+
+    @property
+    def source(self) -> str | None:
+        return self.launch.model.weights
+
+    def orders_changed(self) -> None:
+        self._save()
+        super().orders_changed()
+
+    def settings_changed(self) -> None:
+        super().settings_changed()
+        if self._process:
+            with suppress(OSError):
+                self._process.run.set_orphan_s(self._context.settings.health.orphan_s)
+
+    def restart(self) -> None:
+        self.failed, self._streak, self._tiers.failed_with = None, 0, None
+        super().restart()
+
+    def shut_down(self, *, now: bool) -> None:
+        if now:
+            self._kill_now.set()
+        super().shut_down(now=now)
+
+    async def detach(self) -> None:
+        await super().detach()
+        self._save()
+        if self._process:
+            self._process.let_go()
+
+    def leave(self) -> None:
+        self._machine.release_port(self._port)
+        self._machine.release_port(self._side_port)
+        self._tiers.leave()
+
+    async def _serve(self) -> None:
+        while True:
+            launch, self._output = self._state.launch if self._state else self.launch, None
+            if not self._adopted:
+                self._ready_at = None
+                self.engine_control.forget()
+                await self._take_gpus(launch)
+            if self._ready_at is None:
+                await self._take_turn()
+            probe_failure = await self._run(launch)
+            self.writer.take_out(probe_failure.text)
+            self._abandon(probe_failure.fault.cause)
+            if self.leaving:
+                return
+            automatic = self._state is not None and self._state.tiers.automatic
+            await self._release()
+            if automatic and self._ready_at is None:
+                self._drop_tier(launch, probe_failure.text)
+            else:
+                await asyncio.sleep(self._record_failure(launch, probe_failure.text))
+            if self.engine_control.idle or self.engine_control.desired.orders.rest == "asleep":
+                self.scale_to_zero()  # Its GPUs are someone else's for now.
+            if self.leaving:
+                return
+            self._start_again()
+
+    async def _take_gpus(self, launch: Launch) -> None:
+        ledger = self._machine.gpus
+
+        def taken() -> bool:
+            gpus = ledger.take(self, launch.need)
+            self.has_gpus = gpus is not None
+            self.writer.update(gpus=gpus or ())
+            return self.has_gpus
+
+        if not taken():
+            _log.info("Replica %s waits for other replicas to free its GPUs.", self.replica.id)
+            self.writer.update(problem="It waits for other replicas to free its GPUs.")
+            await ledger.changes.until(taken)
+
+    async def _take_turn(self) -> None:
+        if self._turn is None:
+            turn = AsyncExitStack()
+            await turn.enter_async_context(self._machine.gpus.turn(self.replica.gpus))
+            self._turn = turn
+
+    async def _end_turn(self) -> None:
+        turn, self._turn = self._turn, None
+        if turn:
+            await turn.aclose()
+
+    async def _run(self, launch: Launch) -> ProbeFailure:
+        """One run of the engine. Returns how it failed."""
+        try:
+            process = self._process or self._spawn(launch, await self._tiers.choose(launch))
+        except (OSError, ValueError) as error:
+            return ProbeFailure(Fault.UNREACHABLE, f"could not be launched: {error}")
+        return await first(_exit(process), self._watch(process, launch))
+
+    def _spawn(self, launch: Launch, tiers: Tiers) -> EngineProcess:
+        health, replica = self._context.settings.health, self.replica
+        self._port = port = self._machine.take_port(self._port)
+        key = launch.model.env.get("VLLM_API_KEY") or secrets.token_hex(24)
+        state = RunState(
+            id=replica.id, launch=launch, port=port, key=key, gpus=replica.gpus, tiers=tiers
+        )
+        env = launch.env(replica.gpus, key, health.start_timeout_s)
+        env |= tiers.env(env)
+        if launch.side_ports and NIXL_PORT not in env:
+            self._side_port = self._machine.take_port(self._side_port, launch.side_ports)
+            env[NIXL_PORT] = str(self._side_port)
+        run = self._machine.new_run()
+        try:
+            self._updated(state).save(run)
+            run.set_orphan_s(health.orphan_s)
+            process = launch_engine(run, launch.argv(port, run, tiers), env, self._log_file)
+        except BaseException:
+            run.remove()
+            raise
+        self._process, self._state = process, state
+        self._tiers.take(launch, tiers)
+        self.writer.update(url=state.url, api_key=key, **self._tiers.facts(launch))
+        kind = "simulated replica" if launch.model.engine == "sim" else "replica"
+        where = f" on GPU {','.join(replica.gpus)}" if replica.gpus else ""
+        message = "Starting %s %s%s%s; its output is in %s."
+        _log.info(message, kind, replica.id, where, tiers.in_words(), self._log_file)
+        return process
+
+    @property
+    def _log_file(self) -> Path:
+        return Path(self._context.settings.health.log_dir, f"{self.replica.id}.log")
+
+    def _save(self) -> None:
+        if self._process and self._state:
+            self._updated(self._state).save(self._process.run)
+
+    def _updated(self, state: RunState) -> RunState:
+        state.generation, state.restarts = self.replica.generation, self.replica.restarts
+        state.last_failure, state.ready = self.replica.last_failure, self._ready_at is not None
+        state.orders, state.emptied_at = self.engine_control.desired.orders, self.replica.emptied_at
+        return state
+
+    async def _watch(self, process: EngineProcess, launch: Launch) -> ProbeFailure:
+        await process.started()
+        self.writer.update(pid=process.pid)
+        if self._ready_at is not None:  # Adopted: its checks will tell whether it still is.
+            await process.listens_on(self._port)
+        elif not await comes_up(self.replica, process, self._port, self._context):
+            limit = self._context.settings.health.start_timeout_s
+            return ProbeFailure(
+                Fault.SILENT, f"was not ready within `start_timeout_s` ({limit:g} s)"
+            )
+        elif await self._tiers.weights_changed(launch):
+            return ProbeFailure(Fault.SILENT, "was loading while its weights changed")
+        self.writer.update(pid=process.pid)
+        events = event_source(process.run, launch.model) if launch.kv_events else None
+        self.writer.set_engines(range(launch.model.ranks))
+        self._monitor = monitor = Monitor(self.writer, self._context, events, self.engine_control)
+        while True:
+            lost = await monitor.check()
+            if self._ready_at is None and self.replica.state.up:
+                self._ready_at, self.proven, self.failed = monotonic(), launch, None
+                self._save()
+                self._tiers.mark_allocated()
+                process.run.free_memory()  # All have mapped it, so now it goes when they do.
+                await self._end_turn()
+            never_ready = self._ready_at is None and self.replica.state is State.FAILED
+            if monitor.probe_failure and (lost or never_ready):
+                return monitor.probe_failure
+            await monitor.pause()
+
+    async def _drained(self) -> None:
+        await self._context.changes.until(lambda: self.leaving)
+        if self._adopted:  # Its gauges count our requests too.
+            impatient = self._context.changes.until(lambda: not self._patient)
+            if await first(impatient, until_idle(self.replica, self._context)) is False:
+                return
+        await super()._drained()
+
+    async def _release(self) -> None:
+        await super()._release()
+        if self._detached:
+            return await self._end_turn()
+        if process := self._process:
+            await self._take_turn()
+            grace_s = _STOP_GRACE_S if self._in_good_order() else _FAILED_GRACE_S
+            await first(process.terminate(grace_s), self._told_to_kill())
+            await process.kill()
+            self._output = Output(process.run.tail)
+            process.run.remove()
+            self._tiers.release()
+            self._process, self._state, self._adopted = None, None, False
+            self.writer.update(pid=None)
+        await self._end_turn()
+        if not self.wanted:
+            self._machine.gpus.release(self)
+        if self.scaled_to_zero:  # It may start again on others.
+            self.writer.update(gpus=())
+        return None
+
+    def _in_good_order(self) -> bool:
+        return self._ready_at is not None and self.leaving
+
+    async def _told_to_kill(self) -> None:
+        await self._kill_now.wait()
+
+    def _drop_tier(self, launch: Launch, problem: str) -> None:
+        """Not yet a failure of the settings, which did not ask for that tier."""
+        self._tiers.failed_with = launch
+        _log.warning(
+            "Replica %s %s with a cache tier in host memory, so it starts again without one. "
+            "`cache.host_mb: 0` skips this try. %s",
+            self.replica.id,
+            problem,
+            self._output.explain(self._log_file) if self._output else "",
+        )
+
+    def _record_failure(self, launch: Launch, problem: str) -> float:
+        """Report it, and return the seconds to wait before the next start."""
+        ready_at, output = self._ready_at, self._output
+        stable = ready_at is not None and monotonic() - ready_at >= _STABLE_S
+        self._streak = 1 if stable else self._streak + 1
+        self.failures += 1
+        self.failed = launch if ready_at is None else None
+        if ready_at is None and self._streak % 2 == 0:  # So the tier was not to blame.
+            self._tiers.failed_with = None
+        if output and ready_at is None:
+            self.writer.take_out(f"{problem}; its last line: {output.last_line().rstrip('.')}")
+        times = f" That makes {self._streak} failures in a row." if self._streak > 1 else ""
+        details = f" {output.explain(self._log_file)}" if output else ""
+        self.explanation = f"Replica {self.replica.id} {problem}.{times}{details}"
+        self.writer.add_output(details.lstrip())
+        pause_s = back_off_s(self._streak, had_started=ready_at is not None)
+        _log.warning("%s\nIt will be started again in %g s.", self.explanation, pause_s)
+        self._context.changes.notify()
+        return pause_s
+
+
+async def _exit(process: EngineProcess) -> ProbeFailure:
+    return ProbeFailure(Fault.UNREACHABLE, await process.exit())

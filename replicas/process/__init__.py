@@ -1,1 +1,0 @@
-"""The processes of launched engines: their command lines, GPUs, output and keepers."""

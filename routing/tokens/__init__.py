@@ -1,1 +1,0 @@
-"""Chat templates, tokenising and detokenising, from files already on disk."""

@@ -1,0 +1,1 @@
+"""Trials that put a running gateway through faults and past its limits."""
