@@ -19,6 +19,7 @@ _FIXED = {
     "server.admin_port": _ALREADY_BOUND,
     "server.tls_cert": _ALREADY_BOUND,
     "server.tls_key": _ALREADY_BOUND,
+    "server.state_dir": "the state store is already open",
     "server.workers": "the processes are already running",
 }
 _OWN_SECTIONS = ("cluster", "token_log", "usage", "logging", "tracing")

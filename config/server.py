@@ -76,6 +76,10 @@ class ServerSettings(Section, frozen=True, kw_only=True):
         _Text | None,
         Meta(description="Key of the admin port. Without one, that port stays on loopback."),
     ] = None
+    state_dir: Annotated[
+        _Text,
+        Meta(description="Private folder for an operator's orders, quota debts and `admin_key`."),
+    ] = "logs/state"
     workers: Annotated[
         Annotated[int, Meta(ge=1, le=MAX_WORKERS)] | Literal["auto"],
         Meta(description="Relay processes; 1 keeps all in one process. `auto` follows the fleet."),

@@ -26,6 +26,10 @@ class HealthSettings(Section, frozen=True, kw_only=True):
     drain_timeout_s: Annotated[
         float, Meta(ge=0, description="Time that running requests have to finish before a stop.")
     ] = 120
+    update_timeout_s: Annotated[
+        float,
+        Meta(gt=0, description="A weight transfer with no call for this long is rolled back."),
+    ] = 600
     log_dir: Annotated[
         str, Meta(min_length=1, description="Folder for the output of launched replicas.")
     ] = "logs/replicas"

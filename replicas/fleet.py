@@ -10,9 +10,9 @@ from pathlib import Path
 from prefixgate.config.errors import SettingsError
 from prefixgate.config.settings import Settings
 from prefixgate.replicas.control.controller import ModelController
-from prefixgate.replicas.control.desired import NoRequests, RequestSource
+from prefixgate.replicas.control.desired import NoRequests, Orders, RequestSource
 from prefixgate.replicas.control.loop import ControlLoop
-from prefixgate.replicas.health.probe import new_client
+from prefixgate.replicas.health.probe import ProbeClient
 from prefixgate.replicas.launch.adoption import dismiss, find_survivors
 from prefixgate.replicas.launch.machine import Machine
 from prefixgate.replicas.lifecycle import FleetContext
@@ -28,6 +28,7 @@ from prefixgate.replicas.replica import (
     UnknownReplica,
 )
 from prefixgate.replicas.rollout import Rollout
+from prefixgate.replicas.state_store import StateStore
 from prefixgate.replicas.supervisor import ReplicaSupervisor
 from prefixgate.replicas.tasks import Changes, cancel, in_thread, spawn
 from prefixgate.replicas.tiers.disks import Disks
@@ -52,6 +53,7 @@ class Fleet:
         observer: Observer,
         runtime_dir: Path | None = None,
         requests: RequestSource | None = None,
+        store: StateStore | None = None,
     ) -> None:
         """A later fleet with the same `runtime_dir` finds this one's replicas. By default, none
         does."""
@@ -60,7 +62,7 @@ class Fleet:
         self._changes = Changes()
         machine, disks = Machine(runtime_dir), Disks(observer)
         self._context = FleetContext(
-            settings, observer, new_client(), machine, disks, self._changes
+            settings, observer, ProbeClient(), machine, disks, self._changes, store or StateStore()
         )
         self.control_loop = ControlLoop(
             self._context, requests or NoRequests(), self._supervisors, self._restart_now
@@ -90,14 +92,21 @@ class Fleet:
                         lambda: all(each.state is not State.STARTING for each in adopted)
                     )
             self.commit(prepared, inherited=successor or bool(adopted))
+            if successor or prepared.settings.cluster:
+                self.reload_orders()
             self._first_rollouts = [
                 each for each in self._rollouts.values() if any(o.wanted for o in each.supervisors)
             ]
 
+    def reload_orders(self) -> None:
+        """Follow the orders in the state store, which another gateway has changed."""
+        for model, orders in self._context.store.read("orders", Orders).items():
+            self.control_loop.recall(model, orders)
+
     def _adopt(self, prepared: Prepared) -> list[Replica]:
         """Returns those that were ready."""
         for model in prepared.settings.models:  # So that none is let in before it has been asked.
-            self._context.desired_states[model.name].controlled = model.controlled
+            self._context.desired(model.name).controlled = model.controlled
         try:
             survivors, strays = find_survivors(self._context, prepared.plans)
         except OSError as error:

@@ -2,18 +2,17 @@
 
 import logging
 import time
-from collections import defaultdict
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Any
 
-import httpx
-
 from prefixgate.config.settings import Settings
 from prefixgate.replicas.control.desired import DesiredState
+from prefixgate.replicas.health.probe import ProbeClient
 from prefixgate.replicas.launch.machine import Machine
 from prefixgate.replicas.replica import Engine, Observer, Replica, ReplicaFailure, State
+from prefixgate.replicas.state_store import StateStore
 from prefixgate.replicas.tasks import Changes
 from prefixgate.replicas.tiers.disks import Disks
 
@@ -68,13 +67,17 @@ class FleetContext:
 
     settings: Settings  # Replaced when new ones are applied, so read it at each use.
     observer: Observer
-    client: httpx.AsyncBaseTransport
+    client: ProbeClient
     machine: Machine
     disks: Disks
     changes: Changes  # Notified whenever a replica changes.
-    desired_states: defaultdict[str, DesiredState] = field(
-        default_factory=lambda: defaultdict(DesiredState)
-    )
+    store: StateStore
+    desired_states: dict[str, DesiredState] = field(default_factory=dict)  # By model.
+
+    def desired(self, model: str) -> DesiredState:
+        if model not in self.desired_states:
+            self.desired_states[model] = DesiredState(model, self.store)
+        return self.desired_states[model]
 
 
 class ReplicaWriter:

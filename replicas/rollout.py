@@ -61,7 +61,7 @@ class Rollout:
         for _ in range(wanted - len(launched)):
             assert self._target is not None
             writer = self._new_writer(url="", launched=True)
-            if scaled_to_zero or self._context.desired_states[self.name].orders.rest == "asleep":
+            if scaled_to_zero or self._context.desired(self.name).orders.rest == "asleep":
                 writer.replica.state, writer.replica.problem = State.STOPPED, SCALED_TO_ZERO
             self._join(LaunchedSupervisor(writer, self._context, self._target))
 
@@ -108,7 +108,7 @@ class Rollout:
             # Without prefill replicas the decoders serve alone, so none is tried as the last.
             self._last_ready = None if self.pool.prefills else ready[0].replica
         # It may be back with other weights.
-        if self._context.desired_states[self.name].orders.serial:
+        if self._context.desired(self.name).orders.serial:
             self._last_ready = None
         changed = [replica]
         for each, barred in (
@@ -239,7 +239,7 @@ class Rollout:
     def _roll(self, target: Launch) -> None:
         launched = [supervisor for supervisor in self.launched() if supervisor.wanted]
         stale = [supervisor for supervisor in launched if supervisor.launch != target]
-        if self._rejected or not stale or self._context.desired_states[self.name].orders.rest:
+        if self._rejected or not stale or self._context.desired(self.name).orders.rest:
             return
         supervisor = min(stale, key=lambda supervisor: supervisor.replica.state is State.READY)
         fresh = [supervisor for supervisor in launched if supervisor.launch == target]

@@ -29,7 +29,7 @@ from prefixgate.gateway.link.messages import (
 from prefixgate.gateway.link.rpc import NoAnswer
 from prefixgate.gateway.records.usage import Counts, Slot, added_up
 from prefixgate.replicas.fleet import Fleet
-from prefixgate.replicas.health.probe import new_client
+from prefixgate.replicas.health.probe import ProbeClient
 from prefixgate.replicas.replica import Conflict, FleetError, LastReplica, UnknownReplica
 from prefixgate.replicas.tasks import Tasks
 
@@ -70,7 +70,7 @@ class AdminHandlers:
 
     def __init__(self, core: Core, fleet: Fleet, traffic: Traffic) -> None:
         self._core, self._fleet, self._traffic = core, fleet, traffic
-        self._client = new_client()
+        self._client = ProbeClient()
         self.crashes = CrashDetector(core, fleet, self._client)
         self._engine_metrics = ReplicaMetrics(fleet.replicas, self._client)
         self._status = Status(core, traffic)

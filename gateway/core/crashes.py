@@ -7,13 +7,11 @@ from dataclasses import dataclass
 from itertools import count
 from time import monotonic
 
-import httpx
-
 from prefixgate.gateway.core.core import Core
 from prefixgate.gateway.core.failures import poison
 from prefixgate.gateway.link.messages import AttemptFailed, RetryVerdict
 from prefixgate.replicas.fleet import Fleet
-from prefixgate.replicas.health.probe import Fault, Probe
+from prefixgate.replicas.health.probe import Fault, Probe, ProbeClient
 from prefixgate.replicas.replica import Replica, State
 from prefixgate.replicas.tasks import Tasks
 
@@ -47,7 +45,7 @@ class _Incident:
 
 
 class CrashDetector:
-    def __init__(self, core: Core, fleet: Fleet, client: httpx.AsyncBaseTransport) -> None:
+    def __init__(self, core: Core, fleet: Fleet, client: ProbeClient) -> None:
         self._core, self._fleet, self._client = core, fleet, client
         self._ids = count(int(monotonic() * 1000) << 20)  # Relays remember those of earlier cores.
         self._incidents: OrderedDict[int, _Incident] = OrderedDict()

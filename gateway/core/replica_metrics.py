@@ -6,9 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from time import monotonic
 
-import httpx
-
-from prefixgate.replicas.health.probe import Probe
+from prefixgate.replicas.health.probe import Probe, ProbeClient
 from prefixgate.replicas.replica import Replica, State
 
 _FRESH_S = 5  # Anyone may scrape, so the engines are asked no more often than this.
@@ -36,7 +34,7 @@ _Pages = dict[tuple[str, str], bytes | None]  # By model and replica; None if it
 
 
 class ReplicaMetrics:
-    def __init__(self, replicas: Mapping[str, Replica], client: httpx.AsyncBaseTransport) -> None:
+    def __init__(self, replicas: Mapping[str, Replica], client: ProbeClient) -> None:
         self._replicas, self._client = replicas, client
         self._page: asyncio.Task[bytes] | None = None
         self._stale_at = 0.0

@@ -1,6 +1,7 @@
 """A core at work: its clock, its fleet, and its links to the relays."""
 
 import asyncio
+import logging
 from contextlib import suppress
 from functools import partial
 from math import inf
@@ -22,7 +23,10 @@ from prefixgate.gateway.link.rpc import NoAnswer, Rpc
 from prefixgate.gateway.link.transport import Link
 from prefixgate.replicas.fleet import Fleet, Prepared
 from prefixgate.replicas.replica import State
+from prefixgate.replicas.state_store import StateError, StateRow, StateStore
 from prefixgate.replicas.tasks import Tasks
+
+_log = logging.getLogger(__name__)
 
 _TIMER_RESOLUTION_S = 0.001
 _FIRST_LOOK_S, _POLL_S = 1.5, 0.02
@@ -32,11 +36,12 @@ _TIDY_ROUNDS = 60
 
 
 class CoreServer:
-    def __init__(self, settings: Settings, runtime_dir: Path | None) -> None:
+    def __init__(self, settings: Settings, runtime_dir: Path | None, store: StateStore) -> None:
         """Raises SettingsError."""
         self.core = Core(settings, monotonic, self._wake_at)
         self._announcer = Announcer(self.core)
-        self.fleet = Fleet(settings, self.core, runtime_dir, self._announcer)
+        self.fleet = Fleet(settings, self.core, runtime_dir, self._announcer, store)
+        self._store = store
         self.traffic = Traffic(self.core, monotonic())
         self.admin = AdminHandlers(self.core, self.fleet, self.traffic)
         self._linked: set[RelayPeer] = set()  # Whether welcomed yet or not.
@@ -52,6 +57,7 @@ class CoreServer:
 
     async def start(self, indexes: dict[str, bytes], *, successor: bool) -> None:
         """Raises SettingsError. `stop` must follow either way."""
+        self._store.on_write = self._share_state
         if successor:
             self.core.expect_relays()
         await self.fleet.start(self._plans, successor=successor)
@@ -111,15 +117,30 @@ class CoreServer:
             if refusal:
                 peer.link.send(m.Rejected(refusal.rstrip(".")))
             elif not peer.link.closed:
+                if self.core.settings.cluster:
+                    peer.link.send(m.StateRows(self._store.export()))
                 self.core.welcome(peer)
+
+    def _share_state(self, rows: list[StateRow]) -> None:
+        if self.core.settings.cluster:
+            self.core.broadcast(m.StateRows(rows))
+
+    def _merge_state(self, rows: list[StateRow]) -> None:
+        """Another gateway's copy may hold orders that were given while this one was away."""
+        try:
+            if newer := self._store.merge(rows):
+                self._share_state(newer)
+                self.fleet.reload_orders()
+        except StateError as error:
+            _log.error("The state of another gateway could not be stored: %s", error)
 
     def _handle(self, peer: RelayPeer, message: m.Message) -> None:
         if isinstance(message, m.Report | m.RecordSummary | m.Unauthorized):
             self.traffic.record(peer, message, monotonic())
         elif isinstance(message, m.Ask | m.Answer):
             peer.rpc.handle(message)
-        elif isinstance(message, m.Hold):
-            self.fleet.control_loop.recall(message.model, message.orders)
+        elif isinstance(message, m.StateRows):
+            self._merge_state(message.rows)
         elif isinstance(message, m.Unreachable):
             self.admin.crashes.take_out(message.replica, message.generation)
         else:

@@ -18,7 +18,7 @@ from prefixgate.gateway.doctor.findings import DoctorReport, Finding, Level, cle
 from prefixgate.gateway.doctor.prompt_checks import agreement
 from prefixgate.gateway.relay.upstream.errors import Declined, UpstreamError
 from prefixgate.replicas.fleet import Fleet
-from prefixgate.replicas.health.probe import Fault, Probe, ProbeFailure, new_client
+from prefixgate.replicas.health.probe import Fault, Probe, ProbeClient, ProbeFailure
 from prefixgate.replicas.plan import Planner
 from prefixgate.replicas.replica import Replica, State
 from prefixgate.replicas.tasks import first
@@ -112,7 +112,7 @@ async def examine(settings: Settings) -> list[DoctorReport]:
 
 async def find_model(url: str) -> str | DoctorReport:
     """The name of the base model that is served at `url`, or why there is none."""
-    async with new_client() as client:
+    async with ProbeClient() as client:
         probe = Probe(client, Replica("", "", url))
         served = await probe.health(_ANSWER_S) or await probe.models(_ANSWER_S)
     if isinstance(served, ProbeFailure):

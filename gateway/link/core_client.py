@@ -59,8 +59,7 @@ class RelayCallbacks(Protocol):
         self, message: m.Welcome | m.ReplicaChanged | m.ReplicaRemoved | m.Abandon | m.Commit
     ) -> None: ...
 
-    def hold(self, hold: m.Hold) -> m.Hold | None:
-        """Returns a later one, if it has heard that from an earlier core."""
+    def hold(self, hold: m.Hold) -> None: ...
 
     async def answer(self, question: m.ToRelay) -> Any: ...
 
@@ -259,8 +258,7 @@ class CoreClient:
         elif isinstance(message, m.ReplicaChanged | m.ReplicaRemoved | m.Abandon | m.Commit):
             self._listener.handle(message)
         elif isinstance(message, m.Hold):
-            if (later := self._listener.hold(message)) and self._link:
-                self._link.send(later)
+            self._listener.hold(message)
         elif isinstance(message, m.Rejected):
             if message.cause != self._complaint:
                 _log.warning("The core refuses this relay, which goes on alone: %s.", message.cause)

@@ -16,6 +16,7 @@ from prefixgate.config.settings import Settings
 from prefixgate.gateway.errors import ApiError
 from prefixgate.replicas.control.desired import Orders
 from prefixgate.replicas.replica import AbandonCause, Replica, State, engine_id
+from prefixgate.replicas.state_store import StateRow
 from prefixgate.routing.messages import Job, Outcome
 
 VERSION = f"{version('prefixgate')}/3"  # The last part goes up with any change to the messages.
@@ -99,11 +100,18 @@ class Abandon(Tagged):
 
 
 class Hold(Tagged):
-    """How a model stands. A relay sends it back to a core that knows only earlier orders."""
+    """Whether a model is paused or idle, and what it was last ordered to do."""
 
     model: str
     held: bool = False  # Its requests wait with no time limit, and it counts as ready.
     orders: Orders = Orders()
+
+
+class StateRows(Tagged):
+    """Rows of the state store. They pass between gateways on their relays' links, in order with
+    all else there, so a `Barrier` also shows that every gateway has stored them."""
+
+    rows: list[StateRow]
 
 
 class Commit(Tagged):
@@ -117,7 +125,7 @@ class Unreachable(Tagged):
     generation: int
 
 
-News = ReplicaChanged | ReplicaRemoved | Abandon | Hold | Commit | Unreachable
+News = ReplicaChanged | ReplicaRemoved | Abandon | Hold | StateRows | Commit | Unreachable
 
 
 # How a link begins and stays open. Every version must be able to read `Hello` and `Rejected`.
@@ -483,6 +491,10 @@ class Export(Tagged):
     """From another gateway: the index, in case it becomes the core. Bytes by model."""
 
 
+class ExportState(Tagged):
+    """From another gateway that is about to become the core. A list of `StateRow`."""
+
+
 class ProcessCommand(Tagged):
     """From a gateway's first process to another of its own. What the method of that name gives."""
 
@@ -492,7 +504,7 @@ class ProcessCommand(Tagged):
 Question = (
     (ToRelay | ProcessCommand)
     | (AttemptFailed | Locate | QueryUsage | Preview | Show | Operate | Steer | Reload)
-    | (Propose | Join | Export)
+    | (Propose | Join | Export | ExportState)
 )
 
 

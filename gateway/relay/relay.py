@@ -169,17 +169,14 @@ class Relay:
                         model, url, Drained() if cause is AbandonCause.DRAIN else broken
                     )
 
-    def hold(self, hold: m.Hold) -> m.Hold | None:
+    def hold(self, hold: m.Hold) -> None:
         if (model := self.models.by_name.get(hold.model)) is None:
-            return None
-        if model.hold.orders.serial > hold.orders.serial and model.settings.controlled:
-            return model.hold
+            return
         if hold.orders.aborting:
             model.aborted_at = monotonic()
         model.hold = hold
         self.handler.replicas_changed(model.name)
         self.models.changes.notify()
-        return None
 
     async def answer(self, question: m.ToRelay) -> object:
         try:

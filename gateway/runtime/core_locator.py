@@ -27,6 +27,7 @@ from prefixgate.gateway.link.rpc import NoAnswer, Rpc
 from prefixgate.gateway.link.transport import DirectLink, Link
 from prefixgate.gateway.runtime.index_snapshots import Indexes, IndexSnapshotStore
 from prefixgate.gateway.runtime.reload import Reloader, SettingsFile
+from prefixgate.replicas.state_store import StateError, StateRow, StateStore
 from prefixgate.replicas.tasks import Tasks
 
 if TYPE_CHECKING:
@@ -43,6 +44,7 @@ class CoreLocator:
         settings: Settings,
         source: SettingsFile | None,
         gateway: str,
+        store: StateStore,
         runtime_dir: Path | None = None,
     ) -> None:
         self.settings = settings  # Those of this gateway's own file.
@@ -52,6 +54,7 @@ class CoreLocator:
         self.closing = False
         self._gateway, self._runtime_dir = gateway, runtime_dir
         self._snapshots = IndexSnapshotStore(runtime_dir) if runtime_dir else None
+        self._store = store
         self._successor = False  # Relays may have requests open that another core placed.
         self._election: LeaderElection | None = None
         self._next: CoreServer | None = None
@@ -63,7 +66,7 @@ class CoreLocator:
 
     async def prepare(self) -> None:
         """Raises SettingsError if no core could start here. It disturbs no running one."""
-        self._next = CoreServer(self.settings, self._runtime_dir)
+        self._next = CoreServer(self.settings, self._runtime_dir, self._store)
         await self._next.prepare()
 
     async def start(
@@ -122,6 +125,7 @@ class CoreLocator:
             await self._next.stop(keep_replicas=True)
         if self.running:
             await self.running.stop(keep_replicas=keep_replicas)
+        self._store.close()
 
     def dial(self) -> Link:
         """For a relay in this process."""
@@ -163,6 +167,9 @@ class CoreLocator:
                 core.send(message)
 
         def down(message: m.Message) -> None:
+            if isinstance(message, m.StateRows):
+                self._keep_copy(message.rows)
+                return
             if isinstance(message, m.Ask) and isinstance(message.question, m.Prepare):
                 try:
                     ours = with_own_parts(message.question.settings, self.settings)
@@ -181,6 +188,14 @@ class CoreLocator:
         link.on_message, link.on_close = up, close
         core.on_message, core.on_close = link.send if self.running else down, link.close
         core.send(hello)
+        if self.running is None:
+            core.send(m.StateRows(self._store.export()))
+
+    def _keep_copy(self, rows: list[StateRow]) -> None:
+        try:
+            self._store.merge(rows)
+        except StateError as error:
+            _log.error("This gateway cannot keep a copy of the core's state: %s", error)
 
     def _dial_core(self) -> Link | None:
         if self.running is None:
@@ -231,7 +246,11 @@ class CoreLocator:
         self._callers.add(link)
         return link
 
-    async def _answer_gateway(self, question: m.Join | m.Propose | m.Show | m.Export) -> Any:
+    async def _answer_gateway(
+        self, question: m.Join | m.Propose | m.Show | m.Export | m.ExportState
+    ) -> Any:
+        if isinstance(question, m.ExportState):
+            return self._store.export()
         if isinstance(question, m.Join):
             if cause := m.mismatch(question.hello, self.settings):
                 raise ApiError(409, cause)
@@ -270,9 +289,11 @@ class CoreLocator:
             if running:
                 await running.stop()
             return
-        running = self._next or CoreServer(self.settings, self._runtime_dir)
+        running = self._next or CoreServer(self.settings, self._runtime_dir, self._store)
         self._next = None
         try:
+            if self._election:
+                self._store.merge(await self._election.borrow_state())
             indexes = await self._election.borrow_index() if self._election else {}
             indexes = indexes or (self._snapshots.read() if self._snapshots else {})
             await running.start(indexes, successor=self._successor)

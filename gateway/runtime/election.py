@@ -6,11 +6,11 @@ import logging
 import os
 import socket
 import ssl
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Callable, Iterable
+from contextlib import closing, suppress
 from datetime import UTC, datetime
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from cryptography import x509
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
@@ -21,9 +21,10 @@ from prefixgate.config.models import KubernetesSettings
 from prefixgate.config.server import ClusterSettings, split_address
 from prefixgate.config.settings import Settings
 from prefixgate.gateway.errors import ApiError
-from prefixgate.gateway.link.messages import Export, Hello, Join, Role
+from prefixgate.gateway.link.messages import Export, ExportState, Hello, Join, Question, Role
 from prefixgate.gateway.link.rpc import NoAnswer, Rpc
 from prefixgate.gateway.link.transport import Link, SocketLink
+from prefixgate.replicas.state_store import StateRow
 from prefixgate.replicas.tasks import Tasks
 
 if TYPE_CHECKING:
@@ -137,16 +138,25 @@ class LeaderElection:
         """Of a gateway later in `peers`, which was the core while this one was away."""
         peers, own = self._cluster.peers, self._cluster.address
         later = peers[peers.index(own) + 1 :] if own in peers else ()
-        return next(filter(None, await asyncio.gather(*map(self._export, later))), {})
+        return next(filter(None, await self._ask_each(later, Export(), dict[str, bytes])), {})
 
-    async def _export(self, address: str) -> dict[str, bytes]:
-        with closing((contact := GatewayPeer(address, self._tls.client)).link):
-            try:
-                async with asyncio.timeout(_ANSWER_S):
-                    indexes: dict[str, bytes] = await contact.rpc.ask(Export(), dict[str, bytes])
-                    return indexes
-            except (ApiError, TimeoutError):
-                return {}
+    async def borrow_state(self) -> list[StateRow]:
+        """The other peers' copies of the state store, which may be newer than this gateway's."""
+        others = [peer for peer in self._cluster.peers if peer != self._cluster.address]
+        copies = await self._ask_each(others, ExportState(), list[StateRow])
+        return [row for copy in copies for row in copy or ()]
+
+    async def _ask_each(self, addresses: Iterable[str], question: Question, kind: Any) -> list[Any]:
+        """The answer of a gateway that gives none in time is None."""
+
+        async def ask(address: str) -> Any:
+            with closing((contact := GatewayPeer(address, self._tls.client)).link):
+                with suppress(ApiError, TimeoutError):
+                    async with asyncio.timeout(_ANSWER_S):
+                        return await contact.rpc.ask(question, kind)
+                return None
+
+        return await asyncio.gather(*map(ask, addresses))
 
     async def _ask(self, address: str) -> Role | None:
         """None if it does not answer. Raises ApiError if it refuses."""

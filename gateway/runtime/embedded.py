@@ -8,6 +8,7 @@ from prefixgate.config.settings import Settings
 from prefixgate.gateway.relay.relay import Relay
 from prefixgate.gateway.runtime.core_locator import CoreLocator
 from prefixgate.replicas.fleet import Fleet
+from prefixgate.replicas.state_store import StateStore
 
 
 @dataclass(slots=True, frozen=True)
@@ -29,7 +30,7 @@ class Gateway:
 @asynccontextmanager
 async def in_one_process(settings: Settings) -> AsyncIterator[Gateway]:
     """Starts the replicas, and leaves none behind. Raises SettingsError."""
-    locator = CoreLocator(settings, None, "")
+    locator = CoreLocator(settings, None, "", StateStore())
     async with AsyncExitStack() as stack:
         stack.push_async_callback(locator.stop)
         relay = Relay(settings, "", locator.dial)

@@ -21,6 +21,7 @@ from prefixgate.gateway.relay.relay import Relay
 from prefixgate.gateway.runtime.core_locator import CoreLocator
 from prefixgate.gateway.runtime.reload import SettingsFile
 from prefixgate.gateway.runtime.sockets import Sockets, tls_of
+from prefixgate.replicas.state_store import StateStore
 from prefixgate.replicas.tasks import Tasks
 
 _LAST_WRITES_S = 5
@@ -49,6 +50,15 @@ class BootConfig:
         return f"{socket.gethostname()} {self.runtime_dir.name}"
 
     @property
+    def address(self) -> str:
+        """Its name in the state store. Where the system picks the port, the settings file's
+        path."""
+        server = self.settings.server
+        if server.port:
+            return f"{server.host}:{server.port}"
+        return str(self.source.path.absolute()) if self.source else ""
+
+    @property
     def core_path(self) -> Path:
         return self.runtime_dir / "core.sock"
 
@@ -65,7 +75,11 @@ class RoleStatus(Struct):
 
 class CoreRole:
     def __init__(self, boot: BootConfig) -> None:
-        self.locator = CoreLocator(boot.settings, boot.source, boot.gateway, boot.runtime_dir)
+        """Raises SettingsError."""
+        store = StateStore(Path(boot.settings.server.state_dir).expanduser(), boot.address)
+        self.locator = CoreLocator(
+            boot.settings, boot.source, boot.gateway, store, boot.runtime_dir
+        )
         self._boot = boot
         self._server: asyncio.Server | None = None
         self._told = boot.settings

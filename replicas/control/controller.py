@@ -30,7 +30,7 @@ class ModelController:
         everyone: Callable[[], list[ReplicaSupervisor]],
     ) -> None:
         self.model, self.context, self.requests = model, context, requests
-        self.desired = context.desired_states[model.name]
+        self.desired = context.desired(model.name)
         self.wake_holds = 0  # Operations that want it awake, as a request would.
         self.waking = False  # It was idle, and its first replica is on its way.
         self._everyone = everyone

@@ -10,6 +10,7 @@ from typing import Any, Literal, Protocol
 from msgspec import Struct
 from msgspec.structs import replace
 
+from prefixgate.replicas.state_store import StateStore
 from prefixgate.replicas.tiers.folder import new_mark
 
 INITIAL = "default"  # What vLLM calls the weights that it started with.
@@ -17,7 +18,7 @@ TORN = "(incomplete)"  # Between two versions. No version can have this name.
 
 
 class Orders(Struct, frozen=True):
-    """A stored format, in each replica's state file. Relays keep a copy for the next core."""
+    """A stored format, in each replica's state file."""
 
     serial: int = 0  # The higher of two is the later.
     rest: Literal["paused", "asleep", "updating"] | None = None  # `updating` ends by itself.
@@ -52,6 +53,8 @@ class NoRequests:
 
 @dataclass(slots=True)
 class DesiredState:
+    model: str
+    store: StateStore
     orders: Orders = field(default_factory=Orders)
     controlled: bool = False  # Its settings allow orders.
     steps: set[int] | None = None  # Digests of an open transfer's calls, which each must have had.
@@ -61,7 +64,9 @@ class DesiredState:
 
     def order(self, **changes: Any) -> None:
         serial = max(time.time_ns(), self.orders.serial + 1)
-        self.orders = replace(self.orders, serial=serial, **changes)
+        orders = replace(self.orders, serial=serial, **changes)
+        self.store.write("orders", {self.model: orders})
+        self.orders = orders
 
     def recall(self, orders: Orders) -> None:
         """Takes those that an earlier core gave, unless later ones are known."""

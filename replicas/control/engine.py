@@ -34,7 +34,7 @@ class ControlError(Exception):
 
 class EngineControl:
     def __init__(self, writer: ReplicaWriter, context: FleetContext) -> None:
-        self.replica, self.desired = writer.replica, context.desired_states[writer.replica.model]
+        self.replica, self.desired = writer.replica, context.desired(writer.replica.model)
         self.idle = False  # Closed for being idle: it is asleep or stopped, or soon will be.
         self.catching_up = False  # From its pause for the model's weights until it has resumed.
         self._writer, self._context = writer, context

@@ -173,12 +173,7 @@ def client_tls() -> ssl.SSLContext:
     return ssl.create_default_context()
 
 
-def new_client() -> httpx.AsyncBaseTransport:
-    """Bare: an `AsyncClient` would add cookies, proxies and a fifth to the cost of a check."""
-    return _Spread()
-
-
-class _Spread(httpx.AsyncBaseTransport):
+class ProbeClient(httpx.AsyncBaseTransport):
     """A pool for each address: a call costs httpx the square of its pool's size."""
 
     def __init__(self) -> None:
@@ -216,7 +211,7 @@ class _Spread(httpx.AsyncBaseTransport):
 
 
 class Probe:
-    def __init__(self, client: httpx.AsyncBaseTransport, replica: Replica) -> None:
+    def __init__(self, client: ProbeClient, replica: Replica) -> None:
         self._client = client
         self._replica = replica
 

@@ -62,7 +62,7 @@ class TierChoice:
         self.failed_with: Launch | None = None  # It starts with no automatic tier.
         self._writer, self._replica = writer, writer.replica
         self._memory, self._disks = context.machine.memory, context.disks
-        self._desired = context.desired_states[writer.replica.model]
+        self._desired = context.desired(writer.replica.model)
         self._tiers = Tiers()
         self._version = ""
 

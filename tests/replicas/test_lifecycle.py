@@ -95,7 +95,7 @@ class FleetMachine(RuleBasedStateMachine):
         )
         self.patch.setattr("prefixgate.replicas.plan.list_gpus", lambda *_: asyncio.sleep(0, GPUS))
         client = httpx.MockTransport(self.answer)
-        self.patch.setattr("prefixgate.replicas.fleet.new_client", lambda: client)
+        self.patch.setattr("prefixgate.replicas.fleet.ProbeClient", lambda: client)
 
     async def reload(self, settings):
         self.fleet.commit(await self.fleet.prepare(settings))

@@ -52,7 +52,7 @@ def read_log(path):
 def settings_data(folder, models, **sections):
     """Settings with free ports, and with every file inside `folder`."""
     base = {
-        "server": {"port": 0, "admin_port": 0, "workers": 1},
+        "server": {"port": 0, "admin_port": 0, "workers": 1, "state_dir": str(folder / "state")},
         "token_log": {"path": str(folder / "tokens.jsonl")},
         "usage": {"path": str(folder / "usage.db")},
         "health": {"interval_s": 0.2, "log_dir": str(folder / "replicas")},
