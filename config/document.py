@@ -4,7 +4,6 @@ No scalar is given a type here. YAML would turn `off` into false and `0123` into
 setting that a value is meant for can say what it is.
 """
 
-import codecs
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -14,16 +13,11 @@ import yaml
 
 from prefixgate.config.errors import SettingsError
 from prefixgate.config.secrets import is_secret
+from prefixgate.config.text import decode_text
 
 _MAX_FILE_BYTES = 4 << 20
 _NULLS = ("", "~", "null", "Null", "NULL")
 _MERGE_TAG = "tag:yaml.org,2002:merge"
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),  # Before UTF-16's, which it starts with.
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 # YAML takes the braces of `[${KEY}]` for a mapping, so private-use characters stand in for them.
 _BRACED = re.compile(r"\$\{([^{}\n]*)\}")
 _HIDDEN = re.compile("\\$\ue000([^\ue001]*)\ue001")
@@ -111,11 +105,6 @@ def _read_text(path: Path) -> str:
         raise place.error(f"not {error.encoding.upper()} text; save the file as UTF-8") from None
 
 
-def decode_text(data: bytes) -> str:
-    encoding = next((name for bom, name in _BOMS if data.startswith(bom)), "utf-8")
-    return re.sub(r"\r\n?", "\n", data.decode(encoding).lstrip("\ufeff"))
-
-
 def _syntax_error(error: yaml.MarkedYAMLError, text: str, origin: str) -> SettingsError:
     """Never quotes the line, which may hold a secret."""
     mark = error.problem_mark or error.context_mark
@@ -136,9 +125,8 @@ class _Tree:
 
     def __init__(self, origin: str) -> None:
         self._origin = origin
-        self._made: dict[
-            int, SettingNode
-        ] = {}  # So that aliases of aliases cannot multiply the work.
+        # Each node is converted once, so that aliases of aliases cannot multiply the work.
+        self._made: dict[int, SettingNode] = {}
 
     def node(self, source: yaml.Node, secret: bool = False) -> SettingNode:
         """`secret`: it is under such a key, where even its own keys may be secrets."""

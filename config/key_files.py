@@ -4,8 +4,8 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from prefixgate.config.document import decode_text
 from prefixgate.config.server import ApiKey
+from prefixgate.config.text import decode_text
 
 _MAX_BYTES = 4096
 

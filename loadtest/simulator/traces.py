@@ -1,8 +1,6 @@
 """Trace files: JSON Lines, plain or gzipped, with a request or an agent's session on each line."""
 
-import codecs
 import gzip
-import io
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,6 +9,7 @@ from typing import Annotated, TypeVar
 import msgspec
 from msgspec import Meta, Struct, field
 
+from prefixgate.config.text import open_text
 from prefixgate.loadtest.simulator.workload import (
     Sessions,
     Timeline,
@@ -125,9 +124,8 @@ def _lines(path: Path) -> Iterator[tuple[int, str]]:
     try:
         with path.open("rb") as file:
             raw = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
-            wide = raw.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
             # Only numbers are read, so a name in another encoding does no harm.
-            text = io.TextIOWrapper(raw, "utf-16" if wide else "utf-8", errors="replace")
+            text = open_text(raw, errors="replace")
             for number, line in enumerate(text, start=1):
                 if content := line.strip("\ufeff\x1a \t\r\n"):
                     yield number, content
