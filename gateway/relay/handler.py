@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from time import monotonic
 
@@ -9,6 +10,7 @@ from msgspec.structs import replace
 from xxhash import xxh3_64_intdigest
 
 from prefixgate.config.settings import RetrySettings, Settings
+from prefixgate.gateway.body import Body
 from prefixgate.gateway.errors import (
     STRANDED,
     ApiError,
@@ -24,6 +26,7 @@ from prefixgate.gateway.link.core_client import CoreClient
 from prefixgate.gateway.link.messages import AttemptFailed, Charge, Grant, RetryVerdict, Unreachable
 from prefixgate.gateway.link.rpc import NoAnswer
 from prefixgate.gateway.relay.attempt import Attempt
+from prefixgate.gateway.relay.migration import DrainMigrator
 from prefixgate.gateway.relay.models import tokens_only
 from prefixgate.gateway.relay.models.catalog import AdapterFinder, Catalog, Target
 from prefixgate.gateway.relay.models.keying import find_prefix
@@ -33,9 +36,11 @@ from prefixgate.gateway.relay.recorder import Recorder
 from prefixgate.gateway.relay.request import CLIENT_LEFT, Call
 from prefixgate.gateway.relay.response_owners import ResponseOwners
 from prefixgate.gateway.relay.resume.strategy import NotResumable, strategies
-from prefixgate.gateway.relay.upstream.errors import Broken, Reply, UpstreamError
+from prefixgate.gateway.relay.upstream.errors import Broken, Drained, Reply, UpstreamError
 from prefixgate.gateway.relay.upstream.exchange import Sink
-from prefixgate.gateway.routes import Kind, speaks_anthropic
+from prefixgate.gateway.routes import CHAT, COMPLETIONS, Kind, speaks_anthropic
+from prefixgate.replicas.replica import AbandonCause
+from prefixgate.replicas.tasks import Tasks
 from prefixgate.routing.messages import Job
 from prefixgate.routing.prompt.hashing import Unit
 from prefixgate.routing.prompt.reading import UNREADABLE
@@ -119,9 +124,14 @@ def _none_reachable(model: Model) -> ApiError:
 
 class RequestHandler:
     def __init__(
-        self, settings: Settings, models: Catalog, core: CoreClient, recorder: Recorder
+        self,
+        settings: Settings | Callable[[], Settings],
+        models: Catalog,
+        core: CoreClient,
+        recorder: Recorder,
     ) -> None:
-        self.settings = settings
+        self._settings = settings
+        self._migrator = DrainMigrator(models, Tasks())
         self.attempts: set[Attempt] = set()
         self.open_calls = 0
         self.idle = asyncio.Event()
@@ -132,6 +142,40 @@ class RequestHandler:
         self._core = core
         self._recorder = recorder
         self._cut_off = False
+
+    @property
+    def settings(self) -> Settings:
+        return self._settings() if callable(self._settings) else self._settings
+
+    @settings.setter
+    def settings(self, settings: Settings) -> None:
+        self._settings = settings
+
+    async def preview(self, body: Body) -> tuple[str, Job, list[str]]:
+        """Return the model, the job and the warnings that a chat or a completion would have."""
+        route = CHAT if "messages" in body.fields else COMPLETIONS
+        call = Call(route, route.path, "", body)
+        model = await self.resolve(call)
+        await self.prepare(call, model)
+        return model.name, job_of(call), list(call.warnings)
+
+    def weights_changed(self) -> None:
+        for attempt in self.attempts:
+            attempt.record_weights()
+
+    def abandon_at(self, model: str, url: str, cause: AbandonCause) -> None:
+        for attempt in list(self.attempts):
+            broken = Broken("stopped working", lost=True)
+            attempt.abandon_at(model, url, Drained() if cause is AbandonCause.DRAIN else broken)
+
+    def growth(self) -> list[tuple[int, int]]:
+        grown = ((attempt.grant.id, attempt.growth()) for attempt in self.attempts)
+        return [(id_, tokens) for id_, tokens in grown if tokens]
+
+    def sweep(self) -> None:
+        for attempt in list(self.attempts):
+            attempt.check_stall(monotonic(), self.settings.health.stall_s)
+        self._migrator.sweep(self.attempts, monotonic(), self.settings.retry.move_after_s)
 
     async def serve(self, call: Call, sink: Sink) -> None:
         """Gives the sink a reply or an error, and records the call however it ends."""
