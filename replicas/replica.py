@@ -128,6 +128,7 @@ class Replica:
     served: list[dict[str, Any]] = field(default_factory=list)  # The entries of its /v1/models.
     prefills: bool = False  # It is of its model's `prefill` pool.
     weights: str | None = None  # Their version, if its model has `control`.
+    excused: bool = False  # A control call of the gateway may be keeping its engine from working.
     emptied_at: float | None = None  # Unix time at which its generation began, if that was seen.
     engines: tuple[Engine, ...] = field(init=False, repr=False)
 

@@ -97,7 +97,7 @@ class AdminHandlers:
             case m.Operate():
                 return await self._operate(question)
             case m.Steer():  # The work goes on even if the asker leaves.
-                work = _explained(steer(self._core, self._fleet, question))
+                work = _explained(steer(self._core, self._fleet, question.operation, question.body))
                 return await asyncio.shield(self._operations.start(work))
 
     async def show(self, show: m.Show) -> bytes:

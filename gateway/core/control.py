@@ -97,7 +97,7 @@ def _step(work: _Work, needs: str | None = None) -> tuple[type[_Order], _Work]:
     return _Weights, lambda controller, order: work(controller, order.update(controller, needs))
 
 
-_OPERATIONS: dict[m.Operation, tuple[type[_Order], _Work]] = {
+_OPERATIONS: dict[str, tuple[type[_Order], _Work]] = {
     "pause": (_Pause, lambda controller, order: operations.pause(controller, order.mode)),
     "resume": (_Order, lambda controller, _: operations.resume(controller)),
     "sleep": (
@@ -113,15 +113,16 @@ _OPERATIONS: dict[m.Operation, tuple[type[_Order], _Work]] = {
     "weights/finish": _step(weights.finish),
     "weights/shutdown": _step(weights.disconnect),
 }
+OPERATIONS = tuple(_OPERATIONS)  # Each is a route under /admin/.
 
 
-async def steer(core: Core, fleet: Fleet, question: m.Steer) -> dict[str, Any]:
+async def steer(core: Core, fleet: Fleet, operation: str, body: bytes) -> dict[str, Any]:
     """A result for each replica, and an `error` if any has one. Raises ApiError or FleetError."""
-    shape, work = _OPERATIONS[question.operation]
+    shape, work = _OPERATIONS[operation]
     try:
-        order = msgspec.json.decode(question.body, type=shape)
+        order = msgspec.json.decode(body, type=shape)
     except (ValueError, RecursionError) as error:
-        raise ApiError(400, f"The body does not suit {question.operation}: {error}.") from None
+        raise ApiError(400, f"The body does not suit {operation}: {error}.") from None
     controller = fleet.controller(_model_of(core, order.model).name)
     faults = await work(controller, order)
     replicas = [
