@@ -1,6 +1,8 @@
 """The `server` and `cluster` sections: where the gateway listens, for whom, and its peers."""
 
+import os
 from ipaddress import ip_address
+from pathlib import Path
 from typing import Annotated, Literal
 from urllib.parse import urlsplit
 
@@ -74,8 +76,11 @@ class ServerSettings(Section, frozen=True, kw_only=True):
     ] = 8001
     admin_key: Annotated[
         _Text | None,
-        Meta(description="Key of the admin port. Without one, that port stays on loopback."),
+        Meta(description="Key of the admin port. Default: one in `state_dir`, for loopback only."),
     ] = None
+    allow_anonymous_admin: Annotated[
+        bool, Meta(description="Let callers on loopback use the admin port with no key.")
+    ] = False
     state_dir: Annotated[
         _Text,
         Meta(description="Private folder for an operator's orders, quota debts and `admin_key`."),
@@ -123,6 +128,10 @@ class ServerSettings(Section, frozen=True, kw_only=True):
     keepalive_in_queue: Annotated[
         bool, Meta(description="Also before it has a replica. A refusal is then an error event.")
     ] = False
+
+    @property
+    def state_path(self) -> Path:
+        return Path(os.path.expanduser(self.state_dir))  # noqa: PTH111  `~nobody` must not raise.
 
     def __post_init__(self) -> None:
         if not (is_loopback(self.host) or self.api_keys or self.allow_anonymous):

@@ -30,16 +30,24 @@ class Keyring:
         """None if no key is asked for."""
         if not self._clients:
             return None
-        scheme, _, bearer = headers.get("Authorization", "").partition(" ")
-        offered = (headers.get("x-api-key"), bearer.strip() if scheme.lower() == "bearer" else "")
-        # The time of a look-up can tell only of a digest, and nothing of the key behind it.
-        digests = [_digest(secret) for secret in offered if secret]
+        digests = _offered(headers)
         for digest in digests:
             if client := self._clients.get(digest):
                 return client
         problem = f"The API key is not valid ({_alias(digests[0])})" if digests else _NEEDED
         message = f"{problem}. Send one as `Authorization: Bearer` or `x-api-key`."
         raise ApiError(401, message, cause="unauthorized")
+
+
+def offers(headers: Mapping[str, str], secret: str) -> bool:
+    return _digest(secret) in _offered(headers)
+
+
+def _offered(headers: Mapping[str, str]) -> list[str]:
+    """The digests of a request's keys. Timing a comparison of digests tells nothing of a key."""
+    scheme, _, bearer = headers.get("Authorization", "").partition(" ")
+    secrets = (headers.get("x-api-key"), bearer.strip() if scheme.lower() == "bearer" else "")
+    return [_digest(secret) for secret in secrets if secret]
 
 
 def clients_of(keys: Iterable[str | ApiKey]) -> list[Client]:

@@ -59,7 +59,7 @@ async def main(folder):
             asyncio.create_task(keep_chatting(gateway, random.Random(n))) for n in range(USERS)
         ]
         await asyncio.sleep(CHARTS_S)
-        await take_pictures(gateway.admin_url)
+        await take_pictures(await gateway.page_link())
         for chat in chats:
             chat.cancel()
 

@@ -149,9 +149,11 @@ def test_the_batch_example_runs(tmp_path):
 
 async def test_the_requests_and_the_example_work_on_a_running_gateway(tmp_path):
     async with gateway_on_sims(tmp_path, model={"aliases": ["simulated"]}) as gateway:
+        admin_key = await gateway.admin_key()
         urls = {"8000": gateway.url, "8001": gateway.admin_url, "8100": gateway.engines[0].url}
 
         def local(word):
+            word = word.replace("$PREFIXGATE_ADMIN_KEY", admin_key)
             return re.sub(r"^(?:http://)?(?:127.0.0.1|localhost):(\d+)", lambda m: urls[m[1]], word)
 
         runs = [

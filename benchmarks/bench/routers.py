@@ -146,7 +146,12 @@ def _prefixgate(
     cluster: object,
 ) -> list[str]:
     settings = {
-        "server": {"port": port, "admin_port": admin_port, "workers": contender.workers},
+        "server": {
+            "port": port,
+            "admin_port": admin_port,
+            "workers": contender.workers,
+            "state_dir": str(folder / "state"),
+        },
         "cluster": cluster,
         "models": [{"name": backend.model, "tokenizer": backend.tokenizer, "urls": backend.urls}],
         "routing": contender.routing,

@@ -1,20 +1,28 @@
 """A trainer's loop: rollouts as token ids, then new weights. The model needs `control: true`.
 
 python docs/examples/rollouts.py http://127.0.0.1:8000 http://127.0.0.1:8001 CHECKPOINT...
+
+The admin key comes from PREFIXGATE_ADMIN_KEY, or else from the gateway's own file.
 """
 
+import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 
+from prefixgate.gateway.cli.admin_client import find_key
+
 url, admin_url, *checkpoints = sys.argv[1:]
 http = httpx.Client(timeout=None)  # A request waits for as long as a pause lasts.
 model = http.get(f"{url}/v1/models").json()["data"][0]["id"]
+admin_key = os.environ.get("PREFIXGATE_ADMIN_KEY") or find_key(admin_url)
+admin_headers = {"x-api-key": admin_key or ""}
 
 
 def order(operation, **body):
-    reply = http.post(f"{admin_url}/admin/{operation}", json={"model": model, **body})
+    body["model"] = model
+    reply = http.post(f"{admin_url}/admin/{operation}", json=body, headers=admin_headers)
     if not reply.is_success:
         sys.exit(reply.json()["error"]["message"])
 

@@ -1,14 +1,19 @@
 """How commands reach a running gateway's admin port."""
 
-from collections.abc import Callable
+import secrets
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import click
 import httpx
 
+from prefixgate.gateway.admin_key import CHALLENGE_HEADER, follow_directions
+
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 _CONNECT_S = 10
+_KEY_ADVICE = "Give it with --admin-key or PREFIXGATE_ADMIN_KEY, or run as the gateway's user."
 
 
 def admin_options(function: _Function) -> _Function:
@@ -26,7 +31,7 @@ def admin_options(function: _Function) -> _Function:
         metavar="KEY",
         envvar="PREFIXGATE_ADMIN_KEY",
         show_envvar=True,
-        help="Its `server.admin_key`.",
+        help="Default: the key that a gateway on this machine made for itself.",
     )
     return url(key(function))
 
@@ -34,21 +39,41 @@ def admin_options(function: _Function) -> _Function:
 def call_admin(
     method: str, path: str, admin_url: str, admin_key: str | None, body: object = None, **query: Any
 ) -> Any:
-    """The reply's JSON. An operation may take as long as a model takes to load."""
-    try:
-        reply = httpx.request(
-            method,
-            admin_url.rstrip("/") + path,
-            params=query,
-            json=body,
-            headers={"Authorization": f"Bearer {admin_key}"} if admin_key else {},
-            timeout=httpx.Timeout(None, connect=_CONNECT_S),
-            trust_env=False,
-        )
+    """Return the reply's JSON. An operation may take as long as a model takes to load."""
+    with _connected(admin_url) as http:
+        key = admin_key or _find_key(http)
+        headers = {"Authorization": f"Bearer {key}"} if key else {}
+        reply = http.request(method, path, params=query, json=body, headers=headers)
         answer = reply.json()
         if reply.is_success:
             return answer
+        if reply.status_code == 401:
+            problem = "The admin key is not valid." if key else "No admin key could be read."
+            raise click.ClickException(f"{problem} {answer['error']['message']} {_KEY_ADVICE}")
         raise click.ClickException(answer["error"]["message"])
+
+
+def find_key(admin_url: str) -> str | None:
+    """The key that this gateway made for itself, if it asks for one and this user can read it."""
+    with _connected(admin_url) as http:
+        return _find_key(http)
+
+
+def _find_key(http: httpx.Client) -> str | None:
+    challenge = secrets.token_hex()
+    headers = {CHALLENGE_HEADER: challenge}
+    with http.stream("HEAD", "/admin/", headers=headers, timeout=_CONNECT_S) as reply:
+        address = reply.extensions["network_stream"].get_extra_info("server_addr")
+        reply.read()  # The call that follows can then use the connection that gave the proof.
+    return follow_directions(reply.headers, challenge, address)
+
+
+@contextmanager
+def _connected(admin_url: str) -> Iterator[httpx.Client]:
+    timeout = httpx.Timeout(None, connect=_CONNECT_S)
+    try:
+        with httpx.Client(base_url=admin_url, timeout=timeout, trust_env=False) as http:
+            yield http
     except (httpx.HTTPError, httpx.InvalidURL, ValueError, KeyError, TypeError) as error:
         raise click.ClickException(
             f"No gateway's admin port answered at {admin_url} ({error}). Check --admin-url."

@@ -62,6 +62,8 @@ def command(config: Path, gpus: int | None, as_json: bool) -> None:
 
 def _check_files(settings: Settings) -> None:
     tls_of(settings.server)
+    if reason := why_not_writable(state := settings.server.state_path):
+        raise SettingsError(f"server.state_dir: cannot write {state}: {reason}.")
     log = Path(settings.token_log.path)
     is_new = settings.token_log.enabled and not (str(log).startswith("~") or log.exists())
     if is_new and (reason := why_not_writable(log.parent)):

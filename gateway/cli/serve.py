@@ -7,6 +7,8 @@ import os
 import shlex
 import signal
 import socket
+import stat
+import sys
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -15,6 +17,7 @@ import click
 import uvloop
 
 from prefixgate.config.settings import Settings
+from prefixgate.gateway.admin_key import generated_key, page_link
 from prefixgate.gateway.cli.process import Signals, prepare_process
 from prefixgate.gateway.cli.settings_flags import settings_command, settings_loader
 from prefixgate.gateway.runtime.reload import SettingsFile
@@ -57,6 +60,7 @@ async def _serve(settings: Settings, source: SettingsFile | None, *, take_over: 
         tune_gc()
         _notify_systemd(f"MAINPID={os.getpid()}\nREADY=1")
         _log.info("Listening on %s, and for admin on %s.", service.url, service.admin_url)
+        _print_link(settings, service.admin_url)
         announcer = tasks.start(_announce(service))
         failure = await first(
             signals.wait(), service.handover.until_replaced(), supervisor.failure()
@@ -72,6 +76,29 @@ async def _serve(settings: Settings, source: SettingsFile | None, *, take_over: 
             _log.info("Stopping after %d open requests. Signal again to stop at once.", count)
             await draining
         return failure
+
+
+def _print_link(settings: Settings, admin_url: str) -> None:
+    server = settings.server
+    if server.admin_key or server.allow_anonymous_admin:
+        link = page_link(admin_url, None)
+    elif _output_is_private():
+        link = page_link(admin_url, generated_key(server.state_path).secret)
+    else:
+        link = f"{page_link(admin_url, None)} (`prefixgate status` prints a link with its key)"
+    click.echo(f"Status page: {link}")
+
+
+def _output_is_private() -> bool:
+    """A terminal is, and so is a file that others cannot open. A pipe may lead to any log."""
+    with suppress(OSError, ValueError):
+        if sys.stdout.isatty():
+            return True
+        file = Path(f"/proc/self/fd/{sys.stdout.fileno()}").resolve()
+        mode = file.stat().st_mode
+        closed_off = any(not folder.stat().st_mode & 0o011 for folder in file.parents)
+        return stat.S_ISREG(mode) and (closed_off or not mode & 0o044)
+    return False
 
 
 def _notify_systemd(news: str) -> None:

@@ -16,7 +16,8 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from prefixgate.gateway.cli.admin_client import admin_options, call_admin
+from prefixgate.gateway.admin_key import page_link
+from prefixgate.gateway.cli.admin_client import admin_options, call_admin, find_key
 from prefixgate.routing.prompt.detokenizer import printable
 
 _EVERY_S = 1
@@ -51,6 +52,9 @@ def command(watch: bool, as_json: bool, admin_url: str, admin_key: str | None) -
 
     if not watch:
         show(read())
+        if not as_json:
+            key = None if admin_key else find_key(admin_url)
+            click.echo(f"Status page: {page_link(admin_url, key)}")
         return
     first = read()  # A wrong address or key is an error; a gateway that restarts later is not.
     with suppress(KeyboardInterrupt):

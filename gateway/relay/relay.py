@@ -13,6 +13,7 @@ from msgspec.structs import asdict
 
 from prefixgate.config.errors import SettingsError
 from prefixgate.config.settings import Settings
+from prefixgate.gateway.admin_key import AdminKey, generated_key
 from prefixgate.gateway.body import dumps
 from prefixgate.gateway.errors import ApiError, shutting_down
 from prefixgate.gateway.link import messages as m
@@ -85,9 +86,13 @@ class DrainMigrator:
 
 
 class Relay:
-    def __init__(self, settings: Settings, gateway: str, dial: Dial) -> None:
+    def __init__(
+        self, settings: Settings, gateway: str, dial: Dial, *, has_admin_port: bool = False
+    ) -> None:
         """Raises SettingsError."""
         self.settings = settings
+        self.admin_key: AdminKey | None = None
+        self._has_admin_port = has_admin_port
         self.draining = False  # New requests are refused.
         self.models = Catalog()
         self.core = CoreClient(dial, m.hello_from(gateway, settings), self)
@@ -96,7 +101,7 @@ class Relay:
         self.handler = RequestHandler(settings, self.models, self.core, self.recorder)
         self.tracing = Tracing()
         self.on_settings: list[Callable[[Settings], None]] = []  # Told of each that is applied.
-        self._prepared: tuple[Settings, list[LoadedModel]] | None = None
+        self._prepared: tuple[Settings, list[LoadedModel], AdminKey | None] | None = None
         self._hurried = False
         self._tasks = Tasks()
 
@@ -225,8 +230,13 @@ class Relay:
             check_path(settings.token_log)
         if settings.usage != self.settings.usage or not self.models.by_name:
             await self.ledger.check(settings.usage)
+        admin_key = None
+        if settings.server.admin_key:
+            admin_key = AdminKey(settings.server.admin_key)
+        elif self._has_admin_port:
+            admin_key = await asyncio.to_thread(generated_key, settings.server.state_path)
         await self.tracing.prepare(settings.tracing)
-        self._prepared = settings, loaded
+        self._prepared = settings, loaded, admin_key
 
     def _commit(self, *, apply: bool) -> None:
         prepared, self._prepared = self._prepared, None
@@ -234,6 +244,7 @@ class Relay:
         if not (apply and prepared):
             return
         self.settings = self.handler.settings = prepared[0]
+        self.admin_key = prepared[2]
         self.ledger.settings = self.settings.usage
         self.models.configure(prepared[1])
         try:

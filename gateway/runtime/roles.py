@@ -76,7 +76,7 @@ class RoleStatus(Struct):
 class CoreRole:
     def __init__(self, boot: BootConfig) -> None:
         """Raises SettingsError."""
-        store = StateStore(Path(boot.settings.server.state_dir).expanduser(), boot.address)
+        store = StateStore(boot.settings.server.state_path, boot.address)
         self.locator = CoreLocator(
             boot.settings, boot.source, boot.gateway, store, boot.runtime_dir
         )
@@ -142,7 +142,7 @@ class RelayRole:
             tls_of(boot.settings.server),
             ConnectionCounts(boot.connection_counts, boot.slot),
         )
-        self.relay = relay = Relay(boot.settings, boot.gateway, self._dial)
+        self.relay = relay = Relay(boot.settings, boot.gateway, self._dial, has_admin_port=True)
         self._api = ApiHandler(relay, lambda: connection_counts.relays)
         self._main = Port(
             self._api.handle, self._idle_s, boot.sockets["port"], tls, connection_counts

@@ -10,7 +10,7 @@ from random import Random
 from typing import Any
 
 from benchmarks.bench.processes import BenchError
-from tests.chaos.stage import UP, Stage, until
+from tests.chaos.stage import AS_ADMIN, UP, Stage, until
 
 ROLLING = "rolling restart"
 OF_THE_CORE = {"SIGKILL of the core": signal.SIGKILL, "SIGSTOP of the core": signal.SIGSTOP}
@@ -105,6 +105,6 @@ async def _busy_replica(stage: Stage, rng: Random) -> dict[str, Any]:
 
 
 async def _post(stage: Stage, url: str, body: dict[str, object]) -> None:
-    async with stage.http.post(url, json=body) as response:
+    async with stage.http.post(url, json=body, headers=AS_ADMIN) as response:
         if not response.ok:
             raise BenchError(f"{url} answered {response.status}: {await response.text()}")

@@ -19,7 +19,16 @@ import psutil
 from benchmarks.bench.engines import SIMULATED, Launch, started_engines
 from benchmarks.bench.processes import HOST, call, free_ports, running
 from prefixgate.loadtest.client.reply import CHAT, MeasuredReply, ReplyError, check_status, words
-from tests.chaos.stage import MODEL, PATIENCE_S, Finding, comes_true, session, until
+from tests.chaos.stage import (
+    AS_ADMIN,
+    MODEL,
+    PATIENCE_S,
+    Finding,
+    admin_settings,
+    comes_true,
+    session,
+    until,
+)
 
 _ENGINES = Launch(SIMULATED, MODEL, 4, (), {})
 _RELAYS, _CLIENTS, _PROBES = 2, 16, 8
@@ -70,7 +79,7 @@ class _Site:
         """None while no core answers."""
         method, url = "GET" if body is None else "POST", self.admin_urls[gateway] + path
         with suppress(aiohttp.ClientError):
-            async with self.http.request(method, url, json=body) as response:
+            async with self.http.request(method, url, json=body, headers=AS_ADMIN) as response:
                 return await response.json() if response.ok else None
         return None
 
@@ -222,7 +231,12 @@ async def _staged(folder: Path) -> AsyncIterator[_Site]:
             own, port, admin_port = ports[number::2]
             peers = [f"{HOST}:{first}", f"{HOST}:{ports[1]}"]
             settings = {
-                "server": {"port": port, "admin_port": admin_port, "workers": _RELAYS},
+                "server": {
+                    "port": port,
+                    "admin_port": admin_port,
+                    "workers": _RELAYS,
+                    **admin_settings(folder),
+                },
                 "cluster": {"key": folder.name, "address": f"{HOST}:{own}", "peers": peers},
                 "models": [{"name": MODEL, "urls": urls}],
                 "token_log": {"path": str(folder / "tokens.jsonl")},

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import resource
+import secrets
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -24,6 +25,9 @@ UP = ("ready", "failing")  # One that fails is let back in by its next request.
 MIB = 1 << 20
 MEMORY_CAP = 10**9
 PATIENCE_S = 180.0  # For what takes seconds on an idle machine.
+
+ADMIN_KEY = secrets.token_hex()
+AS_ADMIN = {"x-api-key": ADMIN_KEY}
 
 _POLL_S = 0.1
 # Polling would keep idle connections alive in turn, and they would be counted as left over.
@@ -58,7 +62,7 @@ class Stage:
         """Waits for a core, if there is none."""
         deadline = monotonic() + PATIENCE_S
         while True:
-            async with self.http.get(url, headers=_ONCE) as response:
+            async with self.http.get(url, headers=_ONCE | AS_ADMIN) as response:
                 if response.status != 503 or monotonic() > deadline:
                     return await response.text()
 
@@ -113,7 +117,12 @@ async def staged(
     settings = {
         **sections,
         "models": [{"name": MODEL, "engine": "sim", "replicas": replicas, "args": flags}],
-        "server": {**sections.get("server", {}), "port": port, "admin_port": admin_port},
+        "server": {
+            **sections.get("server", {}),
+            "port": port,
+            "admin_port": admin_port,
+            **admin_settings(folder),
+        },
         "health": {**sections.get("health", {}), "log_dir": str(folder / "replicas")},
         "token_log": {"path": str(log)},
         "usage": {"path": str(folder / "usage.db")},
@@ -129,6 +138,10 @@ async def staged(
         stage = Stage(http, program, port, f"http://{HOST}:{admin_port}", log)
         await until(stage.all_ready, "the replicas to start")
         yield stage
+
+
+def admin_settings(folder: Path) -> dict[str, str]:
+    return {"admin_key": ADMIN_KEY, "state_dir": str(folder / "state")}
 
 
 def session() -> aiohttp.ClientSession:

@@ -15,6 +15,7 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from prefixgate.config.loader import build_settings
+from prefixgate.gateway.admin_key import CHALLENGE_HEADER, follow_directions, page_link
 from prefixgate.gateway.runtime.service import serving
 from tests.support.sim import MODEL, sim_engine
 from tests.support.waiting import until, wait_until
@@ -64,7 +65,8 @@ def settings_data(folder, models, **sections):
 class Client:
     """Talks to a gateway, whichever way it was started."""
 
-    def __init__(self, url, admin_url, log, model=MODEL):
+    def __init__(self, url, admin_url, log, model=MODEL, admin_key=None):
+        self._admin_key = admin_key
         self.url, self.admin_url, self.log, self.model = url, admin_url, log, model
         self.http = httpx.AsyncClient(
             base_url=url,
@@ -91,8 +93,25 @@ class Client:
     def stream(self, path, **body):
         return self.http.stream("POST", path, json={"model": self.model, "stream": True, **body})
 
-    async def admin(self, method, path, **options):
-        return await self.http.request(method, self.admin_url + path, **options)
+    async def admin_key(self):
+        """The one that the client was given, or else the gateway's own, found as commands do."""
+        self._admin_key = self._admin_key or await self._find_admin_key()
+        return self._admin_key
+
+    async def _find_admin_key(self):
+        headers = {CHALLENGE_HEADER: "test", "connection": "close"}
+        reply = await self.http.head(self.admin_url + "/admin/", headers=headers)
+        return follow_directions(reply.headers, "test", (reply.url.host, reply.url.port))
+
+    async def page_link(self):
+        return page_link(self.admin_url, await self.admin_key())
+
+    async def admin(self, method, path, headers=None, **options):
+        """Sends the admin key, unless `headers` hold a key. `http` sends none."""
+        headers = httpx.Headers(headers)
+        if "authorization" not in headers:
+            headers.setdefault("x-api-key", await self.admin_key() or "")
+        return await self.http.request(method, self.admin_url + path, headers=headers, **options)
 
     async def replicas(self):
         return (await self.admin("GET", "/admin/replicas")).json()
@@ -144,7 +163,13 @@ async def gateway_with(folder, models, wait=True, **sections):
     """In this event loop. The client's `gateway` has its objects."""
     settings = build_settings(settings_data(folder, models, **sections), "the test")
     async with serving(settings) as service:
-        client = Client(service.url, service.admin_url, settings.token_log.path, models[0]["name"])
+        client = Client(
+            service.url,
+            service.admin_url,
+            settings.token_log.path,
+            models[0]["name"],
+            settings.server.admin_key,
+        )
         client.gateway = Inside(service)
         async with client.http:
             endpoints = client.gateway.models.endpoints
@@ -237,7 +262,11 @@ async def served(folder, models, within=60, **sections):
     config.write_text(yaml.safe_dump(data))
     with gateway_process(folder, [*PROGRAM, "serve", str(config)]) as running:
         client = Client(
-            running.url, running.admin_url, data["token_log"]["path"], models[0]["name"]
+            running.url,
+            running.admin_url,
+            data["token_log"]["path"],
+            models[0]["name"],
+            data["server"].get("admin_key"),
         )
         client.running, client.config = running, config
         async with client.http:

@@ -81,7 +81,13 @@ async def connections_to(gateway, count):
     async with AsyncExitStack() as stack:
         clients = []
         for _ in range(count):
-            client = Client(gateway.url, gateway.admin_url, gateway.log, gateway.model)
+            client = Client(
+                gateway.url,
+                gateway.admin_url,
+                gateway.log,
+                gateway.model,
+                await gateway.admin_key(),
+            )
             await stack.enter_async_context(client.http)
             await client.http.get("/health")
             clients.append(client)

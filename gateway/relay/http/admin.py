@@ -11,9 +11,10 @@ from aiohttp.typedefs import Handler
 from yarl import URL
 
 from prefixgate.config.server import is_loopback
+from prefixgate.gateway.admin_key import CHALLENGE_HEADER, AdminKey
 from prefixgate.gateway.body import Body, dumps
 from prefixgate.gateway.errors import ApiError, quoted
-from prefixgate.gateway.keys import Keyring
+from prefixgate.gateway.keys import offers
 from prefixgate.gateway.link.messages import (
     Grant,
     Operate,
@@ -110,14 +111,24 @@ class AdminApi:
 
     @web.middleware
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        key = self._relay.settings.server.admin_key
+        server, key = self._relay.settings.server, self._relay.admin_key
+        assert key is not None
+        local = _is_local(request)
         try:
-            _refuse_other_sites(request, any_host=key is not None)
-            if request.path not in FILES:
-                Keyring([key] if key else []).identify(request.headers)
+            _refuse_other_sites(request)
+            # A reload can take `admin_key` away from a port that was opened to the network.
+            if not (local or server.admin_key):
+                raise ApiError(
+                    403,
+                    f"The admin port does not answer to the name {quoted(request.host)}. "
+                    "Use 127.0.0.1, or set `server.admin_key`.",
+                )
+            needs_key = request.path not in FILES and not (local and server.allow_anonymous_admin)
+            if needs_key and not offers(request.headers, key.secret):
+                return _ask_for_key(request, key)
             return await handler(request)
         except ApiError as error:
-            return web.Response(status=error.status, body=error.body(), headers=error.headers())
+            return _refusal(error)
 
     async def _show(self, page: Page, request: web.Request) -> web.Response:
         query = {_text(name): _text(value) for name, value in request.query.items()}
@@ -186,19 +197,31 @@ def _text(given: str) -> str:
     return given.encode(errors="replace").decode()
 
 
-def _refuse_other_sites(request: web.Request, *, any_host: bool) -> None:
-    """Any web page can make a browser call loopback, by address or by a name that it controls."""
+def _refusal(error: ApiError) -> web.Response:
+    return web.Response(status=error.status, body=error.body(), headers=error.headers())
+
+
+def _ask_for_key(request: web.Request, key: AdminKey) -> web.Response:
+    where = f"in the file {key.file}" if key.file else "the value of `server.admin_key`"
+    message = f"Send the admin key as `Authorization: Bearer` or `x-api-key`. It is {where}."
+    response = _refusal(ApiError(401, message, cause="unauthorized"))
+    challenge, address = request.headers.get(CHALLENGE_HEADER), request.get_extra_info("sockname")
+    if challenge and address:
+        response.headers.update(key.directions(challenge, address))
+    return response
+
+
+def _refuse_other_sites(request: web.Request) -> None:
+    """Any web page can make a browser call loopback."""
     origin = request.headers.get("Origin")
     if origin is not None and origin.partition("://")[2].lower() != request.host.lower():
         raise ApiError(403, f"The admin port does not answer pages from {quoted(origin)}.")
+
+
+def _is_local(request: web.Request) -> bool:
+    """The name counts too, since a web page can point a name of its own at loopback."""
     try:
-        local = is_loopback(URL(f"//{request.host}").host or "")
+        name = URL(f"//{request.host}").host or ""
     except ValueError:
-        local = False
-    # A reload can take the key away from a port that was opened to the network with one.
-    if not (any_host or (local and is_loopback(request.remote or ""))):
-        raise ApiError(
-            403,
-            f"The admin port does not answer to the name {quoted(request.host)}. "
-            "Use 127.0.0.1, or set `server.admin_key`.",
-        )
+        return False
+    return is_loopback(name) and is_loopback(request.remote or "")

@@ -41,6 +41,9 @@ async def page_of(gateway, width, hash_=""):
     async with browser_page(viewport={"width": width, "height": 800}, **phone) as page:
         errors = []
         page.on("pageerror", lambda error: errors.append(error))
+        await page.goto(await gateway.page_link())
+        await page.wait_for_url(f"{gateway.admin_url}/")  # The key has left the address bar.
+        await page.goto("about:blank")
         await page.goto(f"{gateway.admin_url}/{hash_}")
         yield page
         assert (errors, await page.evaluate(CUT_OFF)) == ([], [])

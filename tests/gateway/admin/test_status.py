@@ -125,7 +125,7 @@ async def test_the_page_needs_no_key_but_all_its_data_does(tmp_path):
         assert page.status_code == 200
         assert "default-src 'none'" in page.headers["content-security-policy"]
         for path in ("/admin/status", "/admin/requests", "/admin/requests/1"):
-            assert (await gateway.admin("GET", path)).status_code == 401
+            assert (await gateway.http.get(gateway.admin_url + path)).status_code == 401
         assert (await status_command(gateway.admin_url, "--admin-key", "secret")).exit_code == 0
 
 

@@ -7,6 +7,15 @@ export class NeedsKey extends Error {}
 
 export const useKey = (key) => sessionStorage.setItem(KEY, key);
 
+// The links that the gateway prints end in `#key=...`. The key must not stay in the address bar.
+function takeKeyFromLink() {
+  if (!location.hash.startsWith("#key=")) return;
+  useKey(new URLSearchParams(location.hash.slice(1)).get("key"));
+  history.replaceState(null, "", location.pathname);
+}
+takeKeyFromLink();
+addEventListener("hashchange", takeKeyFromLink);
+
 export async function get(path, query = {}) {
   const key = sessionStorage.getItem(KEY);
   // A header holds bytes, and the gateway reads them as UTF-8.
