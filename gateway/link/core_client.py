@@ -97,7 +97,9 @@ class CoreClient:
         self._redial_at = 0.0
         self._complaint: str | None = None
 
-    async def admit(self, account: str, headers: list[tuple[str, str]]) -> int:
+    async def admit(
+        self, account: str, headers: list[tuple[str, str]], *, anthropic: bool = False
+    ) -> int:
         """Counts a request against its key's limits, until `release`, and adds those to `headers`.
 
         Raises ApiError.

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from math import inf
 from time import monotonic
@@ -16,23 +16,19 @@ from prefixgate.config.settings import Settings
 from prefixgate.gateway.admin_key import AdminKey, generated_key
 from prefixgate.gateway.body import dumps
 from prefixgate.gateway.errors import ApiError, shutting_down
+from prefixgate.gateway.keys import Keyring
 from prefixgate.gateway.link import messages as m
 from prefixgate.gateway.link.core_client import CoreClient, Dial
 from prefixgate.gateway.link.rpc import NoAnswer
 from prefixgate.gateway.records.record import in_words
 from prefixgate.gateway.records.usage import UsageFileError, UsageLedger
 from prefixgate.gateway.records.writer import check_path
-from prefixgate.gateway.relay.attempt import Attempt
 from prefixgate.gateway.relay.handler import RequestHandler
 from prefixgate.gateway.relay.models.catalog import Catalog
 from prefixgate.gateway.relay.models.model import LoadedModel
 from prefixgate.gateway.relay.models.token_texts import show_prompt
 from prefixgate.gateway.relay.recorder import Recorder
-from prefixgate.gateway.relay.resume.strategy import has_route, needs_to_move
 from prefixgate.gateway.relay.tracing import Tracing
-from prefixgate.gateway.relay.upstream.endpoint import Endpoint
-from prefixgate.gateway.relay.upstream.errors import Broken, Drained, UpstreamError
-from prefixgate.replicas.replica import AbandonCause, State
 from prefixgate.replicas.tasks import Tasks
 
 _log = logging.getLogger(__name__)
@@ -43,48 +39,6 @@ _QUICKEST_SWEEP_S = 0.05
 _FOR_A_CORE_S = 3  # How long an operator's question waits for one.
 
 
-# Takes streams off a replica that is draining, so that a long one does not hold up a rollout.
-
-
-class DrainMigrator:
-    def __init__(self, models: Catalog, tasks: Tasks) -> None:
-        self._models, self._tasks = models, tasks
-        self._since: dict[Endpoint, float] = {}  # When each was first seen draining.
-        self._routes: dict[tuple[Endpoint, str], bool] = {}  # False too while it is being asked.
-
-    def sweep(self, attempts: Iterable[Attempt], now: float, grace_s: float) -> None:
-        draining = (e for e in self._models.endpoints() if e.replica.state is State.DRAINING)
-        self._since = {endpoint: self._since.get(endpoint, now) for endpoint in draining}
-        if not self._since:
-            self._routes.clear()
-            return
-        for attempt in list(attempts):
-            since = self._since.get(attempt.endpoint)
-            if since is not None and now - since >= grace_s and self._can_move(attempt):
-                attempt.abandon(Drained())
-
-    def _can_move(self, attempt: Attempt) -> bool:
-        call, model = attempt.call, attempt.model
-        others = [e for e in model.routable(call.only) if e.replica.state is State.READY]
-        if not (others and attempt.flowing):
-            return False
-        needs = needs_to_move(call, tokens_only=model.settings.tokens_only)
-        if needs is None:
-            return False
-        known = [self._has(other, path) for other in others for path in needs]
-        return all(known)
-
-    def _has(self, endpoint: Endpoint, path: str) -> bool:
-        if (endpoint, path) not in self._routes:
-            self._routes[endpoint, path] = False
-            self._tasks.start(self._ask(endpoint, path))
-        return self._routes[endpoint, path]
-
-    async def _ask(self, endpoint: Endpoint, path: str) -> None:
-        with suppress(UpstreamError):
-            self._routes[endpoint, path] = await has_route(endpoint, path)
-
-
 class Relay:
     def __init__(
         self, settings: Settings, gateway: str, dial: Dial, *, has_admin_port: bool = False
@@ -92,13 +46,14 @@ class Relay:
         """Raises SettingsError."""
         self.settings = settings
         self.admin_key: AdminKey | None = None
+        self.keyring = Keyring(settings.server.api_keys)
         self._has_admin_port = has_admin_port
         self.draining = False  # New requests are refused.
         self.models = Catalog()
         self.core = CoreClient(dial, m.hello_from(gateway, settings), self)
         self.ledger = UsageLedger(settings.usage)
         self.recorder = Recorder(settings.token_log, self.core, self.ledger)
-        self.handler = RequestHandler(settings, self.models, self.core, self.recorder)
+        self.handler = RequestHandler(lambda: self.settings, self.models, self.core, self.recorder)
         self.tracing = Tracing()
         self.on_settings: list[Callable[[Settings], None]] = []  # Told of each that is applied.
         self._prepared: tuple[Settings, list[LoadedModel], AdminKey | None] | None = None
@@ -123,6 +78,11 @@ class Relay:
             with suppress(NoAnswer):
                 return await self.core.ask(question, kind)
         return await self.core.ask(question, kind, _FOR_A_CORE_S)
+
+    async def metrics_page(self, *, of_replicas: bool = False) -> bytes:
+        """What the main port shows to anyone. Raises ApiError."""
+        page: bytes = await self.ask(m.Show("engine_metrics" if of_replicas else "metrics"), bytes)
+        return page
 
     async def drain(self) -> None:
         """Takes no new requests, and waits up to `drain_timeout_s` for the open ones."""
@@ -158,8 +118,8 @@ class Relay:
             case m.ReplicaChanged(replica):
                 self.models.update(replica)
                 self.handler.replicas_changed(replica.model)
-                for attempt in self.handler.attempts if replica.weights else ():
-                    attempt.record_weights()
+                if replica.weights:
+                    self.handler.weights_changed()
             case m.ReplicaRemoved(model, name):
                 self.models.remove(model, name)
                 self.handler.replicas_changed(model)
@@ -168,11 +128,7 @@ class Relay:
             case m.Commit(apply):
                 self._commit(apply=apply)
             case m.Abandon(model, url, cause):
-                for attempt in list(self.handler.attempts):
-                    broken = Broken("stopped working", lost=True)
-                    attempt.abandon_at(
-                        model, url, Drained() if cause is AbandonCause.DRAIN else broken
-                    )
+                self.handler.abandon_at(model, url, cause)
 
     def hold(self, hold: m.Hold) -> None:
         if (model := self.models.by_name.get(hold.model)) is None:
@@ -203,8 +159,7 @@ class Relay:
             raise ApiError(400 if isinstance(error, SettingsError) else 500, str(error)) from None
 
     def heartbeat(self, lag_s: float | None) -> m.Heartbeat:
-        grown = ((attempt.grant.id, attempt.growth()) for attempt in self.handler.attempts)
-        output, log = [(id_, tokens) for id_, tokens in grown if tokens], self.recorder.log
+        output, log = self.handler.growth(), self.recorder.log
         tasks = len(asyncio.all_tasks())
         return m.Heartbeat(output, lag_s, tasks, log.written, log.dropped, log.oldest_time)
 
@@ -243,8 +198,9 @@ class Relay:
         self.tracing.commit(apply=apply)
         if not (apply and prepared):
             return
-        self.settings = self.handler.settings = prepared[0]
+        self.settings = prepared[0]
         self.admin_key = prepared[2]
+        self.keyring = Keyring(self.settings.server.api_keys)
         self.ledger.settings = self.settings.usage
         self.models.configure(prepared[1])
         try:
@@ -268,16 +224,9 @@ class Relay:
                 await self.handler.idle.wait()
 
     async def _keep_sweeping(self) -> None:
-        moves = DrainMigrator(self.models, self._tasks)
         while True:
             stall_s, grace_s = self.settings.health.stall_s, self.settings.retry.move_after_s
             await asyncio.sleep(min(stall_s / 4, max(grace_s / 4, _QUICKEST_SWEEP_S), 1))
-            self._sweep(self.settings.health.stall_s)
-            moves.sweep(self.handler.attempts, monotonic(), grace_s)
-
-    def _sweep(self, stall_s: float) -> None:
-        """Closes idle connections, and gives up on streams that have fallen silent."""
-        for endpoint in self.models.endpoints():
-            endpoint.connections.close_idle()
-        for attempt in list(self.handler.attempts):
-            attempt.check_stall(monotonic(), stall_s)
+            for endpoint in self.models.endpoints():
+                endpoint.connections.close_idle()
+            self.handler.sweep()

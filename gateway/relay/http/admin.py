@@ -27,10 +27,8 @@ from prefixgate.gateway.link.messages import (
     Steer,
 )
 from prefixgate.gateway.records.usage import groups_in, hours_of
-from prefixgate.gateway.relay.handler import job_of
 from prefixgate.gateway.relay.relay import Relay
-from prefixgate.gateway.relay.request import Call
-from prefixgate.gateway.routes import CHAT, COMPLETIONS, is_set
+from prefixgate.gateway.routes import is_set
 from prefixgate.gateway.timespec import period
 
 FILES = {
@@ -169,20 +167,16 @@ class AdminApi:
         return web.json_response({"path": await self._relay.ask(Reload(), str)})
 
     async def _route(self, request: web.Request) -> web.Response:
-        body, handler = Body(await request.read()), self._relay.handler
-        route = CHAT if "messages" in body.fields else COMPLETIONS
-        call = Call(route, route.path, "", body)
-        model = await handler.resolve(call)
-        await handler.prepare(call, model)
-        grant: Grant = await self._relay.ask(Preview(model.name, job_of(call)), Grant)
+        model, job, warnings = await self._relay.handler.preview(Body(await request.read()))
+        grant: Grant = await self._relay.ask(Preview(model, job), Grant)
         return web.json_response(
             {
-                "model": model.name,
+                "model": model,
                 "replica": grant.replica,
                 "match": grant.match,
                 "expected_cached_tokens": grant.expected_cached_tokens,
                 "expected_tiers": grant.expected_tiers,
-                "warnings": list(call.warnings),
+                "warnings": list(warnings),
                 "decision": grant.decision,
             }
         )
