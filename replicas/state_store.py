@@ -31,7 +31,7 @@ _PUT = """INSERT INTO state VALUES (?, ?, ?, ?, ?) ON CONFLICT (gateway, kind, k
     DO UPDATE SET serial = excluded.serial, value = excluded.value WHERE excluded.serial > serial"""
 _DELETED = "null"  # A deleted row stays, so that an older copy of it cannot come back.
 
-Kind = Literal["orders", "drain", "rollback", "adapters", "quota", "settings"]
+Kind = Literal["orders", "drain", "halt", "loaded", "rollback", "quota", "settings", "usage"]
 
 
 class StateError(SettingsError):

@@ -96,6 +96,9 @@ class Picker:
             ) from error
         self._name, self._has_failed = settings.policy, False
 
+    def take_policy(self, other: "Picker") -> None:
+        self._policy, self._name, self._has_failed = other._policy, other._name, False
+
     def choose(
         self, job: Job, now: float, before: Before | None = None, given: ReplicaLoad | None = None
     ) -> Pick | None:

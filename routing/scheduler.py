@@ -51,8 +51,12 @@ class Scheduler:
 
     def configure(self, settings: RoutingSettings) -> None:
         """Raises SettingsError, changing nothing, if the policy cannot be loaded."""
-        self._picker.configure(settings)
-        self._settings = self._queue.settings = settings
+        self.take_settings(Scheduler(settings))
+
+    def take_settings(self, fresh: "Scheduler") -> None:
+        """Adopt the settings and the policy of an unused scheduler. This cannot fail."""
+        self._picker.take_policy(fresh._picker)
+        settings = self._settings = self._queue.settings = fresh._settings
         self._index.resize(settings.max_index_blocks)
         self._queue.fleet_changed(self._now)
 

@@ -94,6 +94,9 @@ class FleetMachine(RuleBasedStateMachine):
             "prefixgate.replicas.tasks._log.error", lambda *a, **k: self.faults.append(k)
         )
         self.patch.setattr("prefixgate.replicas.plan.list_gpus", lambda *_: asyncio.sleep(0, GPUS))
+        self.patch.setattr(
+            "prefixgate.replicas.tiers.choice.engine_version", lambda *_: asyncio.sleep(0, "")
+        )
         client = httpx.MockTransport(self.answer)
         self.patch.setattr("prefixgate.replicas.fleet.ProbeClient", lambda: client)
 
