@@ -1,4 +1,4 @@
-"""From the tree of text to typed settings, led by the types alone."""
+"""Converts the tree of text from a settings file into typed settings, led by their types."""
 
 import re
 import shlex
@@ -16,6 +16,10 @@ from prefixgate.config.section import options, sections
 _COMMAND_LINES = ("args", "command")
 _NOTHING = ("none", "null", "~", "off", "no", "false")
 _BLAMED_FIELD = re.compile(r"([\w.]+): (.*)", re.DOTALL)
+# One piece of a command line: a comment, a continued line, or a word with its quotes and escapes.
+_SHELL_PIECE = re.compile(
+    r"""(?P<comment>\#[^\n]*)|\\\n|(?:'[^']*'|"(?:\\.|[^"\\])*"|\\[^\n]|[^\s'"\\])+""", re.DOTALL
+)
 _CONTAINERS = (inspect.StructType, inspect.DictType, inspect.CollectionType)
 
 
@@ -176,10 +180,25 @@ def _items(spot: Location) -> list[SettingNode]:
     if spot.name not in _COMMAND_LINES:
         return [replace(node, value=word) for word in node.value.replace(",", " ").split()]
     try:
-        words = shlex.split(node.value.replace("\\\n", " "))
+        words = _shell_words(node.value, node.unfolded)
     except ValueError as error:
         raise spot.error(f"cannot be split as a shell would: {str(error).lower()}") from None
     return [replace(node, value=word) for word in words]
+
+
+def _shell_words(text: str, unfolded: str | None) -> list[str]:
+    """Split a command line as a shell does. Raises ValueError.
+
+    `shlex` would also start a comment at a `#` inside a word, so comments are removed first. YAML
+    joins the lines of a `>` block, where a comment would then swallow the flags after it.
+    """
+    if unfolded and _without_comments(unfolded) != unfolded:
+        text = unfolded
+    return shlex.split(_without_comments(text).replace("\\\n", " "))
+
+
+def _without_comments(text: str) -> str:
+    return _SHELL_PIECE.sub(lambda piece: "" if piece["comment"] else piece[0], text)
 
 
 def _scalar(spot: Location, kinds: list[inspect.Type]) -> object:

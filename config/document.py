@@ -31,8 +31,9 @@ _QUOTED_NAME = re.compile(r" '(?!<[a-z ]+>')[^']{3,}'")
 class SettingNode:
     value: "str | list[SettingNode] | dict[str, SettingNode]"
     origin: str
-    line: int | None = None  # Of its key, if it has one. None for what is not from a file.
-    bare: bool = False  # A scalar without quotes.
+    line: int | None = None  # The line of its key or value, or None if it is not from a file.
+    bare: bool = False  # Whether it is a scalar that was written without quotes.
+    unfolded: str | None = None  # The lines of a `>` block, before YAML joined them.
 
     @property
     def is_null(self) -> bool:
@@ -106,7 +107,7 @@ def _read_text(path: Path) -> str:
 
 
 def _syntax_error(error: yaml.MarkedYAMLError, text: str, origin: str) -> SettingsError:
-    """Never quotes the line, which may hold a secret."""
+    """Describe a YAML error without quoting the line, which may hold a secret."""
     mark = error.problem_mark or error.context_mark
     if mark is None:
         return SettingsError(f"{origin}: not valid YAML")
@@ -120,6 +121,13 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str, origin: str) -> Settin
     return place.error(f"{message}. Check the indentation; a value with `: ` in it needs quotes")
 
 
+def _unfolded(scalar: yaml.ScalarNode) -> str | None:
+    if scalar.style != ">":
+        return None
+    block = str(scalar.start_mark.buffer)[scalar.start_mark.index : scalar.end_mark.index]
+    return _HIDDEN.sub(r"${\1}", block.partition("\n")[2])
+
+
 class _Tree:
     """Turns PyYAML's nodes into ours, with merge keys applied and repeated keys refused."""
 
@@ -129,7 +137,7 @@ class _Tree:
         self._made: dict[int, SettingNode] = {}
 
     def node(self, source: yaml.Node, secret: bool = False) -> SettingNode:
-        """`secret`: it is under such a key, where even its own keys may be secrets."""
+        """Convert a node. If it lies under a `secret` key, no message quotes even its keys."""
         if id(source) not in self._made:
             self._made[id(source)] = self._make(source, secret)
         return self._made[id(source)]
@@ -140,7 +148,7 @@ class _Tree:
             raise place.error("a value that starts with `!` needs quotes; tags are not supported")
         if isinstance(source, yaml.ScalarNode):
             text = _HIDDEN.sub(r"${\1}", source.value)
-            return replace(place, value=text, bare=source.style is None)
+            return replace(place, value=text, bare=source.style is None, unfolded=_unfolded(source))
         if isinstance(source, yaml.SequenceNode):
             return replace(place, value=[self.node(item, secret) for item in source.value])
         return replace(place, value=self._mapping(source.value, secret))

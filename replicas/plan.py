@@ -1,4 +1,4 @@
-"""From the settings to the replicas that should exist. Nothing is started here."""
+"""Works out from the settings which replicas should exist. Nothing is started here."""
 
 import logging
 import os
@@ -20,8 +20,10 @@ from prefixgate.replicas.launch.command import (
     Transfer,
     environment,
     find_command,
+    visible_gpus,
 )
 from prefixgate.replicas.launch.gpus import GpuLedger, Need, list_gpus
+from prefixgate.replicas.launch.guard import can_be_guarded, has_control_routes
 from prefixgate.replicas.replica import Pool
 from prefixgate.replicas.tasks import in_thread
 from prefixgate.replicas.tiers.choice import engines_of, shares_memory
@@ -41,11 +43,11 @@ _NOT_OF_THE_ENGINE = {  # Settings whose change restarts no replica, and their d
 
 @dataclass(slots=True)
 class Plan:
-    """For one pool."""
+    """The replicas that the gateway should launch for one pool of a model."""
 
     model: ModelSettings
     launch: Launch | None = None
-    count: int = 0  # Of launched replicas.
+    count: int = 0  # How many replicas to launch.
     prefills: bool = False
 
     @property
@@ -59,12 +61,12 @@ class Plan:
 
 class Planner:
     def __init__(self, gpus: int | None = None) -> None:
-        """With `gpus`, it plans for another machine, and takes all else there for granted."""
+        """Given `gpus`, plan for another machine with that many, and check nothing on this one."""
         self._assumed = gpus
         self._gpus: dict[tuple[str, str | None], tuple[str, ...]] = {}  # Listing takes seconds.
 
     async def plan(self, settings: Settings) -> list[Plan]:
-        """One for each pool, in the order in which they should take their GPUs."""
+        """Return a plan for each pool, in the order in which the pools should take their GPUs."""
         plans = [
             await self._plan(pool, Transfer.of(model, prefills=pool is not model), settings)
             for model in settings.models
@@ -97,6 +99,11 @@ class Planner:
                 raise NotThisMachine(error) from None
         if model.run_elsewhere and not model.replicas:
             return Plan(model, prefills=prefills)
+        if has_control_routes(model) and not can_be_guarded(model):
+            raise SettingsError(
+                f"Model {model.name}: vLLM's Rust front end cannot load the guard that makes its "
+                "control routes ask for a key. Remove VLLM_USE_RUST_FRONTEND from `env`."
+            )
         simulated = model.engine == "sim"
         command = find_command(model) if here or simulated else model.command
         need = Need()
@@ -105,21 +112,23 @@ class Planner:
         own_events = flag_values(model.engine_args, "--kv-events-config") is not None
         cache = await in_thread(_cache_of, model, here)
         launch = Launch(
-            replace(model, cache=cache, control=model.controlled, **_NOT_OF_THE_ENGINE),
-            command,
-            need,
+            model=replace(model, cache=cache, control=model.controlled, **_NOT_OF_THE_ENGINE),
+            command=command,
+            need=need,
             kv_events=settings.routing.kv_events != "off" and not own_events,
             transfer=transfer,
             lora=bool(model.adapters),
+            guards_control=has_control_routes(model),
+            idles=model.idles,
         )
         count = model.replicas or (_DEFAULT_SIMULATED if simulated else 1)
-        return Plan(model, launch, count, prefills)
+        return Plan(model=model, launch=launch, count=count, prefills=prefills)
 
     async def _list_gpus(self, model: ModelSettings, program: str) -> tuple[str, ...]:
         env = environment(model)
         key = program, env.get("CUDA_VISIBLE_DEVICES")
         if self._assumed is not None:
-            own = model.env.get("CUDA_VISIBLE_DEVICES")
+            own = visible_gpus(model.env)
             names = (
                 map(str, range(self._assumed)) if own is None else own.replace(" ", "").split(",")
             )
@@ -136,7 +145,7 @@ class Planner:
 
 
 def _cache_of(model: ModelSettings, here: bool) -> CacheSettings:
-    """What of it bears on a running engine."""
+    """Return the part of the model's `cache` whose change needs a restart."""
     cache = model.cache
     if has_own_tiers(model):
         if cache.disk or cache.host_mb not in ("auto", 0):
@@ -149,12 +158,14 @@ def _cache_of(model: ModelSettings, here: bool) -> CacheSettings:
 
 
 def memory_demand(plans: Iterable[Plan]) -> Demand:
+    """Add up the claims of all launched replicas on the host's memory."""
     launches = [plan.launch for plan in plans if plan.launch for _ in range(plan.count)]
     sizes = [launch.model.cache.host_mb for launch in launches if engines_of(launch)]
     return Demand(
         engines=sum(map(engines_of, launches)),
         fixed_bytes=sum(size * 2**20 for size in sizes if isinstance(size, int)),
         weight=sum(launch.need.amount for launch in launches if shares_memory(launch)),
+        sleepers=tuple(each.model for each in launches if each.model.control and each.need.amount),
     )
 
 
@@ -169,7 +180,7 @@ def disk_caps(plans: Iterable[Plan]) -> dict[Path, int | None]:
 
 
 def why_not_writable(folder: Path) -> str | None:
-    """Tries the folder, or the nearest that exists above it, and leaves nothing."""
+    """Try to write in the folder, or in the nearest one above it that exists."""
     try:
         existing = next(each for each in (folder, *folder.absolute().parents) if each.exists())
         TemporaryFile(dir=existing).close()
@@ -201,7 +212,11 @@ def _share_gpus(plans: list[Plan]) -> None:
 
 
 def _misfit(plans: list[Plan], *, all_awake: bool = False) -> Plan | None:
-    """Those that may idle come last, and each need only fit while the rest of them do."""
+    """Return the first plan whose replicas find no GPUs, if there is one.
+
+    Models that may idle come last. Unless `all_awake`, each of them only has to fit while the
+    others are idle.
+    """
     ledger = GpuLedger()
     for plan in plans:
         holders = [object() for _ in range(plan.count)]

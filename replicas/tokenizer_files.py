@@ -6,26 +6,23 @@
 import json
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast, get_args
 
+from prefixgate.config.engine_args import flag_is_on, flag_object, flag_value, parse_size
 from prefixgate.config.models import ModelSettings
 from prefixgate.routing.prompt.options import ContentFormat, EngineOptions, TokenizerUnavailable
 
 if TYPE_CHECKING:
     from prefixgate.routing.prompt.renderer import Renderer
 
-_EXCLUDE_TOOLS = "exclude-tools-when-tool-choice-none"
-_SIZE = re.compile(r"(\d+(?:\.\d+)?)([kKmM]?)")
-_MULTIPLIER = {"": 1, "k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
-
+_EXCLUDE_TOOLS = "--exclude-tools-when-tool-choice-none"
 _SIM = "sim"
 _NEEDED = ["tokenizer.json", "tokenizer_config.json"]
 _FILES = [
     "config.json",
     *_NEEDED,
-    "config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
@@ -34,39 +31,21 @@ _FILES = [
 _HUB_ID = re.compile(r"(?!.*(--|\.\.|\.git$))(\w[\w.-]*/)?\w([\w.-]{0,94}\w)?", re.ASCII)
 
 
-# Reads, from a model's `args`, the vLLM flags that change how a request becomes ids.
-
-
-def flag_value(args: Sequence[str], flag: str) -> str | None:
-    """The last value given to `flag`, in any spelling that vLLM takes."""
-    return dict(_flags(args)).get(flag)
-
-
 def engine_options(args: Sequence[str]) -> EngineOptions:
-    """Raises TokenizerUnavailable for a value that cannot be used."""
+    """Read the flags that change how a request becomes ids. Raises TokenizerUnavailable."""
     form = flag_value(args, "--chat-template-content-format") or "auto"
     if form not in get_args(ContentFormat):
         raise TokenizerUnavailable(
             f"--chat-template-content-format must be auto, string or openai, not {form!r}"
         )
-    switches = [name for name, _ in _flags(args) if name.endswith(_EXCLUDE_TOOLS)]
     return EngineOptions(
         chat_template=_template(flag_value(args, "--chat-template")),
         template_kwargs=_json_object(args, "--default-chat-template-kwargs"),
         reasoning_effort_map=_json_object(args, "--reasoning-effort-map"),
         content_format=cast(ContentFormat, form),
-        exclude_tools_when_tool_choice_none=switches[-1:] == [f"--{_EXCLUDE_TOOLS}"],
-        max_model_len=_length(flag_value(args, "--max-model-len")),
+        exclude_tools_when_tool_choice_none=flag_is_on(args, _EXCLUDE_TOOLS),
+        max_model_len=parse_size(flag_value(args, "--max-model-len")),
     )
-
-
-def _flags(args: Sequence[str]) -> Iterator[tuple[str, str]]:
-    """Each long flag, with dashes for underscores up to any dot, and what follows it."""
-    for arg, following in zip(args, [*args[1:], ""], strict=False):
-        if arg.startswith("--"):
-            name, equals, value = arg.partition("=")
-            flag, dot, key = name.partition(".")
-            yield flag.replace("_", "-") + dot + key, value if equals else following
 
 
 def _template(value: str | None) -> str | None:
@@ -84,33 +63,28 @@ def _template(value: str | None) -> str | None:
 
 
 def _json_object(args: Sequence[str], flag: str) -> dict[str, Any]:
-    """From one JSON object, or from flags of the form `--flag.key value`."""
-    dotted = {
-        name.partition(".")[2]: _json_or_text(value)
-        for name, value in _flags(args)
-        if name.startswith(f"{flag}.")
-    }
-    whole = _json_or_text(flag_value(args, flag) or "{}")
-    if not isinstance(whole, dict):
+    value = flag_object(args, flag)
+    if not isinstance(value, dict | None):
         raise TokenizerUnavailable(f'{flag} must be a JSON object, such as {{"name": "value"}}')
-    return dotted or whole
+    return value or {}
 
 
-def _json_or_text(value: str) -> Any:
+def tokenizing_inputs(model: ModelSettings) -> object:
+    """Return a value that changes whenever the model's prompts may become other ids.
+
+    It includes what the `--config` and `--chat-template` files hold at this moment. To see a
+    change in them, keep the value and compare it with a later one.
+    """
+    args = model.engine_args
     try:
-        return json.loads(value)
-    except ValueError:
-        return value
-
-
-def _length(value: str | None) -> int | None:
-    """None also for `auto` and -1, where the engine decides."""
-    size = _SIZE.fullmatch(value or "")
-    return int(float(size[1]) * _MULTIPLIER[size[2]]) if size else None
+        template = _template(flag_value(args, "--chat-template"))
+    except TokenizerUnavailable:
+        template = None  # Loading the renderer reports it.
+    return tokenizer_source(model), args, template
 
 
 def tokenizer_source(model: ModelSettings) -> str | None:
-    """A folder, a hub id or "sim"; None if the model has no tokenizer."""
+    """Return the tokenizer's folder, its hub id or "sim", or None if the model has none."""
     if model.tokenizer == "none":
         return None
     default = _SIM if model.engine == "sim" else model.weights
@@ -119,7 +93,7 @@ def tokenizer_source(model: ModelSettings) -> str | None:
 
 
 def tokenizer_revision(model: ModelSettings) -> str | None:
-    """The commit in the hub's cache, else the revision that `args` ask for. Uses no network."""
+    """Return the cached commit, or else the revision that `args` ask for. It uses no network."""
     source = tokenizer_source(model)
     if source is None or _local_folder(source) or not _HUB_ID.fullmatch(source):
         return None
@@ -134,7 +108,7 @@ def tokenizer_revision(model: ModelSettings) -> str | None:
 
 
 def vocabulary_size(model: ModelSettings) -> int | None:
-    """By the model's config.json, if that is on disk. It can exceed the tokenizer's."""
+    """Read the number of ids from config.json, if it is on disk. The tokenizer may have fewer."""
     from huggingface_hub import try_to_load_from_cache
 
     folder, revision = _local_folder(model.weights), flag_value(model.engine_args, "--revision")
@@ -153,7 +127,7 @@ def vocabulary_size(model: ModelSettings) -> int | None:
 
 
 def tokenizer_folder(source: str, revision: str | None = None, *, download: bool = True) -> Path:
-    """The folder that holds the files of a folder, a hub id or "sim"."""
+    """Return the local folder with the tokenizer's files. Raises TokenizerUnavailable."""
     if folder := _local_folder(source):
         return folder
     if not _HUB_ID.fullmatch(source):
@@ -169,7 +143,7 @@ def tokenizer_folder(source: str, revision: str | None = None, *, download: bool
 
 
 def load_renderer(model: ModelSettings) -> "Renderer":
-    """It renders as the model's replicas do, going by their `args`."""
+    """Build a renderer that turns requests into ids as the model's replicas do."""
     source = tokenizer_source(model)
     if source is None:
         raise TokenizerUnavailable(

@@ -30,6 +30,8 @@ class Checkout:
         write_program(folder / "bin/gateway", GATEWAY)
         write_program(folder / "bin/python", PYTHON)
         self.nvidia_smi("exit 127")
+        for name in ("amd-smi", "rocm-smi"):
+            write_program(folder / "bin" / name, "#!/bin/sh\nexit 127\n")
 
     def nvidia_smi(self, script):
         write_program(self.folder / "bin/nvidia-smi", f"#!/bin/sh\n{script}\n")
@@ -76,11 +78,21 @@ def test_with_gpus_the_pinned_vllm_is_installed_once_in_its_own_environment(chec
     checkout.nvidia_smi("echo 0; echo 1")
     checkout.run()
     checkout.run()
-    assert checkout.lines("installed") == ["vllm==0.35.*", "torch"]
+    assert checkout.lines("installed") == ["vllm==0.36.*", "torch"]
     assert (checkout.option("--model"), checkout.option("--engine")) == ("Qwen/Qwen3-0.6B", "vllm")
     program = f"{checkout.folder}/.venv-vllm/bin/vllm"
     assert shlex.split(checkout.option("--command")) == [program, "serve"]
     assert "--replicas" not in checkout.lines("argv")
+
+
+@pytest.mark.parametrize(("tool", "line"), [("amd-smi", "GPU: 0"), ("rocm-smi", "GPU[0] : 0x74a1")])
+def test_on_amd_gpus_it_asks_for_a_rocm_build_and_serves_from_it(checkout, tool, line):
+    write_program(checkout.folder / "bin" / tool, f"#!/bin/sh\necho '{line}'\n")
+    refused = checkout.run()
+    assert (refused.returncode, checkout.lines("argv"), checkout.lines("installed")) == (1, [], [])
+    assert "ROCm build, then: make run VLLM=" in refused.stderr
+    checkout.run(VLLM="/my/vllm")
+    assert checkout.option("--engine") == "vllm"
 
 
 def test_a_failed_install_is_explained_and_tried_again(checkout):

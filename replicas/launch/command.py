@@ -4,41 +4,46 @@ import json
 import os
 import shutil
 import sys
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
-from prefixgate.config.engine_args import flag_values
+from prefixgate.config.engine_args import config_file_flags, flag_values
 from prefixgate.config.errors import SettingsError
 from prefixgate.config.models import DEFAULT_COMMAND, ModelSettings
 from prefixgate.replicas.kv_events.subscriber import EventSource
 from prefixgate.replicas.launch.gpus import Need
+from prefixgate.replicas.launch.guard import DEV_MODE, GUARD, PLUGINS, RUST_FRONTEND, can_be_guarded
 from prefixgate.replicas.launch.runtime_dir import RunDir
+from prefixgate.replicas.launch.versions import flags_for
 from prefixgate.replicas.replica import Pool
 from prefixgate.replicas.tiers.flags import Tiers, args_with_tiers, uses_nixl
 
 _NOT_INHERITED = (
     "VLLM_DP_SIZE",
     "VLLM_KEEP_ALIVE_ON_ENGINE_DEATH",
-    "VLLM_PORT",  # The base of the internal ports, which replicas would then share.
-    "VLLM_SERVER_DEV_MODE",  # Adds admin routes that ask for no key.
-    "VLLM_USE_RUST_FRONTEND",
+    "VLLM_PORT",  # It is the base of the internal ports, which replicas would then share.
+    DEV_MODE,
+    RUST_FRONTEND,
 )
-# In host memory, and in one batch. vLLM's own default of 1 would make adapters take turns.
+# How many adapters fit in host memory and in one batch. vLLM's default of 1 makes them take turns.
 ADAPTER_LIMITS = {"--max-cpu-loras": 16, "--max-loras": 4}
 _STORES = "VLLM_ENABLE_RESPONSES_API_STORE"
 _KEEP_ALIVE_S = 120  # Far above the gateway's idle limit, so that the gateway always closes first.
-_USABLE_MEMORY = 0.9  # Of a shared GPU; each engine's CUDA context lies outside its own limit.
+# The part of its share that an engine may use on a GPU that it does not have to itself. The rest
+# is for what vLLM does not measure: other engines' CUDA contexts, and buffers for new weights.
+_USABLE_MEMORY = 0.9
+_MEMORY_LIMITS = ("--gpu-memory-utilization", "--device-memory-utilization")
 
 
 @dataclass(slots=True, frozen=True)
 class Transfer:
-    """What lets a launched engine hand a prompt's blocks to another, or pull them: NIXL."""
+    """The NIXL settings with which a prefill engine hands a prompt's blocks to a decoder."""
 
-    prefills: bool  # Else it decodes.
+    prefills: bool  # Whether this engine computes prompts. Otherwise it decodes.
     lease_s: int
-    local: bool  # All its partners are launched on this machine too.
+    local: bool  # Whether all its partners are launched on this machine too.
 
     @classmethod
     def of(cls, model: ModelSettings, *, prefills: bool) -> Self | None:
@@ -56,7 +61,7 @@ class Transfer:
         } | ({"kv_buffer_device": "cpu"} if on_cpu else {})
 
     def env(self, *, on_cpu: bool) -> dict[str, str]:
-        """Defaults. Neither the side channel nor UCX asks who connects, so both stay private."""
+        """Keep the side channel and UCX on loopback, since neither asks who connects."""
         env = {"VLLM_NIXL_SIDE_CHANNEL_HOST": "127.0.0.1"}
         if self.local:
             env["UCX_NET_DEVICES"] = "lo"
@@ -64,19 +69,39 @@ class Transfer:
 
 
 class NotThisMachine(SettingsError):
-    """It lacks vLLM, GPUs or a cluster altogether, so the settings may be right for another."""
+    """This machine has no vLLM, GPU or cluster, so the settings may be right for another."""
 
 
 @dataclass(slots=True, frozen=True)
 class Launch:
-    """Equal for two settings exactly when a running engine can stay as it is."""
+    """Everything that the settings decide about how a replica's engine is started.
+
+    Two launches are equal exactly when a running engine can stay as it is. A launch is stored in
+    its replica's state file, so a new field needs a default that describes the engines of earlier
+    releases.
+    """
 
     model: ModelSettings
     command: tuple[str, ...]
     need: Need
-    kv_events: bool  # The gateway gives the engine its endpoints.
-    transfer: Transfer | None = None  # Its part in its model's two pools.
-    lora: bool = False  # It loads adapters while it runs.
+    kv_events: bool  # Whether the gateway gives the engine the endpoints for its cache events.
+    transfer: Transfer | None = None  # Its part, if the model has a prefill pool.
+    lora: bool = False  # Whether it loads adapters while it runs.
+    # Whether it has control routes behind the guard. Other engines get the guard too, but one that
+    # is running without it is not restarted for that.
+    guards_control: bool = False
+    # Whether it yields its GPUs to other models when idle. This takes effect at the next start.
+    idles: bool = field(default=False, compare=False)
+    # What the `--config` file in `args` held. Left out, it is what that file holds now.
+    file_flags: tuple[str, ...] | None = None
+
+    def __post_init__(self) -> None:
+        if self.file_flags is None:
+            object.__setattr__(self, "file_flags", config_file_flags(self.model.args))
+
+    def only_lacks_guard(self, target: "Launch") -> bool:
+        """Whether a restart from this launch to `target` would only add the guard."""
+        return self != target and replace(self, guards_control=True) == target
 
     @property
     def pool(self) -> Pool:
@@ -84,12 +109,14 @@ class Launch:
 
     @property
     def side_ports(self) -> int:
-        """How many NIXL needs, in a row."""
+        """The number of consecutive ports that NIXL needs."""
         return self.model.ranks if self.transfer or uses_nixl(self.model) else 0
 
     def argv(self, port: int, run: RunDir, tiers: Tiers) -> list[str]:
+        """Return the command line for one run. The model's `args` come last, and so win."""
         model = self.model
         flags = ["--host", "127.0.0.1", "--port", str(port), *self._added_flags()]
+        flags += flags_for(tiers.engine_version)
         if self.kv_events:
             events = event_source(run, model)
             config = {
@@ -104,10 +131,13 @@ class Launch:
         return [*self.command, model.weights, *flags, *args]
 
     def outline(self) -> list[str]:
-        """The command line, without what differs from run to run: address, events and tiers."""
+        """Return the command line without what each start decides, such as its port and tiers."""
         return [*self.command, self.model.weights, *self._added_flags(), *self.model.args]
 
     def _added_flags(self) -> Iterator[str]:
+        """Yield the gateway's own flags, except for those that `args` already give."""
+        if can_be_guarded(self.model):
+            yield from ("--middleware", GUARD)  # vLLM adds those in `args` to this one.
         for flag, *values in self._default_flags():
             given = self.model.args if flag == "--served-model-name" else self.model.engine_args
             if flag_values(given, flag) is None:
@@ -128,8 +158,9 @@ class Launch:
             flags.append(("--tokens-only",))
         if gpus and model.tensor_parallel > 1 and flag_values(model.engine_args, "-tp") is None:
             flags.append(("--tensor-parallel-size", str(model.tensor_parallel)))
-        if 0 < gpus < 1:
-            flags.append(("--gpu-memory-utilization", f"{gpus * _USABLE_MEMORY:.4g}"))
+        leaves_room = gpus < 1 or model.control or self.idles
+        if gpus and leaves_room and flag_values(model.engine_args, *_MEMORY_LIMITS) is None:
+            flags.append(("--gpu-memory-utilization", f"{min(gpus, 1) * _USABLE_MEMORY:.4g}"))
         if gpus and model.control:
             flags.append(("--enable-sleep-mode",))
         if self.lora:
@@ -141,37 +172,55 @@ class Launch:
         return flags
 
     def env(self, gpus: Sequence[str], key: str, start_timeout_s: float) -> dict[str, str]:
+        """Return the environment for one run, on these GPUs and with this API key."""
         env = {
             "PYTHONUNBUFFERED": "1",
+            RUST_FRONTEND: "0",
             "VLLM_ENGINE_READY_TIMEOUT_S": f"{start_timeout_s + 1:.0f}",
             **(self.transfer.env(on_cpu=not self.need.amount) if self.transfer else {}),
-            **({"VLLM_SERVER_DEV_MODE": "1"} if self.model.control else {}),
+            **({DEV_MODE: "1"} if self.model.control else {}),
             **({"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"} if self.lora else {}),
             **environment(self.model),
             "VLLM_API_KEY": key,
-            "CUDA_VISIBLE_DEVICES": ",".join(gpus)
-            or self.model.env.get("CUDA_VISIBLE_DEVICES", ""),
+            "CUDA_VISIBLE_DEVICES": ",".join(gpus) or visible_gpus(self.model.env) or "",
         }
         # vLLM compiles kernels with tools such as ninja, which are installed beside it.
         folders = [env.get("PATH", os.defpath), str(Path(self.command[0]).parent)]
-        return env | {"PATH": os.pathsep.join(folders)}
+        modules = filter(None, (env.get("PYTHONPATH"), str(PLUGINS)))
+        return env | {"PATH": os.pathsep.join(folders), "PYTHONPATH": os.pathsep.join(modules)}
 
 
 def event_source(run: RunDir, model: ModelSettings) -> EventSource:
-    """Private, as events carry prompts; and new, so that none comes from an earlier process."""
+    """Name the sockets for a run's cache events.
+
+    They lie in the run's own private folder, since events carry prompts, and since none may come
+    from an earlier process.
+    """
     if model.ranks > 1:  # vLLM gives each rank a file of its own only under such a name.
         return EventSource(f"ipc://{run.folder}/e.inproc", f"ipc://{run.folder}/r.inproc")
     return EventSource(f"ipc://{run.folder}/events", f"ipc://{run.folder}/replay")
 
 
 def environment(model: ModelSettings) -> dict[str, str]:
-    """What the model's engines inherit, with its `env` on top."""
+    """Return what the model's engines inherit from the gateway, with its `env` on top."""
     inherited = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
-    return {**inherited, "VLLM_HTTP_TIMEOUT_KEEP_ALIVE": str(_KEEP_ALIVE_S), **model.env}
+    env = {**inherited, "VLLM_HTTP_TIMEOUT_KEEP_ALIVE": str(_KEEP_ALIVE_S), **model.env}
+    # vLLM on AMD takes either variable, but refuses to start if the two differ, as they would once
+    # each replica has its own CUDA_VISIBLE_DEVICES.
+    env.pop("HIP_VISIBLE_DEVICES", None)
+    for source in (inherited, model.env):
+        if (visible := visible_gpus(source)) is not None:
+            env["CUDA_VISIBLE_DEVICES"] = visible
+    return env
+
+
+def visible_gpus(env: Mapping[str, str]) -> str | None:
+    """Return the list of GPUs to which `env` limits an engine, or None if it sets no limit."""
+    return env.get("CUDA_VISIBLE_DEVICES", env.get("HIP_VISIBLE_DEVICES") or None)
 
 
 def find_command(model: ModelSettings) -> tuple[str, ...]:
-    """The model's `command`, with the program's full path."""
+    """Return the model's `command` with the program's full path. Raises SettingsError."""
     if model.engine == "sim" and model.command == DEFAULT_COMMAND:
         # -P: nothing in the working directory may shadow a module.
         return (sys.executable, "-P", "-m", "prefixgate.replicas.sim", "serve")

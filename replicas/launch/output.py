@@ -23,6 +23,10 @@ _HINTS = {
     r"unrecognized arguments|error: argument|ambiguous option": (
         "The engine rejected a flag. Check `args` against `vllm serve --help=all`."
     ),
+    r"No module named 'prefixgate_": (
+        "The engine cannot import the gateway's plug-ins. If it runs in a container, pass "
+        f"PYTHONPATH on, and mount {Path(__file__).with_name('plugins')} at the same path."
+    ),
     r"GatedRepoError|access a gated repo|access to model .* is restricted": (
         "The model is gated. Accept its licence on the hub, and set HF_TOKEN."
     ),
@@ -39,7 +43,7 @@ _HINTS = {
 
 
 def copy_output(pipe: IO[bytes], key: str, log: Path, tail: Path) -> None:
-    """Blocks until the pipe ends. Keeps reading on a full disk, or the engine would block."""
+    """Copy lines until the pipe ends. A full disk does not stop this, or the engine would block."""
     with suppress(OSError):
         log.parent.mkdir(parents=True, exist_ok=True)
     while raw := pipe.readline(_LINE_BYTES):
@@ -68,7 +72,7 @@ def _oldest_first(path: Path) -> list[Path]:
 
 
 class Output:
-    """The last lines of one run, as they are now."""
+    """The last lines that one run of an engine has printed so far."""
 
     def __init__(self, tail: Path) -> None:
         self._lines: list[str] = []
@@ -80,7 +84,7 @@ class Output:
         return self._lines[-1] if self._lines else "no output yet"
 
     def explain(self, log: Path) -> str:
-        """The last lines, and a hint if the output shows a common cause."""
+        """Quote the last lines, with a hint if the output shows a common cause."""
         lines = self._lines[-_KEPT_LINES:]
         if not lines:
             return "It printed nothing."

@@ -8,6 +8,8 @@ from typing import Annotated, Any, Literal, NoReturn, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
+from prefixgate.config.engine_args import flag_of, with_config_file
+from prefixgate.replicas.launch.guard import GUARD
 from prefixgate.replicas.sim.engine import EngineConfig
 from prefixgate.replicas.sim.errors import StartError
 from prefixgate.replicas.sim.tiers import TransferConfig
@@ -36,11 +38,8 @@ _SWITCHES = (
 _RENDERING = ("--chat-template", "--chat-template-content-format", "--default-chat-template-kwargs")
 
 
-# The faults that the simulated engine can be told to have.
-
-
 class Faults(Struct, forbid_unknown_fields=True, kw_only=True):
-    """The whole state: setting it replaces the last one, so `{}` heals."""
+    """The faults that the engine is told to have. Each order replaces the last, so `{}` heals."""
 
     # `status` and `cut` strike the next `count` generating requests, or all of them if it is null.
     count: Annotated[int, Meta(ge=0)] | None = 1
@@ -81,6 +80,7 @@ class Flags(argparse.Namespace):
     port: int
     served_model_name: list[str]
     api_key: list[str]
+    middleware: list[str]
     tokenizer: str
     lora_modules: list[tuple[str, str]]
     max_loras: int
@@ -109,6 +109,7 @@ class Flags(argparse.Namespace):
     rendering: EngineOptions
     context_tokens: int
     keep_alive_s: float
+    guarded: bool
     dev_mode: bool
     loads_adapters: bool
     ignored: list[str]
@@ -120,8 +121,8 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse_flags(argv: Sequence[str]) -> Flags:
-    """Raises StartError."""
-    argv = [_with_dashes(arg) for arg in argv]
+    """Read `serve MODEL [flags]` and the environment. Raises StartError."""
+    argv = [_with_dashes(arg) for arg in (*argv[:2], *with_config_file(argv[2:]))]
     flags, ignored = _parser().parse_known_args(argv, Flags())
     # Names only: a value may be a secret.
     flags.ignored = [arg.partition("=")[0] for arg in ignored if arg.startswith("-")]
@@ -129,6 +130,7 @@ def parse_flags(argv: Sequence[str]) -> Flags:
         raise StartError(f"there is no flag {own[0]}; --help lists them")
     flags.served_model_name = flags.served_model_name or [flags.source]
     flags.api_key = flags.api_key or list(filter(None, [os.environ.get("VLLM_API_KEY")]))
+    flags.guarded = GUARD in flags.middleware
     flags.enable_scale_out |= flags.tokens_only
     flags.skip_tokenizer_init |= flags.tokens_only
     try:
@@ -164,6 +166,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--port", type=int, default=8000)
     add("--served-model-name", nargs="+")
     add("--api-key", nargs="+")
+    add("--middleware", action="append", default=[], help=f"only {GUARD} has an effect")
+    add("--config", help="a YAML file with more flags")
     add("--tokenizer", default="sim", help="a folder or a hub id; default: the embedded one")
     add("--max-model-len")
     add("--block-size", type=count, default=_DEFAULT.block_size)
@@ -226,8 +230,8 @@ def _context_tokens(asked: int | None, engine: EngineConfig) -> int:
 
 
 def _with_dashes(arg: str) -> str:
-    name, equals, value = arg.partition("=")
-    return name.replace("_", "-") + equals + value if arg.startswith("--") else arg
+    flag = flag_of(arg)
+    return flag + arg[len(flag) :]
 
 
 def _positive(kind: type[int] | type[float]) -> Callable[[str], float]:

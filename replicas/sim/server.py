@@ -24,7 +24,8 @@ from prefixgate.replicas.tokenizer_files import tokenizer_folder
 from prefixgate.routing.prompt.options import TokenizerUnavailable
 from prefixgate.routing.prompt.renderer import Renderer
 
-_KEYED = ("/v1", "/v2", "/inference", "/cohere")
+_KEYED = ("/v1", "/v2", "/inference", "/cohere")  # vLLM itself asks for its key only under these.
+_UNGUARDED = ("/health", "/sim/faults")  # The second stands for accidents, which need no key.
 _METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _PROBE_S = 20.0
 
@@ -124,7 +125,7 @@ class Server:
     def handle(self, exchange: HttpExchange) -> None:
         path = exchange.target.partition("?")[0]
         method, route = self._routes.get(path, (None, None))
-        if path.startswith(_KEYED) and not self._has_key(exchange):
+        if self._needs_key(path) and not self._has_key(exchange):
             exchange.respond(401, b'{"error":"Unauthorized"}')
         elif route is None:
             exchange.respond(404, b'{"detail":"Not Found"}')
@@ -140,6 +141,9 @@ class Server:
                 exchange.respond(
                     400, EngineError("The body holds half of a surrogate pair.").body()
                 )
+
+    def _needs_key(self, path: str) -> bool:
+        return path not in _UNGUARDED if self.flags.guarded else path.startswith(_KEYED)
 
     def _has_key(self, exchange: HttpExchange) -> bool:
         scheme, _, given = exchange.headers.get("authorization", "").partition(" ")

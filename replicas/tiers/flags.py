@@ -1,29 +1,29 @@
 """The flags that give an engine its tiers, and that keep a user's own apart between replicas."""
 
 import json
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from prefixgate.config.engine_args import flag_groups, flag_object, flag_of, flag_values
+from prefixgate.config.engine_args import flag_groups, flag_object, flag_of, flag_value, flag_values
 from prefixgate.config.errors import SettingsError
 from prefixgate.config.models import ModelSettings
 
 TRANSFER = "--kv-transfer-config"
 NIXL_PORT = "VLLM_NIXL_SIDE_CHANNEL_PORT"
-_PLUGIN = Path(__file__).with_name("plugin")
+# These connectors keep nothing once the engine has reset its prefix cache.
+_EMPTIED_BY_RESET = ("NixlConnector", "OffloadingConnector")
 
 
 @dataclass(slots=True, frozen=True)
 class Tiers:
-    """Those that the gateway gives one run of an engine."""
+    """The cache tiers that the gateway gives one run of an engine."""
 
     host_bytes: int = 0
-    disk: str | None = None  # The folder for its weights.
-    automatic: bool = False  # Nobody asked for them, so they must not keep it from starting.
-    on_cpu: bool = False
+    disk: str | None = None  # The subfolder of the disk tier for this run's weights.
+    automatic: bool = False  # Nobody asked for them, so they are dropped if the engine fails.
+    on_cpu: bool = False  # vLLM's CPU build needs our plug-in to copy blocks.
+    engine_version: str = ""  # The version that was installed when they were chosen.
 
     def config(self, ranks: int) -> dict[str, Any]:
         extra: dict[str, Any] = {"cpu_bytes_to_use": self.host_bytes // ranks}
@@ -46,12 +46,41 @@ class Tiers:
         return f"{host} and more in {self.disk}" if self.disk else host
 
     def env(self, env: Mapping[str, str]) -> dict[str, str]:
-        folders = filter(None, (env.get("PYTHONPATH"), str(_PLUGIN)))
-        return {"PYTHONPATH": os.pathsep.join(folders)} if self.on_cpu else {}
+        return {}
 
 
 def has_own_tiers(model: ModelSettings) -> bool:
     return flag_values(_all_args(model), TRANSFER, "--kv-offloading-size") is not None
+
+
+def foreign_kv_store(model: ModelSettings) -> str | None:
+    """Name a store of KV blocks that the model's `args` set up and the gateway cannot empty.
+
+    After a weight update, such a store would go on serving blocks of the old weights.
+    """
+    for pool in filter(None, (model, model.prefill_pool)):
+        args = _all_args(pool)
+        backend = flag_value(args, "--kv-offloading-backend") or "native"
+        if backend != "native" and flag_values(args, "--kv-offloading-size") is not None:
+            return f"--kv-offloading-backend {backend}"
+        if store := _foreign_connector(flag_object(args, TRANSFER)):
+            return store
+    return None
+
+
+def _foreign_connector(config: object) -> str | None:
+    if not isinstance(config, dict):
+        return None
+    name, extra = config.get("kv_connector"), config.get("kv_connector_extra_config")
+    extra = extra if isinstance(extra, dict) else {}
+    if name == "MultiConnector":
+        return next(filter(None, map(_foreign_connector, extra.get("connectors") or ())), None)
+    if name and (name not in _EMPTIED_BY_RESET or config.get("kv_connector_module_path")):
+        return str(name)
+    if extra.get("secondary_tiers"):
+        return "OffloadingConnector with `secondary_tiers`"
+    spec = extra.get("spec_name")
+    return None if spec in (None, "CPUOffloadingSpec", "TieringOffloadingSpec") else str(spec)
 
 
 def uses_nixl(model: ModelSettings) -> bool:
@@ -61,8 +90,11 @@ def uses_nixl(model: ModelSettings) -> bool:
 def args_with_tiers(
     model: ModelSettings, tiers: Tiers, mark: str, nixl: dict[str, Any] | None = None
 ) -> list[str]:
-    """The model's `args`, with an engine id that holds `mark`. Two engines with one id would
-    share their host tier's file, and the id is how that file is found afterwards."""
+    """Return the model's `args` with the connectors for this run, under an id that holds `mark`.
+
+    Two engines with one id would share their host tier's file. The id is also how that file is
+    found and deleted afterwards.
+    """
     ours = [each for each in (nixl, tiers.host_bytes and tiers.config(model.ranks)) if each]
     if ours and not has_own_tiers(model):
         config = ours[0] if len(ours) == 1 else _together(ours)
@@ -77,7 +109,7 @@ def args_with_tiers(
 
 
 def _together(connectors: list[dict[str, Any]]) -> dict[str, Any]:
-    """The first that has a prompt's blocks loads them, and all store. Each takes the outer id."""
+    """Combine connectors. All of them store blocks, and the first that has a block loads it."""
     return {
         "kv_connector": "MultiConnector",
         "kv_role": "kv_both",
@@ -87,7 +119,7 @@ def _together(connectors: list[dict[str, Any]]) -> dict[str, Any]:
 
 
 def _marked(value: Any, mark: str) -> Any:
-    """A MultiConnector's parts can have ids of their own."""
+    """Add `mark` to every engine id, including those of a MultiConnector's parts."""
     if isinstance(value, list):
         return [_marked(each, mark) for each in value]
     if not isinstance(value, dict):
@@ -99,7 +131,7 @@ def _marked(value: Any, mark: str) -> Any:
 
 
 def refuse_fixed_ports(model: ModelSettings, env: Mapping[str, str], nixl: bool) -> None:
-    """For a model with several launched replicas. Raises SettingsError."""
+    """Raise SettingsError if the model fixes an address that its several replicas would bind."""
     if nixl and NIXL_PORT in env:
         fixed = f"{NIXL_PORT} is set"
     elif address := _bound_for_events(_all_args(model)):
@@ -113,7 +145,7 @@ def refuse_fixed_ports(model: ModelSettings, env: Mapping[str, str], nixl: bool)
 
 
 def _bound_for_events(args: Sequence[str]) -> str | None:
-    """An endpoint that names a host is not bound: any number of engines can connect to it."""
+    """Return the fixed address that the engine binds for events. It connects to a named host."""
     events = flag_object(args, "--kv-events-config")
     if not (isinstance(events, dict) and events.get("enable_kv_cache_events")):
         return None

@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 _PREFIX = "prefixgate-"
 _OURS = re.compile(_PREFIX + "[0-9a-f]{16}")
+SYNC_MARK = _PREFIX + "synced-"  # A boot id follows. See `durability`.
 _LEVELS = [re.compile(each) for each in (r".*_r\d+", "[0-9a-f]{3}", r"[0-9a-f]{2}_g\d+")]
 _BLOCK = re.compile(r"[0-9a-f]*([0-9a-f]{16})\.bin(_\d+\.tmp)?")
 _ABANDONED_S = 600  # For a temporary file, which lasts one write.
@@ -31,9 +32,9 @@ class BlockFile(NamedTuple):
 
 
 def make_private(disk: Path, name: str) -> Path:
-    """The subfolder for a set of weights, whose files reveal prompts and have no checksum."""
+    """Make the subfolder for a set of weights. It is private, since its files reveal prompts."""
     disk.mkdir(mode=0o700, parents=True, exist_ok=True)
-    if all(_OURS.fullmatch(each.name) for each in disk.iterdir()):
+    if all(_OURS.fullmatch(e.name) or e.name.startswith(SYNC_MARK) for e in disk.iterdir()):
         with suppress(PermissionError):  # A volume that belongs to someone else.
             disk.chmod(0o700)
     folder = disk / f"{_PREFIX}{name}"
@@ -49,9 +50,10 @@ def new_mark() -> str:
 
 
 def own_name(name: str, mark: str, earlier: Collection[Path]) -> str:
-    """For weights that can change in a running engine, which cannot change folders with them.
+    """Name a subfolder that no other gateway will use, for weights that can be updated.
 
-    No other launch will find it. `earlier` are this one's, from before a take-over too.
+    A running engine cannot change folders when its weights change. `earlier` are the subfolders
+    that this model has had, including those from before a take-over.
     """
     stem = name[: -len(mark)]
     names = [folder.name.removeprefix(_PREFIX) for folder in list(earlier)]
@@ -59,20 +61,20 @@ def own_name(name: str, mark: str, earlier: Collection[Path]) -> str:
 
 
 def empty(weights: Path) -> None:
-    """Files that are being written go too, so that none appears afterwards. Raises OSError."""
+    """Delete a subfolder's blocks, including those being written. Raises OSError."""
     for entry in _entries(str(weights.parent), re.compile(re.escape(weights.name))):
         for file in _files(entry, _LEVELS):
             Path(file).unlink(missing_ok=True)
 
 
 def room(disk: Path, ours: int) -> int:
-    """The most that the folder can hold and leave the disk room to spare."""
+    """Return the most that the folder can hold while it leaves the disk room to spare."""
     total, _, free = shutil.disk_usage(disk)
     return ours + free - int(min(total * _SPARE, (ours + free) / 2))
 
 
 def find_blocks(disk: Path) -> Iterator[BlockFile]:
-    """Also deletes what engines were writing when they were killed."""
+    """Yield every finished block, and delete what engines were writing when they were killed."""
     for weights in _entries(str(disk), _OURS):
         with suppress(OSError):
             if weights.stat(follow_symlinks=False).st_mode & 0o777 != 0o700 and _is_folder(weights):
@@ -90,8 +92,14 @@ def find_blocks(disk: Path) -> Iterator[BlockFile]:
                     Path(entry).unlink()
 
 
+def block_files(disk: Path) -> Iterator[os.DirEntry[str]]:
+    """Yield the block files of all weights, including those that are being written."""
+    for weights in _entries(str(disk), _OURS):
+        yield from _files(weights, _LEVELS)
+
+
 def remove_empty_folders(weights: Path) -> None:
-    """Of weights that no replica has. Elsewhere, an engine may be about to write in one."""
+    """Tidy the subfolder of weights that no replica has, so that no engine is writing there."""
     for folder, _, _ in os.walk(weights, topdown=False):
         if any(level.fullmatch(Path(folder).name) for level in _LEVELS):
             with suppress(OSError):

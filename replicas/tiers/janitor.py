@@ -8,6 +8,7 @@ import os
 import shutil
 import signal
 import sys
+import threading
 import time
 from array import array
 from collections import Counter, defaultdict
@@ -18,23 +19,23 @@ from typing import Literal
 
 from msgspec import Struct, msgpack
 
+from prefixgate.replicas.tiers.durability import sync_blocks
 from prefixgate.replicas.tiers.folder import BlockFile, find_blocks, remove_empty_folders, room
 
 LENGTH_BYTES = 8  # Before each message.
 _HIGH, _LOW = 0.9, 0.8  # Of the cap: engines go on writing while a round is under way.
 _REST = 50  # Times as long as a round took, unless the disk fills sooner.
-_RANK_NS = 100
-
-
-# Which blocks were used last, from the events of the GPUs' caches. No I/O.
-#
-# A hit touches no file and sends no event. But whatever is used is in a GPU's cache, and vLLM
-# evicts from there the least recently used, tails first. So the order of leaving is the order of
-# use.
+_RANK_NS = 100  # The step between the times given to two blocks that follow in the ranking.
+_SYNC_S = 60  # A power cut costs the blocks that were written or used in about this time.
 
 
 class Recency:
-    """For the replicas that share one set of weights."""
+    """Works out which blocks of one set of weights were used last, from the GPUs' cache events.
+
+    A hit touches no file and sends no event. But whatever is used is in a GPU's cache, and vLLM
+    evicts from there the least recently used blocks, tails first. So the order in which blocks
+    leave is the order in which they were used.
+    """
 
     def __init__(self) -> None:
         self._held: defaultdict[str, set[int]] = defaultdict(set)  # By replica.
@@ -103,7 +104,7 @@ class JanitorOrder(Struct):
 
 
 class JanitorReport(Struct):
-    """The dicts are by subfolder."""
+    """What a round of trimming found and deleted. The dicts are keyed by subfolder."""
 
     cap_bytes: int
     block_bytes: dict[str, int]
@@ -120,7 +121,7 @@ class Janitor:
         self._cap_bytes: int | None = None  # As last ordered.
 
     def handle(self, order: JanitorOrder) -> JanitorReport | None:
-        """None if no round was due."""
+        """Take in the order's events, and trim the folder if that is due. Otherwise return None."""
         for use in order.uses:
             recency = self._recency[use.weights]
             if use.kind == "stored":
@@ -190,15 +191,29 @@ def framed(message: JanitorOrder | JanitorReport | None) -> bytes:
     return len(content).to_bytes(LENGTH_BYTES) + content
 
 
-def _main(disk: str) -> None:
+def _sync(disk: Path) -> None:
+    with suppress(OSError):  # The older mark then stands, which only costs more blocks at a reboot.
+        sync_blocks(disk)
+
+
+def _keep_syncing(disk: Path) -> None:
+    while True:
+        time.sleep(_SYNC_S)
+        _sync(disk)
+
+
+def _main(disk: Path) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The gateway ends us, by closing our input.
-    janitor, orders, reports = Janitor(Path(disk)), sys.stdin.buffer, sys.stdout.buffer
+    threading.Thread(target=_keep_syncing, args=[disk], daemon=True).start()
+    janitor, orders, reports = Janitor(disk), sys.stdin.buffer, sys.stdout.buffer
     while length := int.from_bytes(orders.read(LENGTH_BYTES)):
-        reports.write(
-            framed(janitor.handle(msgpack.decode(orders.read(length), type=JanitorOrder)))
-        )
+        order = msgpack.decode(orders.read(length), type=JanitorOrder)
+        report = janitor.handle(order)
+        if order.last:
+            _sync(disk)
+        reports.write(framed(report))
         reports.flush()
 
 
 if __name__ == "__main__":
-    _main(sys.argv[1])
+    _main(Path(sys.argv[1]))

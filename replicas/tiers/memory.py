@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from prefixgate.config.models import ModelSettings
 from prefixgate.replicas.launch.runtime_dir import SHARED_MEMORY
 
 GIB = 2**30
@@ -23,7 +24,7 @@ _CGROUPS = {
 
 
 def free_bytes() -> tuple[int, int]:
-    """In memory, within every limit on this process, and in /dev/shm. 0 where it cannot be told."""
+    """Return the free memory within this process's limits, and in /dev/shm, or 0 if unknown."""
     try:
         (kib,) = re.findall(r"MemAvailable: *(\d+)", (_ROOT / "proc/meminfo").read_text())
         return min(int(kib) * 1024, *_below_limits(), 2**62), shutil.disk_usage(SHARED_MEMORY).free
@@ -32,7 +33,7 @@ def free_bytes() -> tuple[int, int]:
 
 
 def _below_limits() -> Iterator[int]:
-    """A container may see its group's path, but have that group mounted as the root."""
+    """Yield the room below each cgroup limit, from this process's own group up to the root."""
     groups = _ROOT / "proc/self/cgroup"
     for line in groups.read_text().splitlines() if groups.exists() else ():
         _, controller, name = line.split(":", 2)
@@ -46,7 +47,7 @@ def _below_limits() -> Iterator[int]:
 
 
 def _in_use(group: Path, usage: str) -> int:
-    """Without the page cache, which gives way."""
+    """Return a group's use of memory, without the page cache, which gives way."""
     figures = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
     names = ("active_file", "inactive_file")
     cached = sum(int(figures.get(f"total_{name}", figures.get(name, 0))) for name in names)
@@ -55,29 +56,35 @@ def _in_use(group: Path, usage: str) -> int:
 
 @dataclass(slots=True, frozen=True)
 class Demand:
-    """Of all the replicas that the settings launch."""
+    """What all the replicas that the settings launch claim of the host's memory."""
 
     engines: int = 0  # One for each replica, or for each of its GPUs if it has several.
-    fixed_bytes: int = 0  # In tiers of a stated size.
-    weight: float = 0  # Of the replicas that share what is left: their GPUs.
+    fixed_bytes: int = 0  # The sum of the tiers whose size is stated.
+    weight: float = 0  # The GPUs of the replicas that share what is left.
+    sleepers: tuple[ModelSettings, ...] = ()  # An entry for each replica that can be put to sleep.
 
 
 @dataclass(slots=True)
 class _Taken:
     engines: int
     tier_bytes: int
-    shared: bool  # Its tier is a share of what is left.
-    ready: bool = False  # So the memory is no longer free.
+    shared: bool  # Whether its tier is a share of what is left.
+    ready: bool = False  # Once it is ready, its memory no longer shows as free.
 
 
 class MemoryLedger:
+    """Divides the host's memory among the tiers of the launched replicas."""
+
     def __init__(self) -> None:
         self.demand = Demand()
         self._taken: dict[object, _Taken] = {}
         self._total: tuple[int, int] | None = None  # What would be free without our replicas.
 
-    def share(self, weight: float) -> int:
-        """For a replica that is about to start, and holds nothing."""
+    def share(self, weight: float, sleeping_bytes: int = 0) -> int:
+        """Return the bytes for the tier of a replica with `weight` GPUs that is about to start.
+
+        `sleeping_bytes` stay free for the weights that sleeping replicas move to host memory.
+        """
         taken, demand = self._taken.values(), self.demand
         if self._total is None or all(each.ready for each in taken):
             # While an engine starts, nobody can tell how much it has taken so far.
@@ -87,8 +94,8 @@ class MemoryLedger:
             self._total = memory + tiers + engines * _ENGINE_BYTES, shared + tiers
         memory, shared = self._total
         room = min(
-            int((memory - demand.engines * _ENGINE_BYTES) * _USABLE),
-            shared - demand.engines * _ENGINE_SHARED_BYTES,
+            int((memory - demand.engines * _ENGINE_BYTES - sleeping_bytes) * _USABLE),
+            int((shared - demand.engines * _ENGINE_SHARED_BYTES) * _USABLE),
         )
         room -= demand.fixed_bytes
         left = room - sum(each.tier_bytes for each in taken if each.shared)

@@ -1,6 +1,8 @@
-"""A name for everything that decides what a cached block holds, since a stale one gives wrong text.
+"""The identity and the size of a model's weights.
 
-vLLM names its files by the model's name and the tokens alone. Everything here blocks.
+vLLM names a block's file by the model's name and the tokens alone, and a stale block gives wrong
+text. So a disk tier's subfolder is named after all that decides what a block holds.
+Everything here blocks.
 """
 
 import hashlib
@@ -9,9 +11,10 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 
-from prefixgate.config.engine_args import flag_groups, flag_of, flag_values
+from prefixgate.config.engine_args import flag_groups, flag_of, flag_value
 from prefixgate.config.models import ModelSettings
 
 # Known to leave a block's content alone. Any other flag or variable is taken to change it.
@@ -24,7 +27,12 @@ _HARMLESS_FLAGS = re.compile(
 )
 _HARMLESS_VARIABLES = re.compile(r"KEY|TOKEN$|LOG|PORT|HOST|TIMEOUT|USAGE|DEV_MODE|THREADS")
 _PATHS = re.compile(r"[^\s\"'=,{}]+")
-_WEIGHT_FILES = (".safetensors", ".gguf")
+_WEIGHT_FORMATS = (
+    r"(?!consolidated).*\.safetensors",
+    r".*\.safetensors",
+    r".*\.gguf",
+    r".*\.(bin|pt|pth)",
+)
 _NOTES = (".log", ".out", ".jsonl", ".md", ".txt")
 _HUB_S = 10
 
@@ -32,7 +40,7 @@ _HUB_S = 10
 def weights_name(
     model: ModelSettings, env: Mapping[str, str], version: str, *, ask_hub: bool
 ) -> str | None:
-    """None if the weights are neither on this machine nor on the hub."""
+    """Name the disk tier's subfolder, or return None if the weights cannot be found."""
     weights = _identify(model.weights, "config.json", _revision(model), env, ask_hub)
     if model.engine == "sim":
         weights = weights or model.weights
@@ -42,6 +50,7 @@ def weights_name(
 
 
 def settings_name(model: ModelSettings, env: Mapping[str, str], more: object) -> str:
+    """Hash `more` with the flags and variables that can change what a block holds."""
     flags = [
         g for g in flag_groups(model.engine_args) if not _HARMLESS_FLAGS.fullmatch(flag_of(g[0]))
     ]
@@ -64,29 +73,60 @@ def settings_name(model: ModelSettings, env: Mapping[str, str], more: object) ->
 
 
 def weights_bytes(model: ModelSettings, env: Mapping[str, str]) -> int:
-    """0 if they are not on this machine yet."""
-    folder = Path(model.weights)
-    if not os.path.exists(folder):  # noqa: PTH110  # Path's raises for a name that is too long.
-        file = _hub_file(model.weights, "config.json", _revision(model), env, ask_hub=False)
-        if file is None:
-            return 0
-        folder = file.parent
-    # Some models come twice, the second time as `consolidated`.
-    return sum(
-        size
-        for name, size, _ in _files(folder)
-        if name.endswith(_WEIGHT_FILES) and "consolidated" not in name
-    )
+    """Return the size of the weights that the engine loads, or 0 if it cannot be told.
+
+    The hub is asked before its cache, so that the answer is the same before and after a download.
+    """
+    if os.path.exists(model.weights):  # noqa: PTH110  # Path's raises for a name that is too long.
+        return _one_copy({name: size for name, size, _ in _files(Path(model.weights))})
+    revision = _revision(model)
+    if not _is_offline(env):
+        listed = _hub_sizes(model.weights, revision, env.get("HF_ENDPOINT"), env.get("HF_TOKEN"))
+        if listed:
+            return _one_copy(listed)
+    for name in ("config.json", "params.json"):  # Mistral's own format has only the second.
+        if file := _hub_file(model.weights, name, revision, env, ask_hub=False):
+            return _one_copy({name: size for name, size, _ in _files(file.parent)})
+    return 0
+
+
+def _one_copy(sizes: Mapping[str, int]) -> int:
+    """Add up the files of one format, since many models come in several."""
+    for pattern in _WEIGHT_FORMATS:
+        if total := sum(size for name, size in sizes.items() if re.fullmatch(pattern, name)):
+            return total
+    return 0
+
+
+@lru_cache(256)
+def _hub_sizes(
+    repo: str, revision: str | None, endpoint: str | None, token: str | None
+) -> dict[str, int]:
+    """Return the sizes of the files at the top of a repository, or none if the hub fails."""
+    from huggingface_hub import HfApi
+
+    try:
+        info = HfApi(endpoint=endpoint, token=token).model_info(
+            repo, revision=revision, files_metadata=True, timeout=_HUB_S
+        )
+    except Exception:  # noqa: BLE001  # Its HTTP library's errors pass through, and that varies.
+        return {}
+    files = info.siblings or ()
+    return {file.rfilename: file.size or 0 for file in files if "/" not in file.rfilename}
+
+
+def _is_offline(env: Mapping[str, str]) -> bool:
+    return env.get("HF_HUB_OFFLINE", "").lower() in ("1", "on", "yes", "true")
 
 
 def files_mark(path: str) -> str:
-    """Differs once a checkpoint has been written again. Empty if it is not on this machine."""
+    """Return a mark that changes when a checkpoint is written again, or "" if it is not here."""
     files = list(_files(Path(path))) if os.path.exists(path) else []  # noqa: PTH110
     return hashlib.sha256(json.dumps(files).encode()).hexdigest()[:16] if files else ""
 
 
 def _revision(model: ModelSettings) -> str | None:
-    return next(iter(flag_values(model.engine_args, "--revision") or ()), None)
+    return flag_value(model.engine_args, "--revision")
 
 
 def _identify(
@@ -99,7 +139,7 @@ def _identify(
 
 
 def _files(path: Path) -> Iterator[tuple[str, int, int]]:
-    """Names, sizes and times. An engine reads no subfolder, and no notes that lie beside it."""
+    """Yield the name, size and time of each file that an engine might read from `path`."""
     with suppress(OSError):
         for file in sorted(path.iterdir()) if path.is_dir() else [path]:
             if file.is_file() and not (file.name.startswith(".") or file.suffix in _NOTES):
@@ -110,11 +150,10 @@ def _files(path: Path) -> Iterator[tuple[str, int, int]]:
 def _hub_file(
     repo: str, file: str, revision: str | None, env: Mapping[str, str], *, ask_hub: bool
 ) -> Path | None:
-    """In the engine's cache. Asking the hub first moves that on, as the engine's start would."""
+    """Find a file in the engine's cache. Asking the hub updates it, as the engine's start would."""
     from huggingface_hub import hf_hub_download
 
     home = env.get("HF_HOME")
-    offline = env.get("HF_HUB_OFFLINE", "").lower() in ("1", "on", "yes", "true")
     try:
         return Path(
             hf_hub_download(
@@ -125,7 +164,7 @@ def _hub_file(
                 token=env.get("HF_TOKEN"),
                 endpoint=env.get("HF_ENDPOINT"),
                 etag_timeout=_HUB_S,
-                local_files_only=offline or not ask_hub,
+                local_files_only=_is_offline(env) or not ask_hub,
             )
         )
     except Exception:  # noqa: BLE001  # Its HTTP library's errors pass through, and that varies.

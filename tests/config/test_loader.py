@@ -92,6 +92,20 @@ def test_a_bom_and_any_line_ending_read_as_plain_text(load, encoding, ending):
     assert load(text.encode(encoding)).models[0].name == "café"
 
 
+@pytest.mark.parametrize("style", ["|", ">-"])
+def test_comments_in_a_block_of_args_are_read_as_a_shell_reads_them(load, style):
+    lines = [
+        "--seed 1  # it's the usual one \\",
+        "# --tensor-parallel-size 2",
+        "--revision a#b \\",
+        "--stop '# x' \\#y",
+    ]
+    block = "".join(f"      {line}\n" for line in lines)
+    (model,) = load(f"models:\n  - name: m\n    args: {style}\n{block}").models
+    assert model.args == ("--seed", "1", "--revision", "a#b", "--stop", "# x", "#y")
+    assert model.gpus_per_replica == 1
+
+
 def test_a_key_beside_a_merge_wins_and_is_no_repeat(load):
     settings = load(
         "x-a: &a {engine: sim, replicas: 3}\nx-b: &b {replicas: 4, source: s}\n"

@@ -1,8 +1,10 @@
 """What a new user does first: a fresh clone, a wheel and a git URL, each in a new environment."""
 
 import json
+import re
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -37,6 +39,11 @@ def test_make_run_serves_from_a_fresh_clone(tmp_path):
 
 def test_it_serves_when_installed_from_a_git_url_and_from_a_wheel(tmp_path):
     run(sys.executable, "-m", "build", "--outdir", tmp_path / "dist", ROOT, capture_output=True)
+    with zipfile.ZipFile(next((tmp_path / "dist").glob("*.whl"))) as wheel:
+        names = wheel.namelist()
+    plugins = {Path(name).stem for name in names if "/launch/plugins/" in name}
+    assert plugins == {"prefixgate_cpu_tiers", "prefixgate_guard"}
+    assert not [name for name in names if re.search("bench|chaos|overhead|_reference|tests/", name)]
     run(sys.executable, "-m", "venv", tmp_path / "env")
     programs = tmp_path / "env" / "bin"
     serve = [programs / "prefixgate", "serve", "--model", "m", "--engine", "sim"]

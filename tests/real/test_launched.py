@@ -41,13 +41,21 @@ async def replica_named(gateway, id_):
     return next(replica for replica in await gateway.replicas() if replica["id"] == id_)
 
 
-async def ask_directly(gateway, id_, path, body):
+async def address_and_key(gateway, id_):
     """A launched replica has a key of its own, which only its environment shows."""
     replica = await replica_named(gateway, id_)
     key = psutil.Process(replica["pid"]).environ()["VLLM_API_KEY"]
-    return await gateway.post(
-        replica["url"] + path, body, headers={"authorization": f"Bearer {key}"}
-    )
+    return replica["url"], {"authorization": f"Bearer {key}"}
+
+
+async def ask_directly(gateway, id_, path, body):
+    url, headers = await address_and_key(gateway, id_)
+    return await gateway.post(url + path, body, headers=headers)
+
+
+async def engine_metrics(gateway, id_):
+    url, headers = await address_and_key(gateway, id_)
+    return (await gateway.http.get(f"{url}/metrics", headers=headers)).raise_for_status()
 
 
 async def conversations_stay_apart_and_hit(gateway):

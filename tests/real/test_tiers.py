@@ -11,7 +11,7 @@ import pytest
 
 from prefixgate.replicas.health.probe import parse_metrics
 from prefixgate.replicas.launch.runtime_dir import SHARED_MEMORY
-from tests.real.test_launched import ask_directly, replica_named
+from tests.real.test_launched import ask_directly, engine_metrics, replica_named
 from tests.support import vllm
 from tests.support.gateway import CHAT, COMPLETIONS, is_gone, served, user
 from tests.support.texts import prose
@@ -84,9 +84,7 @@ class Asker:
     async def _hits(self, tier):
         """By each engine's own count."""
         ready = [each for each in await self.gateway.replicas() if each["state"] == "ready"]
-        pages = {
-            each["id"]: await self.gateway.http.get(each["url"] + "/metrics") for each in ready
-        }
+        pages = {each["id"]: await engine_metrics(self.gateway, each["id"]) for each in ready}
         return {id_: parse_metrics(page.content).hits[tier] for id_, page in pages.items()}
 
 

@@ -1,20 +1,23 @@
 """From settings to command lines and GPUs, against stand-ins for vllm, torch and nvidia-smi."""
 
+import json
 import os
 import sys
 from contextlib import nullcontext
 from pathlib import Path
 
+import msgspec
 import pytest
 
 from prefixgate.config.errors import SettingsError
-from prefixgate.config.models import ModelSettings
+from prefixgate.config.models import IdleSettings, ModelSettings
 from prefixgate.config.routing import RoutingSettings
 from prefixgate.config.settings import Settings
+from prefixgate.replicas.launch.command import Launch
 from prefixgate.replicas.launch.gpus import list_gpus
 from prefixgate.replicas.launch.runtime_dir import RunDir
 from prefixgate.replicas.plan import Planner
-from prefixgate.replicas.tiers.flags import Tiers
+from prefixgate.replicas.tiers.flags import Tiers, foreign_kv_store
 from prefixgate.replicas.tokenizer_files import engine_options
 from tests.support.fleet import write_program, write_torch
 
@@ -108,6 +111,7 @@ async def test_models_share_the_gpus(models, counts):
         ([model(replicas=5)], r"too few GPUs for 5 x 1. There are 4 \(0, 1, 2, 3\)"),
         ([model(replicas=4), model(name="n")], "Model n: too few GPUs.*shared with m"),
         ([model(env={"CUDA_VISIBLE_DEVICES": ""})], "finds no GPU within CUDA_VISIBLE_DEVICES=''"),
+        ([model(control=True, env={"VLLM_USE_RUST_FRONTEND": "auto"})], "cannot load the guard"),
         ([model(command=("nonesuch",))], "the program 'nonesuch' was not found"),
     ],
 )
@@ -127,7 +131,8 @@ async def test_vllm_is_also_looked_for_beside_the_interpreter(vllm, monkeypatch)
 
 async def test_the_command_is_followed_by_source_own_flags_and_args(vllm):
     assert await command_line("--seed 1", source="org/weights") == (
-        f"{vllm} serve org/weights --host 127.0.0.1 --port 8100 --served-model-name m "
+        f"{vllm} serve org/weights --host 127.0.0.1 --port 8100 "
+        "--middleware prefixgate_guard.RequireKey --served-model-name m "
         "--enable-prompt-tokens-details --enable-scale-out --enable-per-request-metrics --seed 1"
     )
 
@@ -140,6 +145,10 @@ async def test_the_command_is_followed_by_source_own_flags_and_args(vllm):
         ({"args": "-tp=2"}, "-tp=2", "--tensor-parallel-size"),
         ({"gpus_per_replica": 0.5}, "--gpu-memory-utilization 0.45", "--tensor"),
         ({"gpus_per_replica": 0.5, "args": "--gpu_memory_utilization=.3"}, "=.3", "0.45"),
+        ({"idle": IdleSettings(after_s=60)}, "--gpu-memory-utilization 0.9 ", "--tensor"),
+        ({"idle": IdleSettings(after_s=60, action="stop")}, "-utilization 0.9", "sleep"),
+        ({"control": True, "args": "--device-memory-utilization .8"}, " .8", "--gpu-memory"),
+        ({"env": {"VLLM_USE_RUST_FRONTEND": "1"}}, "--enable-scale-out", "--middleware"),
         ({"args": "--disable-log-stats"}, "--disable-log-stats", "per-request"),
         ({"tokenizer": "org/t"}, "--tokenizer org/t", "--tokens-only"),
         ({"tokenizer": "none", "tokens_only": True}, "--tokens-only", "--tokenizer"),
@@ -199,6 +208,80 @@ async def test_an_engine_config_file_is_read_like_args_which_win(tmp_path):
     assert (await plans(model(args)))["m"].count == 2
     assert model(f"{args} -tp 4").gpus_per_replica == 4
     assert engine_options(model(args).engine_args).chat_template == "{{ x }}"
+
+
+async def test_a_change_in_the_config_file_restarts_the_engines(tmp_path):
+    launches = []
+    for template in ("{{ a }}", "{{ a }}", "{{ b }}"):
+        (tmp_path / "engine.yaml").write_text(f"chat-template: '{template}'")
+        launches.append((await plans(model(f"--config {tmp_path}/engine.yaml")))["m"].launch)
+    assert launches[0] == launches[1] != launches[2]
+
+
+@pytest.mark.parametrize(
+    ("fields", "restarts"),
+    [
+        ({}, False),
+        ({"idle": IdleSettings(after_s=60, action="stop")}, False),
+        ({"control": True}, True),
+        ({"env": {"VLLM_SERVER_DEV_MODE": "1"}}, True),
+    ],
+    ids=str,
+)
+async def test_an_earlier_releases_engine_restarts_only_to_guard_its_control_routes(
+    tmp_path, fields, restarts
+):
+    (tmp_path / "engine.yaml").write_text("seed: 1")
+    launch = (await plans(model(f"--config {tmp_path}/engine.yaml", **fields)))["m"].launch
+    stored = json.loads(msgspec.json.encode(launch))
+    assert msgspec.convert(stored, Launch) == launch
+    known = ("model", "command", "need", "kv_events", "transfer", "lora")
+    earlier = msgspec.convert({name: stored[name] for name in known}, Launch)
+    assert (earlier != launch, earlier.only_lacks_guard(launch)) == (restarts, restarts)
+
+
+async def test_the_python_front_end_is_always_chosen(monkeypatch):
+    monkeypatch.setenv("VLLM_USE_RUST_FRONTEND", "auto")
+    assert (await plans(model()))["m"].launch.env((), "key", 1)["VLLM_USE_RUST_FRONTEND"] == "0"
+
+
+@pytest.mark.parametrize(
+    ("own", "gpus"), [({}, ("2", "3")), ({"HIP_VISIBLE_DEVICES": "1"}, ("1",))]
+)
+async def test_amds_variable_limits_the_gpus_and_does_not_contradict_a_replicas_own(
+    monkeypatch, own, gpus
+):
+    monkeypatch.setenv("HIP_VISIBLE_DEVICES", "2,3")
+    launch = (await plans(model(env=own)))["m"].launch
+    env = launch.env(gpus[-1:], "key", 1)
+    assert launch.need.among == gpus
+    assert (env["CUDA_VISIBLE_DEVICES"], env.get("HIP_VISIBLE_DEVICES")) == (gpus[-1], None)
+
+
+def connector(name, **extra):
+    return {"kv_connector": name, "kv_connector_extra_config": extra}
+
+
+@pytest.mark.parametrize(
+    ("args", "store"),
+    [
+        ("", None),
+        ("--kv-offloading-size 4", None),
+        ("--kv-offloading-size 4 --kv-offloading-backend lmcache", "backend lmcache"),
+        ("--kv-transfer-config.kv_connector LMCacheConnectorV1", "LMCacheConnectorV1"),
+        (connector("NixlConnector"), None),
+        (connector("OffloadingConnector", cpu_bytes_to_use=1), None),
+        (connector("OffloadingConnector", secondary_tiers=[{"type": "fs"}]), "secondary_tiers"),
+        (connector("MultiConnector", connectors=[connector("NixlConnector")]), None),
+        (connector("MultiConnector", connectors=[connector("NixlConnector"), connector("X")]), "X"),
+    ],
+    ids=str,
+)
+def test_a_store_that_the_gateway_cannot_empty_is_named(args, store):
+    if isinstance(args, dict):
+        args = "--kv-transfer-config " + json.dumps(args).replace(" ", "")
+    named = foreign_kv_store(model(args))
+    assert store in named if store else named is None
 
 
 NIXL = '--kv-transfer-config {"kv_connector":"NixlConnector"}'

@@ -12,6 +12,7 @@ from prefixgate.replicas.tokenizer_files import (
     tokenizer_folder,
     tokenizer_revision,
     tokenizer_source,
+    tokenizing_inputs,
 )
 from prefixgate.routing.prompt.options import EngineOptions, TokenizerUnavailable
 from tests.support.small_tokenizers import write_tokenizer
@@ -55,6 +56,17 @@ def test_the_simulated_engines_tokenizer_needs_no_download():
     assert tokenizer_revision(model) is None
 
 
+def test_a_change_in_a_file_that_args_name_changes_the_tokenizing_inputs(tmp_path):
+    config, template = tmp_path / "engine.yaml", tmp_path / "template.jinja"
+    model, seen = ModelSettings(name="m", args=("--config", str(config))), []
+    config.write_text(f"chat-template: {template}")
+    for file, text in (template, "{{ a }}"), (template, "{{ b }}"), (config, "seed: 1"):
+        file.write_text(text)
+        assert tokenizing_inputs(model) not in seen
+        seen.append(tokenizing_inputs(model))
+    assert tokenizing_inputs(model) == seen[-1]
+
+
 def test_a_folder_is_rendered_with_the_flags_in_args(tmp_path):
     template = tmp_path / "template.jinja"
     template.write_text("{{ tone }} {{ messages[0].content }}")
@@ -73,6 +85,10 @@ def test_a_folder_is_rendered_with_the_flags_in_args(tmp_path):
         (["--chat-template", "{{ a }}" * 100], {"chat_template": "{{ a }}" * 100}),
         (["--chat-template-content-format=openai"], {"content_format": "openai"}),
         (["--default-chat-template-kwargs.a_b", "false"], {"template_kwargs": {"a_b": False}}),
+        (["--default-chat-template-kwargs.a.b", "1"], {"template_kwargs": {"a": {"b": 1}}}),
+        (["--default-chat-template-kwargs.a+", "x,y"], {"template_kwargs": {"a": ["x", "y"]}}),
+        (["--default-chat-template-kwargs.a=2k"], {"template_kwargs": {"a": 2000}}),
+        (["--chat-template", "- {{ a }}"], {"chat_template": "- {{ a }}"}),
         (["--reasoning-effort-map", '{"a": "b"}'], {"reasoning_effort_map": {"a": "b"}}),
         (["--exclude-tools-when-tool-choice-none"], {"exclude_tools_when_tool_choice_none": True}),
         (["--no-exclude-tools-when-tool-choice-none"], {}),

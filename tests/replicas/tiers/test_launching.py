@@ -10,7 +10,7 @@ import pytest
 
 from prefixgate.config.errors import SettingsError
 from prefixgate.config.loader import build_settings
-from prefixgate.config.models import CacheSettings, ModelSettings
+from prefixgate.config.models import CacheSettings, IdleSettings, ModelSettings
 from prefixgate.replicas.launch.runtime_dir import SHARED_MEMORY
 from prefixgate.replicas.tiers import memory
 from prefixgate.replicas.tiers.memory import GIB, Demand, MemoryLedger, free_bytes
@@ -23,11 +23,11 @@ from tests.support.waiting import until
 def machine(rig, monkeypatch):
     """Two GPUs of 40 GiB, and this much free memory. Returns the fields of a model on them."""
 
-    def with_free(gib, shm_gib=1000):
+    def with_free(gib, shm_gib=1000, gpu_mib=40960, gpus=2):
         monkeypatch.setattr(memory, "free_bytes", lambda: (gib * GIB, shm_gib * GIB))
-        write_program(rig.folder / "bin/nvidia-smi", "#!/bin/sh\necho 40960\necho 40960\n")
-        fields = rig.with_gpus(2)
-        fields["env"]["PATH"] = str(rig.folder / "bin")
+        write_program(rig.folder / "bin/nvidia-smi", f"#!/bin/sh\necho '{gpu_mib}'\n")
+        fields = rig.with_gpus(gpus)
+        fields["env"] |= {"PATH": str(rig.folder / "bin"), "HF_HUB_OFFLINE": "1"}
         return fields
 
     return with_free
@@ -55,6 +55,52 @@ async def test_a_tier_that_would_hold_little_more_than_the_gpu_is_left_off(
     (replica,) = await rig.start(rig.model(replicas=1, **machine(*free) | {"gpus_per_replica": 2}))
     assert (transfer_of(rig.started(replica)), replica.host_tokens) == (None, 0)
     assert caplog.text.count("has no cache tier in host memory: its share") == 1
+
+
+def tier_gib(rig):
+    configs = [config or {} for config in map(transfer_of, rig.records())]
+    extras = [config.get("kv_connector_extra_config", {}) for config in configs]
+    return [extra.get("cpu_bytes_to_use", 0) / GIB for extra in extras]
+
+
+def weights_of(rig, gib):
+    """A model's folder, with a sparse file of weights."""
+    os.truncate(write_program(rig.folder / "model/model.safetensors", ""), int(gib * GIB))
+    return str(rig.folder / "model")
+
+
+async def test_a_gpu_of_unknown_size_gets_no_automatic_tier(rig, machine, caplog):
+    await rig.start(rig.model(**machine(500, gpu_mib="[N/A]", gpus=1)))
+    assert tier_gib(rig) == [0]
+    assert "the size of its GPU's memory is unknown" in caplog.text
+
+
+async def test_automatic_tiers_leave_room_for_the_weights_of_sleeping_replicas(rig, machine):
+    idle = IdleSettings(after_s=600)
+    await rig.start(rig.model(source=weights_of(rig, 30), idle=idle, **machine(212)))
+    assert tier_gib(rig) == [(212 - 2 * 6 - 2 * 30) * 0.8 / 2] * 2
+
+
+@pytest.mark.parametrize(("weights_gib", "expected"), [(1.4, 0), (15, 100.4)], ids=["0.6B", "8B"])
+async def test_a_large_machine_pins_only_what_is_of_use_and_leaves_shared_memory_to_spare(
+    rig, machine, weights_gib, expected
+):
+    h100s = machine(2000, shm_gib=1006, gpu_mib=81559, gpus=8)
+    await rig.start(rig.model(source=weights_of(rig, weights_gib), **h100s))
+    assert tier_gib(rig) == [pytest.approx(expected)] * 8
+
+
+@pytest.mark.parametrize(
+    ("version", "added"), [("0.35.0", False), ("0.36.0+cu130", True), ("1.0.0rc1", True)]
+)
+async def test_the_flags_follow_the_version_that_is_installed_at_each_start(rig, version, added):
+    write_program(rig.folder / "site/vllm/__init__.py", "")
+    file = write_program(rig.folder / "site/vllm/_version.py", "__version__ = '0.32.0'")
+    (replica,) = await rig.start(rig.model(env={"PYTHONPATH": str(rig.folder / "site")}))
+    file.write_text(f"__version__ = {version!r}")
+    os.kill(replica.pid, signal.SIGKILL)
+    await until(lambda: len(rig.records()) == 2)
+    assert ["--enable-prompt-token-ids" in r["argv"] for r in rig.records()] == [False, added]
 
 
 async def test_a_replica_that_fails_with_an_automatic_tier_starts_without(rig, machine, caplog):

@@ -1,8 +1,11 @@
 """Each set of weights has a folder of its own."""
 
+import asyncio
 import os
 
 import pytest
+from aiohttp import web
+from aiohttp.test_utils import RawTestServer
 
 from prefixgate.config.models import ModelSettings
 from prefixgate.replicas.tiers.weights import weights_bytes, weights_name
@@ -55,4 +58,29 @@ def test_a_hub_model_goes_by_the_commit_in_the_engines_cache(tmp_path):
         write_program(repo / "snapshots" / commit / "model.safetensors", "12345")
         names.add(name_of("org/model", HF_HOME=str(tmp_path)))
     assert len(names - {None}) == 2
-    assert weights_bytes(ModelSettings(name="org/model"), {"HF_HOME": str(tmp_path)}) == 5
+    offline = {"HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "1"}
+    assert weights_bytes(ModelSettings(name="org/model"), offline) == 5
+
+
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        {"model-1.safetensors": 3, "model-2.safetensors": 4, "original/model.safetensors": 7},
+        {"consolidated.safetensors": 7, "params.json": 1},
+        {"consolidated.safetensors": 8, "model.safetensors": 7, "pytorch_model.bin": 9},
+    ],
+    ids=["shards", "mistral", "copies"],
+)
+async def test_weights_have_the_same_size_before_and_after_their_download(tmp_path, sizes):
+    async def hub(request):
+        assert request.path == f"/api/models/org/{tmp_path.name}"
+        files = [{"rfilename": name, "size": size} for name, size in sizes.items()]
+        return web.json_response({"id": "org/model", "siblings": files})
+
+    async with RawTestServer(hub) as server:
+        env = {"HF_ENDPOINT": f"http://127.0.0.1:{server.port}", "HF_HOME": str(tmp_path)}
+        model = ModelSettings(name=f"org/{tmp_path.name}")
+        assert await asyncio.to_thread(weights_bytes, model, env | {"HF_TOKEN": "none"}) == 7
+    for name, size in sizes.items():
+        write_program(tmp_path / "model" / name, "x" * size)
+    assert weights_bytes(ModelSettings(name=str(tmp_path / "model")), {}) == 7

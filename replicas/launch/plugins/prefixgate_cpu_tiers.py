@@ -70,7 +70,10 @@ class _MemoryMover(OffloadingWorker):
         return results
 
     def wait(self, job_ids):
-        """None is ever under way."""
+        """No job is ever under way, so there is nothing to wait for."""
+
+    def make_compute_wait(self, job_ids):
+        """There is nothing for the model to wait for either."""
 
     def shutdown(self):
         self._tier.clear()
