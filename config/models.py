@@ -85,7 +85,7 @@ def check_name(key: str, value: str) -> None:
 
 
 def split_dns(text: str) -> tuple[str, int]:
-    """The name and the port in a model's `dns`."""
+    """Split a model's `dns` into the host name and the port."""
     match = _HOST_AND_PORT.fullmatch(text)
     if not match or not 0 < int(match[2]) < 2**16:
         raise ValueError("dns: write a host name and a port, such as vllm:8000")
@@ -265,7 +265,7 @@ class ModelSettings(Section, frozen=True, kw_only=True):
 
     @property
     def run_elsewhere(self) -> bool:
-        """Someone else runs replicas of it, so none is launched unless `replicas` says so."""
+        """Whether someone else runs replicas of it, so that none is launched by default."""
         return bool(self.urls or self.dns or self.kubernetes)
 
     @property
@@ -278,7 +278,7 @@ class ModelSettings(Section, frozen=True, kw_only=True):
 
     @property
     def engine_args(self) -> tuple[str, ...]:
-        """All that the engine is told by `args`, the file that their `--config` names included."""
+        """The model's `args`, after the flags that their `--config` file holds at this moment."""
         return with_config_file(self.args)
 
     @property
@@ -293,7 +293,7 @@ class ModelSettings(Section, frozen=True, kw_only=True):
         if own.gpus_per_replica is not None:
             gpus = own.gpus_per_replica
         elif gpus and any(flag_values(with_config_file(own.args), *names) for names in sizes):
-            gpus = 1  # It follows them.
+            gpus = 1  # At 1, it follows the parallel sizes in the pool's own `args`.
         changes: dict[str, Any] = {
             "prefill": None,
             "replicas": own.replicas or (0 if elsewhere else 1),
@@ -315,7 +315,7 @@ class ModelSettings(Section, frozen=True, kw_only=True):
 
     @property
     def _stages(self) -> int:
-        """A replica's GPUs, over its tensor-parallel size."""
+        """The number of tensor-parallel groups in one replica."""
         sizes = (_size("args", self.engine_args, names) or 1 for names in _OTHER_PARALLEL)
         return self.ranks * math.prod(sizes)
 

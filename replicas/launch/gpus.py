@@ -1,4 +1,4 @@
-"""Asking an engine's program and the driver what they have, and who holds which GPU."""
+"""Finds out which GPUs and which vLLM an engine has, and keeps track of who holds each GPU."""
 
 import asyncio
 import os
@@ -27,7 +27,7 @@ _SHEBANG = re.compile(
 
 
 async def list_gpus(program: str, env: Mapping[str, str]) -> tuple[str, ...]:
-    """The GPUs that `program` could use, as CUDA_VISIBLE_DEVICES would name them."""
+    """List the GPUs that `program` could use, as CUDA_VISIBLE_DEVICES would name them."""
     setting = env.get("CUDA_VISIBLE_DEVICES")
     visible = None if setting is None else [name.strip() for name in setting.split(",")]
     if python := _interpreter(program, env):
@@ -40,14 +40,17 @@ async def list_gpus(program: str, env: Mapping[str, str]) -> tuple[str, ...]:
 
 
 async def gpu_bytes(env: Mapping[str, str]) -> int | None:
-    """The memory of this machine's largest GPU."""
+    """Return the memory of this machine's largest GPU, or None if nvidia-smi does not give it."""
     query = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
     sizes = re.findall(r"^ *(\d+) *$", await _output_of(query, env), re.MULTILINE)
     return max(map(int, sizes)) * 2**20 if sizes else None
 
 
 async def engine_version(program: str, env: Mapping[str, str]) -> str:
-    """Of the vLLM that a Python program would load. Of any other program, its size and time."""
+    """Return the version of the vLLM that a Python program would load.
+
+    For any other program, return its size and time, which at least change when it is replaced.
+    """
     if python := _interpreter(program, env):
         answer = await _output_of([python, "-c", _VLLM_VERSION], env)
         if found := re.search(r"^vllm: (.+)$", answer, re.MULTILINE):
@@ -57,6 +60,7 @@ async def engine_version(program: str, env: Mapping[str, str]) -> str:
 
 
 def _interpreter(program: str, env: Mapping[str, str]) -> str | None:
+    """Return the Python that runs `program`, or None if it is not a Python program."""
     if re.fullmatch(_PYTHON, Path(program).name):
         return program
     with suppress(OSError), Path(program).open("rb") as file:
@@ -81,7 +85,7 @@ async def _ask_driver(visible: list[str] | None, env: Mapping[str, str]) -> tupl
 
 
 async def _output_of(argv: Sequence[str], env: Mapping[str, str]) -> str:
-    """Empty if the program is missing or stuck."""
+    """Run a program and return its output, or "" if it is missing or stuck."""
     pipe, nowhere = asyncio.subprocess.PIPE, asyncio.subprocess.DEVNULL
     try:
         process = await asyncio.create_subprocess_exec(
@@ -113,6 +117,8 @@ class Need:
 
 
 class GpuLedger:
+    """Records which share of which GPU each replica holds."""
+
     def __init__(self) -> None:
         self.changes = Changes()
         self._held: dict[object, tuple[tuple[str, ...], float]] = {}  # GPUs, and the share of each.
@@ -132,7 +138,7 @@ class GpuLedger:
     def fit(
         self, need: Need, without: Collection[object] = (), prefer: Collection[str] = ()
     ) -> tuple[str, ...] | None:
-        """What `take` would give, if those holders were gone. It changes nothing."""
+        """Return the GPUs that `take` would give if the holders in `without` were gone."""
         used: Counter[str] = Counter()
         for holder, (gpus, share) in self._held.items():
             if holder not in without:
@@ -148,7 +154,7 @@ class GpuLedger:
         return self._held.get(holder, ((), 0))[0]
 
     def keep(self, holder: object, gpus: tuple[str, ...], need: Need) -> None:
-        """For an engine that is running on these already."""
+        """Record that `holder` has these GPUs, without checking that there is room."""
         self._held[holder] = gpus, min(need.amount, 1)
 
     def release(self, holder: object) -> None:
@@ -157,7 +163,7 @@ class GpuLedger:
 
     @asynccontextmanager
     async def turn(self, gpus: Sequence[str]) -> AsyncIterator[None]:
-        """Hold to start or stop: vLLM's memory profiling fails if a neighbour does either."""
+        """Let one engine at a time start or stop on a GPU, or vLLM's memory profiling fails."""
         async with AsyncExitStack() as stack:
             for gpu in sorted(gpus):
                 await stack.enter_async_context(self._turns[gpu])

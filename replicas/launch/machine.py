@@ -20,10 +20,10 @@ class Machine:
         self.memory = MemoryLedger()
         self._runtime_dir = runtime_dir or runtime_dir_for(secrets.token_hex(6))
         self._held: ExitStack | None = None
-        self._ports: dict[int, range] = {}  # By the first.
+        self._ports: dict[int, range] = {}  # The reserved ranges, by their first port.
 
     def take_port(self, previous: int | None = None, count: int = 1) -> int:
-        """The first of `count` free loopback ports: the caller's previous, if still free."""
+        """Reserve `count` loopback ports in a row, at `previous` if free. Return the first."""
         self._ports.pop(previous or 0, None)
         taken = {port for each in self._ports.values() for port in each}
         port = previous or secrets.choice(_PORTS)
@@ -47,7 +47,7 @@ class Machine:
         return RunDir.make(self._hold())
 
     def _hold(self) -> Path:
-        """Only when needed, so that a gateway that launches nothing writes nothing."""
+        """Make the runtime folder on first use, so a gateway that launches nothing writes none."""
         if self._held is None or not self._runtime_dir.exists():
             self._held = self._held or ExitStack()
             self._held.enter_context(hold(self._runtime_dir))

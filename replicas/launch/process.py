@@ -20,13 +20,14 @@ from prefixgate.replicas.tasks import Changes, in_thread
 
 _log = logging.getLogger(__name__)
 _SLOW_DEATH_S = 30
-_KEEPER_S = 3  # For it to write the last of the output.
+_SHIM_EXIT_S = 3  # How long the shim may take to write the last of the output.
 _SHIM = (sys.executable, "-P", "-m", "prefixgate.replicas.launch.shim")
 
 
 def launch_engine(
     run: RunDir, argv: Sequence[str], env: Mapping[str, str], log: Path
 ) -> "EngineProcess":
+    """Start an engine under a shim of its own, which lets it outlive this gateway."""
     order = {"argv": argv, "env": env, "log": str(log.absolute()), "key": env["VLLM_API_KEY"]}
     os.mkfifo(run.notify_fifo, 0o600)
     with (
@@ -52,12 +53,12 @@ def launch_engine(
 
 
 class EngineProcess:
-    """The same whether this gateway launched it or an earlier one did."""
+    """Watches and ends a running engine, whether this gateway or an earlier one launched it."""
 
     def __init__(self, run: RunDir) -> None:
         self.run = run
         self.pid: int | None = None
-        self.ending: str | None = None  # Completes "It ...".
+        self.ending: str | None = None  # How it ended, as the shim wrote it in the status file.
         self._leader: int | None = None
         self._changes = Changes()
         self._notify_fifo: int | None = None  # Open for as long as the shim lives.
@@ -83,7 +84,7 @@ class EngineProcess:
             self._leader = self._leader or status.get("pid")
             self.pid = self.pid or self._leader
         if self._notify_fifo is None:
-            self.ending = self.ending or "lost its keeper process"
+            self.ending = self.ending or "lost its shim process"
         self._changes.notify()
 
     def let_go(self) -> None:
@@ -97,7 +98,7 @@ class EngineProcess:
         await self._changes.until(lambda: self.pid or self.ending)
 
     async def exit(self) -> str:
-        """Waits for the leader's end, and describes it."""
+        """Wait for the engine's first process to end, and return how it ended."""
         await self._changes.until(lambda: self.ending)
         return str(self.ending)
 
@@ -119,7 +120,7 @@ class EngineProcess:
                 await self.exit()
 
     async def kill(self) -> None:
-        """Returns only when nothing is left that could hold a GPU or memory."""
+        """Kill all its processes, and wait until none is left that could hold a GPU or memory."""
         await self.started()
         complain_at = time.monotonic() + _SLOW_DEATH_S
         killing = process_tree.Killing(self._leaders, self.run.mark)
@@ -129,7 +130,7 @@ class EngineProcess:
                 complain_at += _SLOW_DEATH_S
             await asyncio.sleep(0.05)
         with suppress(TimeoutError):
-            async with asyncio.timeout(_KEEPER_S):
+            async with asyncio.timeout(_SHIM_EXIT_S):
                 await self._changes.until(lambda: self._notify_fifo is None)
         self.let_go()
         await in_thread(self.run.free_memory)
@@ -147,5 +148,5 @@ class EngineProcess:
     def _kill_members(self, killing: process_tree.Killing) -> list[int]:
         try:
             return killing.step()
-        except OSError:  # Likewise.
+        except OSError:  # Out of file descriptors; the caller tries again.
             return self._leaders

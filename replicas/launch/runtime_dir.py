@@ -17,13 +17,8 @@ SHARED_MEMORY = Path("/dev/shm")
 _PREFIX = "run-"
 
 
-# A gateway's runtime folder: the private folder in which its replicas can be found by a successor.
-#
-# Shims import this, so it needs only the standard library.
-
-
 def runtime_dir_for(name: str) -> Path:
-    """The same for every process of this user. `name` is short, and safe in a file's name."""
+    """Return the folder for a short, file-safe `name`. All of this user's processes agree on it."""
     parent = os.environ.get("TMPDIR", "")
     if not (0 < len(os.fsencode(parent)) <= _MAX_PARENT_BYTES and os.access(parent, os.W_OK)):
         parent = "/tmp"
@@ -32,8 +27,10 @@ def runtime_dir_for(name: str) -> Path:
 
 @contextmanager
 def hold(runtime_dir: Path) -> Iterator[None]:
-    """Keeps the replicas in `runtime_dir` alive. Makes the folder, and removes it if it is left
-    empty."""
+    """Make and lock the folder, which tells the shims in it that a gateway is still there.
+
+    The last holder removes the folder if it is empty.
+    """
     while (descriptor := _lock(runtime_dir)) is None:
         pass
     try:
@@ -46,7 +43,7 @@ def hold(runtime_dir: Path) -> Iterator[None]:
 
 
 def _lock(runtime_dir: Path) -> int | None:
-    """None if its last holder removed it just then."""
+    """Return a descriptor that holds a shared lock, or None if the folder was just removed."""
     runtime_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
     try:
         descriptor = os.open(runtime_dir, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
@@ -64,19 +61,16 @@ def _lock(runtime_dir: Path) -> int | None:
     return None
 
 
-# The folder of one run of an engine, through which its shim and any gateway talk.
-#
-# Shims import this, so it needs only the standard library.
-
-
 class RunDir:
+    """The folder of one run of an engine, through which its shim and any gateway talk."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.mark = folder.name.removeprefix(_PREFIX)  # In its environment and its engine id.
         self.state = folder / "state.json"  # From the gateway, for its successor.
         self._orphan_s = folder / "orphan_s"  # From the gateway, for the shim.
         self.status = folder / "status.json"  # From the shim: `pid`, and at last `ending`.
-        # A pipe: a byte for each status, and closed with the shim.
+        # The shim writes a byte to this pipe for each new status. It closes when the shim ends.
         self.notify_fifo = folder / "bell"
         self.tail = folder / "output"
 
@@ -91,7 +85,7 @@ class RunDir:
         return [cls(folder) for folder in sorted(runtime_dir.glob(_PREFIX + "[0-9a-f]" * 12))]
 
     def write(self, file: Path, content: bytes) -> None:
-        """A reader finds the old content or the new."""
+        """Replace a file in one step, so that a reader never finds half of it."""
         draft = file.with_suffix(".new")
         draft.touch(mode=0o600)
         draft.write_bytes(content)
@@ -107,7 +101,7 @@ class RunDir:
         self.write(self._orphan_s, str(seconds).encode())
 
     def free_memory(self) -> None:
-        """vLLM leaves its host tier behind, in files that are named after the engine id."""
+        """Delete the host tier's files, which vLLM names after the engine id and leaves behind."""
         for file in SHARED_MEMORY.glob(f"vllm_*{self.mark}*"):
             with suppress(OSError):
                 file.unlink()

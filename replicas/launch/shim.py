@@ -26,7 +26,8 @@ _GRACE_S = 3
 _LOOK_S = 0.2
 
 
-def keep(run: RunDir, order: dict[str, Any]) -> None:
+def run_engine(run: RunDir, order: dict[str, Any]) -> None:
+    """Start the engine, wait for it to end, and clear up after it."""
     runtime_dir = os.open(run.folder.parent, os.O_RDONLY)
     try:
         engine = _start(order["argv"], order["env"] | {process_tree.MARK: run.mark})
@@ -35,8 +36,8 @@ def keep(run: RunDir, order: dict[str, Any]) -> None:
     _report(run, pid=engine.pid)
     sinks = Path(order["log"]), run.tail
     copier = threading.Thread(target=copy_output, args=[engine.stdout, order["key"], *sinks])
-    guard = threading.Thread(target=_end_orphan, args=[run, runtime_dir, engine.pid])
-    for thread in (copier, guard):
+    watchdog = threading.Thread(target=_end_orphan, args=[run, runtime_dir, engine.pid])
+    for thread in (copier, watchdog):
         thread.daemon = True
         thread.start()
 
@@ -88,6 +89,7 @@ def _report(run: RunDir, **status: object) -> None:
 
 
 def _end_orphan(run: RunDir, runtime_dir: int, leader: int) -> None:
+    """End the engine once no gateway has held the runtime folder for `orphan_s`."""
     alone_since = time.monotonic()
     while True:
         asked = time.monotonic()
@@ -99,9 +101,8 @@ def _end_orphan(run: RunDir, runtime_dir: int, leader: int) -> None:
             break
         time.sleep(_LOOK_S)
     run.state.unlink(missing_ok=True)  # Too late to adopt it.
-    process_tree.send(
-        leader, signal.SIGTERM
-    )  # A wrapper such as `docker run` can pass on only this.
+    # SIGTERM comes first, since a wrapper such as `docker run` cannot pass SIGKILL on.
+    process_tree.send(leader, signal.SIGTERM)
     time.sleep(_GRACE_S)
     process_tree.send(leader, signal.SIGKILL)
 
@@ -109,4 +110,4 @@ def _end_orphan(run: RunDir, runtime_dir: int, leader: int) -> None:
 if __name__ == "__main__":
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: None)  # The engine would inherit SIG_IGN.
-    keep(RunDir(Path(sys.argv[1])), json.load(sys.stdin))
+    run_engine(RunDir(Path(sys.argv[1])), json.load(sys.stdin))

@@ -96,10 +96,9 @@ class SimTiers:
         return [move for move in moves if move.stored or move.removed]
 
 
-# vLLM's flags for tiers, and the files that they leave.
-
-
 class SecondaryTier(Struct):
+    """An entry of `secondary_tiers` in `--kv-transfer-config`."""
+
     type: str
     root_dir: str = ""
     enable_kv_events: bool = False

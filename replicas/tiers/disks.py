@@ -30,7 +30,8 @@ _log = logging.getLogger(__name__)
 _ORDER_S = 0.25
 _RETRY_S = 5
 _LAST_S = 2
-_MAX_USES = 200_000  # That wait for a janitor. Older ones are lost, which only blurs its order.
+# The most events that wait for a janitor. Older ones are lost, which only blurs its ranking.
+_MAX_USES = 200_000
 _DROPS_AT_ONCE = 1024  # So that the index takes them between two turns of the loop.
 _NOTABLE = 0.05  # A change in a folder's size that is worth announcing.
 
@@ -38,9 +39,9 @@ _NOTABLE = 0.05  # A change in a folder's size that is worth announcing.
 @dataclass(slots=True)
 class _User:
     replica: Replica
-    folder: Path  # For its weights.
+    folder: Path  # The subfolder for its weights.
     update: Callable[..., None]
-    sized: Callable[[float], None]  # Told the bytes that a token takes.
+    sized: Callable[[float], None]  # It is called with the bytes that a token takes.
 
 
 @dataclass(slots=True)
@@ -51,14 +52,16 @@ class _Disk:
 
 
 class Disks:
+    """Runs a janitor for each disk tier, and passes on what it deletes to the prefix index."""
+
     def __init__(self, observer: Observer) -> None:
         self._observer = observer
-        self._named: set[Path] = set()  # By the settings.
+        self._named: set[Path] = set()  # The folders that the settings name.
         self._disks: dict[Path, _Disk] = {}
         self._users: dict[str, _User] = {}  # By replica.
 
     def follow(self, caps: dict[Path, int | None]) -> None:
-        """A folder that the settings no longer name keeps its cap while a replica has it."""
+        """Apply the settings' caps. A folder that they drop keeps its cap while it is in use."""
         self._named = set(caps)
         for path, cap in caps.items():
             self._disk(path).cap_bytes = cap
@@ -94,7 +97,7 @@ class Disks:
                 uses.append(Use(*whose, "cleared"))
 
     async def empty(self, folders: Iterable[Path]) -> None:
-        """Raises FleetError."""
+        """Delete every block in these subfolders. Raises FleetError."""
         for folder in list(folders):
             try:
                 await in_thread(empty, folder)
@@ -106,7 +109,7 @@ class Disks:
         self._named, self._users = set(), {}
 
     async def finished(self) -> None:
-        """Gives each janitor a moment to write down what it knows."""
+        """Give each janitor a moment to write down what it knows."""
         if tasks := [disk.task for disk in self._disks.values() if disk.task]:
             await asyncio.wait(tasks, timeout=_LAST_S)
             await cancel(*tasks)
@@ -179,7 +182,7 @@ class Disks:
                 await asyncio.sleep(0)
 
     def _send(self, folder: Path, dropped: DiskDropped) -> None:
-        """Through one replica of each pool, a ready one if possible."""
+        """Report dropped blocks once for each pool, through a ready replica if there is one."""
         replicas = [user.replica for user in self._users.values() if user.folder == folder]
         replicas.sort(key=lambda replica: replica.routable)
         for replica in {(each.model, each.prefills): each for each in replicas}.values():

@@ -65,8 +65,10 @@ class Recency:
         self.removed(replica, [block for block in reversed(self._in_gpus()) if block in held])
 
     def ranking(self) -> list[int]:
-        """The blocks used since the last call, and those in a GPU: the most precious first.
-        No block comes before its parent. Empty if nothing has happened."""
+        """Rank the blocks in a GPU and those used since the last call, the most recent first.
+
+        No block comes before its parent. The list is empty if nothing has happened.
+        """
         if not self._changed:
             return []
         ranked = self._in_gpus() | dict.fromkeys(reversed(self._left))
@@ -74,7 +76,7 @@ class Recency:
         return list(ranked)
 
     def _in_gpus(self) -> dict[int, None]:
-        """A new block shows that all before it have just been used."""
+        """Rank the blocks in the GPUs. A new block shows that all before it were just used."""
         ranked: dict[int, None] = {}
         for tip in reversed(self._parents):
             chain: dict[int, None] = {}
