@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,8 +10,16 @@ from pathlib import Path
 from prefixgate.config.errors import SettingsError
 from prefixgate.config.settings import Settings
 from prefixgate.replicas.control.controller import ModelController
-from prefixgate.replicas.control.desired import NoRequests, Orders, RequestSource
+from prefixgate.replicas.control.desired import (
+    DesiredState,
+    NoRequests,
+    Orders,
+    ReplicaOrders,
+    RequestSource,
+    Rollback,
+)
 from prefixgate.replicas.control.loop import ControlLoop
+from prefixgate.replicas.control.weights import WeightUpdater
 from prefixgate.replicas.health.probe import ProbeClient
 from prefixgate.replicas.launch.adoption import dismiss, find_survivors
 from prefixgate.replicas.launch.machine import Machine
@@ -30,7 +38,7 @@ from prefixgate.replicas.replica import (
 from prefixgate.replicas.rollout import Rollout
 from prefixgate.replicas.state_store import StateStore
 from prefixgate.replicas.supervisor import ReplicaSupervisor
-from prefixgate.replicas.tasks import Changes, cancel, in_thread, spawn
+from prefixgate.replicas.tasks import Changes, Tasks, in_thread, spawn
 from prefixgate.replicas.tiers.disks import Disks
 
 _log = logging.getLogger(__name__)
@@ -46,6 +54,22 @@ class Prepared:
     plans: dict[Pool, Plan]
 
 
+class _Replicas(Mapping[str, Replica]):
+    """A view of the supervisors' replicas, by id."""
+
+    def __init__(self, supervisors: Mapping[str, ReplicaSupervisor]) -> None:
+        self._supervisors = supervisors
+
+    def __getitem__(self, name: str) -> Replica:
+        return self._supervisors[name].replica
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._supervisors)
+
+    def __len__(self) -> int:
+        return len(self._supervisors)
+
+
 class Fleet:
     def __init__(
         self,
@@ -55,68 +79,96 @@ class Fleet:
         requests: RequestSource | None = None,
         store: StateStore | None = None,
     ) -> None:
-        """A later fleet with the same `runtime_dir` finds this one's replicas. By default, none
-        does."""
-        self._replicas: dict[str, Replica] = {}
-        self.replicas: Mapping[str, Replica] = self._replicas
-        self._changes = Changes()
-        machine, disks = Machine(runtime_dir), Disks(observer)
+        """A later fleet with the same `runtime_dir` and `store` carries on from this one."""
+        self._supervisors: dict[str, ReplicaSupervisor] = {}  # By the id of each one's replica.
+        self.replicas: Mapping[str, Replica] = _Replicas(self._supervisors)
+        self._changes, self._store = Changes(), store or StateStore()
         self._context = FleetContext(
-            settings, observer, ProbeClient(), machine, disks, self._changes, store or StateStore()
+            settings=settings,
+            observer=observer,
+            requests=requests or NoRequests(),
+            client=ProbeClient(),
+            machine=Machine(runtime_dir),
+            disks=Disks(observer),
+            changes=self._changes,
+            store=self._store,
+            replica_orders=ReplicaOrders(self._store),
         )
-        self.control_loop = ControlLoop(
-            self._context, requests or NoRequests(), self._supervisors, self._restart_now
-        )
+        self._control_loop = ControlLoop(self._context, self._members, self._restart_now)
+        self._stored_orders: dict[str, Orders] = {}  # By model, until that model is served.
+        self._stored_rollbacks: dict[str, Rollback] = {}  # By pool, likewise.
         self._planner = Planner()
         self._rollouts: dict[Pool, Rollout] = {}
         self._first_rollouts: list[Rollout] = []
-        self._applying = asyncio.Lock()
         self._restarting = asyncio.Lock()
-        self._stepper: asyncio.Task[None] | None = None
-        self._dismissals: list[asyncio.Task[None]] = []
+        self._stepper, self._dismissals = Tasks(), Tasks()
         self._ending = asyncio.Event()
         self._stopping: asyncio.Task[None] | None = None
         self._detached = False
 
     async def start(self, prepared: Prepared | None = None, *, successor: bool = False) -> None:
-        """Adopt what runs in the runtime folder, and launch the rest. On a SettingsError, nothing
-        has started. Of all the replicas, it waits only for adopted ones, and only a moment."""
-        async with self._applying:
-            prepared = prepared or await self.prepare(self._context.settings)
-            if self._stopping:
-                return
-            adopted = self._adopt(prepared)
-            with suppress(TimeoutError):  # Which are ready decides which may be rolled.
-                async with asyncio.timeout(_ADOPTION_S):
-                    await self._changes.until(
-                        lambda: all(each.state is not State.STARTING for each in adopted)
-                    )
-            self.commit(prepared, inherited=successor or bool(adopted))
-            if successor or prepared.settings.cluster:
-                self.reload_orders()
-            self._first_rollouts = [
-                each for each in self._rollouts.values() if any(o.wanted for o in each.supervisors)
-            ]
+        """Adopt the engines that are running in the runtime folder, and launch the rest.
 
-    def reload_orders(self) -> None:
-        """Follow the orders in the state store, which another gateway has changed."""
-        for model, orders in self._context.store.read("orders", Orders).items():
-            self.control_loop.recall(model, orders)
-
-    def _adopt(self, prepared: Prepared) -> list[Replica]:
-        """Returns those that were ready."""
-        for model in prepared.settings.models:  # So that none is let in before it has been asked.
-            self._context.desired(model.name).controlled = model.controlled
+        It waits only for adopted replicas, and only for a moment. A `successor` follows another
+        core. If it raises SettingsError, nothing has been started.
+        """
+        prepared = prepared or await self.prepare(self._context.settings)
+        if self._stopping:
+            return
         try:
             survivors, strays = find_survivors(self._context, prepared.plans)
         except OSError as error:
             raise SettingsError(f"The replicas' folder cannot be used: {error}.") from None
+        inherited = successor or bool(survivors)
+        self._read_orders(prepared.settings, inherited=inherited)
         for process in strays:
-            work = dismiss(process, self._context, self._ending)
-            self._dismissals.append(spawn(work, "stop of a stray engine"))
+            self._dismissals.start(dismiss(process, self._context, self._ending))
         for survivor in survivors:
             self._rollout(survivor.state.launch.pool).adopt(survivor)
-        return [self._replicas[each.state.id] for each in survivors if each.state.ready]
+        adopted = [self.replicas[each.state.id] for each in survivors if each.state.ready]
+        with suppress(TimeoutError):  # Which are ready decides which may be rolled.
+            async with asyncio.timeout(_ADOPTION_S):
+                await self._changes.until(
+                    lambda: all(each.state is not State.STARTING for each in adopted)
+                )
+        self.commit(prepared, inherited=inherited)
+        self._first_rollouts = [
+            rollout
+            for rollout in self._rollouts.values()
+            if any(each.wanted for each in rollout.supervisors)
+        ]
+
+    def _read_orders(self, settings: Settings, *, inherited: bool) -> None:
+        """Orders for launched replicas end with them, so a model launched afresh has none."""
+        store, living = self._store, {model.name for model in settings.models if inherited}
+        orders, rollbacks = store.read("orders", Orders), store.read("rollback", Rollback)
+        ended = [name for name, each in orders.items() if each.launched and name not in living]
+        store.write("orders", dict.fromkeys(ended))
+        store.write("rollback", {} if inherited else dict.fromkeys(rollbacks))
+        self._stored_orders = store.read("orders", Orders)
+        self._stored_rollbacks = rollbacks if inherited else {}
+        self._context.replica_orders.read()
+        self._context.replica_orders.forget_launched(except_of=living)
+        self._configure_models(settings)
+
+    def reload_orders(self) -> None:
+        """Follow the state store, to which another gateway has added. Raises StateError."""
+        self._stored_orders = self._store.read("orders", Orders)
+        self._context.replica_orders.read()
+        self._configure_models(self._context.settings)
+        for supervisor in list(self._supervisors.values()):
+            supervisor.follow_stored_drain()
+        for updater in self._control_loop.updaters.values():
+            updater.recover()
+        self._changes.notify()
+
+    def _configure_models(self, settings: Settings) -> None:
+        states = self._context.desired_states
+        for model in settings.models:
+            if model.name not in states:
+                states[model.name] = DesiredState(model, self._store, self._changes)
+            states[model.name].model = model
+            states[model.name].recall(self._stored_orders.pop(model.name, Orders()))
 
     async def prepare(self, settings: Settings) -> Prepared:
         """All that can fail, with a SettingsError. It changes nothing."""
@@ -135,6 +187,7 @@ class Fleet:
         if self._stopping:
             return
         self._context.settings = prepared.settings
+        self._configure_models(prepared.settings)
         self._context.machine.memory.demand = memory_demand(prepared.plans.values())
         self._context.disks.follow(disk_caps(prepared.plans.values()))
         for pool, rollout in self._rollouts.items():
@@ -142,15 +195,17 @@ class Fleet:
                 rollout.follow(None)
         for pool, plan in prepared.plans.items():
             self._rollout(pool).follow(plan)
-        for supervisor in self._supervisors():
+        for supervisor in self._supervisors.values():
             supervisor.settings_changed()
-        self.control_loop.follow(prepared.settings, inherited=inherited)
-        self._stepper = self._stepper or spawn(self._changes.until(self._step), "fleet")
+        self._control_loop.follow(prepared.settings, inherited=inherited)
+        if not self._stepper:
+            self._stepper.keep_running(lambda: self._changes.until(self._step))
         self._changes.notify()
 
     def _rollout(self, pool: Pool) -> Rollout:
         if pool not in self._rollouts:
-            self._rollouts[pool] = Rollout(pool, self._context, self._replicas)
+            rollback = self._stored_rollbacks.pop(str(pool), None)
+            self._rollouts[pool] = Rollout(pool, self._context, self._supervisors, rollback)
         return self._rollouts[pool]
 
     def _step(self) -> None:
@@ -158,14 +213,14 @@ class Fleet:
             rollout.step()
             if not (rollout.supervisors or rollout.sources.running):
                 del self._rollouts[rollout.pool]
-        self.control_loop.step()
+        self._control_loop.step()
 
     async def stop(self, *, now: bool = False) -> None:
         """End every process, without waiting for requests. `now` also hurries an earlier call."""
-        self.control_loop.close()
+        self._control_loop.stop()
         if not self._detached:
             self._ending.set()
-            for supervisor in self._supervisors():
+            for supervisor in self._supervisors.values():
                 supervisor.shut_down(now=now)
         await self._close_once()
         await self._context.disks.finished()
@@ -175,7 +230,7 @@ class Fleet:
         """Stop supervising, and leave the engines to a successor. They are kept alive for it until
         `stop`, which now ends none of them, or until this process ends."""
         self._detached = self._detached or not self._stopping
-        self.control_loop.close()
+        self._control_loop.stop()
         await self._close_once()
 
     async def _close_once(self) -> None:
@@ -185,17 +240,16 @@ class Fleet:
         await asyncio.shield(self._stopping)
 
     async def _close(self) -> None:
-        await self.control_loop.finished()
-        if self._stepper:
-            await cancel(self._stepper)
+        await self._control_loop.finished()
+        await self._stepper.close()
         if self._detached:
             await asyncio.gather(
-                cancel(*self._dismissals), *(o.detach() for o in self._supervisors())
+                self._dismissals.close(), *(o.detach() for o in self._supervisors.values())
             )
             self._changes.notify()
         for rollout in self._rollouts.values():
             await rollout.sources.finished()
-        for supervisor in self._supervisors():
+        for supervisor in list(self._supervisors.values()):
             await supervisor.finished()
         await asyncio.gather(*self._dismissals, return_exceptions=True)
         self._context.disks.close()
@@ -212,22 +266,20 @@ class Fleet:
 
     @property
     def problem(self) -> str | None:
-        """Why settings that were accepted are not what is running."""
-        return (
-            " ".join(filter(None, (rollout.problem for rollout in self._rollouts.values()))) or None
-        )
+        """Why the replicas do not run as the settings and the orders say."""
+        problems = [each.problem for each in self._rollouts.values()]
+        problems += [each.problem for each in self._control_loop.controllers.values()]
+        return " ".join(filter(None, problems)) or None
 
     def refused(self, replica: Replica) -> None:
         """A request could not connect: the replica is out until it passes a check."""
-        for supervisor in self._supervisors():
-            if supervisor.replica is replica:
-                supervisor.refused()
+        if supervisor := self._supervisors.get(replica.id):
+            supervisor.refused()
 
     def suspect(self, replica: Replica) -> None:
         """A request broke or got a 5xx: check now. Only the check decides."""
-        for supervisor in self._supervisors():
-            if supervisor.replica is replica:
-                supervisor.suspect()
+        if supervisor := self._supervisors.get(replica.id):
+            supervisor.suspect()
 
     async def drain(self, id: str, *, force: bool = False) -> None:  # noqa: A002
         """Take a replica out of service until `restart`. Its errors come before any await."""
@@ -242,7 +294,9 @@ class Fleet:
         UnknownReplica comes before any await, and so does LastReplica if it can be foreseen.
         """
         if ids is None:
-            supervisors = [o for o in self._supervisors() if o.replica.launched or not o.wanted]
+            supervisors = [
+                o for o in self._supervisors.values() if o.replica.launched or not o.wanted
+            ]
         else:
             supervisors = [self._find(name) for name in dict.fromkeys(ids)]
         # Those that are down go first: once back, they cover for the others.
@@ -270,7 +324,7 @@ class Fleet:
         self._restart_now(supervisor)
         await self._until(
             lambda: (
-                (supervisor.replica.state.up and not supervisor.restoring)
+                (supervisor.replica.state.up and not supervisor.coming)
                 or supervisor.failures > failures
                 or not supervisor.wanted
             )
@@ -282,28 +336,33 @@ class Fleet:
         self._rollouts[supervisor.replica.pool].restart(supervisor)
 
     def controller(self, model: str) -> ModelController:
-        """For the operations in `control`. Raises FleetError."""
+        """Takes the orders to pause, sleep and resume a model. Raises FleetError."""
+        self._check_attached()
+        return self._control_loop.controllers[model]
+
+    def updater(self, model: str) -> WeightUpdater:
+        """Takes the orders that give a model new weights. Raises FleetError."""
+        self._check_attached()
+        return self._control_loop.updaters[model]
+
+    def _check_attached(self) -> None:
         if self._detached:
             raise FleetError(_TAKEN_OVER)
-        return self.control_loop.controllers[model]
 
     async def _until(self, condition: Callable[[], bool]) -> None:
         await self._changes.until(lambda: condition() or self._detached)
         if not condition():
             raise FleetError(_TAKEN_OVER)
 
-    def _supervisors(self) -> list[ReplicaSupervisor]:
-        return [
-            supervisor for rollout in self._rollouts.values() for supervisor in rollout.supervisors
-        ]
+    def _members(self, model: str) -> list[ReplicaSupervisor]:
+        pools = (self._rollouts.get(Pool(model, prefills)) for prefills in (False, True))
+        return [supervisor for pool in pools if pool for supervisor in pool.supervisors]
 
     def _find(self, name: str) -> ReplicaSupervisor:
-        if self._detached:
-            raise FleetError(_TAKEN_OVER)
-        for supervisor in self._supervisors():
-            if supervisor.replica.id == name:
-                return supervisor
-        raise UnknownReplica(f"There is no replica {name!r}, only {', '.join(self._replicas)}.")
+        self._check_attached()
+        if name not in self._supervisors:
+            raise UnknownReplica(f"There is no replica {name!r}, only {', '.join(self.replicas)}.")
+        return self._supervisors[name]
 
     def _spare_the_last(self, supervisor: ReplicaSupervisor, *, force: bool) -> None:
         replica = supervisor.replica

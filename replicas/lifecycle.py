@@ -8,7 +8,7 @@ from enum import Enum, auto
 from typing import Any
 
 from prefixgate.config.settings import Settings
-from prefixgate.replicas.control.desired import DesiredState
+from prefixgate.replicas.control.desired import DesiredState, ReplicaOrders, RequestSource
 from prefixgate.replicas.health.probe import ProbeClient
 from prefixgate.replicas.launch.machine import Machine
 from prefixgate.replicas.replica import Engine, Observer, Replica, ReplicaFailure, State
@@ -22,7 +22,7 @@ _EARLIER_FAILURES = 4
 
 
 class Event(Enum):
-    """The states that a replica moves through. Every change of state goes through this table."""
+    """Every change of a replica's state is one of these, and goes through `TRANSITIONS`."""
 
     START = auto()
     UP = auto()  # It passed a check.
@@ -58,46 +58,63 @@ def back_off_s(failures: int, *, had_started: bool) -> float:
     return min(0.25 * 2.0 ** min(failures - 1, 10), 4 if had_started else 60)
 
 
-# A replica's record, and the only code that writes it.
-
-
 @dataclass(slots=True)
 class FleetContext:
     """What all of a fleet's replicas share."""
 
     settings: Settings  # Replaced when new ones are applied, so read it at each use.
     observer: Observer
+    requests: RequestSource
     client: ProbeClient
     machine: Machine
     disks: Disks
     changes: Changes  # Notified whenever a replica changes.
     store: StateStore
+    replica_orders: ReplicaOrders
     desired_states: dict[str, DesiredState] = field(default_factory=dict)  # By model.
 
     def desired(self, model: str) -> DesiredState:
-        if model not in self.desired_states:
-            self.desired_states[model] = DesiredState(model, self.store)
         return self.desired_states[model]
 
 
 class ReplicaWriter:
-    def __init__(self, replica: Replica, changed: Callable[[Replica], None]) -> None:
+    """The only code that assigns to a `Replica`. It publishes each change."""
+
+    def __init__(self, replica: Replica) -> None:
         self.replica = replica
+        self.changes = Changes()  # Notified whenever this replica changes.
         self.barred = False  # It serves another model than the others, so it is never let in.
-        self._changed = changed
+        self._publish: Callable[[ReplicaWriter], None] = lambda writer: None
+
+    def publish_to(self, publish: Callable[["ReplicaWriter"], None]) -> None:
+        """The replica joins the fleet. Until now, nobody has heard of it."""
+        self._publish = publish
+        self._changed()
+
+    def set_routable(self, last_resort: bool) -> bool:
+        """A listed replica that has failed is still tried as the `last_resort`. True if changed."""
+        replica = self.replica
+        tried_anyway = replica.state is State.FAILED and not (replica.launched or self.barred)
+        routable = replica.state is State.READY or (last_resort and tried_anyway)
+        changed, replica.routable = replica.routable != routable, routable
+        return changed
+
+    def _changed(self) -> None:
+        self._publish(self)
+        self.changes.notify()
 
     def update(self, **fields: Any) -> None:
         if any(getattr(self.replica, name) != value for name, value in fields.items()):
             for name, value in fields.items():
                 setattr(self.replica, name, value)
-            self._changed(self.replica)
+            self._changed()
 
     def next_generation(self) -> dict[str, Any]:
         """The fields that say that its cache is empty from now on."""
         return {"generation": self.replica.generation + 1, "emptied_at": time.time()}
 
     def set_engines(self, numbers: Collection[int]) -> bool:
-        """By the numbers that the replica gives them. True if they are new."""
+        """Set its engines from the numbers that it gives its ranks. True if they are new."""
         replica, in_order = self.replica, sorted(numbers)
         if len(in_order) <= 1:
             engines = replica.engines if replica.ranks == 1 else (Engine(replica),)
@@ -113,7 +130,7 @@ class ReplicaWriter:
         if engine.events != followed:
             engine.events = followed
             self.replica.events = all(each.events for each in self.replica.engines)
-            self._changed(self.replica)
+            self._changed()
 
     def move(self, event: Event, **fields: Any) -> bool:
         """Apply the event, and with it the fields, if the lifecycle allows it now."""
@@ -124,14 +141,14 @@ class ReplicaWriter:
         return True
 
     def take_out(self, problem: str) -> None:
-        """`problem` completes "It ..."."""
-        failure = ReplicaFailure(time.time(), f"It {problem}.")
+        """The replica has failed. `problem` is a sentence that says how."""
+        failure = ReplicaFailure(time.time(), problem)
         last, earlier = self.replica.last_failure, self.replica.earlier_failures
         kept = (last, *earlier)[:_EARLIER_FAILURES] if last else ()
         if self.move(
             Event.DOWN, problem=failure.cause, last_failure=failure, earlier_failures=kept
         ):
-            _log.warning("Replica %s (%s) %s.", self.replica.id, self.replica.url, problem)
+            _log.warning("Replica %s (%s) is out. %s", self.replica.id, self.replica.url, problem)
         elif self.replica.state is State.FAILED and self.replica.problem != failure.cause:
             self.update(problem=failure.cause, last_failure=failure)
 

@@ -3,9 +3,14 @@
 import logging
 import re
 from collections import Counter
-from itertools import count
+from collections.abc import Iterable, Iterator
+from itertools import chain, count
 from time import time
 
+import msgspec
+from xxhash import xxh3_64_hexdigest
+
+from prefixgate.replicas.control.desired import Rollback, launched_identity, store_fact
 from prefixgate.replicas.discovery.sources import Sources
 from prefixgate.replicas.launch.adoption import Survivor
 from prefixgate.replicas.launch.command import Launch
@@ -13,67 +18,86 @@ from prefixgate.replicas.launch.supervisor import LaunchedSupervisor
 from prefixgate.replicas.lifecycle import FleetContext, ReplicaWriter
 from prefixgate.replicas.plan import Plan
 from prefixgate.replicas.replica import Pool, Replica, State
-from prefixgate.replicas.supervisor import SCALED_TO_ZERO, ListedSupervisor, ReplicaSupervisor
+from prefixgate.replicas.supervisor import ListedSupervisor, ReplicaSupervisor, Weights
 
 _log = logging.getLogger(__name__)
 
 
 class Rollout:
-    def __init__(self, pool: Pool, context: FleetContext, replicas: dict[str, Replica]) -> None:
-        self.pool, self.name = pool, pool.model
+    def __init__(
+        self,
+        pool: Pool,
+        context: FleetContext,
+        fleet: dict[str, ReplicaSupervisor],
+        rollback: Rollback | None,
+    ) -> None:
+        """`fleet` has the supervisors of all pools, by id. `rollback` is an earlier core's."""
+        self.pool = pool
         self.supervisors: list[ReplicaSupervisor] = []
-        self.ever_ready = False
-        self.sources = Sources(context, self._list)
-        self._context = context
-        self._api_key: str | None = None  # Of the replicas that someone else runs.
-        self._replicas = replicas  # The whole fleet's, by id.
-        self._target: Launch | None = None
-        self._rejected = ""  # Why the target failed to start, if so: it is not rolled any further.
-        self._last_ready: Replica | None = None
-        # Ids are used again, which bounds the metrics' labels; the generation tells holders apart.
+        self.sources = Sources(context, self._follow_sources)
+        self._context, self._fleet = context, fleet
+        self._desired = context.desired(pool.model)
+        self._api_key: str | None = None  # For the replicas that someone else runs.
+        self._target: Launch | None = None  # What the settings say to launch.
+        self._rollback = rollback  # The target has failed to start, so it is rolled no further.
+        self._ever_ready = False
+        self._last_ready: ReplicaWriter | None = None
+        self._served_names: dict[str, str | None] = {}  # What each replica calls the model.
+        self._right_name = ""
+        # Ids are used again, which bounds the metrics' labels. The generation tells holders apart.
         self._last_generation: dict[str, int] = {}
+
+    # Which replicas there are.
 
     def adopt(self, survivor: Survivor) -> None:
         """Call before `follow`, which counts it in, and rolls it if its settings are old."""
-        replica = Replica(survivor.state.id, self.name, "", None, True, problem="It is starting.")
-        replica.prefills = self.pool.prefills
-        self._join(
-            LaunchedSupervisor(ReplicaWriter(replica, self._changed), self._context, survivor)
-        )
+        writer = self._new_writer(survivor.state.id, launched=True)
+        supervisor = LaunchedSupervisor(writer, self._context, survivor.state.launch)
+        supervisor.adopt(survivor)
+        self._join(supervisor)
 
     def follow(self, plan: Plan | None) -> None:
-        """Add replicas and mark those that must go. `step` does the rest. None: the model goes."""
-        target = plan.launch if plan else None
-        if target != self._target:
-            self._target, self._rejected = target, ""
-        self._scale(plan.count if plan else 0, scaled_to_zero=bool(plan and plan.model.idles))
+        """Add replicas, and mark those that must go. With no plan, the whole pool goes."""
+        self._target = plan.launch if plan else None
+        if self._rollback and self._rollback.launch != _digest(self._target):
+            self._set_rollback(None)
+        self._scale(plan.count if plan else 0, idles=bool(plan and plan.model.idles))
         self._api_key = plan.model.api_key if plan else None
         self.sources.follow(plan.model if plan else None)
-        self._list()
+        self._follow_sources()
 
-    def _scale(self, wanted: int, *, scaled_to_zero: bool) -> None:
-        """`scaled_to_zero`: new ones start only once they have been given GPUs."""
+    def _scale(self, wanted: int, *, idles: bool) -> None:
+        """New replicas of a model that `idles` start only once they have been given GPUs."""
         launched = sorted(
-            self.launched(), key=lambda o: (self._will_roll(o), o.replica.state is not State.READY)
+            self._launched(),
+            key=lambda each: (self._will_roll(each), each.replica.state is not State.READY),
         )
         for supervisor in launched[wanted:]:
-            supervisor.retiring = True
+            supervisor.retire()
+        # A drained replica has no process to adopt, and comes back under the id that it had.
+        prefix = launched_identity(self.pool.model, "")
+        drained = (each.removeprefix(prefix) for each in self._context.replica_orders.drained)
+        ours = sorted(name for name in drained if name.rpartition("-")[0] == id_stem(*self.pool))
+        free_ids = self._free_ids(ours)
         for _ in range(wanted - len(launched)):
             assert self._target is not None
-            writer = self._new_writer(url="", launched=True)
-            if scaled_to_zero or self._context.desired(self.name).orders.rest == "asleep":
-                writer.replica.state, writer.replica.problem = State.STOPPED, SCALED_TO_ZERO
-            self._join(LaunchedSupervisor(writer, self._context, self._target))
+            writer = self._new_writer(next(free_ids), launched=True)
+            self._join(
+                LaunchedSupervisor(writer, self._context, self._target),
+                scaled_to_zero=idles or self._desired.orders.rest == "asleep",
+            )
 
-    def _list(self) -> None:
+    def _follow_sources(self) -> None:
         """Follow the replicas that someone else runs, whichever source names them."""
-        found = self.sources.found
+        found, free_ids = self.sources.found, self._free_ids()
         listed = {
-            (o.replica.url, o.pod): o for o in self._staying() if isinstance(o, ListedSupervisor)
+            (each.replica.url, each.pod): each
+            for each in self._staying()
+            if isinstance(each, ListedSupervisor)
         }
         for url, pod in found.items():
             if (url, pod) not in listed:
-                writer = self._new_writer(url, api_key=self._api_key)
+                writer = self._new_writer(next(free_ids), url=url)
                 self._join(ListedSupervisor(writer, self._context, pod))
                 if pod:
                     _log.info("Replica %s is the pod %s.", writer.replica.id, pod.name)
@@ -81,205 +105,231 @@ class Rollout:
             if key in found.items():
                 supervisor.writer.update(api_key=self._api_key)
             else:
-                supervisor.retiring = True
-        self._context.changes.notify()
-
-    def _new_writer(
-        self, url: str, *, launched: bool = False, api_key: str | None = None
-    ) -> ReplicaWriter:
-        stem = id_stem(*self.pool)
-        name = next(name for n in count() if (name := f"{stem}-{n}") not in self._replicas)
-        replica = Replica(name, self.name, url, api_key, launched, problem="It is starting.")
-        replica.prefills = self.pool.prefills
-        replica.generation = self._last_generation.pop(name, -1) + 1
-        replica.emptied_at = time() if launched else None
-        return ReplicaWriter(replica, self._changed)
-
-    def _join(self, supervisor: ReplicaSupervisor) -> None:
-        self.supervisors.append(supervisor)
-        self._replicas[supervisor.replica.id] = supervisor.replica
-        self._changed(supervisor.replica)
-
-    def _changed(self, replica: Replica) -> None:
-        """Settle who is routable before anyone hears of the change."""
+                supervisor.retire()
         self._bar_strangers()
-        self.ever_ready |= replica.state.up
-        if ready := self.ready():
-            # Without prefill replicas the decoders serve alone, so none is tried as the last.
-            self._last_ready = None if self.pool.prefills else ready[0].replica
-        # It may be back with other weights.
-        if self._context.desired(self.name).orders.serial:
-            self._last_ready = None
-        changed = [replica]
-        for each, barred in (
-            (supervisor.replica, supervisor.writer.barred) for supervisor in self.supervisors
-        ):
-            last = each is self._last_ready and not each.launched and each.state is State.FAILED
-            routable = each.state is State.READY or (last and not barred)
-            if each.routable != routable and each is not replica:
-                changed.append(each)
-            each.routable = routable
-        for each in changed:
-            self._context.observer.replica_changed(each)
         self._context.changes.notify()
 
-    def _bar_strangers(self) -> None:
-        """The model's own name decides. If no replica lists it, the name that most list does."""
-        names = {supervisor: _name_at(supervisor.replica) for supervisor in self._staying()}
-        counts = Counter(filter(None, names.values()))
-        right = (
-            self.name if self.name in counts else max(counts, key=counts.__getitem__, default="")
+    def _free_ids(self, preferred: Iterable[str] = ()) -> Iterator[str]:
+        numbered = (f"{id_stem(*self.pool)}-{number}" for number in count())
+        return (name for name in chain(preferred, numbered) if name not in self._fleet)
+
+    def _new_writer(self, name: str, *, url: str = "", launched: bool = False) -> ReplicaWriter:
+        replica = Replica(
+            id=name,
+            model=self.pool.model,
+            url=url,
+            api_key=None if launched else self._api_key,
+            launched=launched,
+            prefills=self.pool.prefills,
+            problem="It is starting.",
+            generation=self._last_generation.pop(name, -1) + 1,
+            emptied_at=time() if launched else None,
         )
-        for supervisor, name in names.items():
-            supervisor.writer.barred = name not in (None, right) and not supervisor.replica.launched
-        for supervisor, name in names.items():
-            if supervisor.writer.barred and (
-                supervisor.replica.state.up or supervisor.replica.state is State.STARTING
-            ):
-                supervisor.writer.take_out(
-                    f"serves {name!r}, while the model's others serve {right!r}"
-                )
+        return ReplicaWriter(replica)
+
+    def _join(self, supervisor: ReplicaSupervisor, *, scaled_to_zero: bool = False) -> None:
+        supervisor.start(scaled_to_zero=scaled_to_zero)
+        self.supervisors.append(supervisor)
+        self._fleet[supervisor.replica.id] = supervisor
+        supervisor.writer.publish_to(self._changed)
 
     def _staying(self) -> list[ReplicaSupervisor]:
-        return [supervisor for supervisor in self.supervisors if not supervisor.retiring]
+        return [each for each in self.supervisors if not each.retiring]
 
-    def launched(self) -> list[LaunchedSupervisor]:
-        return [
-            supervisor
-            for supervisor in self._staying()
-            if isinstance(supervisor, LaunchedSupervisor)
-        ]
+    def _launched(self) -> list[LaunchedSupervisor]:
+        return [each for each in self._staying() if isinstance(each, LaunchedSupervisor)]
 
     def ready(self) -> list[ReplicaSupervisor]:
-        return [
-            supervisor for supervisor in self.supervisors if supervisor.replica.state is State.READY
-        ]
+        return [each for each in self.supervisors if each.replica.state is State.READY]
+
+    # Which replicas may be sent requests.
+
+    def _changed(self, writer: ReplicaWriter) -> None:
+        """Decide who is routable before anyone hears of the change."""
+        replica, before = writer.replica, self._last_ready
+        self._ever_ready |= replica.state.up
+        if self._served_names.get(replica.id) != (name := _served_name(replica)):
+            self._served_names[replica.id] = name
+            if writer.barred or name != self.pool.model or self._right_name != name:
+                self._bar_strangers()
+        self._last_ready = self._find_last_ready(writer)
+        if before and before is not writer and before.set_routable(before is self._last_ready):
+            self._context.observer.replica_changed(before.replica)
+        writer.set_routable(writer is self._last_ready)
+        self._context.observer.replica_changed(replica)
+        self._context.changes.notify()
+
+    def _find_last_ready(self, changed: ReplicaWriter) -> ReplicaWriter | None:
+        """The one that is still tried if it fails too, since a request may well succeed there."""
+        # Decoders can serve without prefill replicas. And once a model has had orders, a replica
+        # that has failed may be back with other weights.
+        if self.pool.prefills or self._desired.orders.serial:
+            return None
+        last = self._last_ready
+        if last is changed and changed.replica.state is not State.READY:
+            return next((each.writer for each in self.ready()), last)
+        if changed.replica.state is State.READY and not (
+            last and last.replica.state is State.READY
+        ):
+            return changed
+        return last
+
+    def _bar_strangers(self) -> None:
+        """Keep out the listed replicas that serve another model than the rest.
+
+        The model's own name is the right one. If no replica lists it, the name that most list is.
+        """
+        names = {each: self._served_names.get(each.replica.id) for each in self._staying()}
+        counts = Counter(filter(None, names.values()))
+        commonest = max(counts, key=counts.__getitem__, default="")
+        right = self._right_name = self.pool.model if self.pool.model in counts else commonest
+        for each, name in names.items():
+            each.writer.barred = name not in (None, right) and not each.replica.launched
+        for each, name in names.items():
+            state = each.replica.state
+            if each.writer.barred and (state.up or state is State.STARTING):
+                each.writer.take_out(
+                    f"It serves {name!r}, while the model's others serve {right!r}."
+                )
+
+    # Rolling changes.
 
     def restart(self, supervisor: ReplicaSupervisor) -> None:
         if isinstance(supervisor, LaunchedSupervisor) and self._target:
-            supervisor.launch = self._target
+            supervisor.use(self._target)
         supervisor.restart()
 
-    def hopeless(self) -> str | None:
-        """The explanation, if nothing has ever served and every launch has failed twice."""
-        launched = [] if self.pool.prefills else self.launched()
-        if (
-            self.ever_ready
-            or not launched
-            or any(supervisor.failures < 2 for supervisor in launched)
-        ):
-            return None
-        return f"No replica of {self.name} could start. {launched[0].explanation}"
-
     def step(self) -> None:
-        """Take whichever steps are safe now. Called after every change, so none has to wait."""
-        for supervisor in [supervisor for supervisor in self.supervisors if supervisor.retiring]:
+        """Take whichever steps are safe now. This is called after every change of a replica."""
+        for supervisor in [each for each in self.supervisors if each.retiring]:
             self._retire(supervisor)
         if self._target:
             self._fall_back(self._target)
             self._roll(self._target)
 
     def _retire(self, supervisor: ReplicaSupervisor) -> None:
-        if supervisor.replica.state is State.STOPPED:
+        replica = supervisor.replica
+        if replica.state is State.STOPPED:
             self.supervisors.remove(supervisor)
-            del self._replicas[supervisor.replica.id]
-            self._last_generation[supervisor.replica.id] = supervisor.replica.generation
+            del self._fleet[replica.id]
+            self._served_names.pop(replica.id, None)
+            self._last_generation[replica.id] = replica.generation
             supervisor.leave()
-            self._context.observer.replica_removed(supervisor.replica)
+            self._context.observer.replica_removed(replica)
             self._context.changes.notify()
-        elif not self._is_covering(supervisor) or not self._expects_another():
-            supervisor.drain()
-
-    def _will_roll(self, supervisor: ReplicaSupervisor) -> bool:
-        stale = isinstance(supervisor, LaunchedSupervisor) and supervisor.launch != self._target
-        return stale and not (supervisor.retiring or self._rejected)
+        elif not (self._is_covering(supervisor) and self._expects_another()):
+            supervisor.remove()
 
     def _is_covering(self, supervisor: ReplicaSupervisor) -> bool:
-        """It is the only ready replica that is not about to go down."""
-        return [o for o in self.ready() if o.wanted and not self._will_roll(o)] == [supervisor]
+        """Whether it is the only ready replica that is not about to go down."""
+        staying_up = [each for each in self.ready() if each.wanted and not self._will_roll(each)]
+        return staying_up == [supervisor]
 
     def _expects_another(self) -> bool:
         return self.sources.pending or any(map(_will_serve, self._staying()))
 
-    @property
-    def problem(self) -> str | None:
-        """Why the replicas do not run as the settings say."""
-        if self._rejected and any(
-            supervisor.launch != self._target for supervisor in self.launched()
-        ):
-            return (
-                f"{self.pool} did not start with its new settings, and runs with the old ones. "
-                f"{self._rejected}"
-            )
-        return None
+    def _will_roll(self, supervisor: ReplicaSupervisor) -> bool:
+        stale = isinstance(supervisor, LaunchedSupervisor) and supervisor.launch != self._target
+        kept = supervisor.retiring or self._rollback or self._holds_lone_weights(supervisor)
+        return stale and not kept
+
+    def _holds_lone_weights(self, supervisor: ReplicaSupervisor) -> bool:
+        """Whether a restart may lose weights that only a trainer could send again."""
+        up = supervisor.replica.state.up or supervisor.replica.state is State.STARTING
+        has_them = supervisor.weights is not Weights.BEHIND and supervisor.has_engine
+        return up and has_them and not self._desired.restorable
+
+    def _roll(self, target: Launch) -> None:
+        """Restart one replica that has old settings, once those with the new ones have settled."""
+        launched = [each for each in self._launched() if each.wanted]
+        stale = [each for each in launched if self._will_roll(each)]
+        if not stale or self._desired.orders.rest or self._desired.updating:
+            return
+        supervisor = min(stale, key=lambda each: each.replica.state is State.READY)
+        fresh = [each for each in launched if each.launch == target]
+        unsettled = any(_is_coming(each) or each.replica.state is State.FAILED for each in fresh)
+        if unsettled and supervisor.proven:  # One that never served loses nothing by going now.
+            return
+        message = "Restarting replica %s with the new settings of %s."
+        _log.info(message, supervisor.replica.id, self.pool.model)
+        self.restart(supervisor)
 
     def _fall_back(self, target: Launch) -> None:
-        """Put a replica that cannot start with new settings back on those that worked."""
-        launched = self.launched()
+        """Put a replica that cannot start with the new settings back on those that worked."""
+        launched = self._launched()
         for supervisor in launched:
-            proven = supervisor.proven or next((o.proven for o in launched if o.proven), None)
-            if (
-                supervisor.wanted
-                and supervisor.failed == supervisor.launch == target
-                and proven not in (None, target)
-            ):
+            if not (supervisor.wanted and supervisor.failed == supervisor.launch == target):
+                continue
+            proven = supervisor.proven or next((it.proven for it in launched if it.proven), None)
+            if proven and proven != target:
+                replica = supervisor.replica
                 _log.warning(
                     "Replica %s did not start with the new settings of %s. It goes back to the "
                     "old ones, and no other replica is changed.",
-                    supervisor.replica.id,
-                    self.name,
+                    replica.id,
+                    self.pool.model,
                 )
-                assert proven is not None
-                self._rejected, supervisor.launch = (
-                    f"{supervisor.replica.id}: {supervisor.replica.problem}",
-                    proven,
-                )
+                self._set_rollback(Rollback(_digest(target), f"{replica.id}: {replica.problem}"))
+                supervisor.use(proven)
                 supervisor.restart()
 
-    def _roll(self, target: Launch) -> None:
-        launched = [supervisor for supervisor in self.launched() if supervisor.wanted]
-        stale = [supervisor for supervisor in launched if supervisor.launch != target]
-        if self._rejected or not stale or self._context.desired(self.name).orders.rest:
-            return
-        supervisor = min(stale, key=lambda supervisor: supervisor.replica.state is State.READY)
-        fresh = [supervisor for supervisor in launched if supervisor.launch == target]
-        unsettled = any(_is_coming(each) or each.replica.state is State.FAILED for each in fresh)
-        # One that never served has nothing to lose by going now.
-        if unsettled and supervisor.proven:
-            return
-        _log.info(
-            "Restarting replica %s with the new settings of %s.", supervisor.replica.id, self.name
-        )
-        self.restart(supervisor)
+    def _set_rollback(self, rollback: Rollback | None) -> None:
+        store_fact(self._context.store, "rollback", str(self.pool), rollback)
+        self._rollback = rollback
+
+    # What the operator is told.
+
+    @property
+    def problem(self) -> str | None:
+        """Why the replicas do not run as the settings say."""
+        stale = [each for each in self._launched() if each.launch != self._target]
+        if stale and self._rollback:
+            return (
+                f"{self.pool} did not start with its new settings, and runs with the old ones. "
+                f"{self._rollback.reason}"
+            )
+        if any(map(self._holds_lone_weights, stale)):
+            return (
+                f"{self.pool} runs with its old settings, since a restart would lose the weights "
+                "that a trainer sent. Run `prefixgate restart`, and then send them again."
+            )
+        return None
+
+    def hopeless(self) -> str | None:
+        """The explanation, if nothing has ever served and every launch has failed twice."""
+        launched = [] if self.pool.prefills else self._launched()
+        if self._ever_ready or not launched or any(each.failures < 2 for each in launched):
+            return None
+        return f"No replica of {self.pool.model} could start. {launched[0].explanation}"
 
 
 def id_stem(model: str, prefills: bool = False) -> str:
+    """What the ids of a pool's replicas start with."""
     short = model.rstrip("/").rpartition("/")[2].lower()
     stem = re.sub(r"[^a-z0-9._]+", "-", short).strip("-.")[:48] or "replica"
     return f"{stem}-prefill" if prefills else stem
 
 
+def _digest(launch: Launch | None) -> str:
+    return xxh3_64_hexdigest(msgspec.json.encode(launch, order="sorted"))
+
+
 def _is_coming(supervisor: ReplicaSupervisor) -> bool:
-    """Worth waiting for. A new replica without GPUs is not: it may be waiting for ours."""
-    blocked = (
-        isinstance(supervisor, LaunchedSupervisor)
-        and not supervisor.has_gpus
-        and not supervisor.proven
-    )
-    return supervisor.coming and not blocked
+    """Whether it is worth waiting for. A new replica without GPUs may be waiting for ours."""
+    new = isinstance(supervisor, LaunchedSupervisor) and not supervisor.proven
+    return supervisor.coming and (supervisor.has_gpus or not new)
 
 
 def _will_serve(supervisor: ReplicaSupervisor) -> bool:
     """One that has served comes back, if need be with its old settings. One that has no GPUs may
     be waiting for those of the very replica that covers for it."""
     if not isinstance(supervisor, LaunchedSupervisor):
-        return supervisor.on_its_way
-    return supervisor.has_gpus and (
-        supervisor.on_its_way or (supervisor.wanted and supervisor.proven is not None)
-    )
+        return supervisor.starting
+    comes_back = supervisor.wanted and supervisor.proven is not None
+    return supervisor.has_gpus and (supervisor.starting or comes_back)
 
 
-def _name_at(replica: Replica) -> str | None:
-    """What it calls the model. None if it has not said."""
+def _served_name(replica: Replica) -> str | None:
+    """What the replica calls the model, or None if it has not said."""
     names = [str(entry["id"]) for entry in replica.served if not entry.get("parent")]
     return replica.model if replica.model in names else next(iter(names), None)

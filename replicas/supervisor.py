@@ -1,121 +1,229 @@
-"""The task that owns one replica. Others ask it for things, and wait for its state to change.
+"""A replica's supervisor: the one owner of its state, which keeps it as it is desired to be.
 
-Each source of replicas is a subclass that says how to keep one in service and how to let it go.
+Three facts describe a replica. `desired` is what it should be doing, `engine.observed` is what its
+engine is doing, and `weights` says whether it has its model's version. `reconcile` makes the calls
+that bring them in line, and `admit` derives from them the state that everyone else sees.
+
+A subclass for each source of replicas says how to keep one in service and how to let it go.
 """
 
 import asyncio
 import logging
 from abc import ABC, abstractmethod
+from enum import Enum, auto
 from itertools import count
 from time import monotonic
 
-from prefixgate.replicas.control.engine import EngineControl
+from prefixgate.replicas.control.desired import INITIAL, listed_identity
+from prefixgate.replicas.control.engine import ControlError, EngineControl, Observed
 from prefixgate.replicas.discovery.findings import Pod
 from prefixgate.replicas.health.monitor import Monitor
 from prefixgate.replicas.health.probe import Fault
 from prefixgate.replicas.launch.gpus import Need
 from prefixgate.replicas.lifecycle import Event, FleetContext, ReplicaWriter, back_off_s
 from prefixgate.replicas.replica import AbandonCause, State
-from prefixgate.replicas.tasks import cancel, first, spawn
+from prefixgate.replicas.tasks import Tasks, first, in_thread
+from prefixgate.replicas.tiers.weights import files_mark
 
 _log = logging.getLogger(__name__)
-_DRAIN_POLL_S = 0.05
-SCALED_TO_ZERO = "It is stopped until it is needed."
+
+_POLL_S = 0.05  # Nobody announces the end of a request, so a wait for that must poll.
+_RESTS = {
+    "paused": "It is paused until `prefixgate resume`.",
+    "asleep": "It is asleep until `prefixgate wake`.",
+    "updating": "It is paused while its model's weights are updated.",
+}
+
+
+class Desired(Enum):
+    RUN = auto()
+    PAUSE = auto()  # This and the next follow from the orders for its model.
+    SLEEP = auto()
+    IDLE = auto()  # Its model is unused, so it takes no requests and gives up its GPUs.
+    SCALE_TO_ZERO = auto()  # It is stopped until it is needed.
+    STOP = auto()  # It is stopped until someone restarts it.
+    REMOVE = auto()  # It is stopped, and then leaves the fleet.
+
+
+class Weights(Enum):
+    UNKNOWN = auto()  # The engine has not said which it has, or the model's are not settled.
+    CURRENT = auto()
+    BEHIND = auto()
+    UPDATING = auto()  # It is behind, and an open update is to change that.
+
+
+_STOPPED = {
+    Desired.SCALE_TO_ZERO: "It is stopped until it is needed.",
+    Desired.STOP: "It is stopped.",
+    Desired.REMOVE: "It is stopped.",
+}
 
 
 class ReplicaSupervisor(ABC):
-    def __init__(self, writer: ReplicaWriter, context: FleetContext) -> None:
-        self.writer, self.replica, self._context = writer, writer.replica, context
-        self.engine_control = EngineControl(writer, context)
-        self.wanted = self.replica.state is not State.STOPPED  # False: once drained, it stays so.
-        self.engine_control.idle = not self.wanted
-        self.has_gpus = True  # All that it needs.
-        self.retiring = False  # It leaves the fleet once stopped.
-        self.failures = 0  # Of all kinds, so far.
-        self.explanation = ""  # Of the last failure.
+    def __init__(self, writer: ReplicaWriter, context: FleetContext, identity: str) -> None:
+        """`identity` names the replica in the state store. Nothing runs until `start`."""
+        self.writer, self.replica, self.identity = writer, writer.replica, identity
+        self.engine = EngineControl(writer, context, identity, self.refresh_state)
+        self.has_gpus = True  # It holds all the GPUs that it needs.
+        self.retiring = False
+        self.failures = 0  # How often it has failed, in any way.
+        self.explanation = ""  # The last of those failures in full, for an operator.
+        self._context, self._model = context, context.desired(writer.replica.model)
+        self._desired = Desired.RUN
         self._monitor: Monitor | None = None
         self._patient = True  # A drain waits for the requests in flight.
         self._detached = False  # The replica is left as it is, for another gateway.
-        self._starts_from_zero = not self.wanted  # Its next start is no restart.
-        self._tasks = [self._spawn_supervisor()] if self.wanted else []
+        self._starts_from_zero = False  # Its next start does not count as a restart.
+        self._reconciling = False
+        self._tasks, self._reconciler = Tasks(), Tasks()
 
-    def _spawn_supervisor(self) -> asyncio.Task[None]:
-        return spawn(self._supervise(), f"supervisor of {self.replica.id}")
+    def start(self, *, scaled_to_zero: bool = False) -> None:
+        """Begin supervising, in whichever state an earlier core may have left the replica."""
+        if self.identity in self._context.replica_orders.drained:
+            self._desired = Desired.STOP
+        elif scaled_to_zero:
+            self._desired, self._starts_from_zero = Desired.SCALE_TO_ZERO, True
+        elif self.engine.halted_by == "idle":
+            self._desired = Desired.IDLE
+        if self.wanted or self.has_engine:
+            self._tasks.start(self._supervise())
+        if not self.wanted:
+            self.writer.move(Event.DRAIN, problem="It is draining.")
+        if not (self.wanted or self.has_engine):
+            self.writer.move(Event.GONE, problem=_STOPPED[self._desired])
+
+    # What the replica is desired to be, and what it is.
 
     @property
-    def need(self) -> Need:
-        return Need()
+    def desired(self) -> Desired:
+        return self._as_ordered() if self._desired is Desired.RUN else self._desired
+
+    def _as_ordered(self) -> Desired:
+        rest = self._model.orders.rest
+        return Desired.SLEEP if rest == "asleep" else Desired.PAUSE if rest else Desired.RUN
 
     @property
-    def source(self) -> str | None:
-        """What it was launched with."""
-        return None
+    def wanted(self) -> bool:
+        """Whether it should have an engine at all."""
+        return self._desired in (Desired.RUN, Desired.IDLE)
 
     @property
-    def scaled_to_zero(self) -> bool:
-        """It is stopped, or stopping, only until it is needed."""
-        return self.engine_control.idle and not self.wanted
+    def idle(self) -> bool:
+        """Whether it serves again only once a request has woken its model."""
+        return self._desired in (Desired.IDLE, Desired.SCALE_TO_ZERO)
+
+    @property
+    def weights(self) -> Weights:
+        model, version, loaded = self._model, self.engine.version, self.engine.loaded
+        if not model.model.controlled:
+            return Weights.CURRENT
+        if version is None or not model.weights_known:
+            return Weights.UNKNOWN
+        same_update = loaded is None or loaded.weights_id == model.orders.weights_id
+        if version == model.orders.weights and (same_update or version == INITIAL):
+            return Weights.CURRENT
+        return Weights.UPDATING if model.updating else Weights.BEHIND
 
     @property
     def leaving(self) -> bool:
         return self.replica.state is State.DRAINING
 
-    def drain(self) -> None:
-        self.wanted = self.engine_control.idle = False
-        self.writer.move(Event.DRAIN, problem="It is draining.")
-        if self.replica.problem == SCALED_TO_ZERO:
-            self.writer.update(problem="It is stopped.")
-
-    def scale_to_zero(self) -> None:
-        self.wanted, self.engine_control.idle, self._starts_from_zero = False, True, True
-        self.writer.move(Event.DRAIN, problem="It is stopping until it is needed.")
-
-    def restart(self) -> None:
-        if self.engine_control.idle and self.replica.launched:  # Another model may have its GPUs.
-            self.scale_to_zero()
-            return
-        self.wanted = True
-        if self.replica.state is State.STOPPED:
-            self._tasks = [self._spawn_supervisor()]
-            self._start_again()
-        else:
-            self.writer.move(Event.DRAIN, problem="It is draining before a restart.")
-
-    def shut_down(self, *, now: bool) -> None:
-        """Stop without waiting for requests; `now`, without waiting for the engine either."""
-        self._patient = False
-        self.drain()
-
-    async def detach(self) -> None:
-        self._detached = True
-        await cancel(*self._tasks)
-
-    def settings_changed(self) -> None:
-        self.suspect()  # Ends its pause, which may be of the old `interval_s`.
-
-    def orders_changed(self) -> None:
-        self.engine_control.refresh_state()
-
-    async def finished(self) -> None:
-        for task in self._tasks:
-            await asyncio.wait([task])
-
     @property
-    def on_its_way(self) -> bool:
+    def starting(self) -> bool:
         """It is starting, or soon will be."""
         return self.wanted and self.replica.state in (State.STARTING, State.DRAINING)
 
     @property
-    def restoring(self) -> bool:
-        """It is getting the model's weights, and has not failed in that yet."""
-        engine_control = self.engine_control
-        return (
-            engine_control.can_catch_up or engine_control.catching_up
-        ) and not engine_control.fault
+    def coming(self) -> bool:
+        """It is on its way to the state that is desired, and has not failed on that way yet."""
+        return self.starting or (self._is_out_of_line() and not self.engine.fault)
 
     @property
-    def coming(self) -> bool:
-        return self.on_its_way or self.restoring
+    def can_restore_weights(self) -> bool:
+        """It lacks its model's weights, and can get them without a trainer."""
+        model, loaded = self._model, self.engine.loaded
+        # With no orders of ours, the replica may be in the middle of someone else's update.
+        if self.weights is not Weights.BEHIND or not model.orders.serial:
+            return False
+        return model.restorable or bool(loaded and loaded.weights_id == model.orders.weights_id)
+
+    @property
+    def has_engine(self) -> bool:
+        """Whether the gateway runs a process for it."""
+        return False
+
+    @property
+    def need(self) -> Need:
+        return Need()
+
+    # What others ask of it.
+
+    def drain(self) -> None:
+        """Stop it until `restart`. Raises FleetError if that order cannot be stored."""
+        self._context.replica_orders.set_drained(self.identity, True)
+        self._stop(Desired.STOP)
+
+    def follow_stored_drain(self) -> None:
+        """Another gateway's core may have drained or restarted it."""
+        drained = self.identity in self._context.replica_orders.drained
+        if drained and self._desired not in (Desired.STOP, Desired.REMOVE):
+            self._stop(Desired.STOP)
+        elif self._desired is Desired.STOP and not drained:
+            self.restart()
+
+    def retire(self) -> None:
+        """It is no longer in the plan. It serves on until its rollout can spare it."""
+        self.retiring = True
+
+    def remove(self) -> None:
+        self._stop(Desired.REMOVE)
+
+    def shut_down(self, *, now: bool) -> None:
+        """Stop without waiting for requests. With `now`, do not wait for the engine either."""
+        self._patient = False
+        self._stop(Desired.REMOVE)
+        self.writer.changes.notify()
+
+    def go_idle(self) -> None:
+        self.engine.claim("idle")
+        self._desired = Desired.IDLE
+        self.engine.clear_fault()
+
+    def scale_to_zero(self) -> None:
+        self._starts_from_zero = True
+        self._stop(Desired.SCALE_TO_ZERO)
+
+    def wake(self) -> None:
+        """End an idle spell. The caller has found it GPUs, and restarts it if it is stopped."""
+        self._desired = Desired.RUN
+        self.engine.clear_fault()
+        self.refresh_state()
+
+    def restart(self) -> None:
+        """This also ends a drain. Raises FleetError if that cannot be stored."""
+        self._context.replica_orders.set_drained(self.identity, False)
+        if self.idle and self.replica.launched:  # Another model may have its GPUs by now.
+            self.scale_to_zero()
+            return
+        self._desired = self._desired if self.wanted else Desired.RUN
+        if self.replica.state is State.STOPPED:
+            self._tasks.start(self._supervise())
+            self._start_again()
+        else:
+            self.writer.move(Event.DRAIN, problem="It is draining before a restart.")
+
+    async def detach(self) -> None:
+        """Stop supervising, and leave the replica as it is."""
+        self._detached = True
+        await self._reconciler.close()
+        await self._tasks.close()
+
+    async def finished(self) -> None:
+        if self._tasks:
+            await asyncio.wait(self._tasks)
+
+    def settings_changed(self) -> None:
+        self.suspect()  # The wait for its next check may be one of the old `interval_s`.
 
     def refused(self) -> None:
         if self._monitor:
@@ -126,28 +234,254 @@ class ReplicaSupervisor(ABC):
             self._monitor.wake()
 
     def leave(self) -> None:  # noqa: B027
-        """It has stopped for good: give back whatever was reserved for it."""
+        """It has stopped for good, so give back whatever was reserved for it."""
+
+    def _stop(self, desired: Desired) -> None:
+        self._desired = desired
+        idle = desired is Desired.SCALE_TO_ZERO
+        problem = "It is stopping until it is needed." if idle else "It is draining."
+        if self.replica.state is State.STOPPED:
+            self.writer.update(problem=_STOPPED[desired])
+        else:
+            self.writer.move(Event.DRAIN, problem=problem)
+
+    # Bringing the engine in line.
+
+    async def reconcile(self, *, repeat: bool = False, restore_weights: bool = False) -> None:
+        """Make the calls that give the engine the desired state. Run it in `engine.attempt`.
+
+        With `repeat`, the engine is told to pause even if it seems to be paused already.
+        """
+        engine = self.engine
+        if restore_weights and self._should_restore_weights():
+            await self._restore_weights()
+        # One that is draining still has requests, which follow the model's orders.
+        desired = self.desired if self.wanted else self._as_ordered()
+        if desired is Desired.RUN and engine.halted_by:
+            await self._let_run()
+        elif desired is not Desired.RUN and not self.lets_requests_finish:
+            await self._halt(desired, repeat=repeat)
+        if self.weights is Weights.CURRENT:  # Otherwise the fault may be why it is behind.
+            engine.clear_fault()
+
+    async def _let_run(self) -> None:
+        if self.weights is Weights.CURRENT:
+            if self._in_flight():  # A frozen stream must not go on before its relay has marked it.
+                self.refresh_state()
+                await self._context.requests.barrier()
+            await self.engine.resume()
+        elif self.weights is not Weights.UNKNOWN:  # It stays halted, so its requests must move.
+            await self.move_requests_off()
+
+    async def _halt(self, desired: Desired, *, repeat: bool) -> None:
+        engine, orders = self.engine, self._model.orders
+        asleep = engine.observed is Observed.ASLEEP
+        if desired is Desired.IDLE:
+            if self._sleeps_when_idle() and not asleep:
+                await engine.sleep(1)
+            return
+        if desired is Desired.PAUSE and self._must_wake_from_idle():
+            await engine.resume()
+        if repeat or engine.observed is Observed.RUNNING:
+            await engine.pause("abort" if orders.aborting else "keep")
+        engine.claim("order")
+        if desired is Desired.SLEEP and not asleep:
+            await engine.sleep(orders.sleep_level)
+
+    async def move_requests_off(self) -> None:
+        """Have its requests continued elsewhere, since here they would get the wrong weights."""
+        if self._in_flight():
+            await self._context.requests.barrier()  # Relays may have yet to join a new core.
+            self._context.observer.abandon(self.replica, AbandonCause.DRAIN)
+            await self._context.requests.barrier()
+
+    async def begin_loading(self, *, transfer: bool = False) -> None:
+        """Make the engine ready for other weights: halted, emptied and marked as incomplete."""
+        await self.engine.wake_weights()
+        await self.engine.empty_caches(
+            may_run=self.weights is Weights.CURRENT or not self._in_flight()
+        )
+        await self.engine.mark_torn(transfer=transfer)
+
+    def source_path(self) -> str:
+        """Where the engine can read the weights that it started with."""
+        roots = (entry.get("root") for entry in self.replica.served if not entry.get("parent"))
+        return next(roots, None) or self._model.model.weights
+
+    async def _restore_weights(self) -> None:
+        engine, orders = self.engine, self._model.orders
+        path = orders.path or self.source_path()
+
+        async def check_unchanged() -> None:
+            if orders.path and orders.files and await in_thread(files_mark, path) != orders.files:
+                raise ControlError(
+                    f"It cannot read its weights from {path}, whose files have changed. Load them "
+                    "as a new version, or go back to the first with `prefixgate reset-weights`."
+                )
+
+        # A core may have died between loading the weights and naming them.
+        if not (engine.loaded and engine.loaded.weights_id == orders.weights_id):
+            await self.move_requests_off()
+            await check_unchanged()
+            await self.begin_loading()
+            await engine.read_weights(path)
+            await check_unchanged()
+        await engine.confirm_version(orders.weights, orders.weights_id)
+
+    def _is_out_of_line(self) -> bool:
+        """Whether `reconcile` has anything to do, now or once running requests have finished."""
+        engine, desired = self.engine, self.desired
+        if not self.replica.state.up:
+            return False
+        if self._should_restore_weights():
+            return True
+        match desired:
+            case Desired.RUN if engine.halted_by:
+                behind = self.weights in (Weights.BEHIND, Weights.UPDATING)
+                return self.weights is Weights.CURRENT or (behind and self._in_flight())
+            case Desired.PAUSE:
+                return engine.observed is Observed.RUNNING or self._must_wake_from_idle()
+            case Desired.SLEEP:
+                return engine.observed is not Observed.ASLEEP
+            case Desired.IDLE:
+                return self._sleeps_when_idle() and engine.observed is not Observed.ASLEEP
+        return False
+
+    def _should_restore_weights(self) -> bool:
+        # Whoever paused the engine directly may be about to give it weights.
+        ours = self.engine.halted_by or self.engine.observed is Observed.RUNNING
+        awake = self.desired in (Desired.RUN, Desired.PAUSE)
+        return bool(awake and ours and self.can_restore_weights)
+
+    def _must_wake_from_idle(self) -> bool:
+        asleep = self.engine.observed is Observed.ASLEEP
+        return asleep and self.engine.halted_by == "idle" and self.weights is Weights.CURRENT
+
+    def _sleeps_when_idle(self) -> bool:
+        return self._model.model.idle.action == "sleep"
+
+    @property
+    def lets_requests_finish(self) -> bool:
+        """It is to halt, but only once the requests that it is running have ended."""
+        patient = self._desired is Desired.IDLE or self._model.orders.finishing
+        return patient and self.engine.observed is Observed.RUNNING and self._in_flight()
+
+    def _in_flight(self) -> bool:
+        return self._context.observer.in_flight(self.replica) > 0
+
+    async def _keep_reconciling(self) -> None:
+        """Runs for as long as the engine is out of line, and backs off while that fails."""
+
+        async def work() -> None:
+            if not self._model.in_operation and not self.lets_requests_finish:
+                await self.reconcile(restore_weights=True)
+
+        failures = 0
+        try:
+            while self._is_out_of_line():
+                if self._model.in_operation:
+                    await self._context.changes.until(lambda: not self._model.in_operation)
+                elif self.lets_requests_finish or not await self.engine.attempt(work):
+                    await asyncio.sleep(_POLL_S if self._is_out_of_line() else 0)
+                else:
+                    failures += 1
+                    await self._back_off(4 * back_off_s(failures, had_started=True))
+        finally:
+            self._reconciling = False
+            self._context.changes.notify()
+
+    async def _back_off(self, seconds: float) -> None:
+        """New orders are followed at once, however the old ones fared."""
+        before = self._model.orders, self._desired
+        changed = self._context.changes.until(lambda: (self._model.orders, self._desired) != before)
+        await first(asyncio.sleep(seconds), changed)
+
+    # The state that everyone else sees.
+
+    def admit(self) -> bool:
+        """Give a replica that has passed a check the state that is due. True if that is news."""
+        if self.weights is Weights.CURRENT and self.engine.version != INITIAL:
+            self.engine.record_loaded(self._model.orders.weights_id)
+        problem = self._why_not_ready()
+        asleep = self.engine.observed is Observed.ASLEEP
+        event = Event.UP if problem is None else Event.SLEEP if asleep else Event.PAUSE
+        version = self.engine.version if self._model.model.controlled else None
+        moved = self.writer.move(event, problem=problem, weights=version)
+        if self.replica.state.up:
+            self.writer.update(problem=problem, weights=version)
+        if not (self._reconciling or self._detached) and self._is_out_of_line():
+            self._reconciling = True
+            self._reconciler.start(self._keep_reconciling())
+        return moved
+
+    def refresh_state(self) -> None:
+        """Call when the orders, or anything that is known of the engine, have changed."""
+        if self.replica.state.up:
+            self.admit()
+
+    def _why_not_ready(self) -> str | None:
+        reasons = [*filter(None, (self._why_halted(), self._why_behind()))]
+        if reasons and self.engine.fault:
+            reasons.append(self.engine.fault)
+        return " ".join(reasons) or None
+
+    def _why_halted(self) -> str | None:
+        engine, rest = self.engine, self._model.orders.rest
+        if rest == "asleep" and engine.observed is not Observed.ASLEEP:
+            return "It is to sleep, and takes no new requests."
+        if rest:
+            return _RESTS[rest]
+        if self.idle:
+            return "It is idle, and the next request wakes it."
+        if engine.observed is Observed.RUNNING:
+            return None
+        if engine.halted_by:
+            return "It has not resumed yet." if self.weights is Weights.CURRENT else None
+        if engine.observed is Observed.ASLEEP:
+            return "It was put to sleep directly, and stays out until its `wake`."
+        return "It was paused directly, and stays out until its `resume`."
+
+    def _why_behind(self) -> str | None:
+        model, engine, wanted = self._model, self.engine, self._model.orders.weights
+        if self.weights is Weights.CURRENT:
+            return None
+        if not model.weights_known:
+            return "It stays out until it is known which weights its model is to have."
+        if engine.observed is Observed.ASLEEP and model.restorable and not engine.fault:
+            return f"It will read the weights {wanted} when it wakes."
+        has = "older ones of that name" if engine.version == wanted else engine.version
+        reason = (
+            f"It stays out until it has the weights {wanted}; it has {has or 'not said which'}."
+        )
+        if model.restorable or model.orders.rest:
+            return reason
+        return f"{reason} Only a trainer has them, so repeat the transfer."
+
+    # The replica's life: served, drained, released, and started again.
 
     @abstractmethod
     async def _serve(self) -> None:
-        """Bring it up and keep it up. Returns only if there is nothing left to drain."""
+        """Bring it up and keep it up. This returns only if there is nothing left to drain."""
 
     async def _release(self) -> None:
         """Undo `_serve`, wherever that was cancelled."""
+        self.engine.give_up()
+        await self._reconciler.close()
+        self._reconciling = False
         if self._monitor:
             await self._monitor.close()
             self._monitor = None
 
     async def _supervise(self) -> None:
-        """A fault of our own costs the replica a restart, not its supervision."""
+        """A fault of the gateway's own costs the replica a restart, and not its supervision."""
         for faults in count(1):
             try:
-                return await self._live()
+                await self._live()
+                return
             except Exception:  # noqa: BLE001
                 _log.exception("The supervision of replica %s failed.", self.replica.id)
             await asyncio.sleep(back_off_s(faults, had_started=True))
             self._start_again()
-        return None
 
     async def _live(self) -> None:
         while True:
@@ -156,14 +490,14 @@ class ReplicaSupervisor(ABC):
                 self._abandon(AbandonCause.DRAIN)
             except Exception as error:
                 self.failures += 1
-                self.writer.take_out(f"met a fault in the gateway ({type(error).__name__})")
+                self.writer.take_out(f"It met a fault in the gateway ({type(error).__name__}).")
                 self.explanation = f"Replica {self.replica.id}: {self.replica.problem}"
                 self._abandon(AbandonCause.HUNG)
                 raise
             finally:
                 await self._release()
-            self.engine_control.forget()
-            problem = SCALED_TO_ZERO if self.scaled_to_zero else "It is stopped."
+            self.engine.forget()
+            problem = _STOPPED.get(self._desired, "It is stopped.")
             self.writer.move(Event.GONE, problem=problem, pid=None, weights=None)
             if not self.wanted:
                 _log.info("Replica %s has stopped.", self.replica.id)
@@ -171,42 +505,45 @@ class ReplicaSupervisor(ABC):
             self._start_again()
 
     def _start_again(self) -> None:
-        counts, self._starts_from_zero = self.replica.launched and not self._starts_from_zero, False
+        is_restart = self.replica.launched and not self._starts_from_zero
+        self._starts_from_zero = False
         self.writer.move(
             Event.START,
             problem="It is starting.",
-            restarts=self.replica.restarts + counts,
+            restarts=self.replica.restarts + is_restart,
             weights=None,
             **self.writer.next_generation(),
         )
 
     async def _drained(self) -> None:
-        await self._context.changes.until(lambda: self.leaving)
+        """Return once the replica is to stop, and its requests have ended or had their time."""
+        await self.writer.changes.until(lambda: self.leaving)
         began = monotonic()
         while self._patient and (held := self._context.observer.in_flight(self.replica)):
             if monotonic() - began >= self._context.settings.health.drain_timeout_s:
                 message = "Replica %s still has %d requests after `drain_timeout_s`."
                 _log.warning(message, self.replica.id, held)
                 return
-            await asyncio.sleep(_DRAIN_POLL_S)
+            await asyncio.sleep(_POLL_S)
 
     def _abandon(self, cause: AbandonCause) -> None:
-        if self._context.observer.in_flight(self.replica):
+        self.engine.give_up()
+        if self._in_flight():
             self._context.observer.abandon(self.replica, cause)
 
 
 class ListedSupervisor(ReplicaSupervisor):
-    """A replica that someone else runs: it is ejected and readmitted, never restarted."""
+    """Supervises a replica that someone else runs. It is ejected and readmitted, not restarted."""
 
     def __init__(self, writer: ReplicaWriter, context: FleetContext, pod: Pod | None) -> None:
-        super().__init__(writer, context)
+        replica = writer.replica
+        identity = listed_identity(replica.model, replica.url, pod.uid if pod else None)
+        super().__init__(writer, context, identity)
         self.pod = pod  # Another pod at the same address is another replica.
 
     async def _serve(self) -> None:
-        self._monitor = monitor = Monitor(
-            self.writer, self._context, engine_control=self.engine_control
-        )
-        self.engine_control.forget()
+        self._monitor = monitor = Monitor(self.writer, self._context, self.engine, self.admit)
+        self.engine.forget()
         given_up_at: float | None = None
         while True:
             lost = await monitor.check()

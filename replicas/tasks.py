@@ -94,7 +94,7 @@ async def in_thread(work: Callable[..., _T], *args: object) -> _T:
 
 
 async def cancel(*tasks: asyncio.Task[Any]) -> None:
-    """Return once all have ended. Asks again, as httpx can swallow a cancellation."""
+    """Return once all have ended. It asks again, since a library may swallow a cancellation."""
     interruption = None
     while pending := [task for task in tasks if task.cancel()]:
         try:

@@ -98,6 +98,19 @@ load_weights = steering_command(
     click.argument("path"),
     click.option("--version", metavar="NAME", help="Their name. Default: the next number."),
     click.option("--force", is_flag=True, help="You have emptied the engines' own disk tiers."),
+    click.option(
+        "--complete",
+        is_flag=True,
+        help="Only the engines can see PATH, and all of its files have been written.",
+    ),
     mode_option("keep"),
     route="weights/reload",
+)
+
+
+reset_weights = steering_command(
+    "reset-weights",
+    "Drop the order for a model's weights, and go back to those of its `source`.",
+    click.option("--version", metavar="NAME", help="Go to this version, which a replica has."),
+    route="weights/reset",
 )

@@ -15,17 +15,17 @@ from prefixgate.gateway.core.peer import RelayPeer
 from prefixgate.gateway.errors import ApiError, quoted
 from prefixgate.gateway.link import messages as m
 from prefixgate.gateway.link.rpc import NoAnswer
-from prefixgate.replicas.control import controller as operations
-from prefixgate.replicas.control import weights
-from prefixgate.replicas.control.controller import Faults, Mode, ModelController
-from prefixgate.replicas.control.desired import INITIAL, Orders
+from prefixgate.replicas.control.controller import Faults, ModelController
+from prefixgate.replicas.control.desired import INITIAL, Mode, Orders
 from prefixgate.replicas.control.engine import VERSION
-from prefixgate.replicas.control.weights import Json, UpdateOptions
+from prefixgate.replicas.control.weights import Json, UpdateOptions, WeightUpdater
 from prefixgate.replicas.fleet import Fleet
+
+_REJOIN_S, _POLL_S = 8, 0.05
 
 
 class Announcer:
-    """The fleet's `Audience`."""
+    """The fleet's `RequestSource`: it tells the relays what a model has been ordered to do."""
 
     def __init__(self, core: Core) -> None:
         self._core = core
@@ -33,17 +33,21 @@ class Announcer:
     def hold(self, model: str, held: bool, orders: Orders) -> None:
         message = m.Hold(model, held, orders)
         self._core.broadcast(message)
-        if dispatcher := self._core.models.get(model):
-            dispatcher.set_hold(message, monotonic())
+        if pool := self._core.models.get(model):
+            pool.set_hold(message, monotonic())
 
     async def barrier(self) -> None:
-        await asyncio.gather(*map(_sound, self._core.peers))
+        core, deadline = self._core, monotonic() + _REJOIN_S
+        # The relays of a new core have requests open, and must hear of changes before those go on.
+        while (core._unsure_until > monotonic() or not core.peers) and monotonic() < deadline:  # noqa: ASYNC110
+            await asyncio.sleep(_POLL_S)
+        await asyncio.gather(*map(_confirm, self._core.peers))
 
     def waiting(self, model: str) -> int:
         return len(self._core.models[model].waiting)
 
 
-async def _sound(peer: RelayPeer) -> None:
+async def _confirm(peer: RelayPeer) -> None:
     with suppress(NoAnswer):
         await peer.rpc.ask(m.Barrier())
 
@@ -64,12 +68,13 @@ class _Sleep(_Order):
 class _Weights(_Pause):
     version: str | int | None = None
     force: bool = False
+    complete: bool = False
     replicas: dict[str, Json] = {}
     path: Annotated[str, Meta(min_length=1)] | None = None
     init_info: Json | None = None
     update_info: Json | list[Json] | None = None
 
-    def update(self, controller: ModelController, needs: str | None) -> UpdateOptions:
+    def options(self, controller: ModelController, needs: str | None) -> UpdateOptions:
         """`needs` is the one field that this step passes to the engines."""
         version = None if self.version is None else str(self.version)
         if version is not None and (version == INITIAL or not VERSION.fullmatch(version)):
@@ -87,31 +92,47 @@ class _Weights(_Pause):
                 raise ApiError(400, f"This step passes {takes} to the engines.")
             if not isinstance(each.get("path", ""), str):
                 raise ApiError(400, "Each replica's `path` must be text.", param="replicas")
-        return UpdateOptions(self.mode, version, self.force, body, self.replicas)
+        return UpdateOptions(
+            mode=self.mode,
+            version=version,
+            force=self.force,
+            complete=self.complete,
+            body=body,
+            own=self.replicas,
+        )
 
 
-_Work = Callable[[ModelController, Any], Awaitable[Faults]]
+_Work = Callable[[ModelController, WeightUpdater, Any], Awaitable[Faults]]
 
 
-def _step(work: _Work, needs: str | None = None) -> tuple[type[_Order], _Work]:
-    return _Weights, lambda controller, order: work(controller, order.update(controller, needs))
+def _step(
+    step: Callable[[WeightUpdater, UpdateOptions], Awaitable[Faults]], needs: str | None = None
+) -> tuple[type[_Order], _Work]:
+    return _Weights, lambda model, updater, order: step(updater, order.options(model, needs))
 
 
+async def _resume(model: ModelController, updater: WeightUpdater, order: _Order) -> Faults:
+    """A transfer that was left unfinished cannot serve, so resuming gives it up."""
+    if model.desired.orders.update and not model.desired.in_operation:
+        await updater.abort("The update was given up when the model was resumed.")
+    return await model.resume()
+
+
+# For each operation: the shape of its body, and its work.
 _OPERATIONS: dict[str, tuple[type[_Order], _Work]] = {
-    "pause": (_Pause, lambda controller, order: operations.pause(controller, order.mode)),
-    "resume": (_Order, lambda controller, _: operations.resume(controller)),
-    "sleep": (
-        _Sleep,
-        lambda controller, order: operations.sleep(controller, order.mode, order.level),
-    ),
-    "wake": (_Order, lambda controller, _: operations.wake(controller)),
-    "reset-cache": (_Order, lambda controller, _: operations.reset_cache(controller)),
-    "weights/reload": _step(weights.reload, "path"),
-    "weights/init": _step(weights.connect, "init_info"),
-    "weights/start": _step(weights.start),
-    "weights/update": _step(weights.send, "update_info"),
-    "weights/finish": _step(weights.finish),
-    "weights/shutdown": _step(weights.disconnect),
+    "pause": (_Pause, lambda model, _, order: model.pause(order.mode)),
+    "resume": (_Order, _resume),
+    "sleep": (_Sleep, lambda model, _, order: model.sleep(order.mode, order.level)),
+    "wake": (_Order, lambda model, _, order: model.wake()),
+    "reset-cache": (_Order, lambda model, _, order: model.reset_cache()),
+    "weights/reload": _step(WeightUpdater.reload, "path"),
+    "weights/reset": _step(WeightUpdater.reset),
+    "weights/init": _step(WeightUpdater.connect, "init_info"),
+    "weights/start": _step(WeightUpdater.start),
+    "weights/update": _step(WeightUpdater.send, "update_info"),
+    "weights/finish": _step(WeightUpdater.finish),
+    "weights/abort": (_Order, lambda _, updater, order: updater.abort()),
+    "weights/shutdown": _step(WeightUpdater.disconnect),
 }
 OPERATIONS = tuple(_OPERATIONS)  # Each is a route under /admin/.
 
@@ -123,8 +144,9 @@ async def steer(core: Core, fleet: Fleet, operation: str, body: bytes) -> dict[s
         order = msgspec.json.decode(body, type=shape)
     except (ValueError, RecursionError) as error:
         raise ApiError(400, f"The body does not suit {operation}: {error}.") from None
-    controller = fleet.controller(_model_of(core, order.model).name)
-    faults = await work(controller, order)
+    name = _model_of(core, order.model).name
+    controller = fleet.controller(name)
+    faults = await work(controller, fleet.updater(name), order)
     replicas = [
         {
             "id": replica.id,
@@ -132,7 +154,7 @@ async def steer(core: Core, fleet: Fleet, operation: str, body: bytes) -> dict[s
             "state": replica.state.value,
             "weights": replica.weights,
             "problem": replica.problem,
-            "error": f"It {faults[replica.id]}." if replica.id in faults else None,
+            "error": faults.get(replica.id),
         }
         for replica in (supervisor.replica for supervisor in controller.supervisors)
     ]
@@ -143,7 +165,7 @@ async def steer(core: Core, fleet: Fleet, operation: str, body: bytes) -> dict[s
     }
     if not faults:
         return result
-    each = " ".join(f"Replica {name} {fault}." for name, fault in faults.items())
+    each = " ".join(f"Replica {id_} failed. {fault}" for id_, fault in faults.items())
     others = " The others are done." * (len(faults) < len(replicas))
     message = f"{each}{others} Repeat the call once that is put right."
     return result | {"error": {"message": message, "type": "server_error", "code": 502}}
@@ -156,6 +178,6 @@ def _model_of(core: Core, name: str | None) -> ModelSettings:
         message = f"Set `model` to one of: {', '.join(each.name for each in models)}."
         raise ApiError(400 if name is None else 404, message, param="model")
     if not named[0].controlled:
-        advice = "Set `control: true` on it; that opens routes on its engines that ask for no key."
+        advice = "Set `control: true` on it."
         raise ApiError(409, f"The settings do not allow this for {named[0].name}. {advice}")
     return named[0]

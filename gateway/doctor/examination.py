@@ -116,7 +116,7 @@ async def find_model(url: str) -> str | DoctorReport:
         probe = Probe(client, Replica("", "", url))
         served = await probe.health(_ANSWER_S) or await probe.models(_ANSWER_S)
     if isinstance(served, ProbeFailure):
-        seen, change = f"It {served.text}", _KEY if served.fault is Fault.KEY else _REACH
+        seen, change = served.text.removesuffix("."), _KEY if served.fault is Fault.KEY else _REACH
         finding = Finding("reach", Level.BROKEN, seen, _NO_REQUESTS, change)
     elif names := [e["id"] for e in served or () if e["id"] and not e.get("parent")]:
         return str(names[0])

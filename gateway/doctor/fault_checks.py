@@ -9,7 +9,6 @@ from prefixgate.gateway.doctor.findings import Finding, Level
 from prefixgate.gateway.doctor.harness import Harness, StepFailed, used_mib
 from prefixgate.gateway.records.record import unpack_ids
 from prefixgate.gateway.relay.request import Call
-from prefixgate.replicas.control import controller as operations
 from prefixgate.replicas.control.controller import Faults
 from prefixgate.replicas.replica import Replica
 
@@ -28,11 +27,11 @@ async def sleep(harness: Harness) -> Finding:
     )
     began = monotonic()
     try:
-        _check(await operations.sleep(controller, "wait", 1))
+        _check(await controller.sleep("wait", 1))
         sleep_s, asleep_mib = monotonic() - began, await used_mib()
     finally:
         began = monotonic()
-        faults = await operations.wake(controller)
+        faults = await controller.wake()
     _check(faults)
     seen = f"It slept in {sleep_s:.1f} s and woke in {monotonic() - began:.1f} s"
     if harness.replicas[0].gpus and awake_mib is not None and asleep_mib is not None:
@@ -88,4 +87,6 @@ async def _outputs(harness: Harness) -> list[bytes]:
 
 def _check(faults: Faults) -> None:
     if faults:
-        raise StepFailed(" ".join(f"Replica {name} {fault}." for name, fault in faults.items()))
+        raise StepFailed(
+            " ".join(f"Replica {name} failed. {fault}" for name, fault in faults.items())
+        )

@@ -458,6 +458,8 @@ Operation = Literal[
     "weights/update",
     "weights/finish",
     "weights/shutdown",
+    "weights/abort",
+    "weights/reset",
 ]
 
 

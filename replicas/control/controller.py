@@ -1,271 +1,260 @@
-"""Operations on all replicas of one model: pause, sleep, resume and the emptying of caches."""
+"""A model's controller: it takes the operator's orders, and has every replica follow them.
+
+Each operation stores its order, tells the relays, and then reconciles all the replicas at once. A
+replica that fails in it keeps trying by itself, and the same operation can safely be repeated.
+"""
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import asynccontextmanager
-from typing import Literal
+from functools import partial
+from typing import Any, Literal
 
 from prefixgate.config.models import ModelSettings
-from prefixgate.replicas.control.desired import Orders, RequestSource
-from prefixgate.replicas.control.engine import EngineControl
+from prefixgate.replicas.control.desired import INITIAL, TORN, Mode, Orders
+from prefixgate.replicas.control.engine import Observed
 from prefixgate.replicas.lifecycle import FleetContext
-from prefixgate.replicas.replica import AbandonCause, Conflict, State
-from prefixgate.replicas.supervisor import ReplicaSupervisor
+from prefixgate.replicas.replica import Conflict, State
+from prefixgate.replicas.supervisor import ReplicaSupervisor, Weights
 
 _POLL_S = 0.02
 
-Faults = dict[str, str]  # By replica. Each completes "It ...".
-
-Mode = Literal["keep", "wait", "abort"]
+Faults = dict[str, str]  # By replica: a sentence on how an operation failed there.
 
 
 class ModelController:
-    """All replicas of one model, prefill ones included, and how an operation reaches each."""
-
     def __init__(
-        self,
-        model: ModelSettings,
-        context: FleetContext,
-        requests: RequestSource,
-        everyone: Callable[[], list[ReplicaSupervisor]],
+        self, name: str, context: FleetContext, members: Callable[[], list[ReplicaSupervisor]]
     ) -> None:
-        self.model, self.context, self.requests = model, context, requests
-        self.desired = context.desired(model.name)
-        self.wake_holds = 0  # Operations that want it awake, as a request would.
+        """`members` gives the supervisors of the model's replicas, prefill replicas included."""
+        self.context, self.desired = context, context.desired(name)
+        self.wake_holds = 0  # Operations that need the model awake, as a request would.
         self.waking = False  # It was idle, and its first replica is on its way.
-        self._everyone = everyone
+        self._members = members
         self._announced = False, Orders()
+        self._versions_found: set[str] = set()
 
-    def configure(self, model: ModelSettings) -> None:
-        self.model, self.desired.controlled = model, model.controlled
-        self.waking &= model.idles
+    @property
+    def model(self) -> ModelSettings:
+        return self.desired.model
 
     @property
     def supervisors(self) -> list[ReplicaSupervisor]:
-        return [
-            supervisor
-            for supervisor in self._everyone()
-            if supervisor.replica.model == self.model.name
-        ]
+        return self._members()
 
     @property
     def reachable(self) -> list[ReplicaSupervisor]:
-        """Those with an engine that has started, unless it has made way for another model's."""
+        """Those whose engine has started, and has not made way for another model's."""
         return [
-            supervisor
-            for supervisor in self.supervisors
-            if supervisor.replica.state not in (State.STOPPED, State.STARTING)
-            and not (
-                supervisor.engine_control.idle
-                and (supervisor.engine_control.asleep or supervisor.scaled_to_zero)
-            )
+            each
+            for each in self.supervisors
+            if each.replica.state not in (State.STOPPED, State.STARTING)
+            and not (each.idle and (each.engine.observed is Observed.ASLEEP or not each.wanted))
         ]
 
     @property
     def all_idle(self) -> bool:
         """No replica will serve until one is woken."""
-        engine_controls = [
-            o.engine_control
-            for o in self.supervisors
-            if (o.wanted or o.scaled_to_zero) and _serves(o)
-        ]
-        return bool(engine_controls) and all(
-            engine_control.idle for engine_control in engine_controls
+        serving = [each for each in self._decoders() if each.wanted or each.idle]
+        return bool(serving) and all(each.idle for each in serving)
+
+    @property
+    def problem(self) -> str | None:
+        """Why the model cannot serve until the operator decides on its weights."""
+        name, orders = self.model.name, self.desired.orders
+        if len(self._versions_found) > 1 and not self.desired.weights_known:
+            return (
+                f"The replicas of {name} have different weights "
+                f"({', '.join(sorted(self._versions_found))}), and no order says which are right. "
+                "Choose with `prefixgate reset-weights --version NAME`, or load new ones."
+            )
+        up = [each for each in self._decoders() if each.replica.state.up]
+        if up and all(each.weights is Weights.BEHIND and not _may_catch_up(each) for each in up):
+            return (
+                f"No replica of {name} can get the weights {orders.weights}. Load or send them "
+                "again, or go back to the first weights with `prefixgate reset-weights`."
+            )
+        return None
+
+    # The operator's orders. Those for weights are in `weights.py`.
+
+    async def pause(self, mode: Mode) -> Faults:
+        return await self._halt(
+            "asleep" if self.desired.orders.rest == "asleep" else "paused", mode
         )
 
-    def announce(self) -> None:
-        """Brings the replicas' states and the request source in line with the orders."""
-        orders, supervisors = self.desired.orders, self.supervisors
-        changed = orders != self._announced[1]
-        resting = bool(orders.rest) or self.waking or self.all_idle or _resting_by_hand(supervisors)
-        if (resting, orders) != self._announced:
-            self._announced = resting, orders
-            self.requests.hold(self.model.name, resting, orders)
-        for supervisor in supervisors if changed else ():
-            supervisor.orders_changed()
+    async def sleep(self, mode: Mode, level: int) -> Faults:
+        faults = await self._halt("asleep", mode, sleep_level=level)
+        return self.still_starting() | faults
 
-    def order(self, **changes: object) -> None:
-        self.desired.order(**changes)
+    async def resume(self) -> Faults:
+        """End a pause or a sleep, even one that was ordered at an engine directly."""
+        async with self.desired.operation():
+            return await self.let_run(must_store=True)
+
+    async def wake(self) -> Faults:
+        """Resume, end an idle spell, and wait for the replicas that must start or load weights."""
+        faults = await self.resume()
+        async with self.awake():
+            await self.until(lambda: not any(each.coming for each in self.supervisors))
+        kept_out = ((each.replica.id, _why_kept_out(each)) for each in self.supervisors)
+        return {name: reason for name, reason in kept_out if reason} | faults
+
+    async def reset_cache(self) -> Faults:
+        """The engines pause for it, or running requests would write old blocks to the disk."""
+
+        async def empty(supervisor: ReplicaSupervisor) -> None:
+            engine = supervisor.engine
+            paused_directly = engine.observed is Observed.PAUSED and not engine.halted_by
+            try:
+                may_run = supervisor.weights is Weights.CURRENT and not paused_directly
+                await engine.empty_caches(may_run=may_run)
+            finally:
+                if paused_directly:
+                    engine.claim(None)
+
+        async with self.desired.operation():
+            awake = [each for each in self.reachable if each.engine.observed is not Observed.ASLEEP]
+            faults = await self.each(awake, empty)
+            try:
+                await self.context.disks.empty(self.desired.folders)
+            finally:
+                faults |= await self.each(awake, ReplicaSupervisor.reconcile)
+            return faults
+
+    async def _halt(self, rest: Literal["paused", "asleep"], mode: Mode, **more: Any) -> Faults:
+        await self.stop_requests(rest, mode, **more)
+        async with self.desired.operation():
+            if self.desired.orders.rest != rest:
+                raise Conflict(f"A later operation on {self.model.name} has overruled this one.")
+            reconcile = partial(ReplicaSupervisor.reconcile, repeat=True)
+            return await self.each(self.reachable, reconcile)
+
+    # The steps that operations share.
+
+    def order(self, *, must_store: bool = True, **changes: Any) -> None:
+        """Store the new orders, and only then announce them. Raises FleetError."""
+        self.desired.write(must_store=must_store, **changes)
         self.announce()
-        self.context.changes.notify()
+
+    async def stop_requests(self, rest: str, mode: Mode, **more: Any) -> None:
+        """Have the relays hold new requests. With `wait`, return once the running ones have ended.
+
+        The waiting is done here and not by the engine, which would refuse a request that is just
+        on its way. A later order with another mode cuts it short.
+        """
+        self.order(rest=rest, aborting=mode == "abort", finishing=mode == "wait", **more)
+        await self.context.requests.barrier()
+        await self.until(lambda: not any(each.lets_requests_finish for each in self.supervisors))
+
+    async def let_run(self, *, must_store: bool) -> Faults:
+        """End the model's rest. The caller is inside `desired.operation`."""
+        supervisors = [each for each in self.reachable if not each.idle]
+        for each in supervisors:
+            each.engine.claim("order")
+        self.order(must_store=must_store, rest=None, aborting=False, finishing=False)
+        return await self.each(supervisors, ReplicaSupervisor.reconcile)
 
     async def each(
         self,
         supervisors: Iterable[ReplicaSupervisor],
-        work: Callable[[EngineControl], Awaitable[object]],
+        work: Callable[[ReplicaSupervisor], Awaitable[object]],
     ) -> Faults:
-        """All at once, as a transfer of weights needs. One's fault does not stop the others."""
-        engine_controls = [supervisor.engine_control for supervisor in supervisors]
-        faults = await asyncio.gather(
-            *(engine_control.attempt(work) for engine_control in engine_controls)
-        )
-        return {
-            s.replica.id: fault for s, fault in zip(engine_controls, faults, strict=True) if fault
-        }
+        """Do the work on all at once, as a transfer needs. One's fault does not stop the others."""
+        attempts = {it.replica.id: it.engine.attempt(partial(work, it)) for it in supervisors}
+        faults = await asyncio.gather(*attempts.values())
+        self.announce()
+        return {name: fault for name, fault in zip(attempts, faults, strict=True) if fault}
 
     async def until(self, condition: Callable[[], object]) -> None:
-        """For what nobody announces, such as the end of a request."""
+        """Poll for what nobody announces, such as the end of a request."""
         while not condition():  # noqa: ASYNC110
             await asyncio.sleep(_POLL_S)
 
     @asynccontextmanager
     async def awake(self) -> AsyncIterator[None]:
-        """Wakes an idle model, waits for the replicas that have to start, and keeps it so."""
+        """Wake an idle model, wait for the replicas that have to start, and keep it awake."""
         self.wake_holds += 1
         try:
             if self._has_yet_to_wake():
                 await self.until(lambda: not self._has_yet_to_wake())
-                await self.until(
-                    lambda: not any(supervisor.coming for supervisor in self.supervisors)
-                )
+                await self.until(lambda: not any(each.coming for each in self.supervisors))
             yield
         finally:
             self.wake_holds -= 1
 
+    def still_starting(self) -> Faults:
+        starting = (it.replica for it in self.supervisors if it.replica.state is State.STARTING)
+        return {replica.id: "It is still starting." for replica in starting}
+
     def _has_yet_to_wake(self) -> bool:
         if self.model.idles:
             return self.all_idle or self.waking
-        return not self.desired.orders.rest and any(o.engine_control.idle for o in self.supervisors)
+        return not self.desired.orders.rest and any(each.idle for each in self.supervisors)
 
-    async def move_requests_off(self, supervisors: Iterable[ReplicaSupervisor]) -> None:
-        """They would go on with the wrong weights."""
-        observer = self.context.observer
-        if busy := [
-            supervisor.replica
-            for supervisor in supervisors
-            if observer.in_flight(supervisor.replica)
-        ]:
-            for replica in busy:
-                observer.abandon(replica, AbandonCause.DRAIN)
-            await self.requests.barrier()
+    # What the relays and the supervisors are told.
 
-    def starting(self) -> Faults:
-        names = (o.replica.id for o in self.supervisors if o.replica.state is State.STARTING)
-        return dict.fromkeys(names, "is still starting")
+    def announce(self) -> None:
+        """Tell the relays whether to hold the model's requests, and the supervisors its orders."""
+        was_known = self.desired.weights_known
+        self._find_weights()
+        orders, held = self.desired.orders, self._is_held()
+        changed = orders != self._announced[1] or was_known != self.desired.weights_known
+        if (held, orders) != self._announced:
+            self._announced = held, orders
+            self.context.requests.hold(self.model.name, held, orders)
+        if changed:
+            for supervisor in self.supervisors:
+                supervisor.refresh_state()
+            self.context.changes.notify()
 
+    def _is_held(self) -> bool:
+        """A model that is stuck is not held: its requests get their time limit, and it is not
+        ready. Apart from a rest that someone ordered, each reason to hold it has an end."""
+        if self.desired.orders.rest or self.waking:
+            return True
+        decoders = self._decoders()
+        if self.all_idle:
+            return any(each.idle and self._serves_once_woken(each) for each in decoders)
+        able = [it for it in decoders if it.replica.state.up and it.weights is Weights.CURRENT]
+        if any(each.replica.state is State.READY for each in able):
+            return False
+        # Either someone has halted the engine directly, or it is resuming just now.
+        return any(not each.engine.halted_by or each.coming for each in able)
 
-def _resting_by_hand(supervisors: list[ReplicaSupervisor]) -> bool:
-    """Someone has paused or put to sleep all that could serve."""
-    able = [
-        o for o in supervisors if o.replica.state.up and _serves(o) and not o.engine_control.behind
-    ]
-    return bool(able) and all(supervisor.engine_control.paused for supervisor in able)
+    def _serves_once_woken(self, supervisor: ReplicaSupervisor) -> bool:
+        has_weights = supervisor.weights is Weights.CURRENT or self.desired.restorable
+        return has_weights and supervisor.replica.state is not State.FAILED
 
-
-def _serves(supervisor: ReplicaSupervisor) -> bool:
-    return not supervisor.replica.prefills
-
-
-# Pause, sleep, resume and the emptying of caches, for a whole model. Each can be repeated.
-
-
-async def pause(controller: ModelController, mode: Mode) -> Faults:
-    rest = "asleep" if controller.desired.orders.rest == "asleep" else "paused"
-    await _close(controller, rest, mode)
-    async with controller.desired.turn:
-        _check_still(controller, rest)
-        return await controller.each(
-            controller.reachable, lambda engine_control: _halt(engine_control, mode)
+    def _find_weights(self) -> None:
+        """Until an order names the model's weights, they are those that its replicas agree on."""
+        desired, orders = self.desired, self.desired.orders
+        if orders.weights != INITIAL or orders.weights_id or not self.model.controlled:
+            desired.weights_known = True
+            return
+        supervisors = self.supervisors
+        versions = (each.engine.version for each in supervisors)
+        found = self._versions_found = {it for it in versions if it and it not in (INITIAL, TORN)}
+        unasked = any(
+            each.replica.state is State.STARTING and not each.replica.launched
+            for each in supervisors
         )
+        desired.weights_known = not found or (len(found) == 1 and not unasked)
+        if found and desired.weights_known:
+            desired.assume_version(*found)
+
+    def _decoders(self) -> list[ReplicaSupervisor]:
+        return [each for each in self.supervisors if not each.replica.prefills]
 
 
-async def sleep(controller: ModelController, mode: Mode, level: int) -> Faults:
-    async def work(engine_control: EngineControl) -> None:
-        await _halt(engine_control, mode)
-        await engine_control.sleep(level, "keep")
-
-    await _close(controller, "asleep", mode)
-    async with controller.desired.turn:
-        _check_still(controller, "asleep")
-        return controller.starting() | await controller.each(controller.reachable, work)
+def _may_catch_up(supervisor: ReplicaSupervisor) -> bool:
+    return supervisor.can_restore_weights and not supervisor.engine.fault
 
 
-async def resume(controller: ModelController) -> Faults:
-    """From a pause or a sleep alike."""
-    async with controller.desired.turn:
-        return await let_run(controller)
-
-
-async def wake(controller: ModelController) -> Faults:
-    """Also ends an idle spell, and waits for the replicas that have to start."""
-    faults = await resume(controller)
-    async with controller.awake():
-        await controller.until(
-            lambda: not any(supervisor.coming for supervisor in controller.supervisors)
-        )
-    return {
-        o.replica.id: why for o in controller.supervisors if o.wanted and (why := _kept_out(o))
-    } | faults
-
-
-def _kept_out(supervisor: ReplicaSupervisor) -> str | None:
-    """Waiting for a trainer's weights is no failure."""
+def _why_kept_out(supervisor: ReplicaSupervisor) -> str | None:
+    """A replica that waits for a trainer's weights has not failed."""
+    if not supervisor.wanted:
+        return None
     if supervisor.replica.state is State.FAILED:
-        return f"has failed. {supervisor.replica.problem}".rstrip(".")
-    return supervisor.engine_control.fault if supervisor.engine_control.can_catch_up else None
-
-
-async def reset_cache(controller: ModelController) -> Faults:
-    """Under a pause, or running requests would write their old blocks to the disk again."""
-    async with controller.desired.turn:
-        supervisors = [
-            supervisor
-            for supervisor in controller.reachable
-            if not supervisor.engine_control.asleep
-        ]
-        running = [o for o in supervisors if not o.engine_control.paused or o.engine_control.fault]
-        faults = await controller.each(
-            supervisors, lambda engine_control: engine_control.pause("keep", clear=True)
-        )
-        try:
-            await controller.context.disks.empty(controller.desired.folders)
-        finally:
-            paused = [
-                o for o in running if o.engine_control.paused and not controller.desired.orders.rest
-            ]
-            faults |= await controller.each(paused, EngineControl.run)
-        return faults
-
-
-async def let_run(controller: ModelController) -> Faults:
-    """For the holder of the turn."""
-    await controller.move_requests_off(
-        supervisor for supervisor in controller.supervisors if supervisor.engine_control.behind
-    )
-    faults = await controller.each(controller.reachable, EngineControl.run)
-    controller.order(rest=None, aborting=False)
-    return faults
-
-
-async def _halt(engine_control: EngineControl, mode: Mode) -> None:
-    # vLLM's `wait` would let the requests that an earlier pause has frozen run again.
-    await engine_control.pause("keep" if engine_control.paused and mode == "wait" else mode)
-
-
-async def stop_sending(controller: ModelController, rest: str, mode: Mode) -> None:
-    controller.order(rest=rest, aborting=mode == "abort")
-    await controller.requests.barrier()
-
-
-async def let_finish(controller: ModelController) -> None:
-    """Here and not in the engine, which would refuse a request that is just on its way."""
-    observer, orders = controller.context.observer, controller.desired.orders
-
-    def busy(supervisor: ReplicaSupervisor) -> bool:
-        return not supervisor.engine_control.paused and observer.in_flight(supervisor.replica) > 0
-
-    await controller.until(
-        lambda: controller.desired.orders != orders or not any(map(busy, controller.supervisors))
-    )
-
-
-async def _close(controller: ModelController, rest: str, mode: Mode) -> None:
-    async with controller.desired.turn:
-        await stop_sending(controller, rest, mode)
-    if mode == "wait":  # Without the turn, so that another call can cut it short.
-        await let_finish(controller)
-
-
-def _check_still(controller: ModelController, rest: str) -> None:
-    if controller.desired.orders.rest != rest:
-        raise Conflict(f"A later operation on {controller.model.name} has overruled this one.")
+        return f"It has failed. {supervisor.replica.problem}"
+    return supervisor.engine.fault if supervisor.can_restore_weights else None

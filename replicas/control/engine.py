@@ -1,226 +1,252 @@
-"""One replica's side of its model's orders: what its engine is doing, and the calls that change it.
+"""One engine's control routes: what it is observed to be doing, and the calls that change that.
 
 The engine is the authority. It is asked whether it is paused and which weights it has, and each
-version is stamped into it, so a restart or a new core cannot be mistaken about either.
+version's name is written into it, so neither a restart nor a new core can be mistaken about them.
 """
 
+import asyncio
 import logging
 import re
+import secrets
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from enum import Enum, auto
 
-from prefixgate.replicas.control.desired import INITIAL, TORN
-from prefixgate.replicas.health.probe import NO_ROUTE, Probe
-from prefixgate.replicas.lifecycle import Event, FleetContext, ReplicaWriter
+from prefixgate.replicas.control.desired import INITIAL, TORN, HaltReason, LoadedWeights, Mode
+from prefixgate.replicas.health.probe import NO_ROUTE, Fault, Probe, ProbeFailure
+from prefixgate.replicas.lifecycle import FleetContext, ReplicaWriter
 from prefixgate.replicas.replica import State
+from prefixgate.replicas.tasks import first
 
 _log = logging.getLogger(__name__)
 
-VERSION = re.compile(r"[A-Za-z0-9][A-Za-z0-9._:+/@-]{0,127}")  # Safe in a header.
+VERSION = re.compile(r"[A-Za-z0-9][A-Za-z0-9._:+/@-]{0,127}")  # Such a name is safe in a header.
+
 _SLEEPING = re.compile(
     rb'\nvllm:engine_sleep_state\{.*sleep_state="(?:weights_offloaded|discard_all)".*\} +(\d)'
 )
 _DISK_TIER = re.compile(rb'\nvllm:kv_offload_tiering_\w+\{.*tier="[1-9]')
-_DOUBTFUL_S = 5  # For a replica that has failed its checks.
-_RESTS = {
-    "paused": "It is paused until `prefixgate resume`.",
-    "asleep": "It is asleep until `prefixgate wake`.",
-    "updating": "It is paused while its model's weights are updated.",
-}
+_ASKS_A_CONNECTOR = re.compile(rb"\nvllm:external_prefix_cache_queries_total(?:\{.*\})? +[1-9]")
+_KNOWN_CONNECTOR = re.compile(rb"\nvllm:(?:kv_offload|nixl)_")
+_IN_TRANSFER = f"{TORN} in a transfer"
+_DOUBTFUL_S = 5  # The time that a replica which has failed its checks gets to answer a call.
+# How long the engine may run before each further try at emptying its caches.
+_STEPPING_S = (0.05, 0.2, 0.5, 1, 2)
 
 
 class ControlError(Exception):
-    """The message completes "It ..."."""
+    """A control call failed. The message is a sentence about the replica."""
+
+
+class Observed(Enum):
+    RUNNING = auto()
+    PAUSED = auto()
+    ASLEEP = auto()
 
 
 class EngineControl:
-    def __init__(self, writer: ReplicaWriter, context: FleetContext) -> None:
-        self.replica, self.desired = writer.replica, context.desired(writer.replica.model)
-        self.idle = False  # Closed for being idle: it is asleep or stopped, or soon will be.
-        self.catching_up = False  # From its pause for the model's weights until it has resumed.
-        self._writer, self._context = writer, context
+    def __init__(
+        self,
+        writer: ReplicaWriter,
+        context: FleetContext,
+        identity: str,
+        changed: Callable[[], None],
+    ) -> None:
+        """`changed` is called whenever a piece of work on the engine has ended."""
+        self.replica = writer.replica
+        self.observed = Observed.RUNNING
+        self.label: str | None = None  # The engine's name for its weights, once it has said.
+        self.fault: str | None = None  # How the last piece of work failed, if it did.
+        self._writer, self._context, self._identity = writer, context, identity
+        self._desired, self._changed = context.desired(writer.replica.model), changed
         self._probe = Probe(context.client, writer.replica)
-        self._calls = self._ended = 0  # Spells of work: those under way, and those that are over.
-        self.forget()
-
-    def forget(self) -> None:
-        """The engine is a new one, or may be."""
-        self.paused = self.asleep = False  # The engine is. Asleep, it is paused too.
-        self.fault: str | None = None  # How the last operation failed here.
-        self.missed = False  # It failed in an update, so its own word on its weights is void.
-        self.receiving = False  # The engine has a transfer open,
-        self.steps: set[int] = set()  # and has had these calls of it.
+        self._turn = asyncio.Lock()
+        self._works_ended = 0
+        self._given_up = asyncio.Event()
         self._has_routes = True
-        self._weights: str | None = None
 
     @property
-    def weights(self) -> str | None:
-        """None until the engine has said, and for a model without `control`."""
-        return TORN if self.missed else self._weights if self.desired.controlled else None
+    def version(self) -> str | None:
+        """The version of the engine's weights, TORN between two, or None until it has said."""
+        return self.label if self.label is None or VERSION.fullmatch(self.label) else TORN
 
     @property
-    def behind(self) -> bool:
-        return self.desired.controlled and self.weights != self.desired.orders.weights
+    def halted_by(self) -> HaltReason | None:
+        """Why the gateway has halted the engine. It never ends a pause that someone else made."""
+        return self._context.replica_orders.halted.get(self._identity)
 
     @property
-    def can_catch_up(self) -> bool:
-        """It is behind, and the model's weights can be read from a path."""
-        free = self.replica.state is State.PAUSED and not (self.idle or self.receiving)
-        desired = self.desired
-        # With no orders of our own, it may be in the middle of someone else's update.
-        known = self.behind and self.weights is not None and desired.orders.serial > 0
-        return known and free and desired.restorable and desired.steps is None
+    def loaded(self) -> LoadedWeights | None:
+        """Which update the engine's weights came from, if the gateway knows."""
+        loaded = self._context.replica_orders.loaded.get(self._identity)
+        return loaded if loaded and loaded.label == self.label else None
+
+    @property
+    def busy(self) -> bool:
+        return self._turn.locked()
 
     @property
     def excused(self) -> bool:
-        """No progress can be expected of it."""
-        return self.paused or self._calls > 0
+        """Whether it is no fault of the engine's if it makes no progress."""
+        return self.busy or self.observed is not Observed.RUNNING
 
-    def admit(self) -> bool:
-        """It has passed a check: put it in the state that is due. True if that is news."""
-        problem = self._why_not_ready()
-        event = Event.UP if problem is None else Event.SLEEP if self.asleep else Event.PAUSE
-        if self._writer.move(event, problem=problem, weights=self.weights):
-            return True
-        if self.replica.state.up:
-            self._writer.update(problem=problem, weights=self.weights)
-        return False
+    def claim(self, reason: HaltReason | None) -> None:
+        """Store why the engine is halted. Call this before halting it, in case the core dies."""
+        self._context.replica_orders.set_halted(self._identity, reason)
 
-    def refresh_state(self) -> None:
-        """Call when the orders, or anything known of the engine, have changed."""
-        if self.replica.state.up:
-            self.admit()
+    def record_loaded(self, weights_id: int) -> None:
+        if self.label is not None:
+            loaded = LoadedWeights(self.label, weights_id)
+            self._context.replica_orders.set_loaded(self._identity, loaded)
 
-    def _why_not_ready(self) -> str | None:
-        orders, reasons = self.desired.orders, []
-        if orders.rest == "asleep" and not self.asleep:
-            reasons.append("It is to sleep, and takes no new requests.")
-        elif orders.rest:
-            reasons.append(_RESTS[orders.rest])
-        elif self.idle:
-            reasons.append("It is idle, and the next request wakes it.")
-        elif self.paused and not (self.fault or self._calls):
-            how, remedy = ("put to sleep", "wake") if self.asleep else ("paused", "resume")
-            reasons.append(f"It was {how} directly, and stays out until its `{remedy}`.")
-        elif self.paused:
-            reasons.append("It has not resumed yet.")
-        if self.behind and self.asleep and self.desired.restorable and not self.fault:
-            reasons.append(f"It will read the weights {orders.weights} when it wakes.")
-        elif self.behind:
-            reasons.append(
-                f"It stays out until it has the weights {orders.weights}; "
-                f"it has {self.weights or 'not said which'}."
-            )
-            if not (self.desired.restorable or orders.rest):
-                reasons.append("Only a trainer has them, so repeat the transfer.")
-        if reasons and self.fault:
-            reasons.append(f"It {self.fault}.")
-        return " ".join(reasons) or None
+    def forget(self) -> None:
+        """The engine is a new one, or may be, so it must be asked again."""
+        self.observed, self.label, self.fault = Observed.RUNNING, None, None
+        self._has_routes = True
 
-    async def look(self, within_s: float) -> None:
-        """Part of each check. An engine without the routes is asked only once."""
-        if self._calls or not self._has_routes:
+    def clear_fault(self) -> None:
+        self.fault = None
+
+    def give_up(self) -> None:
+        """End the call under way, since the engine has been found dead or hung."""
+        self._given_up.set()
+
+    async def observe(self, within_s: float, *, ask_version: bool) -> None:
+        """Part of each health check. An engine that lacks the routes is asked only once."""
+        if self.busy or not self._has_routes:
             return
-        ended, read = self._ended, self._probe.read
-        posture = await read("/is_paused", within_s)
-        paused = _member(posture, "is_paused")
+        works_ended, read = self._works_ended, self._probe.read
+        answer = await read("/is_paused", within_s)
+        paused = _member(answer, "is_paused")
         page = await self._probe.metrics_page(within_s) if paused else None
-        asks = self.desired.controlled and paused is not None
-        version = _member(await read("/weight_info", within_s), "weight_version") if asks else None
-        if self._calls or ended != self._ended:  # The answers may be from before an operation.
+        label = None
+        if ask_version and paused is not None:
+            label = _member(await read("/weight_info", within_s), "weight_version")
+        if self.busy or works_ended != self._works_ended:  # The answers may be out of date.
             return
-        if posture is NO_ROUTE:
-            self._has_routes, self._weights = False, INITIAL
-        elif isinstance(paused, bool):
+        if answer is NO_ROUTE:
+            self._has_routes, self.label = False, INITIAL
+            self.claim(None)
+        elif paused is False:
+            self.observed = Observed.RUNNING
+        elif paused:
             gauges = _SLEEPING.findall(page or b"")
-            self.paused = paused
-            self.asleep = paused and (b"1" in gauges if gauges else self.asleep)
-        if isinstance(version, str):
-            self._observe_version(version if VERSION.fullmatch(version) else TORN)
+            asleep = b"1" in gauges if gauges else self.observed is Observed.ASLEEP
+            self.observed = Observed.ASLEEP if asleep else Observed.PAUSED
+        if isinstance(label, str):
+            before, self.label = self.version, label
+            self._desired.record_direct_update(self.replica.id, before, self.version)
+            if self.loaded is None:
+                self._context.replica_orders.set_loaded(self._identity, None)
 
-    def _observe_version(self, version: str) -> None:
-        """A version that was set directly becomes the model's, unless the replica was behind."""
-        before, self._weights, desired = self._weights, version, self.desired
-        if version in (before, INITIAL, TORN, desired.orders.weights):
-            return
-        if before == desired.orders.weights:
-            _log.info("Replica %s has been given the weights %s.", self.replica.id, version)
-            desired.order(weights=version, path=None)
-        elif before is None and not self.replica.launched:
-            desired.find(version)
-        self._context.changes.notify()
+    async def has_foreign_store(self) -> bool:
+        """Whether its metrics show a store of KV blocks that the gateway cannot empty."""
+        page = await self._probe.metrics_page(_DOUBTFUL_S) or b""
+        own_disk = not self.replica.disk and _DISK_TIER.search(page)
+        unknown = _ASKS_A_CONNECTOR.search(page) and not _KNOWN_CONNECTOR.search(page)
+        return bool(own_disk or (unknown and not self.replica.launched))
 
-    async def has_own_disk(self) -> bool:
-        """A disk tier that the gateway did not give it."""
-        page = None if self.replica.disk else await self._probe.metrics_page(_DOUBTFUL_S)
-        return bool(page and _DISK_TIER.search(page))
-
-    async def attempt(self, work: Callable[["EngineControl"], Awaitable[object]]) -> str | None:
-        """For work that makes the calls below. Returns how it failed."""
-        self._calls += 1
+    async def attempt(self, work: Callable[[], Awaitable[object]]) -> str | None:
+        """Run work that makes the calls below, one piece at a time. Returns how it failed."""
         try:
-            await work(self)
+            async with self._turn:
+                self._given_up.clear()
+                self._writer.update(excused=True)
+                await work()
         except ControlError as error:
-            _log.warning("Replica %s %s.", self.replica.id, error)
+            _log.warning("A control call to replica %s failed. %s", self.replica.id, error)
             self.fault = str(error)
             return self.fault
-        else:
-            self.fault = self.fault if self.behind else None  # That may be why it is behind.
-            return None
         finally:
-            self._calls, self._ended = self._calls - 1, self._ended + 1
-            self.refresh_state()
+            self._works_ended += 1
+            self._writer.update(excused=self.busy)
+            self._changed()
+        return None
 
-    async def pause(self, mode: str, *, clear: bool = False) -> None:
-        """`clear` empties its caches, and running requests compute theirs again."""
+    async def pause(self, mode: Mode = "keep", *, clear: bool = False) -> None:
+        self.claim(self.halted_by or "order")
         await self.call(f"/pause?mode={mode}&clear_cache={str(clear).lower()}")
-        self.paused = True
+        if self.observed is Observed.RUNNING:
+            self.observed = Observed.PAUSED
         if clear:
-            self.cache_emptied()
+            self._writer.update(**self._writer.next_generation())
 
-    async def sleep(self, level: int, mode: str) -> None:
-        if self.asleep:
-            return
-        if level > 1:  # It drops its weights.
-            await self.set_version(TORN)
+    async def empty_caches(self, *, may_run: bool) -> None:
+        """Pause the engine and empty its caches. Running requests then compute theirs again.
+
+        vLLM refuses while a request is loading blocks from a tier, and only its own steps end that
+        load. So if the engine `may_run` with the weights that it has, it is let run for a moment.
+        """
+        await self.pause()
+        for seconds in _STEPPING_S if may_run and self.observed is Observed.PAUSED else ():
+            with suppress(ControlError):
+                return await self.pause(clear=True)
+            await self.call("/resume")
+            await asyncio.sleep(seconds)
+            await self.pause()
+        return await self.pause(clear=True)
+
+    async def sleep(self, level: int) -> None:
+        self.claim(self.halted_by or "order")
+        if level > 1:  # At this level the engine drops its weights.
+            await self.mark_torn()
         async with self._context.machine.gpus.turn(self.replica.gpus):
-            await self.call(f"/sleep?level={level}&mode={mode}", slow=True)
-        self.paused = self.asleep = True
-        self.cache_emptied()
-
-    async def wake_weights(self) -> None:
-        """Enough for an update, while a trainer still has the rest of the GPU."""
-        if self.asleep:
-            await self.call("/wake_up?tags=weights", slow=True)
-
-    async def run(self) -> None:
-        if self.asleep:
-            async with self._context.machine.gpus.turn(self.replica.gpus):
-                await self.call("/wake_up", slow=True)
-            self.asleep = False
-        await self.call("/resume")
-        self.paused = False
-
-    async def set_version(self, version: str) -> None:
-        await self.call("/update_weight_version", {"new_version": version})
-        self._weights, self.missed = version, False
-
-    async def confirm_version(self, version: str) -> None:
-        """Ends an update, unless the engine is no longer the one that began it."""
-        answer = await self._probe.read("/weight_info", self._context.settings.health.stall_s)
-        if _member(answer, "weight_version") != TORN:
-            raise ControlError("has restarted, or does not answer, since its weights were loaded")
-        await self.set_version(version)
-
-    def cache_emptied(self) -> None:
+            await self.call(f"/sleep?level={level}&mode=keep", slow=True)
+        self.observed = Observed.ASLEEP
         self._writer.update(**self._writer.next_generation())
 
+    async def wake_weights(self) -> None:
+        """Wake only as much as an update needs, since a trainer may have the rest of the GPU."""
+        if self.observed is Observed.ASLEEP:
+            await self.call("/wake_up?tags=weights", slow=True)
+
+    async def resume(self) -> None:
+        if self.observed is Observed.ASLEEP:
+            async with self._context.machine.gpus.turn(self.replica.gpus):
+                await self.call("/wake_up", slow=True)
+            self.observed = Observed.PAUSED
+        await self.call("/resume")
+        self.observed = Observed.RUNNING
+        self.claim(None)
+
+    async def mark_torn(self, *, transfer: bool = False) -> None:
+        """Label the weights as incomplete. The label is unique, so only its writer can end it.
+
+        It also says whether a transfer is to follow, since one that is given up must be closed.
+        """
+        if self.label and self.label.startswith(_IN_TRANSFER):
+            with suppress(ControlError):  # vLLM answers with an error if it has none open.
+                await self.call("/finish_weight_update", {}, slow=True)
+        await self._set_label(f"{_IN_TRANSFER if transfer else TORN} {secrets.token_hex(4)}")
+
+    async def read_weights(self, path: str) -> None:
+        call = {"method": "reload_weights", "kwargs": {"weights_path": path}}
+        await self.call("/collective_rpc", call, slow=True)
+
+    async def confirm_version(self, version: str, weights_id: int) -> None:
+        """Name the weights that were loaded, unless the engine has lost them meanwhile."""
+        answer = await self._probe.read("/weight_info", self._context.settings.health.stall_s)
+        if _member(answer, "weight_version") != self.label:
+            raise ControlError("It has restarted, or fallen silent, since its weights were loaded.")
+        await self._set_label(version)
+        self.record_loaded(weights_id)
+
     async def call(self, path: str, body: object = None, *, slow: bool = False) -> None:
+        """Raises ControlError. A `slow` call may take as long as the engine's start."""
         health = self._context.settings.health
         within_s = health.start_timeout_s if slow else health.stall_s
         if self.replica.state is State.FAILED and not slow:
             within_s = min(within_s, _DOUBTFUL_S)
-        if probe_failure := await self._probe.order(path, body, within_s):
-            raise ControlError(probe_failure.text)
+        if failure := await first(self._probe.order(path, body, within_s), self._until_given_up()):
+            raise ControlError(failure.text)
+
+    async def _set_label(self, label: str) -> None:
+        await self.call("/update_weight_version", {"new_version": label})
+        self.label = label
+
+    async def _until_given_up(self) -> ProbeFailure:
+        await self._given_up.wait()
+        return ProbeFailure(Fault.SILENT, "It stopped answering in the middle of a control call.")
 
 
 def _member(answer: object, name: str) -> object:

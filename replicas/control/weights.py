@@ -1,256 +1,400 @@
-"""New weights for a whole model, read from a path or sent by a trainer.
+"""A weight update of a whole model, as a transaction with a deadline and an abort.
 
-Each replica is paused, emptied and stamped as incomplete before anything is loaded, and stamped
-with the version only after the disk tier is empty too. Wherever a fault cuts this short, a replica
-either has a version and only its blocks, or is known to be behind.
+    begin    The update is stored, and the relays hold new requests.
+    load     Each engine is paused, emptied and labelled as incomplete, and then gets the weights.
+    commit   The disk tier is emptied, the new version is stored, and the engines are given its
+    name. end      The model runs again, unless someone had paused it.
+
+Wherever a fault cuts this short, an engine either has a version and only that version's blocks, or
+is known to be behind. An abort is therefore just the end without the commit: each supervisor then
+restores the model's version by itself.
 """
 
-from collections.abc import Awaitable
+import asyncio
+import logging
+import time
+from collections.abc import Coroutine
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from msgspec import json
 from xxhash import xxh3_64_intdigest
 
-from prefixgate.replicas.control.controller import (
-    Faults,
-    Mode,
-    ModelController,
-    let_finish,
-    let_run,
-    stop_sending,
-)
-from prefixgate.replicas.control.desired import TORN
-from prefixgate.replicas.control.engine import ControlError, EngineControl
-from prefixgate.replicas.replica import Conflict
-from prefixgate.replicas.supervisor import ReplicaSupervisor
-from prefixgate.replicas.tasks import in_thread
+from prefixgate.replicas.control.checkpoint import check_checkpoint
+from prefixgate.replicas.control.controller import Faults, ModelController
+from prefixgate.replicas.control.desired import INITIAL, Mode, PendingUpdate
+from prefixgate.replicas.control.engine import ControlError, Observed
+from prefixgate.replicas.replica import Conflict, FleetError
+from prefixgate.replicas.supervisor import ReplicaSupervisor, Weights
+from prefixgate.replicas.tasks import Tasks, in_thread
+from prefixgate.replicas.tiers.flags import foreign_kv_store
 from prefixgate.replicas.tiers.weights import files_mark
+
+_log = logging.getLogger(__name__)
+
+_FIRST_CHECKS_S = 5  # How long a new core waits to hear from the replicas before it goes on.
 
 Json = dict[str, Any]
 
 
 @dataclass(slots=True, frozen=True)
 class UpdateOptions:
-    """What the caller has said. A step uses only some of it."""
+    """What the caller has said. Each step uses only some of it."""
 
-    mode: Mode = "keep"  # For the pause, if the model is running.
+    mode: Mode = "keep"  # What becomes of running requests, if the model has to be paused.
     version: str | None = None
-    force: bool = False  # The caller empties the disk tiers that the gateway cannot.
-    body: Json = field(default_factory=dict)  # For the engines,
-    own: dict[str, Json] = field(default_factory=dict)  # with these laid over it, by replica.
+    force: bool = False  # The caller empties the stores of KV blocks that the gateway cannot.
+    complete: bool = False  # The caller vouches for a checkpoint that the gateway cannot see.
+    body: Json = field(default_factory=dict)  # For the engines.
+    own: dict[str, Json] = field(default_factory=dict)  # By replica, laid over `body`.
 
-    def body_for(self, engine_control: EngineControl) -> Json:
-        return _merged(self.body, self.own.get(engine_control.replica.id, {}))
-
-
-async def reload(controller: ModelController, update: UpdateOptions) -> Faults:
-    async def load(engine_control: EngineControl) -> None:
-        await _open(engine_control, update)
-        await _read(engine_control, update.body_for(engine_control)["path"])
-
-    async with controller.awake(), controller.desired.turn:
-        await _check(controller, update)
-        await _hold(controller, update.mode)
-        controller.desired.steps, supervisors = None, controller.reachable
-        path = None if update.own else update.body["path"]
-        files = await in_thread(files_mark, path) if path else ""
-        faults = await controller.each(supervisors, load)
-        return await _seal(controller, supervisors, faults, update.version, path, files)
+    def body_for(self, supervisor: ReplicaSupervisor) -> Json:
+        return _merged(self.body, self.own.get(supervisor.replica.id, {}))
 
 
-async def connect(controller: ModelController, update: UpdateOptions) -> Faults:
-    async with controller.awake(), controller.desired.turn:
-        return await _pass_on(controller, "/init_weight_transfer_engine", update)
+@dataclass(slots=True)
+class _Receipt:
+    """What one engine has had of a transfer. It is void once the engine has another label."""
+
+    label: str | None
+    parts: set[int] = field(default_factory=set)
+    open: bool = True
 
 
-async def disconnect(controller: ModelController, update: UpdateOptions) -> Faults:
-    async with controller.desired.turn:
-        return await _pass_on(controller, "/shutdown_weight_transfer_engine", update)
+@dataclass(slots=True)
+class _Transfer:
+    """An update whose weights a trainer sends, in parts that each engine must get."""
+
+    parts: set[int] = field(default_factory=set)  # Digests of the calls that carried them.
+    receipts: dict[ReplicaSupervisor, _Receipt] = field(default_factory=dict)
+    committed: bool = False  # It stays open only so that the replicas that failed can be repaired.
+
+    def receipt_of(self, supervisor: ReplicaSupervisor) -> _Receipt | None:
+        receipt = self.receipts.get(supervisor)
+        return receipt if receipt and receipt.label == supervisor.engine.label else None
 
 
-async def start(controller: ModelController, update: UpdateOptions) -> Faults:
-    async with controller.awake(), controller.desired.turn:
-        await _check(controller, update)
-        await _hold(controller, update.mode)
-        controller.desired.steps = set()
-        return controller.starting() | await controller.each(
-            controller.reachable, lambda s: _listen(s, update)
-        )
+class WeightUpdater:
+    """Carries out one model's updates. Its public methods raise FleetError."""
 
+    def __init__(self, controller: ModelController) -> None:
+        self._controller, self._desired = controller, controller.desired
+        self._transfer: _Transfer | None = None
+        self._deadline: asyncio.TimerHandle | None = None
+        self._abort_reason: str | None = None  # Why the last update was aborted, if it was.
+        self._steps, self._tasks = Tasks(), Tasks()
 
-async def send(controller: ModelController, update: UpdateOptions) -> Faults:
-    """One part of a transfer. A replica that fails in it must be sent all parts again."""
-    step = xxh3_64_intdigest(json.encode([update.body, update.own], order="sorted"))
+    async def reload(self, options: UpdateOptions) -> Faults:
+        """Have the engines read a checkpoint from a path."""
+        return await self._run(self._reload(options))
 
-    async def receive(engine_control: EngineControl) -> None:
-        if not engine_control.receiving:
-            await _listen(engine_control, update)
-        # As on a fault.
-        had, engine_control.steps, engine_control.receiving = engine_control.steps, set(), False
-        await engine_control.call("/update_weights", update.body_for(engine_control), slow=True)
-        engine_control.steps, engine_control.receiving = had | {step}, True
+    async def reset(self, options: UpdateOptions) -> Faults:
+        """Go back to the model's `source` or, given a version, to one that replicas have."""
+        return await self._run(self._choose(options.version) if options.version else self._reset())
 
-    async with controller.desired.turn:
-        _open_steps(controller).add(step)
-        await _hold(controller, update.mode)
-        return controller.starting() | await controller.each(controller.reachable, receive)
+    async def connect(self, options: UpdateOptions) -> Faults:
+        return await self._run(self._pass_on("/init_weight_transfer_engine", options, wake=True))
 
+    async def disconnect(self, options: UpdateOptions) -> Faults:
+        return await self._run(self._pass_on("/shutdown_weight_transfer_engine", options))
 
-async def finish(controller: ModelController, update: UpdateOptions) -> Faults:
-    async def close(engine_control: EngineControl) -> None:
-        if not (steps and engine_control.steps >= steps):
-            raise ControlError("has not had every part of the update, so send them all again")
-        if engine_control.receiving:
-            await engine_control.call("/finish_weight_update", {}, slow=True)
-            engine_control.receiving = False
+    async def start(self, options: UpdateOptions) -> Faults:
+        return await self._run(self._start(options))
 
-    async with controller.desired.turn:
-        steps, desired = _open_steps(controller), controller.desired
-        # A repeat is for those that failed. The others have the version, and may be serving it.
-        repeat = any(
-            o.engine_control.steps >= steps and not o.engine_control.behind
-            for o in controller.supervisors
-        )
-        supervisors = [
-            supervisor
-            for supervisor in controller.reachable
-            if supervisor.engine_control.behind or not repeat
-        ]
-        faults = await controller.each(supervisors, close)
-        if repeat:
-            faults |= await controller.each(
-                _good(supervisors, faults), lambda s: _rejoin(controller, s)
-            )
-            faults |= controller.starting()
-        else:
-            faults = await _seal(controller, supervisors, faults, update.version)
-        desired.steps = steps if faults else None
-        return faults
+    async def send(self, options: UpdateOptions) -> Faults:
+        """One part of a transfer. A replica that fails in it must be sent all the parts again."""
+        return await self._run(self._send(options))
 
+    async def finish(self, options: UpdateOptions) -> Faults:
+        return await self._run(self._finish(options))
 
-async def catch_up(controller: ModelController, supervisor: ReplicaSupervisor) -> Faults:
-    """For the holder of the turn, if the model's weights are `restorable`."""
-    roots = (each.get("root") for each in supervisor.replica.served if not each.get("parent"))
-    orders = controller.desired.orders
-    path = orders.path or next(roots, None) or controller.model.weights
+    async def abort(self, reason: str = "The update was aborted.") -> Faults:
+        """Give up the open update, even in the middle of a step."""
+        self._abort_reason = reason
+        await self._steps.close()
+        async with self._desired.operation():
+            return await self._end()
 
-    async def check_unchanged() -> None:
-        if orders.path and orders.files and await in_thread(files_mark, path) != orders.files:
-            advice = "so load them as a new version"
-            raise ControlError(
-                f"cannot read its weights from {path}, whose files have changed, {advice}"
-            )
+    def recover(self) -> None:
+        """Finish or roll back an update that the stored orders show, and that is not ours."""
+        orders = self._desired.orders
+        if (orders.update or orders.rest == "updating") and not self._desired.updating:
+            self._desired.updating = True
+            self._tasks.start(self._recover(orders.update or PendingUpdate()))
 
-    async def work(engine_control: EngineControl) -> None:
-        await check_unchanged()
-        await _open(engine_control, UpdateOptions())
-        await _read(engine_control, path)
-        await check_unchanged()
-        await _rejoin(controller, engine_control)
+    async def close(self) -> None:
+        """An open update stays in the store, for the next core."""
+        self._set_deadline(False)
+        await self._tasks.close()
+        await self._steps.close()
 
-    await controller.move_requests_off([supervisor])
-    supervisor.engine_control.catching_up = True
-    try:
-        return await controller.each([supervisor], work)
-    finally:
-        supervisor.engine_control.catching_up = False
+    async def _run(self, step: Coroutine[Any, Any, Faults]) -> Faults:
+        """Each step is a task of its own, so that `abort` can cancel it and tell its caller."""
+        task = self._steps.start(step)
+        await asyncio.wait([task])
+        if task.cancelled():
+            raise Conflict(self._abort_reason or "The gateway's core has stopped. Repeat the call.")
+        return task.result()
 
+    # Updates from a path.
 
-async def _check(controller: ModelController, update: UpdateOptions) -> None:
-    if not controller.reachable:
-        raise Conflict(f"No replica of {controller.model.name} is running. Try again once one is.")
-    for supervisor in () if update.force else controller.reachable:
-        if await supervisor.engine_control.has_own_disk():
+    async def _reload(self, options: UpdateOptions) -> Faults:
+        controller = self._controller
+        paths = {options.body_for(each).get("path") for each in controller.supervisors}
+        shared = None if options.own else options.body["path"]
+        marks: dict[str, str] = {}
+
+        async def load(supervisor: ReplicaSupervisor) -> None:
+            path = options.body_for(supervisor).get("path")
+            if path not in marks:
+                raise ControlError("It has joined the model since the update was ordered.")
+            await self._begin_loading(supervisor)
+            await supervisor.engine.read_weights(path)
+            if await in_thread(files_mark, path) != marks[path]:
+                raise ControlError(f"The files in {path} changed while it was reading them.")
+
+        for path in filter(None, paths):  # Before anything is paused, or any model is woken.
+            marks[path] = await in_thread(files_mark, path)
+            await in_thread(check_checkpoint, path, options.complete)
+        async with controller.awake(), self._desired.operation():
+            await self._check_replicas(options)
+            await self._begin(options.mode, PendingUpdate(version=options.version, path=shared))
+            self._transfer, supervisors = None, controller.reachable
+            self._set_deadline(False)  # Each call of the load has a time limit of its own.
+            faults = await controller.each(supervisors, load)
+            files = marks[shared] if shared else ""
+            faults = await self._commit(supervisors, faults, options.version, shared, files)
+            return await self._end() | faults
+
+    async def _reset(self) -> Faults:
+        controller = self._controller
+
+        async def load(supervisor: ReplicaSupervisor) -> None:
+            if supervisor.engine.version == INITIAL:  # It may yet have the later ones' blocks.
+                await supervisor.engine.empty_caches(may_run=False)
+                return
+            await self._begin_loading(supervisor)
+            await supervisor.engine.read_weights(supervisor.source_path())
+
+        async with controller.awake(), self._desired.operation():
+            await self._begin("keep", PendingUpdate())
+            self._transfer, supervisors = None, controller.reachable
+            self._set_deadline(False)
+            faults = await controller.each(supervisors, load)
+            faults = await self._commit(supervisors, faults, INITIAL)
+            return await self._end() | faults
+
+    async def _choose(self, version: str) -> Faults:
+        controller = self._controller
+        async with self._desired.operation():
+            holders = [each for each in controller.reachable if each.engine.version == version]
+            if not holders:
+                raise Conflict(f"No replica of {controller.model.name} has the weights {version}.")
+            await self._begin("keep", PendingUpdate())
+            faults = await controller.each(holders, self._empty_caches)
+            faults = await self._commit(holders, faults, version)
+            return await self._end() | faults
+
+    async def _recover(self, update: PendingUpdate) -> None:
+        controller, name = self._controller, self._controller.model.name
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_FIRST_CHECKS_S):
+                await controller.until(lambda: not controller.still_starting())
+        if update.path:
+            _log.warning("An update of %s was cut short, and is now repeated.", name)
+            body = {"path": update.path}
+            # The checks that these two waive were made when the update began.
+            options = UpdateOptions(version=update.version, force=True, complete=True, body=body)
+            with suppress(FleetError):
+                await self.reload(options)
+                return
+        _log.warning("An update of %s was cut short, and is now rolled back.", name)
+        await self.abort("The update was rolled back, since the gateway's core was replaced.")
+
+    # Transfers from a trainer.
+
+    async def _pass_on(self, route: str, options: UpdateOptions, *, wake: bool = False) -> Faults:
+        controller = self._controller
+
+        async def call(supervisor: ReplicaSupervisor) -> None:
+            await supervisor.engine.call(route, options.body_for(supervisor), slow=True)
+
+        async with controller.awake() if wake else nullcontext(), self._desired.operation():
+            return await controller.each(controller.reachable, call)
+
+    async def _start(self, options: UpdateOptions) -> Faults:
+        controller = self._controller
+        async with controller.awake(), self._desired.operation():
+            await self._check_replicas(options)
+            await self._begin(options.mode, PendingUpdate())
+            transfer = self._transfer = _Transfer()
+            faults = await controller.each(controller.reachable, partial(self._listen, transfer))
+            self._set_deadline(True)
+            return controller.still_starting() | faults
+
+    async def _listen(self, transfer: _Transfer, supervisor: ReplicaSupervisor) -> _Receipt:
+        await self._begin_loading(supervisor, transfer=True)
+        await supervisor.engine.call("/start_weight_update", slow=True)
+        receipt = transfer.receipts[supervisor] = _Receipt(supervisor.engine.label)
+        return receipt
+
+    async def _send(self, options: UpdateOptions) -> Faults:
+        controller = self._controller
+        part = xxh3_64_intdigest(json.encode([options.body, options.own], order="sorted"))
+
+        async def receive(supervisor: ReplicaSupervisor) -> None:
+            receipt = transfer.receipt_of(supervisor)
+            if not (receipt and receipt.open):
+                receipt = await self._listen(transfer, supervisor)
+            del transfer.receipts[supervisor]  # If the call fails, the engine drops the transfer.
+            await supervisor.engine.call("/update_weights", options.body_for(supervisor), slow=True)
+            receipt.parts.add(part)
+            transfer.receipts[supervisor] = receipt
+
+        async with self._desired.operation():
+            transfer = self._open_transfer()
+            await self._begin(options.mode, PendingUpdate())
+            transfer.parts.add(part)
+            transfer.committed = False
+            faults = await controller.each(controller.reachable, receive)
+            self._set_deadline(True)
+            return controller.still_starting() | faults
+
+    async def _finish(self, options: UpdateOptions) -> Faults:
+        controller = self._controller
+
+        async def close(supervisor: ReplicaSupervisor) -> None:
+            receipt = transfer.receipt_of(supervisor)
+            if not (receipt and transfer.parts and receipt.parts >= transfer.parts):
+                raise ControlError("It has not had every part of the update, so send them again.")
+            if receipt.open:
+                await supervisor.engine.call("/finish_weight_update", {}, slow=True)
+                receipt.open = False
+            if transfer.committed:
+                orders = self._desired.orders
+                await supervisor.engine.confirm_version(orders.weights, orders.weights_id)
+
+        async with self._desired.operation():
+            transfer, supervisors = self._open_transfer(), controller.reachable
+            self._set_deadline(True)
+            if transfer.committed:  # The others have the version, and may be serving it.
+                supervisors = [each for each in supervisors if each.weights is not Weights.CURRENT]
+                faults = await controller.each(supervisors, close) | controller.still_starting()
+            else:
+                faults = await controller.each(supervisors, close)
+                transfer.committed = len(faults) < len(supervisors)
+                faults = await self._commit(supervisors, faults, options.version)
+            return await self._end(repairable=bool(faults)) | faults
+
+    def _open_transfer(self) -> _Transfer:
+        if self._transfer is None:
+            name, reason = self._controller.model.name, self._abort_reason
+            message = f"No update of {name} is open. Call /admin/weights/start first."
+            raise Conflict(f"{reason} {message}" if reason else message)
+        return self._transfer
+
+    # The phases of the transaction.
+
+    async def _check_replicas(self, options: UpdateOptions) -> None:
+        supervisors, model = self._controller.reachable, self._controller.model
+        if not supervisors:
+            raise Conflict(f"No replica of {model.name} is running. Try again once one is.")
+        if options.force:
+            return
+        found = await asyncio.gather(*(each.engine.has_foreign_store() for each in supervisors))
+        if store := foreign_kv_store(model) or (any(found) and "a store of their own"):
             raise Conflict(
-                f"Replica {supervisor.replica.id} has a disk tier that the gateway cannot empty, "
-                "and its blocks would be used with the new weights. Pause the model, empty that "
-                'folder, and repeat the call with "force": true.'
+                f"The replicas of {model.name} keep KV blocks in {store}, which the gateway cannot "
+                "empty, and those blocks would be used with the new weights. Pause the model, "
+                'empty that store, and repeat the call with "force": true.'
             )
 
+    async def _begin(self, mode: Mode, update: PendingUpdate) -> None:
+        controller, orders = self._controller, self._desired.orders
+        if orders.update != update:
+            controller.order(update=update)
+        self._desired.updating, self._abort_reason = True, None
+        self._set_deadline(True)
+        if orders.rest is None:
+            await controller.stop_requests("updating", mode)
 
-async def _hold(controller: ModelController, mode: Mode) -> None:
-    if controller.desired.orders.rest is None:
-        await stop_sending(controller, "updating", mode)
-        if mode == "wait":
-            await let_finish(controller)
+    async def _begin_loading(
+        self, supervisor: ReplicaSupervisor, *, transfer: bool = False
+    ) -> None:
+        if self._desired.orders.aborting and supervisor.engine.observed is Observed.RUNNING:
+            await supervisor.engine.pause("abort")
+        await supervisor.begin_loading(transfer=transfer)
 
+    async def _empty_caches(self, supervisor: ReplicaSupervisor) -> None:
+        await supervisor.engine.empty_caches(may_run=supervisor.weights is Weights.CURRENT)
 
-async def _open(engine_control: EngineControl, update: UpdateOptions) -> None:
-    if engine_control.asleep:
-        await engine_control.wake_weights()
-    if update.mode != "keep" and not engine_control.paused:
-        await engine_control.pause(update.mode)
-    await engine_control.pause("keep", clear=True)
-    await engine_control.set_version(TORN)
-    engine_control.steps = set()
-
-
-async def _listen(engine_control: EngineControl, update: UpdateOptions) -> None:
-    await _open(engine_control, update)
-    if not engine_control.receiving:
-        await engine_control.call("/start_weight_update", slow=True)
-        engine_control.receiving = True
-
-
-async def _read(engine_control: EngineControl, path: str) -> None:
-    call = {"method": "reload_weights", "kwargs": {"weights_path": path}}
-    await engine_control.call("/collective_rpc", call, slow=True)
-
-
-async def _rejoin(controller: ModelController, engine_control: EngineControl) -> None:
-    await engine_control.confirm_version(controller.desired.orders.weights)
-    if not (controller.desired.orders.rest or engine_control.asleep):
-        await engine_control.run()
-
-
-async def _seal(
-    controller: ModelController,
-    supervisors: list[ReplicaSupervisor],
-    faults: Faults,
-    version: str | None,
-    path: str | None = None,
-    files: str = "",
-) -> Faults:
-    """The version is the model's as soon as one replica has it."""
-    if good := _good(supervisors, faults):
-        others = [supervisor for supervisor in controller.supervisors if supervisor not in good]
-        await controller.move_requests_off(others)
-        await controller.context.disks.empty(controller.desired.folders)
-        version = version or _after(controller.desired.orders.weights)
-        for supervisor in others:  # It may have older weights of the same name.
-            supervisor.engine_control.missed = supervisor.engine_control.weights == version
-        controller.order(weights=version, path=path, files=files)
+    async def _commit(
+        self,
+        supervisors: list[ReplicaSupervisor],
+        faults: Faults,
+        version: str | None,
+        path: str | None = None,
+        files: str = "",
+    ) -> Faults:
+        """The version becomes the model's if any replica has loaded it. Returns all the faults."""
+        controller = self._controller
+        loaded = {each for each in supervisors if each.replica.id not in faults}
+        if not loaded:
+            return controller.still_starting() | faults
+        name, weights_id = version or _version_after(self._desired.orders.weights), time.time_ns()
+        try:
+            others = (each for each in controller.supervisors if each not in loaded)
+            await asyncio.gather(*(each.move_requests_off() for each in others))
+            await controller.context.disks.empty(self._desired.folders)
+            for each in loaded:
+                each.engine.record_loaded(weights_id)
+            controller.order(
+                weights=name, weights_id=weights_id, path=path, files=files, update=None
+            )
+        except FleetError as error:
+            await self._end()
+            raise FleetError(f"{error} The update was rolled back.") from None
         faults |= await controller.each(
-            good, lambda engine_control: engine_control.confirm_version(version)
+            loaded, lambda each: each.engine.confirm_version(name, weights_id)
         )
-        # Before a frozen stream goes on, its relay has marked it.
-        await controller.requests.barrier()
-    faults = controller.starting() | faults
-    if controller.desired.orders.rest == "updating":
-        faults = await let_run(controller) | faults
-    return faults
+        return controller.still_starting() | faults
 
+    async def _end(self, *, repairable: bool = False) -> Faults:
+        """A `repairable` transfer stays open until its deadline, for the replicas that failed."""
+        controller = self._controller
+        self._set_deadline(repairable)
+        self._transfer = self._transfer if repairable else None
+        self._desired.updating = repairable
+        if self._desired.orders.update:
+            controller.order(must_store=False, update=None)
+        if self._desired.orders.rest == "updating":
+            return await controller.let_run(must_store=False)
+        for each in controller.supervisors:
+            each.refresh_state()
+        if self._desired.orders.rest:
+            return {}
+        return await controller.each(controller.reachable, ReplicaSupervisor.reconcile)
 
-def _pass_on(controller: ModelController, path: str, update: UpdateOptions) -> Awaitable[Faults]:
-    return controller.each(
-        controller.reachable, lambda s: s.call(path, update.body_for(s), slow=True)
-    )
+    def _set_deadline(self, wanted: bool) -> None:
+        """Start the time anew that the update has for its next sign of progress, or stop it."""
+        if self._deadline:
+            self._deadline.cancel()
+        seconds = self._controller.context.settings.health.update_timeout_s
+        loop = asyncio.get_running_loop()
+        self._deadline = loop.call_later(seconds, self._expire, seconds) if wanted else None
 
-
-def _open_steps(controller: ModelController) -> set[int]:
-    if controller.desired.steps is None:
-        raise Conflict(
-            f"No update of {controller.model.name} is open. Call /admin/weights/start first."
+    def _expire(self, seconds: float) -> None:
+        reason = (
+            f"The update of {self._controller.model.name} was given up, since it made no progress "
+            f"for `health.update_timeout_s` ({seconds:g} s)."
         )
-    return controller.desired.steps
+        _log.warning("%s", reason)
+        self._tasks.start(self.abort(reason))
 
 
-def _good(supervisors: list[ReplicaSupervisor], faults: Faults) -> list[ReplicaSupervisor]:
-    return [supervisor for supervisor in supervisors if supervisor.replica.id not in faults]
-
-
-def _after(version: str) -> str:
+def _version_after(version: str) -> str:
     return str(int(version) + 1) if version.isdecimal() else "1"
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Callable
 from contextlib import suppress
 from enum import Enum, auto
 from time import monotonic
@@ -22,9 +23,6 @@ _SURVEY_EVERY = 5  # Checks between looks at what seldom changes: adapters and e
 _MIN_PAUSE_S = 0.05  # However many requests fail, checks come no faster.
 
 
-# Telling a busy replica from a dead or hung one. No I/O: it is handed the time.
-
-
 class Health(Enum):
     WELL = auto()
     UNSURE = auto()  # Leave it as it is.
@@ -33,6 +31,8 @@ class Health(Enum):
 
 
 class HealthTracker:
+    """Tells a busy replica from a dead or hung one. It does no I/O, and is handed the time."""
+
     def __init__(self, now: float) -> None:
         self._signs: dict[str, object] = {}
         self._progress_at = now
@@ -81,15 +81,18 @@ class Monitor:
         self,
         writer: ReplicaWriter,
         context: FleetContext,
+        engine: EngineControl,
+        admit: Callable[[], bool],
         events: EventSource | None = None,
-        engine_control: EngineControl | None = None,
     ) -> None:
+        """`admit` is called after each check that the replica passes, and says if that is news."""
         self._writer, self._replica, self._context = writer, writer.replica, context
         self.probe_failure: ProbeFailure | None = None  # What the last check found.
         self._probe = Probe(context.client, writer.replica)
-        self._engine_control = engine_control or EngineControl(writer, context)
-        self._health_tracker = HealthTracker(monotonic())
+        self._engine, self._admit_replica = engine, admit
+        self._health = HealthTracker(monotonic())
         self._follower = Followers(writer, context, events)
+        self._desired = context.desired(writer.replica.model)
         self._woken = asyncio.Event()
         self._checks = 0
         self._tokens = 0.0
@@ -105,7 +108,7 @@ class Monitor:
 
     def refused(self) -> None:
         self._cache_lost = True
-        self._writer.take_out("refuses connections")
+        self._writer.take_out("It refuses connections.")
         self.wake()
 
     async def close(self) -> None:
@@ -116,9 +119,7 @@ class Monitor:
         self.probe_failure = probe_failure = await self._examine()
         self._observe_replies()
         fault = probe_failure.fault if probe_failure else None
-        verdict = self._health_tracker.judge(
-            monotonic(), fault, self._context.settings.health.stall_s
-        )
+        verdict = self._health.judge(monotonic(), fault, self._context.settings.health.stall_s)
         self._writer.update(key_refused=fault is Fault.KEY)
         if probe_failure is None:
             self._admit()
@@ -142,7 +143,7 @@ class Monitor:
             return
         if self._writer.barred:
             return
-        if self._engine_control.admit():
+        if self._admit_replica():
             replica = self._replica
             _log.info("Replica %s is %s at %s.", replica.id, replica.state, replica.url)
 
@@ -163,13 +164,13 @@ class Monitor:
         self._checks += 1
         if self._cache_lost:
             self._cache_lost, due = False, True
-            self._engine_control.forget()
+            self._engine.forget()
             await self._follower.stop()
             self._writer.update(**self._writer.next_generation())
         due, self._new_engines = due or self._new_engines, False
         if due and (probe_failure := await self._survey()):
             return probe_failure
-        await self._engine_control.look(self._answer_s)
+        await self._observe_engine()
         return await self._look_for_hang()
 
     async def _read_metrics(self) -> bool:
@@ -179,7 +180,7 @@ class Monitor:
         if metrics.tokens is not None:
             self._cache_lost |= metrics.tokens < self._tokens  # It restarted between two checks.
             self._tokens = metrics.tokens
-            self._health_tracker.observe(monotonic(), "tokens", metrics.tokens)
+            self._health.observe(monotonic(), "tokens", metrics.tokens)
         if metrics.block_size:
             self._writer.update(block_size=metrics.block_size, cache_tokens=metrics.cache_tokens)
         if metrics.host_tokens or not self._replica.launched:
@@ -187,7 +188,7 @@ class Monitor:
         self._count_hits(metrics.hits)
         if load := metrics.load:
             # A long prefill counts no tokens until it ends, but it fills the cache as it goes.
-            self._health_tracker.observe(monotonic(), "cache", load.kv_usage)
+            self._health.observe(monotonic(), "cache", load.kv_usage)
             self._engine_busy = metrics.busy
             self._has_gauges = True
             self._new_engines |= self._writer.set_engines(metrics.ranks)
@@ -222,30 +223,34 @@ class Monitor:
         stall_s = self._context.settings.health.stall_s
         probe_s = min(_GENERATE_S, stall_s / 2)
         self._observe_replies()
-        self._hung &= not self._engine_control.excused
+        self._hung &= not self._engine.excused
         has_work = self._context.observer.in_flight(self._replica) or self._engine_busy
-        if self._engine_control.excused or not has_work:
-            self._health_tracker.excuse(monotonic())
+        if self._engine.excused or not has_work:
+            self._health.excuse(monotonic())
         # The probe starts early, so that its time runs out together with `stall_s`.
-        if not self._hung and self._health_tracker.stalled_s(monotonic()) < stall_s - probe_s:
+        if not self._hung and self._health.stalled_s(monotonic()) < stall_s - probe_s:
             return None
         began = monotonic()
         if await self._probe.generates(probe_s):
-            self._health_tracker.excuse(monotonic())
+            self._health.excuse(monotonic())
             self._hung = False
         elif not self._hung:
             await asyncio.sleep(began + probe_s - monotonic())
             await self._read_metrics()
-            await self._engine_control.look(self._answer_s)  # A paused engine fails the probe too.
+            await self._observe_engine()  # A paused engine fails the probe too.
             self._observe_replies()
-            stalled = self._health_tracker.stalled_s(monotonic()) >= probe_s
-            self._hung = stalled and not self._engine_control.excused
-        text = f"is hung: it made no progress for {stall_s:g} s, and failed a probe"
+            stalled = self._health.stalled_s(monotonic()) >= probe_s
+            self._hung = stalled and not self._engine.excused
+        text = f"It is hung: it made no progress for {stall_s:g} s, and failed a probe."
         return ProbeFailure(Fault.HUNG, text) if self._hung else None
+
+    async def _observe_engine(self) -> None:
+        controlled = self._desired.model.controlled
+        await self._engine.observe(self._answer_s, ask_version=controlled)
 
     def _observe_replies(self) -> bool:
         progress = self._context.observer.progress(self._replica)
-        return self._health_tracker.observe(monotonic(), "replies", progress)
+        return self._health.observe(monotonic(), "replies", progress)
 
 
 def _identities(served: list[dict[str, object]]) -> list[tuple[object, ...]]:

@@ -5,14 +5,13 @@ import errno
 import re
 import ssl
 from collections import Counter, defaultdict
-from contextlib import aclosing, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from functools import cache, lru_cache
-from time import monotonic
-from typing import Any
+from functools import cache
+from typing import Any, Self
 
-import httpx
+import aiohttp
 import msgspec
 
 from prefixgate.replicas.replica import AbandonCause, Replica
@@ -41,16 +40,13 @@ _NUMERIC_LABEL = re.compile(rb'(\w+)="(\d{1,15})"')
 
 _MAX_REPLY_BYTES = 16 * 2**20
 _QUOTED_BYTES = 400
-_UNUSED_S = 8
+_KEEP_ALIVE_S = 4  # Below the 5 s after which vLLM closes an idle connection.
 SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
-
-
-# The few figures that the gateway needs from an engine's /metrics.
 
 
 @dataclass(slots=True, frozen=True)
 class EngineMetrics:
-    """Whatever the page lacks is None."""
+    """The few figures that the gateway reads from an engine's /metrics. A missing one is None."""
 
     load: EngineLoad | None
     tokens: float | None  # Prompt and generated tokens since the engine started.
@@ -147,16 +143,16 @@ class Fault(Enum):
 @dataclass(slots=True, frozen=True)
 class ProbeFailure:
     fault: Fault
-    text: str  # Completes "It ...".
+    text: str  # A sentence about the replica.
 
 
 NO_ROUTE = ProbeFailure(
-    Fault.UNHEALTHY, "lacks the routes for this: start it with VLLM_SERVER_DEV_MODE=1"
+    Fault.UNHEALTHY, "It lacks the routes for this. Start it with VLLM_SERVER_DEV_MODE=1."
 )
 
 
 @dataclass(slots=True, frozen=True)
-class _Reply:
+class ProbeReply:
     status: int
     body: bytes
 
@@ -173,44 +169,49 @@ def client_tls() -> ssl.SSLContext:
     return ssl.create_default_context()
 
 
-class ProbeClient(httpx.AsyncBaseTransport):
-    """A pool for each address: a call costs httpx the square of its pool's size."""
+class ProbeClient:
+    """Keeps a connection open to each replica that is being checked."""
 
     def __init__(self) -> None:
-        self._pools: dict[bytes, httpx.AsyncHTTPTransport] = {}
-        self._calls: Counter[bytes] = Counter()  # Those that wait for a reply.
-        self._used_at: dict[bytes, float] = {}
+        self._session: aiohttp.ClientSession | None = None
 
-    async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
-        await self._close_unused()
-        address = request.url.netloc
-        if address not in self._pools:
-            limits = httpx.Limits(
-                max_connections=None, max_keepalive_connections=1, keepalive_expiry=4
-            )
-            self._pools[address] = httpx.AsyncHTTPTransport(verify=client_tls(), limits=limits)
-        self._calls[address] += 1
-        try:
-            return await self._pools[address].handle_async_request(request)
-        finally:
-            self._calls[address] -= 1
-            self._used_at[address] = monotonic()
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+    async def send(self, url: str, key: str | None, body: bytes | None) -> ProbeReply:
+        """A GET, or with a body a POST. Raises aiohttp.ClientError, OSError or ValueError."""
+        headers = {"authorization": f"Bearer {key}"} if key else {}
+        if body is not None:
+            headers["content-type"] = "application/json"
+        self._session = self._session or _new_session()
+        method, content = "GET" if body is None else "POST", bytearray()
+        async with self._session.request(
+            method, url, headers=headers, data=body, allow_redirects=False
+        ) as response:
+            while len(content) <= _MAX_REPLY_BYTES and (chunk := await response.content.readany()):
+                content += chunk
+        return ProbeReply(response.status, bytes(content))
 
     async def aclose(self) -> None:
-        for pool in list(self._pools.values()):
-            await pool.aclose()
+        if self._session:
+            await self._session.close()
 
-    async def _close_unused(self) -> None:
-        """httpx closes an expired connection only when its pool is used, and addresses go away."""
-        oldest = monotonic() - _UNUSED_S
-        for address, used_at in self._used_at.items():
-            if used_at < oldest and not self._calls[address]:
-                del self._used_at[address], self._calls[address]
-                await self._pools.pop(address).aclose()
-                return
+
+def _new_session() -> aiohttp.ClientSession:
+    connector = aiohttp.TCPConnector(
+        limit=0, keepalive_timeout=_KEEP_ALIVE_S, use_dns_cache=False, ssl=client_tls()
+    )
+    return aiohttp.ClientSession(
+        connector=connector, cookie_jar=aiohttp.DummyCookieJar(), timeout=aiohttp.ClientTimeout()
+    )
 
 
 class Probe:
+    """The calls to one replica. Each returns a failure as a value."""
+
     def __init__(self, client: ProbeClient, replica: Replica) -> None:
         self._client = client
         self._replica = replica
@@ -220,7 +221,7 @@ class Probe:
         if isinstance(reply, ProbeFailure):
             return reply
         if not 200 <= reply.status < 300:
-            return ProbeFailure(Fault.UNHEALTHY, f"answers /health with {reply.status}")
+            return ProbeFailure(Fault.UNHEALTHY, f"It answers /health with {reply.status}.")
         return None
 
     async def metrics(self, within_s: float) -> EngineMetrics | None:
@@ -259,13 +260,13 @@ class Probe:
         if reply.status in (404, 405):
             return NO_ROUTE
         words = " ".join(reply.body[:_QUOTED_BYTES].decode(errors="replace").split())
-        text = f"answers {path.partition('?')[0]} with {reply.status}: {words}"
+        text = f"It answers {path.partition('?')[0]} with {reply.status}: {words.rstrip('.')}."
         return None if reply.status == 200 else ProbeFailure(Fault.UNHEALTHY, text)
 
     async def generates(self, within_s: float) -> bool:
         """Whether the engine's loop still turns, which /health does not show."""
         reply = await self._call(f"/health_generate?timeout_s={within_s:g}", within_s)
-        if isinstance(reply, _Reply) and reply.status in (404, 405, 501):
+        if isinstance(reply, ProbeReply) and reply.status in (404, 405, 501):
             # A prompt of ids, since the engine may have no tokenizer.
             body = {"model": self._replica.model, "prompt": [1], "max_tokens": 1}
             reply = await self._call("/v1/completions", within_s, msgspec.json.encode(body))
@@ -276,60 +277,27 @@ class Probe:
 
     async def _call(
         self, path: str, within_s: float, body: bytes | None = None
-    ) -> _Reply | ProbeFailure:
-        route = path.partition("?")[0]
+    ) -> ProbeReply | ProbeFailure:
+        route, replica = path.partition("?")[0], self._replica
         try:
             async with asyncio.timeout(within_s):
                 try:
-                    reply = await self._send(path, body)
-                except (httpx.RemoteProtocolError, httpx.ReadError):
-                    reply = await self._send(path, body)  # It closed an idle connection just then.
-        except (httpx.ConnectError, httpx.InvalidURL, UnicodeError) as error:
-            cause = _root_cause(error)
-            ours = isinstance(cause, OSError) and cause.errno in SHORTAGES
-            reason = "connection refused" if isinstance(cause, ConnectionRefusedError) else cause
-            return ProbeFailure(
-                Fault.OURS if ours else Fault.UNREACHABLE, f"cannot be reached: {reason}"
-            )
+                    reply = await self._client.send(replica.url + path, replica.api_key, body)
+                except aiohttp.ServerDisconnectedError:  # It closed an idle connection just then.
+                    reply = await self._client.send(replica.url + path, replica.api_key, body)
+        except (aiohttp.ClientConnectorError, ValueError) as error:
+            cause = getattr(error, "os_error", error)
+            number = getattr(cause, "errno", None)
+            reason = "connection refused" if number == errno.ECONNREFUSED else cause
+            fault = Fault.OURS if number in SHORTAGES else Fault.UNREACHABLE
+            return ProbeFailure(fault, f"It cannot be reached: {reason}.")
         except TimeoutError:
-            return ProbeFailure(Fault.SILENT, f"does not answer {route} within {within_s:g} s")
-        except (httpx.HTTPError, OSError) as error:  # Its text could quote the key.
-            return ProbeFailure(Fault.SILENT, f"breaks off {route} ({type(error).__name__})")
+            return ProbeFailure(Fault.SILENT, f"It does not answer {route} within {within_s:g} s.")
+        except (aiohttp.ClientError, OSError) as error:  # Its text could quote the key.
+            return ProbeFailure(Fault.SILENT, f"It breaks off {route} ({type(error).__name__}).")
         if reply.status == 401 or (reply.status == 403 and route == "/v1/models"):
             advice = "check its model's `api_key`"
             if self._replica.launched:
                 advice = "it must take its key from VLLM_API_KEY"
-            return ProbeFailure(Fault.KEY, f"refuses authentication ({reply.status}): {advice}")
+            return ProbeFailure(Fault.KEY, f"It refuses authentication ({reply.status}): {advice}.")
         return reply
-
-    async def _send(self, path: str, body: bytes | None) -> _Reply:
-        url, key = self._replica.url + path, self._replica.api_key
-        request, content = _get(url, key) if body is None else _post(url, key, body), bytearray()
-        async with aclosing(await self._client.handle_async_request(request)) as response:
-            async for chunk in response.aiter_bytes():
-                content += chunk
-                if len(content) > _MAX_REPLY_BYTES:
-                    break
-        return _Reply(response.status_code, bytes(content))
-
-
-@lru_cache(1024)  # Parsing its URL is a tenth of a call's cost.
-def _get(url: str, key: str | None) -> httpx.Request:
-    return httpx.Request("GET", url, headers=_authorization(key))
-
-
-def _post(url: str, key: str | None, body: bytes) -> httpx.Request:
-    headers = _authorization(key) | {"content-type": "application/json"}
-    return httpx.Request("POST", url, headers=headers, content=body)
-
-
-def _authorization(key: str | None) -> dict[str, str]:
-    return {"authorization": f"Bearer {key}"} if key else {}
-
-
-def _root_cause(error: BaseException) -> BaseException:
-    """httpx wraps the system's error three times, and has a group of them for several addresses."""
-    if isinstance(error, BaseExceptionGroup):
-        return _root_cause(error.exceptions[0])
-    inner = error.__cause__ or (None if getattr(error, "errno", None) else error.__context__)
-    return _root_cause(inner) if inner else error

@@ -25,11 +25,11 @@ _ANSWER_S = 5
 _GRACE_S = 3
 
 
-# What a gateway writes down of each engine, so that a successor can adopt it.
-
-
 class RunState(msgspec.Struct, kw_only=True):
-    """A stored format. A new field needs a default, and older gateways pass over it."""
+    """What a gateway writes down of each engine, so that a successor can adopt it.
+
+    This is a stored format, so a new field needs a default.
+    """
 
     version: Literal[1] = 1
     id: str
@@ -42,7 +42,7 @@ class RunState(msgspec.Struct, kw_only=True):
     generation: int = 0
     restarts: int = 0
     last_failure: ReplicaFailure | None = None
-    orders: Orders = Orders()
+    orders: Orders = Orders()  # Only read, and moved to the state store, which now has them.
     emptied_at: float | None = None
 
     @property
@@ -63,7 +63,7 @@ def read_state(run: RunDir) -> RunState | None:
 
 @dataclass(slots=True, frozen=True)
 class Survivor:
-    """Finding the engines that an earlier gateway left running, and ending the unwanted ones."""
+    """An engine that an earlier gateway left running."""
 
     process: EngineProcess
     state: RunState

@@ -7,6 +7,7 @@ from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 from time import monotonic
 
+from prefixgate.replicas.control.desired import launched_identity
 from prefixgate.replicas.health.monitor import Monitor
 from prefixgate.replicas.health.probe import Fault, Probe, ProbeFailure
 from prefixgate.replicas.launch.adoption import RunState, Survivor, until_idle
@@ -16,7 +17,7 @@ from prefixgate.replicas.launch.output import Output
 from prefixgate.replicas.launch.process import EngineProcess, launch_engine
 from prefixgate.replicas.lifecycle import FleetContext, ReplicaWriter, back_off_s
 from prefixgate.replicas.replica import Replica, State
-from prefixgate.replicas.supervisor import ReplicaSupervisor
+from prefixgate.replicas.supervisor import Desired, ReplicaSupervisor
 from prefixgate.replicas.tasks import first
 from prefixgate.replicas.tiers.choice import TierChoice
 from prefixgate.replicas.tiers.flags import NIXL_PORT, Tiers
@@ -30,13 +31,10 @@ _STOP_GRACE_S = 10
 _FAILED_GRACE_S = 0.5  # Enough for a wrapper to pass SIGTERM on.
 
 
-# Waiting for a launched engine's first answer.
-
-
 async def comes_up(
     replica: Replica, process: EngineProcess, port: int, context: FleetContext
 ) -> bool:
-    """False after `start_timeout_s`."""
+    """Wait for a launched engine's first answer. Returns False after `start_timeout_s`."""
     probe = Probe(context.client, replica)
 
     async def is_ours() -> bool:
@@ -59,10 +57,10 @@ async def comes_up(
 
 
 class LaunchedSupervisor(ReplicaSupervisor):
-    def __init__(
-        self, writer: ReplicaWriter, context: FleetContext, origin: Launch | Survivor
-    ) -> None:
-        super().__init__(writer, context)
+    def __init__(self, writer: ReplicaWriter, context: FleetContext, launch: Launch) -> None:
+        replica = writer.replica
+        super().__init__(writer, context, launched_identity(replica.model, replica.id))
+        self.launch = launch  # How it is to be launched next.
         self.proven: Launch | None = None  # The last with which it became ready.
         self.failed: Launch | None = None  # That of the last start, if it failed.
         self._machine = context.machine
@@ -76,44 +74,53 @@ class LaunchedSupervisor(ReplicaSupervisor):
         self._kill_now = asyncio.Event()
         self._port = self._side_port = 0
         self._tiers = TierChoice(writer, context)
-        self.launch = origin if isinstance(origin, Launch) else origin.state.launch  # The next.
-        if isinstance(origin, Survivor):
-            self._adopt(origin.process, origin.state)
-        else:
-            with suppress(OSError):  # Its start tries again, and says why it cannot.
-                self._port = self._machine.take_port()
-            self.has_gpus = self.wanted and self._machine.gpus.take(self, origin.need) is not None
-        self.replica.url = f"http://127.0.0.1:{self._port}"
 
-    def _adopt(self, process: EngineProcess, state: RunState) -> None:
+    def adopt(self, survivor: Survivor) -> None:
+        """Take on an engine that is running already. Call this before `start`."""
+        process, state = survivor.process, survivor.state
         self._process, self._state, self._adopted = process, state, True
         self._port = self._machine.keep_port(state.port)
         self._machine.gpus.keep(self, state.gpus, state.launch.need)
         self._machine.gpus.release(process)
-        self.engine_control.desired.recall(state.orders)
+        self._model.migrate(state.orders, state.launch.model.weights)
         self._tiers.take(state.launch, state.tiers)
         if state.ready:
             self._tiers.mark_allocated()
             self.proven, self._ready_at = state.launch, monotonic()
-        replica = self.replica  # Nobody has heard of it yet.
-        replica.api_key, replica.gpus, replica.pid = state.key, state.gpus, process.pid
-        replica.generation, replica.restarts = state.generation, state.restarts
-        replica.last_failure, replica.emptied_at = state.last_failure, state.emptied_at
-        for name, value in self._tiers.facts(state.launch).items():
-            setattr(replica, name, value)
-        _log.info("Replica %s is adopted from an earlier gateway.", replica.id)
+        self.writer.update(
+            url=state.url,
+            api_key=state.key,
+            gpus=state.gpus,
+            pid=process.pid,
+            generation=state.generation,
+            restarts=state.restarts,
+            last_failure=state.last_failure,
+            emptied_at=state.emptied_at,
+            **self._tiers.facts(state.launch),
+        )
+        _log.info("Replica %s is adopted from an earlier gateway.", self.replica.id)
+
+    def start(self, *, scaled_to_zero: bool = False) -> None:
+        if not self._adopted:
+            self.engine.claim(None)  # Whatever was halted under its name has gone.
+            with suppress(OSError):  # Its launch tries again, and says why it cannot.
+                self._port = self._machine.take_port()
+            self.writer.update(url=f"http://127.0.0.1:{self._port}")
+        super().start(scaled_to_zero=scaled_to_zero)
+        if not self._adopted:
+            self.has_gpus = self.wanted and self._machine.gpus.take(self, self.need) is not None
+
+    def use(self, launch: Launch) -> None:
+        """Set how it is launched from its next start on."""
+        self.launch = launch
+
+    @property
+    def has_engine(self) -> bool:
+        return self._process is not None
 
     @property
     def need(self) -> Need:
         return self.launch.need
-
-    @property
-    def source(self) -> str | None:
-        return self.launch.model.weights
-
-    def orders_changed(self) -> None:
-        self._save()
-        super().orders_changed()
 
     def settings_changed(self) -> None:
         super().settings_changed()
@@ -140,13 +147,14 @@ class LaunchedSupervisor(ReplicaSupervisor):
         self._machine.release_port(self._port)
         self._machine.release_port(self._side_port)
         self._tiers.leave()
+        self._context.replica_orders.forget(self.identity)
 
     async def _serve(self) -> None:
         while True:
             launch, self._output = self._state.launch if self._state else self.launch, None
             if not self._adopted:
                 self._ready_at = None
-                self.engine_control.forget()
+                self.engine.forget()
                 await self._take_gpus(launch)
             if self._ready_at is None:
                 await self._take_turn()
@@ -155,13 +163,12 @@ class LaunchedSupervisor(ReplicaSupervisor):
             self._abandon(probe_failure.fault.cause)
             if self.leaving:
                 return
-            automatic = self._state is not None and self._state.tiers.automatic
             await self._release()
-            if automatic and self._ready_at is None:
-                self._drop_tier(launch, probe_failure.text)
+            if self._tiers.drop_after_failure(launch, was_ready=self._ready_at is not None):
+                self._report_dropped_tier(probe_failure.text)
             else:
                 await asyncio.sleep(self._record_failure(launch, probe_failure.text))
-            if self.engine_control.idle or self.engine_control.desired.orders.rest == "asleep":
+            if self.idle or self.desired is Desired.SLEEP:
                 self.scale_to_zero()  # Its GPUs are someone else's for now.
             if self.leaving:
                 return
@@ -197,7 +204,7 @@ class LaunchedSupervisor(ReplicaSupervisor):
         try:
             process = self._process or self._spawn(launch, await self._tiers.choose(launch))
         except (OSError, ValueError) as error:
-            return ProbeFailure(Fault.UNREACHABLE, f"could not be launched: {error}")
+            return ProbeFailure(Fault.UNREACHABLE, f"It could not be launched: {error}.")
         return await first(_exit(process), self._watch(process, launch))
 
     def _spawn(self, launch: Launch, tiers: Tiers) -> EngineProcess:
@@ -208,7 +215,6 @@ class LaunchedSupervisor(ReplicaSupervisor):
             id=replica.id, launch=launch, port=port, key=key, gpus=replica.gpus, tiers=tiers
         )
         env = launch.env(replica.gpus, key, health.start_timeout_s)
-        env |= tiers.env(env)
         if launch.side_ports and NIXL_PORT not in env:
             self._side_port = self._machine.take_port(self._side_port, launch.side_ports)
             env[NIXL_PORT] = str(self._side_port)
@@ -240,7 +246,7 @@ class LaunchedSupervisor(ReplicaSupervisor):
     def _updated(self, state: RunState) -> RunState:
         state.generation, state.restarts = self.replica.generation, self.replica.restarts
         state.last_failure, state.ready = self.replica.last_failure, self._ready_at is not None
-        state.orders, state.emptied_at = self.engine_control.desired.orders, self.replica.emptied_at
+        state.emptied_at = self.replica.emptied_at
         return state
 
     async def _watch(self, process: EngineProcess, launch: Launch) -> ProbeFailure:
@@ -251,14 +257,16 @@ class LaunchedSupervisor(ReplicaSupervisor):
         elif not await comes_up(self.replica, process, self._port, self._context):
             limit = self._context.settings.health.start_timeout_s
             return ProbeFailure(
-                Fault.SILENT, f"was not ready within `start_timeout_s` ({limit:g} s)"
+                Fault.SILENT, f"It was not ready within `start_timeout_s` ({limit:g} s)."
             )
         elif await self._tiers.weights_changed(launch):
-            return ProbeFailure(Fault.SILENT, "was loading while its weights changed")
+            return ProbeFailure(Fault.SILENT, "It was loading while its weights changed.")
         self.writer.update(pid=process.pid)
         events = event_source(process.run, launch.model) if launch.kv_events else None
         self.writer.set_engines(range(launch.model.ranks))
-        self._monitor = monitor = Monitor(self.writer, self._context, events, self.engine_control)
+        self._monitor = monitor = Monitor(
+            self.writer, self._context, self.engine, self.admit, events
+        )
         while True:
             lost = await monitor.check()
             if self._ready_at is None and self.replica.state.up:
@@ -267,15 +275,17 @@ class LaunchedSupervisor(ReplicaSupervisor):
                 self._tiers.mark_allocated()
                 process.run.free_memory()  # All have mapped it, so now it goes when they do.
                 await self._end_turn()
+            if self._state and self._state.generation != self.replica.generation:
+                self._save()  # A successor must know that its cache has been emptied since.
             never_ready = self._ready_at is None and self.replica.state is State.FAILED
             if monitor.probe_failure and (lost or never_ready):
                 return monitor.probe_failure
             await monitor.pause()
 
     async def _drained(self) -> None:
-        await self._context.changes.until(lambda: self.leaving)
+        await self.writer.changes.until(lambda: self.leaving)
         if self._adopted:  # Its gauges count our requests too.
-            impatient = self._context.changes.until(lambda: not self._patient)
+            impatient = self.writer.changes.until(lambda: not self._patient)
             if await first(impatient, until_idle(self.replica, self._context)) is False:
                 return
         await super()._drained()
@@ -294,10 +304,11 @@ class LaunchedSupervisor(ReplicaSupervisor):
             self._tiers.release()
             self._process, self._state, self._adopted = None, None, False
             self.writer.update(pid=None)
+            self.engine.claim(None)
         await self._end_turn()
         if not self.wanted:
             self._machine.gpus.release(self)
-        if self.scaled_to_zero:  # It may start again on others.
+        if self.desired is Desired.SCALE_TO_ZERO:  # It may start again on others.
             self.writer.update(gpus=())
         return None
 
@@ -307,12 +318,11 @@ class LaunchedSupervisor(ReplicaSupervisor):
     async def _told_to_kill(self) -> None:
         await self._kill_now.wait()
 
-    def _drop_tier(self, launch: Launch, problem: str) -> None:
-        """Not yet a failure of the settings, which did not ask for that tier."""
-        self._tiers.failed_with = launch
+    def _report_dropped_tier(self, problem: str) -> None:
+        """This is not yet a failure of the settings, which did not ask for that tier."""
         _log.warning(
-            "Replica %s %s with a cache tier in host memory, so it starts again without one. "
-            "`cache.host_mb: 0` skips this try. %s",
+            "Replica %s failed with a cache tier in host memory, so it starts again without one. "
+            "`cache.host_mb: 0` skips this try. %s %s",
             self.replica.id,
             problem,
             self._output.explain(self._log_file) if self._output else "",
@@ -328,10 +338,10 @@ class LaunchedSupervisor(ReplicaSupervisor):
         if ready_at is None and self._streak % 2 == 0:  # So the tier was not to blame.
             self._tiers.failed_with = None
         if output and ready_at is None:
-            self.writer.take_out(f"{problem}; its last line: {output.last_line().rstrip('.')}")
+            self.writer.take_out(f"{problem} Its last line: {output.last_line().rstrip('.')}.")
         times = f" That makes {self._streak} failures in a row." if self._streak > 1 else ""
         details = f" {output.explain(self._log_file)}" if output else ""
-        self.explanation = f"Replica {self.replica.id} {problem}.{times}{details}"
+        self.explanation = f"Replica {self.replica.id} has failed. {problem}{times}{details}"
         self.writer.add_output(details.lstrip())
         pause_s = back_off_s(self._streak, had_started=ready_at is not None)
         _log.warning("%s\nIt will be started again in %g s.", self.explanation, pause_s)
@@ -340,4 +350,4 @@ class LaunchedSupervisor(ReplicaSupervisor):
 
 
 async def _exit(process: EngineProcess) -> ProbeFailure:
-    return ProbeFailure(Fault.UNREACHABLE, await process.exit())
+    return ProbeFailure(Fault.UNREACHABLE, f"It {await process.exit()}.")

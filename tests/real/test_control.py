@@ -10,6 +10,7 @@ import pytest
 import yaml
 
 from tests.gateway.control.support import WEIGHTS, order, states, until_states
+from tests.real.test_launched import engine_metrics
 from tests.support import vllm
 from tests.support.checkpoints import write_adapter, write_other_weights
 from tests.support.gateway import events_of, read_log, served, text_of
@@ -55,8 +56,8 @@ class Story:
         return tasks
 
     async def _generated(self):
-        urls = [each["url"] for each in await self.gateway.replicas()]
-        pages = [(await self.gateway.http.get(f"{url}/metrics")).text for url in urls]
+        names = [each["id"] for each in await self.gateway.replicas()]
+        pages = [(await engine_metrics(self.gateway, name)).text for name in names]
         lines = (line for page in pages for line in page.split("\n"))
         return [
             float(line.split()[-1])

@@ -13,9 +13,11 @@ from pathlib import Path
 
 import psutil
 import pytest
+from msgspec.structs import replace
 
 from prefixgate.config.errors import SettingsError
 from prefixgate.config.models import ModelSettings
+from prefixgate.replicas.control.weights import UpdateOptions
 from prefixgate.replicas.launch.adoption import read_state
 from prefixgate.replicas.launch.runtime_dir import SHARED_MEMORY, RunDir, hold, runtime_dir_for
 from prefixgate.replicas.replica import FleetError, ReplicaFailure
@@ -91,6 +93,34 @@ async def test_a_successor_adopts_the_replicas_as_they_are_and_supervises_them(r
     assert [replica.gpus for replica in adopted] == [("0",), ("1",), ("2",)]
     await rig.fleet.stop()
     assert not runtime_dir.exists()
+
+
+async def test_a_successor_does_not_try_again_the_arguments_that_were_rolled_back(rig, runtime_dir):
+    replicas = await rig.start(rig.model("--old", replicas=2), runtime_dir=runtime_dir)
+    bad = rig.model("--fail", "unrecognized arguments", replicas=2)
+    await rig.apply(bad)
+    await until(lambda: replicas[0].restarts == 2 and replicas[0].routable)
+
+    adopted = await hand_over(rig, runtime_dir, bad)
+
+    assert list(map(identity, adopted)) == list(map(identity, replicas))
+    assert "runs with the old ones" in rig.fleet.problem
+
+
+async def test_new_settings_do_not_cost_a_model_the_weights_that_a_trainer_sent(rig, runtime_dir):
+    model = ModelSettings(name="m", engine="sim", replicas=1, control=True)
+    (old,) = await rig.start(model, runtime_dir=runtime_dir)
+    updater, part = rig.fleet.updater("m"), UpdateOptions(body={"update_info": {}})
+    assert not await updater.start(UpdateOptions())
+    assert not await updater.send(part)
+    assert not await updater.finish(UpdateOptions(version="sent"))
+
+    (new,) = await hand_over(rig, runtime_dir, replace(model, args=("--max-num-seqs", "7")))
+
+    assert (new.pid, new.weights) == (old.pid, "sent")
+    assert "a restart would lose the weights" in rig.fleet.problem
+    await rig.fleet.updater("m").reload(UpdateOptions(body={"path": str(rig.folder)}))
+    await until(lambda: new.restarts and new.routable)
 
 
 async def test_a_successor_follows_the_same_event_sockets(rig, runtime_dir):

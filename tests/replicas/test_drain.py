@@ -82,6 +82,6 @@ async def test_a_restart_stops_at_the_first_replica_that_does_not_start(rig):
     broken = rig.folder / "broken"
     _, *others = await rig.start(rig.model("--fail-if", broken, replicas=3))
     broken.touch()
-    with pytest.raises(RestartFailed, match="m-0 exited with code 3"):
+    with pytest.raises(RestartFailed, match=r"m-0 has failed\. It exited with code 3"):
         await rig.fleet.restart()
     assert [(replica.routable, replica.restarts) for replica in others] == [(True, 0)] * 2

@@ -226,7 +226,7 @@ async def test_a_slow_start_is_left_alone_and_a_failed_one_is_reported(rig, capl
 
     explanation = await rig.fleet.failure()
 
-    assert "bad-0 exited with code 3" in explanation
+    assert "bad-0 has failed. It exited with code 3" in explanation
     assert "no such luck" in explanation
     assert "slow-0" not in explanation
     await until(lambda: "s: loading with key" in caplog.text)

@@ -7,14 +7,16 @@ from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
-import httpx
+import aiohttp
 import pytest
 from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
+from yarl import URL
 
 from prefixgate.config.models import CacheSettings
 from prefixgate.replicas.fleet import Fleet
+from prefixgate.replicas.health.probe import ProbeReply
 from prefixgate.replicas.lifecycle import TRANSITIONS, back_off_s
 from prefixgate.replicas.replica import FleetError, State
 from tests.support.fleet import Rig
@@ -97,8 +99,7 @@ class FleetMachine(RuleBasedStateMachine):
         self.patch.setattr(
             "prefixgate.replicas.tiers.choice.engine_version", lambda *_: asyncio.sleep(0, "")
         )
-        client = httpx.MockTransport(self.answer)
-        self.patch.setattr("prefixgate.replicas.fleet.ProbeClient", lambda: client)
+        self.patch.setattr("prefixgate.replicas.fleet.ProbeClient.send", self.answer)
 
     async def reload(self, settings):
         self.fleet.commit(await self.fleet.prepare(settings))
@@ -114,14 +115,15 @@ class FleetMachine(RuleBasedStateMachine):
         self.engines.append(new)
         return new
 
-    async def answer(self, request):
+    async def answer(self, url, _key, _body):
+        url = URL(url)
         running = [e for e in self.engines if not e.loading and not e.exited.is_set()]
-        engine = next((e for e in running if e.port == request.url.port), None)
+        engine = next((e for e in running if e.port == url.port), None)
         if engine is None:
-            raise httpx.ConnectError("refused")
-        if request.url.path == "/health_generate":
-            return httpx.Response(503 if engine.hung else 200)
-        return httpx.Response(200 if request.url.path == "/health" else 404)
+            raise aiohttp.ClientConnectorError(None, ConnectionRefusedError())
+        if url.path == "/health_generate":
+            return ProbeReply(503 if engine.hung else 200, b"")
+        return ProbeReply(200 if url.path == "/health" else 404, b"")
 
     def settings(self, shape, flag):
         model = self.rig.model(flag, replicas=shape[0], gpus_per_replica=shape[1], cache=NO_TIER)

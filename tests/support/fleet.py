@@ -15,6 +15,7 @@ from prefixgate.config.routing import RoutingSettings
 from prefixgate.config.settings import HealthSettings, Settings
 from prefixgate.replicas.fleet import Fleet
 from prefixgate.replicas.replica import State
+from prefixgate.replicas.state_store import StateStore
 from tests.support import stand_in_engine
 from tests.support.waiting import until
 
@@ -72,6 +73,7 @@ class Rig:
         self.folder = folder
         self.seen = Recorder()
         self.fleet = None
+        self.store = StateStore()  # Each fleet of the rig finds what the last one left.
         self._engines = []
         self._reloading = asyncio.Lock()  # The core applies one change of the settings at a time.
 
@@ -86,7 +88,9 @@ class Rig:
         return Settings(models=models, health=HealthSettings(**health), routing=routing)
 
     async def start(self, *models, ready=True, runtime_dir=None, **settings):
-        self.fleet = Fleet(self.settings(*models, **settings), self.seen, runtime_dir)
+        self.fleet = Fleet(
+            self.settings(*models, **settings), self.seen, runtime_dir, store=self.store
+        )
         await self.fleet.start()
         if ready:
             await self.all_ready()

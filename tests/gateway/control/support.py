@@ -2,6 +2,7 @@ import asyncio
 from contextlib import asynccontextmanager
 
 from tests.support.gateway import COMPLETIONS, gateway_on_sims
+from tests.support.gateways import pids
 from tests.support.waiting import until
 
 HASTY = {"health": {"stall_s": 1.5, "interval_s": 0.05}, "routing": {"queue_timeout_s": 1}}
@@ -32,6 +33,15 @@ async def until_states(gateway, *wanted, within=30):
         return await states(gateway) == list(wanted)
 
     await until(reached, within)
+
+
+async def until_another_core(gateway, old):
+    """The pid of the core that has replaced that one."""
+
+    async def another():
+        return next((pid for pid in await pids(gateway, "core") if pid != old), None)
+
+    return await until(another, 60)
 
 
 async def under_way(gateway, path=COMPLETIONS, **body):

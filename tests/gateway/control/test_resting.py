@@ -173,12 +173,12 @@ async def test_a_wake_returns_only_once_the_reloaded_replica_has_resumed(tmp_pat
         method, resume = sim._routes["/resume"]
         sim._routes["/resume"] = method, held.append
         waking = asyncio.create_task(order(gateway, "wake"))
-        for _ in ("after the sleep", "after the reload"):
-            await until(lambda: held)
-            sim.received.clear()
-            await until(lambda: sum(each.path == "/health" for each in sim.received) > 1)
-            assert not waking.done()
-            resume(held.pop())
+        await until(lambda: held)
+        assert sim._control._version == "default"  # It never runs without its weights.
+        sim.received.clear()
+        await until(lambda: sum(each.path == "/health" for each in sim.received) > 1)
+        assert not waking.done()
+        resume(held.pop())
         await waking
         assert await states(gateway) == ["ready"]
 
@@ -202,7 +202,7 @@ async def test_the_commands(tmp_path):
         gateway.engines[0].fault(routes=["/pause"])
         failed = await run("pause")
         assert failed.exit_code == 1
-        assert "Replica sim-model-0 answers /pause with 500" in failed.output
+        assert "Replica sim-model-0 failed. It answers /pause with 500" in failed.output
 
 
 async def test_a_prompt_that_is_rendered_for_the_log_needs_no_running_replica(tmp_path):

@@ -13,6 +13,7 @@ from tests.gateway.control.support import (
     checkpoint,
     order,
     states,
+    until_another_core,
     until_states,
 )
 from tests.support.gateway import gateway_before, served, text_of
@@ -53,14 +54,14 @@ async def test_a_pause_and_a_version_outlast_a_crash_of_the_core_and_a_take_over
         os.kill(core, signal.SIGSTOP)  # The relays are alone for longer than the queue's limit.
         assert not (await asyncio.wait(waiting, timeout=3.5))[0]
         os.kill(core, signal.SIGKILL)
-        await until(lambda: _has_another_core(gateway, core))
+        await until_another_core(gateway, core)
         await has_relays(gateway, 2)
         await until_states(gateway, *resting)
         assert not any(task.done() for task in waiting)
 
         [core] = await pids(gateway, "core")
         with successor(tmp_path, gateway.config, "--take-over"):
-            await until(lambda: _has_another_core(gateway, core))
+            await until_another_core(gateway, core)
             await until_states(gateway, *resting)
             assert [replica["pid"] for replica in await gateway.replicas()] == before
             await order(gateway, "resume", model=MODEL)
@@ -82,15 +83,11 @@ async def test_a_model_that_was_stopped_for_idleness_stays_so_through_a_take_ove
         await until_states(gateway, "stopped")
         [core] = await pids(gateway, "core")
         with successor(tmp_path, gateway.config, "--take-over"):
-            await until(lambda: _has_another_core(gateway, core))
+            await until_another_core(gateway, core)
             await until_states(gateway, "stopped")
             assert [replica["generation"] for replica in await gateway.replicas()] == [0]
             assert (await gateway.http.get("/ready")).status_code == 200
             assert (await gateway.complete("Once")).status_code == 200
-
-
-async def _has_another_core(gateway, old):
-    return await pids(gateway, "core") not in ([], [old])
 
 
 async def test_the_next_core_of_a_cluster_keeps_out_one_that_missed_an_update(tmp_path):
@@ -114,11 +111,20 @@ async def test_the_next_core_of_a_cluster_keeps_out_one_that_missed_an_update(tm
             assert len({engine.inference.model.weights for engine in engines}) == 1
 
 
-async def test_a_new_gateway_takes_the_highest_version_that_it_finds(tmp_path):
+@pytest.mark.parametrize("other", ["step-10", "step-9"])
+async def test_with_no_order_a_gateway_takes_the_version_that_replicas_agree_on(tmp_path, other):
     async with engines_with_events(3, "--sim-control") as engines, httpx.AsyncClient() as http:
-        for engine, version in zip(engines, ("step-9", "step-10", "default"), strict=True):
+        for engine, version in zip(engines, (other, "step-10", "default"), strict=True):
             await http.post(f"{engine.url}/update_weight_version", json={"new_version": version})
-        async with gateway_before(
-            tmp_path, *engines, model={"control": True}, wait=False
-        ) as gateway:
-            await until_states(gateway, "paused", "ready", "paused")
+        model = {"control": True}
+        async with gateway_before(tmp_path, *engines, model=model, wait=False) as gateway:
+            if other == "step-10":
+                await until_states(gateway, "ready", "ready", "paused")
+                return
+            await until_states(gateway, "paused", "paused", "paused")
+            assert (await gateway.http.get("/ready")).status_code == 503
+            status = (await gateway.admin("GET", "/admin/status")).json()
+            assert "different weights (step-10, step-9)" in status["settings"]["problem"]
+            await order(gateway, "weights/reset", version="step-9")
+            await until_states(gateway, "ready", "paused", "paused")
+            assert (await gateway.complete("Once")).headers[WEIGHTS] == "step-9"

@@ -146,7 +146,10 @@ async def test_a_bad_path_leaves_the_model_with_the_weights_that_it_had(tmp_path
     async with controlled(tmp_path) as gateway:
         await order(gateway, "weights/reload", path=checkpoint(tmp_path, "a"))
         before = await gateway.complete(PROMPT)
-        result = await order(gateway, "weights/reload", 502, path=str(tmp_path / "typo"))
+        result = await order(gateway, "weights/reload", 409, path=str(tmp_path / "typo"))
+        assert "finds nothing at" in result["error"]["message"]
+        typo = {"path": str(tmp_path / "typo"), "complete": True}
+        result = await order(gateway, "weights/reload", 502, **typo)
         assert "Cannot find any model weights" in result["error"]["message"]
         after = await gateway.complete(PROMPT)
         assert (text_of(after), after.headers[WEIGHTS]) == (text_of(before), "1")

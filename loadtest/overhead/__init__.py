@@ -1,1 +1,0 @@
-"""What a router costs in CPU, latency and memory, beside its peers."""
