@@ -5,7 +5,7 @@ import os
 import shutil
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
@@ -98,10 +98,6 @@ class Launch:
     def __post_init__(self) -> None:
         if self.file_flags is None:
             object.__setattr__(self, "file_flags", config_file_flags(self.model.args))
-
-    def only_lacks_guard(self, target: "Launch") -> bool:
-        """Whether a restart from this launch to `target` would only add the guard."""
-        return self != target and replace(self, guards_control=True) == target
 
     @property
     def pool(self) -> Pool:

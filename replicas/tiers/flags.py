@@ -45,9 +45,6 @@ class Tiers:
         )
         return f"{host} and more in {self.disk}" if self.disk else host
 
-    def env(self, env: Mapping[str, str]) -> dict[str, str]:
-        return {}
-
 
 def has_own_tiers(model: ModelSettings) -> bool:
     return flag_values(_all_args(model), TRANSFER, "--kv-offloading-size") is not None

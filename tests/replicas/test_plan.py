@@ -237,7 +237,7 @@ async def test_an_earlier_releases_engine_restarts_only_to_guard_its_control_rou
     assert msgspec.convert(stored, Launch) == launch
     known = ("model", "command", "need", "kv_events", "transfer", "lora")
     earlier = msgspec.convert({name: stored[name] for name in known}, Launch)
-    assert (earlier != launch, earlier.only_lacks_guard(launch)) == (restarts, restarts)
+    assert (earlier != launch) == restarts
 
 
 async def test_the_python_front_end_is_always_chosen(monkeypatch):

@@ -112,6 +112,15 @@ async def test_a_replica_that_fails_with_an_automatic_tier_starts_without(rig, m
     await until(lambda: len(rig.records()) == 3 and replica.routable)
 
 
+async def test_an_automatic_tier_is_dropped_after_repeated_crashes(rig, machine, monkeypatch):
+    monkeypatch.setattr("prefixgate.replicas.launch.supervisor.back_off_s", lambda *_, **__: 0)
+    (replica,) = await rig.start(rig.model(replicas=1, **machine(500)))
+    for starts in range(2, 5):
+        os.kill(replica.pid, signal.SIGKILL)
+        await until(lambda starts=starts: len(rig.records()) == starts and replica.routable)
+    assert [bool(gib) for gib in tier_gib(rig)] == [True, True, True, False]
+
+
 async def test_a_tier_that_was_asked_for_is_never_dropped(rig):
     model = rig.model("--fail-with", "CpuTiers", cache=CacheSettings(host_mb=100))
     await rig.start(model, ready=False)
