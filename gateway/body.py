@@ -21,7 +21,7 @@ MAX_VALUES = 4_000_000
 
 Pieces = tuple[bytes | memoryview, ...]
 
-_ANY = msgspec.json.Decoder()
+_SLICE_BYTES = 1 << 20
 _MEMBERS = msgspec.json.Decoder(dict[str, msgspec.Raw])
 
 _MAX_PARTS = 1000
@@ -31,7 +31,7 @@ _YES = ("1", "on", "t", "true", "y", "yes")
 
 
 class Body:
-    """`fields` shows the gateway's changes; `raw` never does."""
+    """A JSON body. `fields` shows the changes that the gateway made with `set`; `raw` does not."""
 
     __slots__ = ("_changes", "_spliceable", "_strict", "fields", "raw")
 
@@ -53,6 +53,10 @@ class Body:
             self.fields.pop(name, None)
         else:
             self.fields[name] = value
+
+    def may_hold(self, word: bytes) -> bool:
+        """Whether a name or a string could hold this ASCII word, however the JSON spells it."""
+        return word in self.raw or b"\\u00" in self.raw or not self._strict
 
     def encode(self, extra: Mapping[str, Any]) -> bytes:
         """The body with the changes so far and `extra`. Other fields keep their spelling."""
@@ -80,6 +84,24 @@ class Body:
             raise _too_deep() from None
 
 
+def loads(text: bytes, shape: Any = Any) -> Any:
+    """Read JSON as a value of that shape. Raises ValueError or RecursionError."""
+    return _decode(text, shape)[0]
+
+
+def _decode(text: bytes, shape: Any) -> tuple[Any, bool]:
+    """Return the value, and whether the text was strict JSON.
+
+    vLLM and Python clients use the standard library, which also reads and writes NaN, a byte order
+    mark and half a surrogate pair. msgspec is several times quicker, so it has the first try.
+    """
+    try:
+        return msgspec.json.decode(text, type=shape), True
+    except ValueError:
+        value = json.loads(text)
+        return value if shape is Any else msgspec.convert(value, shape), False
+
+
 def dumps(value: Any) -> bytes:
     try:
         return msgspec.json.encode(value)
@@ -105,30 +127,45 @@ def _append(raw: bytes, added: bytes) -> Pieces:
 
 
 def _parse(raw: bytes) -> tuple[Any, bool]:
-    if len(raw) > MAX_VALUES and sum(map(raw.count, b",[{")) > MAX_VALUES:
+    if len(raw) > MAX_VALUES and _count_marks(raw) > MAX_VALUES and _values_in(raw) > MAX_VALUES:
         raise ApiError(413, f"The request body holds over {MAX_VALUES:,} values. Split it up.")
     try:
-        try:
-            return _ANY.decode(raw), True
-        except ValueError:
-            # vLLM reads bodies with the standard library, which takes more: NaN, a byte order
-            # mark, half a surrogate pair. The verdict on those is the engine's.
-            return json.loads(raw), False
+        return _decode(raw, Any)
     except RecursionError:
         raise _too_deep() from None
     except ValueError as error:
         raise ApiError(400, f"The request body is not valid JSON: {error}.") from None
 
 
+def _count_marks(text: bytes) -> int:
+    """Each value but the outermost follows one of these marks."""
+    return sum(map(text.count, b",[{"))
+
+
+def _values_in(raw: bytes) -> int:
+    """Count the marks outside strings, a slice at a time so that little memory is needed."""
+    if not json.detect_encoding(raw).startswith("utf-8"):  # Any byte may then look like a quote.
+        return _count_marks(raw)
+    text = raw.replace(b"\\\\", b"").replace(b'\\"', b"")
+    values = in_string = 0
+    for start in range(0, len(text), _SLICE_BYTES):
+        pieces = text[start : start + _SLICE_BYTES].split(b'"')
+        values += _count_marks(b"".join(pieces[in_string::2]))
+        in_string = (in_string + len(pieces) - 1) % 2
+        if values > MAX_VALUES:
+            break
+    return values
+
+
 def _too_deep() -> ApiError:
     return ApiError(400, "The request body is nested too deeply. Flatten it.")
 
 
-# A multipart body, as the audio routes take. It is sent on as the bytes that came.
-
-
 class Form(Body):
-    """`fields` has those that the gateway reads. Of changes, only the model's is sent on."""
+    """A multipart body, as the audio routes take. It is sent on as the bytes that came.
+
+    `fields` has only the fields that the gateway reads, and only the model's name can be changed.
+    """
 
     __slots__ = ("_model_at", "media_type")
 
@@ -160,7 +197,7 @@ class Form(Body):
             self.fields[name] = text.lower() in _YES
         else:
             with suppress(ValueError, RecursionError):  # Then the engine refuses it.
-                self.fields[name] = json.loads(text)
+                self.fields[name] = loads(self.raw[place])
 
 
 def _parts(raw: bytes, boundary: bytes) -> Iterator[tuple[str, slice]]:

@@ -11,6 +11,7 @@ from email.utils import parsedate_to_datetime
 from time import monotonic, time
 
 import msgspec
+from msgspec.structs import replace
 from rich import progress as rich
 from rich.console import Console
 
@@ -24,7 +25,7 @@ from prefixgate.gateway.relay.handler import RequestHandler
 from prefixgate.gateway.relay.http import guards
 from prefixgate.gateway.relay.models.model import Model
 from prefixgate.gateway.relay.relay import Relay
-from prefixgate.gateway.relay.request import Call
+from prefixgate.gateway.relay.request import Progress, Request
 from prefixgate.gateway.relay.upstream.errors import Headers, Reply
 from prefixgate.replicas.replica import State
 
@@ -38,9 +39,6 @@ _LINE_EVERY_S = 10
 
 _TICK_S = 0.25
 _STRAGGLERS_S = 5  # Without this wait, the first replica to be ready takes all of a small batch.
-
-
-# Takes one request of a batch through the pipeline, and turns its reply into a result.
 
 
 class _Collector:
@@ -71,34 +69,47 @@ class _Collector:
 
 async def send(
     handler: RequestHandler,
-    request: StoredLine,
+    line: StoredLine,
     lane: str | None,
     may_wait: Callable[[float], bool] = lambda pause_s: False,
-) -> tuple[Call, BatchResponse, BatchFailure | None]:
-    """A busy server is asked again after its `Retry-After`, while `may_wait` allows."""
+) -> tuple[Progress, BatchResponse, BatchFailure | None]:
+    """Serve one line, and turn its reply into a result.
+
+    A busy server is asked again after its `Retry-After`, while `may_wait` allows.
+    """
     while True:
-        call, sink = await _send_once(handler, request, lane)
-        busy = sink.status in (429, 503) and "engine_error" in call.warnings
+        progress, sink = await _send_once(handler, line, lane)
+        busy = progress.result.engine_status in (429, 503)
         pause_s = _retry_after_s(sink.headers) if busy else None
         if pause_s is None or not may_wait(pause_s := max(_SHORTEST_PAUSE_S, pause_s)):
-            return call, *_read(call.request_id, sink.status, sink.body.decode(errors="replace"))
+            break
         await asyncio.sleep(pause_s)
+    text = sink.body.decode(errors="replace")
+    response, failure = _read(progress.request.request_id, sink.status, text)
+    if failure is None and progress.editor and progress.editor.aborted:
+        failure = BatchFailure("aborted", "A pause aborted the request, so its reply is partial.")
+    return progress, response, failure
 
 
 async def _send_once(
-    handler: RequestHandler, request: StoredLine, lane: str | None
-) -> tuple[Call, _Collector]:
-    route, id_ = request.route, os.urandom(8).hex()
-    call = Call(route, route.path, id_, planned=lane, custom_id=request.custom_id)
-    sink = _Collector()
+    handler: RequestHandler, line: StoredLine, lane: str | None
+) -> tuple[Progress, _Collector]:
+    request = Request(
+        route=line.route,
+        path=line.route.path,
+        request_id=os.urandom(8).hex(),
+        planned=lane,
+        custom_id=line.custom_id,
+    )
+    sink, refusal = _Collector(), None
     try:
-        call.body = Body(request.body)
-        _vet(call)
+        request = replace(request, body=Body(line.body))
+        request = _vet(request)
     except ApiError as error:
-        await handler.refuse(call, sink, error)
-    else:
-        await handler.serve(call, sink)
-    return call, sink
+        refusal = error
+    progress = Progress(request)
+    await handler.serve(progress, sink, refusal)
+    return progress, sink
 
 
 def _retry_after_s(headers: Headers) -> float | None:
@@ -110,13 +121,15 @@ def _retry_after_s(headers: Headers) -> float | None:
     return None
 
 
-def _vet(call: Call) -> None:
-    guards.refuse_too_many_prompts(call.body.fields)
-    guards.refuse_internals(call.body.fields)
-    call.priority = guards.priority_of(call.body, {}, None)
+def _vet(request: Request) -> Request:
+    fields = request.body.fields
+    guards.refuse_too_many_prompts(fields)
+    guards.refuse_internals(fields)
     # The engine names its reply after this header, in preference to the body's field.
-    if "request_id" not in call.body.fields:
-        call.headers = b"X-Request-Id: %b\r\n" % call.request_id.encode()
+    headers = (
+        b"" if "request_id" in fields else b"X-Request-Id: %b\r\n" % request.request_id.encode()
+    )
+    return replace(request, headers=headers, priority=guards.priority_of(request.body, {}, None))
 
 
 def _read(request_id: str, status: int, text: str) -> tuple[BatchResponse, BatchFailure | None]:
@@ -135,10 +148,9 @@ def _read(request_id: str, status: int, text: str) -> tuple[BatchResponse, Batch
     )
 
 
-# Counts a batch's results, and shows them: as a bar on a terminal, else as a line now and then.
-
-
 class BatchProgress:
+    """Counts a batch's results, and shows them as a bar on a terminal or as a line now and then."""
+
     def __init__(self) -> None:
         self.total = self.succeeded = self.failed = 0
         self._prompt_tokens = self._cached_tokens = 0
@@ -215,7 +227,7 @@ class BatchRun:
         progress.begin()
 
     async def send_all(self, relay: Relay, concurrency: int) -> None:
-        """Raises Stopped. Requests that are open when it ends early leave no result."""
+        """Raises BatchStopped. Requests that are open when it ends early leave no result."""
         try:
             async with asyncio.TaskGroup() as tasks:
                 ticker = tasks.create_task(self._keep_showing())
@@ -268,11 +280,11 @@ class BatchRun:
             stuck_s = monotonic() - max(began, self._answered_at)
             return stuck_s + pause_s <= relay.settings.routing.queue_timeout_s
 
-        call, response, failure = await send(relay.handler, request, lane, may_wait)
+        sent, response, failure = await send(relay.handler, request, lane, may_wait)
         if failure is None:
             self._answered_at = monotonic()
         self._record(request.line, request.custom_id, request.digest, response, failure)
-        self._progress.count_tokens(call.reply_state.prompt_tokens, call.reply_state.cached_tokens)
+        self._progress.count_tokens(sent.reply_state.prompt_tokens, sent.reply_state.cached_tokens)
 
     def _record(
         self,

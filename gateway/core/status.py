@@ -20,6 +20,7 @@ from prefixgate.gateway.errors import ApiError, quoted
 from prefixgate.gateway.link.messages import Inspect, RecordSummary, ReloadStatus
 from prefixgate.gateway.link.rpc import NoAnswer
 from prefixgate.gateway.records.record import ending_of
+from prefixgate.gateway.relay.upstream.adapters import unmarked
 from prefixgate.gateway.timespec import iso_time
 from prefixgate.replicas.replica import Engine, Replica, ReplicaFailure
 
@@ -132,7 +133,7 @@ class Status:
             "in_flight": len(self._core.tickets_on(replica)),
             "problem": _FAILING if outliers else replica.problem,
             "weights": replica.weights,
-            "adapters": [entry["id"] for entry in replica.served if entry.get("parent")],
+            "adapters": [unmarked(entry["id"]) for entry in replica.served if entry.get("parent")],
             "generation": replica.generation,
             "block_size": replica.block_size,
             "cache_tokens": replica.cache_tokens,

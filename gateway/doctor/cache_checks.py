@@ -201,4 +201,4 @@ async def _reset(engine: ExaminedEngine, *, host_too: bool) -> None:
         if json_of(await engine.post(path, {})) != {"success": False}:
             return
         await asyncio.sleep(0.25)
-    raise Declined("would not empty its cache")
+    raise Declined("The engine would not empty its cache.")

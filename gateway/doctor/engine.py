@@ -104,7 +104,7 @@ class ExaminedEngine:
     ) -> None:
         self.replica, self.model, self.settings, self.watcher = replica, model, settings, watcher
         self.routing = settings.routing_for(model)
-        self.endpoint = Endpoint(ReplicaView.of(replica))
+        self.endpoint = Endpoint(ReplicaView.of(replica), adapters={})
         self.answers: dict[tuple[Route, bool], EngineAnswer] = {}  # By route, and whether streamed.
 
     @property
@@ -136,9 +136,9 @@ class ExaminedEngine:
     async def post(self, path: str, fields: dict[str, Any]) -> Reply:
         reply = await self._fetch(path, self.body(fields).raw, self.settings.health.stall_s)
         if reply.status in (404, 405, 501):
-            raise Unsupported(f"answered {path} with {_refusal(reply)}")
+            raise Unsupported(f"The engine answered {path} with {_refusal(reply)}.")
         if reply.status != 200:
-            raise Declined(f"answered {path} with {_refusal(reply)}")
+            raise Declined(f"The engine answered {path} with {_refusal(reply)}.")
         return reply
 
     async def generate(self, route: Route, fields: dict[str, Any]) -> EngineAnswer:
@@ -153,10 +153,14 @@ class ExaminedEngine:
         else:
             editor.whole(reply.body)
         if isinstance(editor.failure, ErrorReply):
-            raise Declined(f"ended a stream of {route.path} with {_refusal(editor.failure.reply)}")
+            raise Declined(
+                f"The engine ended a stream of {route.path} with {_refusal(editor.failure.reply)}."
+            )
         reply_state = editor.reply_state
         if editor.failure or not reply_state.finish_reasons:
-            raise Declined(f"answered {route.path} with something that is no finished completion")
+            raise Declined(
+                f"The engine answered {route.path} with something that is no finished completion."
+            )
         return EngineAnswer(
             request, editor, _ids(reply_state.prompt_ids.get(0)), _ids(reply_state.output_ids(0))
         )
@@ -170,7 +174,7 @@ class ExaminedEngine:
         try:
             return await fetch(self.endpoint.connections, path, body, timeout_s, rank)
         except TimeoutError:
-            raise Broken(f"did not answer {path} within {timeout_s:g} s") from None
+            raise Broken(f"The engine did not answer {path} within {timeout_s:g} s.") from None
 
 
 def unseen_prompt(tokens: int) -> list[int]:
@@ -187,7 +191,7 @@ def json_of(reply: Reply) -> Any:
 
 def _refusal(reply: Reply) -> str:
     """Uncut, because half a key would not be recognised and hidden."""
-    return f"{reply.status}: {message_in(reply.body).strip() or 'no reason'}"
+    return f"{reply.status}: {message_in(reply.body).strip().removesuffix('.') or 'no reason'}"
 
 
 def _ids(array: bytes | None) -> list[int]:

@@ -82,7 +82,7 @@ async def _run(check: _Check, engine: ExaminedEngine) -> Finding:
     try:
         return await check(engine)
     except UpstreamError as error:
-        seen, answered = f"It {error}", isinstance(error, Declined)
+        seen, answered = str(error), isinstance(error, Declined)
     except RecursionError:
         seen, answered = "It sent JSON that is nested too deeply to read", False
     if check is serving_checks.completions or (not answered and await engine.is_dead()):

@@ -8,7 +8,7 @@ from time import monotonic
 from prefixgate.gateway.doctor.findings import Finding, Level
 from prefixgate.gateway.doctor.harness import Harness, StepFailed, used_mib
 from prefixgate.gateway.records.record import unpack_ids
-from prefixgate.gateway.relay.request import Call
+from prefixgate.gateway.relay.request import Progress
 from prefixgate.replicas.control.controller import Faults
 from prefixgate.replicas.replica import Replica
 
@@ -45,9 +45,9 @@ async def sleep(harness: Harness) -> Finding:
 async def failover(harness: Harness) -> Finding:
     tokens, writes = min(_LONG, harness.context_tokens // 2), list[float]()
 
-    def kill_midway(call: Call) -> None:
+    def kill_midway(progress: Progress) -> None:
         writes.append(monotonic())
-        pid = call.grant and harness.gateway.fleet.replicas[call.grant.replica].pid
+        pid = progress.grant and harness.gateway.fleet.replicas[progress.grant.replica].pid
         if len(writes) == _KILL_AT_WRITE and pid:
             os.kill(pid, signal.SIGKILL)
 

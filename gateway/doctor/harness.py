@@ -21,7 +21,7 @@ from prefixgate.config.routing import ModelRouting
 from prefixgate.config.settings import Settings, TokenLogSettings, UsageSettings
 from prefixgate.gateway.body import Body, dumps
 from prefixgate.gateway.records.record import Record
-from prefixgate.gateway.relay.request import Call
+from prefixgate.gateway.relay.request import Progress, Request
 from prefixgate.gateway.relay.upstream.errors import Headers, Reply
 from prefixgate.gateway.routes import COMPLETIONS
 from prefixgate.gateway.runtime.embedded import Gateway
@@ -143,21 +143,25 @@ class Harness:
         tokens: int,
         *,
         replica: str | None = None,
-        on_write: Callable[[Call], None] = lambda call: None,
+        on_write: Callable[[Progress], None] = lambda progress: None,
     ) -> Record:
         """A greedy stream of exactly so many tokens. Raises Failed."""
         fields: dict[str, Any] = {"model": self.model.name, "prompt": prompt, "stream": True}
         fields |= {"max_tokens": tokens, "temperature": 0, "ignore_eos": True}
         body, id_ = Body(dumps(fields)), secrets.token_hex(8)
-        call = Call(COMPLETIONS, COMPLETIONS.path, id_, body, planned=replica)
+        progress = Progress(
+            Request(
+                route=COMPLETIONS, path=COMPLETIONS.path, request_id=id_, body=body, planned=replica
+            )
+        )
         recorded = self._records[id_] = asyncio.Future[Record]()
-        await self.gateway.relay.handler.serve(call, _Listener(lambda: on_write(call)))
+        await self.gateway.relay.handler.serve(progress, _Listener(lambda: on_write(progress)))
         if (record := await recorded).error:
             raise StepFailed(f"A request got {record.status}: {record.error}")
         return record
 
-    def _recorded(self, call: Call, record: Record) -> None:
-        if not (waiting := self._records.pop(call.request_id)).done():
+    def _recorded(self, progress: Progress, record: Record) -> None:
+        if not (waiting := self._records.pop(record.request_id)).done():
             waiting.set_result(record)
 
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from prefixgate.gateway.body import dumps
 from prefixgate.gateway.doctor.engine import ExaminedEngine
 from prefixgate.gateway.doctor.findings import Finding, Level
+from prefixgate.gateway.records.record import Warn
 from prefixgate.gateway.relay.models.bos import BosGuard
 from prefixgate.gateway.relay.models.tokenizing import (
     agrees,
@@ -14,6 +15,7 @@ from prefixgate.gateway.relay.models.tokenizing import (
     render_here,
 )
 from prefixgate.gateway.relay.upstream.errors import Declined, Unsupported
+from prefixgate.gateway.relay.upstream.traits import takes_prompt_ids
 from prefixgate.gateway.routes import CHAT, RESPONSES, Route
 from prefixgate.replicas.tokenizer_files import load_renderer, tokenizer_source
 from prefixgate.routing.prompt.options import RenderError, TokenizerUnavailable
@@ -136,16 +138,18 @@ async def responses_bos(engine: ExaminedEngine) -> Finding:
     try:
         rendered = await engine.endpoint.render(RESPONSES, engine.body({"input": "Hello."}))
     except Declined as error:
-        return Finding("responses_bos", Level.SKIPPED, f"For /v1/responses it {error}")
-    if any(guard.verdict(ids) == "double_bos" for ids in rendered):
-        return Finding(
-            "responses_bos",
-            Level.WARNING,
-            "It doubles the BOS on /v1/responses",
-            f"{_TWO_BOS}, and that route shares no cache with chat.",
-            "No flag or field stops it. Prefer /v1/chat/completions, or try a newer vLLM.",
-        )
-    return Finding("responses_bos", Level.OK, "It does not double the BOS on /v1/responses")
+        return Finding("responses_bos", Level.SKIPPED, str(error))
+    if not any(guard.verdict(ids) is Warn.DOUBLE_BOS for ids in rendered):
+        return Finding("responses_bos", Level.OK, "It does not double the BOS on /v1/responses")
+    seen = "It doubles the BOS on /v1/responses"
+    if engine.settings.tokens.double_bos == "warn":
+        change = "Set `tokens.double_bos: fix`."
+    elif not await takes_prompt_ids(engine.endpoint):
+        change = "Start it with --enable-prompt-token-ids, so that the gateway can take one out."
+    else:
+        return Finding("responses_bos", Level.OK, f"{seen}, and the gateway takes one out")
+    cost = f"{_TWO_BOS}, and that route shares no cache with chat."
+    return Finding("responses_bos", Level.WARNING, seen, cost, change)
 
 
 async def _bos_guard(engine: ExaminedEngine) -> BosGuard:

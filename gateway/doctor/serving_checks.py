@@ -3,11 +3,12 @@
 from contextlib import suppress
 from typing import Any
 
-from prefixgate.gateway.doctor.cache_checks import DEV_MODE
 from prefixgate.gateway.doctor.engine import ExaminedEngine, json_of, unseen_prompt
 from prefixgate.gateway.doctor.findings import Finding, Level
-from prefixgate.gateway.relay.resume.strategy import DERENDER, has_route
+from prefixgate.gateway.relay.resume.strategy import DERENDER
+from prefixgate.gateway.relay.resume.stream import IDS_IGNORED
 from prefixgate.gateway.relay.upstream.errors import Declined, Unsupported, UpstreamError
+from prefixgate.gateway.relay.upstream.traits import has_route
 from prefixgate.gateway.routes import CHAT, COMPLETIONS, Route
 
 _POOLING: dict[str, dict[str, Any]] = {
@@ -48,8 +49,7 @@ async def model(engine: ExaminedEngine) -> Finding:
 
 async def dev_mode(engine: ExaminedEngine) -> Finding:
     match json_of(await engine.get("/is_sleeping")):  # The one such route that only reads a flag.
-        # The doctor turns them on in an engine of its own, to measure its tiers.
-        case {"is_sleeping": _} if DEV_MODE in engine.model.env or not engine.replica.launched:
+        case {"is_sleeping": _} if not engine.replica.launched:  # Else they ask for its key.
             return Finding(
                 "dev_mode",
                 Level.WARNING,
@@ -69,7 +69,7 @@ async def completions(engine: ExaminedEngine) -> Finding:
         change = "Look for the cause in the engine's output."
         if isinstance(error, Declined) and await _takes_only_ids(engine):
             change = "It does take ids. If it has no tokenizer, set `tokens_only: true`."
-        return Finding("completions", Level.BROKEN, f"It {error}", "Requests fail.", change)
+        return Finding("completions", Level.BROKEN, str(error), "Requests fail.", change)
     return Finding("completions", Level.OK, "It completes a prompt, whole and streamed")
 
 
@@ -80,9 +80,9 @@ async def chat(engine: ExaminedEngine) -> Finding:
         if isinstance(error, Unsupported) or "chat template" in str(error).lower():
             cost = "Only completions work, as is usual for a base model."
             change = "For chat, start it with --chat-template FILE."
-            return Finding("chat", Level.WARNING, f"It {error}", cost, change)
+            return Finding("chat", Level.WARNING, str(error), cost, change)
         change = "Check its chat template and parsers, and look in its output."
-        return Finding("chat", Level.BROKEN, f"It {error}", "Chat requests fail.", change)
+        return Finding("chat", Level.BROKEN, str(error), "Chat requests fail.", change)
     return Finding("chat", Level.OK, "It answers a chat, whole and streamed")
 
 
@@ -120,10 +120,11 @@ async def resume(engine: ExaminedEngine) -> Finding:
             return Finding(
                 "resume",
                 Level.WARNING,
-                f"A stream of {route.path} cannot be resumed: {reason}",
+                f"A stream of {route.path} cannot be resumed. {reason}",
                 "If a replica fails in mid-stream, the client gets an error and has to ask again.",
                 "Start it with --enable-scale-out, and use a vLLM that returns ids, takes "
-                "`kv_transfer_params.prompt_token_ids` and has /detokenize.",
+                "`kv_transfer_params.prompt_token_ids` and has /detokenize. vLLM 0.36 and later "
+                "take those ids only with --enable-prompt-token-ids.",
             )
     paths = " and ".join(route.path for route in routes)
     return Finding("resume", Level.OK, f"It continues a stream from its ids on {paths}")
@@ -132,7 +133,7 @@ async def resume(engine: ExaminedEngine) -> Finding:
 async def _why_not_resumable(engine: ExaminedEngine, route: Route) -> str | None:
     first = engine.answers[route, True]
     if not (first.prompt_ids and first.output_ids):
-        return "the replica did not report its ids"
+        return "The engine did not report its ids."
     ids = first.prompt_ids + first.output_ids[:1]
     sent = {"kv_transfer_params": {"prompt_token_ids": ids}} if route.chat else {"prompt": ids}
     try:
@@ -140,12 +141,12 @@ async def _why_not_resumable(engine: ExaminedEngine, route: Route) -> str | None
             await engine.endpoint.detokenize(first.output_ids)
         second = await engine.generate(route, first.request | sent)
     except Declined as error:
-        return f"it {error}"
+        return str(error)
     if second.prompt_ids != ids:
-        return "it ignores the ids to continue from"
+        return IDS_IGNORED
     thinks = first.editor.checkpoint()[0].texts.keys() - {"content"}
     if thinks and not await has_route(engine.endpoint, DERENDER):
-        return "its output passes through a parser, and it has no /derender"
+        return "Its output passes through a parser, and the engine has no /derender."
     return None
 
 

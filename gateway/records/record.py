@@ -24,25 +24,57 @@ _decode_ids = msgspec.json.Decoder(list[int], strict=False).decode
 
 CLIENT_LEFT = 499  # The status that logs give to a request whose client did not wait.
 
-_MEANINGS = {
-    "aborted": "An operator's pause aborted it.",
-    "cache_skipped": "It asks for the prompt's logprobs, so the engine computed all of the prompt.",
-    "cancelled": "The client left before the reply had ended.",
-    "double_bos": "The prompt begins with two BOS tokens. `tokens.double_bos: fix` prevents that.",
-    "double_bos_fixed": "The prompt had its own BOS token, so the engine was told to add none.",
-    "engine_error": "The error came from the engine, not from the gateway.",
-    "ids_unavailable": "The prompt's ids are not known.",
-    "incomplete": "The stream broke off after it had begun.",
-    "missing_bos": "The prompt does not begin with the BOS token that this model expects.",
-    "mixed_weights": "The model's weights changed while it ran.",
-    "not_tokenized": "The gateway could not tokenise the prompt, and routed it without its ids.",
-    "prefill_failed": "It was served without that prefill.",
-    "resumed": "The stream went on at another replica.",
-    "resumed_from_text": "It went on from its text, so the output's ids may not be the model's.",
-    "retried": "It was sent again.",
-    "sampled_out": "`token_log.sample` left its ids out.",
-    "tokenizer_drift": "The gateway's tokenizer gave other ids than the engine's.",
-    "unreadable_prompt": "The gateway could not read the prompt, and routed it by load alone.",
+
+class Warn(StrEnum):
+    """The warnings that a record can have. A gateway's refusal also adds the name of its cause."""
+
+    ABORTED = "aborted"
+    CACHE_SKIPPED = "cache_skipped"
+    CANCELLED = "cancelled"
+    DOUBLE_BOS = "double_bos"
+    DOUBLE_BOS_FIXED = "double_bos_fixed"
+    ENGINE_ERROR = "engine_error"
+    IDS_UNAVAILABLE = "ids_unavailable"
+    INCOMPLETE = "incomplete"
+    MISSING_BOS = "missing_bos"
+    MIXED_WEIGHTS = "mixed_weights"
+    NOT_TOKENIZED = "not_tokenized"
+    PREFILL_FAILED = "prefill_failed"
+    RESUMED = "resumed"
+    RESUMED_FROM_TEXT = "resumed_from_text"
+    RETRIED = "retried"
+    SAMPLED_OUT = "sampled_out"
+    TOKENIZER_DRIFT = "tokenizer_drift"
+    UNREADABLE_PROMPT = "unreadable_prompt"
+    USAGE_ESTIMATED = "usage_estimated"
+
+
+_MEANINGS: dict[str, str] = {
+    Warn.ABORTED: "An operator's pause aborted it.",
+    Warn.CACHE_SKIPPED: (
+        "It asks for the prompt's logprobs, so the engine computed all of the prompt."
+    ),
+    Warn.CANCELLED: "The client left before the reply had ended.",
+    Warn.DOUBLE_BOS: (
+        "The prompt begins with two BOS tokens. `tokens.double_bos: fix` prevents that."
+    ),
+    Warn.DOUBLE_BOS_FIXED: "The prompt had its own BOS token, so the engine was told to add none.",
+    Warn.ENGINE_ERROR: "The error came from the engine, not from the gateway.",
+    Warn.IDS_UNAVAILABLE: "The prompt's ids are not known.",
+    Warn.INCOMPLETE: "The stream broke off after it had begun.",
+    Warn.MISSING_BOS: "The prompt does not begin with the BOS token that this model expects.",
+    Warn.MIXED_WEIGHTS: "The model's weights changed while it ran.",
+    Warn.NOT_TOKENIZED: "The gateway could not tokenise the prompt, and routed it without its ids.",
+    Warn.PREFILL_FAILED: "It was served without that prefill.",
+    Warn.RESUMED: "The stream went on at another replica.",
+    Warn.RESUMED_FROM_TEXT: (
+        "It went on from its text, so the output's ids may not be the model's."
+    ),
+    Warn.RETRIED: "It was sent again.",
+    Warn.SAMPLED_OUT: "`token_log.sample` left its ids out.",
+    Warn.TOKENIZER_DRIFT: "The gateway's tokenizer gave other ids than the engine's.",
+    Warn.UNREADABLE_PROMPT: "The gateway could not read the prompt, and routed it by load alone.",
+    Warn.USAGE_ESTIMATED: "The engine never reported its output, so usage counts an estimate.",
 }
 
 
@@ -94,6 +126,7 @@ class Record(Struct, kw_only=True):
     custom_id: str | None = None  # A batch line's, or the `rid` of /generate.
     sent_ms: float | None = None  # From arrival until it went to the one that computed the prompt.
     emptied_at: float | None = None  # Unix time at which that one's cache was last empty.
+    adapter_version: str | None = None  # A digest of the files of an adapter from the settings.
 
 
 def without_input(error: str | None) -> str | None:
@@ -262,7 +295,9 @@ def in_words(warning: str, record: Record) -> str:
         case {"message": message}:
             return "" if message == record.error else str(message)
         case {"reason": reason}:
-            return f"{meaning.removesuffix('.')}: {reason}."
+            return f"{meaning.removesuffix('.')}: {str(reason).removesuffix('.')}."
+        case {"output_tokens": tokens}:
+            return f"{meaning.removesuffix('.')} of {tokens} tokens."
         case {"position": position}:
             return f"{meaning.removesuffix('.')}, from token {position} on."
         case {"changed_after_tokens": tokens}:
@@ -277,7 +312,7 @@ def failure_of(record: Record) -> str | None:
     """What its client was told, if that was an error. Early releases noted less."""
     if record.error:
         return record.error
-    if record.status < 400 and "engine_error" not in record.warnings:
+    if record.status < 400 and Warn.ENGINE_ERROR not in record.warnings:
         return None
     told = (in_words(warning, record) for warning in record.warnings)
     return next(filter(None, told), "No cause was recorded.")

@@ -1,29 +1,31 @@
-"""One try of a request on one replica. It holds the lease, and releases it on every exit."""
+"""One try of a request on one replica: plain, disaggregated, or resumed.
 
+The handler calls `run`, then `report`, then `release`. Anyone may call `cancel` at any stage,
+which makes `run` raise the given error. An attempt reads the request's `Progress`, but never
+writes it.
+"""
+
+import asyncio
 import secrets
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
 from functools import partial
 from time import monotonic
-from typing import Any
+from typing import Any, TypeVar
 
+from msgspec import Struct
 from msgspec.structs import replace
 
-from prefixgate.config.settings import Settings
-from prefixgate.gateway.errors import ApiError
 from prefixgate.gateway.link.core_client import CoreClient
 from prefixgate.gateway.link.messages import Grant
-from prefixgate.gateway.relay.editors.blocks import BlockKind as Block
-from prefixgate.gateway.relay.editors.blocks import MessagesEditor
-from prefixgate.gateway.relay.editors.completion import (
-    NOTHING_ADDED,
-    CompletionEditor,
-    plan_additions,
-)
 from prefixgate.gateway.relay.editors.responses import ResponsesEditor
 from prefixgate.gateway.relay.models.model import Model
-from prefixgate.gateway.relay.prefill import PrefillLeg, headers_for, outcome_of
-from prefixgate.gateway.relay.request import Call
+from prefixgate.gateway.relay.prefill import PrefillLeg, Unsplit, headers_for, outcome_of
+from prefixgate.gateway.relay.request import AttemptReport, Progress
 from prefixgate.gateway.relay.response_owners import ResponseOwners
-from prefixgate.gateway.relay.resume.resumption import Resumption, confirm_end
+from prefixgate.gateway.relay.response_status import confirm_end, wait_for_background
+from prefixgate.gateway.relay.resume.resumption import Resumption
 from prefixgate.gateway.relay.resume.strategy import Strategy
 from prefixgate.gateway.relay.upstream.editor import Editor
 from prefixgate.gateway.relay.upstream.endpoint import Endpoint
@@ -39,364 +41,435 @@ from prefixgate.gateway.relay.upstream.errors import (
     UpstreamError,
 )
 from prefixgate.gateway.relay.upstream.exchange import Sink, StreamingExchange
-from prefixgate.gateway.relay.upstream.sse import WEIGHTS, mark_of
-from prefixgate.gateway.routes import Kind
-from prefixgate.replicas.control.desired import TORN
+from prefixgate.gateway.relay.weight_marks import WeightMarks
 from prefixgate.routing.messages import Job, Outcome
 
-_ABORTED = ("x-prefixgate-aborted", "true")
+_T = TypeVar("_T")
 
-_HELD_FROM = {
-    "nothing": frozenset[Block](),
-    "calls": frozenset({Block.CALL}),
-    "reasoning": frozenset({Block.CALL, Block.REASONING}),
-}
-# Times `stall_s`: such a stream is silent while a parser holds text back.
+# A stream with no ids is silent while a parser holds text back, so it gets this many `stall_s`.
 _PATIENCE_WITHOUT_IDS = 3
-_RELOADS = 3  # Of an adapter, for one request.
+_MAX_RELOADS = 3  # How often one request may find that its replica has lost the adapter.
 
 
-# Tells the client and the log which weights made a reply, and whether a pause cut it short.
+class Placement(Struct, frozen=True, kw_only=True):
+    """Where the scheduler has put an attempt."""
+
+    model: Model
+    endpoint: Endpoint
+    job: Job
+    grant: Grant
+    distrusts_cache: bool  # An earlier attempt may have left wrong blocks for this prompt.
 
 
-class WeightMarks:
-    """For one attempt on a model with `control`."""
+class Attempt(ABC):
+    """What the three kinds of attempt share: the lease, cancellation, and watching the stream."""
 
-    def __init__(self, call: Call, model: Model, endpoint: Endpoint, sink: Sink) -> None:
-        self._call, self._model, self._endpoint, self._sink = call, model, endpoint, sink
-        self._began = monotonic()
-        self._torn = False  # The next weights are new ones, even under the same name.
-        self._streaming = sink.committed  # The headers have gone out.
-        if not sink.committed:
-            call.weights = ()
-            call.warnings.pop("mixed_weights", None)
-        self.record_weights()
-
-    def wants_abort(self) -> bool:
-        return self._model.has_aborted(since=self._began)
-
-    def record_weights(self) -> bool:
-        """True if they have changed."""
-        call, version = self._call, self._endpoint.replica.weights
-        if version is None or version == TORN:
-            self._torn |= version == TORN
-            return False
-        torn, self._torn = self._torn, False
-        if call.weights[-1:] == (version,) and not torn:
-            return False
-        if not call.weights or (call.streamed and not (self._streaming or call.reply_state.events)):
-            call.weights = (version,)
-            return True
-        call.weights += (version,)
-        tokens = call.reply_state.output_count(range(1)) if self._streaming else None
-        mixed = call.warnings.setdefault("mixed_weights", {"changed_after_tokens": []})
-        mixed["changed_after_tokens"].append(tokens)
-        if self._streaming:
-            self._sink.write(mark_of(self._weights_header()))
-        return True
-
-    def stream_headers(self) -> Headers:
-        self._streaming = True
-        return [self._weights_header()] if self._call.weights else []
-
-    def finish(self, headers: Headers | None) -> None:
-        """`headers` are those of a whole reply."""
-        call = self._call
-        if headers is not None and call.weights:
-            headers.append(self._weights_header())
-        if call.editor and call.editor.aborted:
-            call.warnings["aborted"] = None
-            if headers is None:
-                self._sink.write(mark_of(_ABORTED))
-            else:
-                headers.append(_ABORTED)
-
-    def excuse(self, failure: UpstreamError) -> None:
-        """Returns once it has ended a stream that a pause aborted. Otherwise it raises."""
-        editor = self._call.editor
-        if self._sink.committed and self.wants_abort() and not isinstance(failure, Drained):
-            if not isinstance(editor, CompletionEditor):
-                raise ApiError(409, "The request was aborted by a pause.", cause="aborted")
-            editor.carry_on()
-            self._sink.write(editor.feed(editor.aborted_ending()) + editor.close())
-            self.finish(None)
-        elif failure.reply and failure.reply.status == 503 and self._model.hold.held:
-            raise Drained from None  # It came just after the pause, and waits like the others.
-        else:
-            raise failure
-
-    def _weights_header(self) -> tuple[str, str]:
-        return WEIGHTS, ",".join(self._call.weights)
-
-
-class _Late(UpstreamError):
-    """Ends a second leg whose lease has run out."""
-
-
-class Attempt:
     def __init__(
         self,
-        call: Call,
-        model: Model,
-        endpoint: Endpoint,
-        grant: Grant,
+        progress: Progress,
+        placement: Placement,
+        sink: Sink,
         core: CoreClient,
         owners: ResponseOwners,
-        sink: Sink,
     ) -> None:
-        self.call, self.grant = call, grant
-        self.replica = endpoint.replica  # As it was when the attempt began.
-        self.model, self.endpoint = model, endpoint
-        self._core = core
-        self._record_stored = partial(owners.record, self.replica.id, call.tenant)
-        self._sink = sink
-        self._resumed = sink.committed
-        self._told = call.reply_state.events if self._resumed else 0
-        self._editor: Editor | None = None
-        self._exchange: StreamingExchange | Resumption | None = None
-        self._leg: PrefillLeg | None = None
-        self._abandoned: UpstreamError | None = None
-        self._completed = False
-        self._marks = WeightMarks(call, model, endpoint, sink) if endpoint.replica.weights else None
-        self._events, self._quiet_since = 0, monotonic()
+        self.progress = progress
+        self.model, self.endpoint, self.grant = placement.model, placement.endpoint, placement.grant
+        self._placement, self._sink, self._core, self._owners = placement, sink, core, owners
+        self._replica = self.endpoint.replica  # This keeps it as it was when the attempt began.
+        self._began = self._quiet_since = monotonic()
+        self._marks = None
+        if self._replica.weights:
+            self._marks = WeightMarks(progress, self.model, self.endpoint, sink)
+        self._editor: Editor | None = None  # It is set just before the request is sent.
+        self._stream: StreamingExchange | Resumption | None = None
+        self._interrupt: Callable[[UpstreamError], object] | None = None  # Ends the current stage.
+        self._cancelled: UpstreamError | None = None
+        self._failed = self._completed = False
+        self._first_token_at: float | None = None
+        self._adapter_version: str | None = None
+        self._events_seen = 0
+        self._events_told = progress.reply_state.events if sink.committed else 0
+        self.endpoint.open_attempts += 1
 
-    @property
-    def flowing(self) -> bool:
-        """The client is getting a stream from this replica, and the end is not yet in sight."""
-        begun = (
-            self._exchange is not None and self._exchange.expects_events and self._sink.committed
-        )
-        return begun and self._editor is not None and not self._editor.complete
+    async def run(self) -> Reply | None:
+        """Return the whole reply, or None once the sink has had a stream.
 
-    async def run(self, settings: Settings, job: Job) -> Reply | None:
-        """The whole reply, or None if it was a stream, which the sink has then had.
-
-        Raises UpstreamError, or Unsplit.
+        Raises UpstreamError, or Unsplit if the request must be placed again.
         """
-        call, endpoint = self.call, self.endpoint
-        self._record_start()
-        endpoint.open_attempts += 1
         try:
-            if not call.bos_checked:
-                await self._check_bos(settings.tokens.double_bos)
-            if call.adapter in endpoint.adapters.paths:
-                await endpoint.adapters.provide(endpoint.connections, call.adapter)
-            extra = await self._first_leg(job) if self.grant.split else {}
-            if self._abandoned:
-                raise self._abandoned
-            if not self._resumed:
-                call.editor = self._new_editor(settings.retry.hold_back)
-            editor = self._editor = call.editor
+            if self.progress.adapter in self.model.adapters:
+                await self._load_adapter()
+            reply = await self._send()
+            editor = self._editor
             assert editor is not None
-            editor.wants_abort = self._marks.wants_abort if self._marks else None
-            begin = self._second_leg if self._leg else self._begin
-            whole = await (self._resume(editor) if self._resumed else begin(editor, extra))
-            if isinstance(editor, ResponsesEditor) and editor.doubt:
-                await confirm_end(editor, endpoint, self._sink)
-            good = whole is None or whole.status == 200
-            self._completed = (
-                good and editor.reply_state.error_status is None and not editor.aborted
-            )
-            if self._marks:
-                self._marks.finish(whole.headers if whole else None)
-            return whole
+            if isinstance(editor, ResponsesEditor):
+                reply = await self._finish_response(editor, reply)
         except UpstreamError as failure:
+            self._failed = True
             if not self._marks:
                 raise
             self._marks.excuse(failure)
             return None
         finally:
-            self._exchange = None  # It refers back to us, which would leave work for the collector.
-            endpoint.open_attempts -= 1
-            self._core.release(self.grant.id, self._outcome())
+            # These refer back to the attempt, which would leave work for the garbage collector.
+            self._stream = self._interrupt = None
+        good = (reply is None or reply.status == 200) and editor.reply_state.error_status is None
+        self._completed = good and not editor.aborted
+        if self._marks:
+            self._marks.finish(reply.headers if reply else None)
+        return reply
 
-    def abandon(self, error: UpstreamError) -> None:
-        self._abandoned = error
-        if self._exchange is not None:
-            self._exchange.abandon(error)
-        elif self._leg:
-            self._leg.abandon(Drained())
+    def cancel(self, error: UpstreamError) -> None:
+        """Stop whatever the attempt is waiting for, and make it fail with `error`."""
+        self._cancelled = self._as_seen_from_here(error)
+        if self._interrupt:
+            self._interrupt(self._cancelled)
 
-    def abandon_at(self, model: str, url: str, error: UpstreamError) -> None:
-        """If that is where either of its legs is."""
-        leg = self._leg
-        if self.replica.model != model:
-            return
-        if leg and leg.endpoint and leg.endpoint.replica.url == url:
-            leg.abandon(error)
-        elif self.replica.url == url and leg and self._exchange is None:
-            # The decoder never saw it, and the next attempt will find the prompt computed.
-            self._abandoned = Refused(*error.args) if error.lost else error
-        elif self.replica.url == url:
-            self.abandon(error)
+    async def step(self, work: Coroutine[Any, Any, _T]) -> _T:
+        """Await `work` in such a way that `cancel` ends it."""
+        task = asyncio.create_task(work)
+        self._interrupt = lambda _: task.cancel()
+        if self._cancelled:
+            task.cancel()
+        try:
+            return await task
+        except asyncio.CancelledError:
+            caller = asyncio.current_task()
+            if self._cancelled is None or (caller and caller.cancelling()):
+                raise
+            raise self._cancelled from None
+        finally:
+            self._interrupt = None
 
-    def record_weights(self) -> None:
-        """Its replica may have new ones."""
-        changed = self._marks and self._marks.record_weights()
-        if changed and self._leg and self._exchange and not self._sink.committed:
-            self.abandon(Drained())  # It may have yet to pull blocks that the old ones made.
+    def report(self) -> AttemptReport:
+        arrived, marks = self.progress.request.arrived, self._marks
+        return AttemptReport(
+            grant=self.grant,
+            generation=self._replica.generation,
+            sent_s=self._began - arrived,
+            emptied_at=self._replica.emptied_at,
+            delivered=self._editor is not None and not self._failed,
+            first_token_s=None if self._first_token_at is None else self._first_token_at - arrived,
+            adapter_version=self._adapter_version,
+            weights=marks.versions if marks else (),
+            weights_changed_after=marks.changed_after if marks else (),
+        )
+
+    def release(self) -> None:
+        """Give the lease back, and tell the scheduler what it can learn from the attempt."""
+        self.endpoint.open_attempts -= 1
+        learns = self._editor is not None and not self._placement.distrusts_cache
+        self._core.release(self.grant.id, self._outcome() if learns else Outcome())
+
+    @property
+    def background_id(self) -> str | None:
+        """The id of a background response that the engine is still working on."""
+        if isinstance(self._editor, ResponsesEditor) and not self._failed:
+            return self._editor.background_id
+        return None
+
+    async def follow_background(self, stall_s: float) -> None:
+        """Return once that response has ended, or its replica has been given up."""
+        assert isinstance(self._editor, ResponsesEditor)
+        self._completed = False
+        with suppress(UpstreamError):
+            await self.step(wait_for_background(self._editor, self.endpoint, stall_s))
+            self._completed = self._editor.reply_state.output_tokens is not None
+
+    # The handler calls these while the attempt runs.
+
+    @property
+    def flowing(self) -> bool:
+        """The client is getting a stream from this replica, and the end is not yet in sight."""
+        begun = self._expects_events and self._sink.committed
+        return begun and self._editor is not None and not self._editor.complete
+
+    @property
+    def adapter_is_outdated(self) -> bool:
+        """The adapter has new files, so no other replica could continue this stream."""
+        adapter = self.model.adapters.get(self.progress.adapter or "")
+        return (adapter.version if adapter else None) != self._adapter_version
+
+    def leave(self, url: str, error: UpstreamError) -> None:
+        """Cancel the attempt if it depends on the replica at `url`."""
+        if self._replica.url == url:
+            self.cancel(error)
+
+    def check_weights(self) -> None:
+        if self._marks:
+            self._marks.check()
 
     def growth(self) -> int | None:
-        """The stream's tokens, if a working engine has added some since this was last asked."""
-        editor = self._editor
-        if (
-            editor is None
-            or editor.reply_state.error_status
-            or editor.reply_state.events <= self._told
-        ):
+        """Return the stream's length in tokens, if a working engine has added to it."""
+        if self._editor is None:
             return None
-        self._told = editor.reply_state.events
-        return self._told
+        reply_state = self._editor.reply_state
+        if reply_state.error_status or reply_state.events <= self._events_told:
+            return None
+        self._events_told = reply_state.events
+        return self._events_told
 
     def check_stall(self, now: float, stall_s: float) -> None:
-        """Gives up on a stream that has fallen silent, even if its replica serves others."""
-        if self._leg and self._leg.expired(now):
-            self.abandon(_Late())
-        call, events = self.call, self.call.reply_state.events
-        waits = call.route.utility or (self._exchange is not None and self._exchange.expects_events)
-        resting = self.model.hold.held or self.endpoint.replica.state.resting
-        if events != self._events or resting or not waits:
-            self._events, self._quiet_since = events, now
+        """Give up on a stream that has fallen silent, even if its replica serves others."""
+        request, events = self.progress.request, self.progress.reply_state.events
+        waits = request.route.utility or self._expects_events
+        if events != self._events_seen or self._excused or not waits:
+            self._events_seen, self._quiet_since = events, now
             return
-        hides_ids = not call.route.returns_ids or call.body.fields.get("include_reasoning") is False
-        if hides_ids and not call.route.utility:
+        hides_reasoning = request.body.fields.get("include_reasoning") is False
+        if (hides_reasoning or not request.route.returns_ids) and not request.route.utility:
             stall_s *= _PATIENCE_WITHOUT_IDS
         if now - self._quiet_since >= stall_s:
-            self.abandon(Broken(f"sent nothing for {stall_s:g} s"))
+            self.cancel(Broken(f"The engine sent nothing for {stall_s:g} s."))
+
+    # The exchange calls these two when a stream begins.
 
     def first_event(self) -> None:
-        call = self.call
-        if not self._resumed:
-            call.first_token_s = monotonic() - call.arrived
-        if self._leg:
-            self._leg.pulled(monotonic())
+        self._first_token_at = monotonic()
         self._core.first_token(self.grant.id)
 
     def reply_headers(self) -> Headers:
-        """Of a stream, which they begin. Raises Unsplit if it must not reach the client."""
-        self._vet()
         return headers_of(self.grant) + (self._marks.stream_headers() if self._marks else [])
 
-    def _record_start(self) -> None:
-        call = self.call
-        call.grant, call.generation = self.grant, self.replica.generation
-        call.attempts += 1
-        if not self._resumed:
-            call.prefill_grant, call.prefill_s = None, 0
-        if call.prefill_grant is None:
-            call.sent_s, call.emptied_at = monotonic() - call.arrived, self.replica.emptied_at
+    @abstractmethod
+    async def _send(self) -> Reply | None:
+        """Send the request and relay its reply. The result is that of `run`."""
 
-    def _vet(self) -> None:
-        if self._leg and self._editor:
-            self._leg.vet(self._editor.reply_state)
+    @property
+    def _expects_events(self) -> bool:
+        return self._stream is not None and self._stream.expects_events
 
-    def _headers(self) -> bytes:
-        return headers_for(self.call, self.grant)
+    @property
+    def _excused(self) -> bool:
+        """The engine is silent because the gateway itself has paused it or is calling it."""
+        replica = self.endpoint.replica
+        return self.model.hold.held or replica.state.resting or getattr(replica, "excused", False)
 
-    async def _check_bos(self, policy: str) -> None:
-        """For a request that came before any replica could be asked about the BOS."""
-        call, guard = self.call, self.model.bos
-        if not guard.known:
-            await guard.learn(self.endpoint)
-        if guard.known and guard.check(call, policy):
-            call.ids = None
+    def _as_seen_from_here(self, error: UpstreamError) -> UpstreamError:
+        """A replica that was lost before it got the request did not die of that request."""
+        return Refused(str(error)) if error.lost and self._editor is None else error
 
-    def _new_editor(self, hold_back: str) -> Editor:
-        call, fields = self.call, self.call.body.fields
-        if call.route.returns_ids:
-            chat, prompts = call.route.chat, len(call.prompts)
-            additions = plan_additions(fields, chat=chat, choices=prompts * call.n)
-            return CompletionEditor(additions, chat=chat, prompts=prompts, n=call.n)
-        if call.route.kind is Kind.RESPONSES:
-            return ResponsesEditor(self._record_stored, fields, _HELD_FROM[hold_back])
-        if call.route.kind is Kind.MESSAGES:
-            return MessagesEditor(_HELD_FROM[hold_back])
-        if call.route.kind is Kind.TOKENS:
-            return CompletionEditor(NOTHING_ADDED, chat=False, prompts=1, n=call.n)
-        return Editor()
+    async def _load_adapter(self) -> None:
+        name = self.progress.adapter or ""
+        while adapter := self.model.adapters.get(name):  # Its files may change during a load.
+            if self.endpoint.adapters.has(adapter):
+                self._adapter_version = adapter.version
+                return
+            await self.step(self.model.load_adapter(self.endpoint, adapter))
 
-    async def _first_leg(self, job: Job) -> dict[str, Any]:
-        """From here on, the hit that the request expects is the prefill replica's."""
-        call = self.call
-        leg = self._leg = PrefillLeg(call, self.model, self._core, self._new_editor("nothing"))
-        theirs, extra = await leg.run(job, self.endpoint)
-        call.prefill_grant = theirs
-        call.grant = self.grant = replace(
-            self.grant,
-            expected_cached_tokens=theirs.expected_cached_tokens,
-            expected_tiers=theirs.expected_tiers,
-            match=theirs.match,
-        )
-        return extra
+    def _take_editor(self) -> Editor:
+        """Connect the request's editor to this attempt, which is about to send."""
+        if self._cancelled:
+            raise self._cancelled
+        editor = self._editor = self.progress.editor
+        assert editor is not None
+        editor.wants_abort = self._marks.wants_abort if self._marks else None
+        if isinstance(editor, ResponsesEditor):
+            tenant = self.progress.request.tenant
+            editor.on_id = partial(self._owners.record, self._replica.id, tenant)
+        return editor
 
-    async def _second_leg(self, editor: Editor, extra: dict[str, Any]) -> Reply | None:
-        assert self._leg is not None
-        try:
-            return await self._begin(editor, extra)
-        except _Late:
-            raise self._leg.too_late() from None
-        except ErrorReply as error:
-            if self._sink.committed:
-                raise
-            raise self._leg.refused(error) from None
+    def _fresh_salt(self) -> dict[str, Any]:
+        """A new salt keeps the request away from blocks that may be wrong."""
+        return {"cache_salt": secrets.token_hex(16)} if self._placement.distrusts_cache else {}
 
-    async def _begin(self, editor: Editor, extra: dict[str, Any]) -> Reply | None:
-        call, endpoint = self.call, self.endpoint
-        if call.distrusts_cache:
-            extra = {"cache_salt": secrets.token_hex(16)}
-        body = call.body.pieces(editor.added | endpoint.naming(call.body) | extra)
-        size = sum(map(len, body))
+    async def _finish_response(self, editor: ResponsesEditor, reply: Reply | None) -> Reply | None:
+        """vLLM calls a response complete even if it was aborted, so its end is checked first."""
+        self._stream = None
+        if editor.doubt and editor.doubt.ids[-1] not in self.endpoint.endings:
+            await self.step(confirm_end(editor, self.endpoint))
+        if ending := editor.finalize():
+            self._sink.write(ending)
+        if reply and editor.aborted:
+            return reply._replace(body=editor.as_incomplete(reply.body))
+        return reply
+
+    def _outcome(self) -> Outcome:
+        one_prompt = len(self.progress.prompts) == 1
+        return outcome_of(self.progress.reply_state, self._completed, one_prompt=one_prompt)
+
+
+class PlainAttempt(Attempt):
+    """Sends the request to one replica, and relays the reply."""
+
+    async def _send(self) -> Reply | None:
+        return await self._exchange(self._fresh_salt())
+
+    async def _exchange(self, extra: dict[str, Any]) -> Reply | None:
+        request, endpoint, editor = self.progress.request, self.endpoint, self._take_editor()
+        body = request.body.pieces(editor.added | endpoint.naming(request.body) | extra)
         head = endpoint.connections.head(
-            "POST", call.route.path, size, self._headers(), call.body.media_type
+            "POST",
+            request.route.path,
+            sum(map(len, body)),
+            headers_for(request, self.grant),
+            request.body.media_type,
         )
-        exchange = self._exchange = StreamingExchange(
-            endpoint.connections, editor, self._sink, self
-        )
+        exchange = self._stream = StreamingExchange(endpoint.connections, editor, self._sink, self)
+        self._interrupt = exchange.abandon
         reply = await exchange.run(head, *body)
         if exchange.streamed:
             return None
         if reply.status == 200:
             reply = Reply(200, reply.headers, editor.whole(reply.body))
-        self._vet()
         reply.headers.extend(headers_of(self.grant))
-        if reply.status in WORTH_RETRYING:
-            raise ErrorReply(reply)
-        if endpoint.adapters.has_forgotten(call.adapter, reply) and call.attempts <= _RELOADS:
-            raise AdapterLost("had lost the adapter")
-        if reply.status == 404 and call.previous_response:
-            raise ErrorReply(reply, blames=False)
+        if reply.status != 200:
+            self._raise_if_worth_retrying(reply)
         return reply
 
-    async def _resume(self, editor: Editor) -> None:
-        if isinstance(editor, ResponsesEditor):
-            editor.on_id = self._record_stored
-        resumption = self._exchange = Resumption(
-            self.call,
+    def _raise_if_worth_retrying(self, reply: Reply) -> None:
+        progress = self.progress
+        if reply.status in WORTH_RETRYING:
+            raise ErrorReply(reply)
+        if reply.status != 404:
+            return
+        if self._adapter_version and b"does not exist" in reply.body:
+            self.endpoint.adapters.forget()  # The engine has restarted unseen, or was told to.
+            if progress.attempts <= _MAX_RELOADS:
+                raise AdapterLost("The engine had lost the adapter.")
+        if progress.request.previous_response:  # Another replica may have stored it.
+            raise ErrorReply(reply, blames=False)
+
+
+class DisaggregatedAttempt(PlainAttempt):
+    """Has a prefill replica compute the prompt, and then sends the request to the decoder."""
+
+    _leg: PrefillLeg | None = None
+    _distrusts_decoder = False
+
+    async def _send(self) -> Reply | None:
+        leg = self._leg = PrefillLeg(self.progress, self.model, self._core)
+        extra = await self.step(leg.run(self._placement.job, self.endpoint))
+        assert leg.grant is not None
+        # From here on, the hit that the request expects is the prefill replica's.
+        self.grant = replace(
+            self.grant,
+            expected_cached_tokens=leg.grant.expected_cached_tokens,
+            expected_tiers=leg.grant.expected_tiers,
+            match=leg.grant.match,
+        )
+        try:
+            reply = await self._exchange(extra)
+            if reply:
+                leg.vet(self.progress.reply_state)
+        except Unsplit as failure:
+            self._distrusts_decoder = failure.distrusts_cache
+            raise
+        except ErrorReply as error:
+            if self._sink.committed:
+                raise
+            # The error may come of the transfer, so it is not held against the decoder.
+            raise Unsplit(error.at(self.grant.replica)) from None
+        return reply
+
+    def report(self) -> AttemptReport:
+        report, leg = super().report(), self._leg
+        if leg is None:
+            return report
+        report = replace(report, prefill_queue_s=leg.queue_s)
+        if leg.grant is None:
+            return report
+        return replace(
+            report,
+            prefill_grant=leg.grant,
+            prefill_s=leg.handed_at - leg.began,
+            sent_s=leg.began - self.progress.request.arrived,
+            emptied_at=leg.emptied_at,
+        )
+
+    def leave(self, url: str, error: UpstreamError) -> None:
+        leg = self._leg
+        if leg and leg.endpoint and leg.endpoint.replica.url == url:
+            leg.abandon(error)
+        elif leg and leg.endpoint and self._replica.url == url:
+            # The prefill is left to finish, so that the next attempt finds the prompt computed.
+            self._cancelled = self._as_seen_from_here(error)
+        else:
+            super().leave(url, error)
+
+    def check_weights(self) -> None:
+        changed = self._marks and self._marks.check()
+        if changed and self._stream and not self._sink.committed:
+            self.cancel(Drained())  # It may have yet to pull blocks that the old weights made.
+
+    def check_stall(self, now: float, stall_s: float) -> None:
+        if self._leg and (failure := self._leg.overdue(now, stall_s, excused=self._excused)):
+            self.cancel(failure)
+        super().check_stall(now, stall_s)
+
+    def first_event(self) -> None:
+        assert self._leg is not None
+        self._leg.pulled(monotonic())
+        super().first_event()
+
+    def reply_headers(self) -> Headers:
+        """Raises Unsplit if the stream must not reach the client."""
+        assert self._leg is not None
+        self._leg.vet(self.progress.reply_state)
+        return super().reply_headers()
+
+    def _outcome(self) -> Outcome:
+        if self._distrusts_decoder or self._leg is None:
+            return Outcome()
+        outcome, pull_s = super()._outcome(), self._leg.pull_s
+        if pull_s is None and outcome.engine_first_token_s is not None:
+            pull_s = (outcome.engine_queue_s or 0) + outcome.engine_first_token_s
+        return replace(outcome, cached_tokens=None, pull_s=pull_s)  # The hit was the prefiller's.
+
+
+class ResumedAttempt(Attempt):
+    """Finishes a stream that broke on another replica, through the same editor and sink."""
+
+    _from_text = False
+
+    async def _send(self) -> None:
+        editor, request = self._take_editor(), self.progress.request
+        if self._adapter_version != self._earlier.adapter_version:
+            raise UpstreamError("The adapter's files have changed since the stream began.")
+        resumption = self._stream = Resumption(
+            self.progress,
             self.endpoint,
-            self._headers(),
             self._sink,
             self.first_event,
+            headers=headers_for(request, self.grant),
+            extra=self._fresh_salt(),
             tokens_only=self.model.settings.tokens_only,
         )
         try:
-            await resumption.run()
+            await self.step(resumption.run())
+        except UpstreamError as failure:
+            if not (failure is self._cancelled and editor.complete):
+                raise
+            self._sink.write(editor.close())
         finally:
-            if resumption.strategy is Strategy.FROM_TEXT:
-                self.call.warnings["resumed_from_text"] = None
+            self._from_text = resumption.strategy is Strategy.FROM_TEXT
+
+    @property
+    def _earlier(self) -> AttemptReport:
+        assert self.progress.report is not None
+        return self.progress.report
+
+    def report(self) -> AttemptReport:
+        """The first token and the prefill are still those of the attempt that began the stream."""
+        earlier = self._earlier
+        report = replace(
+            super().report(),
+            first_token_s=earlier.first_token_s,
+            adapter_version=earlier.adapter_version,
+            from_text=self._from_text,
+        )
+        if earlier.prefill_grant is None:
+            return report
+        return replace(
+            report,
+            prefill_grant=earlier.prefill_grant,
+            prefill_s=earlier.prefill_s,
+            sent_s=earlier.sent_s,
+            emptied_at=earlier.emptied_at,
+        )
 
     def _outcome(self) -> Outcome:
-        if self._editor is None or self.call.distrusts_cache:
-            return Outcome()
-        if self._resumed:  # Its counts and times mix two replicas' work.
-            return Outcome(prefilled=self._completed)
-        one_prompt = len(self.call.prompts) == 1
-        outcome = outcome_of(self._editor.reply_state, self._completed, one_prompt=one_prompt)
-        if self._leg is None:
-            return outcome
-        pull_s = self._leg.pull_s
-        if pull_s is None and outcome.engine_first_token_s is not None:
-            pull_s = (outcome.engine_queue_s or 0) + outcome.engine_first_token_s
-        return replace(outcome, cached_tokens=None, pull_s=pull_s)  # That hit was not this one's.
+        return Outcome(prefilled=self._completed)  # Its counts and times mix two replicas' work.
 
 
 def headers_of(grant: Grant) -> Headers:

@@ -1,15 +1,16 @@
-"""The phases of a request. Every route and the batch command use `RequestHandler.serve`."""
+"""The way of a request through the relay. Every route and the batch command use `serve`.
+
+A request is resolved to a model, prepared for routing, and then placed and attempted until a
+replica answers it. However it ends, it leaves through `_exit`, which records it.
+"""
 
 import asyncio
-import logging
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
 from time import monotonic
 
 from msgspec.structs import replace
-from xxhash import xxh3_64_intdigest
 
-from prefixgate.config.settings import RetrySettings, Settings
+from prefixgate.config.settings import Settings
 from prefixgate.gateway.body import Body
 from prefixgate.gateway.errors import (
     STRANDED,
@@ -23,197 +24,114 @@ from prefixgate.gateway.errors import (
 )
 from prefixgate.gateway.keys import Client
 from prefixgate.gateway.link.core_client import CoreClient
-from prefixgate.gateway.link.messages import AttemptFailed, Charge, Grant, RetryVerdict, Unreachable
-from prefixgate.gateway.link.rpc import NoAnswer
-from prefixgate.gateway.relay.attempt import Attempt
+from prefixgate.gateway.link.messages import Charge, Grant
+from prefixgate.gateway.records.record import CLIENT_LEFT, Warn
+from prefixgate.gateway.relay.attempt import (
+    Attempt,
+    DisaggregatedAttempt,
+    Placement,
+    PlainAttempt,
+    ResumedAttempt,
+)
+from prefixgate.gateway.relay.editors.choose import new_editor
+from prefixgate.gateway.relay.http import guards
 from prefixgate.gateway.relay.migration import DrainMigrator
 from prefixgate.gateway.relay.models import tokens_only
 from prefixgate.gateway.relay.models.catalog import AdapterFinder, Catalog, Target
-from prefixgate.gateway.relay.models.keying import find_prefix
+from prefixgate.gateway.relay.models.keying import find_keys
 from prefixgate.gateway.relay.models.model import Model
 from prefixgate.gateway.relay.prefill import Unsplit, prefillers_for
 from prefixgate.gateway.relay.recorder import Recorder
-from prefixgate.gateway.relay.request import CLIENT_LEFT, Call
+from prefixgate.gateway.relay.request import Progress, Request, Result
 from prefixgate.gateway.relay.response_owners import ResponseOwners
-from prefixgate.gateway.relay.resume.strategy import NotResumable, strategies
+from prefixgate.gateway.relay.retry import RetryHistory, check_resumable
+from prefixgate.gateway.relay.upstream.adapters import UnmarkingSink
+from prefixgate.gateway.relay.upstream.endpoint import Endpoint
 from prefixgate.gateway.relay.upstream.errors import Broken, Drained, Reply, UpstreamError
 from prefixgate.gateway.relay.upstream.exchange import Sink
 from prefixgate.gateway.routes import CHAT, COMPLETIONS, Kind, speaks_anthropic
 from prefixgate.replicas.replica import AbandonCause
 from prefixgate.replicas.tasks import Tasks
 from prefixgate.routing.messages import Job
-from prefixgate.routing.prompt.hashing import Unit
-from prefixgate.routing.prompt.reading import UNREADABLE
-
-_log = logging.getLogger(__name__)
+from prefixgate.routing.prompt.reading import UNREADABLE, Prompt
 
 _SMALL_BYTES = 2048
-_OUTPUT_LIMITS = ("max_completion_tokens", "max_tokens", "max_output_tokens")
-_BYTES_A_TOKEN = 4
 _NO_TICKET = -1
-_INEXACT = "cannot be continued exactly"
-_HOLDERS_S = 0.5
-
-
-# Decides whether a request whose attempt failed is tried again, and where not.
-
-
-@dataclass(slots=True)
-class RetryHistory:
-    """Of one request's failed attempts."""
-
-    avoid: frozenset[str] = frozenset()  # For the next attempt.
-    tried: set[str] = field(default_factory=set)
-    unreachable: set[tuple[str, int]] = field(default_factory=set)  # Replicas and generations.
-    deliveries: int = 0
-    incidents: list[int] = field(default_factory=list)  # As the core numbers them.
-
-
-async def may_retry(
-    call: Call,
-    model: Model,
-    error: UpstreamError,
-    history: RetryHistory,
-    core: CoreClient,
-    settings: RetrySettings,
-) -> bool:
-    """Notes the failure. Raises ApiError if there is more to tell the client than that."""
-    assert call.grant is not None
-    life = replica, _ = call.grant.replica, call.generation or 0
-    _log.debug("Replica %s %s.", replica, error)
-    history.tried.add(replica)
-    history.avoid = frozenset(history.tried)
-    history.deliveries += error.delivered
-    if error.lost:
-        if not error.delivered:
-            core.send(Unreachable(*life))
-        if life in history.unreachable:  # The last replica standing keeps being offered.
-            raise _none_reachable(model)
-        history.unreachable.add(life)
-    routable = (endpoint.replica.id for endpoint in model.routable(call.only))
-    untried = [name for name in routable if name not in history.tried]
-    worth_it = error.retryable and (bool(untried) or error.reply is None)
-    if not (error.delivered and error.blames):
-        return worth_it
-    failure = AttemptFailed(
-        *life,
-        call.digest,
-        call.request_id,
-        error.lost,
-        error.reply is not None,
-        history.deliveries,
-        untried,
-        history.incidents,
-    )
-    try:
-        verdict: RetryVerdict = await core.ask(failure, RetryVerdict)
-    except NoAnswer:
-        return worth_it and history.deliveries < settings.max_attempts
-    history.avoid |= set(verdict.avoid)
-    history.incidents = verdict.incidents
-    return verdict.retry
-
-
-def _none_reachable(model: Model) -> ApiError:
-    message = (
-        f"No replica of {model.name} can be reached. Try again later; the operator can see why "
-        "with `prefixgate status`."
-    )
-    return ApiError(503, message, retry_after_s=2, cause="no_replica")
+_HOLDERS_S = 0.5  # The pause between two looks for a replica that has a request's adapter.
+_SERVED = Result(status=200)
 
 
 class RequestHandler:
+    """Serves the requests of one relay, and is the only writer of their `Progress`."""
+
     def __init__(
         self,
-        settings: Settings | Callable[[], Settings],
+        settings: Callable[[], Settings],
         models: Catalog,
         core: CoreClient,
         recorder: Recorder,
     ) -> None:
-        self._settings = settings
-        self._migrator = DrainMigrator(models, Tasks())
         self.attempts: set[Attempt] = set()
         self.open_calls = 0
         self.idle = asyncio.Event()
         self.idle.set()
         self.owners = ResponseOwners(core, recorder.ledger)
+        self._settings = settings
         self._models = models
-        self._adapters = AdapterFinder(models)
         self._core = core
         self._recorder = recorder
+        self._tasks = Tasks()
+        self._adapters = AdapterFinder(models)
+        self._migrator = DrainMigrator(models, self._tasks)
+        self._in_background: dict[Progress, Attempt] = {}
         self._cut_off = False
 
     @property
     def settings(self) -> Settings:
-        return self._settings() if callable(self._settings) else self._settings
+        return self._settings()
 
-    @settings.setter
-    def settings(self, settings: Settings) -> None:
-        self._settings = settings
+    async def serve(self, progress: Progress, sink: Sink, refusal: ApiError | None = None) -> None:
+        """Give the sink a reply or an error, and record the request however it ends.
 
-    async def preview(self, body: Body) -> tuple[str, Job, list[str]]:
-        """Return the model, the job and the warnings that a chat or a completion would have."""
-        route = CHAT if "messages" in body.fields else COMPLETIONS
-        call = Call(route, route.path, "", body)
-        model = await self.resolve(call)
-        await self.prepare(call, model)
-        return model.name, job_of(call), list(call.warnings)
-
-    def weights_changed(self) -> None:
-        for attempt in self.attempts:
-            attempt.record_weights()
-
-    def abandon_at(self, model: str, url: str, cause: AbandonCause) -> None:
-        for attempt in list(self.attempts):
-            broken = Broken("stopped working", lost=True)
-            attempt.abandon_at(model, url, Drained() if cause is AbandonCause.DRAIN else broken)
-
-    def growth(self) -> list[tuple[int, int]]:
-        grown = ((attempt.grant.id, attempt.growth()) for attempt in self.attempts)
-        return [(id_, tokens) for id_, tokens in grown if tokens]
-
-    def sweep(self) -> None:
-        for attempt in list(self.attempts):
-            attempt.check_stall(monotonic(), self.settings.health.stall_s)
-        self._migrator.sweep(self.attempts, monotonic(), self.settings.retry.move_after_s)
-
-    async def serve(self, call: Call, sink: Sink) -> None:
-        """Gives the sink a reply or an error, and records the call however it ends."""
+        A request that the guards did not pass comes with its `refusal`, and gets only that.
+        """
         self.open_calls += 1
         self.idle.clear()
-        model = None
+        result = None
         try:
             try:
-                model = await self.resolve(call)
-                await self.prepare(call, model)
-                if model.settings.tokens_only:
-                    sink = tokens_only.ask_for_ids(call, model, sink)
-                await self._deliver(call, model, sink)
+                if refusal:
+                    raise refusal
+                model = await self._resolve(progress)
+                await self._prepare(progress, model)
+                sink = _adapt_sink(progress, model, sink)
+                reply = await self._deliver(progress, model, sink)
+                result = _result_of(progress, reply)
+                await (sink.send(reply) if reply else sink.close())
             except ApiError as error:
-                await _fail(call, sink, error)
+                result = Result(
+                    status=error.status,
+                    error=error.message,
+                    refusal=error.with_traceback(None),
+                    incomplete=sink.committed,
+                )
+                await _send_error(progress, sink, error)
         except (asyncio.CancelledError, ConnectionError):
-            if not (call.editor and call.editor.complete):
-                call.status = CLIENT_LEFT
-                call.warnings["cancelled"] = None
-            raise
-        except Exception:
-            call.error = gateway_fault(call.request_id).message
+            if progress.editor and progress.editor.complete:  # It left with all of its reply.
+                result = result or _result_of(progress, None)
+            else:
+                result = replace(result or _SERVED, status=CLIENT_LEFT)
+                _warn(progress, Warn.CANCELLED)
             raise
         finally:
-            self.open_calls -= 1
-            if not self.open_calls:
-                self.idle.set()
-            self._recorder.record(call, model)
-
-    async def refuse(self, call: Call, sink: Sink, error: ApiError) -> None:
-        """For a call that cannot even be served: it gets its error, and its record."""
-        try:
-            await _fail(call, sink, error)
-        finally:
-            self._recorder.record(call, None)
+            progress.result = result or _fault(progress.request)
+            if attempt := self._in_background.pop(progress, None):
+                self._tasks.start(self._follow_background(progress, attempt))
+            else:
+                self._exit(progress)
 
     async def find(self, name: object, client: Client | None) -> Target:
-        """Raises ApiError."""
+        """Look up a model or an adapter by the name that a client sent. Raises ApiError."""
         try:
             return self._models.resolve(name, client)
         except ApiError as error:
@@ -222,221 +140,343 @@ class RequestHandler:
         await self._adapters.look_for(str(name))
         return self._models.resolve(name, client)
 
-    async def resolve(self, call: Call) -> Model:
-        fields = call.body.fields
-        call.streamed |= fields.get("stream") is True
-        params = fields.get("sampling_params") if call.route.kind is Kind.TOKENS else fields
-        call.n = _positive(params.get("n") if isinstance(params, dict) else None) or 1
-        target = await self.find(fields.get("model"), call.client)
-        call.model, call.only, call.adapter = target.model.name, target.only, target.adapter
-        if fields.get("model") in target.model.settings.aliases:
-            call.body.set("model", call.model)
-        return target.model
+    async def preview(self, body: Body) -> tuple[str, Job, list[str]]:
+        """Return the model, the job and the warnings that a chat or a completion would have."""
+        route = CHAT if "messages" in body.fields else COMPLETIONS
+        progress = Progress(Request(route=route, path=route.path, request_id="", body=body))
+        model = await self._resolve(progress)
+        await self._prepare(progress, model)
+        return model.name, _job_of(progress, model), list(progress.all_warnings())
 
-    async def prepare(self, call: Call, model: Model) -> None:
-        """Finds the call's prompts and prefix keys. Sends it nowhere."""
-        call.digest = xxh3_64_intdigest(call.body.raw)
-        if call.route.kind is Kind.RESPONSES:
-            await self.owners.check_free(call.body.fields.get("request_id"), call.tenant)
-        if id_ := call.previous_response:
-            holder = await self.owners.holder_of(id_, call.tenant)
-            if holder in (endpoint.replica.id for endpoint in model.routable(call.only)):
-                call.only = frozenset({holder})
-        _read_prompts(call)
-        if model.bos.known and model.bos.check(call, self.settings.tokens.double_bos):
-            _read_prompts(call)
-        if model.settings.tokens_only:
-            await tokens_only.tokenise(call, model)
-        call.prefix = await find_prefix(call, model, self.settings.routing)
-        call.other_size = _other_size(call)
-        # The texts are as large as the body, and no longer needed.
-        if call.bos_checked and len(call.body.raw) > _SMALL_BYTES:
-            call.prompts = [replace(prompt, text=b"") for prompt in call.prompts]
+    # The relay calls these when something happens that concerns the open requests.
 
     def replicas_changed(self, name: str) -> None:
+        """Wake the queued requests of a model that wait for replicas which are no longer there."""
         if model := self._models.by_name.get(name):
             self._core.refuse_waiting(stranded(), name, model.strands)
 
+    def weights_changed(self) -> None:
+        for attempt in self.attempts:
+            attempt.check_weights()
+
+    def abandon_at(self, model: str, url: str, cause: AbandonCause) -> None:
+        """Take all requests off a replica that has failed or is being stopped."""
+        for attempt in list(self.attempts):
+            if attempt.model.name == model:
+                broken = Broken("The engine stopped working.", lost=True)
+                attempt.leave(url, Drained() if cause is AbandonCause.DRAIN else broken)
+
+    def growth(self) -> list[tuple[int, int]]:
+        """Return the ticket and the length of each stream that has grown since the last call."""
+        grown = ((attempt.grant.id, attempt.growth()) for attempt in self.attempts)
+        return [(ticket, tokens) for ticket, tokens in grown if tokens]
+
+    def sweep(self) -> None:
+        """Give up on attempts that have stalled, and move streams off draining replicas."""
+        now, settings = monotonic(), self.settings
+        for attempt in list(self.attempts):
+            attempt.check_stall(now, settings.health.stall_s)
+        self._migrator.sweep(self.attempts, now, settings.retry.move_after_s)
+
     def cut_off(self) -> None:
-        """Ends every open call with an error."""
+        """End every open request with an error."""
         self._cut_off = True
         self._core.refuse_waiting(shutting_down())
         for attempt in list(self.attempts):
-            attempt.abandon(Broken("was left at shutdown"))
+            attempt.cancel(Broken("The gateway left the engine because it is shutting down."))
 
-    async def _deliver(self, call: Call, model: Model, sink: Sink) -> None:
-        history: RetryHistory | None = None
+    # The phases of a request follow, in their order.
+
+    async def _resolve(self, progress: Progress) -> Model:
+        """Choose the model, and the replicas that have the adapter or the stored response."""
+        request = progress.request
+        fields = request.body.fields
+        progress.streamed, progress.n = fields.get("stream") is True, request.choices
+        target = progress.target = await self.find(fields.get("model"), request.client)
+        model, only = target.model, target.only
+        if fields.get("model") in model.settings.aliases:
+            request.body.set("model", model.name)
+        if not model.takes_embeddings:
+            guards.refuse_embeddings(request.body)
+        if request.route.kind is Kind.RESPONSES:
+            await self.owners.check_free(fields.get("request_id"), request.tenant)
+            if previous := request.previous_response:
+                holder = await self.owners.holder_of(previous, request.tenant)
+                if holder in (endpoint.replica.id for endpoint in model.routable(only)):
+                    only = frozenset({holder})
+        _restrict(progress, only)
+        return model
+
+    async def _prepare(
+        self, progress: Progress, model: Model, endpoint: Endpoint | None = None
+    ) -> None:
+        """Read the prompts, repair a doubled BOS, and find the keys to route by.
+
+        If no replica could be asked about the BOS yet, this runs again once the request has one.
+        """
+        request, settings = progress.request, self.settings
+        prompts = _read_prompts(request)
+        try:
+            if endpoint and not model.bos.known:
+                await model.bos.learn(endpoint)
+            if endpoint is None and model.bos.needs_engine(request):
+                endpoint = model.least_busy(progress.only)
+            repair = await model.bos.check(request, prompts, settings.tokens.double_bos, endpoint)
+            progress.bos_checked = repair is not None
+            if repair and repair.changes:
+                for name, value in repair.changes.items():
+                    request.body.set(name, value)
+                _warn(progress, Warn.DOUBLE_BOS_FIXED)
+                prompts = _read_prompts(request)
+            elif progress.keys:
+                return
+            ids = repair.ids if repair else None
+            if model.settings.tokens_only:
+                ids = await tokens_only.tokenise(request, prompts, model)
+            keys = progress.keys = await find_keys(progress, prompts, ids, model, settings.routing)
+            if keys.problem:
+                _warn(progress, *keys.problem)
+        finally:
+            # The texts are as large as the body, and are no longer needed.
+            small = len(request.body.raw) <= _SMALL_BYTES
+            progress.prompts = prompts if small else [replace(p, text=b"") for p in prompts]
+
+    async def _deliver(self, progress: Progress, model: Model, sink: Sink) -> Reply | None:
+        """Make attempts until one succeeds. Return the whole reply, or None after a stream."""
+        history = RetryHistory()
         while True:
+            placement = await self._place(progress, model, history, resumed=sink.committed)
             try:
-                reply = await self._attempt(call, model, sink, history)
-                break
+                return await self._attempt(progress, placement, sink)
+            except Unsplit as failure:
+                history.record_unsplit(failure)
+                if failure.reason:
+                    _warn_again(progress, Warn.PREFILL_FAILED, failure.reason)
             except UpstreamError as failure:
-                history = history or RetryHistory()
-                if not await self._recover(call, model, sink, failure, history):
-                    reply = failure.reply
-                    break
-        call.status = reply.status if reply else 200
-        if status := call.reply_state.error_status or (call.status if call.status >= 400 else None):
-            call.warnings["engine_error"] = {"status": status}
-            call.error = message_in(reply.body if reply else call.reply_state.error_event)
-        await (sink.send(reply) if reply else sink.close())
+                if not await self._recover(progress, model, sink, failure, history):
+                    return failure.reply
 
-    async def _attempt(
-        self, call: Call, model: Model, sink: Sink, history: RetryHistory | None
-    ) -> Reply | None:
+    async def _place(
+        self, progress: Progress, model: Model, history: RetryHistory, *, resumed: bool
+    ) -> Placement:
+        """Wait for a replica. The attempt that gets the placement must release its lease."""
         while not self._cut_off:
             if model.retired:
                 raise model_removed(model.name)
-            if call.only is not None and not model.will_serve(call.only):
-                await self._find_holders(call, model)
+            if progress.only is not None and not model.will_serve(progress.only):
+                await self._wait_for_holders(progress, model)
+            job = _job_of(progress, model, avoid=history.avoid, resumed=resumed)
+            if model.prefillers and history.may_split and not resumed:
+                job.prefillers = prefillers_for(progress, model) - history.failed_prefillers
             try:
-                job = job_of(call, history, resumed=sink.committed)
-                if model.prefillers and not job.resumed:
-                    job.prefillers = prefillers_for(call, model)
-                grant = await self._place(call, model, job)
+                grant = await self._lease(progress, model, job)
             except ApiError as error:
                 if error.cause != STRANDED:
                     raise
                 continue
             if (endpoint := model.endpoints.get(grant.replica)) and not self._cut_off:
-                attempt = Attempt(call, model, endpoint, grant, self._core, self.owners, sink)
-                self.attempts.add(attempt)
-                try:
-                    return await attempt.run(self.settings, job)
-                except Unsplit:
-                    continue
-                finally:
-                    self.attempts.remove(attempt)
+                return Placement(
+                    model=model,
+                    endpoint=endpoint,
+                    job=job,
+                    grant=grant,
+                    distrusts_cache=history.distrusts_cache,
+                )
             self._core.release(grant.id)
         raise shutting_down()
 
-    async def _find_holders(self, call: Call, model: Model) -> None:
-        """Those that had its adapter or its stored response have gone, or are restarting."""
+    async def _wait_for_holders(self, progress: Progress, model: Model) -> None:
+        """The replicas that had its adapter or its stored response have gone, or are restarting."""
+        name = progress.request.body.fields.get("model")
         deadline = monotonic() + model.routing.queue_timeout_s
         while not (self._cut_off or model.retired):
-            await self._adapters.look_for(str(call.body.fields.get("model")))
-            call.only = self._models.resolve(call.body.fields.get("model")).only
-            if call.only is None or model.will_serve(call.only):
+            await self._adapters.look_for(str(name))
+            _restrict(progress, self._models.resolve(name).only)
+            if progress.only is None or model.will_serve(progress.only):
                 return
             if monotonic() > deadline:
                 raise waited_too_long()
             await asyncio.sleep(_HOLDERS_S)
 
-    async def _place(self, call: Call, model: Model, job: Job) -> Grant:
-        if call.route.utility and (endpoint := model.least_busy(job.only, job.avoid)):
+    async def _lease(self, progress: Progress, model: Model, job: Job) -> Grant:
+        request, keys = progress.request, progress.keys
+        assert keys is not None
+        if request.route.utility and (endpoint := model.least_busy(job.only, job.avoid)):
             return Grant(_NO_TICKET, endpoint.replica.id)
-        if call.planned and not call.attempts:
-            _follow_plan(job, call.planned, model)
-        asked, charge = monotonic(), _advance(call, job)
+        if request.planned and not progress.attempts:
+            _follow_plan(job, request.planned, model)
+        # The prompt is paid for at once, or a burst would pass the limit before any of it ended.
+        charge, client = None, request.client
+        if client and client.key.tokens_per_minute is not None and not progress.charged:
+            tokens = max(keys.estimated_tokens, 1)
+            charge = Charge(client.account, tokens, refusable=not request.first_index)
+        asked = monotonic()
         try:
-            return await self._core.lease(model.name, job, call.digest, charge)
+            return await self._core.lease(model.name, job, keys.digest, charge)
         except ApiError as error:
-            if charge and error.cause == "rate_limited":
-                call.charged = 0
+            if error.cause == "rate_limited":
+                charge = None
             raise
         finally:
-            call.queue_s += monotonic() - asked
+            progress.charged += charge.tokens if charge else 0
+            _add_wait(progress, monotonic() - asked)
+
+    async def _attempt(self, progress: Progress, placement: Placement, sink: Sink) -> Reply | None:
+        """Run one attempt, take in its report, and release its lease. Raises as `Attempt.run`."""
+        kind: type[Attempt] = DisaggregatedAttempt if placement.grant.split else PlainAttempt
+        if sink.committed:
+            kind = ResumedAttempt
+        attempt = kind(progress, placement, sink, self._core, self.owners)
+        self.attempts.add(attempt)
+        progress.attempts += 1
+        progress.grant = placement.grant
+        try:
+            if not sink.committed:
+                progress.editor = new_editor(progress, self.settings.retry.hold_back)
+            if not progress.bos_checked:
+                await attempt.step(self._prepare(progress, placement.model, placement.endpoint))
+            return await attempt.run()
+        finally:
+            report = progress.report = attempt.report()
+            _add_wait(progress, report.prefill_queue_s)
+            if report.from_text:
+                _warn(progress, Warn.RESUMED_FROM_TEXT)
+            if attempt.background_id:
+                self._in_background[progress] = attempt
+            else:
+                self._release(attempt)
 
     async def _recover(
-        self, call: Call, model: Model, sink: Sink, failure: UpstreamError, history: RetryHistory
+        self,
+        progress: Progress,
+        model: Model,
+        sink: Sink,
+        failure: UpstreamError,
+        history: RetryHistory,
     ) -> bool:
-        """True: try again. False: pass the replica's error on. Else raises ApiError."""
+        """Return True to try again, or False to pass the replica's error on. Raises ApiError."""
         if self._cut_off:
             raise shutting_down()
-        assert call.grant is not None
-        what = f"Replica {call.grant.replica} {failure}."
-        allowed = await may_retry(call, model, failure, history, self._core, self.settings.retry)
+        assert progress.grant is not None
+        what, settings = failure.at(progress.grant.replica), self.settings.retry
+        allowed = await history.may_retry(progress, model, failure, self._core, settings)
         if sink.committed:
-            spent = history.deliveries >= self.settings.retry.max_attempts
-            _check_resumable(call, what, allowed, spent=spent and failure.retryable)
-            call.warnings.setdefault("resumed", []).append(what)
+            spent = failure.retryable and history.deliveries >= settings.max_attempts
+            check_resumable(progress, what, allowed=allowed, spent=spent)
+            progress.failovers += 1
+            _warn_again(progress, Warn.RESUMED, what)
             return True
-        if allowed and (failure.blames or not failure.reply):
-            call.warnings.setdefault("retried", []).append(what)
         if not (allowed or failure.reply):
             raise ApiError(failure.status, f"{what} Try again.", cause="replica_failed")
+        if allowed and (failure.blames or not failure.reply):
+            progress.retries += 1
+            _warn_again(progress, Warn.RETRIED, what)
         return allowed
 
+    async def _follow_background(self, progress: Progress, attempt: Attempt) -> None:
+        """A background response keeps its lease, so its replica stays up and its tokens count."""
+        try:
+            await attempt.follow_background(self.settings.health.stall_s)
+        finally:
+            self._release(attempt)
+            self._exit(progress)
 
-def job_of(call: Call, history: RetryHistory | None = None, *, resumed: bool = False) -> Job:
-    assert call.prefix is not None
-    fields = call.body.fields
+    def _release(self, attempt: Attempt) -> None:
+        self.attempts.remove(attempt)
+        attempt.release()
+
+    def _exit(self, progress: Progress) -> None:
+        self.open_calls -= 1
+        if not self.open_calls:
+            self.idle.set()
+        self._recorder.record(progress)
+
+
+def _restrict(progress: Progress, replicas: frozenset[str] | None) -> None:
+    progress.only = replicas
+
+
+def _add_wait(progress: Progress, seconds: float) -> None:
+    progress.queue_s += seconds
+
+
+def _warn(progress: Progress, warning: Warn, details: object = None) -> None:
+    progress.warnings[warning] = details
+
+
+def _warn_again(progress: Progress, warning: Warn, event: str) -> None:
+    """Add to a warning whose details list each time that it happened."""
+    _warn(progress, warning, [*progress.warnings.get(warning, ()), event])
+
+
+def _read_prompts(request: Request) -> Sequence[Prompt]:
+    try:
+        return request.route.read(request.body.fields)
+    except RecursionError:  # JSON that parsed can still be too deep to write out again.
+        return (UNREADABLE,)
+
+
+def _adapt_sink(progress: Progress, model: Model, sink: Sink) -> Sink:
+    """Wrap the sink where the engine is asked for something other than the client asked for."""
+    if progress.adapter in model.adapters:
+        sink = UnmarkingSink(sink)
+    if model.settings.tokens_only:
+        changes, sink = tokens_only.ask_for_ids(progress, model, sink)
+        for name, value in changes.items():
+            progress.request.body.set(name, value)
+    return sink
+
+
+def _job_of(
+    progress: Progress, model: Model, *, avoid: frozenset[str] = frozenset(), resumed: bool = False
+) -> Job:
+    request, keys = progress.request, progress.keys
+    assert keys is not None
+    fields, client = request.body.fields, request.client
     return Job(
-        call.prefix,
+        prefix=keys.prefix,
         streamed=fields.get("stream") is True,
-        max_output=1
-        if call.route.pooling
-        else _positive(next(filter(None, map(fields.get, _OUTPUT_LIMITS)), None)),
-        sequences=len(call.prompts) * call.n,
-        priority=call.priority,
-        hint=call.hint,
-        avoid=history.avoid if history else frozenset(),
-        only=call.only,
-        body_bytes=len(call.body.raw),
-        other_size=call.other_size,
+        max_output=request.max_output,
+        sequences=len(progress.prompts) * progress.n,
+        priority=request.priority,
+        hint=request.hint,
+        avoid=avoid,
+        only=progress.only,
+        body_bytes=len(request.body.raw),
+        other_size=keys.other_size,
         labelled=not fields.get("session_id"),
         resumed=resumed,
-        adapter=call.adapter if call.only is None else None,
-        account=call.client.name if call.client else "",
-        weight=call.client.key.weight if call.client else 1,
+        adapter=model.engine_name(progress.adapter) if progress.only is None else None,
+        account=client.name if client else "",
+        weight=client.key.weight if client else 1,
     )
 
 
 def _follow_plan(job: Job, engine: str, model: Model) -> None:
+    """Tie the job to the engine that a batch has planned for it, if that engine is in service."""
     for replica in (endpoint.replica for endpoint in model.routable(job.only)):
         if engine in (engines := replica.engines):
             job.only, job.rank = frozenset({replica.id}), engines[engine]
 
 
-def _advance(call: Call, job: Job) -> Charge | None:
-    """The prompt is paid for at once, or a burst would pass the limit before any of it ended."""
-    if call.client is None or call.client.key.tokens_per_minute is None or call.charged:
-        return None
-    size = job.prefix.size + job.other_size
-    call.charged = 1 + size // (_BYTES_A_TOKEN if job.prefix.unit is Unit.BYTES else 1)
-    return Charge(call.client.account, call.charged, refusable=not call.first_index)
+def _result_of(progress: Progress, reply: Reply | None) -> Result:
+    """The engine's error may be a whole reply, or an event in a stream whose status is 200."""
+    reply_state, status = progress.reply_state, reply.status if reply else 200
+    if status == 200 and reply_state.error_status is None:
+        return _SERVED
+    engine_status = reply_state.error_status or (status if status >= 400 else None)
+    error = message_in(reply.body if reply else reply_state.error_event) if engine_status else None
+    return Result(status=status, error=error, engine_status=engine_status)
 
 
-def _other_size(call: Call) -> int:
-    """Of the prompts after the first, in the unit of the first."""
-    if len(call.prompts) == 1 or call.prefix is None:
-        return 0
-    sizes = [len(prompt.ids or prompt.text) for prompt in call.prompts]
-    as_text = call.prefix.unit is Unit.BYTES
-    return sum(sizes[1:]) if as_text else sum(sizes[1:]) * call.prefix.size // max(sizes[0], 1)
+def _fault(request: Request) -> Result:
+    return Result(status=500, error=gateway_fault(request.request_id).message)
 
 
-def _read_prompts(call: Call) -> None:
-    try:
-        call.prompts = call.route.read(call.body.fields)
-    except RecursionError:  # JSON that parsed can still be too deep to write out again.
-        call.prompts = (UNREADABLE,)
-
-
-def _check_resumable(call: Call, what: str, allowed: bool, *, spent: bool) -> None:
-    """Raises ApiError."""
-    why = "has had all of its attempts (`retry.max_attempts`)" if spent else _INEXACT
-    try:
-        strategies(call)
-    except NotResumable as reason:
-        allowed, why = False, f"{_INEXACT}, since {reason}"
-    if not allowed:
-        message = f"{what} The stream {why}. Send the request again."
-        raise ApiError(502, message, cause="replica_failed")
-
-
-async def _fail(call: Call, sink: Sink, error: ApiError) -> None:
-    call.status, call.error = error.status, error.message
-    call.warnings[error.cause] = {"message": error.message}
-    if sink.committed and call.editor:
-        call.warnings["incomplete"] = None
-        sink.write(call.editor.fail(error))
+async def _send_error(progress: Progress, sink: Sink, error: ApiError) -> None:
+    if sink.committed and progress.editor:
+        sink.write(progress.editor.fail(error))
         await sink.close()
     else:
-        body = error.body(anthropic=speaks_anthropic(call.path))
+        body = error.body(anthropic=speaks_anthropic(progress.request.path))
         await sink.send(Reply(error.status, error.headers(), body))
-
-
-def _positive(value: object) -> int | None:
-    """Above any real limit, a number is the engine's to refuse and of no use to us."""
-    return value if type(value) is int and 0 < value < 1 << 31 else None

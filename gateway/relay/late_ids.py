@@ -3,15 +3,17 @@
 import asyncio
 from collections.abc import Callable
 
+from msgspec import Struct, field
+
 from prefixgate.gateway.body import Body, dumps
 from prefixgate.gateway.errors import ApiError
 from prefixgate.gateway.relay.models.model import Model
-from prefixgate.gateway.relay.request import Call
+from prefixgate.gateway.relay.request import Progress, Request
 from prefixgate.gateway.relay.upstream.endpoint import Endpoint
 from prefixgate.gateway.relay.upstream.errors import Declined, UpstreamError
 from prefixgate.gateway.routes import CHAT, Kind
 from prefixgate.replicas.tasks import Tasks
-from prefixgate.routing.prompt.reading import UNREADABLE, split_prompts
+from prefixgate.routing.prompt.reading import split_prompts
 
 _REFUSED = "the gateway refused the request"
 _AT_ONCE = 4
@@ -26,32 +28,36 @@ _TOKENIZE_FIELDS = (
     "messages",
 )
 
-Deliver = Callable[[dict[int, bytes]], None]
+
+class Lookup(Struct, frozen=True):
+    ids: dict[int, bytes] = field(default_factory=dict)  # A JSON array for each prompt.
+    problem: str | None = None  # Why there are none.
 
 
 class LateIds:
+    """Runs a bounded number of look-ups in the background."""
+
     def __init__(self) -> None:
         self._turns = asyncio.Semaphore(_AT_ONCE)
         self._tasks = Tasks()
         self._bytes = 0
 
-    def look_up(self, call: Call, model: Model | None, deliver: Deliver) -> None:
-        """Calls `deliver` exactly once, with each prompt's ids or, and a warning, with none."""
-        size = len(call.body.raw)
-        if (reason := _why_not(call)) or model is None:
-            deliver(_unavailable(call, reason or _REFUSED))
+    def look_up(self, progress: Progress, deliver: Callable[[Lookup], None]) -> None:
+        """Call `deliver` exactly once, now or later."""
+        size = len(progress.request.body.raw)
+        if (problem := _why_not(progress)) or progress.target is None:
+            deliver(Lookup(problem=problem or _REFUSED))
             return
         if len(self._tasks) >= _MAX_WAITING or self._bytes + size > _MAX_WAITING_BYTES:
-            deliver(_unavailable(call, "too many look-ups were waiting"))
+            deliver(Lookup(problem="too many look-ups were waiting"))
             return
 
-        def finish(task: asyncio.Task[dict[int, bytes]]) -> None:
+        def finish(task: asyncio.Task[Lookup]) -> None:
             self._bytes -= size
-            stopped = task.cancelled()
-            deliver(_unavailable(call, "the gateway stopped") if stopped else task.result())
+            deliver(Lookup(problem="the gateway stopped") if task.cancelled() else task.result())
 
         self._bytes += size
-        self._tasks.start(self._render(call, model)).add_done_callback(finish)
+        self._tasks.start(self._render(progress, progress.target.model)).add_done_callback(finish)
 
     async def close(self, grace_s: float) -> None:
         if self._tasks:
@@ -60,69 +66,65 @@ class LateIds:
         if self._tasks:
             await asyncio.wait(self._tasks)
 
-    async def _render(self, call: Call, model: Model) -> dict[int, bytes]:
+    async def _render(self, progress: Progress, model: Model) -> Lookup:
+        request, grant = progress.request, progress.grant
         async with self._turns:
-            endpoint = model.endpoints.get(call.grant.replica) if call.grant else None
+            endpoint = model.endpoints.get(grant.replica) if grant else None
             # Rendering does not run the model, so a pause does not stop it.
             if not (endpoint and (endpoint.replica.routable or endpoint.replica.state.resting)):
-                endpoint = model.least_busy(call.only)
+                endpoint = model.least_busy(progress.only)
             if endpoint is None:
-                return _unavailable(call, "no replica was ready to render the prompt")
+                return Lookup(problem="no replica was ready to render the prompt")
             try:
-                if call.route.pooling:
-                    return await _tokenize_inputs(call, endpoint)
-                media = any(prompt.media for prompt in call.prompts)
-                if call.route.kind is Kind.BATCH:
-                    return await _render_chats(call, endpoint, media=media)
-                return dict(enumerate(await endpoint.render(call.route, call.body, media=media)))
+                if request.route.pooling:
+                    return Lookup(await _tokenize_inputs(request, endpoint))
+                media = any(prompt.media for prompt in progress.prompts)
+                if request.route.kind is Kind.BATCH:
+                    return Lookup(await _render_chats(request, endpoint, media=media))
+                arrays = await endpoint.render(request.route, request.body, media=media)
+                return Lookup(dict(enumerate(arrays)))
             except UpstreamError as error:
-                if isinstance(error, Declined) and "engine_error" in call.warnings:
-                    return _unavailable(call, "the engine refused the request")
-                return _unavailable(call, f"replica {endpoint.replica.id} {error}")
+                if isinstance(error, Declined) and progress.result.engine_status:
+                    return Lookup(problem="the engine refused the request")
+                return Lookup(problem=error.at(endpoint.replica.id))
             except (ApiError, RecursionError):
-                return _unavailable(call, "the body is nested too deeply to send on")
+                return Lookup(problem="the body is nested too deeply to send on")
 
 
-def _why_not(call: Call) -> str | None:
-    if call.prefix is None or "crashes_replicas" in call.warnings:
+def _why_not(progress: Progress) -> str | None:
+    request, refusal = progress.request, progress.result.refusal
+    route, body = request.route, request.body
+    if progress.keys is None or (refusal and refusal.cause == "crashes_replicas"):
         return _REFUSED
-    if call.previous_response:
+    if request.previous_response:
         return "the engine does not render a request that builds on a stored response"
-    if call.route.kind is Kind.SCORE:
+    if route.kind is Kind.SCORE:
         return "the engine does not show how it joins a query and a document"
-    if call.route.kind in (Kind.AUDIO, Kind.TOKENS) or call.route.path == "/v2/embed":
+    if route.kind in (Kind.AUDIO, Kind.TOKENS) or route.path == "/v2/embed":
         return "the engine does not show what it makes of this route's input"
-    if call.route.kind is Kind.BATCH and call.prompts[0] is UNREADABLE:
+    if route.kind is Kind.BATCH and not isinstance(body.fields.get("messages"), list):
         return "the request holds no chats"
-    if (
-        call.route.kind is Kind.BATCH
-        and len(call.prompts) * len(call.body.raw) > _MAX_WAITING_BYTES
-    ):
+    if route.kind is Kind.BATCH and len(progress.prompts) * len(body.raw) > _MAX_WAITING_BYTES:
         return "the request holds too many chats to render one by one"
-    if call.route.pooling and call.body.fields.get("truncate_prompt_tokens") is not None:
+    if route.pooling and body.fields.get("truncate_prompt_tokens") is not None:
         return "the engine does not show how it truncates an input"
     return None
 
 
-async def _render_chats(call: Call, endpoint: Endpoint, *, media: bool) -> dict[int, bytes]:
-    body = call.body
+async def _render_chats(request: Request, endpoint: Endpoint, *, media: bool) -> dict[int, bytes]:
+    body = request.body
     bodies = (
         Body(body.write({**body.fields, "messages": chat})) for chat in body.fields["messages"]
     )
     return {i: (await endpoint.render(CHAT, one, media=media))[0] for i, one in enumerate(bodies)}
 
 
-async def _tokenize_inputs(call: Call, endpoint: Endpoint) -> dict[int, bytes]:
+async def _tokenize_inputs(request: Request, endpoint: Endpoint) -> dict[int, bytes]:
     """Pooling routes have no /render."""
-    fields = call.body.fields
+    fields = request.body.fields
     shared = {name: fields[name] for name in _TOKENIZE_FIELDS if name in fields}
     if "messages" in fields:
         requests = [{"add_generation_prompt": False, **shared}]
     else:
         requests = [{**shared, "prompt": text} for text in split_prompts(fields.get("input"))]
     return {i: dumps((await endpoint.tokenize(one)).tokens) for i, one in enumerate(requests)}
-
-
-def _unavailable(call: Call, reason: str) -> dict[int, bytes]:
-    call.warnings["ids_unavailable"] = {"reason": reason}
-    return {}

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from prefixgate.gateway.relay.attempt import Attempt
 from prefixgate.gateway.relay.models.catalog import Catalog
-from prefixgate.gateway.relay.resume.strategy import has_route, needs_to_move
+from prefixgate.gateway.relay.resume.strategy import Need, meets, needs_to_move
 from prefixgate.gateway.relay.upstream.endpoint import Endpoint
 from prefixgate.gateway.relay.upstream.errors import Drained, UpstreamError
 from prefixgate.replicas.replica import State
@@ -13,39 +13,41 @@ from prefixgate.replicas.tasks import Tasks
 
 
 class DrainMigrator:
+    """A healthy stream is moved only if every replica that could get it is sure to continue it."""
+
     def __init__(self, models: Catalog, tasks: Tasks) -> None:
         self._models, self._tasks = models, tasks
         self._since: dict[Endpoint, float] = {}  # When each was first seen draining.
-        self._routes: dict[tuple[Endpoint, str], bool] = {}  # False too while it is being asked.
+        self._met: dict[tuple[Endpoint, Need], bool] = {}  # It is False until the answer comes.
 
     def sweep(self, attempts: Iterable[Attempt], now: float, grace_s: float) -> None:
         draining = (e for e in self._models.endpoints() if e.replica.state is State.DRAINING)
         self._since = {endpoint: self._since.get(endpoint, now) for endpoint in draining}
         if not self._since:
-            self._routes.clear()
+            self._met.clear()
             return
         for attempt in list(attempts):
             since = self._since.get(attempt.endpoint)
             if since is not None and now - since >= grace_s and self._can_move(attempt):
-                attempt.abandon(Drained())
+                attempt.cancel(Drained())
 
     def _can_move(self, attempt: Attempt) -> bool:
-        call, model = attempt.call, attempt.model
-        others = [e for e in model.routable(call.only) if e.replica.state is State.READY]
-        if not (others and attempt.flowing):
+        progress, model = attempt.progress, attempt.model
+        others = [e for e in model.routable(progress.only) if e.replica.state is State.READY]
+        if not (others and attempt.flowing) or attempt.adapter_is_outdated:
             return False
-        needs = needs_to_move(call, tokens_only=model.settings.tokens_only)
+        needs = needs_to_move(progress, tokens_only=model.settings.tokens_only)
         if needs is None:
             return False
-        known = [self._has(other, path) for other in others for path in needs]
-        return all(known)
+        answers = [self._meets(other, need) for other in others for need in needs]
+        return all(answers)
 
-    def _has(self, endpoint: Endpoint, path: str) -> bool:
-        if (endpoint, path) not in self._routes:
-            self._routes[endpoint, path] = False
-            self._tasks.start(self._ask(endpoint, path))
-        return self._routes[endpoint, path]
+    def _meets(self, endpoint: Endpoint, need: Need) -> bool:
+        if (endpoint, need) not in self._met:
+            self._met[endpoint, need] = False
+            self._tasks.start(self._ask(endpoint, need))
+        return self._met[endpoint, need]
 
-    async def _ask(self, endpoint: Endpoint, path: str) -> None:
+    async def _ask(self, endpoint: Endpoint, need: Need) -> None:
         with suppress(UpstreamError):
-            self._routes[endpoint, path] = await has_route(endpoint, path)
+            self._met[endpoint, need] = await meets(endpoint, need)

@@ -15,10 +15,10 @@ from prefixgate.gateway.body import REMOVE
 from prefixgate.gateway.errors import ApiError
 from prefixgate.gateway.link.core_client import CoreClient
 from prefixgate.gateway.link.messages import AttemptFailed, Grant, RetryVerdict, Unreachable
+from prefixgate.gateway.relay.editors.choose import new_editor
 from prefixgate.gateway.relay.models.model import Model
-from prefixgate.gateway.relay.request import Call
+from prefixgate.gateway.relay.request import Progress, Request
 from prefixgate.gateway.relay.upstream.chunks import ReplyState, Timings, read_as
-from prefixgate.gateway.relay.upstream.editor import Editor
 from prefixgate.gateway.relay.upstream.endpoint import Endpoint
 from prefixgate.gateway.relay.upstream.errors import WORTH_RETRYING, ErrorReply, UpstreamError
 from prefixgate.gateway.relay.upstream.exchange import Exchange
@@ -39,19 +39,18 @@ _FOR_THE_DECODER = dict.fromkeys(("stream", "stream_options", "min_tokens"), REM
 # With these the decoder needs all of the prompt's logits, or the two legs' prompts may differ.
 _IN_ONE_PIECE = ("echo", "use_beam_search", "background", "previous_response_id", "prompt_embeds")
 _USABLE = 5 / 6  # Of a lease. The rest is for a decoder to notice that a request was given up.
+_LONG_OUTPUT_TOKENS = 8192  # This is assumed of a request that sets no limit.
+_SLOWDOWN = 3  # How much slower than usual a healthy decoder may be.
 
 
-# What both legs of a request have in common: their headers, and what the core hears of them.
-
-
-def headers_for(call: Call, grant: Grant) -> bytes:
-    """For the engine. It copies the label into its KV events, which ties them to this lease."""
-    headers = call.headers
+def headers_for(request: Request, grant: Grant) -> bytes:
+    """Return the headers for an engine. It copies the lease's label into its KV events."""
+    headers = request.headers
     if grant.rank is not None:
         headers += b"X-data-parallel-rank: %d\r\n" % grant.rank
     if not grant.label:
         return headers
-    if call.hint is not None:
+    if request.hint is not None:
         headers = _THEIR_LABEL.sub(b"", headers)
     return b"%bX-Session-ID: %b\r\n" % (headers, grant.label.encode())
 
@@ -74,31 +73,46 @@ def _seconds(milliseconds: float | None) -> float | None:
     return None if milliseconds is None else milliseconds / 1000
 
 
-class Unsplit(Exception):
-    """The request must be placed again. Nothing has reached the client."""
+class Unsplit(UpstreamError):
+    """The request must be placed again. Nothing has reached the client.
+
+    A `reason` goes into the record, and means that the request is not split again, unless it never
+    reached the `prefiller` that is named. One that did reach it may be what killed it.
+    """
+
+    def __init__(
+        self, reason: str = "", *, prefiller: str | None = None, distrusts_cache: bool = False
+    ) -> None:
+        super().__init__(reason)
+        self.reason, self.prefiller = reason, prefiller
+        self.may_split_again = not reason or prefiller is not None
+        self.distrusts_cache = distrusts_cache  # The decoder may have cached wrong blocks.
 
 
 class _Handover(Struct):
     kv_transfer_params: dict[str, Any]
 
 
-def prefillers_for(call: Call, model: Model) -> frozenset[str]:
-    """The prefill replicas that could compute its prompt now."""
-    if call.unsplit or not _can_split(call):
+def prefillers_for(progress: Progress, model: Model) -> frozenset[str]:
+    """Return the prefill replicas that could compute the request's prompt now."""
+    if not _can_split(progress):
         return frozenset()
-    name = call.body.fields.get("model") if call.only is not None or call.adapter else None
+    name = model.engine_name(progress.adapter)
+    if name is None and progress.only is not None:
+        name = progress.request.body.fields.get("model")
     return frozenset(
         id_
         for id_, endpoint in model.prefillers.items()
-        if endpoint.replica.routable and id_ not in call.failed_prefillers
+        if endpoint.replica.routable
         if name is None or any(entry.get("id") == name for entry in endpoint.replica.served)
     )
 
 
-def _can_split(call: Call) -> bool:
-    fields, kind = call.body.fields, call.route.kind
+def _can_split(progress: Progress) -> bool:
+    fields, kind = progress.request.body.fields, progress.request.route.kind
     sampling = fields.get("sampling_params", {}) if kind is Kind.TOKENS else fields
-    if kind not in _ONE_TOKEN or not isinstance(sampling, dict) or len(call.prompts) * call.n > 1:
+    several = len(progress.prompts) * progress.n > 1
+    if kind not in _ONE_TOKEN or not isinstance(sampling, dict) or several:
         return False
     tools = fields.get("tools") if kind is Kind.RESPONSES else None
     # The engine would use the parameters again after each call of a tool that it runs itself.
@@ -115,26 +129,26 @@ def _can_split(call: Call) -> bool:
 
 
 class PrefillLeg:
-    def __init__(self, call: Call, model: Model, core: CoreClient, editor: Editor) -> None:
-        """`editor` is a new one of the route's kind, which reads this leg's reply."""
-        self.endpoint: Endpoint | None = None  # While it computes.
+    """Has the prompt computed, and then watches the time that the decoder has to pull it."""
+
+    def __init__(self, progress: Progress, model: Model, core: CoreClient) -> None:
+        self.endpoint: Endpoint | None = None  # It is set while the prefill replica computes.
+        self.grant: Grant | None = None  # It is set once the prompt is ready to be pulled.
+        self.emptied_at: float | None = None
+        self.queue_s = self.began = 0.0
+        self.handed_at = inf
         self.pull_s: float | None = None
-        self._call, self._model, self._core, self._editor = call, model, core, editor
+        self._progress, self._model, self._core = progress, model, core
+        self._editor = new_editor(progress)
         self._exchange: Exchange | None = None
         self._seen_open = [0.0, 0.0]  # The last two times at which its reply had not come.
-        self._handed_at = self._expires_at = inf
+        self._expires_at = inf
+        self._excused_at = 0.0
 
-    async def run(self, job: Job, decoder: Endpoint) -> tuple[Grant, dict[str, Any]]:
-        """Its grant, and the field that the decoder's request needs. Raises Unsplit."""
-        call, asked = self._call, monotonic()
-        try:
-            leg = first_leg(job, prefillers_for(call, self._model))
-            grant = await self._core.lease(self._model.name, leg, call.digest, None)
-        except ApiError as error:
-            raise self._give_up(f"No prefill replica took it: {error.message}") from None
-        finally:
-            call.queue_s += monotonic() - asked
-        began, completed = monotonic(), False
+    async def run(self, job: Job, decoder: Endpoint) -> dict[str, Any]:
+        """Return the field that the decoder's request needs. Raises Unsplit."""
+        grant = await self._lease(job)
+        self.began, completed = monotonic(), False
         try:
             if (endpoint := self._model.prefillers.get(grant.replica)) is None:
                 raise Unsplit
@@ -143,82 +157,116 @@ class PrefillLeg:
                 params = await self._compute(endpoint, grant)
                 completed = True
             except UpstreamError as error:
-                if self._model.has_aborted(since=began):  # With no token, it waits its turn.
+                if self._model.has_aborted(since=self.began):  # With no token, it waits its turn.
                     raise Unsplit from None
                 await self._report(replica.id, replica.generation, error)
-                raise self._give_up(f"Replica {replica.id} {error}.", replica.id, error) from None
+                unreached = error.retryable and not error.delivered and error.reply is None
+                prefiller = replica.id if unreached else None
+                raise Unsplit(error.at(replica.id), prefiller=prefiller) from None
         finally:
             self.endpoint = self._exchange = None
             self._core.release(grant.id, outcome_of(self._editor.reply_state, completed))
-        self._handed_at = monotonic()
-        call.prefill_s = self._handed_at - began
+        self.handed_at = monotonic()
         if params.get("remote_blocks_expiry_time") is None:  # Else the decoder minds the lease.
-            self._expires_at = self._finished_at(began) + _USABLE * self._lease_s
+            self._expires_at = self._finished_at(self.began) + _USABLE * self._lease_s
         if replica.weights != decoder.replica.weights:
-            raise self._give_up(f"Replica {replica.id} had other weights than the decoder has.")
-        if self.expired(self._handed_at):
-            raise self._give_up(f"The reply of replica {grant.replica} came too late to be used.")
-        call.sent_s, call.emptied_at = began - call.arrived, replica.emptied_at
-        return grant, {"kv_transfer_params": params}
+            raise Unsplit(f"Replica {replica.id} had other weights than the decoder has.")
+        if self._expired(self.handed_at):
+            raise Unsplit(f"The reply of replica {replica.id} came too late to be used.")
+        self.grant, self.emptied_at = grant, replica.emptied_at
+        return {"kv_transfer_params": self._own_params | params}
 
     def abandon(self, error: UpstreamError) -> None:
         if self._exchange:
             self._exchange.abandon(error)
 
-    def expired(self, now: float) -> bool:
-        """Whether the decoder may have read blocks that were no longer this prompt's.
+    def overdue(self, now: float, stall_s: float, *, excused: bool) -> Unsplit | None:
+        """Return the reason to give the decoder up, if there is one. Call it about once a second.
 
-        Before vLLM 0.35 it does so without complaint. To be called every second or so.
+        A pull can hang without failing. By the end of the lease the blocks are gone, so a decoder
+        that is still silent `stall_s` later is not waited for. A whole reply shows no first token,
+        so it also gets ample time for all of its output.
         """
-        self._seen_open = [self._seen_open[1], now]
-        return now >= self._expires_at
+        if self._expired(now):
+            return _too_late()
+        if excused:
+            self._excused_at = now
+        request, patience_s = self._progress.request, self._lease_s + stall_s
+        if request.body.fields.get("stream") is not True:
+            tokens = request.max_output or _LONG_OUTPUT_TOKENS
+            patience_s += _SLOWDOWN * tokens * self._model.pace.token_s
+        if self.pull_s is None and now - max(self.handed_at, self._excused_at) > patience_s:
+            return Unsplit(f"The decoder showed no token within {patience_s:.0f} s of the prefill.")
+        return None
 
     def pulled(self, now: float) -> None:
         """The decoder has shown its first token."""
-        self.pull_s = now - self._handed_at
+        self.pull_s = now - self.handed_at
         if now < self._expires_at:
             self._expires_at = inf
 
     def vet(self, theirs: ReplyState) -> None:
-        """Before the client gets any of the decoder's reply. Raises Unsplit."""
+        """Check the decoder's reply before the client gets any of it. Raises Unsplit."""
         ours = self._editor.reply_state
-        if self.expired(monotonic()):
-            raise self.too_late()
+        if self._expired(monotonic()):
+            raise _too_late()
         if ours.prompt_ids and theirs.prompt_ids and ours.prompt_ids != theirs.prompt_ids:
-            self._call.distrusts_cache = True
-            raise self._give_up("The prefill replica and the decoder made different prompts of it.")
+            reason = "The prefill replica and the decoder made different prompts of it."
+            raise Unsplit(reason, distrusts_cache=True)
 
-    def too_late(self) -> Unsplit:
-        self._call.distrusts_cache = True
-        return self._give_up("The decoder showed no token within the lease on the prompt's blocks.")
+    async def _lease(self, job: Job) -> Grant:
+        asked = monotonic()
+        try:
+            able = job.prefillers & prefillers_for(self._progress, self._model)
+            return await self._core.lease(
+                self._model.name, first_leg(job, able), self._digest, None
+            )
+        except ApiError as error:
+            raise Unsplit(f"No prefill replica took it: {error.message}") from None
+        finally:
+            self.queue_s = monotonic() - asked
 
-    def refused(self, error: UpstreamError) -> Unsplit:
-        """The decoder's error may come of the transfer, so it is not held against it."""
-        return self._give_up(f"The decoder {error}.")
+    def _expired(self, now: float) -> bool:
+        """Whether the decoder may have read blocks that were no longer this prompt's.
+
+        Before vLLM 0.35 it does so without complaint.
+        """
+        self._seen_open = [self._seen_open[1], now]
+        return now >= self._expires_at
+
+    @property
+    def _digest(self) -> int:
+        return self._progress.keys.digest if self._progress.keys else 0
+
+    @property
+    def _own_params(self) -> dict[str, Any]:
+        """The BOS guard may have put the prompt's ids here, which both legs must then use."""
+        params = self._progress.request.body.fields.get("kv_transfer_params")
+        return params if isinstance(params, dict) else {}
 
     @property
     def _lease_s(self) -> float:
         return self._model.settings.prefill.lease_s if self._model.settings.prefill else 0
 
     def _finished_at(self, began: float) -> float:
-        """At the earliest, though its reply or this process may have been held up since."""
+        """Return the earliest time at which the prefill can have ended and its lease begun."""
         at, timings = max(began, self._seen_open[0]), self._editor.reply_state.timings
         if timings and timings.time_to_first_token_ms is not None:
             at = began + ((timings.queue_time_ms or 0) + timings.time_to_first_token_ms) / 1000
         return at
 
     async def _compute(self, endpoint: Endpoint, grant: Grant) -> dict[str, Any]:
-        call = self._call
-        changes = _ONE_TOKEN[call.route.kind] | _FOR_THE_DECODER | endpoint.naming(call.body)
-        changes["kv_transfer_params"] = {"do_remote_decode": True}
-        if call.route.returns_ids:
+        request = self._progress.request
+        changes = _ONE_TOKEN[request.route.kind] | _FOR_THE_DECODER | endpoint.naming(request.body)
+        changes["kv_transfer_params"] = self._own_params | {"do_remote_decode": True}
+        if request.route.returns_ids:
             changes["return_token_ids"] = True
-        if call.route.kind is Kind.TOKENS:
-            sampling = call.body.fields.get("sampling_params", {})
+        if request.route.kind is Kind.TOKENS:
+            sampling = request.body.fields.get("sampling_params", {})
             changes["sampling_params"] = sampling | {"max_tokens": 1, "min_tokens": 0}
-        body = call.body.encode(changes)
+        body = request.body.encode(changes)
         head = endpoint.connections.head(
-            "POST", call.route.path, len(body), headers_for(call, grant)
+            "POST", request.route.path, len(body), headers_for(request, grant)
         )
         self.endpoint, self._exchange = endpoint, Exchange(endpoint.connections)
         reply = await self._exchange.run(head, body)
@@ -231,23 +279,25 @@ class PrefillLeg:
         return handover.kv_transfer_params
 
     async def _report(self, replica: str, generation: int, error: UpstreamError) -> None:
-        """So that the core checks the replica. Whatever its verdict, a decoder comes next."""
-        call, decoders = self._call, list(self._model.endpoints)
+        """Have the core check the replica. Whatever its verdict, a decoder comes next."""
         if error.lost and not error.delivered:
             self._core.send(Unreachable(replica, generation))
         elif error.delivered and error.blames:
-            facts = call.digest, call.request_id, error.lost, error.reply is not None
+            failure = AttemptFailed(
+                replica=replica,
+                generation=generation,
+                digest=self._digest,
+                request_id=self._progress.request.request_id,
+                lost=error.lost,
+                answered=error.reply is not None,
+                deliveries=1,
+                untried=list(self._model.endpoints),
+                incidents=[],
+            )
             with suppress(ApiError):
-                await self._core.ask(
-                    AttemptFailed(replica, generation, *facts, 1, decoders, []), RetryVerdict
-                )
+                await self._core.ask(failure, RetryVerdict)
 
-    def _give_up(self, why: str, replica: str = "", error: UpstreamError | None = None) -> Unsplit:
-        """Only a request that never reached a prefill replica tries another: it may kill them."""
-        call = self._call
-        if error and error.retryable and not error.delivered and error.reply is None:
-            call.failed_prefillers |= {replica}
-        else:
-            call.unsplit = True
-        call.warnings.setdefault("prefill_failed", []).append(why)
-        return Unsplit()
+
+def _too_late() -> Unsplit:
+    reason = "The decoder showed no token within the lease on the prompt's blocks."
+    return Unsplit(reason, distrusts_cache=True)

@@ -1,4 +1,4 @@
-"""The one exit of every call: a report to the core, and a record for each of its prompts."""
+"""Accounts for a request that has ended: its usage, a report to the core, and its records."""
 
 import logging
 import os
@@ -9,6 +9,7 @@ from itertools import count
 from operator import attrgetter
 from random import random
 from time import gmtime, monotonic, strftime
+from typing import Any
 
 import msgspec
 from msgspec import Raw
@@ -19,19 +20,21 @@ from prefixgate.config.settings import TokenLogSettings
 from prefixgate.gateway.link.core_client import CoreClient
 from prefixgate.gateway.link.messages import Charge, RecordSummary, Report
 from prefixgate.gateway.records.record import (
+    CLIENT_LEFT,
     NULL,
     Ending,
     IdsFrom,
     Record,
+    Warn,
     ending_of,
     without_input,
 )
 from prefixgate.gateway.records.usage import Counts, UsageLedger
 from prefixgate.gateway.records.writer import TokenLog
-from prefixgate.gateway.relay.late_ids import LateIds
+from prefixgate.gateway.relay.late_ids import LateIds, Lookup
 from prefixgate.gateway.relay.models.model import Model
 from prefixgate.gateway.relay.models.tokenizing import first_difference
-from prefixgate.gateway.relay.request import CLIENT_LEFT, Call
+from prefixgate.gateway.relay.request import Progress
 from prefixgate.gateway.relay.upstream.chunks import ReplyState, count_ids, count_output
 from prefixgate.routing.prompt.hashing import LazyIds
 
@@ -44,12 +47,12 @@ _MAX_NAME = 256
 _MAX_ERROR = 2000
 _MAX_TOKENS = 1 << 40  # Whatever an engine says, sums must fit in 64 bits.
 _SUMMARY = attrgetter(*RecordSummary.__struct_fields__)
-
-
-# A relay's latest records, whose prompts the status page may ask for.
+_NO_LOOKUP = Lookup()
 
 
 class _RecordRing:
+    """The latest records of one ending, within a limit on their number and their ids."""
+
     def __init__(self, max_bytes: int) -> None:
         self.records: deque[Record] = deque()
         self._bytes, self._max_bytes = 0, max_bytes
@@ -70,7 +73,10 @@ class _RecordRing:
 
 
 class RecentRecords:
-    """Keeps prompts only for the share of requests that the token log would keep them for."""
+    """A relay's latest records, whose prompts the status page may ask for.
+
+    It keeps prompts only for the share of requests that the token log would keep them for.
+    """
 
     def __init__(self, settings: TokenLogSettings) -> None:
         self._rings = {
@@ -117,7 +123,7 @@ class Recorder:
         self.recent = RecentRecords(settings)
         self.ledger = ledger
         self.late_ids = LateIds()
-        self.listeners: list[Callable[[Call, Record], None]] = []  # They must be quick.
+        self.listeners: list[Callable[[Progress, Record], None]] = []  # They must be quick.
         self._enabled = settings.enabled
         self._core = core
         self._run = os.urandom(5).hex()
@@ -129,72 +135,81 @@ class Recorder:
         self.recent.configure(settings)
         self._enabled = settings.enabled
 
-    def record(self, call: Call, model: Model | None) -> None:
+    def record(self, progress: Progress) -> None:
+        """Count the request's usage, report it to the core, and write its records."""
         try:
-            self._record(call, model, call.reply_state, monotonic() - call.arrived)
+            self._record(progress, monotonic() - progress.request.arrived)
         except Exception:  # The client has its reply, and must not get an error for this.
-            _logger.exception("Request %s could not be recorded.", call.request_id)
+            _logger.exception("Request %s could not be recorded.", progress.request.request_id)
 
-    def _record(
-        self, call: Call, model: Model | None, reply_state: ReplyState, total_s: float
-    ) -> None:
-        if call.first_token_s is None and reply_state.timings:
-            # A whole reply shows no first token, but the engine says when it had one.
-            waits = (reply_state.timings.queue_time_ms, reply_state.timings.time_to_first_token_ms)
-            call.first_token_s = call.sent_s + call.prefill_s + sum(filter(None, waits)) / 1000
-        used = _used(call, reply_state)
-        self._count(call, used)
-        self._core.send(_report(call, reply_state, used, total_s))
-        if call.route.utility:
+    def _record(self, progress: Progress, total_s: float) -> None:
+        reply_state, keys, report = progress.reply_state, progress.keys, progress.report
+        model = progress.target.model if progress.target else None
+        warnings = progress.all_warnings()
+        used = _reported_usage(progress)
+        if model and report and used.output_tokens:
+            outputs = len(progress.prompts) * progress.n
+            model.pace.observe(used.output_tokens / outputs, total_s - report.sent_s)
+        elif estimate := _unseen_output(progress, total_s):
+            used = used._replace(output_tokens=estimate)
+            warnings[Warn.USAGE_ESTIMATED.value] = {"output_tokens": estimate}
+        self._count(progress, used)
+        self._core.send(_report(progress, used, total_s))
+        if progress.request.route.utility:
             return
-        lacking = len(reply_state.prompt_ids) < len(call.prompts) and not call.ids_from_engine
-        given_ids = call.prompts[0].ids or (model and model.settings.tokens_only)
-        # A stream of /v1/responses counts its prompt only at its end, which it may not reach.
-        uncounted = used.output_tokens and not used.prompt_tokens
+        # A reply that was left early, or that never ended, may not have told its prompt's length.
+        uncounted = bool(report and report.delivered and any(used)) and not used.prompt_tokens
 
-        def finish(late: dict[int, bytes]) -> None:
-            if uncounted:
-                self._count(call, Counts(prompt_tokens=sum(map(count_ids, late.values()))))
-            self._write(call, model, late, total_s)
+        def finish(late: Lookup) -> None:
+            if uncounted and (used.output_tokens or progress.result.status == CLIENT_LEFT):
+                self._count(progress, Counts(prompt_tokens=_prompt_tokens(progress, late)))
+            self._write(progress, warnings, late, total_s)
 
-        if lacking and (self._enabled or uncounted) and not given_ids:
-            self.late_ids.look_up(call, model, finish)
+        lacking = len(reply_state.prompt_ids) < len(progress.prompts)
+        known = progress.prompts[0].ids or (keys and keys.ids_from_engine)
+        if lacking and (self._enabled or uncounted) and not (known or _tokens_only(model)):
+            self.late_ids.look_up(progress, finish)
         else:
-            finish({})
+            finish(_NO_LOOKUP)
 
-    def _count(self, call: Call, used: Counts) -> None:
-        if any(used) and call.model:
-            self.ledger.count(call.client.name if call.client else "", call.model, used)
+    def _count(self, progress: Progress, used: Counts) -> None:
+        if any(used) and (model := progress.model):
+            client = progress.request.client
+            self.ledger.count(client.name if client else "", model, used)
 
     def _write(
-        self, call: Call, model: Model | None, late: dict[int, bytes], total_s: float
+        self, progress: Progress, shared: dict[str, Any], late: Lookup, total_s: float
     ) -> None:
-        reply_state = call.reply_state
-        for index in range(len(call.prompts)):
-            record = self._describe(call, reply_state, index, total_s)
+        """Write a record for each prompt. `shared` has the warnings about the whole request."""
+        reply_state, keys = progress.reply_state, progress.keys
+        model = progress.target.model if progress.target else None
+        for index in range(len(progress.prompts)):
+            record = self._describe(progress, reply_state, index, total_s)
             record.tokenizer = model.tokenizer if model else None
-            warnings = dict(call.warnings)
-            reported = reply_state.prompt_ids.get(index) or late.get(index)
-            ids, record.ids_from = _best_ids(call, index, reported)
+            warnings = dict(shared)
+            reported = reply_state.prompt_ids.get(index) or late.ids.get(index)
+            ids, record.ids_from = _best_ids(progress, index, reported)
             if ids is None:
-                warnings.setdefault("ids_unavailable", None)
+                warnings[Warn.IDS_UNAVAILABLE.value] = late.problem and {"reason": late.problem}
             else:
-                warnings.pop("ids_unavailable", None)
                 record.prompt_token_ids = Raw(ids)
-                single = len(call.prompts) == 1
+                single = len(progress.prompts) == 1
                 record.prompt_tokens = (single and reply_state.prompt_tokens) or count_ids(ids)
                 if model and (verdict := model.bos.verdict(ids)):
-                    warnings.setdefault(verdict)
-            if reported and call.ids and (drift := _drift(call.ids[index], reported)) is not None:
-                warnings["tokenizer_drift"] = {"position": drift}
-            if record.cached_tokens == 0 and call.wants_prompt_logprobs:
-                warnings["cache_skipped"] = None
+                    warnings.setdefault(verdict.value)
+                    if verdict is Warn.DOUBLE_BOS:  # Any repair has then had no effect.
+                        warnings.pop(Warn.DOUBLE_BOS_FIXED, None)
+            ours = keys.ids[index] if keys and keys.ids else None
+            if reported and ours and (drift := _drift(ours, reported)) is not None:
+                warnings[Warn.TOKENIZER_DRIFT.value] = {"position": drift}
+            if record.cached_tokens == 0 and progress.request.wants_prompt_logprobs:
+                warnings[Warn.CACHE_SKIPPED.value] = None
             if warnings:
                 record.warnings = list(warnings)
                 record.details = {name: more for name, more in warnings.items() if more}
-            self._publish(call, record)
+            self._publish(progress, record)
 
-    def _publish(self, call: Call, record: Record) -> None:
+    def _publish(self, progress: Progress, record: Record) -> None:
         self.log.write(record)
         self.recent.add(record)
         summary = RecordSummary(*_SUMMARY(record))
@@ -204,50 +219,54 @@ class Recorder:
         if _logger.isEnabledFor(logging.DEBUG):
             _logger.debug("%s", _one_line(record))
         for listener in self.listeners:
-            listener(call, record)
+            listener(progress, record)
 
-    def _describe(self, call: Call, reply_state: ReplyState, index: int, total_s: float) -> Record:
-        grant, fields = call.grant, call.body.fields
-        salt = fields.get("cache_salt")
-        choices = range(index * call.n, index * call.n + min(call.n, len(reply_state.output) or 1))
-        single = len(call.prompts) == 1
-        second, millisecond = divmod(int(call.wall_time * 1000), 1000)
+    def _describe(
+        self, progress: Progress, reply_state: ReplyState, index: int, total_s: float
+    ) -> Record:
+        request, n, adapter = progress.request, progress.n, progress.adapter
+        salt, first_token_s = request.body.fields.get("cache_salt"), progress.first_token_s
+        choices = range(index * n, index * n + min(n, len(reply_state.output) or 1))
+        single = len(progress.prompts) == 1
+        second, millisecond = divmod(int(request.wall_time * 1000), 1000)
         record = Record(
             id=f"{self._run}-{next(self._serial):x}",
             time=f"{_utc(second)}.{millisecond:03}Z",
-            request_id=call.request_id,
-            route=call.path,
-            model=call.model or _name(fields.get("model")),
-            status=call.status,
-            prompt_index=call.first_index + index,
+            request_id=request.request_id,
+            route=request.path,
+            model=progress.model or _name(request.body.fields.get("model")),
+            status=progress.result.status,
+            prompt_index=request.first_index + index,
             prompt_tokens=reply_state.prompt_tokens if single else None,
             # Of several prompts, the engine reports the hit of one, and does not say which.
             cached_tokens=reply_state.cached_tokens if single else None,
-            adapter=call.adapter and call.adapter[:_MAX_NAME],
+            adapter=adapter and adapter[:_MAX_NAME],
             salt_digest=_digest(salt) if isinstance(salt, str) else None,
-            media_digests=list(call.prompts[index].media),
-            stream=call.streamed,
+            media_digests=list(progress.prompts[index].media),
+            stream=progress.streamed,
             output_tokens=(single and reply_state.output_tokens)
             or reply_state.output_count(choices),
             output_token_ids=Raw(reply_state.output_ids(choices[0]) or b"null"),
             finish_reason=reply_state.finish_reasons.get(choices[0]),
-            queue_ms=_ms(call.queue_s),
-            first_token_ms=None if call.first_token_s is None else _ms(call.first_token_s),
+            queue_ms=_ms(progress.queue_s),
+            first_token_ms=None if first_token_s is None else _ms(first_token_s),
             total_ms=_ms(total_s),
-            attempts=call.attempts,
-            replica_generation=call.generation,
-            key=call.client.name if call.client else None,
-            tenant=call.tenant or None,
-            error=_name(call.error, _MAX_ERROR),
+            attempts=progress.attempts,
+            key=request.client.name if request.client else None,
+            tenant=request.tenant or None,
+            error=_name(progress.result.error, _MAX_ERROR),
             reply_id=_name(reply_state.reply_id),
-            custom_id=_name(call.custom_id),
-            weights=",".join(call.weights) or None,
+            custom_id=_name(request.custom_id),
         )
-        if grant:
+        if report := progress.report:
+            grant = report.grant
             record.replica, record.decision = grant.replica, grant.decision
-            record.sent_ms, record.emptied_at = _ms(call.sent_s), call.emptied_at
-            record.rank = None if call.route.pooling else grant.rank  # There vLLM chooses.
-            if leg := call.prefill_grant:
+            record.replica_generation = report.generation
+            record.weights = ",".join(report.weights) or None
+            record.adapter_version = report.adapter_version
+            record.sent_ms, record.emptied_at = _ms(report.sent_s), report.emptied_at
+            record.rank = None if request.route.pooling else grant.rank  # There vLLM chooses.
+            if leg := report.prefill_grant:
                 record.prefill_replica, record.prefill_rank = leg.replica, leg.rank
             if not index:
                 record.expected_cached_tokens = grant.expected_cached_tokens
@@ -255,48 +274,80 @@ class Recorder:
         return record
 
 
-def _used(call: Call, reply_state: ReplyState) -> Counts:
-    """As the engine told the client or, if it did not get that far, by the ids that were seen."""
-    if call.grant is None or call.route.utility:
+def _tokens_only(model: Model | None) -> bool:
+    return model is not None and model.settings.tokens_only
+
+
+def _reported_usage(progress: Progress) -> Counts:
+    """Return the usage as the engine told it or, failing that, by the ids that were seen."""
+    request, reply_state, status = progress.request, progress.reply_state, progress.result.status
+    if progress.grant is None or request.route.utility:
         return Counts()
     prompt = reply_state.prompt_tokens or sum(map(count_ids, reply_state.prompt_ids.values()))
     output = reply_state.output_tokens or sum(map(count_output, reply_state.output.values()))
-    if not (output or call.route.returns_ids or call.status == 200):
+    if not (output or request.route.returns_ids or status == 200):
         output = reply_state.events
-    if not output and (call.status not in (200, CLIENT_LEFT) or reply_state.error_status):
+    if not output and (status not in (200, CLIENT_LEFT) or reply_state.error_status):
         return Counts()
     tokens = (min(max(n, 0), _MAX_TOKENS) for n in (prompt, reply_state.cached_tokens or 0, output))
-    return Counts(int(not call.first_index), *tokens)
+    return Counts(int(not request.first_index), *tokens)
 
 
-def _settlement(call: Call, used: Counts) -> Charge | None:
-    """A client that left before its prompt was counted has paid the estimate."""
-    if call.client is None or not call.charged:
+def _unseen_output(progress: Progress, total_s: float) -> int:
+    """Estimate the output of a whole reply that its client left, or of a cancelled background job.
+
+    The engine reports neither, so they are reckoned from the time that it had, at its usual pace.
+    """
+    request, report, target = progress.request, progress.report, progress.target
+    if not (target and report and report.delivered and request.route.generates):
+        return 0
+    fields, status = request.body.fields, progress.result.status
+    left = status == CLIENT_LEFT and fields.get("stream") is not True
+    in_background = status in (200, CLIENT_LEFT) and fields.get("background") is True
+    if not (left or in_background) or progress.reply_state.output_tokens is not None:
+        return 0
+    tokens = int((total_s - report.sent_s - report.prefill_s) / target.model.pace.token_s)
+    most = request.max_output or target.entry.get("max_model_len") or tokens
+    return min(min(tokens, most) * len(progress.prompts) * progress.n, _MAX_TOKENS)
+
+
+def _prompt_tokens(progress: Progress, late: Lookup) -> int:
+    """Count the prompts by their ids if all are known, and else by their size."""
+    arrays = [_best_ids(progress, i, late.ids.get(i))[0] for i in range(len(progress.prompts))]
+    if all(arrays):
+        return sum(map(count_ids, filter(None, arrays)))
+    return progress.keys.estimated_tokens if progress.keys else 0
+
+
+def _settlement(progress: Progress, used: Counts) -> Charge | None:
+    """Return what the advance payment missed. An uncounted prompt keeps its estimate."""
+    client, charged = progress.request.client, progress.charged
+    if client is None or not charged:
         return None
-    prompt = used.prompt_tokens or (call.charged if any(used) else 0)
-    return Charge(call.client.account, prompt + used.output_tokens - call.charged)
+    prompt = used.prompt_tokens or (charged if any(used) else 0)
+    return Charge(client.account, prompt + used.output_tokens - charged)
 
 
-def _report(call: Call, reply_state: ReplyState, used: Counts, total_s: float) -> Report:
-    grant = call.grant
+def _report(progress: Progress, used: Counts, total_s: float) -> Report:
+    client, grant = progress.request.client, progress.report.grant if progress.report else None
     return Report(
-        call.model or "",
-        grant.replica if grant else "",
-        call.path,
-        call.status,
-        len(call.warnings.get("retried", ())),
-        len(call.warnings.get("resumed", ())),
-        call.queue_s,
-        call.first_token_s,
-        total_s,
-        used.prompt_tokens,
-        None if reply_state.cached_tokens is None else used.cached_tokens,
-        used.output_tokens,
-        grant.expected_cached_tokens if grant else 0,
-        grant.expected_tiers if grant else None,
-        call.client.name if call.client and any(used) else "",
-        used.requests,
-        _settlement(call, used),
+        model=progress.model or "",
+        replica=grant.replica if grant else "",
+        route=progress.request.path,
+        status=progress.result.status,
+        retries=progress.retries,
+        failovers=progress.failovers,
+        queue_s=progress.queue_s,
+        first_token_s=progress.first_token_s,
+        total_s=total_s,
+        prompt_tokens=used.prompt_tokens,
+        cached_tokens=None if progress.reply_state.cached_tokens is None else used.cached_tokens,
+        output_tokens=used.output_tokens,
+        expected_cached_tokens=grant.expected_cached_tokens if grant else 0,
+        expected_tiers=grant.expected_tiers if grant else None,
+        key=client.name if client and any(used) else "",
+        requests=used.requests,
+        charge=_settlement(progress, used),
     )
 
 
@@ -313,14 +364,14 @@ def _name(given: object, most: int = _MAX_NAME) -> str | None:
 
 
 def _best_ids(
-    call: Call, index: int, reported: bytes | None
+    progress: Progress, index: int, reported: bytes | None
 ) -> tuple[bytes | None, IdsFrom | None]:
     if reported:
         return reported, "engine"
-    if (sent := call.prompts[index].ids) is not None:
+    if (sent := progress.prompts[index].ids) is not None:
         return msgspec.json.encode(sent), "client"
-    if call.ids:
-        return _as_json(call.ids[index]), "engine" if call.ids_from_engine else "gateway"
+    if (keys := progress.keys) and keys.ids:
+        return _as_json(keys.ids[index]), "engine" if keys.ids_from_engine else "gateway"
     return None, None
 
 

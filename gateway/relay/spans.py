@@ -7,6 +7,7 @@ import re
 import threading
 from collections.abc import Callable, Mapping
 
+from msgspec.structs import replace
 from opentelemetry import trace
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
 from opentelemetry.sdk.resources import OTELResourceDetector, Resource
@@ -17,7 +18,7 @@ from opentelemetry.trace import Span, SpanKind, StatusCode, set_span_in_context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from prefixgate.config.settings import TracingSettings
-from prefixgate.gateway.relay.request import Call
+from prefixgate.gateway.relay.request import Progress, Request
 from prefixgate.gateway.routes import Kind
 
 _PATH = "/v1/traces"
@@ -47,14 +48,14 @@ class Tracer:
         self._tracer = self._provider.get_tracer("prefixgate")
         self._users = 1  # The open requests, and the gateway until it retires us.
 
-    def begin(self, call: Call, headers: Mapping[str, str]) -> "Trace":
+    def begin(self, request: Request, headers: Mapping[str, str]) -> "Trace":
         attributes = {
             "http.request.method": "POST",
-            "http.route": call.path,
-            "prefixgate.request_id": call.request_id,
+            "http.route": request.path,
+            "prefixgate.request_id": request.request_id,
         }
         span = self._tracer.start_span(
-            f"POST {call.path}", _W3C.extract(headers), SpanKind.SERVER, attributes
+            f"POST {request.path}", _W3C.extract(headers), SpanKind.SERVER, attributes
         )
         self._users += 1
         return Trace(self._tracer, span, self.retire)
@@ -77,33 +78,37 @@ class Trace:
         self._tracer = tracer
         self._span = span
         self._on_end = on_end
-        self._children: list[tuple[Call, Span]] = []
+        self._children: list[tuple[Progress, Span]] = []
 
-    def pass_on(self, call: Call) -> None:
-        """Starts the call's span, and makes it the parent of the engine's."""
-        span = self._tracer.start_span(call.path, set_span_in_context(self._span), SpanKind.CLIENT)
-        self._children.append((call, span))
+    def follow(self, request: Request) -> Progress:
+        """Start a client span for the request, and make that span the parent of the engine's."""
+        parent = set_span_in_context(self._span)
+        span = self._tracer.start_span(request.path, parent, SpanKind.CLIENT)
         context: dict[str, str] = {}
         _W3C.inject(context, set_span_in_context(span))
         lines = "".join(f"{name}: {value}\r\n" for name, value in context.items())
-        call.headers = _THEIR_CONTEXT.sub(b"", call.headers) + lines.encode()
+        headers = _THEIR_CONTEXT.sub(b"", request.headers) + lines.encode()
+        progress = Progress(replace(request, headers=headers))
+        self._children.append((progress, span))
+        return progress
 
     def end(self, status: int) -> None:
-        """`status` is the one that the client got."""
-        for call, span in self._children:
+        """End all the spans. `status` is the one that the client got."""
+        for progress, span in self._children:
             if span.is_recording():
-                _describe(span, call)
-            _end(span, call.status if call.model else status)
-        _end(self._span, status)
+                _describe(span, progress)
+            _end(span, progress.result.status if progress.model else status, errors_from=400)
+        _end(self._span, status, errors_from=500)
         self._on_end()
 
 
-def _describe(span: Span, call: Call) -> None:
-    reply_state, grant = call.reply_state, call.grant
-    operation, model = _OPERATIONS.get(call.route.kind), call.model
+def _describe(span: Span, progress: Progress) -> None:
+    reply_state, grant = progress.reply_state, progress.report.grant if progress.report else None
+    operation, model = _OPERATIONS.get(progress.request.route.kind), progress.model
     if operation and model:
         span.update_name(f"{operation} {model}")
     attributes = {
+        "gen_ai.provider.name": "vllm",
         "gen_ai.operation.name": operation,
         "gen_ai.request.model": model,
         "gen_ai.usage.input_tokens": reply_state.prompt_tokens,
@@ -112,17 +117,18 @@ def _describe(span: Span, call: Call) -> None:
         "prefixgate.replica": grant.replica if grant else None,
         "prefixgate.policy": grant.decision.get("policy") if grant else None,
         "prefixgate.expected_cached_tokens": grant.expected_cached_tokens if grant else None,
-        "prefixgate.attempts": call.attempts,
-        "prefixgate.queue_s": call.queue_s,
-        "prefixgate.first_token_s": call.first_token_s,
-        "prefixgate.warnings": tuple(call.warnings) or None,
+        "prefixgate.attempts": progress.attempts,
+        "prefixgate.queue_s": progress.queue_s,
+        "prefixgate.first_token_s": progress.first_token_s,
+        "prefixgate.warnings": tuple(progress.all_warnings()) or None,
     }
     span.set_attributes({name: value for name, value in attributes.items() if value is not None})
 
 
-def _end(span: Span, status: int) -> None:
+def _end(span: Span, status: int, *, errors_from: int) -> None:
+    """By OpenTelemetry's conventions, a 4xx is an error for a client span only."""
     span.set_attribute("http.response.status_code", status)
-    if status >= 500:
+    if status >= errors_from:
         span.set_attribute("error.type", str(status))
         span.set_status(StatusCode.ERROR)
     span.end()

@@ -3,6 +3,7 @@
 import secrets
 from collections import OrderedDict
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from msgspec.json import encode
@@ -150,11 +151,21 @@ class Generation:
         self._open_replies.discard(self)
 
 
+@dataclass(slots=True)
+class Quirks:
+    """Ways in which some real engines differ, which a test can switch on."""
+
+    doubles_bos_on_responses: bool = False  # vLLM does, with a tokenizer that adds a BOS.
+    ignores_prompt_ids: bool = False  # vLLM 0.36 does, without --enable-prompt-token-ids.
+    default_sampling: Json = field(default_factory=dict)  # It stands for a generation config.
+
+
 class Inference:
     def __init__(
         self, flags: Flags, renderer: Renderer, drivers: list[Driver], crash: Callable[[int], None]
     ) -> None:
         self.faults = Faults()
+        self.quirks = Quirks()
         self.refusing = False  # It is paused in a mode that takes no new requests.
         self._resident: OrderedDict[str, None] = OrderedDict()  # Adapters in memory.
         self.open_replies: set[Generation] = set()
@@ -175,7 +186,7 @@ class Inference:
             exchange.respond(error.status, encode(error.anthropic()))
 
     def responses(self, exchange: HttpExchange) -> None:
-        self._converse(exchange, from_responses(read_body(exchange)), ResponsesWire)
+        self._converse(exchange, self._as_chat(read_body(exchange), from_responses), ResponsesWire)
 
     def count_tokens(self, exchange: HttpExchange) -> None:
         body = from_messages({**read_body(exchange), "max_tokens": 1})
@@ -192,7 +203,7 @@ class Inference:
         self._generate(exchange, wire, prompts)
 
     def render_chat(self, exchange: HttpExchange, as_chat: Callable[[Body], Body] = dict) -> None:
-        body = as_chat(read_body(exchange))
+        body = self._as_chat(read_body(exchange), as_chat)
         exchange.respond(200, encode(self._render(exchange, body, ChatParams)[0]))
 
     def render_completion(self, exchange: HttpExchange) -> None:
@@ -238,6 +249,10 @@ class Inference:
         if len(self._resident) > (self._flags.max_cpu_loras or self._flags.max_loras):
             self._resident.popitem(last=False)
 
+    def _as_chat(self, body: Body, convert: Callable[[Body], Body]) -> Body:
+        doubles = convert is from_responses and self.quirks.doubles_bos_on_responses
+        return convert(body) | ({"add_special_tokens": True} if doubles else {})
+
     def _converse(self, exchange: HttpExchange, body: Body, kind: type[ChatWire]) -> None:
         params, prompts = self._read(exchange, body, ChatParams)
         choices = self._choices(params, prompts, self._script(params, body, prompts[0]))
@@ -264,6 +279,8 @@ class Inference:
     def _read(
         self, exchange: HttpExchange, body: Body, kind: type[_P]
     ) -> tuple[_P, list[SimPrompt]]:
+        if self.quirks.ignores_prompt_ids:
+            (body.get("kv_transfer_params") or {}).pop("prompt_token_ids", None)
         params = read_params(body, kind)
         adapter = self._adapter(params.model)
         params.check(self._flags.context_tokens)
@@ -335,7 +352,10 @@ class Inference:
         self._require_scale_out()
         params, prompts = self._read(exchange, body, kind)
         reply_id = _reply_id(exchange, params)
-        return [_rendered(reply_id, params, prompt, self._flags) for prompt in prompts]
+        rendered = [_rendered(reply_id, params, prompt, self._flags) for prompt in prompts]
+        for each in rendered:
+            each["sampling_params"] |= self.quirks.default_sampling
+        return rendered
 
     def _require_scale_out(self) -> None:
         if not self._flags.enable_scale_out:

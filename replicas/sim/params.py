@@ -312,10 +312,13 @@ def from_messages(body: Body) -> Body:
 
 def from_responses(body: Body) -> Body:
     asked = read_params(body, _Responses)
-    if asked.previous_response_id:
+    if body.get("background") and body.get("store") is not False:
         raise EngineError(
-            "No response is stored here.", "response_id", 404, "invalid_request_error"
+            "This engine stores no responses, so it has no background mode.", "background"
         )
+    if asked.previous_response_id:
+        message = f"Response with id '{asked.previous_response_id}' not found."
+        raise EngineError(message, "response_id", 404, "invalid_request_error")
     messages: list[Body] = []
     if asked.instructions:
         messages.append({"role": "system", "content": asked.instructions})

@@ -62,7 +62,7 @@ def _generate(body):
 
 
 def _guard(body):
-    guards.hint_of(body.fields, {})
+    guards.hint_of(body.fields, {}, "")
     guards.salt_for_tenant(body, "tenant")
     assert abs(guards.priority_of(body, {}, None)) <= 1000
     guards.refuse_too_many_prompts(body.fields)

@@ -12,7 +12,7 @@ from prefixgate.gateway.errors import ApiError
 from prefixgate.gateway.relay.editors.blocks import MessagesEditor
 from prefixgate.gateway.relay.editors.completion import CompletionEditor, plan_additions
 from prefixgate.gateway.relay.editors.responses import ResponsesEditor
-from prefixgate.gateway.relay.request import Call
+from prefixgate.gateway.relay.request import Progress, Request
 from prefixgate.gateway.relay.resume.strategy import NotResumable, legs, strategies
 from prefixgate.gateway.relay.resume.stream import Stream
 from prefixgate.gateway.relay.upstream.editor import Editor
@@ -108,14 +108,17 @@ _LOOP = asyncio.new_event_loop()
 
 async def continued(editor, route, fields, data, strategy=0):
     """What the client gets, if `data` is the next replica's stream. Raises UpstreamError."""
-    call = Call(route, route.path, "", Body(dumps({"prompt": "a", **fields})), editor=editor)
+    body = Body(dumps({"prompt": "a", **fields}))
+    progress = Progress(
+        Request(route=route, path=route.path, request_id="", body=body), editor=editor
+    )
     sent = []
 
     async def emit(events):
         sent.append(editor.feed(events))
 
-    stream = Stream(route, call.body, False, False, _Helper(), emit)
-    chosen = strategies(call)[strategy]
+    stream = Stream(route, body, False, False, _Helper(), emit)
+    chosen = strategies(progress)[strategy]
     editor.carry_on()
     for leg in legs(chosen, editor):
         if splice := await leg(stream):
@@ -146,7 +149,7 @@ def check(data):
         _go_on(broken_off(fields, chat), route, fields, data)
     else:
         makers = {Editor: CHAT, MessagesEditor: MESSAGES}
-        makers[lambda: ResponsesEditor(len, fields)] = RESPONSES
+        makers[lambda: ResponsesEditor(fields)] = RESPONSES
     for make, route in makers.items():
         editor = make()
         editor.feed(data[: len(data) * 2 // 3])

@@ -89,7 +89,9 @@ async def test_priority_is_capped_by_the_key(tmp_path):
     keys = [{"key": "vip", "best_priority": -5}, "plain"]
     async with gateway_on_sims(tmp_path, server={"api_keys": keys}) as gateway:
         seen = []
-        gateway.gateway.recorder.listeners.append(lambda call, record: seen.append(call.priority))
+        gateway.gateway.recorder.listeners.append(
+            lambda sent, _: seen.append(sent.request.priority)
+        )
         for secret in ("vip", "plain"):
             await gateway.chat("hi", {**key(secret), "x-prefixgate-priority": "-9"})
             await gateway.chat("hi", key(secret), priority=-9)

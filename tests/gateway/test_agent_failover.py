@@ -247,4 +247,6 @@ async def test_a_response_shows_its_ids_only_to_the_log(tmp_path, stream):
     assert '"input_messages":null,"output_messages":null}' in replies[0].text.split("data:")[-1]
     assert f'"tokens":{record["prompt_token_ids"]}'.replace(" ", "") in asking.text
     paths = [request.path for request in sim.received]
-    assert (paths.count("/detokenize"), paths.count(f"{RESPONSES}/render")) == (1, 0)
+    assert paths.count("/detokenize") == 1
+    rendered = [request.json for request in sim.received if request.path == f"{RESPONSES}/render"]
+    assert [body["input"] for body in rendered] == ["a"]  # Only the BOS guard's one probe.

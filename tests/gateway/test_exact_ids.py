@@ -111,7 +111,9 @@ async def test_template_options_reach_the_routing_ids(tmp_path):
     options = [{}, {"chat_template_kwargs": {"tone": "dry"}}, {"add_generation_prompt": False}]
     async with gateway_on_sims(tmp_path, routing={"hashing": "token"}) as gateway:
         routed = []
-        gateway.gateway.recorder.listeners.append(lambda call, record: routed.append(call.ids[0]))
+        gateway.gateway.recorder.listeners.append(
+            lambda progress, record: routed.append(progress.keys.ids[0])
+        )
         records = [await logged(gateway, CHAT, messages=[user("hi")], **more) for more in options]
     assert routed == [record["prompt_token_ids"] for record in records]
     assert len({tuple(ids) for ids in routed}) == 3
@@ -128,7 +130,9 @@ async def test_drift_logs_the_engines_ids_and_where_ours_first_differ(tmp_path):
     routing = {"hashing": "token", "tokenize": "local"}
     async with gateway_on_sims(tmp_path, 1, with_another_template(tmp_path), routing=routing) as gw:
         ours = []
-        gw.gateway.recorder.listeners.append(lambda call, record: ours.extend(call.ids[0]))
+        gw.gateway.recorder.listeners.append(
+            lambda progress, record: ours.extend(progress.keys.ids[0])
+        )
         record = await logged(gw, CHAT, messages=[user("hi")])
         assert await gw.metric("prefixgate_tokenizer_drift_total") == 1
     position, theirs = record["details"]["tokenizer_drift"]["position"], record["prompt_token_ids"]

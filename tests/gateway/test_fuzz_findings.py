@@ -83,7 +83,7 @@ async def test_a_continuation_in_an_unknown_form_is_not_joined_to_the_stream(chu
 
 
 async def test_an_event_whose_type_is_half_a_character_is_not_joined_to_the_stream():
-    editor = stream.ResponsesEditor(len, stream.PLAIN)
+    editor = stream.ResponsesEditor(stream.PLAIN)
     head = b'data: {"type":"response.created","sequence_number":0,"response":{"id":"r"}}\n\n'
     head += b'data: {"type":"response.output_item.added","item":{"type":"message","id":"m"}}\n\n'
     editor.feed(head)

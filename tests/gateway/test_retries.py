@@ -221,7 +221,7 @@ async def test_an_only_replica_that_hangs_gives_503_and_the_request_is_not_blame
 
 async def test_a_fault_in_the_gateway_is_a_json_error_and_is_recorded(tmp_path, monkeypatch):
     async with gateway_on_sims(tmp_path) as gateway:
-        monkeypatch.setattr("prefixgate.gateway.relay.attempt.plan_additions", None)
+        monkeypatch.setattr("prefixgate.gateway.relay.editors.choose.plan_additions", None)
         reply = await gateway.chat("hi")
         assert reply.headers["x-request-id"] in reply.json()["error"]["message"]
         assert ((await gateway.record_of(reply))["status"], await gateway.in_flight()) == (500, 0)

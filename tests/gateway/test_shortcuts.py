@@ -32,7 +32,9 @@ def test_events_are_cut_alike_from_short_and_long_pieces():
 async def test_a_long_conversation_is_tokenised_as_the_engine_does_on_every_turn(tmp_path):
     async with gateway_on_sims(tmp_path, 1, routing={"hashing": "token"}) as gateway:
         talk, ours = [], []
-        gateway.gateway.recorder.listeners.append(lambda call, record: ours.append(call.ids[0]))
+        gateway.gateway.recorder.listeners.append(
+            lambda progress, record: ours.append(progress.keys.ids[0])
+        )
         for turn, (count, words) in enumerate([(1, 1500), (2, 10), (1, 4000), (70, 5)]):
             talk += [user(prose(turn, words))] * count
             record = await gateway.record_of(await gateway.chat(talk))

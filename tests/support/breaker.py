@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 import aiohttp
 from aiohttp import web
 
+from prefixgate.gateway.relay.upstream.traits import UNKNOWN_RESPONSE
 from tests.support.scripted import DONE, delta, open_stream, scripted
 from tests.support.sim import GENERATING
 
@@ -66,7 +67,7 @@ class Breaker:
         self.paths.append(request.path)
         if request.path.endswith(self.hidden):
             return web.Response(status=404)
-        if request.path in GENERATING:
+        if request.path in GENERATING and UNKNOWN_RESPONSE.encode() not in body:
             self.sent.append(json.loads(body))
             body = json.dumps(self.sent[-1] | self._changes.get(name, {}))
             if self.plans[name]:

@@ -246,7 +246,7 @@ class MessagesEditor(BlockEditor):
         elif self.complete:
             self._stopped = True
         else:
-            raise Broken("ended its stream with no stop reason")
+            raise Broken("The engine ended its stream with no stop reason.")
         return self._release(event)
 
     def _record(self, message: _Message, stop_reason: object) -> None:

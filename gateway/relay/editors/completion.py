@@ -229,7 +229,7 @@ class CompletionEditor(Editor):
         end, self._end = self._end, None
         if payload == b"[DONE]":
             if not self.complete:
-                raise Broken("ended its stream with no finish reason")
+                raise Broken("The engine ended its stream with no finish reason.")
             self._done = True
             return self._release() + event
         chunk = read_as(Chunk, payload)

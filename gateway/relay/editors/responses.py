@@ -1,13 +1,12 @@
 """Edits a reply of /v1/responses, which we ask for its ids. They come only with its end."""
 
-import json
 import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from msgspec import Raw, Struct
 
-from prefixgate.gateway.body import dumps
+from prefixgate.gateway.body import dumps, loads
 from prefixgate.gateway.errors import ApiError
 from prefixgate.gateway.relay.editors.blocks import (
     Block,
@@ -16,6 +15,7 @@ from prefixgate.gateway.relay.editors.blocks import (
     BlockStep,
     Reading,
 )
+from prefixgate.gateway.relay.editors.sent import stop_strings
 from prefixgate.gateway.relay.upstream.chunks import Details, Timings, read_as
 from prefixgate.gateway.relay.upstream.editor import status_of
 from prefixgate.gateway.relay.upstream.errors import JSON_TYPE, ErrorReply, Reply
@@ -79,10 +79,11 @@ class _Event(Struct):
 
 
 class Doubt(NamedTuple):
-    """vLLM calls a response complete even if it aborted it. Then its last id has text."""
+    """What shows whether a "completed" response was aborted, since vLLM calls both complete."""
 
-    last_id: int
+    ids: list[int]
     text: str
+    stops: list[str]
 
 
 class ResponsesEditor(BlockEditor):
@@ -93,17 +94,12 @@ class ResponsesEditor(BlockEditor):
     )
 
     def __init__(
-        self,
-        on_id: Callable[[str], None],
-        fields: Mapping[str, Any] | None = None,
-        hold_from: frozenset[BlockKind] = frozenset(),
+        self, fields: Mapping[str, Any] | None = None, hold_from: frozenset[BlockKind] = frozenset()
     ) -> None:
-        """`on_id` hears the id by which the client may ask for the response again.
-
-        `fields` are those of the request, if it is one that generates.
-        """
+        """`fields` are those of the request, if it is one that generates."""
         super().__init__(hold_from)
-        self.on_id = on_id
+        # It is told the id by which the client may ask for the response again.
+        self.on_id: Callable[[str], None] = lambda id_: None
         self.first: Response | None = None
         self.doubt: Doubt | None = None  # While it is set, a stream's end waits for `finalize`.
         self._fields = fields or {}
@@ -116,19 +112,30 @@ class ResponsesEditor(BlockEditor):
         last = read_as(_Event, data_of(self.last_sent) or b"")
         return last.sequence_number + 1 if last else 0
 
+    @property
+    def background_id(self) -> str | None:
+        """The id of a background response that has been accepted and has not ended."""
+        id_, status = self.reply_state.reply_id, self.reply_state.finish_reasons.get(0)
+        running = self._fields.get("background") and status in (None, "queued", "in_progress")
+        return id_ if running and isinstance(id_, str) else None
+
+    def as_incomplete(self, body: bytes) -> bytes:
+        """Correct a whole response that a pause has aborted."""
+        return dumps(_cut_short(loads(body)))
+
     def whole(self, body: bytes) -> bytes:
         response = read_as(Response, body)
         return self._finish(response, body) if response else body
 
     def finalize(self) -> bytes:
-        """The doubt was unfounded."""
+        """Return the end of the stream, now that any doubt about it is settled."""
         self.doubt = None
         return self._release()
 
     def fail(self, error: ApiError) -> bytes:
         fields = {"code": "server_error", "message": error.message, "param": None}
         # OpenAI's clients raise only for an event that also has an `error` member.
-        event = {"type": "error", **fields, **json.loads(error.body())}
+        event = {"type": "error", **fields, **loads(error.body())}
         return b"event: error\n" + event_of(dumps({**event, "sequence_number": self.next_number}))
 
     def carry_on(self) -> None:
@@ -151,6 +158,12 @@ class ResponsesEditor(BlockEditor):
     def precedes_prefill(self, payload: bytes) -> bool:
         response = (read_as(_Event, payload) or _Event()).response
         return response is not None and not (response.background or response.usage)
+
+    def _release(self, *events: bytes) -> bytes:
+        if self.aborted:
+            self._held = [_event_cut_short(event) for event in (*self._held, *events)]
+            return super()._release()
+        return super()._release(*events)
 
     def _record_head(self, payload: bytes) -> None:
         response = (read_as(_Event, payload) or _Event()).response or Response()
@@ -179,10 +192,11 @@ class ResponsesEditor(BlockEditor):
         prompt, output = (_only(raw) for raw in (response.input_messages, response.output_messages))
         if self._generates:
             self._check(response, output)
-        if response.id:
+        if response.id and reply_state.finish_reasons.get(0) is None:
             self.on_id(response.id)
         reply_state.reply_id = reply_state.reply_id or response.id
-        reply_state.finish_reasons[0], reply_state.timings = status, response.metrics
+        reply_state.finish_reasons[0] = "abort" if self.aborted else status
+        reply_state.timings = response.metrics
         if usage := response.usage:
             reply_state.prompt_tokens, reply_state.output_tokens = (
                 usage.input_tokens,
@@ -209,12 +223,40 @@ class ResponsesEditor(BlockEditor):
         limit = response.max_output_tokens or fields.get("max_output_tokens")
         if tokens == 0 or (endless and tokens and isinstance(limit, int) and tokens < limit):
             self.record_abort()
-        elif output and not (fields.get("stop") or fields.get("include_stop_str_in_output")):
-            ids, text = (
-                read_as(list[int], bytes(output.tokens)),
-                read_as(str, bytes(output.message)),
-            )
-            self.doubt = Doubt(ids[-1], text) if ids and text is not None else None
+        elif output:
+            self.doubt = self._doubt_about(output)
+
+    def _doubt_about(self, output: _Tokens) -> Doubt | None:
+        fields = self._fields
+        ids, text = read_as(list[int], bytes(output.tokens)), read_as(str, bytes(output.message))
+        stop_ids = fields.get("stop_token_ids")
+        if not ids or text is None or (isinstance(stop_ids, list) and ids[-1] in stop_ids):
+            return None
+        if fields.get("include_stop_str_in_output") and fields.get("skip_special_tokens") is False:
+            # Even a true ending has text then, so only a pause can tell us of an abort.
+            if self.wants_abort and self.wants_abort():
+                self.record_abort()
+            return None
+        return Doubt(ids, text, stop_strings(fields))
+
+
+def _cut_short(response: dict[str, Any]) -> dict[str, Any]:
+    for holder in (response, *(response.get("output") or ())[-1:]):
+        if holder.get("status") == "completed":
+            holder["status"] = "incomplete"
+    return response
+
+
+def _event_cut_short(event: bytes) -> bytes:
+    fields = read_as(dict[str, Any], data_of(event) or b"") or {}
+    match dict(fields):
+        case {"type": "response.completed", "response": dict(response)}:
+            fields |= {"type": "response.incomplete", "response": _cut_short(response)}
+        case {"type": "response.output_item.done", "item": dict(item)}:
+            item["status"] = "incomplete"
+        case _:
+            return event
+    return b"event: %b\n%b" % (fields["type"].encode(), event_of(dumps(fields)))
 
 
 def _only(messages: Raw) -> _Tokens | None:

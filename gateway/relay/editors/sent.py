@@ -35,6 +35,11 @@ def pieces_of(delta: Mapping[str, Any]) -> list[Piece]:
     return pieces
 
 
+def stop_strings(fields: Mapping[str, Any]) -> list[str]:
+    stop = fields.get("stop") or fields.get("stop_sequences") or []
+    return [each for each in (stop if isinstance(stop, list) else [stop]) if isinstance(each, str)]
+
+
 def escape(text: str) -> bytes:
     return dumps(text)[1:-1]
 
@@ -63,7 +68,10 @@ class Checkpoint:
 
 
 class SentOutput:
-    """A position is a length of the choice's `Notes.output`. Texts are kept as JSON spells them."""
+    """The texts and tool calls that one choice has sent, kept as JSON spells them.
+
+    A position is a length of the choice's `ReplyState.output`.
+    """
 
     __slots__ = ("_quiet", "_thought", "calls", "has_ids", "phase", "texts")
 

@@ -14,8 +14,9 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from prefixgate.config.server import is_loopback
 from prefixgate.gateway.body import Body, Form, dumps
 from prefixgate.gateway.errors import ApiError, gateway_fault, quoted, shutting_down
-from prefixgate.gateway.keys import Client, Keyring
-from prefixgate.gateway.link.messages import Page, Show, Unauthorized
+from prefixgate.gateway.keys import Client
+from prefixgate.gateway.link.messages import Unauthorized
+from prefixgate.gateway.records.record import CLIENT_LEFT
 from prefixgate.gateway.relay.http import guards
 from prefixgate.gateway.relay.http.body_reader import (
     BodyReader,
@@ -27,7 +28,7 @@ from prefixgate.gateway.relay.http.generate import generate, read_request
 from prefixgate.gateway.relay.http.sink import HttpSink, KeepAlive
 from prefixgate.gateway.relay.http.stored import STORED_PATH, relay_stored, relay_version
 from prefixgate.gateway.relay.relay import Relay
-from prefixgate.gateway.relay.request import CLIENT_LEFT, Call
+from prefixgate.gateway.relay.request import Progress, Request
 from prefixgate.gateway.relay.upstream.errors import JSON_TYPE, Headers, Reply
 from prefixgate.gateway.routes import (
     AUDIO_ROUTES,
@@ -45,13 +46,18 @@ _log = logging.getLogger(__name__)
 
 _EVERY_S = 60
 
-_EXPOSED = (
-    "x-request-id, request-id, x-prefixgate-replica, x-prefixgate-match, retry-after"
-    + "".join(
-        f", x-ratelimit-{what}-{unit}"
-        for what in ("limit", "remaining", "reset")
-        for unit in ("requests", "tokens")
-    )
+# These are the headers that a page from another origin may read.
+_EXPOSED = ", ".join(
+    [
+        *("x-request-id", "request-id", "retry-after"),
+        *(f"x-prefixgate-{name}" for name in ("replica", "match", "weights", "aborted")),
+        *(
+            name
+            for what in ("limit", "remaining", "reset")
+            for unit in ("requests", "tokens")
+            for name in (f"x-ratelimit-{what}-{unit}", f"anthropic-ratelimit-{unit}-{what}")
+        ),
+    ]
 )
 
 _METRICS_TYPE = ("content-type", CONTENT_TYPE_PLAIN_0_0_4)
@@ -76,10 +82,8 @@ class AuthFailureLog:
             self._count, self._quiet_until = 0, monotonic() + _EVERY_S
 
 
-# Lets pages from the origins in `server.cors_origins` call the main port.
-
-
 def cors_headers(request: web.BaseRequest, origins: tuple[str, ...]) -> Headers:
+    """Return the headers that let pages from `server.cors_origins` call the main port."""
     if not origins:
         return []
     origin, headers = request.headers.get("Origin", ""), [("Vary", "Origin")]
@@ -99,13 +103,13 @@ def cors_headers(request: web.BaseRequest, origins: tuple[str, ...]) -> Headers:
 
 
 class ApiHandler:
+    """Answers the main port: it identifies the client, finds the route, and applies the guards."""
+
     def __init__(self, relay: Relay, relays: Callable[[], int]) -> None:
         self.retiring = False  # Requests are still served, but each ends its connection.
         self.open_requests = 0
         self.busy_at = 0.0  # When the last one ended.
         self._relay = relay
-        self._keys = relay.settings.server.api_keys
-        self._keyring = Keyring(self._keys)
         self._auth_failures = AuthFailureLog()
         self._body_reader = BodyReader(relays)
         self._keepalive = KeepAlive(lambda: relay.settings.server)
@@ -113,14 +117,12 @@ class ApiHandler:
         self._open_pages: dict[str, Callable[[web.BaseRequest], Awaitable[Reply]]] = {
             "/health": self._health,
             "/ready": self._ready,
-            "/metrics": lambda _: self._metrics("metrics"),
-            "/metrics/replicas": lambda _: self._metrics("engine_metrics"),
+            "/metrics": self._metrics,
+            "/metrics/replicas": self._metrics,
         }
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         server = self._relay.settings.server
-        if server.api_keys is not self._keys:
-            self._keys, self._keyring = server.api_keys, Keyring(server.api_keys)
         request_id = request_id_of(request)
         headers = [("x-request-id", request_id), *cors_headers(request, server.cors_origins)]
         if speaks_anthropic(request.path):
@@ -152,11 +154,13 @@ class ApiHandler:
             _expect(request, "GET", "HEAD")
             return await sink.send(await page(request))
         client = self._identify(request)
-        tenant = (client.key.tenant or "") if client and self._keyring.has_tenants else None
+        tenant = (client.key.tenant or "") if client and self._relay.keyring.has_tenants else None
         if route := _ROUTES.get(path):
             _expect(request, "POST")
-            call = Call(route, path, request_id, client=client, tenant=tenant)
-            return await self._infer(request, call, sink)
+            asked = Request(
+                route=route, path=path, request_id=request_id, client=client, tenant=tenant
+            )
+            return await self._infer(request, asked, sink)
         if path == "/v1/models":
             _expect(request, "GET", "HEAD")
             entries = [target.entry for target in self._relay.models.open_to(client).values()]
@@ -178,16 +182,18 @@ class ApiHandler:
 
     def _identify(self, request: web.BaseRequest) -> Client | None:
         try:
-            return self._keyring.identify(request.headers)
+            return self._relay.keyring.identify(request.headers)
         except ApiError as error:
             self._relay.core.send(Unauthorized())
             self._auth_failures.record(request.remote, error.message)
             raise
 
-    async def _admit(self, client: Client | None, sink: HttpSink) -> int | None:
+    async def _admit(self, client: Client | None, sink: HttpSink, path: str = "") -> int | None:
         if client is None or not client.limited:
             return None
-        return await self._relay.core.admit(client.account, sink.headers)
+        return await self._relay.core.admit(
+            client.account, sink.headers, anthropic=speaks_anthropic(path)
+        )
 
     async def _within_limits(
         self, client: Client | None, sink: HttpSink, answer: Callable[[], Awaitable[None]]
@@ -199,25 +205,26 @@ class ApiHandler:
             if admission is not None:
                 self._relay.core.release(admission)
 
-    async def _infer(self, request: web.BaseRequest, call: Call, sink: HttpSink) -> None:
+    async def _infer(self, http: web.BaseRequest, request: Request, sink: HttpSink) -> None:
+        """Admit the request, read its body, and give it to the handler, even if it is refused."""
         relay = self._relay
         admission, raw = None, b""
         tracer = relay.tracing.tracer
-        trace = tracer.begin(call, request.headers) if tracer else None
+        trace = tracer.begin(request, http.headers) if tracer else None
         try:
             if relay.draining:
                 raise shutting_down()
-            admission = await self._admit(call.client, sink)
-            raw = await self._body_reader.read(request, relay.settings.server)
-            call.body = _body_of(raw, request, call.route.kind)
-            if call.path == _GENERATE:
-                await self._generate(call, request, sink, trace)
+            admission = await self._admit(request.client, sink, http.path)
+            raw = await self._body_reader.read(http, relay.settings.server)
+            request = replace(request, body=_body_of(raw, http, request.route.kind))
+            if request.path == _GENERATE:
+                await self._generate(request, http, sink, trace)
             else:
-                self._vet(call, request, trace)
-                with self._kept_alive(sink, [call]):
-                    await relay.handler.serve(call, sink)
+                progress = self._vet(request, http, trace)
+                with self._kept_alive(sink, [progress]):
+                    await relay.handler.serve(progress, sink)
         except ApiError as error:
-            await relay.handler.refuse(call, sink, error)
+            await relay.handler.serve(Progress(request), sink, refusal=error)
         finally:
             self._body_reader.open_bytes -= len(raw)
             if admission is not None:
@@ -226,46 +233,46 @@ class ApiHandler:
                 trace.end(sink.status or CLIENT_LEFT)
 
     async def _generate(
-        self,
-        whole: Call,
-        request: web.BaseRequest,
-        sink: HttpSink,
-        trace: "Trace | None",
+        self, whole: Request, http: web.BaseRequest, sink: HttpSink, trace: "Trace | None"
     ) -> None:
+        """Serve each prompt of a /generate request as a completion of its own."""
         asked = read_request(whole.body.fields)
-        calls, size = [], 0
+        parts, size = [], 0
         for index, item in enumerate(asked.items):
             target = await self._relay.handler.find(item.completion.get("model"), whole.client)
             body = Body(whole.body.write(item.for_engine(target.entry.get("max_model_len"))))
             # Shared fields are copied to each prompt, which must not multiply the body's limit.
             size += len(body.raw)
             check_size(size // 2, self._relay.settings.server)
-            calls.append(
-                replace(whole, body=body, first_index=index, warnings={}, custom_id=item.rid)
-            )
-            self._vet(calls[-1], request, trace)
-        with self._kept_alive(sink, calls):
-            await generate(self._relay.handler, asked, calls, sink, target.model)
+            request = replace(whole, body=body, first_index=index, custom_id=item.rid)
+            parts.append(self._vet(request, http, trace))
+        with self._kept_alive(sink, parts):
+            await generate(self._relay.handler, asked, parts, sink, target.model)
 
-    def _kept_alive(self, sink: HttpSink, calls: list[Call]) -> AbstractContextManager[None]:
-        streams = calls[0].route.generates and calls[0].body.fields.get("stream") is True
-        return self._keepalive.watching(sink, calls) if streams else _NOTHING
+    def _kept_alive(self, sink: HttpSink, parts: list[Progress]) -> AbstractContextManager[None]:
+        request = parts[0].request
+        streams = request.route.generates and request.body.fields.get("stream") is True
+        return self._keepalive.watching(sink, parts) if streams else _NOTHING
 
-    def _vet(self, call: Call, request: web.BaseRequest, trace: "Trace | None") -> None:
-        fields, key = call.body.fields, call.client.key if call.client else None
-        guards.refuse_internals(fields)
+    def _vet(self, request: Request, http: web.BaseRequest, trace: "Trace | None") -> Progress:
+        """Apply the guards, and add what the key and the headers decide. Raises ApiError."""
+        body, client = request.body, request.client
+        guards.refuse_internals(body.fields)
         if self._exposed:
-            guards.refuse_foreign_media(fields, self._relay.settings.server.media_domains)
-        if call.tenant is not None and not call.route.utility:
-            guards.salt_for_tenant(call.body, call.tenant or None)
-        call.priority = guards.priority_of(call.body, request.headers, key)
-        call.hint = guards.hint_of(fields, request.headers)
-        call.headers = headers_to_send_on(request)
+            guards.refuse_foreign_media(body.fields, self._relay.settings.server.media_domains)
+        if request.tenant is not None and not request.route.utility:
+            guards.salt_for_tenant(body, request.tenant or None)
+        headers = headers_to_send_on(http)
         # The engine names its reply after this header, in preference to the body's field.
-        if "request_id" not in fields or "x-request-id" in request.headers:
-            call.headers += b"X-Request-Id: %b\r\n" % call.request_id.encode()
-        if trace:
-            trace.pass_on(call)
+        if "request_id" not in body.fields or "x-request-id" in http.headers:
+            headers += b"X-Request-Id: %b\r\n" % request.request_id.encode()
+        request = replace(
+            request,
+            headers=headers,
+            priority=guards.priority_of(body, http.headers, client.key if client else None),
+            hint=guards.hint_of(body.fields, http.headers, client.name if client else ""),
+        )
+        return trace.follow(request) if trace else Progress(request)
 
     async def _model(self, name: str, client: Client | None) -> Reply:
         entry = (await self._relay.handler.find(name, client)).entry
@@ -277,7 +284,7 @@ class ApiHandler:
         return _json(200, {"status": "ok"})
 
     async def _ready(self, request: web.BaseRequest) -> Reply:
-        """Of every model, or of those that `model` names. With `any`, one is enough."""
+        """Check every model, or those that `model` names. With `any`, one ready model is enough."""
         models, query = self._relay.models, request.query
         targets = [models.targets.get(name) for name in query.getall("model", ())]
         if None in targets:
@@ -289,8 +296,9 @@ class ApiHandler:
             return _json(200, {"status": "ready"})
         return _json(503, {"status": "waiting for replicas"})
 
-    async def _metrics(self, page: Page) -> Reply:
-        return Reply(200, [_METRICS_TYPE], await self._relay.ask(Show(page), bytes))
+    async def _metrics(self, request: web.BaseRequest) -> Reply:
+        page = await self._relay.metrics_page(of_replicas=request.path != "/metrics")
+        return Reply(200, [_METRICS_TYPE], page)
 
 
 def _body_of(raw: bytes, request: web.BaseRequest, kind: Kind) -> Body:

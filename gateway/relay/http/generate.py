@@ -1,20 +1,26 @@
 """SGLang's /generate route. Each prompt is served as a completion, and the replies are joined."""
 
 import asyncio
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from time import monotonic
 from typing import Any
 
-from prefixgate.gateway.body import dumps
+from prefixgate.gateway.body import dumps, loads
 from prefixgate.gateway.errors import ApiError, quoted
 from prefixgate.gateway.relay.handler import RequestHandler
 from prefixgate.gateway.relay.models.model import Model
-from prefixgate.gateway.relay.request import Call
+from prefixgate.gateway.relay.request import Progress
 from prefixgate.gateway.relay.upstream.errors import JSON_TYPE, Headers, Reply
 from prefixgate.gateway.relay.upstream.exchange import Flow, Sink
-from prefixgate.gateway.relay.upstream.sse import DONE, chunks_in, event_of, header_in
+from prefixgate.gateway.relay.upstream.sse import (
+    ABORTED_MARK,
+    DONE,
+    WEIGHTS,
+    chunks_in,
+    event_of,
+    header_in,
+)
 from prefixgate.routing.prompt.reading import is_ids, split_prompts
 
 _DEFAULT_NEW_TOKENS = 128  # SGLang's.
@@ -67,12 +73,9 @@ Json = dict[str, Any]
 _AT_ONCE_A_REPLICA, _MOST_AT_ONCE = 128, 1024  # Prompts, each of which holds a connection.
 
 
-# Turns a /generate request into one completion request for each of its prompts.
-
-
 @dataclass(slots=True, frozen=True)
 class Item:
-    """One prompt."""
+    """One prompt of a /generate request, with the completion request that serves it."""
 
     completion: dict[str, Any]
     rid: str | None
@@ -108,6 +111,7 @@ class GenerateRequest:
 
 
 def read_request(fields: Mapping[str, Any]) -> GenerateRequest:
+    """Turn a /generate request into a completion for each prompt. Raises ApiError."""
     for name in fields.keys() - _KNOWN:
         _refuse_if_set(name, fields[name])
     switches = {name: _typed(name, fields.get(name), bool) for name in _SWITCHES}
@@ -222,7 +226,8 @@ class GenerateResult:
 
     def add(self, choice: Json) -> None:
         if self._item.scores_only:
-            ended = choice.get("finish_reason") and "length"
+            ended = choice.get("finish_reason")
+            ended = "length" if ended and ended != "abort" else ended
             choice = choice | {"text": "", "token_ids": [], "logprobs": {}, "finish_reason": ended}
         ids = choice.get("token_ids") or []
         self._prompt = choice.get("prompt_token_ids") or self._prompt
@@ -234,13 +239,15 @@ class GenerateResult:
             self._add_logprobs(choice, ids)
         if (reason := choice.get("finish_reason")) == "length":
             self.finish_reason = {"type": reason, "length": self._generated}
+        elif reason == "abort":
+            self.finish_reason = {"type": reason}
         elif reason:
             matched = choice.get("stop_reason")
             matched = self._last_id if matched is None else matched
             self.finish_reason = {"type": "stop", "matched": matched}
 
-    def show(self, cached_tokens: int | None) -> Json:
-        """Must be encoded before the next `add`."""
+    def show(self, cached_tokens: int | None, weights: str | None) -> Json:
+        """Return the result so far. It must be encoded before the next `add`."""
         meta: Json = {
             "id": self._id,
             "finish_reason": self.finish_reason,
@@ -249,6 +256,8 @@ class GenerateResult:
             "cached_tokens": cached_tokens,
             **self._logprobs,
         }
+        if weights:
+            meta["weight_version"] = weights
         if self.finish_reason:
             meta["e2e_latency"] = round(monotonic() - self._arrived, 6)
         shown = {"text": self._text, "output_ids": self._ids, "meta_info": meta}
@@ -287,11 +296,6 @@ def _best(step: dict[str, float] | None, count: int) -> list[list[Any]] | None:
     return [[value, int(key.removeprefix("token_id:")), None] for key, value in ranked] or None
 
 
-# Serves each prompt of a /generate request as a call of its own, and joins their replies.
-#
-# Each is routed by its own prefix, and has its own cached tokens, BOS check and failover.
-
-
 class _PartFailed(Exception):
     def __init__(self, reply: Reply) -> None:
         super().__init__(reply.status)
@@ -301,14 +305,18 @@ class _PartFailed(Exception):
 async def generate(
     handler: RequestHandler,
     request: GenerateRequest,
-    calls: Sequence[Call],
+    prompts: Sequence[Progress],
     client: Sink,
     model: Model,
 ) -> None:
-    """The first prompt to fail ends the others, and its error is the reply."""
+    """Serve each prompt as a request of its own, and join the replies.
+
+    So each is routed by its own prefix, and has its own cached tokens, BOS check and failover.
+    The first prompt to fail ends the others, and its error is the reply.
+    """
     parts, position = [], 0
-    for call, item in zip(calls, request.items, strict=True):
-        parts.append(_Part(request, item, call, position, client))
+    for progress, item in zip(prompts, request.items, strict=True):
+        parts.append(_Part(request, item, progress, position, client))
         position += item.n
     unsent = iter(parts)
 
@@ -335,7 +343,20 @@ async def generate(
     else:
         results = [shown for part in parts for shown in part.whole]
         body = dumps(results if request.as_list else results[0])
-        await client.send(Reply(200, parts[0].headers, body))
+        await client.send(Reply(200, _joined_headers(parts), body))
+
+
+def _joined_headers(parts: list["_Part"]) -> Headers:
+    """Return the first prompt's headers, with marks that cover all of the prompts."""
+    if len(parts) == 1:
+        return parts[0].headers
+    headers = [each for each in parts[0].headers if each[0] not in (WEIGHTS, ABORTED_MARK[0])]
+    versions = [name for part in parts if part.weights for name in part.weights.split(",")]
+    if versions:
+        headers.append((WEIGHTS, ",".join(dict.fromkeys(versions))))
+    if any(ABORTED_MARK in part.headers for part in parts):
+        headers.append(ABORTED_MARK)
+    return headers
 
 
 def _at_once(model: Model) -> int:
@@ -350,14 +371,15 @@ class _Part:
     """The sink of one prompt's completion."""
 
     def __init__(
-        self, request: GenerateRequest, item: Item, call: Call, position: int, client: Sink
+        self, request: GenerateRequest, item: Item, progress: Progress, position: int, client: Sink
     ) -> None:
         self.committed = False
         self.headers: Headers = []
+        self.weights: str | None = None  # The versions that have made its output so far.
         self.whole: list[Json] = []
         self._request = request
         self._item = item
-        self._call = call
+        self._progress = progress
         self._position = position  # Of its first choice, among all the request's.
         self._client = client
         self._results: dict[int, GenerateResult] = {}
@@ -365,7 +387,7 @@ class _Part:
         self._error: Reply | None = None
 
     async def run(self, handler: RequestHandler) -> None:
-        await handler.serve(self._call, self)
+        await handler.serve(self._progress, self)
         if self._error:
             raise _PartFailed(self._error)
 
@@ -373,12 +395,13 @@ class _Part:
         if reply.status != 200:
             self._fail(reply)
             return
-        chunk, self.headers = json.loads(reply.body), reply.headers
+        chunk, self.headers = loads(reply.body), reply.headers
+        self.weights = dict(reply.headers).get(WEIGHTS)
         for choice in chunk["choices"]:
-            self.whole.append(self._add(choice).show(_cached(chunk)))
+            self.whole.append(self._add(choice).show(_cached(chunk), self.weights))
 
     async def open(self, headers: Headers) -> None:
-        reply_state = self._call.reply_state
+        reply_state, self.weights = self._progress.reply_state, dict(headers).get(WEIGHTS)
         # vLLM refuses some prompts only inside a stream. The client should get that as a status.
         if reply_state.error_status is None or reply_state.output:
             self.committed = True
@@ -386,7 +409,10 @@ class _Part:
                 await self._client.open(headers)
 
     def write(self, data: bytes) -> Flow | None:
-        events = data if header_in(data) else b"".join(map(self._reframe, chunks_in(data)))
+        if mark := header_in(data):
+            self.weights = mark[1] if mark[0] == WEIGHTS else self.weights
+            return self._client.write(data)
+        events = b"".join(map(self._reframe, chunks_in(data)))
         return self._client.write(events) if events else None
 
     async def drain(self) -> None:
@@ -394,11 +420,13 @@ class _Part:
 
     async def close(self) -> None:
         if self._last is not None:
-            self._client.write(self._event(self._last, self._call.reply_state.cached_tokens))
+            self._client.write(self._event(self._last, self._progress.reply_state.cached_tokens))
 
     def _reframe(self, chunk: Json) -> bytes:
         if "error" in chunk:
-            self._fail(Reply(self._call.reply_state.error_status or 502, [JSON_TYPE], dumps(chunk)))
+            self._fail(
+                Reply(self._progress.reply_state.error_status or 502, [JSON_TYPE], dumps(chunk))
+            )
         events = b""
         for choice in chunk.get("choices") or ():
             self._add(choice)
@@ -410,22 +438,22 @@ class _Part:
 
     def _add(self, choice: Json) -> GenerateResult:
         if choice["index"] not in self._results:
-            id_ = self._item.rid or self._call.request_id
+            id_ = self._item.rid or self._progress.request.request_id
             self._results[choice["index"]] = GenerateResult(
-                self._request, self._item, id_, self._call.arrived
+                self._request, self._item, id_, self._progress.request.arrived
             )
         self._results[choice["index"]].add(choice)
         return self._results[choice["index"]]
 
     def _event(self, choice: int, cached_tokens: int | None) -> bytes:
-        shown = self._results[choice].show(cached_tokens)
+        shown = self._results[choice].show(cached_tokens, self.weights)
         if self._request.as_list:
             shown["index"] = self._position + choice
         return event_of(dumps(shown))
 
     def _fail(self, reply: Reply) -> None:
         """The engine's word for an id outside the vocabulary does not name the field."""
-        if self._call.prompts[0].ids and b'"message":"Token id' in reply.body:
+        if self._progress.prompts[0].ids and b'"message":"Token id' in reply.body:
             named = reply.body.replace(b'"message":"', b'"message":"`input_ids`: ', 1)
             reply = reply._replace(body=named)
         self._error = reply

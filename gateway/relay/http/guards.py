@@ -29,6 +29,8 @@ _MEDIA_HOLDERS = (
 )
 _MEDIA_FIELDS = (*_MEDIA_HOLDERS, "previous_input_messages", *PAIR_FIELDS[0], *PAIR_FIELDS[1])
 _MEDIA_URLS = ("image_url", "audio_url", "video_url", "file_url", "url")
+_NESTING = (*_MEDIA_HOLDERS, *_MEDIA_URLS)
+_EMBEDDINGS = ("image_embeds", "audio_embeds", "video_embeds")
 # Plain enough that every URL parser finds the same host in it.
 _PLAIN_URL = re.compile(r"https?://([a-z0-9.-]+)(?::\d+)?(?:[/?#]|\Z)", re.IGNORECASE)
 
@@ -85,6 +87,19 @@ def refuse_foreign_media(fields: Mapping[str, Any], domains: tuple[str, ...]) ->
             )
 
 
+def refuse_embeddings(body: Body) -> None:
+    """A cache tier makes vLLM accept media as tensors, which is safe only from trusted users."""
+    for part in _parts(body.fields) if body.may_hold(b"_embeds") else ():
+        for name in _EMBEDDINGS:
+            if name in part or part.get("type") == name:
+                raise ApiError(
+                    400,
+                    f"A part of type `{name}` is not accepted. Send the media itself, or ask the "
+                    "operator to put --enable-mm-embeds in the model's `args`.",
+                    param=name,
+                )
+
+
 def salt_for_tenant(body: Body, tenant: str | None) -> None:
     """A key with no tenant gets a salt too, or it could send a tenant's as its own."""
     theirs = body.fields.get("cache_salt")
@@ -105,9 +120,13 @@ def priority_of(body: Body, headers: Mapping[str, str], key: ApiKey | None) -> i
     return min(max(asked, best), _PRIORITY_RANGE)
 
 
-def hint_of(fields: Mapping[str, Any], headers: Mapping[str, str]) -> int | None:
+def hint_of(fields: Mapping[str, Any], headers: Mapping[str, str], key_name: str) -> int | None:
+    """Hash the session id together with the key's name, so that no key can follow another."""
     hint = headers.get("x-session-id") or fields.get("prompt_cache_key")
-    return xxh3_64_intdigest(hint.encode(errors="replace")) if isinstance(hint, str) else None
+    if not isinstance(hint, str):
+        return None
+    seed = xxh3_64_intdigest(key_name.encode(errors="replace"))
+    return xxh3_64_intdigest(hint.encode(errors="replace"), seed)
 
 
 def _whole(value: Any, name: str) -> int:
@@ -119,19 +138,21 @@ def _whole(value: Any, name: str) -> int:
 
 
 def _media_urls(fields: Mapping[str, Any]) -> Iterator[str]:
+    if isinstance(images := fields.get("images"), list):  # This is a field of /v2/embed.
+        yield from (image for image in images if isinstance(image, str))
+    for part in _parts(fields):
+        yield from (url for url in map(part.get, _MEDIA_URLS) if isinstance(url, str))
+
+
+def _parts(fields: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    """Yield every object in which an engine may look for media, at any depth."""
     # A chat's documents are only text. With a query it may be a rerank, which ignores `messages`.
     chat = "messages" in fields and fields.keys().isdisjoint(PAIR_FIELDS[0])
     pending = [fields.get(name) for name in _MEDIA_FIELDS if not (chat and name == "documents")]
-    if isinstance(images := fields.get("images"), list):  # Of /v2/embed.
-        yield from (image for image in images if isinstance(image, str))
     while pending:
         value = pending.pop()
         if isinstance(value, list):
             pending += value
         elif isinstance(value, dict) and value.get("type") != "tool_use":
-            pending += (value.get(name) for name in _MEDIA_HOLDERS)
-            for name in _MEDIA_URLS:
-                if isinstance(url := value.get(name), str):
-                    yield url
-                else:
-                    pending.append(url)
+            yield value
+            pending += map(value.get, _NESTING)

@@ -18,7 +18,7 @@ from prefixgate.gateway.errors import ApiError
 from prefixgate.gateway.relay.attempt import headers_of
 from prefixgate.gateway.relay.editors.blocks import MessagesEditor
 from prefixgate.gateway.relay.editors.responses import ResponsesEditor
-from prefixgate.gateway.relay.request import Call
+from prefixgate.gateway.relay.request import Progress
 from prefixgate.gateway.relay.upstream.chunks import read_as
 from prefixgate.gateway.relay.upstream.editor import Editor
 from prefixgate.gateway.relay.upstream.errors import Headers, Reply
@@ -36,10 +36,8 @@ _UNBUFFERED = ("x-accel-buffering", "no")  # Else nginx collects a stream's even
 _LOOKS = 8  # For each `keepalive_s`.
 
 
-# An error reply as an event, for a client that has already had a stream's headers.
-
-
 def as_event(reply: Reply, path: str) -> bytes:
+    """Turn an error reply into an event, for a client that has already had a stream's headers."""
     status = reply.status if reply.status in _ERRORS else 502
     match read_as(dict[str, Any], reply.body):
         case {"error": {"message": str(message), "param": str(param)}}:
@@ -51,7 +49,7 @@ def as_event(reply: Reply, path: str) -> bytes:
     if path == MESSAGES.path:
         return MessagesEditor().fail(error)
     if path == RESPONSES.path:
-        return ResponsesEditor(lambda _: None).fail(error)
+        return ResponsesEditor().fail(error)
     return Editor().fail(error) + DONE
 
 
@@ -148,21 +146,21 @@ class HttpSink:
             raise ConnectionResetError("the client stopped reading") from None
 
 
-# Keeps a silent stream's connection open through proxies, with comments that clients ignore.
-
-
 class KeepAlive:
-    """One task looks at all streams in turn, so a chunk pays for no timer."""
+    """Keeps silent streams open through proxies, with comments that clients ignore.
+
+    One task looks at all streams in turn, so a chunk pays for no timer.
+    """
 
     def __init__(self, settings: Callable[[], ServerSettings]) -> None:
         self._settings = settings
-        self._streams: dict[HttpSink, Sequence[Call]] = {}
+        self._streams: dict[HttpSink, Sequence[Progress]] = {}
         self._tasks = Tasks()
         self._looking = False
 
     @contextmanager
-    def watching(self, sink: HttpSink, calls: Sequence[Call]) -> Iterator[None]:
-        self._streams[sink] = calls
+    def watching(self, sink: HttpSink, parts: Sequence[Progress]) -> Iterator[None]:
+        self._streams[sink] = parts
         if not self._looking:
             self._looking = True
             self._tasks.start(self._look())
@@ -175,9 +173,9 @@ class KeepAlive:
         while self._streams:
             settings = self._settings()
             await asyncio.sleep(min(settings.keepalive_s / _LOOKS or 1, 1))
-            for sink, calls in list(self._streams.items()) if settings.keepalive_s else ():
+            for sink, parts in list(self._streams.items()) if settings.keepalive_s else ():
                 if sink in self._streams and sink.silent_s() >= settings.keepalive_s:
-                    grant = next((call.grant for call in calls if call.grant), None)
+                    grant = next((each.grant for each in parts if each.grant), None)
                     if grant or settings.keepalive_in_queue:
                         with suppress(ConnectionError):
                             await sink.keep_alive(headers_of(grant) if grant else [])

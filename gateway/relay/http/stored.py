@@ -10,6 +10,7 @@ from prefixgate.gateway.errors import ApiError
 from prefixgate.gateway.relay.editors.responses import ResponsesEditor
 from prefixgate.gateway.relay.relay import Relay
 from prefixgate.gateway.relay.response_owners import no_such_response
+from prefixgate.gateway.relay.upstream.adapters import UnmarkingSink
 from prefixgate.gateway.relay.upstream.chunks import ReplyState
 from prefixgate.gateway.relay.upstream.errors import Broken, Headers, Reply, UpstreamError
 from prefixgate.gateway.relay.upstream.exchange import Sink, StreamingExchange, fetch
@@ -39,9 +40,9 @@ async def relay_stored(
     holder = await relay.handler.owners.holder_of(id_, tenant)
     endpoints = [endpoint for endpoint in relay.models.endpoints() if endpoint.replica.url]
     endpoints.sort(key=lambda each: (each.replica.id != holder, not each.replica.routable))
-    unreachable = None
+    unreachable, sink = None, UnmarkingSink(sink)
     for endpoint in endpoints:
-        editor, watcher = ResponsesEditor(lambda _: None), _Unwatched(endpoint.replica.id)
+        editor, watcher = ResponsesEditor(), _Unwatched(endpoint.replica.id)
         exchange = StreamingExchange(endpoint.connections, editor, sink, watcher)
         try:
             head = endpoint.connections.head(request.method, request.rel_url.raw_path_qs, 0)
@@ -49,7 +50,7 @@ async def relay_stored(
                 exchange, head, editor.reply_state, relay.settings.health.stall_s
             )
         except UpstreamError as failure:
-            error = ApiError(502, f"Replica {endpoint.replica.id} {failure}. Try again.")
+            error = ApiError(502, f"{failure.at(endpoint.replica.id)} Try again.")
             if sink.committed:
                 sink.write(editor.fail(error))
                 return
@@ -80,7 +81,7 @@ async def _unless_silent(
     try:
         while not (await asyncio.wait([reading], timeout=stall_s))[0]:
             if reply_state.events == events and (exchange.expects_events or not events):
-                raise Broken(f"sent nothing for {stall_s:g} s")
+                raise Broken(f"The engine sent nothing for {stall_s:g} s.")
             events = reply_state.events
         return reading.result()
     finally:

@@ -6,14 +6,20 @@ starts with it, so the model sees two, and no block matches the chat route's cac
 
 import asyncio
 import logging
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from prefixgate.gateway.errors import ApiError
-from prefixgate.gateway.relay.request import Call
+from prefixgate.gateway.records.record import Warn
+from prefixgate.gateway.relay.request import Request
+from prefixgate.gateway.relay.upstream.chunks import read_as
 from prefixgate.gateway.relay.upstream.endpoint import Endpoint
 from prefixgate.gateway.relay.upstream.errors import Declined, UpstreamError
+from prefixgate.gateway.relay.upstream.traits import first_ids_of_responses, takes_prompt_ids
+from prefixgate.gateway.routes import RESPONSES
+from prefixgate.routing.prompt.reading import Prompt
 
 if TYPE_CHECKING:
     from prefixgate.routing.prompt.tokenizer import Tokenizer
@@ -29,8 +35,17 @@ class Bos:
     in_template: bool
 
 
+@dataclass(slots=True, frozen=True)
+class Repair:
+    changes: dict[str, Any]  # The fields to set in the request.
+    ids: list[list[int]] | None = None  # What the engine will then see, if it was rendered.
+
+
+_NO_REPAIR = Repair({})
+
+
 class BosGuard:
-    """For one model. It learns the BOS from a replica, so it needs no tokenizer."""
+    """Checks the prompts of one model. It learns the BOS from a replica, without a tokenizer."""
 
     def __init__(self) -> None:
         self.known = False
@@ -57,36 +72,49 @@ class BosGuard:
         if self._asking is not None:
             self._asking.cancel()
 
-    def check(self, call: Call, policy: str) -> bool:
-        """Applies `tokens.double_bos` to the request, and says whether that changed it."""
-        call.bos_checked = True
-        if (bos := self.bos) is None or not any(doubled := _doubled(call, bos)):
-            return False
+    def needs_engine(self, request: Request) -> bool:
+        """No field stops vLLM from adding a BOS on /v1/responses, so the repair needs its ids."""
+        doubles = self.bos is not None and self.bos.in_template and request.route is RESPONSES
+        return doubles and not request.previous_response
+
+    async def check(
+        self, request: Request, prompts: Sequence[Prompt], policy: str, endpoint: Endpoint | None
+    ) -> Repair | None:
+        """Apply `tokens.double_bos`. Return None if that needs a replica and there is none yet.
+
+        Raises ApiError if the policy is to reject the request.
+        """
+        if (bos := self.bos) is None:
+            return _NO_REPAIR if self.known else None
+        if self.needs_engine(request):
+            if policy == "warn" or prompts[0].media:  # With media, the engine takes no ids.
+                return _NO_REPAIR
+            return await _repair_response(request, bos, endpoint) if endpoint else None
+        if not any(doubled := _doubled(request, prompts, bos)):
+            return _NO_REPAIR
         if policy == "reject":
             raise ApiError(
                 400,
                 f"The prompt would start with two BOS tokens (id {bos.id}). Take one out. To text, "
                 "the tokenizer adds one unless add_special_tokens is false.",
-                param="add_special_tokens" if call.route.chat else "prompt",
+                param="add_special_tokens" if request.route.chat else "prompt",
                 cause="double_bos",
             )
         # The field covers all of a request's prompts, so it can only help if all of them need it.
-        ours = call.body.fields.get("add_special_tokens") is None and call.prompts[0].ids is None
+        ours = request.body.fields.get("add_special_tokens") is None and prompts[0].ids is None
         if policy == "fix" and ours and bos.alone and all(doubled):
-            call.body.set("add_special_tokens", False)
-            call.warnings["double_bos_fixed"] = None
-            return True
-        return False
+            return Repair({"add_special_tokens": False})
+        return _NO_REPAIR
 
-    def verdict(self, ids: bytes) -> str | None:
+    def verdict(self, ids: bytes) -> Warn | None:
         """The warning that a prompt's final ids, a JSON array, deserve."""
         if self.bos is None:
             return None
         bos = b"%d" % self.bos.id
         first = ids[:64].translate(None, b"[] \n").split(b",", 2)[:2]
         if first[0] != bos:
-            return "missing_bos"
-        return "double_bos" if first == [bos, bos] else None
+            return Warn.MISSING_BOS
+        return Warn.DOUBLE_BOS if first == [bos, bos] else None
 
     async def _ask(self, endpoint: Endpoint) -> None:
         try:
@@ -96,25 +124,35 @@ class BosGuard:
             if self.known or not (isinstance(error, Declined) or endpoint.replica.routable):
                 return
             _log.warning(
-                "Replica %s %s, so prompts are not checked for a doubled BOS.",
-                endpoint.replica.id,
-                error,
+                "Prompts are not checked for a doubled BOS. %s", error.at(endpoint.replica.id)
             )
         self.known = True
 
 
-def _doubled(call: Call, bos: Bos) -> list[bool]:
-    if not call.route.returns_ids:  # There, only the final ids tell.
+async def _repair_response(request: Request, bos: Bos, endpoint: Endpoint) -> Repair:
+    """Send the rendered ids with one BOS. No client can avoid the second, so none is rejected."""
+    with suppress(UpstreamError):
+        doubles = await first_ids_of_responses(endpoint) == [bos.id, bos.id]
+        if doubles and await takes_prompt_ids(endpoint):
+            rendered = await endpoint.render(request.route, request.body)
+            ids = read_as(list[int], rendered[0]) if rendered else None
+            if ids and ids[:2] == [bos.id, bos.id]:
+                return Repair({"kv_transfer_params": {"prompt_token_ids": ids[1:]}}, [ids[1:]])
+    return _NO_REPAIR
+
+
+def _doubled(request: Request, prompts: Sequence[Prompt], bos: Bos) -> list[bool]:
+    if not request.route.returns_ids:  # There, only the final ids tell.
         return []
-    asked = call.body.fields.get("add_special_tokens")
-    if call.route.chat:
+    asked = request.body.fields.get("add_special_tokens")
+    if request.route.chat:
         return [bool(asked) and bos.in_template]
     start = bos.text if asked is None or asked else bos.text * 2
     return [
         prompt.ids[:2] == [bos.id, bos.id]
         if prompt.ids
         else bool(start) and prompt.text.startswith(start)
-        for prompt in call.prompts
+        for prompt in prompts
     ]
 
 

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from random import sample
 from time import monotonic
 from typing import Any
 
@@ -14,13 +15,16 @@ from prefixgate.gateway.errors import ApiError, quoted
 from prefixgate.gateway.keys import Client
 from prefixgate.gateway.link.messages import ReplicaView
 from prefixgate.gateway.relay.models.model import LoadedModel, Model
-from prefixgate.gateway.relay.upstream.endpoint import Endpoint, list_models
+from prefixgate.gateway.relay.upstream.adapters import list_models, unmarked
+from prefixgate.gateway.relay.upstream.endpoint import Endpoint
 from prefixgate.gateway.relay.upstream.errors import UpstreamError
+from prefixgate.gateway.routes import COMPLETIONS
 from prefixgate.replicas.tasks import Changes
 
 _APART_S = 0.25  # Between looks, however many clients ask.
 _LISTING_S, _LOADING_S = 2, 30
-_MAX_NAMES = 4  # In one look.
+_MAX_LISTED = 8  # The most replicas that one look asks. Health checks find what the others have.
+_OFFERS_AT_ONCE = 4
 _MAX_NAME = 256
 
 
@@ -95,7 +99,11 @@ class Catalog:
             if not name or not isinstance(name, str):  # The engine's default, or its verdict.
                 return base
             endpoints = base.model.routable()
-            if endpoints and not any(endpoint.replica.served for endpoint in endpoints):
+            if (
+                endpoints
+                and name == unmarked(name)
+                and not any(e.replica.served for e in endpoints)
+            ):
                 return Target(base.model, base.entry, adapter=name)  # Only the engine can know.
         return None
 
@@ -162,12 +170,15 @@ def _base(model: Model, name: str) -> Target:
 
 
 def _listed(model: Model) -> dict[str, Target]:
-    """Adapters and the engines' own aliases, each with the replicas that have it."""
+    """Adapters and the engines' own aliases, each with the replicas that have it.
+
+    An adapter that a gateway loaded is left out, since only the settings can offer it.
+    """
     entries: dict[str, dict[str, Any]] = {}
     holders: dict[str, set[str]] = {}
     for id_, endpoint in model.endpoints.items():
         for entry in endpoint.replica.served:
-            if isinstance(name := entry.get("id"), str) and name not in model.dropped:
+            if isinstance(name := entry.get("id"), str) and name == unmarked(name):
                 entries.setdefault(name, entry)
                 holders.setdefault(name, set()).add(id_)
     return {
@@ -177,44 +188,51 @@ def _listed(model: Model) -> dict[str, Target]:
 
 
 class AdapterFinder:
-    """Looks again at what the replicas serve, when a client names a model that is not known."""
+    """Looks for a model that a client names and the catalog does not know."""
 
     def __init__(self, models: Catalog) -> None:
         self._models = models
         self._turn = asyncio.Lock()
-        self._wanted: set[str] = set()
-        self._began = self._ended = 0.0  # The last look.
+        self._offers = asyncio.Semaphore(_OFFERS_AT_ONCE)
+        self._began = self._ended = 0.0  # These are the times of the last look.
 
     async def look_for(self, name: str) -> None:
-        """Returns once a look that began after this call has ended."""
+        """Return once the catalog has the name, or the replicas that were asked do not."""
+        if len(name) > _MAX_NAME or not name.isprintable() or name != unmarked(name):
+            return
+        await self._look_again()
+        if name not in self._models.targets:
+            async with self._offers:
+                chosen = filter(None, (model.least_busy() for model in self._models.serving))
+                await asyncio.gather(*(self._offer(endpoint, name) for endpoint in chosen))
+
+    async def _look_again(self) -> None:
+        """Ask a few replicas what they serve. All who wait at one time share the answers."""
         asked = monotonic()
-        if len(self._wanted) < _MAX_NAMES and len(name) <= _MAX_NAME and name.isprintable():
-            self._wanted.add(name)
         async with self._turn:
             if self._began >= asked:
                 return
             await asyncio.sleep(self._ended + _APART_S - monotonic())
-            began, wanted, self._wanted = monotonic(), self._wanted, set()
+            began = monotonic()
+            endpoints = [each for model in self._models.serving for each in model.routable()]
             try:
-                await self._look(wanted)
+                chosen = sample(endpoints, min(len(endpoints), _MAX_LISTED))
+                await asyncio.gather(*map(self._list, chosen))
                 self._began = began
             finally:
                 self._ended = monotonic()
 
-    async def _look(self, wanted: set[str]) -> None:
-        models = self._models.serving
-        await asyncio.gather(*(self._list(each) for model in models for each in model.routable()))
-        if missing := wanted - self._models.targets.keys():
-            chosen = filter(None, (model.least_busy() for model in models))
-            await asyncio.gather(*(self._offer(endpoint, missing) for endpoint in chosen))
-
-    async def _offer(self, endpoint: Endpoint, names: set[str]) -> None:
-        """An engine with a resolver loads an adapter when any request first names it."""
-        for name in names:
-            with suppress(UpstreamError):
-                body = dumps({"model": name, "prompt": ""})
-                await endpoint.post("/tokenize", body, object, _LOADING_S)
+    async def _offer(self, endpoint: Endpoint, name: str) -> None:
+        """An engine with a resolver plug-in loads an adapter when a request first names it."""
+        body = dumps({"model": name, "prompt": "a", "max_tokens": 1})
+        with suppress(UpstreamError):
+            for path in ("/tokenize", COMPLETIONS.path):
+                reply = await endpoint.call(path, body, _LOADING_S)
+                if reply.status == 404 and b"does not exist" in reply.body:
+                    return
                 await self._list(endpoint)
+                if name in self._models.targets:
+                    return
 
     async def _list(self, endpoint: Endpoint) -> None:
         with suppress(UpstreamError, TimeoutError):

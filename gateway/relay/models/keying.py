@@ -1,19 +1,23 @@
-"""From a request's prompt to its prefix keys, in either hashing mode.
+"""Turns a request's prompt into the keys that it is routed by, in either hashing mode.
 
 Routing never fails a request: a prompt that yields no keys is placed by load, with a warning.
 """
 
 import asyncio
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from xxhash import xxh3_64_intdigest
 
 from prefixgate.config.routing import RoutingSettings
+from prefixgate.gateway.records.record import Warn
 from prefixgate.gateway.relay.models.model import Model
 from prefixgate.gateway.relay.models.tokenizing import ask_engine, render_here
-from prefixgate.gateway.relay.request import Call
+from prefixgate.gateway.relay.request import Progress, PromptKeys, Request
 from prefixgate.gateway.relay.upstream.errors import UpstreamError
 from prefixgate.routing.prompt.hashing import Prefix, Unit, root_key, token_prefix
 from prefixgate.routing.prompt.options import RenderError
-from prefixgate.routing.prompt.reading import UNREADABLE
+from prefixgate.routing.prompt.reading import UNREADABLE, Prompt
 
 if TYPE_CHECKING:
     from prefixgate.routing.prompt.renderer import Renderer
@@ -22,80 +26,112 @@ if TYPE_CHECKING:
 _INLINE_BYTES = 4096  # Tokenising this much takes about as long as the way to a thread.
 _INLINE_RENDER_BYTES, _INLINE_MESSAGES = 128 << 10, 64  # And so does rendering this much.
 
-
-async def find_prefix(call: Call, model: Model, settings: RoutingSettings) -> Prefix:
-    """Of several prompts, the first decides. One that no cache can help has no keys."""
-    prefix = await _with_keys(call, model, settings)
-    if call.wants_prompt_logprobs:
-        return Prefix(b"", prefix.size, prefix.unit, exact=False)
-    return prefix
+Ids = Sequence[Sequence[int]]  # One sequence for each prompt.
 
 
-async def _with_keys(call: Call, model: Model, settings: RoutingSettings) -> Prefix:
-    salt = call.body.fields.get("cache_salt")
-    root = root_key(call.adapter or model.name, salt if isinstance(salt, str) else None)
-    prompt = call.prompts[0]
+class _Tokenised(NamedTuple):
+    prefix: Prefix
+    ids: Ids | None  # None unless they are exactly what the engine will see.
+    from_engine: bool = False
+
+
+async def find_keys(
+    progress: Progress,
+    prompts: Sequence[Prompt],
+    ids: Ids | None,
+    model: Model,
+    settings: RoutingSettings,
+) -> PromptKeys:
+    """Hash the first of the prompts. `ids` are the prompts' ids, if an earlier step found them."""
+    request, prompt = progress.request, prompts[0]
+    salt = request.body.fields.get("cache_salt")
+    name = model.engine_name(progress.adapter) or model.name
+    root = root_key(name, salt if isinstance(salt, str) else None)
+    from_engine = ids is not None and not model.settings.tokens_only
+    prefix: Prefix | None = None
+    problem: tuple[Warn, Any] | None = None
     try:
         if prompt.ids is not None:
-            return token_prefix(prompt.ids, settings.block_tokens, root)
-        if call.route.utility:
-            return Prefix(b"", 0, Unit.BYTES, exact=False)
-        if prompt is UNREADABLE:
-            call.warnings["unreadable_prompt"] = None
-        elif settings.hashing == "string" or not _has_ids_to_hash(call, model):
-            return model.pages.string_prefix(prompt.text, root, prompt.options)
+            prefix = token_prefix(prompt.ids, settings.block_tokens, root)
+        elif request.route.utility:
+            prefix = Prefix(b"", 0, Unit.BYTES, exact=False)
+        elif prompt is UNREADABLE:
+            problem = Warn.UNREADABLE_PROMPT, None
+        elif settings.hashing == "string" or not _has_ids_to_hash(request, prompt, model):
+            prefix = model.pages.string_prefix(prompt.text, root, prompt.options)
+        elif ids is not None:
+            prefix = token_prefix(ids[0], settings.block_tokens, root)
         else:
-            return await _from_tokens(call, model, settings.block_tokens, root)
+            prefix, ids, from_engine = await _tokenise(progress, model, settings.block_tokens, root)
     except (RenderError, UpstreamError, OverflowError) as error:
-        call.warnings["not_tokenized"] = {"reason": str(error)[:300]}
-    return Prefix(b"", len(call.body.raw), Unit.BYTES, exact=False)
+        problem = Warn.NOT_TOKENIZED, {"reason": str(error)[:300]}
+    if prefix is None:
+        prefix = Prefix(b"", len(request.body.raw), Unit.BYTES, exact=False)
+    if request.wants_prompt_logprobs:  # No cache can help it.
+        prefix = Prefix(b"", prefix.size, prefix.unit, exact=False)
+    if from_engine and len(ids or ()) != len(prompts):
+        ids, from_engine = None, False
+    return PromptKeys(
+        prefix=prefix,
+        other_size=_other_size(prompts, prefix) if len(prompts) > 1 else 0,
+        digest=xxh3_64_intdigest(request.body.raw),
+        ids=ids,
+        ids_from_engine=from_engine,
+        problem=problem,
+    )
 
 
-def _has_ids_to_hash(call: Call, model: Model) -> bool:
-    if not call.route.renders or call.previous_response:
+def _other_size(prompts: Sequence[Prompt], prefix: Prefix) -> int:
+    """Estimate the size of the prompts after the first, in the unit of the first."""
+    first, *others = (len(prompt.ids or prompt.text) for prompt in prompts)
+    return sum(others) if prefix.unit is Unit.BYTES else sum(others) * prefix.size // max(first, 1)
+
+
+def _has_ids_to_hash(request: Request, prompt: Prompt, model: Model) -> bool:
+    if not request.route.renders or request.previous_response:
         return False
     # The engine's ids are the same for any image of one size, so they cannot serve.
-    return not call.prompts[0].media or (model.tokenises_here and call.route.returns_ids)
+    return not prompt.media or (model.tokenises_here and request.route.returns_ids)
 
 
-async def _from_tokens(call: Call, model: Model, block_tokens: int, root: int) -> Prefix:
-    if call.ids is not None:
-        return token_prefix(call.ids[0], block_tokens, root)
-    if model.renderer is not None and model.tokenises_here and call.route.returns_ids:
-        if len(call.body.raw) <= _INLINE_BYTES:
-            return _tokenise(call, model.renderer, block_tokens, root)
-        if model.turns and (prefix := await _from_turns(call, model.renderer, model.turns, root)):
-            return prefix
-        return await asyncio.to_thread(_tokenise, call, model.renderer, block_tokens, root)
-    endpoint = model.least_busy(call.only)
+async def _tokenise(progress: Progress, model: Model, block_tokens: int, root: int) -> _Tokenised:
+    """Use the gateway's own tokenizer where it agrees with the engine, and else ask the engine."""
+    request, renderer = progress.request, model.renderer
+    if renderer is not None and model.tokenises_here and request.route.returns_ids:
+        if len(request.body.raw) <= _INLINE_BYTES:
+            return _whole(request, renderer, block_tokens, root)
+        if model.turns and (found := await _by_turns(request, renderer, model.turns, root)):
+            return found
+        return await asyncio.to_thread(_whole, request, renderer, block_tokens, root)
+    endpoint = model.least_busy(progress.only)
     if endpoint is None:
         raise RenderError("no replica was ready to tokenise the prompt")
-    ids, exact = await ask_engine(endpoint, call.route, call.body)
-    if exact and len(ids) == len(call.prompts):
-        call.ids, call.ids_from_engine = ids, True
-    return token_prefix(ids[0] if ids else (), block_tokens, root)
+    ids, exact = await ask_engine(endpoint, request.route, request.body)
+    prefix = token_prefix(ids[0] if ids else (), block_tokens, root)
+    return _Tokenised(prefix, ids if exact else None, from_engine=exact)
 
 
-async def _from_turns(call: Call, renderer: "Renderer", turns: "Turns", root: int) -> Prefix | None:
-    """None if the prompt must be tokenised whole."""
+async def _by_turns(
+    request: Request, renderer: "Renderer", turns: "Turns", root: int
+) -> _Tokenised | None:
+    """Tokenise only the turns that are new. Return None if the prompt must be tokenised whole."""
 
     def begin() -> "Work | None":
-        plain = renderer.plain_text(call.body.fields, chat=call.route.chat)
+        plain = renderer.plain_text(request.body.fields, chat=request.route.chat)
         try:
             return plain and turns.begin(*plain, root)
         except UnicodeEncodeError:
             return None
 
-    def finish(work: "Work | None") -> Prefix | None:
+    def finish(work: "Work | None") -> _Tokenised | None:
         if work is None:
             return None
         prefix, ids = turns.finish(work)
-        call.ids = [ids]
-        return prefix
+        return _Tokenised(prefix, [ids])
 
-    messages = call.body.fields.get("messages")
+    messages = request.body.fields.get("messages")
     many = isinstance(messages, list) and len(messages) > _INLINE_MESSAGES
-    if many or len(call.body.raw) > _INLINE_RENDER_BYTES:
+    if many or len(request.body.raw) > _INLINE_RENDER_BYTES:
         return await asyncio.to_thread(lambda: finish(begin()))
     work = begin()
     if work is None or work.new_bytes <= _INLINE_BYTES * renderer.tokenizer.speed:
@@ -103,8 +139,8 @@ async def _from_turns(call: Call, renderer: "Renderer", turns: "Turns", root: in
     return await asyncio.to_thread(finish, work)
 
 
-def _tokenise(call: Call, renderer: "Renderer", block_tokens: int, root: int) -> Prefix:
-    rendered = render_here(renderer, call.route, call.body)
-    if all(prompt.exact for prompt in rendered):
-        call.ids = [prompt.ids for prompt in rendered]
-    return token_prefix(rendered[0].ids, block_tokens, root, exact=rendered[0].exact)
+def _whole(request: Request, renderer: "Renderer", block_tokens: int, root: int) -> _Tokenised:
+    rendered = render_here(renderer, request.route, request.body)
+    prefix = token_prefix(rendered[0].ids, block_tokens, root, exact=rendered[0].exact)
+    exact = all(prompt.exact for prompt in rendered)
+    return _Tokenised(prefix, [prompt.ids for prompt in rendered] if exact else None)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from math import inf
 from typing import TYPE_CHECKING, Self
 
+from prefixgate.config.engine_args import flag_values
 from prefixgate.config.errors import SettingsError
 from prefixgate.config.models import ModelSettings
 from prefixgate.config.routing import RoutingSettings
@@ -13,6 +14,7 @@ from prefixgate.gateway.link.messages import Hold, ReplicaView
 from prefixgate.gateway.records.record import TokenizerName
 from prefixgate.gateway.relay.models.bos import BosGuard
 from prefixgate.gateway.relay.models.tokenizing import agrees
+from prefixgate.gateway.relay.upstream.adapters import Adapter
 from prefixgate.gateway.relay.upstream.endpoint import Endpoint
 from prefixgate.replicas import tokenizer_files
 from prefixgate.replicas.replica import State
@@ -27,6 +29,24 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger(__name__)
 
+_EMBEDDINGS = "--enable-mm-embeds"
+
+
+class OutputPace:
+    """How long a model takes for each token of one output, going by its recent replies."""
+
+    _MIN_TOKENS = 16  # The time of a shorter reply is mostly its prefill.
+    _WEIGHT = 0.1
+
+    def __init__(self) -> None:
+        self.token_s = 0.02  # Until a reply has been timed, this is a usual pace for a GPU.
+        self._timed = False
+
+    def observe(self, tokens: float, seconds: float) -> None:
+        if tokens >= self._MIN_TOKENS and seconds > 0:
+            weight, self._timed = self._WEIGHT if self._timed else 1, True
+            self.token_s += weight * (seconds / tokens - self.token_s)
+
 
 @dataclass(slots=True, frozen=True)
 class LoadedModel:
@@ -34,19 +54,35 @@ class LoadedModel:
 
     settings: ModelSettings
     routing: RoutingSettings
+    tokenizing: object  # All the settings and files that bear on how a prompt becomes ids.
     renderer: "Renderer | None"
     tokenizer: TokenizerName | None
     vocabulary: int | None
-    turns: "Turns | None" = None
+    turns: "Turns | None"
+    adapters: dict[str, Adapter]
+    takes_embeddings: bool
 
     @classmethod
     def load(cls, model: ModelSettings, routing: RoutingSettings, old: "Model | None") -> Self:
         """Blocks. Raises SettingsError."""
-        if old and _tokenising(model, routing) == _tokenising(old.settings, old.routing):
-            return cls(model, routing, old.renderer, old.tokenizer, old.vocabulary, old.turns)
-        renderer = _renderer(model, routing)
-        name, vocabulary = _tokenizer_name(model), _vocabulary(model, renderer)
-        return cls(model, routing, renderer, name, vocabulary, _turns(model, routing, renderer))
+        tokenizing = tokenizer_files.tokenizing_inputs(model), routing.tokenize
+        if old and tokenizing == old.tokenizing:
+            renderer, name = old.renderer, old.tokenizer
+            vocabulary, turns = old.vocabulary, old.turns
+        else:
+            renderer, name = _renderer(model, routing), _tokenizer_name(model)
+            vocabulary, turns = _vocabulary(model, renderer), _turns(model, routing, renderer)
+        return cls(
+            settings=model,
+            routing=routing,
+            tokenizing=tokenizing,
+            renderer=renderer,
+            tokenizer=name,
+            vocabulary=vocabulary,
+            turns=turns,
+            adapters={each: Adapter.read(each, path) for each, path in model.adapters.items()},
+            takes_embeddings=flag_values(model.engine_args, _EMBEDDINGS) is not None,
+        )
 
 
 class Model:
@@ -56,7 +92,9 @@ class Model:
         self.retired = False  # It has left the settings, and its replicas are draining.
         self.endpoints: dict[str, Endpoint] = {}
         self.prefillers: dict[str, Endpoint] = {}  # Those of its `prefill` pool are kept apart.
-        self.dropped: set[str] = set()  # Adapters that have left the settings.
+        self.adapters: dict[str, Adapter] = {}  # Those of the settings, by the clients' names.
+        self.takes_embeddings = False  # Clients may send media as tensors.
+        self.pace = OutputPace()
         self.hold = Hold(self.name)
         self.aborted_at = -inf  # When a pause last told its requests to return what they had.
         self.bos = BosGuard()
@@ -68,10 +106,10 @@ class Model:
         self._take_tokenizer(loaded)
 
     def configure(self, loaded: LoadedModel) -> None:
-        before = _tokenising(self.settings, self.routing)
-        self._follow_adapters(loaded.settings.adapters)
+        self._follow_adapters(loaded.adapters)
+        self.takes_embeddings = loaded.takes_embeddings
         self.settings, self.routing, self.retired = loaded.settings, loaded.routing, False
-        if _tokenising(self.settings, self.routing) != before:
+        if loaded.tokenizing != self.tokenizing:
             self._engines_changed = True
             self._take_tokenizer(loaded)
             for endpoint in self.routable():
@@ -120,10 +158,10 @@ class Model:
         if endpoint := pool.get(replica.id):
             endpoint.update(replica)
         else:
-            endpoint = pool[replica.id] = Endpoint(replica)
-            endpoint.adapters.paths = self.settings.adapters
+            endpoint = pool[replica.id] = Endpoint(replica, self.adapters)
         if replica.prefills:
             return
+        self._unload_unmarked(endpoint)
         if replica.state is State.READY and self._greeted.get(replica.id) != replica.generation:
             self._greeted[replica.id] = replica.generation
             self._greet(endpoint)
@@ -140,15 +178,47 @@ class Model:
         for endpoint in (*self.endpoints.values(), *self.prefillers.values()):
             endpoint.connections.close()
 
-    def _follow_adapters(self, paths: dict[str, str]) -> None:
-        gone = self.settings.adapters.keys() - paths.keys()
-        self.dropped = (self.dropped | gone) - paths.keys()
+    def engine_name(self, adapter: str | None) -> str | None:
+        """Return the name under which the engines know an adapter, and cache its blocks."""
+        known = self.adapters.get(adapter) if adapter else None
+        return known.engine_name if known else adapter
+
+    async def load_adapter(self, endpoint: Endpoint, adapter: Adapter) -> None:
+        """Load it on a replica, unless its files have changed. Raises UpstreamError.
+
+        New files must not be loaded under the old version's name, so they become the adapter's
+        current version, and the caller asks again.
+        """
+        current = await asyncio.to_thread(Adapter.read, adapter.name, adapter.path)
+        if current == adapter:
+            await endpoint.adapters.load(endpoint.connections, adapter)
+        elif self.adapters.get(adapter.name) == adapter:
+            self.adapters[adapter.name] = current
+
+    def _follow_adapters(self, adapters: dict[str, Adapter]) -> None:
+        gone = [old for name, old in self.adapters.items() if name not in adapters]
+        self.adapters.clear()  # The endpoints share this table.
+        self.adapters.update(adapters)
         for endpoint in self.endpoints.values():
-            endpoint.adapters.paths = paths
-            for name in gone:
-                self._tasks.start(endpoint.adapters.remove(endpoint.connections, name))
+            for adapter in gone:
+                self._unload(endpoint, adapter.engine_name)
+            self._unload_unmarked(endpoint)
+
+    def _unload_unmarked(self, endpoint: Endpoint) -> None:
+        """Unload copies of our adapters under their plain names, as older gateways loaded them.
+
+        Such a copy would pass for the engine's own adapter once it had left the settings.
+        """
+        for entry in endpoint.replica.served if self.adapters else ():
+            adapter = self.adapters.get(str(entry.get("id")))
+            if adapter and entry.get("root") == adapter.path:
+                self._unload(endpoint, adapter.name)
+
+    def _unload(self, endpoint: Endpoint, engine_name: str) -> None:
+        self._tasks.start(endpoint.adapters.unload(endpoint.connections, engine_name))
 
     def _take_tokenizer(self, loaded: LoadedModel) -> None:
+        self.tokenizing = loaded.tokenizing
         self.renderer, self.tokenizer = loaded.renderer, loaded.tokenizer
         self.vocabulary, self.turns = loaded.vocabulary, loaded.turns
         if self.settings.tokens_only:
@@ -171,11 +241,6 @@ class Model:
                 self._disagreeing.discard(endpoint.replica.id)
             else:
                 self._disagreeing.add(endpoint.replica.id)
-
-
-def _tokenising(model: ModelSettings, routing: RoutingSettings) -> object:
-    """All the settings that bear on how a prompt becomes ids."""
-    return tokenizer_files.tokenizer_source(model), model.args, routing.tokenize
 
 
 def _tokenizer_name(model: ModelSettings) -> TokenizerName | None:

@@ -53,7 +53,7 @@ async def ask_engine(endpoint: Endpoint, route: Route, body: Body) -> tuple[list
         arrays = await endpoint.render(route, body)
         return [msgspec.json.decode(array, type=list[int]) for array in arrays], True
     except ValueError as error:
-        raise Declined(f"rendered ids in an unknown form ({error})") from None
+        raise Declined(f"The engine rendered ids in an unknown form ({error}).") from None
     except Unsupported:
         if not route.returns_ids:
             raise

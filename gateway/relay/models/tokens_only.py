@@ -1,7 +1,7 @@
 """Requests for replicas that have no tokenizer: the gateway tokenises once, and detokenises."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from math import inf
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +10,7 @@ import msgspec
 from prefixgate.gateway.body import REMOVE, dumps
 from prefixgate.gateway.errors import ApiError
 from prefixgate.gateway.relay.models.model import Model
-from prefixgate.gateway.relay.request import Call
+from prefixgate.gateway.relay.request import Progress, Request
 from prefixgate.gateway.relay.upstream.chunks import ReplyState
 from prefixgate.gateway.relay.upstream.errors import JSON_TYPE, Headers, Reply
 from prefixgate.gateway.relay.upstream.exchange import Flow, Sink
@@ -18,7 +18,7 @@ from prefixgate.gateway.relay.upstream.sse import DONE, chunks_in, event_of, hea
 from prefixgate.gateway.routes import COMPLETIONS
 from prefixgate.routing.prompt.detokenizer import Detokenizer
 from prefixgate.routing.prompt.options import RenderError
-from prefixgate.routing.prompt.reading import split_prompts
+from prefixgate.routing.prompt.reading import Prompt, split_prompts
 
 if TYPE_CHECKING:
     from prefixgate.routing.prompt.tokenizer import Tokenizer
@@ -26,9 +26,6 @@ if TYPE_CHECKING:
 _Json = dict[str, Any]
 
 _NEED_THE_ENGINES_TOKENIZER = ("bad_words", "structured_outputs", "suffix", "use_beam_search")
-
-
-# Gives a completion its text, where the replica has no tokenizer and sends only ids.
 
 
 class _Sequence:
@@ -87,7 +84,10 @@ class _Sequence:
 
 
 class DetokenizingSink:
-    """To end at a stop string the engine must stream, even to a client that wants one reply."""
+    """Gives a completion its text, where the replica has no tokenizer and sends only ids.
+
+    To end at a stop string the engine must stream, even for a client that wants one whole reply.
+    """
 
     def __init__(
         self,
@@ -223,56 +223,60 @@ def _extend(choice: _Json, part: _Json) -> None:
         choice["logprobs"][name] += values
 
 
-async def tokenise(call: Call, model: Model) -> None:
-    """Refuses what cannot be done without the engine's tokenizer, and sets `call.ids` for text."""
-    _refuse_the_impossible(call, model)
-    if all(prompt.ids for prompt in call.prompts):
-        _refuse_unknown_ids(call, model)
-        return
+async def tokenise(
+    request: Request, prompts: Sequence[Prompt], model: Model
+) -> list[list[int]] | None:
+    """Return the ids of text prompts. Raises ApiError for what needs the engine's tokenizer."""
+    _refuse_the_impossible(request, model)
+    if all(prompt.ids for prompt in prompts):
+        _refuse_unknown_ids(prompts, model)
+        return None
     if model.renderer is None:
         raise _no_tokenizer(model, "a prompt that is not token ids", "prompt")
     try:
-        rendered = await asyncio.to_thread(model.renderer.completion, call.body.fields)
+        rendered = await asyncio.to_thread(model.renderer.completion, request.body.fields)
     except RenderError as error:
         raise ApiError(400, f"The prompt cannot be tokenised: {error}.", param="prompt") from None
-    call.ids = [prompt.ids for prompt in rendered]
+    return [prompt.ids for prompt in rendered]
 
 
-def ask_for_ids(call: Call, model: Model, client: Sink) -> Sink:
-    """Rewrites the request for the engine, and returns the sink that restores the reply."""
-    body, asked = call.body, dict(call.body.fields)
-    body.set("return_token_ids", True)
+def ask_for_ids(progress: Progress, model: Model, client: Sink) -> tuple[_Json, Sink]:
+    """Return the changes that the engine needs, and the sink that restores the reply."""
+    asked = dict(progress.request.body.fields)
+    changes: _Json = {"return_token_ids": True}
     if asked.get("logprobs") is not None:
-        body.set("return_tokens_as_token_ids", True)
+        changes["return_tokens_as_token_ids"] = True
     if model.renderer is None:
-        return client
+        return changes, client
 
     tokenizer, prompts = model.renderer.tokenizer, split_prompts(asked["prompt"])
     echoes = [""] * len(prompts)
     if asked.get("echo"):
-        body.set("echo", REMOVE)
+        changes["echo"] = REMOVE
         echoes = [text if isinstance(text, str) else tokenizer.decode(text) for text in prompts]
-    if call.ids:
-        body.set("prompt", call.ids if isinstance(asked["prompt"], list) else call.ids[0])
+    if ids := progress.keys and progress.keys.ids:
+        changes["prompt"] = ids if isinstance(asked["prompt"], list) else ids[0]
     if asked.get("stop"):
-        body.set("stop", REMOVE)
+        changes["stop"] = REMOVE
         if not asked.get("stream"):
-            body.set("stream", True)
-            body.set("stream_options", {"include_usage": True})
-    return DetokenizingSink(client, tokenizer, asked, echoes, call.n, lambda: call.reply_state)
+            changes |= {"stream": True, "stream_options": {"include_usage": True}}
+    return changes, DetokenizingSink(
+        client, tokenizer, asked, echoes, progress.n, lambda: progress.reply_state
+    )
 
 
-def _refuse_the_impossible(call: Call, model: Model) -> None:
-    fields = call.body.fields
+def _refuse_the_impossible(request: Request, model: Model) -> None:
+    fields = request.body.fields
     needing = [name for name in _NEED_THE_ENGINES_TOKENIZER if fields.get(name)]
     if fields.get("response_format") not in (None, {"type": "text"}):
         needing.append("response_format")
     if fields.get("echo") and (fields.get("logprobs") is not None or fields.get("max_tokens") == 0):
         needing.append("echo")
-    if call.route is not COMPLETIONS or needing:
+    if request.route is not COMPLETIONS or needing:
+        what = f"`{needing[0]}`" if request.route is COMPLETIONS else request.path
         raise ApiError(
             400,
-            f"{f'`{needing[0]}`' if call.route is COMPLETIONS else call.path} needs the engine's "
+            f"{what} needs the engine's "
             f"tokenizer, and the replicas of {model.name} have none (`tokens_only`). Use "
             f"/v1/completions or /generate{', without it' if needing else ''}.",
             param=needing[0] if needing else None,
@@ -284,13 +288,13 @@ def _refuse_the_impossible(call: Call, model: Model) -> None:
     stop = fields.get("stop") or []
     if not all(isinstance(s, str) and s for s in (stop if isinstance(stop, list) else [stop])):
         raise ApiError(400, "`stop` must be a string or a list of them, none empty.", param="stop")
-    if fields.get("n") not in (None, call.n):
+    if fields.get("n") not in (None, request.choices):
         raise ApiError(400, "`n` must be a whole number above 0.", param="n")
 
 
-def _refuse_unknown_ids(call: Call, model: Model) -> None:
+def _refuse_unknown_ids(prompts: Sequence[Prompt], model: Model) -> None:
     """With no tokenizer, vLLM 0.32 does not check them, and one such id kills its engine core."""
-    for prompt in call.prompts:
+    for prompt in prompts:
         for id_ in (min(prompt.ids or ()), max(prompt.ids or ())):
             if id_ < 0 or id_ >= (model.vocabulary or inf):
                 raise ApiError(400, f"Token id {id_} is out of vocabulary.", param="prompt")

@@ -5,20 +5,19 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from prefixgate.gateway.relay.editors.sent import CONTENT, Checkpoint, Field, Piece
+from prefixgate.gateway.relay.editors.sent import CONTENT, Checkpoint, Field, Piece, stop_strings
 from prefixgate.gateway.relay.resume.stream import (
     TAIL_IDS,
     UNFINISHED,
     Diverged,
     Stream,
     may_begin_stop,
-    stop_strings,
 )
 from prefixgate.gateway.relay.upstream.errors import Unsupported
 
 Json = dict[str, Any]
 
-NOT_REPEATED = "did not repeat what had been sent"
+NOT_REPEATED = "The engine did not repeat what had been sent."
 
 _MAX_STEPS_BACK = 32
 MARKER_STARTS = frozenset("<[{")  # With one of these a parser's marker may begin.
@@ -67,7 +66,7 @@ class AlreadySent:
         if ((says or ends) and self._owes_text()) or (ends and self._ids):
             raise Diverged(NOT_REPEATED)
         if says and choice.get("logprobs") and not (paid or choice.get("token_ids")):
-            raise Diverged("sent logprobs that cannot be matched to the text")
+            raise Diverged("The engine sent logprobs that cannot be matched to the text.")
         return says or ends or bool(choice.get("token_ids"))
 
     def _owes_text(self) -> bool:
@@ -126,7 +125,9 @@ async def find_cut(stream: Stream, point: Checkpoint, *, keep_silent: bool) -> C
         return Cut(await _whole_characters(stream, ids if keep_silent else spoken))
     except Unsupported:
         if spoken and chunk_lengths(point, len(spoken))[-1] > 1:  # Else that id ended a character.
-            raise Diverged("has no /detokenize to show where the last character ended") from None
+            raise Diverged(
+                "The engine has no /detokenize to show where the last character ended."
+            ) from None
         return Cut(spoken)
 
 
@@ -146,7 +147,7 @@ async def _whole_characters(stream: Stream, ids: list[int]) -> list[int]:
         tail = ids[max(end - TAIL_IDS, 0) : end]
         if not (tail and (await stream.endpoint.detokenize(tail)).endswith(UNFINISHED)):
             return ids[:end]
-    raise Diverged("was given output that does not end in valid text")
+    raise Diverged("The engine was given output that does not end in valid text.")
 
 
 async def _before_stop(stream: Stream, point: Checkpoint, stops: list[str]) -> Cut:
@@ -161,7 +162,7 @@ async def _before_stop(stream: Stream, point: Checkpoint, stops: list[str]) -> C
             break
         if not stream.route.chat or MARKER_STARTS.isdisjoint(unsent):
             return Cut(ids[:end], unsent, sent[len(text) :])
-    raise Diverged("could not take over the search for stop strings")
+    raise Diverged("The engine could not take over the search for stop strings.")
 
 
 def _ends(ids: list[int]) -> range:

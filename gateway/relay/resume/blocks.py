@@ -19,13 +19,14 @@ from prefixgate.gateway.relay.editors.blocks import (
     Reading,
 )
 from prefixgate.gateway.relay.editors.responses import Response, ResponsesEditor
+from prefixgate.gateway.relay.editors.sent import stop_strings
 from prefixgate.gateway.relay.resume.already_sent import NOT_REPEATED, Json, SentText
 from prefixgate.gateway.relay.resume.stream import (
+    IDS_IGNORED,
     Diverged,
     Stream,
     less,
     may_begin_stop,
-    stop_strings,
     with_ids,
 )
 from prefixgate.gateway.relay.upstream.chunks import read_as
@@ -50,16 +51,16 @@ async def tokenise(stream: Stream, block: Block, limit_name: str) -> Start:
     """Exact in text, but these need not be the ids that the model wrote."""
     text, fields = block.text, stream.fields
     if may_begin_stop(text, stop_strings(fields)):
-        raise Diverged("could not take over the search for stop strings")
+        raise Diverged("The engine could not take over the search for stop strings.")
     asked = await stream.render({})
     ids = (await stream.endpoint.tokenize({"prompt": text, "add_special_tokens": False})).tokens
     changes = with_ids(fields, asked.token_ids + ids)
     if (await stream.render(changes)).token_ids != asked.token_ids + ids:
-        raise Diverged("did not take the ids to continue from")
+        raise Diverged(IDS_IGNORED)
     if limit := asked.limit or fields.get(limit_name):
         changes[limit_name] = less(limit, len(ids))
         if changes[limit_name] <= 0:
-            raise Diverged("found no tokens left of the request's limit")
+            raise Diverged("The engine found no tokens left of the request's limit.")
     if minimum := fields.get("min_tokens"):
         changes["min_tokens"] = max(less(minimum, len(ids)), 0)
     return Start(text, asked.token_ids, ids, changes)
@@ -85,7 +86,7 @@ class BlockSplice(ABC, Generic[_E]):
                 events = self._join(event, self._editor.read(payload))
                 written = b"".join(map(self._write, events))
             except (AttributeError, LookupError, TypeError, RecursionError, UnicodeError):
-                raise Diverged("sent an event in an unknown form") from None
+                raise Diverged("The engine sent an event in an unknown form.") from None
             await self._stream.emit(written)
 
     @abstractmethod
@@ -115,7 +116,7 @@ class BlockSplice(ABC, Generic[_E]):
             self._begin(reading.block)
         owes = self._at < len(self._sent) - 1 or bool(self._unrepeated and self._unrepeated[-1])
         if step is BlockStep.END and owes:  # Most likely it was aborted.
-            raise Broken("ended before it had repeated what was sent")
+            raise Broken("The engine ended before it had repeated what was sent.")
         if step is BlockStep.DELTA and 0 <= self._at < len(self._sent):
             text = self._unrepeated[self._at].skip_repeated(reading.text)
             if text and self._at < len(self._sent) - 1:
@@ -128,7 +129,7 @@ class BlockSplice(ABC, Generic[_E]):
 
     def _leave_text(self, start: Start, block: Block | None) -> list[Json]:
         if block and block.kind is BlockKind.REASONING:
-            raise Diverged("took the rest of the text for reasoning")
+            raise Diverged("The engine took the rest of the text for reasoning.")
         if block and block.kind is BlockKind.TEXT:
             return []
         self._at, self._shift = 0, 1
@@ -180,7 +181,7 @@ class ResponsesSplice(BlockSplice[ResponsesEditor]):
         self._numbers = count(editor.next_number)
         if self._first.id:
             self.changes["request_id"] = self._first.id
-        if start:  # It would be stored without its start, and a later turn would lack that too.
+        if start:  # Either the client wanted nothing stored, or the engine has no store.
             self.changes["store"] = False
 
     def _write(self, event: Json) -> bytes:
@@ -229,7 +230,7 @@ class ResponsesSplice(BlockSplice[ResponsesEditor]):
 
     def _with_text(self, event: Json, text: str) -> Json:
         if event.get("logprobs") and text != event["delta"]:
-            raise Diverged("sent logprobs that cannot be matched to the text")
+            raise Diverged("The engine sent logprobs that cannot be matched to the text.")
         return {**event, "delta": text}
 
     def _closing(self, text: str) -> list[Json]:

@@ -10,7 +10,14 @@ from prefixgate.gateway.relay.editors.completion import CompletionEditor
 from prefixgate.gateway.relay.editors.sent import CONTENT, Checkpoint
 from prefixgate.gateway.relay.resume.already_sent import AlreadySent, Cut, Json, find_cut
 from prefixgate.gateway.relay.resume.parsers import Parsers
-from prefixgate.gateway.relay.resume.stream import Diverged, Splice, Stream, less, with_ids
+from prefixgate.gateway.relay.resume.stream import (
+    IDS_IGNORED,
+    Diverged,
+    Splice,
+    Stream,
+    less,
+    with_ids,
+)
 from prefixgate.gateway.relay.upstream.chunks import read_as
 from prefixgate.gateway.relay.upstream.editor import ABORTED
 from prefixgate.gateway.relay.upstream.errors import Broken, Declined
@@ -42,7 +49,7 @@ class ChunkSplice(ABC):
                 await self._join_other(chunk, payload)
             await self._join(chunks)
         except (AttributeError, LookupError, TypeError, RecursionError):
-            raise Diverged("sent a chunk in an unknown form") from None
+            raise Diverged("The engine sent a chunk in an unknown form.") from None
 
     @abstractmethod
     async def _join(self, chunks: list[Json]) -> None:
@@ -110,7 +117,7 @@ class Again(ChunkSplice):
             already_sent = self._debts.get(choice["index"])
             prompt = chunk.get("prompt_token_ids") or choice.get("prompt_token_ids")
             if prompt and self._prompts.get(choice["index"], prompt) != prompt:
-                raise Diverged("made other ids of the prompt")
+                raise Diverged("The engine made other ids of the prompt.")
             if choice["index"] in self._ended:
                 continue
             if already_sent is None or (
@@ -210,7 +217,7 @@ class _Onward(ChunkSplice):
         choice, expected, self._expected = chunk["choices"][0], self._expected, None
         holder = chunk if "delta" in choice else choice
         if holder.get("prompt_token_ids") != expected:
-            raise Diverged("did not take the ids to continue from")
+            raise Diverged(IDS_IGNORED)
         if self._point.begun:
             return without_opening(chunk)
         holder["prompt_token_ids"] = self._point.prompt

@@ -12,7 +12,13 @@ from typing import Any
 from msgspec import Raw, Struct
 
 from prefixgate.gateway.body import REMOVE, dumps
-from prefixgate.gateway.relay.editors.sent import CONTENT, Checkpoint, Field, pieces_of
+from prefixgate.gateway.relay.editors.sent import (
+    CONTENT,
+    Checkpoint,
+    Field,
+    pieces_of,
+    stop_strings,
+)
 from prefixgate.gateway.relay.resume.already_sent import MARKER_STARTS, Json, chunk_lengths
 from prefixgate.gateway.relay.resume.stream import (
     TAIL_IDS,
@@ -20,7 +26,6 @@ from prefixgate.gateway.relay.resume.stream import (
     Diverged,
     Stream,
     offers_tools,
-    stop_strings,
 )
 from prefixgate.gateway.relay.upstream.errors import Unsupported
 
@@ -113,7 +118,7 @@ class _Derenderer:
 
     def __init__(self, stream: Stream, point: Checkpoint, kept: list[int]) -> None:
         if stop_strings(stream.fields):
-            raise Diverged("cannot parse what follows while it looks for stop strings")
+            raise Diverged("The engine cannot parse what follows while it looks for stop strings.")
         self._stream = stream
         self._request = {
             "stream": True,

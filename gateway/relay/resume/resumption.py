@@ -2,14 +2,19 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from functools import partial
+from typing import Any
 
-from prefixgate.gateway.relay.editors.responses import ResponsesEditor
-from prefixgate.gateway.relay.resume.strategy import Leg, Strategy, legs, strategies
+from prefixgate.gateway.relay.request import Progress
+from prefixgate.gateway.relay.resume.strategy import (
+    Leg,
+    Strategy,
+    legs,
+    meets,
+    needs_to_continue,
+    strategies,
+)
 from prefixgate.gateway.relay.resume.stream import (
-    UNFINISHED,
-    BrokenRequest,
     Diverged,
     Splice,
     Stream,
@@ -22,16 +27,12 @@ from prefixgate.gateway.relay.upstream.errors import (
     Declined,
     ErrorReply,
     Headers,
-    UpstreamError,
 )
 from prefixgate.gateway.relay.upstream.exchange import Exchange, Flow, Sink, is_stream
 from prefixgate.gateway.relay.upstream.sse import Framer, data_of
 
 _UNREAD_BYTES = 1 << 20
-
 _LEGS_AT_ONCE = 32
-
-_MAX_ENDINGS = 64
 
 
 class Feed(Exchange):
@@ -75,27 +76,33 @@ class _Enough(Exception):
 
 
 class Resumption:
-    """It takes the place of a `Carrier`. The call's editor and the sink go on as they were."""
+    """Feeds a new replica's output to the old stream's editor and sink."""
 
     def __init__(
         self,
-        call: BrokenRequest,
+        progress: Progress,
         endpoint: Endpoint,
-        headers: bytes,
         sink: Sink,
         on_first_event: Callable[[], None],
         *,
+        headers: bytes,
+        extra: dict[str, Any],
         tokens_only: bool,
     ) -> None:
-        assert call.editor is not None
+        """`headers` and the `extra` fields go into each request to the replica."""
+        assert progress.editor is not None
         self.strategy: Strategy | None = None
-        self._call, self._editor, self._sink = call, call.editor, sink
-        self._headers, self._on_first_event = headers, on_first_event
-        media = any(prompt.media for prompt in call.prompts)
-        self._stream = Stream(call.route, call.body, media, tokens_only, endpoint, self._emit)
+        self._progress, self._editor, self._sink = progress, progress.editor, sink
+        self._headers, self._extra, self._on_first_event = headers, extra, on_first_event
+        self._stream = Stream(
+            route=progress.request.route,
+            body=progress.request.body,
+            media=any(prompt.media for prompt in progress.prompts),
+            tokens_only=tokens_only,
+            endpoint=endpoint,
+            emit=self._emit,
+        )
         self._free = asyncio.Semaphore(_LEGS_AT_ONCE)
-        self._task: asyncio.Task[None] | None = None
-        self._abandoned: UpstreamError | None = None
         self._begun = False
         self._draining = 0
 
@@ -104,40 +111,31 @@ class Resumption:
         return self._begun and not self._draining
 
     async def run(self) -> None:
-        """Raises UpstreamError."""
-        self._task = asyncio.create_task(self._try_each())
-        try:
-            await self._task
-        except asyncio.CancelledError:
-            caller = asyncio.current_task()
-            if self._abandoned is None or (caller and caller.cancelling()):
-                raise
-            if not self._editor.complete:
-                raise self._abandoned from None
-        except _Enough:
-            return
-        self._sink.write(self._editor.close())
-
-    def abandon(self, error: UpstreamError) -> None:
-        self._abandoned = error
-        if self._task is not None:
-            self._task.cancel()
-
-    async def _try_each(self) -> None:
+        """Try each strategy until one finishes the stream. Raises UpstreamError."""
         troubles = []
-        for strategy in strategies(self._call):
+        for strategy in strategies(self._progress):
             self.strategy = strategy
             self._editor.carry_on()
             self._begun = False
             try:
+                if strategy is not Strategy.AGAIN:
+                    await self._check_engine()
                 await self._together(legs(strategy, self._editor))
             except (Diverged, Declined) as trouble:
-                troubles.append(f"{trouble} when it was to go on {strategy.value}")
+                troubles.append(f"The stream could not go on {strategy.value}. {trouble}")
             except ValueError:
-                raise Diverged("sent ids or text that cannot be read") from None
-            else:
+                raise Diverged("The engine sent ids or text that cannot be read.") from None
+            except _Enough:
                 return
-        raise Diverged(", and ".join(troubles))
+            else:
+                self._sink.write(self._editor.close())
+                return
+        raise Diverged(" ".join(troubles))
+
+    async def _check_engine(self) -> None:
+        for trait, obstacle in needs_to_continue(self._progress.request).items():
+            if not await meets(self._stream.endpoint, trait):
+                raise Diverged(obstacle)
 
     async def _together(self, each: list[Leg]) -> None:
         try:
@@ -152,10 +150,8 @@ class Resumption:
         async with self._free:
             if (splice := await leg(stream)) is None:
                 return
-            connections, body = (
-                stream.endpoint.connections,
-                stream.encode(self._editor.added | splice.changes),
-            )
+            connections = stream.endpoint.connections
+            body = stream.encode(self._editor.added | self._extra | splice.changes)
             feed = Feed(connections, partial(self._take, splice))
             try:
                 head = connections.head("POST", stream.route.path, len(body), self._headers)
@@ -169,7 +165,7 @@ class Resumption:
         if not feed.streamed:
             raise Diverged(str(ErrorReply(reply)))
         if not splice.finished:
-            raise Broken("ended its stream with no finish reason")
+            raise Broken("The engine ended its stream with no finish reason.")
 
     async def _take(self, splice: Splice, payloads: list[bytes]) -> None:
         """What is only repeated counts too, as a sign of life and as load."""
@@ -194,22 +190,3 @@ class Resumption:
                 await self._sink.drain()
             finally:
                 self._draining -= 1
-
-
-# Finds out whether a response that calls itself complete was in fact aborted.
-
-
-async def confirm_end(editor: ResponsesEditor, endpoint: Endpoint, sink: Sink) -> None:
-    """Sends a stream's end if it is a true one. Raises UpstreamError if not."""
-    doubt, endings = editor.doubt, endpoint.endings
-    if doubt and doubt.last_id not in endings:
-        status = editor.reply_state.finish_reasons.pop(0)
-        with suppress(Declined):
-            text = await endpoint.detokenize([doubt.last_id])
-            if UNFINISHED in text or doubt.text.endswith(text):
-                editor.record_abort()
-            elif len(endings) < _MAX_ENDINGS:
-                endings.add(doubt.last_id)
-        editor.reply_state.finish_reasons[0] = status
-    if ending := editor.finalize():
-        sink.write(ending)

@@ -8,26 +8,24 @@ from typing import Any
 from prefixgate.gateway.relay.editors.blocks import BlockEditor, BlockKind, MessagesEditor
 from prefixgate.gateway.relay.editors.completion import CompletionEditor
 from prefixgate.gateway.relay.editors.responses import ResponsesEditor
-from prefixgate.gateway.relay.editors.sent import CONTENT, Checkpoint
+from prefixgate.gateway.relay.editors.sent import CONTENT, Checkpoint, stop_strings
+from prefixgate.gateway.relay.request import Progress, Request
 from prefixgate.gateway.relay.resume.blocks import MessagesSplice, ResponsesSplice, tokenise
 from prefixgate.gateway.relay.resume.completion import Again, continue_choice
 from prefixgate.gateway.relay.resume.stream import (
-    BrokenRequest,
     Splice,
     Stream,
     offers_tools,
     stateful_field,
-    stop_strings,
 )
+from prefixgate.gateway.relay.upstream import traits
 from prefixgate.gateway.relay.upstream.endpoint import Endpoint
-from prefixgate.gateway.relay.upstream.errors import Declined, Unsupported
-from prefixgate.gateway.routes import CHAT
+from prefixgate.gateway.routes import CHAT, COMPLETIONS, RESPONSES
 
 Leg = Callable[[Stream], Awaitable[Splice | None]]  # Prepares one request, if it is needed.
 
 DERENDER = f"{CHAT.path}/derender"
 _DETOKENIZE = "/detokenize"
-_ASKING_S = 5
 
 
 class Strategy(Enum):
@@ -37,29 +35,35 @@ class Strategy(Enum):
 
 
 class NotResumable(Exception):
-    """No way is open. The message completes "since ..."."""
+    """No strategy is open to the stream. The message says why."""
 
 
-def strategies(call: BrokenRequest) -> list[Strategy]:
-    """Raises Obstacle."""
-    editor, fields = call.editor, call.body.fields
+def strategies(progress: Progress) -> list[Strategy]:
+    """Return the strategies that could finish this stream, best first. Raises NotResumable."""
+    editor, fields = progress.editor, progress.request.body.fields
     try:
         if isinstance(editor, CompletionEditor):
             going = [point for point in editor.checkpoint() if not point.finished]
-            exact = call.route.returns_ids and all(_has_ids(call, point) for point in going)
+            exact = progress.request.route.returns_ids and all(
+                _has_ids(progress, point) for point in going
+            )
             return [Strategy.FROM_IDS, Strategy.AGAIN] if exact else [Strategy.AGAIN]
         if not isinstance(editor, BlockEditor) or (blocks := editor.checkpoint()) is None:
-            raise NotResumable("its events are of a kind that the gateway does not know")
+            raise NotResumable("Its events are of a kind that the gateway does not know.")
         only_text = len(blocks) == 1 and blocks[0].kind is BlockKind.TEXT
         texts = [block.text for block in blocks]
     except ValueError:
         raise NotResumable(
-            "it had ids that are not whole numbers, or text that is not JSON"
+            "It had ids that are not whole numbers, or text that is not JSON."
         ) from None
     if fields.get("previous_response_id") or fields.get("background"):
-        raise NotResumable("it depends on what that replica had stored")
-    hidden = fields.get("include_reasoning") is False or call.prompts[0].media
-    if only_text and texts[0] and not (hidden or stateful_field(call.route, fields, called=False)):
+        raise NotResumable("It depends on what that replica had stored.")
+    hidden = fields.get("include_reasoning") is False or progress.prompts[0].media
+    if (
+        only_text
+        and texts[0]
+        and not (hidden or stateful_field(progress.request.route, fields, called=False))
+    ):
         return [Strategy.FROM_TEXT, Strategy.AGAIN]
     return [Strategy.AGAIN]
 
@@ -71,13 +75,15 @@ def legs(strategy: Strategy, editor: Any) -> list[Leg]:
     return [partial(_whole_reply, strategy, editor)]
 
 
-def _has_ids(call: BrokenRequest, point: Checkpoint) -> bool:
-    fields = call.body.fields
-    if point.chunks is None or stateful_field(call.route, fields, called=bool(point.calls)):
+def _has_ids(progress: Progress, point: Checkpoint) -> bool:
+    fields = progress.request.body.fields
+    if point.chunks is None or stateful_field(
+        progress.request.route, fields, called=bool(point.calls)
+    ):
         return False
     if stop_strings(fields) and point.texts.keys() - {CONTENT}:
         return False
-    return point.prompt is not None or not (point.begun or call.route.chat)
+    return point.prompt is not None or not (point.begun or progress.request.route.chat)
 
 
 async def _from_ids(editor: CompletionEditor, point: Checkpoint, stream: Stream) -> Splice | None:
@@ -98,33 +104,63 @@ async def _whole_reply(
     return ResponsesSplice(stream, editor, start)
 
 
-# Whether a healthy stream may be taken from its replica: only if it is sure to go on.
+class Trait(Enum):
+    """Something that an engine must do, or not do, for a stream to go on from where it broke."""
+
+    TAKES_IDS = "prompt_token_ids"
+    NO_PRESENCE_PENALTY = "presence_penalty"
+    NO_FREQUENCY_PENALTY = "frequency_penalty"
+    NO_STORE = "store"
 
 
-def needs_to_move(call: BrokenRequest, *, tokens_only: bool) -> set[str] | None:
-    """The routes that the next replica must have. None if it had better stay."""
-    editor, fields = call.editor, call.body.fields
+Need = Trait | str  # A string is the path of a route that the engine must have.
+
+
+async def meets(endpoint: Endpoint, need: Need) -> bool:
+    """Raises UpstreamError."""
+    if isinstance(need, str):
+        return await traits.has_route(endpoint, need)
+    if need is Trait.TAKES_IDS:
+        return await traits.takes_prompt_ids(endpoint)
+    if need is Trait.NO_STORE:
+        return not await traits.stores_responses(endpoint)
+    return need.value not in await traits.default_penalties(endpoint)
+
+
+def needs_to_continue(request: Request) -> dict[Trait, str]:
+    """Return what a new request needs if the output so far is to be a part of its prompt.
+
+    With each trait comes the sentence that says why an engine without it will not do.
+    """
+    fields = request.body.fields
+    needs = {
+        trait: f"The model's generation config sets `{trait.value}`, which would start afresh."
+        for trait in (Trait.NO_PRESENCE_PENALTY, Trait.NO_FREQUENCY_PENALTY)
+        if fields.get(trait.value) is None
+    }
+    if request.route is RESPONSES and fields.get("store") is not False:
+        needs[Trait.NO_STORE] = "The engine would store the response without its start."
+    return needs
+
+
+def needs_to_move(progress: Progress, *, tokens_only: bool) -> set[Need] | None:
+    """Return what the next replica needs to take over a healthy stream, or None if it must stay."""
+    editor, route, fields = progress.editor, progress.request.route, progress.request.body.fields
     try:
-        strategy = strategies(call)[0]
+        strategy = strategies(progress)[0]
     except NotResumable:
         return None
-    if strategy is Strategy.AGAIN or call.prompts[0].media or stop_strings(fields):
+    if strategy is Strategy.AGAIN or progress.prompts[0].media or stop_strings(fields):
         return None
+    needs: set[Need] = {*needs_to_continue(progress.request)}
+    if route is not COMPLETIONS:
+        needs.add(Trait.TAKES_IDS)
     if not isinstance(editor, CompletionEditor):
-        return {f"{call.route.path}/render", "/tokenize"}
+        return needs | {f"{route.path}/render", "/tokenize"}
     if tokens_only:
-        return set()
+        return needs
     points = editor.checkpoint()
     if any(point.silent for point in points if not point.finished):
         return None  # It is inside a character or a marker, and will soon be out.
     parsed = offers_tools(fields) or any(point.texts.keys() - {CONTENT} for point in points)
-    return {_DETOKENIZE, DERENDER} if parsed else {_DETOKENIZE}
-
-
-async def has_route(endpoint: Endpoint, path: str) -> bool:
-    """Raises UpstreamError. An engine that has the route refuses this body as incomplete."""
-    try:
-        await endpoint.post(path, b"{}", object, _ASKING_S)
-    except Declined as refusal:
-        return not isinstance(refusal, Unsupported)
-    return True
+    return needs | ({_DETOKENIZE, DERENDER} if parsed else {_DETOKENIZE})

@@ -1,20 +1,21 @@
 """A broken stream on its new replica: what every way of resuming is given, and gives back."""
 
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from msgspec import Struct
 
 from prefixgate.gateway.body import Body
-from prefixgate.gateway.relay.upstream.editor import Editor
 from prefixgate.gateway.relay.upstream.endpoint import Endpoint
 from prefixgate.gateway.relay.upstream.errors import UpstreamError
 from prefixgate.gateway.routes import Kind, Route
-from prefixgate.routing.prompt.reading import Prompt
 
 TAIL_IDS = 8  # Enough to hold the whole of the last character.
 UNFINISHED = "\ufffd"
+IDS_IGNORED = (
+    "The engine did not take the ids to continue from; vLLM 0.36 needs --enable-prompt-token-ids."
+)
 
 _HELP_S = 30
 
@@ -37,15 +38,6 @@ _FREE = ("auto", "none", "text", None)
 
 class Diverged(UpstreamError):
     """The new replica's stream cannot be joined to the old one."""
-
-
-class BrokenRequest(Protocol):
-    """What is needed of the call whose stream broke."""
-
-    route: Route
-    body: Body
-    prompts: Sequence[Prompt]
-    editor: Editor | None
 
 
 class Splice(Protocol):
@@ -115,11 +107,6 @@ def with_ids(fields: Mapping[str, Any], ids: list[int]) -> dict[str, Any]:
     others = fields.get("kv_transfer_params")
     others = others if isinstance(others, dict) else {}
     return {"kv_transfer_params": {**others, "prompt_token_ids": ids}}
-
-
-def stop_strings(fields: Mapping[str, Any]) -> list[str]:
-    stop = fields.get("stop") or fields.get("stop_sequences") or []
-    return [each for each in (stop if isinstance(stop, list) else [stop]) if isinstance(each, str)]
 
 
 def may_begin_stop(text: str, stops: list[str]) -> bool:

@@ -1,11 +1,11 @@
 """Reads a chat or completion reply, or one chunk of it, without parsing its arrays of ids."""
 
-import json
 import re
 from typing import Any, TypeVar
 
-import msgspec
 from msgspec import Struct, field
+
+from prefixgate.gateway.body import loads
 
 _Shape = TypeVar("_Shape")
 
@@ -82,14 +82,12 @@ class Lifted:
 
 
 def read_as(shape: type[_Shape], payload: bytes) -> _Shape | None:
-    """None if it is not of that shape."""
+    """Read JSON, or return None if it is not of that shape."""
     try:
-        try:
-            return msgspec.json.decode(payload, type=shape)
-        except ValueError:  # Perhaps NaN or half a surrogate pair, which vLLM can write.
-            return msgspec.convert(json.loads(payload), shape)
+        value: _Shape = loads(payload, shape)
     except (ValueError, RecursionError):
         return None
+    return value
 
 
 class ReplyState(Struct):

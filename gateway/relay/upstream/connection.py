@@ -32,7 +32,10 @@ class Receiver(Protocol):
     def on_data(self, data: bytes) -> None: ...
 
     def on_end(self, error: Broken | None) -> None:
-        """Called once, unless the receiver has called `Connection.abort`."""
+        """This is called once, unless the receiver has called `Connection.abort`."""
+
+    def on_fault(self, error: Exception) -> None:
+        """`on_data` or `on_end` has raised, which is the gateway's fault and not the replica's."""
 
 
 class Connection(asyncio.Protocol):
@@ -58,7 +61,7 @@ class Connection(asyncio.Protocol):
         self._receiver = receiver
         self._answered = self._framed = self._complete = False
         if self.transport.is_closing():
-            self._end(Broken("closed the connection at once"))
+            self._end(Broken("The engine closed the connection at once."))
         else:
             self.transport.writelines(request)
 
@@ -78,11 +81,15 @@ class Connection(asyncio.Protocol):
         try:
             self._parser.feed_data(data)
         except (HttpParserError, HttpParserUpgrade) as cause:
-            error = Broken(f"sent a reply that is not HTTP ({cause})")
+            error = Broken(f"The engine sent a reply that is not HTTP ({cause}).")
         if pieces := self._pieces:
             body = b"".join(pieces)
             pieces.clear()
-            self._receiver.on_data(body)
+            receiver = self._receiver
+            try:
+                receiver.on_data(body)
+            except Exception as fault:  # noqa: BLE001  The request's task raises it again.
+                receiver.on_fault(fault)
         if self._complete or error:
             self._reusable &= error is None
             self._end(None if self._complete else error)
@@ -93,9 +100,9 @@ class Connection(asyncio.Protocol):
         if self._ends_at_close and exc is None:
             self._end(None)
         elif self.was_stale:
-            self._end(Broken("closed the connection without a reply"))
+            self._end(Broken("The engine closed the connection without a reply."))
         else:
-            self._end(Broken("closed the connection before the end of its reply"))
+            self._end(Broken("The engine closed the connection before the end of its reply."))
 
     def on_message_begin(self) -> None:
         if self._complete:
@@ -129,7 +136,10 @@ class Connection(asyncio.Protocol):
             self._connections.keep(self)
         else:
             self.transport.abort()
-        receiver.on_end(error)
+        try:
+            receiver.on_end(error)
+        except Exception as fault:  # noqa: BLE001  The request's task raises it again.
+            receiver.on_fault(fault)
 
 
 class ConnectionPool:
@@ -171,8 +181,8 @@ class ConnectionPool:
                 )
         except OSError as error:
             if error.errno in SHORTAGES:
-                raise Shortage(f"was not called: {shortage_advice(error)}") from error
-            raise Refused(f"could not be reached ({error or 'timed out'})") from error
+                raise Shortage(f"The engine was not called: {shortage_advice(error)}.") from error
+            raise Refused(f"The engine could not be reached ({error or 'timed out'}).") from error
         return connection
 
     def keep(self, connection: Connection) -> None:

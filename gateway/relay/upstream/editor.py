@@ -6,16 +6,40 @@ An editor does no I/O, and its result is the same however the bytes are split.
 from collections.abc import Callable
 from typing import Any
 
+from msgspec import Struct
+
 from prefixgate.gateway.errors import ApiError
-from prefixgate.gateway.relay.upstream.chunks import Chunk, ReplyState, read_as
+from prefixgate.gateway.relay.upstream.chunks import ReplyState, Usage, read_as
 from prefixgate.gateway.relay.upstream.errors import Broken, UpstreamError
 from prefixgate.gateway.relay.upstream.sse import Framer, data_of, event_of
 
-ABORTED = "aborted the request"
+ABORTED = "The engine aborted the request."
+
+
+class _Choice(Struct):
+    finish_reason: str | None = None
+
+
+class _BilledUnits(Struct):
+    input_tokens: int | None = None
+    image_tokens: int | None = None
+
+
+class _Meta(Struct):
+    billed_units: _BilledUnits | None = None
+
+
+class _Whole(Struct):
+    """A whole reply. /v2/embed gives its usage as `meta`, and the other routes as `usage`."""
+
+    id: Any = None
+    choices: list[_Choice] = []
+    usage: Usage | None = None
+    meta: _Meta | None = None
 
 
 class Editor:
-    """For one request. This one changes nothing, and notes the usage of a whole reply."""
+    """Reads one request's reply. This base class changes nothing, and only notes the usage."""
 
     wants_abort: Callable[[], bool] | None = None  # True once a pause has asked for one.
     aborted = False  # So the reply is partial, and must stay so.
@@ -33,9 +57,15 @@ class Editor:
 
     def whole(self, body: bytes) -> bytes:
         """A reply that was not streamed. Raises UpstreamError if it shows a failure."""
-        if (chunk := read_as(Chunk, body)) and chunk.usage:
-            self.reply_state.prompt_tokens = chunk.usage.prompt_tokens
-        self.reply_state.reply_id = chunk and chunk.id
+        reply_state, reply = self.reply_state, read_as(_Whole, body) or _Whole()
+        reply_state.reply_id = reply.id
+        if any(choice.finish_reason == "abort" for choice in reply.choices):
+            self.record_abort()
+        if reply.usage:
+            reply_state.prompt_tokens = reply.usage.prompt_tokens
+            reply_state.output_tokens = reply.usage.completion_tokens
+        elif billed := reply.meta and reply.meta.billed_units:
+            reply_state.prompt_tokens = (billed.input_tokens or 0) + (billed.image_tokens or 0)
         return body
 
     def feed(self, data: bytes) -> bytes:

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from prefixgate.gateway.errors import message_in
+
 Headers = list[tuple[str, str]]
 
 JSON_TYPE = ("content-type", "application/json")
@@ -15,14 +17,18 @@ class Reply(NamedTuple):
 
 
 class UpstreamError(Exception):
-    """The message completes "Replica X ...". The fields say what follows from it."""
+    """A call to a replica failed. The message is a sentence, and the fields say what follows."""
 
     delivered = True  # The replica may have worked on the request, so the attempt counts.
     retryable = False  # Another replica may do better.
     blames = False  # The replica may be at fault, so it is checked.
     lost = False  # The replica is known to be out of reach.
     reply: Reply | None = None  # Its own error, which is passed on if no other does better.
-    status = 502  # For the client, otherwise.
+    status = 502  # What the client gets if there is no such reply.
+
+    def at(self, replica: str) -> str:
+        """Return the message with the replica's name before it."""
+        return f"Replica {replica}: {self}"
 
 
 class Refused(UpstreamError):
@@ -42,8 +48,8 @@ class Broken(UpstreamError):
 
     retryable = blames = True
 
-    def __init__(self, what: str, *, lost: bool = False) -> None:
-        super().__init__(what)
+    def __init__(self, message: str, *, lost: bool = False) -> None:
+        super().__init__(message)
         self.lost = lost
 
 
@@ -53,7 +59,7 @@ class Drained(UpstreamError):
     delivered, retryable = False, True
 
     def __init__(self) -> None:
-        super().__init__("was drained")
+        super().__init__("The engine was drained.")
 
 
 class ErrorReply(UpstreamError):
@@ -63,7 +69,8 @@ class ErrorReply(UpstreamError):
     reply: Reply
 
     def __init__(self, reply: Reply, *, blames: bool = True) -> None:
-        super().__init__(f"answered {reply.status}: {reply.body[:300].decode(errors='replace')}")
+        told = message_in(reply.body)[:300].strip().removesuffix(".") or "no message"
+        super().__init__(f"The engine answered {reply.status}: {told}.")
         self.reply, self.blames, self.delivered = reply, blames, blames
 
 
@@ -72,7 +79,7 @@ class Declined(UpstreamError):
 
 
 class Unsupported(Declined):
-    """It does not have the route."""
+    """The replica does not have the route."""
 
 
 class AdapterLost(UpstreamError):

@@ -12,16 +12,18 @@ from prefixgate.gateway.relay.upstream.errors import Broken, Headers, Refused, R
 _MAX_HELD_BYTES = 512 << 20  # Of a whole reply, or of a stream since its last event.
 
 
-# Where a reply goes: a client's socket, the batch writer, or a layer that reframes it.
-
-
 class Flow(Enum):
+    """What a sink can ask of its writer."""
+
     FULL = auto()  # Await `drain` before writing more.
     ENOUGH = auto()  # The reply is whole; what the engine still has to say is not wanted.
 
 
 class Sink(Protocol):
-    """Takes one whole reply, or a stream: `open`, `write` with whole events, `close`."""
+    """Where a reply goes: a client's socket, a batch's file, or a layer that reframes it.
+
+    It takes one whole reply with `send`, or a stream with `open`, `write` and `close`.
+    """
 
     @property
     def committed(self) -> bool:
@@ -48,7 +50,7 @@ class Exchange:
         self._connection: Connection | None = None
         self._waiter: asyncio.Future[None] | None = None
         self._ended = False
-        self._error: UpstreamError | None = None
+        self._error: Exception | None = None
         self._status = 0
         self._headers: Headers = []
         self._held: list[bytes] = []
@@ -82,7 +84,15 @@ class Exchange:
         self._held.append(data)
         self._count(data)
 
+    def on_fault(self, error: Exception) -> None:
+        if self._connection is not None:
+            self._connection.abort()
+        self._finish(error)
+
     def on_end(self, error: UpstreamError | None) -> None:
+        self._finish(error)
+
+    def _finish(self, error: Exception | None) -> None:
         self._connection = None
         self._ended, self._error = True, error
         self._wake()
@@ -107,7 +117,7 @@ class Exchange:
     def _count(self, data: bytes) -> None:
         self._held_bytes += len(data)
         if self._held_bytes > _MAX_HELD_BYTES:
-            self.abandon(Broken(f"sent over {_MAX_HELD_BYTES >> 20} MiB in one piece"))
+            self.abandon(Broken(f"The engine sent over {_MAX_HELD_BYTES >> 20} MiB in one piece."))
 
     def _sleep(self) -> asyncio.Future[None]:
         self._waiter = asyncio.get_running_loop().create_future()
@@ -175,12 +185,15 @@ class StreamingExchange(Exchange):
     def on_end(self, error: UpstreamError | None) -> None:
         editor = self._editor
         if self.streamed and not self.enough:
+            self._connection = None  # It may be back in its pool, where a fault must leave it.
             ending = b"" if error else editor.flush()
             if editor.complete:
                 ending, error = ending + editor.close(), None
             elif error is None:
-                error = editor.failure or Broken("ended its stream with no finish reason")
-            self._connection, self._ended = None, True
+                error = editor.failure or Broken(
+                    "The engine ended its stream with no finish reason."
+                )
+            self._ended = True
             if ending:
                 self._emit(ending)
         super().on_end(error)

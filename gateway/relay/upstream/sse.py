@@ -1,10 +1,12 @@
 """Cuts a byte stream into server-sent events, wherever its pieces happen to end."""
 
-import json
 from collections.abc import Iterator
 from typing import Any
 
+from prefixgate.gateway.body import loads
+
 WEIGHTS = "x-prefixgate-weights"
+ABORTED_MARK = ("x-prefixgate-aborted", "true")
 DONE = b"data: [DONE]\n\n"
 
 _SHORT_BYTES = 16384  # Beyond this, looking for single bytes is quicker than splitting.
@@ -53,7 +55,7 @@ def chunks_in(events: bytes) -> Iterator[dict[str, Any]]:
     """The JSON object of each of these whole events that has one."""
     for event in Framer().feed(events):
         if (data := data_of(event)) and data.startswith(b"{"):
-            yield json.loads(data)
+            yield loads(data)
 
 
 def mark_of(header: tuple[str, str]) -> bytes:

@@ -1,25 +1,26 @@
-"""Token texts from a vocabulary that spells spaces and bytes as SentencePiece does."""
-
-from types import SimpleNamespace
+"""The texts of a recorded prompt come from the tokenizer that its record names."""
 
 from msgspec import Raw
+from msgspec.json import encode
 
+from prefixgate.gateway.records.record import TokenizerName
 from prefixgate.gateway.relay.models.token_texts import show_prompt
-from prefixgate.gateway.relay.upstream.endpoint import Tokenized
+from prefixgate.routing.prompt.tokenizer import Tokenizer
 from tests.gateway.admin.test_memory import record
+from tests.support.sim import TOKENIZER
+
+IDS = Tokenizer.from_folder(TOKENIZER).encode(" café€\n\x1b", False)
 
 
-async def test_marks_become_spaces_bytes_join_and_controls_are_escaped():
-    class Member:
-        open_attempts = 0
+async def shown_with(source):
+    logged = record(prompt_token_ids=Raw(encode(IDS)), tokenizer=TokenizerName(source))
+    return (await show_prompt(logged, None))["parts"][0]
 
-        async def detokenize(self, ids):
-            return "<s> café€\n\x1b"
 
-        async def tokenize(self, fields):
-            names = ["<s>", "▁caf", "é", "<0xE2>", "<0x82>", "<0xAC>", "<0x0A>", "<0x1B>"]
-            return Tokenized(list(range(8)), names)
+async def test_bytes_join_and_controls_are_escaped():
+    texts = (await shown_with("sim"))["texts"]
+    assert (len(texts), "".join(texts)) == (len(IDS), " café€\n\\x1b")
 
-    pool = SimpleNamespace(renderer=None, routable=lambda: [Member()])
-    shown = await show_prompt(record(prompt_token_ids=Raw(b"[0,1,2,3,4,5,6,7]")), pool)
-    assert shown["parts"][0]["texts"] == ["<s>", " caf", "é", "", "", "€", "\n", r"\x1b"]
+
+async def test_without_the_tokenizer_only_ids_are_shown(tmp_path):
+    assert await shown_with(str(tmp_path)) == {"start": 0, "ids": IDS, "texts": None}

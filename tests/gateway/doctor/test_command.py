@@ -142,4 +142,4 @@ async def test_real_vllm_passes_but_for_what_is_known_of_it(real_vllm):
     (replica,) = json.loads(out)["replicas"]
     assert (code, replica["model"]) == (0, real_vllm.model)
     not_ok = {name: level for name, level in levels(replica).items() if level != "ok"}
-    assert not_ok == {"dev_mode": "warning", "responses_bos": "warning"}
+    assert not_ok == {"dev_mode": "warning"}

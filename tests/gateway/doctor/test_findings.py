@@ -94,7 +94,6 @@ async def test_a_feature_is_judged_by_what_the_engine_does(edit, check, seen):
         ("/v1/completions", (200, "<html>"), "completions", "broken"),
         ("/v1/completions", (404, ""), "completions", "broken"),
         (RESPONSES_RENDER, (200, f'{{"token_ids": [{BOS_ID}, 7]}}'), "responses_bos", "ok"),
-        (RESPONSES_RENDER, (200, f'{{"token_ids": {[BOS_ID] * 2}}}'), "responses_bos", "warning"),
     ],
 )
 async def test_a_route_that_answers_otherwise_changes_its_finding(path, reply, check, level):
@@ -225,3 +224,14 @@ vllm:kv_offload_load_time_total{engine="0"} 0.25
         finding = (await findings_on(url))["tiers"]
     assert "1,600 tokens have come from host memory, at 20.00 GB/s" in finding.seen
     assert (finding.level, "host_mb" in finding.change) == ("warning", True)
+
+
+@pytest.mark.parametrize(("ignores_ids", "level"), [(False, "ok"), (True, "warning")])
+async def test_an_engine_that_ignores_prompt_ids_is_told_its_missing_flag(ignores_ids, level):
+    async with sim_engine() as sim:
+        sim.inference.quirks.doubles_bos_on_responses = True
+        sim.inference.quirks.ignores_prompt_ids = ignores_ids
+        findings = await findings_on(sim.url)
+    for finding in (findings["resume"], findings["responses_bos"]):
+        assert finding.level == level
+        assert ("--enable-prompt-token-ids" in (finding.change or "")) == ignores_ids

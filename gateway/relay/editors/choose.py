@@ -1,0 +1,34 @@
+"""Chooses the editor for a request's reply."""
+
+from prefixgate.gateway.relay.editors.blocks import BlockKind, MessagesEditor
+from prefixgate.gateway.relay.editors.completion import (
+    NOTHING_ADDED,
+    CompletionEditor,
+    plan_additions,
+)
+from prefixgate.gateway.relay.editors.responses import ResponsesEditor
+from prefixgate.gateway.relay.request import Progress
+from prefixgate.gateway.relay.upstream.editor import Editor
+from prefixgate.gateway.routes import Kind
+
+# For each value of `retry.hold_back`, the blocks from which a reply is held until it is whole.
+_HELD_FROM = {
+    "nothing": frozenset[BlockKind](),
+    "calls": frozenset({BlockKind.CALL}),
+    "reasoning": frozenset({BlockKind.CALL, BlockKind.REASONING}),
+}
+
+
+def new_editor(progress: Progress, hold_back: str = "nothing") -> Editor:
+    route, fields, n = progress.request.route, progress.request.body.fields, progress.n
+    if route.returns_ids:
+        prompts = len(progress.prompts)
+        additions = plan_additions(fields, chat=route.chat, choices=prompts * n)
+        return CompletionEditor(additions, chat=route.chat, prompts=prompts, n=n)
+    if route.kind is Kind.RESPONSES:
+        return ResponsesEditor(fields, _HELD_FROM[hold_back])
+    if route.kind is Kind.MESSAGES:
+        return MessagesEditor(_HELD_FROM[hold_back])
+    if route.kind is Kind.TOKENS:
+        return CompletionEditor(NOTHING_ADDED, chat=False, prompts=1, n=n)
+    return Editor()

@@ -1,0 +1,101 @@
+"""What an engine does that its replies do not show. Each is asked once, when it first matters."""
+
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import wraps
+from typing import Any, TypeVar
+
+from msgspec import Struct
+
+from prefixgate.gateway.body import dumps
+from prefixgate.gateway.relay.upstream.endpoint import Endpoint
+from prefixgate.gateway.relay.upstream.errors import Declined, Unsupported
+from prefixgate.gateway.routes import CHAT, COMPLETIONS, RESPONSES
+
+_T = TypeVar("_T")
+_Question = Callable[[Endpoint], Awaitable[_T]]
+
+UNKNOWN_RESPONSE = "resp_prefixgate_probe"
+
+_ASKING_S = 30
+_IDS = [3, 2, 1]  # No chat template gives these.
+# A repetition penalty counts the prompt's tokens too, so it does not mind where the output began.
+PENALTIES = ("presence_penalty", "frequency_penalty")
+
+
+class _Answer(Struct):
+    token_ids: list[int] | None = None
+    prompt_token_ids: list[int] | None = None
+    sampling_params: dict[str, Any] | None = None
+
+
+def _once(ask: _Question[_T]) -> _Question[_T]:
+    """Keep the answer until the replica restarts."""
+
+    @wraps(ask)
+    async def remembered(endpoint: Endpoint) -> _T:
+        traits = endpoint.traits
+        if ask not in traits:
+            traits[ask] = await ask(endpoint)
+        answer: _T = traits[ask]
+        return answer
+
+    return remembered
+
+
+@_once
+async def takes_prompt_ids(endpoint: Endpoint) -> bool:
+    """Whether ids can replace a conversation. vLLM 0.36 ignores them without a flag."""
+    chat = {
+        "model": endpoint.served_name,
+        "messages": [{"role": "user", "content": "a"}],
+        "max_tokens": 1,
+        "return_token_ids": True,
+        "kv_transfer_params": {"prompt_token_ids": _IDS},
+    }
+    for path in (f"{CHAT.path}/render", CHAT.path):
+        with suppress(Declined):
+            answer: _Answer = await endpoint.post(path, dumps(chat), _Answer, _ASKING_S)
+            return _IDS in (answer.token_ids, answer.prompt_token_ids)
+    return False
+
+
+@_once
+async def first_ids_of_responses(endpoint: Endpoint) -> list[int]:
+    """Return the first two ids that the engine gives a prompt of /v1/responses."""
+    body = dumps({"model": endpoint.served_name, "input": "a"})
+    with suppress(Declined):
+        answer: _Answer = await endpoint.post(f"{RESPONSES.path}/render", body, _Answer, _ASKING_S)
+        return (answer.token_ids or [])[:2]
+    return []
+
+
+@_once
+async def default_penalties(endpoint: Endpoint) -> list[str]:
+    """Return the penalties that the model's generation config sets. Only /render shows them."""
+    body = dumps({"model": endpoint.served_name, "prompt": _IDS, "max_tokens": 1})
+    with suppress(Declined):
+        for answer in await endpoint.post(
+            f"{COMPLETIONS.path}/render", body, list[_Answer], _ASKING_S
+        ):
+            return list(filter((answer.sampling_params or {}).get, PENALTIES))
+    return []
+
+
+@_once
+async def stores_responses(endpoint: Endpoint) -> bool:
+    """An engine with no store refuses `background`. One with a store looks for the unknown id."""
+    fields = {"input": "a", "background": True, "previous_response_id": UNKNOWN_RESPONSE}
+    reply = await endpoint.call(
+        RESPONSES.path, dumps({"model": endpoint.served_name, **fields}), _ASKING_S
+    )
+    return reply.status == 404 and UNKNOWN_RESPONSE.encode() in reply.body
+
+
+async def has_route(endpoint: Endpoint, path: str) -> bool:
+    """An engine that has the route refuses this body as incomplete."""
+    try:
+        await endpoint.post(path, b"{}", object, _ASKING_S)
+    except Declined as refusal:
+        return not isinstance(refusal, Unsupported)
+    return True
