@@ -11,6 +11,7 @@ from typing import Any
 
 import msgspec
 
+from prefixgate.config.text import open_text
 from prefixgate.gateway.body import Body
 from prefixgate.gateway.errors import ApiError, quoted
 from prefixgate.gateway.records.reader import GZIP_ERRORS, unzipped
@@ -18,9 +19,6 @@ from prefixgate.gateway.routes import ROUTES, Route
 
 _MEMBERS = msgspec.json.Decoder(dict[str, msgspec.Raw])
 _BLANK = " \t\n\ufeff\x1a"  # Joined files have a byte order mark midway, and DOS ends with Ctrl-Z.
-
-
-# What ends a whole batch. A bad line never does.
 
 
 class BadBatchFiles(Exception):
@@ -60,10 +58,10 @@ def read_lines(file: io.BufferedReader, max_bytes: int) -> Iterator[BatchRequest
 
 
 def _lines(file: io.BufferedReader | GzipFile, max_bytes: int) -> Iterator[BatchRequest | BadLine]:
-    encoding = json.detect_encoding(file.peek(4)[:4])
-    # Either way, bytes that are not text become surrogates, which spoil their own line alone.
-    errors = "surrogateescape" if encoding.startswith("utf-8") else "surrogatepass"
-    text = io.TextIOWrapper(file, encoding, errors)
+    # Bytes that are not text become surrogates, which spoil their own line alone.
+    text = open_text(file, "surrogateescape")
+    if not text.encoding.startswith("utf-8"):
+        text.reconfigure(errors="surrogatepass")
     for number in count(1):
         try:
             line = text.readline(max_bytes + 1)
@@ -71,7 +69,7 @@ def _lines(file: io.BufferedReader | GzipFile, max_bytes: int) -> Iterator[Batch
             while too_long and line and not line.endswith("\n"):
                 line = text.readline(max_bytes)
         except UnicodeError:
-            yield BadLine(number, None, f"The file is not valid {encoding} from here on.")
+            yield BadLine(number, None, f"The file is not valid {text.encoding} from here on.")
             return
         if too_long:
             yield BadLine(number, None, "It is longer than `server.max_body_mb` allows.")

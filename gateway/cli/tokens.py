@@ -13,6 +13,7 @@ from prefixgate.config.errors import SettingsError
 from prefixgate.config.loader import load_settings
 from prefixgate.config.models import ModelSettings
 from prefixgate.config.settings import TokenSettings
+from prefixgate.config.text import decode_text
 from prefixgate.replicas.tokenizer_files import load_renderer, tokenizer_source
 from prefixgate.routing.prompt.detokenizer import marked_text, pieces, printable
 from prefixgate.routing.prompt.options import RenderError, TokenizerUnavailable
@@ -116,7 +117,7 @@ def _read(file: BinaryIO) -> dict[str, Any]:
     if not 0 < len(data) <= _MAX_REQUEST_BYTES:
         raise _BadRequest(f"{name} is {'over 256 MiB' if data else 'empty'}: give one JSON request")
     try:
-        body = json.loads(data)  # It tells UTF-8, UTF-16 and UTF-32 apart, and drops a BOM.
+        body = json.loads(decode_text(data))
     except json.JSONDecodeError as error:
         raise _BadRequest(
             f"{name}, line {error.lineno}, column {error.colno}: {error.msg}. "
@@ -181,7 +182,7 @@ def _notes(prompt: Rendered, tokenizer: Tokenizer, if_doubled: str) -> Iterator[
         yield _Note("media", "The engine puts placeholder ids where <media:...> stands.")
     elif not prompt.exact:
         yield _Note("inexact", "The engine's ids may differ, through media or its length limit.")
-    if outside := [id_ for id_ in prompt.ids if not tokenizer.token(id_)]:
+    if outside := [id_ for id_ in dict.fromkeys(prompt.ids) if not tokenizer.token(id_)]:
         yield _Note("unknown_id", f"The id {outside[0]} is not in the tokenizer's vocabulary.")
 
 

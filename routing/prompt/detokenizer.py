@@ -3,7 +3,8 @@
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
-from itertools import islice
+from functools import cache, partial
+from itertools import groupby, islice
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -163,7 +164,29 @@ def printable(text: str, keep_newlines: bool = True) -> str:
 
 
 def pieces(tokenizer: "Tokenizer", ids: Sequence[int]) -> list[str]:
-    """Each id's share of the text, unescaped. A split character goes to its last id."""
+    """Return each id's share of the text, unescaped. A split character goes to its last id.
+
+    Most ids have the same text wherever they stand, so each is decoded only once. If those texts
+    do not add up to the whole, the ids are decoded one after another.
+    """
+    fixed = {id_: _fixed_text(tokenizer, id_) for id_ in set(ids)}
+    stepwise = cache(partial(_pieces_stepwise, tokenizer))
+    shares: list[str] = []
+    for whole, group in groupby(ids, lambda id_: bool(fixed[id_])):
+        run = tuple(group)
+        shares += map(fixed.__getitem__, run) if whole else stepwise(run)
+    if shares and fixed[ids[0]]:  # A decoder may drop the space at the start of a text.
+        shares[0] = tokenizer.decode(ids[:1])
+    return shares if "".join(shares) == tokenizer.decode(ids) else stepwise(tuple(ids))
+
+
+def _fixed_text(tokenizer: "Tokenizer", id_: int) -> str:
+    """Return the id's text in the middle of a text, or nothing if it splits a character."""
+    text = tokenizer.decode([id_, id_]).removeprefix(tokenizer.decode([id_]))
+    return "" if _BROKEN in text else text
+
+
+def _pieces_stepwise(tokenizer: "Tokenizer", ids: Sequence[int]) -> list[str]:
     stream = Detokenizer(tokenizer, (), skip_special_tokens=False)
     shares = [stream.push([id_]) for id_ in ids]
     done = max((index + 1 for index, share in enumerate(shares) if share), default=0)
@@ -175,19 +198,20 @@ def pieces(tokenizer: "Tokenizer", ids: Sequence[int]) -> list[str]:
 def marked_pieces(
     tokenizer: "Tokenizer", ids: Sequence[int], keep_newlines: bool = True
 ) -> list[str]:
-    """One printable piece for each id: `⟦<s>⟧` if special, `⟦id 7⟧` if not in the vocabulary."""
-    shown = []
-    for id_, piece in zip(ids, pieces(tokenizer, ids), strict=True):
+    """Return a printable piece for each id: `⟦<s>⟧` if special, `⟦id 7⟧` if it is unknown."""
+
+    @cache
+    def marked(id_: int, piece: str) -> str:
         token = tokenizer.token(id_)
         if not token:
-            shown.append(f"{_OPEN}id {id_}{_CLOSE}")
-        elif id_ in tokenizer.special_ids:
-            before = piece.removesuffix(token) if piece.endswith(token) else ""
-            name = printable(token, keep_newlines=False)
-            shown.append(f"{printable(before, keep_newlines)}{_OPEN}{name}{_CLOSE}")
-        else:
-            shown.append(printable(piece, keep_newlines))
-    return shown
+            return f"{_OPEN}id {id_}{_CLOSE}"
+        if id_ not in tokenizer.special_ids:
+            return printable(piece, keep_newlines)
+        before = piece.removesuffix(token) if piece.endswith(token) else ""
+        name = printable(token, keep_newlines=False)
+        return f"{printable(before, keep_newlines)}{_OPEN}{name}{_CLOSE}"
+
+    return list(map(marked, ids, pieces(tokenizer, ids)))
 
 
 def marked_text(tokenizer: "Tokenizer", ids: Sequence[int], keep_newlines: bool = True) -> str:

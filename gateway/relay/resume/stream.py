@@ -14,7 +14,8 @@ from prefixgate.gateway.routes import Kind, Route
 TAIL_IDS = 8  # Enough to hold the whole of the last character.
 UNFINISHED = "\ufffd"
 IDS_IGNORED = (
-    "The engine did not take the ids to continue from; vLLM 0.36 needs --enable-prompt-token-ids."
+    "The engine did not take the ids to continue from. "
+    "vLLM 0.36 ignores the ids without --enable-prompt-token-ids."
 )
 
 _HELP_S = 30

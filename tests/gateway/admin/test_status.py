@@ -161,8 +161,9 @@ async def test_a_long_prompt_is_shown_at_its_ends_and_where_the_cache_ends(tmp_p
     assert parts[-1]["ids"] == ids[7000:]
 
 
-async def test_ids_are_shown_alone_if_no_replica_gives_their_text(tmp_path):
-    async with scripted() as replica, gateway_before(tmp_path, replica) as gateway:
+async def test_ids_are_shown_alone_if_the_model_has_no_tokenizer(tmp_path):
+    model = {"tokenizer": "none"}
+    async with scripted() as replica, gateway_before(tmp_path, replica, model=model) as gateway:
         detail = await detail_of(gateway, await gateway.complete([5, 6, 7]))
     assert detail["prompt"]["parts"] == [{"start": 0, "ids": [5, 6, 7], "texts": None}]
 
