@@ -21,11 +21,12 @@ from prefixgate.gateway.batch.lines import BatchStopped
 from prefixgate.gateway.batch.results import BatchFailure, BatchResponse, Results
 from prefixgate.gateway.body import Body
 from prefixgate.gateway.errors import ApiError, message_in
+from prefixgate.gateway.relay import guards
 from prefixgate.gateway.relay.handler import RequestHandler
-from prefixgate.gateway.relay.http import guards
 from prefixgate.gateway.relay.models.model import Model
+from prefixgate.gateway.relay.progress import Progress
 from prefixgate.gateway.relay.relay import Relay
-from prefixgate.gateway.relay.request import Progress, Request
+from prefixgate.gateway.relay.request import Request
 from prefixgate.gateway.relay.upstream.errors import Headers, Reply
 from prefixgate.replicas.replica import State
 

@@ -17,10 +17,10 @@ from prefixgate.gateway.core.core import Core
 from prefixgate.gateway.core.model_pool import ModelPool
 from prefixgate.gateway.core.traffic import SLICE_S, WINDOW_S, Traffic
 from prefixgate.gateway.errors import ApiError, quoted
+from prefixgate.gateway.link.adapter_names import unmarked
 from prefixgate.gateway.link.messages import Inspect, RecordSummary, ReloadStatus
 from prefixgate.gateway.link.rpc import NoAnswer
 from prefixgate.gateway.records.record import ending_of
-from prefixgate.gateway.relay.upstream.adapters import unmarked
 from prefixgate.gateway.timespec import iso_time
 from prefixgate.replicas.replica import Engine, Replica, ReplicaFailure
 

@@ -8,7 +8,7 @@ from time import monotonic
 from prefixgate.gateway.doctor.findings import Finding, Level
 from prefixgate.gateway.doctor.harness import Harness, StepFailed, used_mib
 from prefixgate.gateway.records.record import unpack_ids
-from prefixgate.gateway.relay.request import Progress
+from prefixgate.gateway.relay.progress import Progress
 from prefixgate.replicas.control.controller import Faults
 from prefixgate.replicas.replica import Replica
 

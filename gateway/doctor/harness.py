@@ -21,7 +21,8 @@ from prefixgate.config.routing import ModelRouting
 from prefixgate.config.settings import Settings, TokenLogSettings, UsageSettings
 from prefixgate.gateway.body import Body, dumps
 from prefixgate.gateway.records.record import Record
-from prefixgate.gateway.relay.request import Progress, Request
+from prefixgate.gateway.relay.progress import Progress
+from prefixgate.gateway.relay.request import Request
 from prefixgate.gateway.relay.upstream.errors import Headers, Reply
 from prefixgate.gateway.routes import COMPLETIONS
 from prefixgate.gateway.runtime.embedded import Gateway

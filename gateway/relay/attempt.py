@@ -22,7 +22,7 @@ from prefixgate.gateway.link.messages import Grant
 from prefixgate.gateway.relay.editors.responses import ResponsesEditor
 from prefixgate.gateway.relay.models.model import Model
 from prefixgate.gateway.relay.prefill import PrefillLeg, Unsplit, headers_for, outcome_of
-from prefixgate.gateway.relay.request import AttemptReport, Progress
+from prefixgate.gateway.relay.progress import AttemptReport, Progress
 from prefixgate.gateway.relay.response_owners import ResponseOwners
 from prefixgate.gateway.relay.response_status import confirm_end, wait_for_background
 from prefixgate.gateway.relay.resume.resumption import Resumption

@@ -26,6 +26,7 @@ from prefixgate.gateway.keys import Client
 from prefixgate.gateway.link.core_client import CoreClient
 from prefixgate.gateway.link.messages import Charge, Grant
 from prefixgate.gateway.records.record import CLIENT_LEFT, Warn
+from prefixgate.gateway.relay import guards
 from prefixgate.gateway.relay.attempt import (
     Attempt,
     DisaggregatedAttempt,
@@ -34,15 +35,15 @@ from prefixgate.gateway.relay.attempt import (
     ResumedAttempt,
 )
 from prefixgate.gateway.relay.editors.choose import new_editor
-from prefixgate.gateway.relay.http import guards
 from prefixgate.gateway.relay.migration import DrainMigrator
 from prefixgate.gateway.relay.models import tokens_only
 from prefixgate.gateway.relay.models.catalog import AdapterFinder, Catalog, Target
 from prefixgate.gateway.relay.models.keying import find_keys
 from prefixgate.gateway.relay.models.model import Model
 from prefixgate.gateway.relay.prefill import Unsplit, prefillers_for
+from prefixgate.gateway.relay.progress import Progress, Result
 from prefixgate.gateway.relay.recorder import Recorder
-from prefixgate.gateway.relay.request import Progress, Request, Result
+from prefixgate.gateway.relay.request import Request
 from prefixgate.gateway.relay.response_owners import ResponseOwners
 from prefixgate.gateway.relay.retry import RetryHistory, check_resumable
 from prefixgate.gateway.relay.upstream.adapters import UnmarkingSink
@@ -214,7 +215,8 @@ class RequestHandler:
 
         If no replica could be asked about the BOS yet, this runs again once the request has one.
         """
-        request, settings = progress.request, self.settings
+        request, target, settings = progress.request, progress.target, self.settings
+        assert target is not None
         prompts = _read_prompts(request)
         try:
             if endpoint and not model.bos.known:
@@ -233,7 +235,7 @@ class RequestHandler:
             ids = repair.ids if repair else None
             if model.settings.tokens_only:
                 ids = await tokens_only.tokenise(request, prompts, model)
-            keys = progress.keys = await find_keys(progress, prompts, ids, model, settings.routing)
+            keys = progress.keys = await find_keys(request, prompts, ids, target, settings.routing)
             if keys.problem:
                 _warn(progress, *keys.problem)
         finally:
@@ -421,7 +423,10 @@ def _adapt_sink(progress: Progress, model: Model, sink: Sink) -> Sink:
     if progress.adapter in model.adapters:
         sink = UnmarkingSink(sink)
     if model.settings.tokens_only:
-        changes, sink = tokens_only.ask_for_ids(progress, model, sink)
+        ids = progress.keys.ids if progress.keys else None
+        changes, sink = tokens_only.ask_for_ids(
+            progress.request, ids, model, sink, lambda: progress.reply_state
+        )
         for name, value in changes.items():
             progress.request.body.set(name, value)
     return sink

@@ -8,7 +8,8 @@ from msgspec import Struct, field
 from prefixgate.gateway.body import Body, dumps
 from prefixgate.gateway.errors import ApiError
 from prefixgate.gateway.relay.models.model import Model
-from prefixgate.gateway.relay.request import Progress, Request
+from prefixgate.gateway.relay.progress import Progress
+from prefixgate.gateway.relay.request import Request
 from prefixgate.gateway.relay.upstream.endpoint import Endpoint
 from prefixgate.gateway.relay.upstream.errors import Declined, UpstreamError
 from prefixgate.gateway.routes import CHAT, Kind

@@ -17,7 +17,8 @@ from prefixgate.gateway.link.core_client import CoreClient
 from prefixgate.gateway.link.messages import AttemptFailed, Grant, RetryVerdict, Unreachable
 from prefixgate.gateway.relay.editors.choose import new_editor
 from prefixgate.gateway.relay.models.model import Model
-from prefixgate.gateway.relay.request import Progress, Request
+from prefixgate.gateway.relay.progress import Progress
+from prefixgate.gateway.relay.request import Request
 from prefixgate.gateway.relay.upstream.chunks import ReplyState, Timings, read_as
 from prefixgate.gateway.relay.upstream.endpoint import Endpoint
 from prefixgate.gateway.relay.upstream.errors import WORTH_RETRYING, ErrorReply, UpstreamError

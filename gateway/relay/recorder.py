@@ -34,7 +34,7 @@ from prefixgate.gateway.records.writer import TokenLog
 from prefixgate.gateway.relay.late_ids import LateIds, Lookup
 from prefixgate.gateway.relay.models.model import Model
 from prefixgate.gateway.relay.models.tokenizing import first_difference
-from prefixgate.gateway.relay.request import Progress
+from prefixgate.gateway.relay.progress import Progress
 from prefixgate.gateway.relay.upstream.chunks import ReplyState, count_ids, count_output
 from prefixgate.routing.prompt.hashing import LazyIds
 

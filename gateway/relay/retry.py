@@ -11,7 +11,7 @@ from prefixgate.gateway.link.messages import AttemptFailed, RetryVerdict, Unreac
 from prefixgate.gateway.link.rpc import NoAnswer
 from prefixgate.gateway.relay.models.model import Model
 from prefixgate.gateway.relay.prefill import Unsplit
-from prefixgate.gateway.relay.request import Progress
+from prefixgate.gateway.relay.progress import Progress
 from prefixgate.gateway.relay.resume.strategy import NotResumable, strategies
 from prefixgate.gateway.relay.upstream.errors import UpstreamError
 

@@ -18,7 +18,8 @@ from opentelemetry.trace import Span, SpanKind, StatusCode, set_span_in_context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from prefixgate.config.settings import TracingSettings
-from prefixgate.gateway.relay.request import Progress, Request
+from prefixgate.gateway.relay.progress import Progress
+from prefixgate.gateway.relay.request import Request
 from prefixgate.gateway.routes import Kind
 
 _PATH = "/v1/traces"

@@ -5,7 +5,7 @@ from time import monotonic
 from prefixgate.gateway.errors import ApiError
 from prefixgate.gateway.relay.editors.completion import CompletionEditor
 from prefixgate.gateway.relay.models.model import Model
-from prefixgate.gateway.relay.request import Progress
+from prefixgate.gateway.relay.progress import Progress
 from prefixgate.gateway.relay.upstream.endpoint import Endpoint
 from prefixgate.gateway.relay.upstream.errors import Drained, Headers, UpstreamError
 from prefixgate.gateway.relay.upstream.exchange import Sink

@@ -5,8 +5,8 @@ from contextlib import suppress
 
 from prefixgate.gateway.body import Body
 from prefixgate.gateway.errors import ApiError
+from prefixgate.gateway.relay import guards
 from prefixgate.gateway.relay.editors.completion import plan_additions
-from prefixgate.gateway.relay.http import guards
 from prefixgate.gateway.relay.http.generate import read_request
 from prefixgate.gateway.routes import ROUTES
 from prefixgate.routing.prompt.hashing import root_key, string_prefix, token_prefix

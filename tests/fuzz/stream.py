@@ -12,7 +12,8 @@ from prefixgate.gateway.errors import ApiError
 from prefixgate.gateway.relay.editors.blocks import MessagesEditor
 from prefixgate.gateway.relay.editors.completion import CompletionEditor, plan_additions
 from prefixgate.gateway.relay.editors.responses import ResponsesEditor
-from prefixgate.gateway.relay.request import Progress, Request
+from prefixgate.gateway.relay.progress import Progress
+from prefixgate.gateway.relay.request import Request
 from prefixgate.gateway.relay.resume.strategy import NotResumable, legs, strategies
 from prefixgate.gateway.relay.resume.stream import Stream
 from prefixgate.gateway.relay.upstream.editor import Editor

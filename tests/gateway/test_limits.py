@@ -15,7 +15,7 @@ from msgspec.msgpack import encode
 from yarl import URL
 
 from prefixgate.gateway.errors import ApiError
-from prefixgate.gateway.relay.http.guards import MAX_PROMPTS, refuse_foreign_media
+from prefixgate.gateway.relay.guards import MAX_PROMPTS, refuse_foreign_media
 from prefixgate.replicas.kv_events.subscriber import EventSource, Subscriber
 from prefixgate.replicas.replica import Replica
 from prefixgate.replicas.tasks import cancel

@@ -10,7 +10,7 @@ import zstandard
 from aiohttp import web
 
 from prefixgate.gateway.errors import ApiError
-from prefixgate.gateway.relay.http.guards import refuse_foreign_media
+from prefixgate.gateway.relay.guards import refuse_foreign_media
 from tests.support.gateway import CHAT, gateway_before, gateway_on_sims, text_of, user
 from tests.support.scripted import DONE, open_stream, scripted
 

@@ -7,7 +7,7 @@ from prefixgate.gateway.relay.editors.completion import (
     plan_additions,
 )
 from prefixgate.gateway.relay.editors.responses import ResponsesEditor
-from prefixgate.gateway.relay.request import Progress
+from prefixgate.gateway.relay.progress import Progress
 from prefixgate.gateway.relay.upstream.editor import Editor
 from prefixgate.gateway.routes import Kind
 

@@ -17,7 +17,7 @@ from prefixgate.gateway.errors import ApiError, gateway_fault, quoted, shutting_
 from prefixgate.gateway.keys import Client
 from prefixgate.gateway.link.messages import Unauthorized
 from prefixgate.gateway.records.record import CLIENT_LEFT
-from prefixgate.gateway.relay.http import guards
+from prefixgate.gateway.relay import guards
 from prefixgate.gateway.relay.http.body_reader import (
     BodyReader,
     check_size,
@@ -27,8 +27,9 @@ from prefixgate.gateway.relay.http.body_reader import (
 from prefixgate.gateway.relay.http.generate import generate, read_request
 from prefixgate.gateway.relay.http.sink import HttpSink, KeepAlive
 from prefixgate.gateway.relay.http.stored import STORED_PATH, relay_stored, relay_version
+from prefixgate.gateway.relay.progress import Progress
 from prefixgate.gateway.relay.relay import Relay
-from prefixgate.gateway.relay.request import Progress, Request
+from prefixgate.gateway.relay.request import Request
 from prefixgate.gateway.relay.upstream.errors import JSON_TYPE, Headers, Reply
 from prefixgate.gateway.routes import (
     AUDIO_ROUTES,

@@ -10,7 +10,7 @@ from prefixgate.gateway.body import dumps, loads
 from prefixgate.gateway.errors import ApiError, quoted
 from prefixgate.gateway.relay.handler import RequestHandler
 from prefixgate.gateway.relay.models.model import Model
-from prefixgate.gateway.relay.request import Progress
+from prefixgate.gateway.relay.progress import Progress
 from prefixgate.gateway.relay.upstream.errors import JSON_TYPE, Headers, Reply
 from prefixgate.gateway.relay.upstream.exchange import Flow, Sink
 from prefixgate.gateway.relay.upstream.sse import (

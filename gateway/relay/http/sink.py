@@ -18,7 +18,7 @@ from prefixgate.gateway.errors import ApiError
 from prefixgate.gateway.relay.attempt import headers_of
 from prefixgate.gateway.relay.editors.blocks import MessagesEditor
 from prefixgate.gateway.relay.editors.responses import ResponsesEditor
-from prefixgate.gateway.relay.request import Progress
+from prefixgate.gateway.relay.progress import Progress
 from prefixgate.gateway.relay.upstream.chunks import read_as
 from prefixgate.gateway.relay.upstream.editor import Editor
 from prefixgate.gateway.relay.upstream.errors import Headers, Reply

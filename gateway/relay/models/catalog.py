@@ -13,9 +13,10 @@ from msgspec.structs import replace
 from prefixgate.gateway.body import dumps
 from prefixgate.gateway.errors import ApiError, quoted
 from prefixgate.gateway.keys import Client
+from prefixgate.gateway.link.adapter_names import unmarked
 from prefixgate.gateway.link.messages import ReplicaView
 from prefixgate.gateway.relay.models.model import LoadedModel, Model
-from prefixgate.gateway.relay.upstream.adapters import list_models, unmarked
+from prefixgate.gateway.relay.upstream.adapters import list_models
 from prefixgate.gateway.relay.upstream.endpoint import Endpoint
 from prefixgate.gateway.relay.upstream.errors import UpstreamError
 from prefixgate.gateway.routes import COMPLETIONS

@@ -11,9 +11,10 @@ from xxhash import xxh3_64_intdigest
 
 from prefixgate.config.routing import RoutingSettings
 from prefixgate.gateway.records.record import Warn
+from prefixgate.gateway.relay.models.catalog import Target
 from prefixgate.gateway.relay.models.model import Model
 from prefixgate.gateway.relay.models.tokenizing import ask_engine, render_here
-from prefixgate.gateway.relay.request import Progress, PromptKeys, Request
+from prefixgate.gateway.relay.request import PromptKeys, Request
 from prefixgate.gateway.relay.upstream.errors import UpstreamError
 from prefixgate.routing.prompt.hashing import Prefix, Unit, root_key, token_prefix
 from prefixgate.routing.prompt.options import RenderError
@@ -36,16 +37,16 @@ class _Tokenised(NamedTuple):
 
 
 async def find_keys(
-    progress: Progress,
+    request: Request,
     prompts: Sequence[Prompt],
     ids: Ids | None,
-    model: Model,
+    target: Target,
     settings: RoutingSettings,
 ) -> PromptKeys:
     """Hash the first of the prompts. `ids` are the prompts' ids, if an earlier step found them."""
-    request, prompt = progress.request, prompts[0]
+    model, prompt = target.model, prompts[0]
     salt = request.body.fields.get("cache_salt")
-    name = model.engine_name(progress.adapter) or model.name
+    name = model.engine_name(target.adapter) or model.name
     root = root_key(name, salt if isinstance(salt, str) else None)
     from_engine = ids is not None and not model.settings.tokens_only
     prefix: Prefix | None = None
@@ -62,7 +63,7 @@ async def find_keys(
         elif ids is not None:
             prefix = token_prefix(ids[0], settings.block_tokens, root)
         else:
-            prefix, ids, from_engine = await _tokenise(progress, model, settings.block_tokens, root)
+            prefix, ids, from_engine = await _tokenise(request, target, settings.block_tokens, root)
     except (RenderError, UpstreamError, OverflowError) as error:
         problem = Warn.NOT_TOKENIZED, {"reason": str(error)[:300]}
     if prefix is None:
@@ -94,16 +95,16 @@ def _has_ids_to_hash(request: Request, prompt: Prompt, model: Model) -> bool:
     return not prompt.media or (model.tokenises_here and request.route.returns_ids)
 
 
-async def _tokenise(progress: Progress, model: Model, block_tokens: int, root: int) -> _Tokenised:
+async def _tokenise(request: Request, target: Target, block_tokens: int, root: int) -> _Tokenised:
     """Use the gateway's own tokenizer where it agrees with the engine, and else ask the engine."""
-    request, renderer = progress.request, model.renderer
+    model, renderer = target.model, target.model.renderer
     if renderer is not None and model.tokenises_here and request.route.returns_ids:
         if len(request.body.raw) <= _INLINE_BYTES:
             return _whole(request, renderer, block_tokens, root)
         if model.turns and (found := await _by_turns(request, renderer, model.turns, root)):
             return found
         return await asyncio.to_thread(_whole, request, renderer, block_tokens, root)
-    endpoint = model.least_busy(progress.only)
+    endpoint = model.least_busy(target.only)
     if endpoint is None:
         raise RenderError("no replica was ready to tokenise the prompt")
     ids, exact = await ask_engine(endpoint, request.route, request.body)

@@ -10,7 +10,7 @@ import msgspec
 from prefixgate.gateway.body import REMOVE, dumps
 from prefixgate.gateway.errors import ApiError
 from prefixgate.gateway.relay.models.model import Model
-from prefixgate.gateway.relay.request import Progress, Request
+from prefixgate.gateway.relay.request import Request
 from prefixgate.gateway.relay.upstream.chunks import ReplyState
 from prefixgate.gateway.relay.upstream.errors import JSON_TYPE, Headers, Reply
 from prefixgate.gateway.relay.upstream.exchange import Flow, Sink
@@ -240,9 +240,15 @@ async def tokenise(
     return [prompt.ids for prompt in rendered]
 
 
-def ask_for_ids(progress: Progress, model: Model, client: Sink) -> tuple[_Json, Sink]:
+def ask_for_ids(
+    request: Request,
+    ids: Sequence[Sequence[int]] | None,
+    model: Model,
+    client: Sink,
+    reply_state: Callable[[], ReplyState],
+) -> tuple[_Json, Sink]:
     """Return the changes that the engine needs, and the sink that restores the reply."""
-    asked = dict(progress.request.body.fields)
+    asked = dict(request.body.fields)
     changes: _Json = {"return_token_ids": True}
     if asked.get("logprobs") is not None:
         changes["return_tokens_as_token_ids"] = True
@@ -254,15 +260,13 @@ def ask_for_ids(progress: Progress, model: Model, client: Sink) -> tuple[_Json, 
     if asked.get("echo"):
         changes["echo"] = REMOVE
         echoes = [text if isinstance(text, str) else tokenizer.decode(text) for text in prompts]
-    if ids := progress.keys and progress.keys.ids:
+    if ids:
         changes["prompt"] = ids if isinstance(asked["prompt"], list) else ids[0]
     if asked.get("stop"):
         changes["stop"] = REMOVE
         if not asked.get("stream"):
             changes |= {"stream": True, "stream_options": {"include_usage": True}}
-    return changes, DetokenizingSink(
-        client, tokenizer, asked, echoes, progress.n, lambda: progress.reply_state
-    )
+    return changes, DetokenizingSink(client, tokenizer, asked, echoes, request.choices, reply_state)
 
 
 def _refuse_the_impossible(request: Request, model: Model) -> None:

@@ -9,7 +9,8 @@ from prefixgate.gateway.relay.editors.blocks import BlockEditor, BlockKind, Mess
 from prefixgate.gateway.relay.editors.completion import CompletionEditor
 from prefixgate.gateway.relay.editors.responses import ResponsesEditor
 from prefixgate.gateway.relay.editors.sent import CONTENT, Checkpoint, stop_strings
-from prefixgate.gateway.relay.request import Progress, Request
+from prefixgate.gateway.relay.progress import Progress
+from prefixgate.gateway.relay.request import Request
 from prefixgate.gateway.relay.resume.blocks import MessagesSplice, ResponsesSplice, tokenise
 from prefixgate.gateway.relay.resume.completion import Again, continue_choice
 from prefixgate.gateway.relay.resume.stream import (

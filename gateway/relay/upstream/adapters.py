@@ -21,6 +21,7 @@ from xxhash import xxh3_64
 
 from prefixgate.gateway.body import dumps
 from prefixgate.gateway.errors import ApiError, quoted
+from prefixgate.gateway.link.adapter_names import MARKED, VERSION_DIGITS, marked, unmarked
 from prefixgate.gateway.relay.upstream.chunks import read_as
 from prefixgate.gateway.relay.upstream.connection import ConnectionPool
 from prefixgate.gateway.relay.upstream.errors import (
@@ -35,10 +36,7 @@ from prefixgate.gateway.relay.upstream.exchange import Flow, Sink, fetch
 
 _log = logging.getLogger(__name__)
 
-_MARK = "@prefixgate-"
-_VERSION_DIGITS = 12
-_MARKED = re.compile(rf"{_MARK}[0-9a-f]{{{_VERSION_DIGITS}}}")
-_MARKED_BYTES = re.compile(_MARKED.pattern.encode())
+_MARKED_BYTES = re.compile(MARKED.pattern.encode())
 # Quotes inside JSON strings are escaped, so generated text cannot pass for this member.
 _MARKED_MODEL = re.compile(rb'("model": ?"(?:[^"\\]|\\.)*?)%b"' % _MARKED_BYTES.pattern)
 _FILES = ("adapter_*", "new_embeddings.*")  # A trainer's folder also holds its optimizer's state.
@@ -62,11 +60,11 @@ class Adapter:
                 if file.is_file():
                     stat = file.stat()
                     digest.update(_digest_of(file, stat.st_ino, stat.st_size, stat.st_ctime_ns))
-        return cls(name, path, digest.hexdigest()[:_VERSION_DIGITS])
+        return cls(name, path, digest.hexdigest()[:VERSION_DIGITS])
 
     @property
     def engine_name(self) -> str:
-        return f"{self.name}{_MARK}{self.version}"
+        return marked(self.name, self.version)
 
 
 @lru_cache(maxsize=4096)
@@ -74,11 +72,6 @@ def _digest_of(file: Path, *identity: int) -> bytes:
     """`identity` changes with the file, so a reload reads only the files that are new."""
     with file.open("rb") as content:
         return file_digest(content, "sha256").digest()
-
-
-def unmarked(engine_name: str) -> str:
-    """Return the name by which clients know an adapter that an engine lists."""
-    return _MARKED.sub("", engine_name)
 
 
 class _Listing(Struct):
