@@ -20,6 +20,8 @@ _log = logging.getLogger(__name__)
 _ANSWER_S = 5
 _GENERATE_S = 20
 _SURVEY_EVERY = 5  # Checks between looks at what seldom changes: adapters and event sources.
+# A replica with no work has its metrics read only that often, and is surveyed more seldom still.
+_QUIET_SURVEY_EVERY = 15
 _MIN_PAUSE_S = 0.05  # However many requests fail, checks come no faster.
 
 
@@ -95,6 +97,7 @@ class Monitor:
         self._desired = context.desired(writer.replica.model)
         self._woken = asyncio.Event()
         self._checks = 0
+        self._quiet_checks = 0  # In a row, with no work on the replica and no doubt of it.
         self._tokens = 0.0
         self._hits: dict[str, int] = {}
         self._engine_busy = self._has_gauges = self._new_engines = False
@@ -152,14 +155,22 @@ class Monitor:
         return min(_ANSWER_S, self._context.settings.health.stall_s / 2)
 
     async def _examine(self) -> ProbeFailure | None:
-        due = self._checks % _SURVEY_EVERY == 0 or not self._replica.state.up
-        # Replies and metrics both come: that says more than /health, and saves a call under load.
-        serving = self._observe_replies() and not (due or self._doubted or self.probe_failure)
+        """One check. It asks no more than it must, since a core may watch a thousand replicas."""
+        replied, doubted = self._observe_replies(), self._doubted or bool(self.probe_failure)
         self._doubted = False
+        has_work = self._engine_busy or self._context.observer.in_flight(self._replica)
+        in_use = replied or doubted or has_work or not self._replica.state.up
+        self._quiet_checks = 0 if in_use else self._quiet_checks + 1
+        quiet = self._quiet_checks > _SURVEY_EVERY
+        due = self._checks % (_QUIET_SURVEY_EVERY if quiet else _SURVEY_EVERY) == 0
+        due |= not self._replica.state.up
+        reads_metrics = not quiet or self._checks % _SURVEY_EVERY == 0
+        # If replies and metrics both come, that says more than /health does.
+        serving = replied and not (due or doubted)
         if not (serving and await self._read_metrics()):
             if probe_failure := await self._probe.health(self._answer_s):
                 return probe_failure
-            if not serving:
+            if reads_metrics and not serving:
                 await self._read_metrics()
         self._checks += 1
         if self._cache_lost:
@@ -170,7 +181,8 @@ class Monitor:
         due, self._new_engines = due or self._new_engines, False
         if due and (probe_failure := await self._survey()):
             return probe_failure
-        await self._observe_engine()
+        if reads_metrics or self._desired.model.control:
+            await self._observe_engine()
         return await self._look_for_hang()
 
     async def _read_metrics(self) -> bool:

@@ -8,11 +8,12 @@ from collections import Counter, defaultdict
 from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, Self
 
 import aiohttp
 import msgspec
+from yarl import URL
 
 from prefixgate.replicas.replica import AbandonCause, Replica
 from prefixgate.routing.messages import EngineLoad
@@ -189,7 +190,7 @@ class ProbeClient:
         self._session = self._session or _new_session()
         method, content = "GET" if body is None else "POST", bytearray()
         async with self._session.request(
-            method, url, headers=headers, data=body, allow_redirects=False
+            method, _parsed(url), headers=headers, data=body, allow_redirects=False
         ) as response:
             while len(content) <= _MAX_REPLY_BYTES and (chunk := await response.content.readany()):
                 content += chunk
@@ -198,6 +199,9 @@ class ProbeClient:
     async def aclose(self) -> None:
         if self._session:
             await self._session.close()
+
+
+_parsed = lru_cache(8192)(URL)  # Parsing its URL is a tenth of what a call costs.
 
 
 def _new_session() -> aiohttp.ClientSession:

@@ -201,7 +201,7 @@ async def test_a_replica_that_fails_to_wake_is_asked_ever_more_seldom(tmp_path):
         assert calls.count("/wake_up") * 3 < calls.count("/is_paused")
 
         engine.fault()
-        await until(lambda: not engine.driver.held)
+        await until(lambda: any(each.path == "/resume" for each in engine.received))
         assert (await gateway.complete("Once")).status_code == 200
 
 
