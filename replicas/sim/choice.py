@@ -264,8 +264,11 @@ class SimChoice:
             self._block = []
 
     def abort(self) -> None:
+        """As in vLLM, text that was held back for a possible stop string is given out."""
         self.text_length += len(self.new_text)
-        self.new_text, self.finish_reason = "", "abort"
+        self.new_text = self._detokenizer.finish() if self._detokenizer else ""
+        self.pieces.append(self.new_text)
+        self.finish_reason = "abort"
 
     def _detokenize(self, detokenizer: Detokenizer, token: int, stopped: bool) -> None:
         text = detokenizer.push((token,), stopped)

@@ -55,3 +55,10 @@ def test_a_body_that_cannot_be_used_says_why(raw, status, cause):
 def test_adding_to_json_that_only_python_reads_keeps_its_spelling(odd):
     raw = b'{"y": 1.10, "x": %b' % odd
     assert Body(raw + b"}").encode({"z": 1}) == raw + b',"z":1}'
+
+
+def test_commas_count_as_values_only_outside_strings():
+    text = '\\"' + "," * 4_100_000 + "\\"
+    assert Body(json.dumps({"prompt": text}).encode()).fields["prompt"] == text
+    with pytest.raises(ApiError, match="values"):
+        Body(json.dumps({"prompt": '"\\', "ids": [0] * 4_100_000}).encode())

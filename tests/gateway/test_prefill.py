@@ -27,6 +27,7 @@ async def pools(folder, decoders=1, prefillers=1, flags=(), split="always", **se
         first = [await enter(sim_engine(*nixl("kv_producer"), *flags)) for _ in range(prefillers)]
         second = [await enter(sim_engine(*nixl("kv_consumer"), *flags)) for _ in range(decoders)]
         model = {"prefill": {"urls": [each.url for each in first], "split": split}}
+        model["prefill"] |= sections.pop("prefill", {})
         model |= sections.pop("model", {})
         gateway = await enter(gateway_before(folder, *second, model=model, **sections))
         gateway.prefillers, gateway.entry = first, model

@@ -111,6 +111,16 @@ async def test_when_it_is_off_the_clients_context_goes_on_untouched(
     assert collector.spans == []
 
 
+async def test_a_refusal_is_an_error_of_the_client_span_only(tmp_path, collector):
+    async with gateway_on_sims(tmp_path, tracing={"endpoint": collector.url}) as gateway:
+        await gateway.chat("Hello", max_tokens=-1)
+        await until(lambda: len(collector.spans) == 2)
+    [server], [client] = collector.of_kind(SERVER), collector.of_kind(CLIENT)
+    assert (attributes(client)["error.type"], client.status.code) == ("400", ERROR)
+    assert attributes(client)["gen_ai.provider.name"] == "vllm"
+    assert "error.type" not in attributes(server)
+
+
 async def test_sampling_leaves_out_new_traces_but_follows_the_client(tmp_path, collector):
     async with gateway_on_sims(tmp_path) as gateway:
         await retrace(gateway, endpoint=collector.url, sample=0)

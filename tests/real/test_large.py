@@ -10,7 +10,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.gateway.test_ranks import keeps_each_prompt_on_its_rank
-from tests.real.test_launched import ask_directly, replica_named
+from tests.real.test_launched import ask_directly, engine_metrics, replica_named
 from tests.support import vllm
 from tests.support.gateway import CHAT, COMPLETIONS, events_of, served
 from tests.support.pairs import ROUTES, body_of, said
@@ -38,7 +38,7 @@ def launched(folder, *args, **more):
 
 
 async def count_of(gateway, id_, name, **labels):
-    page = await gateway.http.get((await replica_named(gateway, id_))["url"] + "/metrics")
+    page = await engine_metrics(gateway, id_)
     samples = (s for family in text_string_to_metric_families(page.text) for s in family.samples)
     return sum(s.value for s in samples if s.name == name and labels.items() <= s.labels.items())
 

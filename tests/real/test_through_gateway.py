@@ -169,8 +169,8 @@ async def test_the_official_clients_work_and_their_second_turn_hits(real_vllm, t
                 assert len(record["prompt_token_ids"]) == record["prompt_tokens"]
             assert record["cached_tokens"] >= 2 * vllm.BLOCK_SIZE, (ask.__name__, stream)
             assert record["expected_cached_tokens"] > 0
-            doubled = record["prompt_token_ids"][:2] == [vllm.BOS_ID] * 2
-            assert record["warnings"] == ["double_bos"] * doubled
+            assert record["prompt_token_ids"][:2] != [vllm.BOS_ID] * 2
+            assert record["warnings"] == ["double_bos_fixed"] * (ask is ask_openai_responses)
 
 
 async def test_vllms_own_benchmark_runs_against_it(real_vllm, tmp_path):
