@@ -1,7 +1,9 @@
 """What may change while the gateway runs."""
 
 from operator import attrgetter
+from typing import Any
 
+from msgspec import to_builtins
 from msgspec.structs import replace
 
 from prefixgate.config.errors import SettingsError
@@ -23,20 +25,32 @@ _FIXED = {
     "server.workers": "the processes are already running",
 }
 _OWN_SECTIONS = ("cluster", "token_log", "usage", "logging", "tracing")
+_OWN_SERVER = (
+    *(key.removeprefix("server.") for key in _FIXED if key.startswith("server.")),
+    "allow_anonymous",
+)
 
 
 def with_own_parts(shared: Settings, own: Settings) -> Settings:
     """A cluster's settings as one of its gateways runs them: where it listens and logs is its own.
 
-    Raises ValueError if that would open its port to all.
+    Raises SettingsError if that would open its port to all.
     """
-    keys = (key.removeprefix("server.") for key in _FIXED if key.startswith("server."))
-    server = {key: getattr(own.server, key) for key in keys}
-    return replace(
-        shared,
-        server=replace(shared.server, allow_anonymous=own.server.allow_anonymous, **server),
-        **{name: getattr(own, name) for name in _OWN_SECTIONS},
-    )
+    try:
+        server = replace(shared.server, **{key: getattr(own.server, key) for key in _OWN_SERVER})
+    except ValueError as error:
+        raise SettingsError(str(error)) from None
+    return replace(shared, server=server, **{name: getattr(own, name) for name in _OWN_SECTIONS})
+
+
+def shared_parts(settings: Settings) -> dict[str, Any]:
+    """The settings that a cluster's gateways have in common, as plain data."""
+    data: dict[str, Any] = to_builtins(settings)
+    for name in _OWN_SECTIONS:
+        del data[name]
+    for key in _OWN_SERVER:
+        del data["server"][key]
+    return data
 
 
 def check_change(old: Settings, new: Settings) -> None:

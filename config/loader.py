@@ -1,10 +1,11 @@
 """Reading the settings. Whatever is wrong with them is a SettingsError that says where."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import reduce
 from pathlib import Path
 from typing import Any
 
+from msgspec import to_builtins
 from msgspec.structs import replace
 
 from prefixgate.config.convert import Location, convert
@@ -19,20 +20,29 @@ Checks = Mapping[str, Callable[[Any], object]]
 
 
 def load_settings(
-    path: str | Path, overrides: Mapping[str, Any] | None = None, checks: Checks | None = None
+    path: str | Path,
+    overrides: Mapping[str, Any] | None = None,
+    checks: Checks | None = None,
+    *,
+    key_files_in_use: Collection[str] = (),
 ) -> Settings:
-    """The settings in a YAML file, with `overrides`, a nested dict of flags' values, on top."""
+    """The settings in a YAML file, with `overrides`, a nested dict of flags' values, on top.
+
+    A running gateway gives its `key_files_in_use`, whose keys are revoked if they cannot be read.
+    """
     flags = from_data(overrides or {}, "the command line")
-    return _settings(overlay(read_document(Path(path)), flags), checks or {})
+    return _settings(overlay(read_document(Path(path)), flags), checks or {}, key_files_in_use)
 
 
 def build_settings(data: Mapping[str, Any], origin: str, checks: Checks | None = None) -> Settings:
     """The settings in plain data, where `${VAR}` is only text. Errors name `origin`."""
-    return _settings(from_data(data, origin), checks or {})
+    return _settings(from_data(data, origin), checks or {}, ())
 
 
-def _settings(root: SettingNode, checks: Checks) -> Settings:
-    settings = _with_key_files(convert(root, Settings), Location(root))
+def _settings(root: SettingNode, checks: Checks, key_files_in_use: Collection[str]) -> Settings:
+    settings = _with_key_files(convert(root, Settings), Location(root), key_files_in_use)
+    if path := _too_large(to_builtins(settings)):
+        raise Location(root).at(path[1:]).error("the number is too large")
     for key, check in checks.items():
         own = {f"models.{i}.{key}": model for i, model in enumerate(settings.models)}
         for path, holder in {key: settings, **own}.items():
@@ -44,19 +54,28 @@ def _settings(root: SettingNode, checks: Checks) -> Settings:
     return settings
 
 
-def _with_key_files(settings: Settings, root: Location) -> Settings:
+def _with_key_files(settings: Settings, root: Location, in_use: Collection[str]) -> Settings:
     keys = list(settings.server.api_keys)
-    spot = root.at("server.api_keys")
+    for position, key in enumerate(keys):
+        try:
+            keys[position] = key if isinstance(key, str) else with_secret(key, in_use)
+        except ValueError as error:
+            raise root.at(f"server.api_keys.{position}.key_file").error(str(error)) from None
     try:
-        for position, key in enumerate(keys):
-            if not isinstance(key, str) and key.key_file:
-                spot = root.at(f"server.api_keys.{position}.key_file")
-                keys[position] = with_secret(key)
         server = replace(settings.server, api_keys=tuple(keys))
         server.__post_init__()
     except ValueError as error:
-        raise spot.error(str(error).removeprefix("api_keys: ")) from None
+        raise root.at("server.api_keys").error(str(error).removeprefix("api_keys: ")) from None
     return replace(settings, server=server)
+
+
+def _too_large(data: object) -> str | None:
+    """The path, with a leading dot, of a number that could not pass between two processes."""
+    if isinstance(data, dict | list | tuple):
+        for step, value in data.items() if isinstance(data, dict) else enumerate(data):
+            if (rest := _too_large(value)) is not None:
+                return f".{step}{rest}"
+    return "" if isinstance(data, int) and abs(data) >= 1 << 63 else None
 
 
 def _value(holder: object, key: str) -> Any:

@@ -30,7 +30,7 @@ class ApiKey(Section, frozen=True, kw_only=True):
     ] = None
     name: Annotated[
         str | None,
-        Meta(description="For usage, logs and messages. Keys of one name share a share."),
+        Meta(description="For usage and logs. Keys of one name have one share and one quota."),
     ] = None
     tenant: Annotated[
         _Text | None, Meta(description="Cached prefixes and stored responses stay within a tenant.")

@@ -40,7 +40,7 @@ class AdminKey(NamedTuple):
         return {_FILE_HEADER: quote(bytes(self.file)), _PROOF_HEADER: proof}
 
 
-def generated_key(folder: Path) -> AdminKey:
+def generated_key(folder: Path, inherited: str | None = None) -> AdminKey:
     """Read the key in this private folder, making it first if need be. Raises SettingsError."""
     path = (folder / FILE_NAME).absolute()
     try:
@@ -48,7 +48,7 @@ def generated_key(folder: Path) -> AdminKey:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             # Several processes may get here at once. The first link wins, and is whole.
             with NamedTemporaryFile("w", dir=folder) as draft, suppress(FileExistsError):
-                print(secrets.token_urlsafe(32), file=draft, flush=True)
+                print(inherited or secrets.token_urlsafe(32), file=draft, flush=True)
                 os.fsync(draft.fileno())
                 os.link(draft.name, path)
         if path.stat().st_mode & 0o077:  # Kubernetes opens a volume's files to the pod's group.

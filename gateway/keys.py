@@ -1,19 +1,23 @@
-"""Who may call."""
+"""API keys: which client a request comes from."""
 
 import hashlib
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from prefixgate.config.server import ApiKey
 from prefixgate.gateway.errors import ApiError
 
 _NEEDED = "An API key is needed"
+_LIMITS = ("requests_per_minute", "tokens_per_minute", "max_concurrent")
 
 
 class Client(NamedTuple):
     key: ApiKey
-    account: str  # What its limits are counted under. It outlasts a change of the key in a file.
-    name: str  # For usage and fair shares, which keys of one name have in common.
+    account: str  # Its quota's id, which outlasts a change of the secret.
+    name: str  # Keys of one name have their usage, fair share and quota in common.
 
     @property
     def limited(self) -> bool:
@@ -23,16 +27,18 @@ class Client(NamedTuple):
 
 class Keyring:
     def __init__(self, keys: Iterable[str | ApiKey]) -> None:
-        self._clients = {_digest(client.key.key): client for client in clients_of(keys)}
-        self.has_tenants = any(client.key.tenant for client in self._clients.values())
+        self.clients = clients_of(keys)
+        self.has_tenants = any(client.key.tenant for client in self.clients)
+        # A key whose file was emptied has no secret. It matches nothing, but keys are still needed.
+        self._by_digest = {_digest(each.key.key): each for each in self.clients if each.key.key}
 
     def identify(self, headers: Mapping[str, str]) -> Client | None:
-        """None if no key is asked for."""
-        if not self._clients:
+        """Return None if no key is asked for. Raises ApiError."""
+        if not self.clients:
             return None
         digests = _offered(headers)
         for digest in digests:
-            if client := self._clients.get(digest):
+            if client := self._by_digest.get(digest):
                 return client
         problem = f"The API key is not valid ({_alias(digests[0])})" if digests else _NEEDED
         message = f"{problem}. Send one as `Authorization: Bearer` or `x-api-key`."
@@ -51,12 +57,24 @@ def _offered(headers: Mapping[str, str]) -> list[str]:
 
 
 def clients_of(keys: Iterable[str | ApiKey]) -> list[Client]:
+    """The keys of one name all get the lowest of each limit that any of them sets."""
     entries = [ApiKey(key=key) if isinstance(key, str) else key for key in keys]
-    accounts = (_digest(f"file {key.key_file}" if key.key_file else key.key) for key in entries)
+    accounts = [_account_of(key) for key in entries]
+    limits = defaultdict[str, dict[str, float]](dict)
+    for key, account in zip(entries, accounts, strict=True):
+        for name in _LIMITS:
+            if (limit := getattr(key, name)) is not None:
+                limits[account][name] = min(limit, limits[account].get(name, limit))
     return [
-        Client(key, account, key.name or _alias(account))
+        Client(replace(key, **limits[account]), account, name=key.name or _alias(account))
         for key, account in zip(entries, accounts, strict=True)
     ]
+
+
+def _account_of(key: ApiKey) -> str:
+    if key.name:
+        return f"name {key.name}"
+    return _digest(f"file {key.key_file}" if key.key_file else key.key)
 
 
 def _digest(secret: str) -> str:

@@ -1,7 +1,7 @@
 """CONFIG, the flags that stand in for it and the arguments after `--`, for commands to share."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -76,13 +76,18 @@ def settings_command(name: str) -> Callable[[Callable[..., None]], click.Command
 
 def settings_loader(
     ctx: click.Context, config: Path | None, flags: dict[str, Any]
-) -> Callable[[], Settings]:
-    """Each call of the result reads `config` afresh, with the flags on top."""
+) -> Callable[..., Settings]:
+    """Each call of the result reads `config` afresh, with the flags on top.
+
+    A running gateway passes it the key files that it has in use.
+    """
     given = {name: value for name, value in flags.items() if value not in (None, ())}
     return partial(_settings, config, given, ctx.meta[_ENGINE_ARGS])
 
 
-def _settings(config: Path | None, flags: dict[str, Any], engine_args: list[str]) -> Settings:
+def _settings(
+    config: Path | None, flags: dict[str, Any], engine_args: list[str], in_use: Collection[str] = ()
+) -> Settings:
     data: dict[str, Any] = {}
     model: dict[str, Any] = {}
     for name, value in flags.items():
@@ -98,7 +103,8 @@ def _settings(config: Path | None, flags: dict[str, Any], engine_args: list[str]
         return build_settings(data, "the command line", checks)
     if model:
         raise click.UsageError(f"Describe the models in {config} or with flags, not both.")
+    load = partial(load_settings, config, data, checks, key_files_in_use=in_use)
     if engine_args:
-        models = msgspec.json.encode(load_settings(config, data, checks).models)
+        models = msgspec.json.encode(load().models)
         data["models"] = [{**m, "args": m["args"] + engine_args} for m in json.loads(models)]
-    return load_settings(config, data, checks)
+    return load()

@@ -147,6 +147,8 @@ def _notes(status: dict[str, Any]) -> Iterator[Text]:
         yield _text(f"Settings: {settings['path']} is NOT in force: {settings['problem']}", "red")
     elif settings["path"]:
         yield _text(f"Settings: {settings['path']} is in force.")
+    if differing := settings.get("differing_files"):
+        yield _text(f"Gateways whose files are not in force: {', '.join(differing)}.", "red")
 
 
 def _facts(replica: dict[str, Any]) -> Iterator[str]:

@@ -48,7 +48,7 @@ def command(
     try:
         groups, hours = groups_in(by), hours_of(*period(since, until, time()))
         files = {usage.file_identity(path): path for path in paths}
-        found = [usage.read_usage(path, *hours) for path in files.values()]
+        found = [usage.read_usage(path, *hours, groups) for path in files.values()]
     except (ValueError, usage.UsageFileError) as error:
         raise click.UsageError(str(error)) from None
     if len(files) < len(paths):

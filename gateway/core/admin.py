@@ -1,141 +1,160 @@
-"""Answers the relays' calls to the core, both their own and those of an operator."""
+"""The admin port's routes and the metrics pages, which the core answers for any relay."""
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Collection
-from contextlib import suppress
-from itertools import chain
-from time import monotonic
+from collections.abc import Awaitable, Callable
+from functools import partial
+from time import time
 from typing import Any
 
+from msgspec.structs import replace
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+
 from prefixgate.gateway.body import dumps
-from prefixgate.gateway.core.control import steer
+from prefixgate.gateway.core.control import OPERATIONS, steer
 from prefixgate.gateway.core.core import Core
-from prefixgate.gateway.core.crashes import CrashDetector
-from prefixgate.gateway.core.peer import RelayPeer
 from prefixgate.gateway.core.replica_metrics import ReplicaMetrics
 from prefixgate.gateway.core.status import Status
 from prefixgate.gateway.core.traffic import Traffic
-from prefixgate.gateway.errors import ApiError
-from prefixgate.gateway.link import messages as m
+from prefixgate.gateway.core.usage import UsageFiles
+from prefixgate.gateway.errors import ApiError, quoted
 from prefixgate.gateway.link.messages import (
-    FindTenant,
-    Flush,
-    QueryUsage,
-    Question,
-    ResponseOwner,
-    Rows,
+    PUBLIC_METRICS,
+    REPLICA_METRICS,
+    AdminCall,
+    AdminReply,
+    ReloadStatus,
 )
-from prefixgate.gateway.link.rpc import NoAnswer
-from prefixgate.gateway.records.usage import Counts, Slot, added_up
+from prefixgate.gateway.records.usage import groups_in, hours_of
+from prefixgate.gateway.timespec import period
 from prefixgate.replicas.fleet import Fleet
 from prefixgate.replicas.health.probe import ProbeClient
 from prefixgate.replicas.replica import Conflict, FleetError, LastReplica, UnknownReplica
-from prefixgate.replicas.tasks import Tasks
+from prefixgate.replicas.tasks import Tasks, in_thread
 
 _log = logging.getLogger(__name__)
 
+PARTIAL_HEADER = "x-prefixgate-partial"
+_METRICS_HEADERS = {"Content-Type": CONTENT_TYPE_PLAIN_0_0_4}
 _STATUS_OF = {UnknownReplica: 404, LastReplica: 409, Conflict: 409}
 
-
-# Reads the relays' usage files as one, wherever they are.
-
-
-async def usage_of(peers: Collection[RelayPeer], asked: QueryUsage) -> list[dict[str, Any]]:
-    """Relays that share a file read it once."""
-    peers = list(peers)
-    files = await asyncio.gather(*(_ask(peer, Flush(), str | None) for peer in peers))
-    readers = {file: peer for file, peer in zip(files, peers, strict=True) if file}.values()
-    rpc = (Rows(asked.first_hour, asked.last_hour, peer in readers) for peer in peers)
-    kind = list[tuple[Slot, Counts]]
-    rows = await asyncio.gather(*map(lambda peer, rows: _ask(peer, rows, kind), peers, rpc))
-    return await asyncio.to_thread(added_up, chain(*filter(None, rows)), asked.by)
-
-
-async def owner_of(peers: Collection[RelayPeer], response: str) -> ResponseOwner:
-    tenants = await asyncio.gather(
-        *(_ask(peer, FindTenant(response), str | None) for peer in peers)
-    )
-    return ResponseOwner("", next((tenant for tenant in tenants if tenant is not None), None))
-
-
-async def _ask(peer: RelayPeer, question: Question, kind: Any) -> Any:
-    with suppress(NoAnswer):
-        return await peer.rpc.ask(question, kind)
-    return None
+_Route = Callable[[AdminCall], Awaitable[AdminReply]]
 
 
 class AdminHandlers:
-    """Answers the questions that relays put to the core, for themselves or for an operator."""
-
-    def __init__(self, core: Core, fleet: Fleet, traffic: Traffic) -> None:
+    def __init__(
+        self,
+        core: Core,
+        fleet: Fleet,
+        traffic: Traffic,
+        status: Status,
+        usage: UsageFiles,
+        client: ProbeClient,
+    ) -> None:
         self._core, self._fleet, self._traffic = core, fleet, traffic
-        self._client = ProbeClient()
-        self.crashes = CrashDetector(core, fleet, self._client)
-        self._engine_metrics = ReplicaMetrics(fleet.replicas, self._client)
-        self._status = Status(core, traffic)
-        self._operations = Tasks()
+        self._status, self._usage = status, usage
+        self._replica_metrics = ReplicaMetrics(fleet.replicas, client)
+        self._operations = Tasks()  # They go on even if the operator hangs up.
+        self._routes: dict[tuple[str, str], _Route] = {
+            ("GET", PUBLIC_METRICS): self._public_metrics,
+            ("GET", REPLICA_METRICS): self._metrics_of_replicas,
+            ("GET", "/metrics"): self._all_metrics,
+            ("GET", "/admin/status"): self._overview,
+            ("GET", "/admin/replicas"): self._replicas,
+            ("GET", "/admin/gateways"): self._gateways,
+            ("GET", "/admin/requests"): self._requests,
+            ("GET", "/admin/request"): self._request,
+            ("GET", "/admin/usage"): self._read_usage,
+            ("POST", "/admin/replicas/drain"): self._drain,
+            ("POST", "/admin/replicas/restart"): self._restart,
+            ("POST", "/admin/restart"): self._restart_all,
+            **{("POST", f"/admin/{name}"): partial(self._steer, name) for name in OPERATIONS},
+        }
 
-    async def answer(
-        self, question: m.AttemptFailed | m.Locate | m.QueryUsage | m.Preview | m.Operate | m.Steer
-    ) -> Any:
-        match question:
-            case m.AttemptFailed():
-                self._traffic.attempt_failed(question.replica, monotonic())
-                return await self.crashes.judge(question)
-            case m.Locate(response, thorough):
-                if (holder := self._core.stored.holder(response)) or not thorough:
-                    return holder or m.ResponseOwner()
-                return await owner_of(self._core.peers, response)
-            case m.QueryUsage():
-                return dumps(await usage_of(self._core.peers, question))
-            case m.Preview(name, job):
-                model = self._core.models.get(name)
-                if model and (grant := model.preview(job, monotonic())):
-                    return grant
-                raise ApiError(503, f"No replica of {name} is ready. Try again later.")
-            case m.Operate():
-                return await self._operate(question)
-            case m.Steer():  # The work goes on even if the asker leaves.
-                work = _explained(steer(self._core, self._fleet, question.operation, question.body))
-                return await asyncio.shield(self._operations.start(work))
+    async def answer(self, call: AdminCall) -> AdminReply:
+        """Raises ApiError."""
+        if route := self._routes.get((call.method, call.path)):
+            return await route(call)
+        other = "POST" if call.method == "GET" else "GET"
+        if (other, call.path) in self._routes:
+            raise ApiError(405, f"{call.path} takes {other}.")
+        raise ApiError(404, f"The admin port has no route {call.method} {quoted(call.path)}.")
 
-    async def show(self, show: m.Show) -> bytes:
-        status, reload_status = self._status, show.reload_status or m.ReloadStatus()
-        reload_status.problem = reload_status.problem or self._fleet.problem
-        match show.page:
-            case "metrics":
-                return self._traffic.render(reload_status)
-            case "engine_metrics":
-                return await self._engine_metrics.render()
-            case "status":
-                return dumps(status.overview(reload_status))
-            case "request":
-                return dumps(await status.request(show.id))
-            case "requests":
-                return dumps(status.requests(show.filters or {}))
-            case "replicas" | "gateways":
-                return dumps(getattr(status, show.page)())
-
-    async def close(self) -> None:
+    def close(self) -> None:
         self._operations.cancel()
-        self._engine_metrics.close()
-        self.crashes.close()
-        await self._client.aclose()
+        self._replica_metrics.close()
 
-    async def _operate(self, order: m.Operate) -> None:
-        """The work goes on even if the asker leaves."""
-        task = self._operations.start(_explained(self._carry_out(order)))
+    async def _public_metrics(self, call: AdminCall) -> AdminReply:
+        page = await self._traffic.public_metrics(self._reload_status(call))
+        return AdminReply(page + call.process_metrics, headers=_METRICS_HEADERS)
+
+    async def _all_metrics(self, call: AdminCall) -> AdminReply:
+        page = await self._traffic.public_metrics(self._reload_status(call))
+        page += await self._traffic.key_metrics(call.reload_status.gateway)
+        return AdminReply(page + call.process_metrics, headers=_METRICS_HEADERS)
+
+    async def _metrics_of_replicas(self, call: AdminCall) -> AdminReply:
+        return AdminReply(await self._replica_metrics.render(), headers=_METRICS_HEADERS)
+
+    async def _overview(self, call: AdminCall) -> AdminReply:
+        return AdminReply(dumps(await self._status.overview(self._reload_status(call))))
+
+    async def _replicas(self, call: AdminCall) -> AdminReply:
+        return AdminReply(dumps(self._status.replicas()))
+
+    async def _gateways(self, call: AdminCall) -> AdminReply:
+        return AdminReply(dumps(self._status.gateways()))
+
+    async def _requests(self, call: AdminCall) -> AdminReply:
+        return AdminReply(dumps(await self._status.requests(call.query)))
+
+    async def _request(self, call: AdminCall) -> AdminReply:
+        return AdminReply(dumps(await self._status.request(call.query.get("id", ""))))
+
+    async def _read_usage(self, call: AdminCall) -> AdminReply:
+        query = call.query
+        try:
+            hours = hours_of(*period(query.get("since"), query.get("until"), time()))
+            by = groups_in([query["by"]] if "by" in query else [])
+        except ValueError as error:
+            raise ApiError(400, str(error)) from None
+        rows, gaps = await self._usage.read(*hours, by)
+        if not gaps:
+            return AdminReply(await in_thread(dumps, rows))
+        marked = await in_thread(lambda: dumps([row | {"partial": True} for row in rows]))
+        reasons = " ".join(gaps).encode("unicode_escape").decode()  # A header holds only ASCII.
+        return AdminReply(marked, headers={PARTIAL_HEADER: reasons})
+
+    async def _drain(self, call: AdminCall) -> AdminReply:
+        replica, force = call.query.get("id", ""), bool(call.query.get("force"))
+        return await self._operate(self._fleet.drain(replica, force=force), call)
+
+    async def _restart(self, call: AdminCall) -> AdminReply:
+        replica, force = call.query.get("id", ""), bool(call.query.get("force"))
+        return await self._operate(self._fleet.restart([replica], force=force), call)
+
+    async def _restart_all(self, call: AdminCall) -> AdminReply:
+        force = bool(call.query.get("force"))
+        return await self._operate(self._fleet.restart(None, force=force), call)
+
+    async def _operate(self, work: Awaitable[None], call: AdminCall) -> AdminReply:
+        """Answer with the replicas once the work has begun or, with `wait`, once it has ended."""
+        task = self._operations.start(_explained(work))
         await asyncio.sleep(0)  # The fleet refuses what it will refuse before its first await.
-        if task.done() or order.wait:
+        if task.done() or call.query.get("wait"):
             await asyncio.shield(task)
+        return await self._replicas(call)
 
-    async def _carry_out(self, order: m.Operate) -> None:
-        name, force = order.replica, order.force
-        if order.operation == "drain":
-            await self._fleet.drain(name or "", force=force)
-        else:
-            await self._fleet.restart([name] if name else None, force=force)
+    async def _steer(self, operation: str, call: AdminCall) -> AdminReply:
+        if call.query:
+            raise ApiError(400, "Give the options of this operation in a JSON body.")
+        work = _explained(steer(self._core, self._fleet, operation, call.body))
+        result = await asyncio.shield(self._operations.start(work))
+        return AdminReply(dumps(result), status=502 if "error" in result else 200)
+
+    def _reload_status(self, call: AdminCall) -> ReloadStatus:
+        problem = call.reload_status.problem or self._fleet.problem
+        return replace(call.reload_status, problem=problem)
 
 
 async def _explained(work: Awaitable[Any]) -> Any:

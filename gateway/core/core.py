@@ -1,19 +1,22 @@
-"""Takes the relays' messages and the fleet's news, and decides. It does no I/O."""
+"""The core's decisions, made from the relays' messages and the fleet's news."""
 
 import logging
-from collections import Counter, OrderedDict, deque
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator
-from typing import Any
+from copy import copy
+from typing import NamedTuple
 
 from prefixgate.config.settings import Settings
-from prefixgate.gateway.core.failures import Quarantine
-from prefixgate.gateway.core.limits import accounts_for
+from prefixgate.gateway.core.failures import Quarantine, RetryBudget
 from prefixgate.gateway.core.model_pool import ModelPool, refuse
 from prefixgate.gateway.core.peer import RelayPeer, Ticket
+from prefixgate.gateway.core.quotas import Quotas
 from prefixgate.gateway.errors import ApiError, model_removed
+from prefixgate.gateway.keys import Client, clients_of
 from prefixgate.gateway.link import messages as m
 from prefixgate.gateway.link.messages import ResponseOwner
 from prefixgate.replicas.replica import AbandonCause, Engine, Pool, Replica
+from prefixgate.replicas.state_store import StateStore
 from prefixgate.routing.messages import CacheEvent, EngineLoad
 from prefixgate.routing.scheduler import Scheduler
 
@@ -26,11 +29,6 @@ _SHARED = (
     "joining them with `cluster` would give more hits and more capacity."
 )
 _REJOIN_S = 2.0  # A relay that has lost its link has told of its open requests by then.
-
-# The budget is for retrying error replies. Only a retry that fails again spends it, so one bad
-# replica cannot use it up, while requests that fail everywhere soon stop being multiplied.
-_RETRY_BUDGET = 20.0
-_EARNED_PER_SUCCESS = 0.1
 
 
 class StoredResponses:
@@ -48,50 +46,54 @@ class StoredResponses:
         return self._holders.get(response)
 
 
+class PreparedCore(NamedTuple):
+    """Settings, with all that the core builds from them."""
+
+    settings: Settings
+    models: dict[str, ModelPool]
+    clients: list[Client]
+
+
 class Core:
-    """Also the fleet's `Observer`."""
+    """It holds the settings in force, and is the fleet's `Observer`."""
 
     def __init__(
-        self, settings: Settings, clock: Callable[[], float], wake_at: Callable[[float], None]
+        self,
+        settings: Settings,
+        store: StateStore,
+        clock: Callable[[], float],
+        wake_at: Callable[[float], None],
     ) -> None:
         """`wake_at` asks for a call of `start_due` at that time. Raises SettingsError."""
-        self.settings = settings
-        self.peers: set[RelayPeer] = set()  # Those that have been welcomed.
+        self.peers: set[RelayPeer] = set()  # The relays that have been welcomed.
+        self.models: dict[str, ModelPool] = {}  # A retired one stays until its replicas have gone.
+        self.quotas = Quotas(store, self.broadcast)
         self.quarantine = Quarantine()
+        self.retry_budget = RetryBudget()
         self.stored = StoredResponses()
-        self.retry_budget = _RETRY_BUDGET
-        self.trusted: set[str] = set()  # The replicas whose last request succeeded.
-        self.given_up: deque[tuple[str, int]] = deque(maxlen=1024)  # Lives that we ended.
         self._clock, self._wake_at = clock, wake_at
-        self._accounts = accounts_for(settings.server.api_keys, {})
         self._progress: Counter[str] = Counter()
         self._unsure_until = 0.0
         self._advised = settings.cluster is not None
-        self._handlers: dict[type, Callable[[RelayPeer, Any, float], None]] = {
-            m.Admit: self._admit,
-            m.Submit: self._submit,
-            m.FirstToken: self._first_token,
-            m.Done: self._done,
-            m.Heartbeat: self._heartbeat,
-            m.ResponseStored: lambda _, told, now: self.stored.record(told.response, told.holder),
-        }
-        self.models = self.prepare(settings)  # Retired ones too, until their last replica has gone.
+        self.commit(self.prepare(settings))
 
-    def prepare(self, settings: Settings) -> dict[str, ModelPool]:
-        """Raises SettingsError if a policy cannot start. Changes nothing."""
-        return {
+    def prepare(self, settings: Settings) -> PreparedCore:
+        """Raises SettingsError if a policy cannot start. It changes nothing."""
+        models = {
             model.name: ModelPool(model, settings.routing_for(model), self._wake_at)
             for model in settings.models
         }
+        return PreparedCore(settings, models, clients_of(settings.server.api_keys))
 
-    def commit(self, settings: Settings, prepared: dict[str, ModelPool]) -> None:
-        self.settings = settings
-        self._accounts = accounts_for(settings.server.api_keys, self._accounts)
+    def commit(self, prepared: PreparedCore) -> None:
+        self.settings = prepared.settings
+        self.key_names = {client.name for client in prepared.clients}
+        self.quotas.configure(prepared.clients)
         old = self.models
-        self.models = prepared | old  # In the settings' order.
+        self.models = prepared.models | old  # In the settings' order.
         for name, model in old.items():
-            if new := prepared.get(name):
-                model.configure(new.model, new.routing, self._clock())
+            if new := prepared.models.get(name):
+                model.take_settings(new, self._clock())
             else:
                 model.retire()
                 self._forget_if_empty(model)
@@ -112,6 +114,8 @@ class Core:
         for model in self.serving:
             peer.link.send(model.hold)
         peer.link.send(m.Welcome([*map(m.ReplicaView.of, self.replicas())]))
+        peer.link.send(self.quotas.all_debts(len(self.peers), self._clock()))
+        self.quotas.set_relays(len(self.peers))
 
     def drop(self, peer: RelayPeer) -> None:
         """Its link has closed, which releases all that it held."""
@@ -121,28 +125,19 @@ class Core:
         # Those that wait go first, or they would be granted the room that the others leave.
         tickets = sorted(peer.tickets, key=lambda id_: peer.tickets[id_].lease is not None)
         for id_ in (*tickets, *peer.admitted):
-            self._done(peer, m.Done(id_), self._clock())
+            self.done(peer, m.Done(id_))
 
     def expect_relays(self) -> None:
         """Requests may be running that it has not heard of, so no replica is idle for now."""
         self._unsure_until = self._clock() + _REJOIN_S
 
+    @property
+    def expects_relays(self) -> bool:
+        return self._clock() < self._unsure_until
+
     def broadcast(self, message: m.Message) -> None:
         for peer in list(self.peers):
             peer.link.send(message)
-
-    def handle(self, peer: RelayPeer, message: m.Message, now: float) -> None:
-        self._handlers[type(message)](peer, message, now)
-
-    def charge(self, charge: m.Charge, now: float) -> None:
-        """Raises ApiError, and charges nothing, if it is refusable and the key has nothing left."""
-        if account := self._accounts.get(charge.account):
-            if charge.refusable:
-                account.check_tokens(now)
-            account.charge(charge.tokens, now)
-
-    def key_names(self) -> set[str]:
-        return {account.client.name for account in self._accounts.values()}
 
     def export(self) -> dict[str, bytes]:
         return {name: scheduler.export(self._clock()) for name, _, scheduler in self._pools()}
@@ -163,51 +158,63 @@ class Core:
         for model in self.models.values():
             model.start_due(now)
 
-    def _admit(self, peer: RelayPeer, admit: m.Admit, now: float) -> None:
-        if (account := self._accounts.get(admit.account)) is None:
+    # The relays' messages.
+
+    def admit(self, peer: RelayPeer, admit: m.Admit) -> None:
+        if (account := self.quotas.accounts.get(admit.account)) is None:
             peer.link.send(m.Admitted(admit.id))
             return
-        refusal = None
+        refusal, now = None, self._clock()
         try:
             if not admit.running:
-                account.admit(now)
+                self.quotas.admit(account, now)
             account.open_requests += 1
             peer.admitted[admit.id] = account
         except ApiError as error:
             refusal = m.Refusal.of(error)
-        peer.link.send(m.Admitted(admit.id, account.headers(now), refusal))
+        peer.link.send(m.Admitted(admit.id, account.debt(now), refusal))
 
-    def _submit(self, peer: RelayPeer, submit: m.Submit, now: float) -> None:
-        ticket = Ticket(peer, submit)
-        if (model := self.models.get(submit.model)) is None:
-            refuse(ticket, model_removed(submit.model))
-            return
-        peer.tickets[submit.id] = ticket
-        if submit.running_at is not None:
-            model.adopt(ticket, now)
-            return
+    def submit(self, peer: RelayPeer, submit: m.Submit) -> None:
+        ticket, now = Ticket(peer, submit, copy(submit.job)), self._clock()
         try:
             if submit.charge:
-                self.charge(submit.charge, now)
+                self.quotas.charge(submit.charge, now)
+            if (model := self.models.get(submit.model)) is None:
+                raise model_removed(submit.model)
+            peer.tickets[submit.id] = ticket
+            if submit.running_at is not None:
+                model.adopt(ticket, now)
+                return
             self.quarantine.check(submit.digest, now)
             model.submit(ticket, now)
         except ApiError as error:
             refuse(ticket, error)
+            return
+        if submit.charge and ticket.lease is None:
+            peer.link.send(m.Queued(submit.id))
 
-    def _first_token(self, peer: RelayPeer, first: m.FirstToken, now: float) -> None:
-        ticket = peer.tickets.get(first.id)
+    def preview(self, preview: m.Preview) -> m.Grant:
+        """Raises ApiError."""
+        model = self.models.get(preview.model)
+        if model and (grant := model.preview(copy(preview.job), self._clock())):
+            return grant
+        raise ApiError(503, f"No replica of {preview.model} is ready. Try again later.")
+
+    def first_token(self, peer: RelayPeer, first: m.FirstToken) -> None:
+        ticket, now = peer.tickets.get(first.id), self._clock()
         if ticket and ticket.lease and (model := self.models.get(ticket.submit.model)):
             model.scheduler.first_token(ticket.lease, now)
             model.start_due(now)
 
-    def _heartbeat(self, peer: RelayPeer, heartbeat: m.Heartbeat, now: float) -> None:
-        for id_, tokens in heartbeat.output:
+    def record_output(self, peer: RelayPeer, output: list[tuple[int, int]]) -> None:
+        now = self._clock()
+        for id_, tokens in output:
             ticket = peer.tickets.get(id_)
             if ticket and ticket.lease and (model := self.models.get(ticket.submit.model)):
                 self._progress[ticket.replica] += 1
                 model.scheduler.progress(ticket.lease, tokens, now)
 
-    def _done(self, peer: RelayPeer, done: m.Done, now: float) -> None:
+    def done(self, peer: RelayPeer, done: m.Done) -> None:
         if account := peer.admitted.pop(done.id, None):
             account.open_requests -= 1
         ticket = peer.tickets.pop(done.id, None)
@@ -215,20 +222,20 @@ class Core:
             return
         if ticket.lease and done.outcome and done.outcome.completed:
             self._progress[ticket.replica] += 1
-            self.trusted.add(ticket.replica)
-            self.retry_budget = min(self.retry_budget + _EARNED_PER_SUCCESS, _RETRY_BUDGET)
-        model.finish(ticket, done.outcome, now)
+            self.retry_budget.record_success(ticket.replica)
+        model.finish(ticket, done.outcome, self._clock())
+
+    # The fleet's news.
 
     def replica_changed(self, replica: Replica) -> None:
-        self.broadcast(
-            m.ReplicaChanged(m.ReplicaView.of(replica))
-        )  # First, since grants may follow.
+        # The relays hear of it first, since grants that name it may follow.
+        self.broadcast(m.ReplicaChanged(m.ReplicaView.of(replica)))
         self.models[replica.model].replica_changed(replica, self._clock())
 
     def replica_removed(self, replica: Replica) -> None:
         model = self.models[replica.model]
         model.replica_removed(replica, self._clock())
-        self.trusted.discard(replica.id)
+        self.retry_budget.distrust(replica.id)
         self.broadcast(m.ReplicaRemoved(replica.model, replica.id))
         self._forget_if_empty(model)
 
@@ -246,14 +253,14 @@ class Core:
         model.start_due(now)
 
     def in_flight(self, replica: Replica) -> int:
-        return len(self.tickets_on(replica)) or int(self._clock() < self._unsure_until)
+        return len(self.tickets_on(replica)) or int(self.expects_relays)
 
     def progress(self, replica: Replica) -> int:
         return self._progress[replica.id]
 
     def abandon(self, replica: Replica, cause: AbandonCause) -> None:
         if cause is not AbandonCause.CRASH:
-            self.given_up.append((replica.id, replica.generation))
+            self.quarantine.excuse(replica.id, replica.generation)
         self.broadcast(m.Abandon(replica.model, replica.url, cause))
 
     def _forget_if_empty(self, model: ModelPool) -> None:

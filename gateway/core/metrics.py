@@ -4,7 +4,7 @@ Every label's value comes from the settings or the fleet, never from a client.
 """
 
 from bisect import bisect_left
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from importlib.metadata import version
 from itertools import accumulate, product
 from operator import attrgetter
@@ -20,8 +20,10 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
-from prefixgate.gateway.link.messages import Heartbeat, RecordSummary, ReloadStatus, Report
+from prefixgate.gateway.link.messages import RecordSummary, RelayStats, ReloadStatus, Report
+from prefixgate.gateway.link.shared_page import SharedPage
 from prefixgate.replicas.replica import Replica, State
+from prefixgate.replicas.tasks import in_thread
 
 Labels = tuple[str, ...]
 
@@ -64,13 +66,13 @@ _MODEL_COUNTERS = {
 _LEAST = ("process_start_time_seconds", "process_max_fds")
 
 
-# Counters and histograms for one thread.
-#
-# prometheus_client's own take a lock for each sum and walk the buckets in Python, which made them
-# a tenth of a small request's cost. It still writes the page.
-
-
 class Counters(Collector):
+    """Counters for one thread. prometheus_client still writes the page.
+
+    Its own metrics take a lock for each sum and walk a histogram's buckets in Python, which made
+    them a tenth of a small request's cost.
+    """
+
     def __init__(self, name: str, text: str, labels: Labels) -> None:
         self.series: dict[Labels, float] = {}
         self._name, self._text, self._labels = name, text, labels
@@ -80,6 +82,11 @@ class Counters(Collector):
 
     def start(self, key: Labels) -> None:
         self.series.setdefault(key, 0)
+
+    def copy(self) -> "Counters":
+        twin = Counters(self._name, self._text, self._labels)
+        twin.series = dict(self.series)
+        return twin
 
     def collect(self) -> Iterator[Metric]:
         family = CounterMetricFamily(self._name, self._text, labels=self._labels)
@@ -103,6 +110,11 @@ class Histograms(Collector):
     def start(self, key: Labels) -> list[float]:
         return self.series.setdefault(key, [0] * (len(self._bounds) + 2))
 
+    def copy(self) -> "Histograms":
+        twin = Histograms(self._name, self._text, self._labels, self._bounds)
+        twin.series = {key: list(counts) for key, counts in self.series.items()}
+        return twin
+
     def collect(self) -> Iterator[Metric]:
         family = HistogramMetricFamily(self._name, self._text, labels=self._labels)
         names = [*map(floatToGoString, self._bounds), "+Inf"]
@@ -111,7 +123,16 @@ class Histograms(Collector):
         yield family
 
 
-# What is already counted elsewhere, read when it is scraped.
+class _Collected(Collector):
+    def __init__(self, families: Iterable[Metric]) -> None:
+        self._families = list(families)
+
+    def collect(self) -> list[Metric]:
+        return self._families
+
+
+def _page(collectors: list[Collector]) -> bytes:
+    return b"".join(map(generate_latest, collectors))
 
 
 class ModelState(NamedTuple):
@@ -123,7 +144,7 @@ class ModelState(NamedTuple):
 
 
 class Snapshot(NamedTuple):
-    """Requests are those of one gateway, so that the pages of a cluster add up."""
+    """The core's state. It counts only one gateway's requests, so that a cluster's pages add up."""
 
     models: list[ModelState]
     replicas: list[Replica]
@@ -162,8 +183,10 @@ _OF_MODEL: dict[str, tuple[str, Callable[[ModelState], float]]] = {
 
 
 class StateCollector(Collector):
-    def __init__(self, state: Snapshot, heartbeats: Collection[Heartbeat]) -> None:
-        self._state, self._heartbeats = state, heartbeats
+    """Reads, at the time of a scrape, what is already counted elsewhere."""
+
+    def __init__(self, state: Snapshot, relay_stats: Collection[RelayStats]) -> None:
+        self._state, self._relay_stats = state, relay_stats
 
     def collect(self) -> Iterator[Metric]:
         yield from self._of_replicas()
@@ -215,8 +238,8 @@ class StateCollector(Collector):
 
     def _of_gateway(self) -> Iterator[Metric]:
         reload_status = self._state.reload_status
-        written = sum(heartbeat.log_written for heartbeat in self._heartbeats)
-        dropped = sum(heartbeat.log_dropped for heartbeat in self._heartbeats)
+        written = sum(each.log_written for each in self._relay_stats)
+        dropped = sum(each.log_dropped for each in self._relay_stats)
         yield _family("build_info", "Always 1.", ("version",), {(_VERSION,): 1})
         yield _family(
             "reloads_total",
@@ -249,10 +272,10 @@ class Metrics:
     """One gateway's metrics. The core keeps them, from what that gateway's relays tell it."""
 
     def __init__(self) -> None:
-        self.heartbeats: dict[
-            int, Heartbeat
-        ] = {}  # The latest of each relay, by pid. Its counts outlive it.
-        self.registry = CollectorRegistry()
+        # The latest of each relay, by pid. They stay when it ends, so that no counter falls.
+        self.relay_stats: dict[int, RelayStats] = {}
+        self.public_page, self.keys_page = SharedPage[bytes](), SharedPage[bytes]()
+        self._public: list[Counters | Histograms] = []
         self._requests = self._counters(
             "requests",
             "Finished requests, by HTTP status; 499 if the client left.",
@@ -268,7 +291,8 @@ class Metrics:
             name: self._counters(name, text, ("model",)) for name, text in _MODEL_COUNTERS.items()
         }
         self._of_key = [
-            self._counters(name, text, ("model", "key")) for name, text in _KEY_COUNTERS.items()
+            Counters(f"prefixgate_{name}", text, ("model", "key"))
+            for name, text in _KEY_COUNTERS.items()
         ]
         self.unauthorized = self._counters(
             "unauthorized", "Requests with no key or a wrong one.", ()
@@ -284,7 +308,8 @@ class Metrics:
         for name, (text, bounds) in _HISTOGRAMS.items():
             self._of_replica[name] = self._histograms(name, text, _PER_REPLICA, bounds)
 
-    def render(self, state: Snapshot) -> bytes:
+    async def render_public(self, state: Snapshot) -> bytes:
+        """All but the series of keys. The figures are copied here, and formatted in a thread."""
         self.forget_the_gone(state)
         # A series that starts at 0 lets `rate` and `increase` see its first count.
         for model, counters in product(state.models, self._of_model.values()):
@@ -293,13 +318,17 @@ class Metrics:
             family.start((replica.model, replica.id))
         for replica in filter(attrgetter("prefills"), state.replicas):
             self.splits.start((replica.model, replica.id))
-        now = StateCollector(state, self.heartbeats.values())
-        return generate_latest(now) + generate_latest(self.registry)
+        gauges = _Collected(StateCollector(state, self.relay_stats.values()).collect())
+        return await in_thread(_page, [gauges, *(each.copy() for each in self._public)])
 
-    def record_heartbeat(self, pid: int, heartbeat: Heartbeat) -> None:
-        self.heartbeats[pid] = heartbeat
-        if heartbeat.lag_s is not None:
-            self._lag.add((), heartbeat.lag_s)
+    async def render_keys(self) -> bytes:
+        """The series that name keys, which only the admin port may show."""
+        return await in_thread(_page, [each.copy() for each in self._of_key])
+
+    def record_stats(self, pid: int, stats: RelayStats) -> None:
+        self.relay_stats[pid] = stats
+        if stats.lag_s is not None:
+            self._lag.add((), stats.lag_s)
 
     def observe(self, report: Report) -> None:
         key = (report.model, report.replica)
@@ -353,14 +382,14 @@ class Metrics:
 
     def _counters(self, name: str, text: str, labels: Labels) -> Counters:
         counters = Counters(f"prefixgate_{name}", text, labels)
-        self.registry.register(counters)
+        self._public.append(counters)
         return counters
 
     def _histograms(
         self, name: str, text: str, labels: Labels, bounds: tuple[float, ...]
     ) -> Histograms:
         histograms = Histograms(f"prefixgate_{name}", text, labels, bounds)
-        self.registry.register(histograms)
+        self._public.append(histograms)
         return histograms
 
 

@@ -17,15 +17,12 @@ from prefixgate.routing.scheduler import Scheduler
 _NOTHING = Outcome()
 
 
-# Schedulers know only engines, and everyone else only replicas. This translates between them.
-
-
 class Engines:
-    """Of one model."""
+    """One model's engines. Schedulers know only engines, and everyone else knows only replicas."""
 
     def __init__(self) -> None:
         self.by_id: dict[str, Engine] = {}
-        self.ranks: dict[str, list[str]] = {}  # Their ids, by each replica that has several.
+        self.ranks: dict[str, list[str]] = {}  # The engines' ids, by each replica that has several.
 
     def update(self, replica: Replica, engines: tuple[Engine, ...]) -> list[str]:
         """Returns the ids of those that the replica no longer has."""
@@ -54,19 +51,19 @@ class Engines:
 def info_of(engine: Engine, args: tuple[str, ...]) -> ReplicaInfo:
     replica = engine.replica
     return ReplicaInfo(
-        engine.id,
-        replica.routable,
-        replica.generation,
-        replica.block_size,
-        replica.cache_tokens,
-        engine.events,
-        replica.url,
-        replica.host_tokens,
-        replica.disk,
-        replica.disk_tokens,
-        f"{replica.pid or ''}{engine.id.removeprefix(replica.id)}",
-        _stated(args, "--max-num-seqs"),
-        _stated(args, "--max-cpu-loras") or _stated(args, "--max-loras"),
+        id=engine.id,
+        ready=replica.routable,
+        generation=replica.generation,
+        block_size=replica.block_size,
+        cache_tokens=replica.cache_tokens,
+        events=engine.events,
+        url=replica.url,
+        host_tokens=replica.host_tokens,
+        disk=replica.disk,
+        disk_tokens=replica.disk_tokens,
+        life=f"{replica.pid or ''}{engine.id.removeprefix(replica.id)}",
+        slots=_stated(args, "--max-num-seqs"),
+        adapter_slots=_stated(args, "--max-cpu-loras") or _stated(args, "--max-loras"),
     )
 
 
@@ -82,10 +79,11 @@ class ModelPool:
         """`wake_at` asks for a call of `start_due` at that time. Raises SettingsError."""
         self.name, self.model, self.routing = model.name, model, routing
         self.scheduler = Scheduler(routing)
-        self.prefill: Scheduler | None = None  # From its first prefill replica on.
+        self.prefill: Scheduler | None = None  # It is set when the first prefill replica comes.
+        self._unused_prefill = Scheduler(routing) if model.prefill else None
         self.schedulers = [self.scheduler]
         self.retired = False  # It has left the settings, and its replicas are draining.
-        self.replicas: dict[str, Replica] = {}  # Of both pools.
+        self.replicas: dict[str, Replica] = {}  # Decoders and prefill replicas alike.
         self.engines = Engines()
         self.waiting: dict[Job, Ticket] = {}
         self.running: defaultdict[str, set[Ticket]] = defaultdict(set)  # By replica.
@@ -107,17 +105,19 @@ class ModelPool:
 
     def scheduler_of(self, replica: Replica) -> Scheduler:
         if replica.prefills and self.prefill is None:
-            self.prefill = Scheduler(self.routing)
+            self.prefill = self._unused_prefill or Scheduler(self.routing)
             self.schedulers.append(self.prefill)
             self._pair_up()
         return self._scheduler(replica.prefills)
 
-    def configure(self, model: ModelSettings, routing: RoutingSettings, now: float) -> None:
-        """Keeps the index, the queue and every open request."""
-        self.model, self.routing, self.retired = model, routing, False
-        self._args = _engine_args(model)  # As each replica next changes.
-        for scheduler in self.schedulers:
-            scheduler.configure(routing)
+    def take_settings(self, fresh: "ModelPool", now: float) -> None:
+        """Adopt an unused pool's settings and policies. The index and every request stay."""
+        self.model, self.routing, self.retired = fresh.model, fresh.routing, False
+        self._args = fresh._args  # They apply to each replica when it next changes.
+        self.scheduler.take_settings(fresh.scheduler)
+        self._unused_prefill = fresh._unused_prefill or self._unused_prefill
+        if self.prefill and fresh._unused_prefill:
+            self.prefill.take_settings(fresh._unused_prefill)
         self._pair_up()
         self.start_due(now)
 
@@ -131,7 +131,7 @@ class ModelPool:
             raise model_removed(self.name)
         if self._locked_out:
             raise _key_refused(self.name)
-        job = ticket.submit.job
+        job = ticket.job
         if job.first_leg and (self.prefill is None or self.hold.held):  # It holds a decoder.
             raise stranded()
         if outliers := self.outliers.to_avoid(now):
@@ -157,7 +157,7 @@ class ModelPool:
                 # Placed without a core, it named no rank, and vLLM chose the least busy.
                 ranks = [e for e in replica.engines if e.rank == submit.rank] or replica.engines
                 engine = min((each.id for each in ranks), key=scheduler.in_flight)
-                self._hold(ticket, scheduler.adopt(submit.job, engine, now, submit.label))
+                self._hold(ticket, scheduler.adopt(ticket.job, engine, now, submit.label))
                 return
 
     def preview(self, job: Job, now: float) -> Grant | None:
@@ -166,7 +166,7 @@ class ModelPool:
         return self._grant_of(0, lease) if lease else None
 
     def finish(self, ticket: Ticket, outcome: Outcome | None, now: float) -> None:
-        job = ticket.submit.job
+        job = ticket.job
         if lease := ticket.lease:
             self.running[ticket.replica].discard(ticket)
             if outcome and (outcome.completed or (outcome.prefilled and job.resumed)):
@@ -238,15 +238,15 @@ class ModelPool:
     def _grant_of(self, id_: int, lease: Lease) -> Grant:
         engine = self.engines.by_id[lease.replica]
         return Grant(
-            id_,
-            engine.replica.id,
-            lease.expected_cached_tokens,
-            lease.match,
-            lease.decision,
-            lease.label,
-            lease.expected_tiers,
-            engine.rank,
-            lease.split,
+            id=id_,
+            replica=engine.replica.id,
+            expected_cached_tokens=lease.expected_cached_tokens,
+            match=lease.match,
+            decision=lease.decision,
+            label=lease.label,
+            expected_tiers=lease.expected_tiers,
+            rank=engine.rank,
+            split=lease.split,
         )
 
     def _refuse_waiting(self, error: ApiError) -> None:
@@ -266,7 +266,7 @@ def _queue_full(retry_after_s: float) -> ApiError:
 
 
 def _engine_args(model: ModelSettings) -> list[tuple[str, ...]]:
-    """Of its decoders, and of its prefill pool."""
+    """The arguments of its decoders, and those of its prefill pool."""
     return [pool.engine_args if pool else () for pool in (model, model.prefill_pool)]
 
 

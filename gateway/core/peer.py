@@ -4,22 +4,21 @@ from dataclasses import dataclass, field
 
 from msgspec import Struct
 
-from prefixgate.gateway.core.limits import Account
-from prefixgate.gateway.link.messages import Heartbeat, Hello, Submit
+from prefixgate.gateway.link.messages import Hello, RelayStats, Submit
+from prefixgate.gateway.link.quota import Account
 from prefixgate.gateway.link.rpc import Rpc
 from prefixgate.gateway.link.transport import Link
-from prefixgate.routing.messages import Lease
+from prefixgate.routing.messages import Job, Lease
 
 
 @dataclass(slots=True, eq=False)
 class RelayPeer:
     hello: Hello
     link: Link
-    rpc: Rpc
+    rpc: Rpc = field(init=False)
     tickets: dict[int, "Ticket"] = field(default_factory=dict)
     admitted: dict[int, Account] = field(default_factory=dict)
-    heartbeat: Heartbeat | None = None  # Its latest.
-    silent_rounds: int = 0
+    stats: RelayStats | None = None  # The latest that it sent.
 
 
 class Ticket(Struct, eq=False):
@@ -27,5 +26,6 @@ class Ticket(Struct, eq=False):
 
     peer: RelayPeer
     submit: Submit
-    lease: Lease | None = None  # None while it waits.
-    replica: str = ""  # The lease's, which itself names an engine.
+    job: Job  # The core's own copy, which it may change.
+    lease: Lease | None = None  # It is None while the ticket waits.
+    replica: str = ""  # The lease names only an engine, and this is that engine's replica.

@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import socket
+from collections.abc import Callable
 from contextlib import suppress
 from importlib.metadata import version
 from itertools import islice
@@ -15,54 +16,62 @@ from yarl import URL
 
 from prefixgate.gateway.core.core import Core
 from prefixgate.gateway.core.model_pool import ModelPool
-from prefixgate.gateway.core.traffic import SLICE_S, WINDOW_S, Traffic
+from prefixgate.gateway.core.traffic import SLICE_S, WINDOW_S, Traffic, Window
 from prefixgate.gateway.errors import ApiError, quoted
 from prefixgate.gateway.link.adapter_names import unmarked
 from prefixgate.gateway.link.messages import Inspect, RecordSummary, ReloadStatus
 from prefixgate.gateway.link.rpc import NoAnswer
+from prefixgate.gateway.link.shared_page import SharedPage
 from prefixgate.gateway.records.record import ending_of
 from prefixgate.gateway.timespec import iso_time
 from prefixgate.replicas.replica import Engine, Replica, ReplicaFailure
+from prefixgate.replicas.tasks import in_thread
 
 _LISTED = 50
 _FAILING = "It fails requests that others serve, so it is tried only now and then."
 _RELAY_S = 6
-# If its relay no longer has its record, or does not answer.
+# A request is shown with these if its relay no longer has its record, or does not answer.
 _NO_MORE: dict[str, Any] = {"decision": {}, "details": {}, "remarks": {}, "prompt": None}
 
 
 class Status:
-    def __init__(self, core: Core, traffic: Traffic) -> None:
+    def __init__(
+        self, core: Core, traffic: Traffic, differing_files: Callable[[], list[str]]
+    ) -> None:
+        self._differing_files = differing_files
+        self._overview = SharedPage[dict[str, Any]]()
+        self._history = SharedPage[list[dict[str, Any]]]()
         self._core, self._traffic, self._activity = core, traffic, traffic.activity
         self._started = monotonic()
         self._version = version("prefixgate")
 
-    def overview(self, reload_status: ReloadStatus) -> dict[str, Any]:
+    async def overview(self, reload_status: ReloadStatus) -> dict[str, Any]:
+        settings = {
+            "path": reload_status.path,
+            "problem": reload_status.problem,
+            "reloads_applied": reload_status.applied,
+            "reloads_refused": reload_status.refused,
+            "differing_files": self._differing_files(),
+        }
+        return await self._overview.get(self._make_overview) | {"settings": settings}
+
+    async def _make_overview(self) -> dict[str, Any]:
         core, now = self._core, monotonic()
         ready = core.serving and all(model.ready for model in core.serving)
-        return {
+        overview = {
             "version": self._version,
             "state": "ready" if ready else "not ready",
             "uptime_s": now - self._started,
             "hashing": core.settings.routing.hashing,
-            "settings": {
-                "path": reload_status.path,
-                "problem": reload_status.problem,
-                "reloads_applied": reload_status.applied,
-                "reloads_refused": reload_status.refused,
-            },
             "token_log": self._token_log(),
             "window_s": WINDOW_S,
-            "traffic": self._activity.summary(now),
             "totals": {ending.value: count for ending, count in self._activity.totals.items()},
-            "keys": sorted(core.key_names()),
-            "models": [self._model(model, now) for model in core.models.values()],
-            "replicas": [
-                shown | {"traffic": self._activity.summary(now, replica=shown["id"])}
-                for shown in self.replicas()
-            ],
+            "keys": sorted(core.key_names),
+            "models": list(map(_model, core.models.values())),
+            "replicas": self.replicas(),
             "gateways": self.gateways(),
         }
+        return await in_thread(_with_traffic, overview, self._activity.window(now))
 
     def replicas(self) -> list[dict[str, Any]]:
         return list(map(self._replica, self._core.replicas()))
@@ -72,11 +81,13 @@ class Status:
         core = {"role": "core", "pid": os.getpid(), "host": socket.gethostname()}
         return [core, *({"role": "relay", "pid": pid, "host": host} for host, pid in relays)]
 
-    def requests(self, filters: dict[str, str]) -> dict[str, Any]:
+    async def requests(self, filters: dict[str, str]) -> dict[str, Any]:
         return {
             "requests": list(map(_listed, islice(self._traffic.recent.search(filters), _LISTED))),
             "slice_s": SLICE_S,
-            "history": self._activity.history(monotonic()),
+            "history": await self._history.get(
+                lambda: in_thread(list, self._activity.history(monotonic()))
+            ),
         }
 
     async def request(self, name: str) -> dict[str, Any]:
@@ -94,30 +105,16 @@ class Status:
 
     def _token_log(self) -> dict[str, Any]:
         settings = self._core.settings.token_log
-        heartbeats = [
-            heartbeat
-            for each in self._traffic.metrics.values()
-            for heartbeat in each.heartbeats.values()
-        ]
-        oldest = (peer.heartbeat.log_oldest for peer in self._core.peers if peer.heartbeat)
+        metrics = self._traffic.metrics.values()
+        relays = [stats for each in metrics for stats in each.relay_stats.values()]
+        oldest = (peer.stats.log_oldest for peer in self._core.peers if peer.stats)
         return {
             "enabled": settings.enabled,
             "path": settings.path,
             "sample": settings.sample,
             "oldest_time": min(filter(None, oldest), default=None),
-            "written": sum(heartbeat.log_written for heartbeat in heartbeats),
-            "dropped": sum(heartbeat.log_dropped for heartbeat in heartbeats),
-        }
-
-    def _model(self, model: ModelPool, now: float) -> dict[str, Any]:
-        return {
-            "name": model.name,
-            "simulated": model.model.engine == "sim",
-            "policy": model.routing.policy,
-            "queued": model.scheduler.waiting,
-            "held": model.hold.held,
-            "weights": model.hold.orders.weights if model.model.controlled else None,
-            "traffic": self._activity.summary(now, model=model.name),
+            "written": sum(stats.log_written for stats in relays),
+            "dropped": sum(stats.log_dropped for stats in relays),
         }
 
     def _replica(self, replica: Replica) -> dict[str, Any]:
@@ -147,6 +144,25 @@ class Status:
             "last_failure": replica.last_failure and _failure(replica.last_failure),
             "earlier_failures": list(map(_failure, replica.earlier_failures)),
         }
+
+
+def _model(model: ModelPool) -> dict[str, Any]:
+    return {
+        "name": model.name,
+        "simulated": model.model.engine == "sim",
+        "policy": model.routing.policy,
+        "queued": model.scheduler.waiting,
+        "held": model.hold.held,
+        "weights": model.hold.orders.weights if model.model.controlled else None,
+    }
+
+
+def _with_traffic(overview: dict[str, Any], window: Window) -> dict[str, Any]:
+    for model in overview["models"]:
+        model["traffic"] = window.summary(model=model["name"])
+    for replica in overview["replicas"]:
+        replica["traffic"] = window.summary(replica=replica["id"])
+    return overview | {"traffic": window.summary()}
 
 
 def _rank(model: ModelPool, engine: Engine) -> dict[str, Any]:

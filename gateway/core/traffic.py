@@ -4,6 +4,7 @@ import heapq
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import count
 from random import random
 from typing import Any, NamedTuple
@@ -12,15 +13,15 @@ from prefixgate.gateway.core.core import Core
 from prefixgate.gateway.core.metrics import Metrics, ModelState, Snapshot
 from prefixgate.gateway.core.peer import RelayPeer
 from prefixgate.gateway.errors import ApiError, quoted
-from prefixgate.gateway.link.messages import RecordSummary, ReloadStatus, Report, Unauthorized
+from prefixgate.gateway.link.messages import RecordSummary, ReloadStatus, Report
 from prefixgate.gateway.records.record import Ending, ending_of
 
 WINDOW_S = 60
 SLICE_S = 2
 _HISTORY_S = 120
-_MAX_SAMPLES = 64  # Of a replica's times in one slice.
+_MAX_SAMPLES = 64  # This many of a replica's times are kept in one slice.
 
-_KEPT = 1000  # Of each ending, so that no flood of one kind pushes out another.
+_KEPT = 1000  # Each ending has this many, so that a flood of one kind pushes out no other.
 _EXACT = ("model", "replica", "key")
 _GROUPS = {
     **{ending.value: {ending} for ending in Ending},
@@ -43,13 +44,17 @@ class _Tally:
     first_token_ms: list[float] = field(default_factory=list)  # An even sample of the `timed`.
 
 
+_Place = tuple[str | None, str | None]  # A model and a replica.
+_Slice = dict[_Place, _Tally]
+
+
 class Activity:
     """Traffic over the last minutes, in slices of a few seconds."""
 
     def __init__(self, now: float) -> None:
         self.totals = dict.fromkeys(Ending, 0)  # Of requests, since the start.
         self._started = now
-        self._slices: deque[tuple[int, dict[tuple[str | None, str | None], _Tally]]] = deque(
+        self._slices: deque[tuple[int, _Slice]] = deque(
             [(int(now // SLICE_S), {})], maxlen=_HISTORY_S // SLICE_S + 1
         )
 
@@ -83,25 +88,37 @@ class Activity:
         tallies, key = self._slices[-1][1], (model, replica)
         return tallies.get(key) or tallies.setdefault(key, _Tally())
 
-    def summary(
-        self, now: float, model: str | None = None, replica: str | None = None
-    ) -> dict[str, Any]:
-        """Of the last `WINDOW_S`, for everything or for one model or replica."""
+    def window(self, now: float) -> "Window":
+        """The last `WINDOW_S`."""
         first = int((now - WINDOW_S) // SLICE_S) + 1
-        tallies = (
-            tally
-            for number, tallies in self._slices
-            if number >= first
-            for key, tally in tallies.items()
-            if model in (None, key[0]) and replica in (None, key[1])
-        )
-        return _summed(tallies, max(now - max(first * SLICE_S, self._started), 1))
+        slices = [dict(tallies) for number, tallies in self._slices if number >= first]
+        return Window(slices, seconds=max(now - max(first * SLICE_S, self._started), 1))
 
-    def history(self, now: float) -> list[dict[str, Any]]:
-        """A summary of each whole slice, oldest first."""
+    def history(self, now: float) -> Iterator[dict[str, Any]]:
+        """A summary of each whole slice, oldest first. The result may be read in a thread."""
         slices, current = dict(self._slices), int(now // SLICE_S)
         numbers = range(current - _HISTORY_S // SLICE_S, current)
-        return [_summed(slices.get(number, {}).values(), SLICE_S) for number in numbers]
+        return (_summed(slices.get(number, {}).values(), SLICE_S) for number in numbers)
+
+
+class Window:
+    """Some slices of the traffic. Adding them up takes long for a large fleet, so use a thread."""
+
+    def __init__(self, slices: list[_Slice], seconds: float) -> None:
+        self._slices, self._seconds = slices, seconds
+
+    def summary(self, model: str | None = None, replica: str | None = None) -> dict[str, Any]:
+        """The traffic of one model, or of one replica, or else all of it."""
+        return _summed(self._groups.get((model, replica), ()), self._seconds)
+
+    @cached_property
+    def _groups(self) -> dict[_Place, list[_Tally]]:
+        groups = defaultdict(list)
+        for tallies in self._slices:
+            for (model, replica), tally in tallies.items():
+                for group in {(None, None), (model, None), (None, replica)}:
+                    groups[group].append(tally)
+        return groups
 
 
 def _summed(parts: Iterable[_Tally], seconds: float) -> dict[str, Any]:
@@ -133,9 +150,6 @@ def _at_rank(times: list[tuple[float, float]], rank: float) -> float | None:
     return None
 
 
-# The recent requests that the status page lists and searches.
-
-
 class RecentRequest(NamedTuple):
     serial: int
     summary: RecordSummary
@@ -143,6 +157,8 @@ class RecentRequest(NamedTuple):
 
 
 class RecentRequests:
+    """The requests that the status page lists and searches."""
+
     def __init__(self) -> None:
         self._rings = defaultdict[Ending, deque[RecentRequest]](lambda: deque(maxlen=_KEPT))
         self._serials = count()
@@ -195,18 +211,14 @@ class Traffic:
         self.recent = RecentRequests()
         self._core = core
 
-    def record(
-        self, peer: RelayPeer, message: Report | RecordSummary | Unauthorized, now: float
-    ) -> None:
+    def record_report(self, peer: RelayPeer, report: Report) -> None:
+        self.metrics[peer.hello.gateway].observe(report)
+
+    def record_unauthorized(self, peer: RelayPeer) -> None:
+        self.metrics[peer.hello.gateway].unauthorized.add((), 1)
+
+    def record_summary(self, peer: RelayPeer, message: RecordSummary, now: float) -> None:
         metrics = self.metrics[peer.hello.gateway]
-        if isinstance(message, Report):
-            metrics.observe(message)
-            if message.charge:
-                self._core.charge(message.charge, now)
-            return
-        if isinstance(message, Unauthorized):
-            metrics.unauthorized.add((), 1)
-            return
         model = message.model if message.model in self._core.models else None
         self.recent.add(message, peer)
         self.activity.add(message, model, now)
@@ -215,12 +227,15 @@ class Traffic:
         if message.warnings:
             metrics.warn(model or "", message)
 
-    def attempt_failed(self, replica: str, now: float) -> None:
-        model = next((it.model for it in self._core.replicas() if it.id == replica), None)
-        self.activity.attempt_failed(model, replica, now)
+    async def public_metrics(self, reload_status: ReloadStatus) -> bytes:
+        metrics = self.metrics[reload_status.gateway]
+        return await metrics.public_page.get(
+            lambda: metrics.render_public(self._snapshot(reload_status))
+        )
 
-    def render(self, reload_status: ReloadStatus) -> bytes:
-        return self.metrics[reload_status.gateway].render(self._snapshot(reload_status))
+    async def key_metrics(self, gateway: str) -> bytes:
+        metrics = self.metrics[gateway]
+        return await metrics.keys_page.get(metrics.render_keys)
 
     def forget_the_gone(self) -> None:
         """Bounds the series even if nobody scrapes them."""
@@ -245,7 +260,12 @@ class Traffic:
         in_flight.update(
             t.lease.replica for t in tickets if t.lease and t.lease.replica != t.replica
         )
-        tasks = sum(peer.heartbeat.tasks for peer in peers if peer.heartbeat)
+        tasks = sum(peer.stats.tasks for peer in peers if peer.stats)
         return Snapshot(
-            models, list(core.replicas()), in_flight, reload_status, tasks, core.key_names()
+            models=models,
+            replicas=list(core.replicas()),
+            in_flight=in_flight,
+            reload_status=reload_status,
+            tasks=tasks,
+            keys=core.key_names,
         )

@@ -1,4 +1,4 @@
-"""A relay's line to whichever process is the core. It outlasts any one link, and any one core."""
+"""A relay's client of whichever process is the core. It outlasts any one link, and any one core."""
 
 import asyncio
 import logging
@@ -16,7 +16,8 @@ from xxhash import xxh3_64_intdigest
 
 from prefixgate.gateway.errors import ApiError, stranded, waited_too_long
 from prefixgate.gateway.link import messages as m
-from prefixgate.gateway.link.rpc import NoAnswer, Rpc
+from prefixgate.gateway.link.quota import Account, RelayQuotas
+from prefixgate.gateway.link.rpc import Handlers, NoAnswer, Rpc
 from prefixgate.gateway.link.transport import Link
 from prefixgate.routing.messages import Job, Outcome
 
@@ -26,7 +27,8 @@ _SPARE = 2  # A replica with more than this many times the mean load, and this m
 _log = logging.getLogger(__name__)
 
 _PATIENCE_S = 1.0  # Without a core for this long, requests are placed here.
-_SILENT_HEARTBEATS = 7  # Counted in ticks, so that a stall of our own is not blamed on the core.
+CORE_SILENT_BEATS = 7  # A core that misses this many heartbeats is taken for lost.
+_STATS_S = 0.25
 _REDIAL_S = 0.05
 _REFUSED_S = 2.0
 _MAX_UNSENT = 100_000
@@ -34,11 +36,11 @@ _MAX_UNSENT = 100_000
 Dial = Callable[[], Link]
 
 
-# Places requests while there is no core: no learning, no queue, and alike on every relay.
-
-
 def place(job: Job, loads: Mapping[str, int]) -> str | None:
-    """`loads` are this relay's open requests on each replica that can be tried."""
+    """Choose a replica while there is no core, by a hash that every relay works out alike.
+
+    `loads` are this relay's open requests on each replica that can be tried.
+    """
     able = [name for name in loads if job.only is None or name in job.only]
     able = [name for name in able if name not in job.avoid] or able
     if not able:
@@ -53,17 +55,16 @@ def place(job: Job, loads: Mapping[str, int]) -> str | None:
 
 
 class RelayCallbacks(Protocol):
-    """The relay, as its line sees it."""
+    """What the client needs of its relay."""
 
-    def handle(
-        self, message: m.Welcome | m.ReplicaChanged | m.ReplicaRemoved | m.Abandon | m.Commit
-    ) -> None: ...
+    def handlers(self) -> Handlers:
+        """The relay's part of the table of messages from the core."""
 
-    def hold(self, hold: m.Hold) -> None: ...
+    def welcomed(self, replicas: list[m.ReplicaView]) -> None: ...
 
-    async def answer(self, question: m.ToRelay) -> Any: ...
+    def core_lost(self) -> None: ...
 
-    def heartbeat(self, lag_s: float | None) -> m.Heartbeat: ...
+    def stats(self, lag_s: float | None) -> m.RelayStats: ...
 
     def loads(self, model: str) -> dict[str, int]:
         """Its open requests on each replica that can be tried."""
@@ -74,39 +75,50 @@ class RelayCallbacks(Protocol):
 
 
 class _Ticket(Struct):
-    message: m.Admit | m.Submit  # As the next core must hear it.
+    message: m.Admit | m.Submit  # It is kept as the next core must hear it.
     waiter: "asyncio.Future[m.Grant | m.Admitted | ApiError]"
     since: float
     streaming: bool = False
+    counted_in: Account | None = None  # The account among whose open requests it is.
 
 
 class CoreClient:
-    def __init__(self, dial: Dial, hello: m.Hello, listener: RelayCallbacks) -> None:
-        self._dial = dial
+    def __init__(self, dial: Dial, hello: m.Hello, relay: RelayCallbacks) -> None:
         self.joined = asyncio.Event()
-        self._hello = hello
-        self._listener = listener
+        self.quotas = RelayQuotas()
+        self._dial, self._hello, self._relay = dial, hello, relay
         self._link: Link | None = None
         self._rpc: Rpc | None = None
         self._core: Link | None = None  # The link, once the core has welcomed us on it.
         self._ids = count()
         self._tickets: dict[int, _Ticket] = {}
         self._unsent: deque[m.Message] = deque(maxlen=_MAX_UNSENT)
-        self._unanswered = 0
         self._alone_at = monotonic() + _PATIENCE_S
         self._redial_at = 0.0
         self._complaint: str | None = None
+        self._handlers: Handlers = {
+            m.Welcome: self._join,
+            m.Rejected: self._rejected,
+            m.Debts: self._update_debts,
+            m.Admitted: self._admitted,
+            m.Queued: self._queued,
+            m.Grant: self._granted,
+            m.Refuse: self._refused,
+            m.StateRows: lambda _: None,  # They are for a standby, which takes them off the link.
+            **relay.handlers(),
+        }
 
     async def admit(
         self, account: str, headers: list[tuple[str, str]], *, anthropic: bool = False
     ) -> int:
-        """Counts a request against its key's limits, until `release`, and adds those to `headers`.
+        """Count a request against its key's limits until `release`. Raises ApiError.
 
-        Raises ApiError.
+        Either way, it adds what is left of those limits to `headers`.
         """
         answer = await self._open(m.Admit(next(self._ids), account))
         assert isinstance(answer, m.Admitted)
-        headers += answer.headers
+        if known := self.quotas.accounts.get(account):
+            headers += known.headers(monotonic(), anthropic=anthropic)
         if answer.refusal:
             self.release(answer.id)
             raise answer.refusal.error()
@@ -125,7 +137,13 @@ class CoreClient:
                 self._core.send(m.FirstToken(id_))
 
     def release(self, id_: int, outcome: Outcome | None = None) -> None:
-        if self._tickets.pop(id_, None) and self._core:
+        if (ticket := self._tickets.pop(id_, None)) is None:
+            return
+        if ticket.counted_in:
+            ticket.counted_in.open_requests -= 1
+        if self._core is None:
+            self._pay_alone(ticket, monotonic())  # Its `Report` takes the estimate for paid.
+        else:
             try:
                 self._core.send(m.Done(id_, outcome))
             except OverflowError:  # The engine gave a count beyond 64 bits.
@@ -145,8 +163,11 @@ class CoreClient:
         """If there is no core, the next one hears it."""
         if self._core:
             self._core.send(message)
-        else:
-            self._unsent.append(message)
+            return
+        if isinstance(message, m.Report) and (charge := message.charge):
+            self.quotas.spend(charge.account, monotonic(), tokens=charge.tokens)
+            message = replace(message, charge=None)
+        self._unsent.append(message)
 
     async def ask(self, question: m.Question, kind: Any, wait_s: float = 0) -> Any:
         """Raises ApiError, which is NoAnswer if no core comes within `wait_s`."""
@@ -155,21 +176,32 @@ class CoreClient:
                 await asyncio.wait_for(self.joined.wait(), wait_s)
         if not (self._core and self._rpc):
             raise NoAnswer
-        if isinstance(question, m.Show):  # What it shows of this relay must be up to date.
-            self._core.send(self._listener.heartbeat(None))
+        if isinstance(question, m.AdminCall):  # What it shows of this relay must be up to date.
+            self._core.send(self._relay.stats(None))
         return await self._rpc.ask(question, kind)
 
     async def run(self) -> None:
-        """Keeps a link open, and the heartbeat going."""
+        """Keep a link open, and send the relay's figures on it."""
         due = monotonic()
         while True:
             self.connect()
             if (now := monotonic()) >= due:
-                self._beat(now - due)
-                due = now + m.HEARTBEAT_S
+                if self._core:
+                    self._core.send(self._relay.stats(now - due))
+                due = now + _STATS_S
             if self._core is None:
                 self._place_alone(now)
             await asyncio.sleep(max(due - now, 0.001) if self._core else _REDIAL_S)
+
+    def connect(self) -> None:
+        """Dial now, if there is no link."""
+        if self._link or monotonic() < self._redial_at:
+            return
+        if not (link := self._dial()).closed:
+            self._link, self._rpc = link, Rpc(link, self._handlers)
+            link.on_message, link.on_close = self._rpc.handle, self._lost
+            link.close_if_silent(CORE_SILENT_BEATS)
+            link.send(self._hello)
 
     def close(self) -> None:
         self._redial_at = inf
@@ -195,22 +227,55 @@ class CoreClient:
     def _waiting(self) -> list[_Ticket]:
         return [ticket for ticket in self._tickets.values() if not ticket.waiter.done()]
 
-    def _resolve(self, answer: m.Grant | m.Admitted | m.Refuse) -> None:
-        ticket = self._tickets.get(answer.id)
-        if ticket is None or ticket.waiter.done():  # Its `Done` is on the way.
+    def _still_waiting(self, id_: int) -> _Ticket | None:
+        """An answer may cross the `Done` of a ticket that was given up."""
+        ticket = self._tickets.get(id_)
+        return ticket if ticket and not ticket.waiter.done() else None
+
+    # The core's answers.
+
+    def _admitted(self, answer: m.Admitted) -> None:
+        if (ticket := self._still_waiting(answer.id)) is None:
             return
-        if isinstance(answer, m.Refuse):
-            ticket.waiter.set_result(answer.refusal.error())
-            return
-        if isinstance(ticket.message, m.Admit):
-            ticket.message = replace(ticket.message, running=True)
-        elif isinstance(answer, m.Grant):
-            replica = self._listener.replica(ticket.message.model, answer.replica)
-            url = replica.url if replica else ""
-            ticket.message = replace(
-                ticket.message, running_at=url, label=answer.label, rank=answer.rank
-            )
+        assert isinstance(ticket.message, m.Admit)
+        account = self.quotas.accounts.get(ticket.message.account)
+        if account and answer.debt:
+            account.set_debt(answer.debt, monotonic())
+        if account and not answer.refusal:
+            account.open_requests += 1
+            ticket.counted_in = account
+        ticket.message = replace(ticket.message, running=True)
         ticket.waiter.set_result(answer)
+
+    def _queued(self, queued: m.Queued) -> None:
+        if ticket := self._tickets.get(queued.id):
+            ticket.message = replace(ticket.message, charge=None)
+
+    def _granted(self, grant: m.Grant) -> None:
+        if (ticket := self._still_waiting(grant.id)) is None:
+            return
+        assert isinstance(ticket.message, m.Submit)
+        replica = self._relay.replica(ticket.message.model, grant.replica)
+        ticket.message = replace(
+            ticket.message,
+            charge=None,
+            running_at=replica.url if replica else "",
+            label=grant.label,
+            rank=grant.rank,
+        )
+        ticket.waiter.set_result(grant)
+
+    def _refused(self, refuse: m.Refuse) -> None:
+        if ticket := self._still_waiting(refuse.id):
+            ticket.message = replace(ticket.message, charge=None)
+            ticket.waiter.set_result(refuse.refusal.error())
+
+    def _update_debts(self, debts: m.Debts) -> None:
+        self.quotas.relays, now = debts.relays, monotonic()
+        for account, debt in debts.by_account.items():
+            self.quotas.update(account, debt, now)
+
+    # Without a core, the relay answers its tickets itself.
 
     def _place_alone(self, now: float) -> None:
         if now >= self._alone_at:
@@ -219,58 +284,40 @@ class CoreClient:
 
     def _resolve_alone(self, ticket: _Ticket, now: float) -> None:
         message = ticket.message
-        if isinstance(message, m.Admit):
-            self._resolve(m.Admitted(message.id))
-        elif message.job.first_leg:  # Its decoder will serve alone.
+        try:
+            if isinstance(message, m.Admit):
+                self.quotas.admit(message.account, now)
+                self._admitted(m.Admitted(message.id))
+                return
+            if message.charge and message.charge.refusable:
+                self.quotas.check_tokens(message.charge.account, now)
+        except ApiError as error:
+            if isinstance(message, m.Admit):
+                self._admitted(m.Admitted(message.id, refusal=m.Refusal.of(error)))
+            else:
+                self._refused(m.Refuse(message.id, m.Refusal.of(error)))
+            return
+        self._pay_alone(ticket, now)
+        if message.job.first_leg:  # Its decoder will serve alone.
             ticket.waiter.set_result(stranded())
-        elif replica := place(message.job, self._listener.loads(message.model)):
-            self._resolve(m.Grant(message.id, replica, decision={"policy": "no_core"}))
-        elif now - ticket.since >= self._listener.queue_timeout_s(message.model):
+        elif replica := place(message.job, self._relay.loads(message.model)):
+            self._granted(m.Grant(message.id, replica, decision={"policy": "no_core"}))
+        elif now - ticket.since >= self._relay.queue_timeout_s(message.model):
             ticket.waiter.set_result(waited_too_long())
 
-    def connect(self) -> None:
-        """Tries now, if there is no link."""
-        if self._link or monotonic() < self._redial_at:
-            return
-        if not (link := self._dial()).closed:
-            self._link, self._rpc = link, Rpc(link, self._listener.answer)
-            self._unanswered = 0
-            link.on_message, link.on_close = self._handle, self._lost
-            link.send(self._hello)
+    def _pay_alone(self, ticket: _Ticket, now: float) -> None:
+        if isinstance(ticket.message, m.Submit) and (charge := ticket.message.charge):
+            self.quotas.spend(charge.account, now, tokens=charge.tokens)
+            ticket.message = replace(ticket.message, charge=None)
 
-    def _beat(self, lag_s: float) -> None:
-        heartbeat = self._listener.heartbeat(lag_s)
-        if self._link and self._unanswered >= _SILENT_HEARTBEATS:
-            self._link.close()
-            self._alone_at = 0.0
-        elif self._link:
-            self._unanswered += 1
-            self._link.send(heartbeat)
+    # The beginning and the end of a link.
 
-    def _handle(self, message: m.Message) -> None:
-        self._unanswered = 0
-        if isinstance(message, m.Grant | m.Admitted | m.Refuse):
-            self._resolve(message)
-        elif isinstance(message, m.Ask | m.Answer):
-            assert self._rpc is not None
-            self._rpc.handle(message)
-        elif isinstance(message, m.Welcome):
-            self._listener.handle(message)
-            self._join()
-        elif isinstance(message, m.ReplicaChanged | m.ReplicaRemoved | m.Abandon | m.Commit):
-            self._listener.handle(message)
-        elif isinstance(message, m.Hold):
-            self._listener.hold(message)
-        elif isinstance(message, m.Rejected):
-            if message.cause != self._complaint:
-                _log.warning("The core refuses this relay, which goes on alone: %s.", message.cause)
-            self._complaint, self._redial_at = message.cause, monotonic() + _REFUSED_S
-            assert self._link is not None
-            self._link.close()
-
-    def _join(self) -> None:
+    def _join(self, welcome: m.Welcome) -> None:
+        self._relay.welcomed(welcome.replicas)
         core = self._core = self._link
         assert core is not None
+        if spent := self.quotas.take_unreported(monotonic()):
+            core.send(m.SpentAlone(spent))
         # What runs is told first, so that what waits is placed around it.
         for ticket in sorted(self._tickets.values(), key=lambda ticket: not ticket.waiter.done()):
             core.send(ticket.message)
@@ -279,13 +326,23 @@ class CoreClient:
         while self._unsent:
             with suppress(OverflowError):
                 core.send(self._unsent.popleft())
-        self.joined.set()
+        if self._core:
+            self.joined.set()
+
+    def _rejected(self, rejected: m.Rejected) -> None:
+        if rejected.cause != self._complaint:
+            _log.warning("The core refuses this relay, which goes on alone: %s.", rejected.cause)
+        self._complaint, self._redial_at = rejected.cause, monotonic() + _REFUSED_S
+        assert self._link is not None
+        self._link.close()
 
     def _lost(self) -> None:
-        if self._core:
+        if self._link and isinstance(self._link.problem, TimeoutError):
+            self._alone_at = 0.0  # Requests have waited long enough already.
+        elif self._core:
             self._alone_at = monotonic() + _PATIENCE_S
         if self._rpc:
             self._rpc.close()
         self._link = self._core = self._rpc = None
         self.joined.clear()
-        self._listener.handle(m.Commit(apply=False))
+        self._relay.core_lost()

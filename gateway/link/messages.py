@@ -1,8 +1,8 @@
 """All the messages between a relay and the core, and between gateways.
 
 They hold no prompt text and no list of ids, unless an operator asks to see a request. Times are
-durations, since the two ends may not share a clock. Every version must be able to read `Hello` and
-`Rejected`.
+durations, since the two ends may not share a clock. A direct link hands over the very object, so
+messages are frozen, and whoever wants to change a part of one copies it first.
 """
 
 import os
@@ -19,19 +19,19 @@ from prefixgate.replicas.replica import AbandonCause, Replica, State, engine_id
 from prefixgate.replicas.state_store import StateRow
 from prefixgate.routing.messages import Job, Outcome
 
-VERSION = f"{version('prefixgate')}/3"  # The last part goes up with any change to the messages.
-HEARTBEAT_S = 0.25
+VERSION = f"{version('prefixgate')}/4"  # The last part goes up with any change to the messages.
 
 
-# What the messages are made of.
+class Part(Struct, frozen=True, array_like=True):
+    """The base of whatever a message holds."""
 
 
-class Tagged(Struct, tag=True, array_like=True):
-    pass
+class Tagged(Struct, frozen=True, tag=True, array_like=True):
+    """The base of the messages, each of which carries its class's name."""
 
 
-class Refusal(Struct, array_like=True):
-    """An `ApiError` on its way."""
+class Refusal(Part, frozen=True):
+    """An `ApiError` on its way to the other end."""
 
     status: int
     message: str
@@ -47,10 +47,10 @@ class Refusal(Struct, array_like=True):
         return ApiError(self.status, self.message, retry_after_s=wait_s, cause=self.cause)
 
 
-# The core's news of replicas and settings, and a relay's of a replica.
+# News of replicas, settings and stored state.
 
 
-class ReplicaView(Struct, frozen=True, array_like=True):
+class ReplicaView(Part, frozen=True):
     """What a relay needs to know of a `Replica`."""
 
     id: str
@@ -67,31 +67,34 @@ class ReplicaView(Struct, frozen=True, array_like=True):
     ranks: int = 1
     weights: str | None = None
     emptied_at: float | None = None
+    excused: bool = False
 
     @classmethod
     def of(cls, replica: Replica) -> Self:
-        return cls(*(getattr(replica, name) for name in cls.__struct_fields__))
+        fields = {name: getattr(replica, name) for name in cls.__struct_fields__}
+        fields["served"] = list(replica.served)
+        return cls(**fields)
 
     @property
     def engines(self) -> dict[str, int | None]:
-        """The rank of each, by its id."""
+        """The rank of each of its engines, by the engine's id."""
         ranks = range(self.ranks) if self.ranks > 1 else [None]
         return {engine_id(self.id, rank): rank for rank in ranks}
 
     def __repr__(self) -> str:
-        return f"Row({self.id!r})"  # Without its key.
+        return f"ReplicaView({self.id!r})"  # Its key must not reach a log.
 
 
-class ReplicaChanged(Tagged):
+class ReplicaChanged(Tagged, frozen=True):
     replica: ReplicaView
 
 
-class ReplicaRemoved(Tagged):
+class ReplicaRemoved(Tagged, frozen=True):
     model: str
     replica: str
 
 
-class Abandon(Tagged):
+class Abandon(Tagged, frozen=True):
     """The requests on this replica must move elsewhere."""
 
     model: str
@@ -99,7 +102,7 @@ class Abandon(Tagged):
     cause: AbandonCause
 
 
-class Hold(Tagged):
+class Hold(Tagged, frozen=True):
     """Whether a model is paused or idle, and what it was last ordered to do."""
 
     model: str
@@ -107,20 +110,22 @@ class Hold(Tagged):
     orders: Orders = Orders()
 
 
-class StateRows(Tagged):
+class StateRows(Tagged, frozen=True):
     """Rows of the state store. They pass between gateways on their relays' links, in order with
     all else there, so a `Barrier` also shows that every gateway has stored them."""
 
     rows: list[StateRow]
 
 
-class Commit(Tagged):
+class Commit(Tagged, frozen=True):
     """Ends a `Prepare`: the settings are applied, or else dropped."""
 
     apply: bool
 
 
-class Unreachable(Tagged):
+class Unreachable(Tagged, frozen=True):
+    """A relay could not connect to this replica."""
+
     replica: str
     generation: int
 
@@ -128,29 +133,29 @@ class Unreachable(Tagged):
 News = ReplicaChanged | ReplicaRemoved | Abandon | Hold | StateRows | Commit | Unreachable
 
 
-# How a link begins and stays open. Every version must be able to read `Hello` and `Rejected`.
+# How a link begins. Every version must be able to read `Hello`, `Rejected` and `Join`.
 
 
-class Hello(Tagged):
+class Hello(Tagged, frozen=True):
     version: str
-    hashing: str  # With its units.
+    hashing: str  # It includes the size of a chunk and of a block.
     gateway: str  # The same for all processes of one `prefixgate serve`.
     host: str
     pid: int
 
 
-class Rejected(Tagged):
+class Rejected(Tagged, frozen=True):
     cause: str
 
 
-class Welcome(Tagged):
+class Welcome(Tagged, frozen=True):
     """The relay has the core's settings. It now tells of the tickets that it has open."""
 
     replicas: list[ReplicaView]
 
 
-class Heartbeat(Tagged):
-    """Every `HEARTBEAT_S`. It is also the heartbeat."""
+class RelayStats(Tagged, frozen=True):
+    """A relay sends this several times a second."""
 
     output: list[tuple[int, int]]  # The tickets whose streams have grown, and their tokens so far.
     lag_s: float | None  # How late the event loop ran the timer, if that sent it.
@@ -158,10 +163,7 @@ class Heartbeat(Tagged):
     log_written: int
     log_dropped: int
     log_oldest: str | None
-
-
-class HeartbeatAck(Tagged):
-    """Answers a `Heartbeat`."""
+    usage_file: str | None  # The identity of its usage file, once it has written to one.
 
 
 def hello_from(gateway: str, settings: Settings) -> Hello:
@@ -185,13 +187,33 @@ def mismatch(hello: Hello, settings: Settings) -> str | None:
     return None
 
 
-Joining = Hello | Rejected | Welcome | Heartbeat | HeartbeatAck
+Joining = Hello | Rejected | Welcome | RelayStats
 
 
 # A request's way through the core. An `id` is the relay's own number for a ticket.
 
 
-class Admit(Tagged):
+class Debt(Part, frozen=True):
+    """What a key has spent of its limits, and has not yet got back."""
+
+    requests: float
+    tokens: float
+
+
+class Debts(Tagged, frozen=True):
+    """The core's figures for some accounts, and the number of relays that share their limits."""
+
+    by_account: dict[str, Debt]
+    relays: int
+
+
+class SpentAlone(Tagged, frozen=True):
+    """What a relay let keys spend while it had no core."""
+
+    by_account: dict[str, Debt]
+
+
+class Admit(Tagged, frozen=True):
     """A request of a key that has limits. It counts against them until `Done`."""
 
     id: int
@@ -199,36 +221,34 @@ class Admit(Tagged):
     running: bool = False  # It was let in earlier, so it cannot be refused.
 
 
-class Admitted(Tagged):
+class Admitted(Tagged, frozen=True):
     id: int
-    headers: list[tuple[str, str]] = field(
-        default_factory=list
-    )  # What is left of the key's limits.
-    refusal: Refusal | None = None  # If that is too little.
+    debt: Debt | None = None
+    refusal: Refusal | None = None  # It is set if the key is over a limit.
 
 
-class Charge(Struct, array_like=True):
-    """Against a key's tokens a minute: an estimate at first, and in the end what that missed."""
+class Charge(Part, frozen=True):
+    """Tokens that a key pays: an estimate at first, and in the end what that missed."""
 
     account: str
     tokens: int
     refusable: bool = False  # The later prompts of one request are not refused.
 
 
-class Submit(Tagged):
+class Submit(Tagged, frozen=True):
     """One attempt wants a replica."""
 
     id: int
     model: str
     job: Job
-    digest: int  # Of the body.
+    digest: int  # A hash of the request's body.
     charge: Charge | None = None
     running_at: str | None = None  # The replica's URL, if it was placed before this core knew,
     label: str = ""  # and the label that it was sent with,
     rank: int | None = None  # to this rank.
 
 
-class Grant(Tagged):
+class Grant(Tagged, frozen=True):
     id: int
     replica: str
     expected_cached_tokens: int = 0
@@ -240,41 +260,48 @@ class Grant(Tagged):
     split: bool = False  # One of the job's `prefillers` should compute its prompt.
 
 
-class Refuse(Tagged):
+class Queued(Tagged, frozen=True):
+    """A ticket with a `charge` has to wait. It has paid, so no later core may charge it again."""
+
+    id: int
+
+
+class Refuse(Tagged, frozen=True):
     id: int
     refusal: Refusal
 
 
-class FirstToken(Tagged):
+class FirstToken(Tagged, frozen=True):
     id: int
 
 
-class Done(Tagged):
+class Done(Tagged, frozen=True):
     """Ends a ticket, whether it was granted or still waits."""
 
     id: int
     outcome: Outcome | None = None
 
 
-OfTicket = Admit | Admitted | Submit | Grant | Refuse | FirstToken | Done
+OfQuota = Debts | SpentAlone | Admit | Admitted
+OfTicket = Submit | Grant | Queued | Refuse | FirstToken | Done
 
 
 # What a relay tells the core of requests that have ended.
 
 
-class ResponseOwner(Struct, array_like=True):
-    """Of a stored response, as far as they are known."""
+class ResponseOwner(Part, frozen=True):
+    """The replica and the tenant of a stored response, as far as they are known."""
 
     replica: str = ""
     tenant: str | None = None
 
 
-class ResponseStored(Tagged):
+class ResponseStored(Tagged, frozen=True):
     response: str
     holder: ResponseOwner
 
 
-class Report(Tagged):
+class Report(Tagged, frozen=True):
     """A request has ended."""
 
     model: str  # These two are empty if it had none.
@@ -296,12 +323,15 @@ class Report(Tagged):
     charge: Charge | None
 
 
-class Unauthorized(Tagged):
+class Unauthorized(Tagged, frozen=True):
     """A request had no key, or a wrong one."""
 
 
-class RecordSummary(Tagged):
-    """The fields of a token-log record that lists show. There is one for each prompt."""
+class RecordSummary(Struct, tag=True, array_like=True):
+    """The fields of a token-log record that lists show. There is one for each prompt.
+
+    Its sender fills it in step by step, and leaves it alone once it is sent.
+    """
 
     id: str
     time: str
@@ -333,90 +363,86 @@ class RecordSummary(Tagged):
 Ended = ResponseStored | Report | Unauthorized | RecordSummary
 
 
-# Questions. Each has one `Answer`, of the type that its docstring gives.
+# Questions that the core asks a relay. Each gets one `Answer`.
 
 
-class Prepare(Tagged):
-    """To a relay: do all that can fail with these settings. None."""
+class Prepare(Tagged, frozen=True):
+    """Do all that can fail with these settings. A `Commit` follows."""
 
     settings: Settings
 
 
-class Inspect(Tagged):
-    """To a relay: one of its records, with its prompt as text. JSON, or None."""
+class Inspect(Tagged, frozen=True):
+    """Give one of your records as JSON, with its prompt as text, or None."""
 
     record: str
 
 
-class Flush(Tagged):
-    """To a relay: write its usage now. Its file's identity, or None."""
+class FlushUsage(Tagged, frozen=True):
+    """Write your usage now, and give the identity of its file, or None."""
 
 
-class Rows(Tagged):
-    """To a relay: the usage that it could not write, and with `stored` its file's. A list."""
+class ReadUsage(Tagged, frozen=True):
+    """List the usage that you could not write and, with `stored`, that in your file."""
 
     first_hour: int
     last_hour: int
+    by: tuple[str, ...]
     stored: bool
 
 
-class FindTenant(Tagged):
-    """To a relay: the tenant of a stored response, by its usage file. Text, or None."""
+class FindTenant(Tagged, frozen=True):
+    """Give the tenant that your usage file has for this stored response, or None."""
 
     response: str
 
 
-class Barrier(Tagged):
-    """To a relay. None, which shows that it has heard all that was sent before."""
+class Barrier(Tagged, frozen=True):
+    """The empty answer shows that the relay has handled all that was sent before."""
 
 
-ToRelay = Barrier | Prepare | Inspect | Flush | Rows | FindTenant
+ToRelay = Barrier | Prepare | Inspect | FlushUsage | ReadUsage | FindTenant
 
 
-class AttemptFailed(Tagged):
-    """An attempt failed on its replica. `RetryVerdict`."""
+# Questions that a relay asks the core.
+
+
+class AttemptFailed(Tagged, frozen=True):
+    """An attempt failed on its replica. The answer is a `RetryVerdict`."""
 
     replica: str
     generation: int
     digest: int
     request_id: str
     lost: bool  # The replica was given up, so no probe is needed.
-    answered: bool  # With an error of its own.
+    answered: bool  # The replica sent an error of its own.
     deliveries: int
     untried: list[str]
     incidents: list[int]  # From the request's earlier verdicts.
 
 
-class RetryVerdict(Struct, array_like=True):
+class RetryVerdict(Part, frozen=True):
     retry: bool
     avoid: list[str] = []
     incidents: list[int] = []
 
 
-class Locate(Tagged):
-    """A stored response's `Holder`."""
+class Locate(Tagged, frozen=True):
+    """Give the `ResponseOwner` of a stored response."""
 
     response: str
     thorough: bool  # Its tenant matters, so the usage files are asked if need be.
 
 
-class QueryUsage(Tagged):
-    """The whole fleet's. JSON."""
-
-    first_hour: int
-    last_hour: int
-    by: list[str]
-
-
-class Preview(Tagged):
-    """Where a job would go now. `Grant`."""
+class Preview(Tagged, frozen=True):
+    """Give the `Grant` that this job would get now."""
 
     model: str
     job: Job
 
 
-class ReloadStatus(Struct, array_like=True):
-    """Of one gateway's settings file."""
+class ReloadStatus(Part, frozen=True):
+    """The state of one gateway's settings file."""
 
     gateway: str = ""
     path: str | None = None
@@ -425,100 +451,90 @@ class ReloadStatus(Struct, array_like=True):
     refused: int = 0
 
 
-Page = Literal["status", "replicas", "requests", "request", "gateways", "metrics", "engine_metrics"]
+class AdminCall(Tagged, frozen=True):
+    """An operator's call, or a scrape. The answer is an `AdminReply`."""
+
+    method: Literal["GET", "POST"]
+    path: str  # Such as `/admin/status`. An id that the URL's path held is in `query`.
+    query: dict[str, str] = field(default_factory=dict)
+    body: bytes = b"{}"
+    # The asker's own gateway adds these two on the way.
+    reload_status: ReloadStatus = ReloadStatus()
+    process_metrics: bytes = b""
 
 
-class Show(Tagged):
-    """What the admin port or a scrape shows. Bytes."""
-
-    page: Page
-    id: str = ""
-    reload_status: ReloadStatus | None = None  # The asker's own gateway adds it on the way.
-    filters: dict[str, str] | None = None  # Of `requests`.
+# These two calls are the main port's. No route of the admin port leads to them.
+PUBLIC_METRICS, REPLICA_METRICS = "public metrics", "replica metrics"
 
 
-class Operate(Tagged):
-    """Drain or restart. None, once it has begun or, with `wait`, ended."""
-
-    operation: Literal["drain", "restart"]
-    replica: str | None
-    force: bool
-    wait: bool
+class AdminReply(Part, frozen=True):
+    body: bytes
+    status: int = 200
+    headers: dict[str, str] = field(default_factory=dict)
 
 
-Operation = Literal[
-    "pause",
-    "resume",
-    "sleep",
-    "wake",
-    "reset-cache",
-    "weights/reload",
-    "weights/init",
-    "weights/start",
-    "weights/update",
-    "weights/finish",
-    "weights/shutdown",
-    "weights/abort",
-    "weights/reset",
-]
+ToCore = AttemptFailed | Locate | Preview | AdminCall
 
 
-class Steer(Tagged):
-    """An operation on a whole model. Its result for each replica, once it has ended."""
-
-    operation: Operation
-    body: bytes  # JSON.
+# Questions that one gateway of a cluster asks another.
 
 
-class Reload(Tagged):
-    """Answered by the asker's own gateway. The file's path."""
-
-
-class Propose(Tagged):
-    """From another gateway, whose file has changed. None."""
-
-    settings: Settings
-
-
-class Join(Tagged):
-    """From another gateway: is there a core here that it may follow? `Role`."""
+class Join(Tagged, frozen=True):
+    """Is there a core here that the asker may follow? The answer is a `Role`."""
 
     hello: Hello
+    address: str = ""
+    file_digest: str = ""  # It stands for the settings in the asker's file.
 
 
 Role = Literal["core", "follower", "yourself"]
 
 
-class Export(Tagged):
-    """From another gateway: the index, in case it becomes the core. Bytes by model."""
+# How a gateway's file compares with what that gateway last ran.
+FileState = Literal["edited", "unchanged", "first_seen"]
 
 
-class ExportState(Tagged):
-    """From another gateway that is about to become the core. A list of `StateRow`."""
+class Propose(Tagged, frozen=True):
+    """Apply the settings in the asker's file everywhere, unless the cluster has newer ones."""
+
+    settings: Settings
+    file_state: FileState
 
 
-class ProcessCommand(Tagged):
-    """From a gateway's first process to another of its own. What the method of that name gives."""
+class ExportIndex(Tagged, frozen=True):
+    """Give the index of each model as bytes, in case the asker becomes the core."""
+
+
+class ExportState(Tagged, frozen=True):
+    """Give a `GatewayState` to a gateway that is about to become the core."""
+
+
+class GatewayState(Part, frozen=True):
+    rows: list[StateRow]
+    settings: Settings  # Those that are in force there.
+
+
+ToGateway = Join | Propose | ExportIndex | ExportState
+
+
+class ProcessCommand(Tagged, frozen=True):
+    """A gateway's first process tells another of its own to call the method of this name."""
 
     name: str
 
 
-Question = (
-    (ToRelay | ProcessCommand)
-    | (AttemptFailed | Locate | QueryUsage | Preview | Show | Operate | Steer | Reload)
-    | (Propose | Join | Export | ExportState)
-)
+Question = ToRelay | ToCore | ToGateway | ProcessCommand
 
 
-class Ask(Tagged):
+class Ask(Tagged, frozen=True):
     id: int
     question: Question
 
 
-class Answer(Tagged):
+class Answer(Tagged, frozen=True):
     id: int
     value: Any
     refusal: Refusal | None = None
 
 
-Message = Joining | News | OfTicket | Ended | Ask | Answer
+Message = Joining | News | OfQuota | OfTicket | Ended | Ask | Answer

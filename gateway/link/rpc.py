@@ -1,8 +1,8 @@
-"""Questions and their answers, in both directions of one link."""
+"""Dispatches the messages of one link, with questions and answers in both directions."""
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Mapping
 from itertools import count
 from typing import Any, Self
 
@@ -22,23 +22,25 @@ class NoAnswer(ApiError):
         super().__init__(503, message, retry_after_s=1, cause="no_core")
 
 
-async def _no_answer(question: object) -> None:
-    raise NoAnswer
+# Each end of a link has one table of these, by the type of the message. A question's handler is a
+# coroutine function. Its result is the answer, and its ApiError is raised at the asker's end.
+Handlers = Mapping[type, Callable[[Any], Any]]
 
 
 class Rpc:
-    def __init__(self, link: Link, answer: Callable[[Any], Awaitable[Any]]) -> None:
-        """`answer` may raise ApiError, which the asker then gets."""
+    """Passes each message of a link to its handler, and matches answers to questions."""
+
+    def __init__(self, link: Link, handlers: Handlers) -> None:
         self._link = link
-        self._answer = answer
+        self._handlers: Handlers = {**handlers, Ask: self._asked, Answer: self._answered}
         self._ids = count()
         self._open: dict[int, asyncio.Future[Answer | None]] = {}
         self._answering = Tasks()
 
     @classmethod
-    def on(cls, link: Link, answer: Callable[[Any], Awaitable[Any]] = _no_answer) -> Self:
-        """For a link that carries nothing else."""
-        rpc = cls(link, answer)
+    def on(cls, link: Link, handlers: Handlers) -> Self:
+        """Take all of the link's messages, and end with it."""
+        rpc = cls(link, handlers)
         link.on_message, link.on_close = rpc.handle, rpc.close
         return rpc
 
@@ -59,11 +61,8 @@ class Rpc:
             raise answer.refusal.error()
         return msgspec.convert(answer.value, kind)
 
-    def handle(self, message: Ask | Answer) -> None:
-        if isinstance(message, Ask):
-            self._answering.start(self._reply(message))
-        elif (waiter := self._open.get(message.id)) and not waiter.done():
-            waiter.set_result(message)
+    def handle(self, message: Any) -> None:
+        self._handlers[type(message)](message)
 
     def close(self) -> None:
         self._answering.cancel()
@@ -71,9 +70,17 @@ class Rpc:
             if not waiter.done():
                 waiter.set_result(None)
 
+    def _asked(self, ask: Ask) -> None:
+        self._answering.start(self._reply(ask))
+
+    def _answered(self, answer: Answer) -> None:
+        if (waiter := self._open.get(answer.id)) and not waiter.done():
+            waiter.set_result(answer)
+
     async def _reply(self, ask: Ask) -> None:
         try:
-            self._link.send(Answer(ask.id, await self._answer(ask.question)))
+            result = await self._handlers[type(ask.question)](ask.question)
+            self._link.send(Answer(ask.id, result))
         except ApiError as error:
             self._link.send(Answer(ask.id, None, Refusal.of(error)))
         except Exception:  # noqa: BLE001  The asker must not wait for ever.

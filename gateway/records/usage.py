@@ -5,6 +5,7 @@ of a core loses none.
 """
 
 import asyncio
+import json
 import logging
 import os
 import sqlite3
@@ -22,8 +23,10 @@ from prefixgate.config.errors import SettingsError
 from prefixgate.config.settings import DEFAULT_PATH, UsageSettings
 
 HOUR_S = 3600
+_DAY_S = 24 * HOUR_S
 GROUPS = ("hour", "day", "key", "model")
 USUAL = ("key", "model")
+MAX_ROWS = 200_000  # The admin port gives no more than these, since they cross the core.
 _FOR_EVER = 1 << 40
 
 VERSION = 1
@@ -41,7 +44,8 @@ _TABLES = (
     "CREATE TABLE owners (response TEXT PRIMARY KEY, tenant TEXT NOT NULL, time INTEGER NOT NULL)",
     "CREATE INDEX owners_by_time ON owners (time)",
 )
-_ADD = """INSERT INTO usage VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET
+_ADD = """INSERT INTO usage VALUES (?, ?, ?, ?, ?, ?, ?)
+    ON CONFLICT (hour, key, model) DO UPDATE SET
     requests = requests + excluded.requests,
     prompt_tokens = prompt_tokens + excluded.prompt_tokens,
     cached_tokens = cached_tokens + excluded.cached_tokens,
@@ -51,10 +55,7 @@ _T = TypeVar("_T")
 _log = logging.getLogger(__name__)
 
 _EVERY_S = 0.5
-_MAX_OWNERS = 100_000  # That wait for a disk that is full.
-
-
-# Usage added up over a period, as the command and the admin port show it.
+_MAX_OWNERS = 100_000  # This many may wait in memory for a full disk.
 
 
 class Slot(NamedTuple):
@@ -80,7 +81,7 @@ def hours_of(since: float | None, until: float | None) -> tuple[int, int]:
 
 
 def groups_in(texts: Iterable[str]) -> list[str]:
-    """Raises ValueError."""
+    """The groups that these comma-separated lists name. Raises ValueError."""
     asked = [name.strip().lower() for text in texts for name in text.split(",")]
     for name in asked:
         if name not in GROUPS:
@@ -106,7 +107,7 @@ def _name(slot: Slot, group: str) -> str:
     return start.strftime("%Y-%m-%d" if group == "day" else "%Y-%m-%dT%H:00Z")
 
 
-# The usage file. Its format is a promise: a later version must migrate it. All of this blocks.
+# The usage file is a stored format, which later versions must open. These functions all block.
 
 
 class UsageFileError(Exception):
@@ -115,27 +116,39 @@ class UsageFileError(Exception):
 
 def add_usage(
     path: Path, usage: Mapping[Slot, Counts], owners: Mapping[str, str], now: float
-) -> None:
-    """All or nothing. Makes the file if there is none."""
+) -> str:
+    """Add all of it or none, making the file if there is none. Returns the file's identity."""
     with _opened(path, create=True) as database:
         database.executemany(_ADD, [(*slot, *counts) for slot, counts in usage.items()])
         if owners:
             rows = [(*owner, int(now)) for owner in owners.items()]
             database.executemany("INSERT OR IGNORE INTO owners VALUES (?, ?, ?)", rows)
             database.execute("DELETE FROM owners WHERE time < ?", [now - _OWNERS_S])
+        return _identity(database)
 
 
 def file_identity(path: Path) -> str:
-    """The same for a file's copies, and by whichever path it is reached."""
+    """An id that a file's copies share, and that does not depend on the path to it."""
     with _opened(path) as database:
-        return str(database.execute("SELECT id FROM about").fetchone()[0])
+        return _identity(database)
 
 
-def read_usage(path: Path, first_hour: int, last_hour: int) -> Iterable[tuple[Slot, Counts]]:
+def _identity(database: sqlite3.Connection) -> str:
+    return str(database.execute("SELECT id FROM about").fetchone()[0])
+
+
+def read_usage(
+    path: Path, first_hour: int, last_hour: int, by: Sequence[str] = GROUPS, limit: int = -1
+) -> list[tuple[Slot, Counts]]:
+    """The sums of up to `limit` groups. A slot's fields that are not in `by` are left empty."""
+    hour = "hour" if "hour" in by else f"hour - hour % {_DAY_S}" if "day" in by else "0"
+    key, model = (name if name in by else "''" for name in USUAL)
+    sums = ", ".join(f"sum({name})" for name in Counts._fields)
+    query = f"""SELECT {hour} + 0, {key}, {model}, {sums} FROM usage
+        WHERE hour BETWEEN ? AND ? GROUP BY 1, 2, 3 LIMIT ?"""
     with _opened(path) as database:
-        query = "SELECT * FROM usage WHERE hour BETWEEN ? AND ?"
-        rows = database.execute(query, (first_hour, last_hour)).fetchall()
-    return ((Slot(*row[:3]), Counts(*row[3:])) for row in rows)
+        rows = database.execute(query, (first_hour, last_hour, limit))
+        return [(Slot(*row[:3]), Counts(*row[3:])) for row in rows]
 
 
 def stored_owner(path: Path, response: str) -> str | None:
@@ -179,14 +192,12 @@ def _check_format(database: sqlite3.Connection, path: Path, *, create: bool) -> 
         raise UsageFileError(f"{path} is not a usage file")
 
 
-# A relay's usage on its way to the file, which a thread writes twice a second.
-#
-# Each relay writes its own, so no count crosses a link, and the loss of a core loses none.
-
-
 class UsageLedger:
-    def __init__(self, settings: UsageSettings) -> None:
-        self.settings = settings
+    """A relay's counts on their way to the file."""
+
+    def __init__(self, settings: Callable[[], UsageSettings]) -> None:
+        self.last_file: str | None = None  # The identity of the file that it last wrote to.
+        self._settings = settings
         self._usage: dict[Slot, Counts] = {}
         self._owners: dict[str, str] = {}
         self._problem: str | None = None
@@ -202,11 +213,11 @@ class UsageLedger:
                 raise SettingsError(f"usage.path: {error}. Or set `usage: off`.") from None
 
     def count(self, key: str, model: str, counts: Counts) -> None:
-        if self.settings.enabled:
+        if self._settings().enabled:
             self._add(Slot(int(time() // HOUR_S * HOUR_S), key, model), counts)
 
     def record_owner(self, response: str, tenant: str) -> None:
-        if self.settings.enabled and len(self._owners) < _MAX_OWNERS:
+        if self._settings().enabled and len(self._owners) < _MAX_OWNERS:
             self._owners.setdefault(response, tenant)
 
     async def keep_writing(self) -> None:
@@ -221,7 +232,8 @@ class UsageLedger:
                 return
             usage, self._usage, owners = self._usage, {}, dict(self._owners)
             try:
-                await self._run(add_usage, path_of(self.settings), usage, owners, time())
+                path = path_of(self._settings())
+                self.last_file = await self._run(add_usage, path, usage, owners, time())
             except UsageFileError as error:
                 for slot, counts in usage.items():
                     self._add(slot, counts)
@@ -233,29 +245,35 @@ class UsageLedger:
                 self._owners = {id_: it for id_, it in self._owners.items() if id_ not in owners}
 
     async def identity(self) -> str | None:
-        """Of its file, once all is written that can be. None if there is no file."""
+        """Write what can be written, and return the file's identity. Raises UsageFileError."""
         await self.flush()
-        with suppress(UsageFileError):
-            return await self._run(file_identity, path_of(self.settings))
-        return None
+        path = path_of(self._settings())
+        return (
+            await self._run(file_identity, path) if await self._run(os.path.isfile, path) else None
+        )
 
-    async def rows(self, first: int, last: int, *, stored: bool) -> list[tuple[Slot, Counts]]:
-        """Those of these hours that could not be written, and with `stored` the file's."""
+    async def rows(
+        self, first: int, last: int, by: Sequence[str], *, stored: bool
+    ) -> list[tuple[Slot, Counts]]:
+        """The counts of these hours that could not be written and, with `stored`, the file's."""
         async with self._turn:
             rows = [row for row in self._usage.items() if first <= row[0].hour <= last]
             if stored:
-                rows += await self._run(read_usage, path_of(self.settings), first, last)
+                path = path_of(self._settings())
+                rows += await self._run(read_usage, path, first, last, by, MAX_ROWS + 1)
             return rows
 
     async def owner_of(self, response: str) -> str | None:
-        if response in self._owners or not self.settings.enabled:
+        if response in self._owners or not self._settings().enabled:
             return self._owners.get(response)
         with suppress(UsageFileError):
-            return await self._run(stored_owner, path_of(self.settings), response)
+            return await self._run(stored_owner, path_of(self._settings()), response)
         return None
 
     async def close(self) -> None:
         await self.flush()
+        for row in added_up(self._usage.items(), ("hour", *USUAL)):
+            _log.error("This usage could not be written, and is only here: %s", json.dumps(row))
         self._thread.shutdown(wait=False)
 
     def _add(self, slot: Slot, counts: Counts) -> None:

@@ -1,12 +1,14 @@
-"""The role that carries: a pipeline, kept in step with the core's settings and replicas."""
+"""A relay: it serves requests, and keeps in step with the core's settings and replicas."""
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 from math import inf
 from time import monotonic
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 from msgspec import Raw, Struct
 from msgspec.structs import asdict
@@ -19,9 +21,10 @@ from prefixgate.gateway.errors import ApiError, shutting_down
 from prefixgate.gateway.keys import Keyring
 from prefixgate.gateway.link import messages as m
 from prefixgate.gateway.link.core_client import CoreClient, Dial
-from prefixgate.gateway.link.rpc import NoAnswer
+from prefixgate.gateway.link.rpc import Handlers, NoAnswer
+from prefixgate.gateway.link.shared_page import SharedPage
 from prefixgate.gateway.records.record import in_words
-from prefixgate.gateway.records.usage import UsageFileError, UsageLedger
+from prefixgate.gateway.records.usage import Counts, Slot, UsageFileError, UsageLedger
 from prefixgate.gateway.records.writer import check_path
 from prefixgate.gateway.relay.handler import RequestHandler
 from prefixgate.gateway.relay.models.catalog import Catalog
@@ -30,7 +33,9 @@ from prefixgate.gateway.relay.models.token_texts import show_prompt
 from prefixgate.gateway.relay.recorder import Recorder
 from prefixgate.gateway.relay.tracing import Tracing
 from prefixgate.replicas.tasks import Tasks
+from prefixgate.routing.messages import Job
 
+_T = TypeVar("_T")
 _log = logging.getLogger(__name__)
 
 _LAST_LOOK_UPS_S = 5
@@ -39,24 +44,38 @@ _QUICKEST_SWEEP_S = 0.05
 _FOR_A_CORE_S = 3  # How long an operator's question waits for one.
 
 
+class _Prepared(NamedTuple):
+    """Settings, with all that is built from them."""
+
+    settings: Settings
+    models: list[LoadedModel]
+    keyring: Keyring
+    admin_key: AdminKey | None
+
+
 class Relay:
+    """It holds its process's settings, which all of its parts read from here."""
+
     def __init__(
         self, settings: Settings, gateway: str, dial: Dial, *, has_admin_port: bool = False
     ) -> None:
         """Raises SettingsError."""
         self.settings = settings
-        self.admin_key: AdminKey | None = None
         self.keyring = Keyring(settings.server.api_keys)
-        self._has_admin_port = has_admin_port
+        self.admin_key: AdminKey | None = None
         self.draining = False  # New requests are refused.
         self.models = Catalog()
         self.core = CoreClient(dial, m.hello_from(gateway, settings), self)
-        self.ledger = UsageLedger(settings.usage)
+        self.ledger = UsageLedger(lambda: self.settings.usage)
         self.recorder = Recorder(settings.token_log, self.core, self.ledger)
         self.handler = RequestHandler(lambda: self.settings, self.models, self.core, self.recorder)
         self.tracing = Tracing()
-        self.on_settings: list[Callable[[Settings], None]] = []  # Told of each that is applied.
-        self._prepared: tuple[Settings, list[LoadedModel], AdminKey | None] | None = None
+        self.on_settings: list[Callable[[Settings], None]] = []  # Each is called after a commit.
+        self._has_admin_port = has_admin_port
+        self._prepared: _Prepared | None = None
+        self._public_pages = defaultdict[str, SharedPage[m.AdminReply]](
+            lambda: SharedPage(reuse=False)
+        )
         self._hurried = False
         self._tasks = Tasks()
 
@@ -72,17 +91,20 @@ class Relay:
         self._tasks.keep_running(self._keep_sweeping)
         self._tasks.keep_running(self.ledger.keep_writing)
 
-    async def ask(self, question: m.Question, kind: Any) -> Any:
-        """For an operator. Raises ApiError."""
-        if isinstance(question, m.Show | m.Preview):  # These can safely be asked twice.
-            with suppress(NoAnswer):
-                return await self.core.ask(question, kind)
-        return await self.core.ask(question, kind, _FOR_A_CORE_S)
+    async def call_core(self, call: m.AdminCall) -> m.AdminReply:
+        """Pass on an operator's call. Raises ApiError."""
+        reply: m.AdminReply = await self._ask(call, m.AdminReply, repeatable=call.method == "GET")
+        return reply
+
+    async def preview(self, model: str, job: Job) -> m.Grant:
+        """Ask where a job would go now. Raises ApiError."""
+        grant: m.Grant = await self._ask(m.Preview(model, job), m.Grant, repeatable=True)
+        return grant
 
     async def metrics_page(self, *, of_replicas: bool = False) -> bytes:
-        """What the main port shows to anyone. Raises ApiError."""
-        page: bytes = await self.ask(m.Show("engine_metrics" if of_replicas else "metrics"), bytes)
-        return page
+        """What the main port shows to anyone. Scrapes that overlap share a call to the core."""
+        call = m.AdminCall("GET", m.REPLICA_METRICS if of_replicas else m.PUBLIC_METRICS)
+        return (await self._public_pages[call.path].get(partial(self.call_core, call))).body
 
     async def drain(self) -> None:
         """Takes no new requests, and waits up to `drain_timeout_s` for the open ones."""
@@ -111,57 +133,40 @@ class Relay:
             await self.ledger.close()
             await self.tracing.close()
 
-    def handle(
-        self, message: m.Welcome | m.ReplicaChanged | m.ReplicaRemoved | m.Abandon | m.Commit
-    ) -> None:
-        match message:
-            case m.ReplicaChanged(replica):
-                self.models.update(replica)
-                self.handler.replicas_changed(replica.model)
-                if replica.weights:
-                    self.handler.weights_changed()
-            case m.ReplicaRemoved(model, name):
-                self.models.remove(model, name)
-                self.handler.replicas_changed(model)
-            case m.Welcome(replicas):
-                self.models.replace(replicas)
-            case m.Commit(apply):
-                self._commit(apply=apply)
-            case m.Abandon(model, url, cause):
-                self.handler.abandon_at(model, url, cause)
+    # What the core's client needs of its relay.
 
-    def hold(self, hold: m.Hold) -> None:
-        if (model := self.models.by_name.get(hold.model)) is None:
-            return
-        if hold.orders.aborting:
-            model.aborted_at = monotonic()
-        model.hold = hold
-        self.handler.replicas_changed(model.name)
-        self.models.changes.notify()
+    def handlers(self) -> Handlers:
+        return {
+            m.ReplicaChanged: self._replica_changed,
+            m.ReplicaRemoved: self._replica_removed,
+            m.Abandon: lambda news: self.handler.abandon_at(news.model, news.url, news.cause),
+            m.Hold: self._hold,
+            m.Prepare: self._prepare_for_core,
+            m.Commit: lambda commit: self._commit(apply=commit.apply),
+            m.Barrier: self._pass_barrier,
+            m.Inspect: self._inspect,
+            m.FlushUsage: lambda _: _usage_explained(self.ledger.identity()),
+            m.ReadUsage: self._read_usage,
+            m.FindTenant: lambda question: self.ledger.owner_of(question.response),
+        }
 
-    async def answer(self, question: m.ToRelay) -> object:
-        try:
-            match question:
-                case m.Prepare(settings):
-                    await self._prepare(settings)
-                    return None
-                case m.Barrier():
-                    return None
-                case m.Inspect(record):
-                    return await self._inspect(record)
-                case m.Flush():
-                    return await self.ledger.identity()
-                case m.Rows(first, last, stored):
-                    return await self.ledger.rows(first, last, stored=stored)
-                case m.FindTenant(response):
-                    return await self.ledger.owner_of(response)
-        except (SettingsError, UsageFileError) as error:
-            raise ApiError(400 if isinstance(error, SettingsError) else 500, str(error)) from None
+    def welcomed(self, replicas: list[m.ReplicaView]) -> None:
+        self.models.replace(replicas)
 
-    def heartbeat(self, lag_s: float | None) -> m.Heartbeat:
-        output, log = self.handler.growth(), self.recorder.log
-        tasks = len(asyncio.all_tasks())
-        return m.Heartbeat(output, lag_s, tasks, log.written, log.dropped, log.oldest_time)
+    def core_lost(self) -> None:
+        self._commit(apply=False)
+
+    def stats(self, lag_s: float | None) -> m.RelayStats:
+        log = self.recorder.log
+        return m.RelayStats(
+            output=self.handler.growth(),
+            lag_s=lag_s,
+            tasks=len(asyncio.all_tasks()),
+            log_written=log.written,
+            log_dropped=log.dropped,
+            log_oldest=log.oldest_time,
+            usage_file=self.ledger.last_file,
+        )
 
     def loads(self, model: str) -> dict[str, int]:
         able = self.models.by_name[model].routable() if model in self.models.by_name else ()
@@ -176,7 +181,42 @@ class Relay:
         known = self.models.by_name.get(model)
         return 0 if known is None else inf if known.hold.held else known.routing.queue_timeout_s
 
+    # Messages from the core.
+
+    def _replica_changed(self, news: m.ReplicaChanged) -> None:
+        self.models.update(news.replica)
+        self.handler.replicas_changed(news.replica.model)
+        if news.replica.weights:
+            self.handler.weights_changed()
+
+    def _replica_removed(self, news: m.ReplicaRemoved) -> None:
+        self.models.remove(news.model, news.replica)
+        self.handler.replicas_changed(news.model)
+
+    def _hold(self, hold: m.Hold) -> None:
+        if (model := self.models.by_name.get(hold.model)) is None:
+            return
+        if hold.orders.aborting:
+            model.aborted_at = monotonic()
+        model.hold = hold
+        self.handler.replicas_changed(model.name)
+        self.models.changes.notify()
+
+    async def _pass_barrier(self, _: m.Barrier) -> None:
+        """Messages are handled in order, so there is nothing to wait for."""
+
+    async def _read_usage(self, asked: m.ReadUsage) -> list[tuple[Slot, Counts]]:
+        rows = self.ledger.rows(asked.first_hour, asked.last_hour, asked.by, stored=asked.stored)
+        return await _usage_explained(rows)
+
+    async def _prepare_for_core(self, prepare: m.Prepare) -> None:
+        try:
+            await self._prepare(prepare.settings)
+        except SettingsError as error:
+            raise ApiError(400, str(error)) from None
+
     async def _prepare(self, settings: Settings) -> None:
+        """Do all that can fail with these settings. Raises SettingsError."""
         loaded = []
         for model in settings.models:
             old, routing = self.models.by_name.get(model.name), settings.routing_for(model)
@@ -190,19 +230,19 @@ class Relay:
             admin_key = AdminKey(settings.server.admin_key)
         elif self._has_admin_port:
             admin_key = await asyncio.to_thread(generated_key, settings.server.state_path)
+        keyring = await asyncio.to_thread(Keyring, settings.server.api_keys)
         await self.tracing.prepare(settings.tracing)
-        self._prepared = settings, loaded, admin_key
+        self._prepared = _Prepared(settings, loaded, keyring, admin_key)
 
     def _commit(self, *, apply: bool) -> None:
         prepared, self._prepared = self._prepared, None
         self.tracing.commit(apply=apply)
         if not (apply and prepared):
             return
-        self.settings = prepared[0]
-        self.admin_key = prepared[2]
-        self.keyring = Keyring(self.settings.server.api_keys)
-        self.ledger.settings = self.settings.usage
-        self.models.configure(prepared[1])
+        self.settings, self.keyring = prepared.settings, prepared.keyring
+        self.admin_key = prepared.admin_key
+        self.core.quotas.configure(prepared.keyring.clients)
+        self.models.configure(prepared.models)
         try:
             self.recorder.configure(self.settings.token_log)
         except SettingsError as error:  # The path was good a moment ago.
@@ -210,13 +250,20 @@ class Relay:
         for follow in self.on_settings:
             follow(self.settings)
 
-    async def _inspect(self, id_: str) -> bytes | None:
-        if (record := self.recorder.recent.find(id_)) is None:
+    async def _inspect(self, asked: m.Inspect) -> bytes | None:
+        if (record := self.recorder.recent.find(asked.record)) is None:
             return None
         prompt = await show_prompt(record, self.models.by_name.get(record.model or ""))
         fields = {k: v for k, v in asdict(record).items() if not isinstance(v, Raw | Struct)}
         remarks = {warning: in_words(warning, record) for warning in record.warnings}
         return dumps(fields | {"remarks": remarks, "prompt": prompt})
+
+    async def _ask(self, question: m.Question, kind: Any, *, repeatable: bool) -> Any:
+        """Wait a moment for a core. A `repeatable` question also outlasts the loss of one."""
+        if repeatable:
+            with suppress(NoAnswer):
+                return await self.core.ask(question, kind)
+        return await self.core.ask(question, kind, _FOR_A_CORE_S)
 
     async def _until_idle(self, timeout_s: float) -> None:
         with suppress(TimeoutError):
@@ -230,3 +277,10 @@ class Relay:
             for endpoint in self.models.endpoints():
                 endpoint.connections.close_idle()
             self.handler.sweep()
+
+
+async def _usage_explained(work: Awaitable[_T]) -> _T:
+    try:
+        return await work
+    except UsageFileError as error:
+        raise ApiError(500, str(error)) from None

@@ -44,7 +44,7 @@ async def _obey(role: Role, boot: BootConfig, parent: socket.socket) -> None:
         return result
 
     loop, link, told_to_end = asyncio.get_running_loop(), SocketLink(), asyncio.Event()
-    Rpc.on(link, answer)
+    Rpc.on(link, {ProcessCommand: answer})
     # Without its first process there is no gateway, and the ports must be free at once.
     link.on_close = lambda: os._exit(0)
     for number in (signal.SIGTERM, signal.SIGINT):

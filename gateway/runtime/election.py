@@ -21,10 +21,17 @@ from prefixgate.config.models import KubernetesSettings
 from prefixgate.config.server import ClusterSettings, split_address
 from prefixgate.config.settings import Settings
 from prefixgate.gateway.errors import ApiError
-from prefixgate.gateway.link.messages import Export, ExportState, Hello, Join, Question, Role
+from prefixgate.gateway.link.core_client import CORE_SILENT_BEATS
+from prefixgate.gateway.link.messages import (
+    ExportIndex,
+    ExportState,
+    GatewayState,
+    Join,
+    Question,
+    Role,
+)
 from prefixgate.gateway.link.rpc import NoAnswer, Rpc
 from prefixgate.gateway.link.transport import Link, SocketLink
-from prefixgate.replicas.state_store import StateRow
 from prefixgate.replicas.tasks import Tasks
 
 if TYPE_CHECKING:
@@ -35,11 +42,7 @@ _VALID = datetime(2000, 1, 1, tzinfo=UTC), datetime(9999, 1, 1, tzinfo=UTC)
 
 _log = logging.getLogger(__name__)
 
-_ANSWER_S = 2.0
 _HANDSHAKE_S = 10
-
-
-# Mutual TLS from a shared key: every gateway derives the same certificate, and trusts no other.
 
 
 class TlsContexts(NamedTuple):
@@ -48,7 +51,10 @@ class TlsContexts(NamedTuple):
 
 
 def contexts_for(key: str) -> TlsContexts:
-    """Blocks: the derivation is slow, since anyone who connects sees the certificate."""
+    """Mutual TLS from a shared key: every gateway derives one certificate, and trusts no other.
+
+    It blocks. The derivation is slow on purpose, since anyone who connects sees the certificate.
+    """
     secret = key.encode(errors="surrogateescape")
     seed = hashlib.scrypt(secret, salt=b"prefixgate cluster", n=1 << 14, r=8, p=1, dklen=32)
     private = Ed25519PrivateKey.from_private_bytes(seed)
@@ -73,19 +79,23 @@ class GatewayPeer:
         self.address = address
         self._tls = tls
         self.link = self.dial()
-        self.rpc = Rpc.on(self.link)
+        self.rpc = Rpc.on(self.link, {})
 
     def dial(self) -> Link:
         host, port = split_address(self.address)
         connect = asyncio.get_running_loop().create_connection
-        return SocketLink().dial(partial(connect, host=host, port=port, ssl=self._tls))
+        link = SocketLink().dial(partial(connect, host=host, port=port, ssl=self._tls))
+        link.close_if_silent(CORE_SILENT_BEATS)
+        return link
 
 
 class LeaderElection:
-    def __init__(self, settings: Settings, cluster: ClusterSettings, hello: Hello) -> None:
-        """Raises SettingsError."""
+    def __init__(
+        self, settings: Settings, cluster: ClusterSettings, join: Callable[[], Join]
+    ) -> None:
+        """`join` makes this gateway's question to another. Raises SettingsError."""
         self.problem: str | None = None  # Why a gateway that answers cannot be joined.
-        self._cluster, self._hello = cluster, hello
+        self._cluster, self._join = cluster, join
         self._tls = contexts_for(cluster.key)
         self._lease = _lease(settings, cluster)
         self._contacts: dict[str, GatewayPeer] = {}
@@ -113,7 +123,7 @@ class LeaderElection:
             await self._lease.release()
 
     async def find_core(self) -> GatewayPeer | None:
-        """The first that is a core and will have us. None: this gateway must be its own."""
+        """The first gateway that is a core and will have us, or None if this must be its own."""
         addresses = [*filter(None, [self._lease.holder] if self._lease else self._cluster.peers)]
         if self._cluster.address in addresses:
             del addresses[addresses.index(self._cluster.address) :]
@@ -135,40 +145,40 @@ class LeaderElection:
         return core
 
     async def borrow_index(self) -> dict[str, bytes]:
-        """Of a gateway later in `peers`, which was the core while this one was away."""
+        """The index of a gateway later in `peers`, which was the core while this one was away."""
         peers, own = self._cluster.peers, self._cluster.address
         later = peers[peers.index(own) + 1 :] if own in peers else ()
-        return next(filter(None, await self._ask_each(later, Export(), dict[str, bytes])), {})
+        return next(filter(None, await self._ask_each(later, ExportIndex(), dict[str, bytes])), {})
 
-    async def borrow_state(self) -> list[StateRow]:
-        """The other peers' copies of the state store, which may be newer than this gateway's."""
+    async def borrow_state(self) -> list[GatewayState]:
+        """The other peers' state stores and settings, which may be newer than this gateway's."""
         others = [peer for peer in self._cluster.peers if peer != self._cluster.address]
-        copies = await self._ask_each(others, ExportState(), list[StateRow])
-        return [row for copy in copies for row in copy or ()]
+        return [*filter(None, await self._ask_each(others, ExportState(), GatewayState))]
 
     async def _ask_each(self, addresses: Iterable[str], question: Question, kind: Any) -> list[Any]:
-        """The answer of a gateway that gives none in time is None."""
+        """The answer of a gateway that gives none is None."""
 
         async def ask(address: str) -> Any:
             with closing((contact := GatewayPeer(address, self._tls.client)).link):
-                with suppress(ApiError, TimeoutError):
-                    async with asyncio.timeout(_ANSWER_S):
-                        return await contact.rpc.ask(question, kind)
+                with suppress(ApiError):
+                    return await contact.rpc.ask(question, kind)
                 return None
 
         return await asyncio.gather(*map(ask, addresses))
 
     async def _ask(self, address: str) -> Role | None:
-        """None if it does not answer. Raises ApiError if it refuses."""
+        """Its role, or None if it does not answer. Raises ApiError if it refuses."""
         contact = self._contacts.get(address)
         if contact is None or contact.link.closed:
             contact = self._contacts[address] = GatewayPeer(address, self._tls.client)
         try:
-            async with asyncio.timeout(_ANSWER_S):
-                role: Role = await contact.rpc.ask(Join(self._hello), Role)
-                return role
-        except (NoAnswer, TimeoutError):
-            contact.link.close()
+            role: Role = await contact.rpc.ask(self._join(), Role)
+            return role
+        except NoAnswer:
+            pass
+        except ApiError:
+            contact.link.close()  # A gateway of another version may not know our heartbeat.
+            raise
         if isinstance(contact.link.problem, ssl.SSLCertVerificationError):
             raise ApiError(401, "it has another `cluster.key`")
         return None

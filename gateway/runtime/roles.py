@@ -39,20 +39,19 @@ class BootConfig:
     source: SettingsFile | None
     runtime_dir: Path
     sockets: Sockets
-    connection_counts: int  # A descriptor.
-    slot: int = 0  # A relay's place in the tally.
+    connection_counts: int  # The descriptor of the relays' shared counts.
+    slot: int = 0  # A relay's place in those counts.
     successor: bool = False  # Another core has run these replicas.
-    apart: bool = False  # It has a process of its own.
+    apart: bool = False  # The part has a process of its own.
 
     @property
     def gateway(self) -> str:
-        """Its name in a cluster, which a take-over keeps."""
+        """The gateway's name in a cluster, which a take-over keeps."""
         return f"{socket.gethostname()} {self.runtime_dir.name}"
 
     @property
     def address(self) -> str:
-        """Its name in the state store. Where the system picks the port, the settings file's
-        path."""
+        """Its name in the state store, which is its file's path if the system picks the port."""
         server = self.settings.server
         if server.port:
             return f"{server.host}:{server.port}"
@@ -66,11 +65,13 @@ class BootConfig:
 class RoleStatus(Struct):
     """How a part is doing."""
 
-    ready: bool = False  # These two are a relay's,
-    replicas: int = 0
+    # A relay gives these three.
+    ready: bool = False
+    engines: int = 0
     open_calls: int = 0
-    failure: str | None = None  # and these the core's: why the replicas cannot be started,
-    settings: Settings | None = None  # and any that have come into force since the last pulse.
+    # The core gives these two.
+    failure: str | None = None  # It says why the replicas cannot be started.
+    settings: Settings | None = None  # The gateway's file, if it was accepted since the last time.
 
 
 class CoreRole:
@@ -100,7 +101,7 @@ class CoreRole:
 
     async def status(self) -> RoleStatus:
         failure = self._failure.result() if self._failure and self._failure.done() else None
-        told, self._told = self._told, self.locator.settings
+        told, self._told = self._told, self.locator.file_settings
         return RoleStatus(failure=failure, settings=None if told is self._told else self._told)
 
     async def reload(self) -> None:
@@ -136,7 +137,7 @@ class CoreRole:
 class RelayRole:
     def __init__(self, boot: BootConfig) -> None:
         """Raises SettingsError."""
-        self.locator: CoreLocator | None = None  # The core's, while that is in this process.
+        self.locator: CoreLocator | None = None  # It is set while the core is in this process.
         self._boot = boot
         tls, connection_counts = (
             tls_of(boot.settings.server),
@@ -172,7 +173,7 @@ class RelayRole:
     async def status(self) -> RoleStatus:
         models, calls = self.relay.models, self.relay.handler.open_calls
         engines = sum(endpoint.replica.ranks for endpoint in models.endpoints())
-        return RoleStatus(models.ready, engines, calls)
+        return RoleStatus(ready=models.ready, engines=engines, open_calls=calls)
 
     async def drain(self) -> None:
         await self.relay.drain()
@@ -211,9 +212,6 @@ class RelayRole:
             return self.locator.dial()
         connect = asyncio.get_running_loop().create_unix_connection
         return SocketLink().dial(partial(connect, path=str(self._boot.core_path)))
-
-
-# What each process of a serving gateway sets for itself.
 
 
 def tune_gc() -> None:

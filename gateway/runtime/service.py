@@ -14,16 +14,22 @@ from xxhash import xxh3_64_hexdigest
 from prefixgate.config.errors import SettingsError
 from prefixgate.config.settings import Settings
 from prefixgate.gateway.relay.http.listener import ConnectionCounts
+from prefixgate.gateway.runtime.layout import choose_layout
 from prefixgate.gateway.runtime.reload import SettingsFile
 from prefixgate.gateway.runtime.roles import BootConfig, CoreRole, RelayRole
 from prefixgate.gateway.runtime.sockets import close_all, listen, url_of
 from prefixgate.gateway.runtime.supervisor import ProcessSupervisor
-from prefixgate.gateway.runtime.take_over import HandoverClient, HandoverServer, has_gateway
+from prefixgate.gateway.runtime.take_over import (
+    HandoverClient,
+    HandoverServer,
+    StateLink,
+    has_gateway,
+)
 from prefixgate.replicas.launch.runtime_dir import hold, runtime_dir_for
 
 _log = logging.getLogger(__name__)
 
-_ADOPTION_S = 5  # For the replicas that were ready to be seen so again.
+_ADOPTION_S = 5  # A successor waits this long to see that the replicas are still ready.
 
 
 @dataclass(slots=True, frozen=True)
@@ -58,26 +64,40 @@ async def serving(
         except OSError as error:
             raise SettingsError(f"cannot use the gateway's private folder: {error}.") from None
         stack.callback(os.close, connection_counts := ConnectionCounts.create())
-        supervisor = ProcessSupervisor(
-            BootConfig(settings, source, runtime_dir, sockets, connection_counts, 0, bool(old)),
-            on_part,
+        boot = BootConfig(
+            settings=settings,
+            source=source,
+            runtime_dir=runtime_dir,
+            sockets=sockets,
+            connection_counts=connection_counts,
+            successor=bool(old),
         )
+        supervisor = ProcessSupervisor(boot, await choose_layout(settings), on_part)
+        state_link = StateLink(runtime_dir, settings.server.state_path, boot.address)
         handover = None
         try:
-            await _start(supervisor, old)
+            await _start(supervisor, old, state_link)
+            state_link.point_here()
             handover = HandoverServer(supervisor)
             main = url_of(sockets["port"], "https" if settings.server.tls_cert else "http")
             yield Service(supervisor, handover, main, url_of(sockets["admin_port"], "http"))
         finally:
             if handover:
                 handover.close()
+                if not handover.replaced:
+                    state_link.remove()
             await supervisor.stop(keep_replicas=bool(old) and handover is None)
 
 
-async def _start(supervisor: ProcessSupervisor, old: HandoverClient | None) -> None:
+async def _start(
+    supervisor: ProcessSupervisor, old: HandoverClient | None, state_link: StateLink
+) -> None:
+    if old:
+        state_link.inherit_admin_key()
     await supervisor.prepare()
     if old:
         await old.step_down()
+        state_link.inherit_rows()
     await supervisor.start_core()
     if old:
         with suppress(TimeoutError):
@@ -89,7 +109,7 @@ async def _start(supervisor: ProcessSupervisor, old: HandoverClient | None) -> N
 
 
 def _runtime_dir(settings: Settings, source: SettingsFile | None) -> Path:
-    """Named after the address or, where the system picks the port, after the settings file."""
+    """It is named after the address or, if the system picks the port, after the settings file."""
     server = settings.server
     if server.port:
         name = f"{server.host} {server.port} {Path('/proc/self/ns/net').stat().st_ino}"

@@ -12,21 +12,18 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import count
-from math import ceil
-from pathlib import Path
 from time import monotonic
 from typing import Any, Literal
 
 from prefixgate.config.errors import SettingsError
-from prefixgate.config.server import MAX_WORKERS
-from prefixgate.config.settings import Settings
 from prefixgate.gateway.errors import ApiError
 from prefixgate.gateway.link.messages import ProcessCommand
 from prefixgate.gateway.link.rpc import NoAnswer, Rpc
 from prefixgate.gateway.link.transport import SocketLink
 from prefixgate.gateway.relay.http.listener import ConnectionCounts
+from prefixgate.gateway.runtime.layout import Layout, relays_for
 from prefixgate.gateway.runtime.roles import BootConfig, CoreRole, RelayRole, RoleStatus
-from prefixgate.replicas.tasks import Tasks, first
+from prefixgate.replicas.tasks import Tasks
 
 Role = Literal["core", "relay"]
 Verb = Literal[
@@ -37,18 +34,12 @@ ROLES: dict[Role, type[CoreRole] | type[RelayRole]] = {"core": CoreRole, "relay"
 _PROGRAM = ("-P", "-m", "prefixgate.gateway.runtime.child")
 _EXIT_S = 5
 
-_REPLICAS_A_RELAY = 6  # Busy ones, with room to spare: see docs/results.md.
-_CPU_LIMIT = Path("/sys/fs/cgroup/cpu.max")
-
 _log = logging.getLogger(__name__)
 
-_BEAT_S, _FIRST_BEATS_S = 0.25, 0.03
-_AGAIN_S = 1.0  # After a replacement that could not start.
-# A part that misses this many beats is killed. A relay holds requests, so it is given longer.
+_POLL_S, _FIRST_POLLS_S = 0.25, 0.03
+_AGAIN_S = 1.0  # The pause after a replacement that could not start.
+# A part that misses this many heartbeats is killed. A relay holds requests, so it is given longer.
 _FROZEN_BEATS: dict[Role, int] = {"core": 16, "relay": 120}
-
-
-# A part of the gateway as its first process sees it: in that process, or in one of its own.
 
 
 class ProcessDied(SettingsError):
@@ -56,6 +47,8 @@ class ProcessDied(SettingsError):
 
 
 class InProcess:
+    """The core or a relay, running in the gateway's first process."""
+
     def __init__(self, role: Role, boot: BootConfig) -> None:
         """Raises SettingsError."""
         self.slot, self.pid = boot.slot, os.getpid()
@@ -67,12 +60,15 @@ class InProcess:
     async def status(self) -> RoleStatus:
         return await self.part.status()
 
+    def expect_heartbeat(self) -> None:
+        """It cannot freeze unless we do."""
+
     async def end(self) -> None:
         """It has no process of its own."""
 
 
 class ChildProcess:
-    """It exits when its link to us closes, so it cannot outlive the gateway."""
+    """The core or a relay, in a process that exits when its link to us closes."""
 
     def __init__(self, role: Role, boot: BootConfig) -> None:
         self.slot, self.role = boot.slot, role
@@ -91,7 +87,7 @@ class ChildProcess:
         self.pid = self._process.pid
         connect = asyncio.get_running_loop().create_unix_connection
         self._link = SocketLink().dial(partial(connect, sock=ours))
-        self._rpc = Rpc.on(self._link)
+        self._rpc = Rpc.on(self._link, {})
 
     async def do(self, verb: Verb) -> None:
         await self._ask(verb, None)
@@ -99,6 +95,10 @@ class ChildProcess:
     async def status(self) -> RoleStatus:
         status: RoleStatus = await self._ask("status", RoleStatus)
         return status
+
+    def expect_heartbeat(self) -> None:
+        """From now on, a frozen process counts as ended. It is silent while it loads."""
+        self._link.close_if_silent(_FROZEN_BEATS[self.role])
 
     async def end(self, grace_s: float = _EXIT_S) -> None:
         self._link.close()
@@ -121,45 +121,25 @@ class ChildProcess:
 Worker = InProcess | ChildProcess
 
 
-# How many relays `server.workers: auto` stands for.
-
-
-def relays_for(settings: Settings, replicas: int | None = None) -> int:
-    """Without `replicas`, for as many as the settings name. One CPU is left to the core."""
-    if isinstance(settings.server.workers, int):
-        return settings.server.workers
-    if replicas is None:
-        replicas = sum(len(m.urls) + (m.replicas or 0) * m.ranks for m in settings.models)
-    wanted = min(ceil(replicas / _REPLICAS_A_RELAY), MAX_WORKERS)
-    return max(1, min(wanted, _cpus() - 1)) if wanted > 1 else 1
-
-
-def _cpus() -> int:
-    cpus = len(os.sched_getaffinity(0))
-    with suppress(OSError, ValueError):  # No limit reads "max".
-        quota, period = map(int, _CPU_LIMIT.read_text().split())
-        cpus = min(cpus, ceil(quota / period))
-    return cpus
-
-
 class ProcessSupervisor:
-    def __init__(self, boot: BootConfig, on_part: Callable[[CoreRole | RelayRole], None]) -> None:
+    def __init__(
+        self, boot: BootConfig, layout: Layout, on_part: Callable[[CoreRole | RelayRole], None]
+    ) -> None:
         """`on_part` is shown each part that runs in this process."""
-        self.boot = boot  # With the settings in force.
+        self.boot = boot  # It is kept up to date with the settings file.
         self.core: Worker | None = None
         self.relays: list[Worker] = []
         self.ready = asyncio.Event()  # Every model has had a ready replica.
         self.changing = asyncio.Lock()  # Held while the core is being replaced.
         self._on_part = on_part
         self._failure: asyncio.Future[str] = asyncio.get_running_loop().create_future()
-        self._wanted = relays_for(boot.settings)
-        self._leaving: set[Worker] = set()
+        self._wanted, self._apart = layout.relays, layout.apart
         self._watchers: dict[Worker, asyncio.Task[None]] = {}
         self._ending = False
         self._tasks = Tasks()
 
     async def prepare(self) -> None:
-        """All that leaves a running gateway alone. Raises SettingsError, as the next two do."""
+        """Do all that disturbs no running gateway. This and the next two raise SettingsError."""
         await _all([*(self._prepare("relay") for _ in range(self._wanted)), self._prepare("core")])
 
     async def start_core(self) -> None:
@@ -186,7 +166,7 @@ class ProcessSupervisor:
     async def broadcast(self, verb: Verb) -> None:
         """Gives all parts an order that each has: to drain, or to hurry."""
         self._ending = True
-        workers = filter(None, [self.core, *self.relays, *self._leaving])
+        workers = filter(None, [self.core, *self.relays])
         await asyncio.gather(*(each.do(verb) for each in workers), return_exceptions=True)
 
     async def reload(self) -> None:
@@ -196,8 +176,8 @@ class ProcessSupervisor:
 
     async def open_calls(self) -> int:
         asked = [asyncio.wait_for(relay.status(), _AGAIN_S) for relay in self.relays]
-        pulses = await asyncio.gather(*asked, return_exceptions=True)
-        return sum(status.open_calls for status in pulses if isinstance(status, RoleStatus))
+        statuses = await asyncio.gather(*asked, return_exceptions=True)
+        return sum(status.open_calls for status in statuses if isinstance(status, RoleStatus))
 
     async def retire(self) -> None:
         """Returns once the relays' connections have ended. A successor takes the new ones."""
@@ -208,15 +188,14 @@ class ProcessSupervisor:
         self._ending = True
         self._tasks.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
-        relays = [*self.relays, *self._leaving]
-        await asyncio.gather(*(self._finish(relay, "stop") for relay in relays))
+        await asyncio.gather(*(self._finish(relay, "stop") for relay in self.relays))
         if self.core:
             await self._finish(self.core, "step_down" if keep_replicas else "stop")
 
     async def _prepare(self, role: Role) -> Worker:
-        taken = {worker.slot for worker in (*self.relays, *self._leaving)}
+        taken = {worker.slot for worker in self.relays}
         boot = replace(self.boot, slot=next(slot for slot in count() if slot not in taken))
-        worker = InProcess(role, boot) if self._wanted == 1 else ChildProcess(role, boot)
+        worker = ChildProcess(role, boot) if self._apart else InProcess(role, boot)
         if role == "core":
             self.core = worker
         else:
@@ -249,22 +228,19 @@ class ProcessSupervisor:
             self.relays.remove(worker)
 
     async def _finish(self, worker: Worker, verb: Verb) -> None:
-        async def until_frozen() -> None:
-            while await _status(worker):  # noqa: ASYNC110
-                await asyncio.sleep(_BEAT_S)
-
+        worker.expect_heartbeat()
         try:
             with suppress(ProcessDied):
-                work = worker.do(verb)
-                await (first(work, until_frozen()) if isinstance(worker, ChildProcess) else work)
+                await worker.do(verb)
         finally:
             await worker.end()
 
     async def _watch(self, role: Role, worker: Worker) -> None:
-        with suppress(ProcessDied):
-            while status := await _status(worker):
-                self._record(status)
-                await asyncio.sleep(_BEAT_S if self.ready.is_set() else _FIRST_BEATS_S)
+        worker.expect_heartbeat()
+        with suppress(SettingsError):  # A process that cannot give its status is replaced too.
+            while True:
+                self._record(await worker.status())
+                await asyncio.sleep(_POLL_S if self.ready.is_set() else _FIRST_POLLS_S)
         assert isinstance(worker, ChildProcess)
         _log.error("The %s's process, %d, has ended or frozen. It is replaced.", role, worker.pid)
         self._forget(worker)
@@ -280,14 +256,26 @@ class ProcessSupervisor:
             self._failure.set_result(status.failure)
         if status.ready:
             self.ready.set()
-            wanted = relays_for(self.boot.settings, status.replicas)
-            if wanted > self._wanted and not (self._ending or self.changing.locked()):
-                more, self._wanted = wanted - self._wanted, wanted
-                _log.info("The fleet has %d replicas, so %d relays serve.", status.replicas, wanted)
-                self._tasks.start(self._grow(more))
+            self._follow_fleet_size(status.engines)
+
+    def _follow_fleet_size(self, engines: int) -> None:
+        wanted = relays_for(self.boot.settings, engines)
+        if wanted <= self._wanted or self._ending or self.changing.locked():
+            return
+        more, self._wanted = wanted - self._wanted, wanted
+        if self._apart:
+            _log.info("The fleet has %d engines, so %d relays serve.", engines, wanted)
+            self._tasks.start(self._add_relays(more))
+        else:
+            _log.warning(
+                "The fleet has grown to %d engines, which is much for one process. "
+                "`prefixgate serve --take-over` would give it %d relays.",
+                engines,
+                wanted,
+            )
 
     async def replace(self, role: Role) -> None:
-        """Until it works. A stopping gateway still needs a core, which ends the replicas."""
+        """Keep trying to start one. A stopping gateway still needs a core, to end the replicas."""
         while role == "core" or not self._ending:
             before = {self.core, *self.relays}
             try:
@@ -307,34 +295,9 @@ class ProcessSupervisor:
                     await self._finish(failed, "step_down" if role == "core" else "stop")
             await asyncio.sleep(_AGAIN_S)
 
-    async def _grow(self, more: int) -> None:
-        """A gateway in one process moves out of it, as it would for a successor."""
-        here = [relay for relay in self.relays if isinstance(relay, InProcess)]
-        for _ in range(more + len(here)):
+    async def _add_relays(self, count: int) -> None:
+        for _ in range(count):
             await self.replace("relay")
-        for relay in here:
-            async with self.changing:
-                await self.step_down()
-            await self.replace("core")
-            self._leaving.add(relay)
-            self._forget(relay)
-            await relay.do("retire")
-            self._leaving.remove(relay)
-            await asyncio.shield(relay.do("stop"))
-
-
-async def _status(worker: Worker) -> RoleStatus | None:
-    """None if it is frozen. Counted in beats, so that a stall of our own is not blamed on it."""
-    if isinstance(worker, InProcess):
-        return await worker.status()
-    asked = asyncio.ensure_future(worker.status())
-    try:
-        for _ in range(_FROZEN_BEATS[worker.role]):
-            if (await asyncio.wait([asked], timeout=_BEAT_S))[0]:
-                return asked.result()
-    finally:
-        asked.cancel()
-    return None
 
 
 async def _all(works: Iterable[Awaitable[object]]) -> None:

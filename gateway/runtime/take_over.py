@@ -10,12 +10,14 @@ If the connection ends before LEAVE, the old gateway starts its core again and g
 import asyncio
 import logging
 import socket
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 from prefixgate.config.errors import SettingsError
+from prefixgate.gateway import admin_key
 from prefixgate.gateway.runtime.sockets import Sockets
 from prefixgate.gateway.runtime.supervisor import ProcessSupervisor
+from prefixgate.replicas.state_store import StateStore
 
 _log = logging.getLogger(__name__)
 
@@ -119,6 +121,42 @@ class HandoverServer:
         successor.close()
         _log.warning("The new gateway did not start, so this one goes on.")
         await supervisor.replace("core")
+
+
+class StateLink:
+    """A symbolic link from the runtime folder to the running gateway's `state_dir`.
+
+    That setting is relative by default, so a successor that starts in another folder would begin
+    with no orders, no debts and another admin key. By this link it finds the old ones.
+    """
+
+    def __init__(self, runtime_dir: Path, state_dir: Path, address: str) -> None:
+        self._link, self._state_dir, self._address = runtime_dir / "state", state_dir, address
+
+    def inherit_admin_key(self) -> None:
+        """A key that this gateway's folder already has is kept. Raises SettingsError."""
+        old = self._link / admin_key.FILE_NAME
+        if old.is_file():
+            admin_key.generated_key(self._state_dir, admin_key.generated_key(self._link).secret)
+
+    def inherit_rows(self) -> None:
+        """Call it once the old core has ended. Raises SettingsError."""
+        if self._link.is_dir() and self._link.resolve() != self._state_dir.resolve():
+            with (
+                closing(StateStore(self._link, self._address)) as old,
+                closing(StateStore(self._state_dir, self._address)) as new,
+            ):
+                new.merge(old.export(), durable=True)
+
+    def point_here(self) -> None:
+        try:
+            self.remove()
+            self._link.symlink_to(self._state_dir.absolute())
+        except OSError as error:
+            _log.warning("A successor in another folder will not find the state: %s", error)
+
+    def remove(self) -> None:
+        self._link.unlink(missing_ok=True)
 
 
 def _no_answer(cause: object) -> SettingsError:

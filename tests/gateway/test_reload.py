@@ -29,7 +29,8 @@ async def live(folder, models):
 
     path.write_text(text())
     async with serving(
-        load_settings(path), SettingsFile(path, lambda: load_settings(path))
+        load_settings(path),
+        SettingsFile(path, lambda in_use: load_settings(path, key_files_in_use=in_use)),
     ) as service:
         client = Client(service.url, service.admin_url, folder / "tokens.jsonl")
         client.gateway, client.path, client.text, client.reload = (

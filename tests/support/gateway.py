@@ -133,7 +133,7 @@ class Client:
 
     async def metric(self, name, **labels):
         """The sum over the series that have these labels."""
-        families = text_string_to_metric_families((await self.http.get("/metrics")).text)
+        families = text_string_to_metric_families((await self.admin("GET", "/metrics")).text)
         samples = (sample for family in families for sample in family.samples)
         return sum(
             s.value for s in samples if s.name == name and labels.items() <= s.labels.items()

@@ -1,10 +1,7 @@
 """The admin port: what the replicas are doing, and the operations on them."""
 
 import json
-from functools import partial
 from importlib.resources import files
-from time import time
-from typing import Literal, get_args
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -15,22 +12,11 @@ from prefixgate.gateway.admin_key import CHALLENGE_HEADER, AdminKey
 from prefixgate.gateway.body import Body, dumps
 from prefixgate.gateway.errors import ApiError, quoted
 from prefixgate.gateway.keys import offers
-from prefixgate.gateway.link.messages import (
-    Grant,
-    Operate,
-    Operation,
-    Page,
-    Preview,
-    QueryUsage,
-    Reload,
-    Show,
-    Steer,
-)
-from prefixgate.gateway.records.usage import groups_in, hours_of
+from prefixgate.gateway.link.messages import AdminCall, AdminReply
 from prefixgate.gateway.relay.relay import Relay
 from prefixgate.gateway.routes import is_set
-from prefixgate.gateway.timespec import period
 
+# The status page's files, by path.
 FILES = {
     "/": ("index.html", "text/html"),
     "/status.css": ("status.css", "text/css"),
@@ -53,20 +39,12 @@ _HEADERS = {
     "Cache-Control": "no-store",
 }
 
-_PAGES: dict[str, Page] = {
-    "/admin/gateways": "gateways",
-    "/admin/replicas": "replicas",
-    "/admin/requests": "requests",
-    "/admin/requests/{id:.+}": "request",
-    "/admin/request": "request",  # With `?id=`, for an id such as `..` that no path can hold.
-}
-
-
-# The status page's files. They hold no data, so they are served without the key.
-
 
 def add_page(app: web.Application) -> None:
-    """Also sets the protective headers, on every reply of the port."""
+    """Serve the status page's files, and set the protective headers on every reply.
+
+    The files hold no data, so they need no key.
+    """
     for path in FILES:
         app.router.add_get(path, _file)
     app.on_response_prepare.append(_protect)
@@ -83,7 +61,7 @@ async def _protect(request: web.Request, response: web.StreamResponse) -> None:
 
 
 class AdminApi:
-    """Any relay takes the call, and the core answers it."""
+    """Any relay takes the call and checks its key. The core has the table of routes."""
 
     def __init__(self, relay: Relay) -> None:
         self._relay = relay
@@ -94,17 +72,13 @@ class AdminApi:
             client_max_size=int(self._relay.settings.server.max_body_mb * 2**20),
         )
         add_page(app)
-        for path, page in _PAGES.items():
-            app.router.add_get(path, partial(self._show, page))
+        app.router.add_get("/metrics", self._get)
         app.router.add_get("/admin/status", self._status)
-        app.router.add_get("/admin/usage", self._usage)
-        app.router.add_post("/admin/replicas/{id}/drain", partial(self._operate, "drain"))
-        app.router.add_post("/admin/replicas/{id}/restart", partial(self._operate, "restart"))
-        app.router.add_post("/admin/restart", partial(self._operate, "restart"))
-        app.router.add_post("/admin/reload", self._reload)
+        app.router.add_get("/admin/requests/{id:.+}", self._request)
+        app.router.add_get("/admin/{page:.*}", self._get)
         app.router.add_post("/admin/route", self._route)
-        for operation in get_args(Operation):
-            app.router.add_post(f"/admin/{operation}", partial(self._steer, operation))
+        app.router.add_post("/admin/replicas/{id}/{operation:drain|restart}", self._post_replica)
+        app.router.add_post("/admin/{operation:.*}", self._post)
         return app
 
     @web.middleware
@@ -128,47 +102,33 @@ class AdminApi:
         except ApiError as error:
             return _refusal(error)
 
-    async def _show(self, page: Page, request: web.Request) -> web.Response:
-        query = {_text(name): _text(value) for name, value in request.query.items()}
-        shown = await self._relay.ask(
-            Show(page, _id(request) or query.get("id", ""), filters=query), bytes
-        )
-        return web.Response(body=shown, content_type="application/json")
+    async def _get(self, request: web.Request) -> web.Response:
+        call = AdminCall("GET", _text(request.path), _query(request))
+        return _response(await self._relay.call_core(call))
 
     async def _status(self, request: web.Request) -> web.Response:
-        status = json.loads(await self._relay.ask(Show("status"), bytes))
-        return web.json_response(status | {"state": "draining"} if self._relay.draining else status)
+        reply = await self._relay.call_core(AdminCall("GET", request.path))
+        if self._relay.draining:
+            return web.json_response(json.loads(reply.body) | {"state": "draining"})
+        return _response(reply)
 
-    async def _usage(self, request: web.Request) -> web.Response:
-        query = request.query
-        try:
-            hours = hours_of(*period(query.get("since"), query.get("until"), time()))
-            question = QueryUsage(*hours, groups_in(query.getall("by", ())))
-        except ValueError as error:
-            raise ApiError(400, str(error)) from None
-        shown = await self._relay.ask(question, bytes)
-        return web.Response(body=shown, content_type="application/json")
+    async def _request(self, request: web.Request) -> web.Response:
+        call = AdminCall("GET", "/admin/request", {"id": _text(request.match_info["id"])})
+        return _response(await self._relay.call_core(call))
 
-    async def _operate(
-        self, operation: Literal["drain", "restart"], request: web.Request
-    ) -> web.Response:
-        order = Operate(operation, _id(request), is_set(request, "force"), is_set(request, "wait"))
-        await self._relay.ask(order, None)
-        return await self._show("replicas", request)
-
-    async def _steer(self, operation: Operation, request: web.Request) -> web.Response:
-        if request.query:
-            raise ApiError(400, "Give the options of this operation in a JSON body.")
+    async def _post(self, request: web.Request) -> web.Response:
         fields = Body((await request.read()).strip() or b"{}").fields
-        result = await self._relay.ask(Steer(operation, dumps(fields)), dict)
-        return web.json_response(result, status=502 if "error" in result else 200)
+        call = AdminCall("POST", _text(request.path), _query(request), dumps(fields))
+        return _response(await self._relay.call_core(call))
 
-    async def _reload(self, request: web.Request) -> web.Response:
-        return web.json_response({"path": await self._relay.ask(Reload(), str)})
+    async def _post_replica(self, request: web.Request) -> web.Response:
+        query = _query(request) | {"id": _text(request.match_info["id"])}
+        call = AdminCall("POST", f"/admin/replicas/{request.match_info['operation']}", query)
+        return _response(await self._relay.call_core(call))
 
     async def _route(self, request: web.Request) -> web.Response:
         model, job, warnings = await self._relay.handler.preview(Body(await request.read()))
-        grant: Grant = await self._relay.ask(Preview(model, job), Grant)
+        grant = await self._relay.preview(model, job)
         return web.json_response(
             {
                 "model": model,
@@ -182,9 +142,17 @@ class AdminApi:
         )
 
 
-def _id(request: web.Request) -> str | None:
-    given = request.match_info.get("id")
-    return given and _text(given)
+def _query(request: web.Request) -> dict[str, str]:
+    """The values of a name that is given several times are joined by commas."""
+    query = {_text(name): _text(",".join(request.query.getall(name))) for name in request.query}
+    for switch in query.keys() & {"force", "wait"}:
+        query[switch] = "true" if is_set(request, switch) else ""
+    return query
+
+
+def _response(reply: AdminReply) -> web.Response:
+    headers = {"Content-Type": "application/json", **reply.headers}
+    return web.Response(status=reply.status, body=reply.body, headers=headers)
 
 
 def _text(given: str) -> str:

@@ -62,10 +62,10 @@ def test_traffic_leaves_the_window_and_then_the_history():
     activity = Activity(0)
     activity.add(record(prompt_tokens=100, cached_tokens=25), "m", 1)
     activity.add(record(prompt_tokens=900, status=502), "m", 1)
-    summary = activity.summary(10)
+    summary = activity.window(10).summary()
     assert (summary["hit_rate"], summary["errors"], summary["requests_per_s"]) == (0.25, 1, 0.2)
-    assert activity.summary(10, model="other")["requests"] == 0
-    assert activity.summary(70)["hit_rate"] is None
+    assert activity.window(10).summary(model="other")["requests"] == 0
+    assert activity.window(70).summary()["hit_rate"] is None
     assert sum(piece["requests"] for piece in activity.history(70)) == 2
     assert sum(piece["requests"] for piece in activity.history(130)) == 0
 
@@ -77,7 +77,7 @@ def test_a_busy_replica_weighs_in_the_quantiles_by_its_requests():
         activity.add(record(replica="busy", first_token_ms=n / 50), "m", 1)
     for _ in range(100):
         activity.add(record(replica="slow", first_token_ms=9000), "m", 1)
-    summary = activity.summary(2)
+    summary = activity.window(2).summary()
     assert summary["first_token_p50_ms"] == pytest.approx(51, abs=15)
     assert summary["first_token_p95_ms"] < 100
-    assert activity.summary(2, replica="slow")["first_token_p50_ms"] == 9000
+    assert activity.window(2).summary(replica="slow")["first_token_p50_ms"] == 9000

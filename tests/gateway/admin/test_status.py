@@ -45,9 +45,7 @@ async def test_status_has_the_hit_rate_that_the_engines_reported(tmp_path):
         rate = cached / sum(usage["prompt_tokens"] for usage in usages)
         oldest = (await gateway.records(3))[0]["time"]
         await until(
-            lambda: any(
-                peer.heartbeat and peer.heartbeat.log_oldest for peer in gateway.gateway.core.peers
-            )
+            lambda: any(peer.stats and peer.stats.log_oldest for peer in gateway.gateway.core.peers)
         )
 
         status = json.loads((await status_command(gateway.admin_url, "--json")).output)

@@ -128,6 +128,7 @@ export async function showUsage() {
     ["Cached", (r) => hitBar(r.prompt_tokens ? r.cached_tokens / r.prompt_tokens : null)],
     ["Output tokens", (r) => count(r.output_tokens), "number"],
   ];
+  if (rows.some((r) => r.partial)) columns.push(["Note", () => "Partial: a gateway is missing", "prose"]);
   showSection("#usage", rows.some((r) => r.key));
   fillTable($("#usage"), columns, rows);
 }

@@ -40,6 +40,8 @@ function showHead({ state, version, uptime_s, hashing, models, settings, token_l
   $("#log").textContent = log.enabled ? reach : "the token log is off";
   showProblems([
     settings.problem && `${settings.path} is not in force: ${settings.problem}`,
+    settings.differing_files?.length &&
+      `Gateways whose files are not in force: ${settings.differing_files.join(", ")}.`,
     log.dropped && `The token log has dropped ${count(log.dropped)} records.`,
   ]);
 }
