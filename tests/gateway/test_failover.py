@@ -193,6 +193,19 @@ async def test_each_of_several_choices_goes_on_from_its_own_ids(gateway, path, f
         assert gateway.sent[1]["n"] == 1
 
 
+async def test_a_sampled_completion_keeps_the_ids_of_half_a_character(gateway):
+    """The second choice writes an emoji of four ids, which a new request would not repeat."""
+    body = {**STREAM, "prompt": "One", "n": 2, "max_tokens": 6, "temperature": 1}
+    body["return_token_ids"] = True
+    for after in (4, 6, 8):
+        own = [c for c in entries(await gateway.broken(COMPLETIONS, body, after)) if c["index"]]
+        ids = [id_ for choice in own for id_ in choice["token_ids"]]
+        text = "".join(choice["text"] for choice in own)
+        assert (len(ids), text) == (6, WORDS.decode(ids).rstrip("\ufffd"))
+        assert not text.isascii()
+        assert [request["n"] for request in gateway.sent] == [2, 1, 1]
+
+
 async def test_a_chat_about_an_image_goes_on_from_its_text(gateway):
     image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
     body = {**STREAM, "messages": [user([image])], "max_tokens": 10}

@@ -208,6 +208,10 @@ async def test_a_stream_broken_inside_an_emoji_has_no_gap_repeat_or_leak(real_vl
             record = await gateway.record_of(reply)
             for name in ("prompt_tokens", "output_tokens", "output_token_ids"):
                 assert record[name] == logged[name]
+        for after in (1, 2, 4) if path == COMPLETIONS else ():  # This client sees every id.
+            reply = await breaker.broken(gateway, path, {**body, "return_token_ids": True}, after)
+            kept = logged["prompt_token_ids"] + logged["output_token_ids"][:after]
+            assert (text_of(reply), breaker.sent[-1]["prompt"]) == ("🦊🦊", kept)
 
 
 @MODES

@@ -107,14 +107,16 @@ class AlreadySent:
 
 @dataclass(slots=True, frozen=True)
 class Cut:
-    """Finds the point in a choice's output from which a new request can go on."""
+    """The point in a choice's output from which a new request can go on."""
 
     kept: list[int]  # The output that becomes prompt.
     unsent: str = ""  # The end of its text, which the old replica held back.
     unrepeated: str = ""  # Text after it that the client has had.
+    open_ids: int = 0  # How many of the kept ids are the start of an unfinished character.
 
 
 async def find_cut(stream: Stream, point: Checkpoint, *, keep_silent: bool) -> Cut:
+    """With `keep_silent`, the client has also seen the ids that had no text yet."""
     ids = point.ids
     if stream.tokens_only or not ids:
         return Cut(ids)
@@ -122,13 +124,18 @@ async def find_cut(stream: Stream, point: Checkpoint, *, keep_silent: bool) -> C
     if stops := stop_strings(stream.fields):
         return await _before_stop(stream, point, stops)
     try:
-        return Cut(await _whole_characters(stream, ids if keep_silent else spoken))
+        whole = await _whole_characters(stream, ids if keep_silent else spoken)
     except Unsupported:
         if spoken and chunk_lengths(point, len(spoken))[-1] > 1:  # Else that id ended a character.
             raise Diverged(
                 "The engine has no /detokenize to show where the last character ended."
             ) from None
         return Cut(spoken)
+    # A client that has had the ids of half a character must not get others sampled in their place.
+    # In a chat they cannot be kept, because its parsers would see the prompt as output.
+    if keep_silent and not stream.route.chat:
+        return Cut(ids, open_ids=len(ids) - len(whole))
+    return Cut(whole)
 
 
 def chunk_lengths(point: Checkpoint, ids: int) -> list[int]:

@@ -197,6 +197,8 @@ class _Onward(ChunkSplice):
         self._expected = point.prompt and point.prompt + cut.kept
         unrepeated = point.ids[self._kept :] if ids_are_seen(stream, editor) else []
         self._already_sent = AlreadySent(unrepeated, {CONTENT: cut.unrepeated}, {})
+        self._open_ids = cut.kept[self._kept - cut.open_ids :]
+        self._before_open = (point.prompt or []) + cut.kept[: self._kept - cut.open_ids]
         self._parsers = Parsers(stream, point, cut.kept) if stream.route.chat else None
 
     @property
@@ -227,12 +229,23 @@ class _Onward(ChunkSplice):
         for chunk in chunks:
             choice = chunk["choices"][0]
             choice["index"] = self._point.index
+            if self._open_ids:
+                await self._finish_character(choice)
             if self._unsent:
                 holder, name = (choice["delta"], CONTENT) if "delta" in choice else (choice, "text")
                 holder[name], self._unsent = self._unsent + (holder.get(name) or ""), ""
         await self._send(
             [chunk for chunk in chunks if self._already_sent.skip_repeated(chunk["choices"][0])]
         )
+
+    async def _finish_character(self, choice: Json) -> None:
+        """After a prompt that ends inside a character, vLLM's first text holds the whole prompt."""
+        self._open_ids += choice["token_ids"]
+        if choice.get("text"):
+            text = await self._stream.text_of(self._open_ids, after=self._before_open)
+            if not choice["text"].endswith(text):
+                raise Diverged("The engine did not finish the character that was begun.")
+            choice["text"], self._open_ids = text, []
 
     def _correct(self, usage: Json, *, last: bool) -> None:
         editor = self._editor
