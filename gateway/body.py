@@ -63,7 +63,7 @@ class Body:
         return b"".join(self.pieces(extra))
 
     def pieces(self, extra: Mapping[str, Any]) -> Pieces:
-        """The same, but where fields are only added, without a copy of what came."""
+        """Return what `encode` does in pieces, which spares a copy where fields are only added."""
         changes = {**self._changes, **extra}
         if not changes:
             return (self.raw,)
@@ -201,7 +201,7 @@ class Form(Body):
 
 
 def _parts(raw: bytes, boundary: bytes) -> Iterator[tuple[str, slice]]:
-    """Each part's name, and where its value lies."""
+    """Yield each part's name, and where its value lies."""
     delimiter = b"\r\n--" + boundary
     at = raw.find(delimiter[2:]) + len(delimiter) - 2
     for _ in range(_MAX_PARTS):

@@ -56,7 +56,7 @@ class ApiError(ExpectedError):
         return headers
 
     def body(self, *, anthropic: bool = False) -> bytes:
-        """In the shape of vLLM's own errors, which OpenAI's clients read, or in Anthropic's."""
+        """Return the error in vLLM's shape, which OpenAI's clients read, or in Anthropic's."""
         if anthropic:
             other = "api_error" if self.status >= 500 else "invalid_request_error"
             theirs = {"type": _ANTHROPIC_TYPES.get(self.status, other), "message": self.message}
@@ -106,5 +106,8 @@ def shortage_advice(error: OSError) -> str:
 
 
 def stranded() -> ApiError:
-    """For a job that only some replicas could serve. The pipeline then looks for others."""
+    """Return the error for a job whose only replicas have gone.
+
+    The handler then looks for others.
+    """
     return ApiError(503, "No replica that can serve this request is left.", cause=STRANDED)

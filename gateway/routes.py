@@ -109,8 +109,6 @@ def speaks_anthropic(path: str) -> bool:
     return path.startswith(MESSAGES.path)
 
 
-# Switches in a URL's query, on either port.
-
-
 def is_set(request: web.BaseRequest, name: str) -> bool:
+    """Whether a switch in the URL's query is on."""
     return request.query.get(name, "false").lower() in ("", "1", "true", "yes")

@@ -62,7 +62,7 @@ class PrefixOrder:
 
 
 class Backlog:
-    """Its methods raise `sqlite3.Error` if the temporary folder is full."""
+    """Holds a batch's lines. Its methods raise `sqlite3.Error` if the temporary folder is full."""
 
     def __init__(self) -> None:
         self.total = self.pending = 0

@@ -18,11 +18,9 @@ _OPEN_BODY_BYTES = 16 << 20  # For each replica. This is what bounds memory.
 _ALWAYS_OPEN = 2  # One to run and one ready to follow, however large they are.
 
 
-# Shares one model's sorted requests out among its replicas, and paces each. It does no I/O.
-#
-# Each replica works through a stretch of the order, so a prefix is computed in one place, and its
-# requests follow each other with nothing between them to evict it. A replica that runs out takes
-# about half of the longest stretch left, cut where neighbours have least in common.
+# Each replica works through a stretch of the sorted requests, so a prefix is computed in one place,
+# and its requests follow each other with nothing between them to evict it. A replica that runs out
+# takes about half of the longest stretch left, cut where neighbours have least in common.
 
 
 @dataclass(slots=True)
@@ -108,9 +106,6 @@ class Lanes:
         return min(near, key=lambda at: (self._order[at].shared_bytes, abs(at - middle)))
 
 
-# The settings that a batch runs with: which models are launched, and how requests are placed.
-
-
 def following_lanes(settings: Settings) -> Settings:
     """A request goes to its lane's replica, and to the least busy if that one fails it.
 
@@ -122,7 +117,7 @@ def following_lanes(settings: Settings) -> Settings:
 
 
 def only_for(names: Iterable[str | None], settings: Settings) -> Settings:
-    """Without the models that no request can mean, which would only take GPUs."""
+    """Leave out the models that no request can mean, which would only take GPUs."""
     needed: set[str] = set()
     for name in names:
         if name:

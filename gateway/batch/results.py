@@ -96,7 +96,7 @@ class Results:
             raise self._unwritable(error) from None
 
     def _successes(self) -> Iterator[tuple[int, int, bytes, dict[str, Any]]]:
-        """Each with its offset, its line number and its bytes."""
+        """Yield each success in the file, with its offset, its line number and its bytes."""
         offset = 0
         with self._path.open("rb") as file:
             for number, line in enumerate(file, 1):

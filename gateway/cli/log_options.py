@@ -80,7 +80,7 @@ def note(message: str) -> None:
 
 
 def print_json(data: Any) -> None:
-    """In ASCII, so that it holds no control character of any kind."""
+    """Print JSON in ASCII, so that it holds no control character of any kind."""
     click.echo(json.dumps(data).replace("\x7f", r"\u007f"))
 
 
@@ -130,14 +130,14 @@ class Texts:
         return tokenizer.decode(ids) if tokenizer else None
 
     def pieces(self, record: Record, ids: Ids, keep_newlines: bool = False) -> list[str]:
-        """For each id, printable text with special tokens marked, or else the id itself."""
+        """Return each id's printable text with special tokens marked, or else the id itself."""
         tokenizer = self._tokenizer(record.tokenizer)
         if tokenizer is None:
             return [f"{id_} " for id_ in ids]
         return marked_pieces(tokenizer, ids, keep_newlines)
 
     def around(self, record: Record, ids: Ids, at: int, context: int) -> str:
-        """One line of `context` tokens on each side of a mark that stands before `ids[at]`."""
+        """Return one line of `context` tokens on each side of a mark before `ids[at]`."""
         start = max(0, at - context)
         pieces = self.pieces(record, ids[start : at + context])
         pieces.insert(at - start, "⟦here⟧")
@@ -156,7 +156,7 @@ class Texts:
 
 
 def _cause(error: TokenizerUnavailable) -> str:
-    """Without the advice that follows it, which is about the settings file."""
+    """Return the error's cause without its advice, which is about the settings file."""
     return str(error).partition("\n")[0].partition(". Set ")[0].rstrip(".")
 
 

@@ -108,7 +108,7 @@ def _savings(misses: Misses, sizes: list[int]) -> list[dict[str, int]]:
 
 
 def _changes(before: Misses, after: Misses) -> list[dict[str, Any]]:
-    """Each cause's share of the prompt tokens, so that busy and quiet periods compare."""
+    """Compare each cause's share of the prompt tokens, which suits busy and quiet periods alike."""
     if not (before.prompt_tokens and after.prompt_tokens):
         return []
     rows: list[dict[str, Any]] = [

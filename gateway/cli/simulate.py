@@ -149,7 +149,7 @@ def in_words(fleet: FleetSpec) -> str:
 
 
 def verdicts(series: list[Series]) -> Iterator[str]:
-    """For each fleet that was tried both whole and divided."""
+    """Give a verdict on each fleet that was tried both whole and divided."""
     for whole in series:
         size = whole.scenario.fleet.size
         divided = [
@@ -293,7 +293,7 @@ def _contenders(
 
 
 def _routing(path: Path, model: str | None) -> RoutingSettings:
-    """With the model's own overrides."""
+    """Return the routing settings, with the model's own overrides."""
     settings = load_settings(path)
     named = [entry for entry in settings.models if entry.name == model] or settings.models
     first, *others = map(settings.routing_for, named)
@@ -305,7 +305,7 @@ def _routing(path: Path, model: str | None) -> RoutingSettings:
 
 
 def _stated(path: Path, model: str | None) -> FleetSpec | None:
-    """None if its size depends on the machine, or on which model is meant."""
+    """Return the stated value, or None if it depends on the machine or on which model is meant."""
     models = load_settings(path).models
     named = [entry for entry in models if entry.name == model] or models
     first, *others = (

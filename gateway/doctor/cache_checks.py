@@ -123,11 +123,8 @@ def room_for_prompt(engine: ExaminedEngine, wanted: int) -> int:
     return min(wanted, _MAX_PROMPT_TOKENS, *room)
 
 
-# The check of an engine's cache tiers below the GPU.
-
-
 def may_have_tiers(model: ModelSettings) -> bool:
-    """If it is launched."""
+    """Whether a launched replica of this model could have cache tiers below the GPU."""
     on_gpus = model.engine == "vllm" and model.gpus_per_replica > 0
     host = on_gpus if model.cache.host_mb == "auto" else model.cache.host_mb
     return bool(host or model.cache.disk or has_own_tiers(model))

@@ -35,11 +35,8 @@ _PLAIN_IDS = range(100, 256)  # Every vocabulary has these.
 _QUESTION = "Count to ten."
 
 
-# Hears the fleet's news in the gateway's place.
-
-
 class FleetWatcher:
-    """The fleet's `Observer`. Events hold other people's prompts, so it keeps none."""
+    """Observes the fleet in a gateway's place. It keeps no event, since those hold prompts."""
 
     def __init__(self) -> None:
         self.changes = Changes()
@@ -109,7 +106,7 @@ class ExaminedEngine:
 
     @property
     def latest(self) -> dict[Route, EngineAnswer]:
-        """One for each route that works, with the prompt's ids if either answer has them."""
+        """An answer for each route that works, with the prompt's ids if either answer has them."""
         answers = sorted(self.answers.items(), key=lambda item: bool(item[1].prompt_ids))
         return {route: answer for (route, _), answer in answers}
 
@@ -142,7 +139,7 @@ class ExaminedEngine:
         return reply
 
     async def generate(self, route: Route, fields: dict[str, Any]) -> EngineAnswer:
-        """With the fields that the gateway adds to a request. Raises UpstreamError."""
+        """Ask for output, with the fields that the gateway would add. Raises UpstreamError."""
         request = {"max_tokens": _OUTPUT_TOKENS, "temperature": 0, **fields}
         additions = plan_additions(request, chat=route.chat, choices=1)
         editor = CompletionEditor(additions, chat=route.chat, prompts=1, n=1)
@@ -190,7 +187,7 @@ def json_of(reply: Reply) -> Any:
 
 
 def _refusal(reply: Reply) -> str:
-    """Uncut, because half a key would not be recognised and hidden."""
+    """Quote an error in full, because half a key would not be recognised and hidden."""
     return f"{reply.status}: {message_in(reply.body).strip().removesuffix('.') or 'no reason'}"
 
 

@@ -67,10 +67,8 @@ _NONE_FOUND = Finding(
 )
 
 
-# Which checks a replica gets, and in what order.
-
-
 async def check_engine(engine: ExaminedEngine) -> list[Finding]:
+    """Run the checks that apply to one replica, in their order."""
     findings = [await _run(check, engine) for check in _FOR_ALL]
     for check in _IF_IT_GENERATES if engine.answers else ():
         if not (engine.model.tokens_only and check in _NEED_TEXT):

@@ -65,7 +65,7 @@ async def failover(harness: Harness) -> Finding:
 
 
 async def restart(harness: Harness) -> Finding:
-    """Of the replica that `failover` has killed."""
+    """Check that the replica which `failover` has killed comes back."""
     began = monotonic()
     await harness.until(lambda: any(_was_killed(each) for each in harness.replicas))
     await harness.all_ready()

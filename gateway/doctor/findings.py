@@ -26,7 +26,10 @@ class Level(StrEnum):
 
 @dataclass(slots=True, frozen=True)
 class Finding:
-    """Only `seen` and `output` may quote an engine, so only they are cleaned."""
+    """The result of one check.
+
+    Only `seen` and `output` may quote an engine, so they are cleaned.
+    """
 
     check: str
     level: Level
@@ -38,7 +41,7 @@ class Finding:
 
 @dataclass(slots=True, frozen=True)
 class DoctorReport:
-    """On one replica, or with no `url` on what kept any from being tried."""
+    """The findings on one replica. With no `url`, they say what kept any from being tried."""
 
     model: str | None
     url: str | None
@@ -50,11 +53,8 @@ def count(reports: list[DoctorReport], level: Level) -> int:
     return sum(finding.level is level for report in reports for finding in report.findings)
 
 
-# Makes a report safe to show: engines can quote keys, and send anything as text.
-
-
 def secrets_of(settings: Settings) -> set[str]:
-    """Those in the settings, and those in the environment, which launched engines inherit."""
+    """Collect the secrets of the settings and the environment, which an engine may quote."""
     data, env = msgspec.to_builtins(settings), dict(os.environ)
     inherited = _hidden(env, masked(env, "env"))
     return {*_hidden(data, masked(data)), *(s for s in inherited if len(s) >= _MIN_INHERITED_CHARS)}

@@ -73,7 +73,7 @@ async def small_fleet(settings: Settings, model: ModelSettings, files: ExitStack
 
 
 def _inside(disk: str, files: ExitStack) -> str:
-    """On the disk that is to be tried, but apart from the cache that it may hold."""
+    """Keep to the disk that is to be tried, but apart from the cache that it may hold."""
     try:
         (parent := Path(disk).expanduser()).mkdir(parents=True, exist_ok=True)
         return files.enter_context(TemporaryDirectory(prefix="trial-", dir=parent))
@@ -166,10 +166,8 @@ class Harness:
             waiting.set_result(record)
 
 
-# What a bug report should say of the machine. Nothing here names it or its user.
-
-
 async def described() -> str:
+    """Describe the machine for a bug report, without naming it or its user."""
     gpus = Counter(await _of_each_gpu("name,memory.total,driver_version"))
     listed = "; ".join(f"{count} x {name}" for name, count in gpus.items())
     system = f"{platform.system()} {platform.machine()}, Python {platform.python_version()}"
@@ -177,7 +175,7 @@ async def described() -> str:
 
 
 async def used_mib() -> int | None:
-    """On all GPUs together."""
+    """Return the memory in use on all GPUs together."""
     sizes = [line.removesuffix(" MiB") for line in await _of_each_gpu("memory.used")]
     return sum(map(int, sizes)) if sizes and all(map(str.isdigit, sizes)) else None
 

@@ -167,7 +167,7 @@ async def _prompt_ids(engine: ExaminedEngine, route: Route) -> list[int]:
 
 
 def agreement(engine: ExaminedEngine, first: ExaminedEngine) -> Finding:
-    """Between two replicas of one model."""
+    """Check that two replicas of one model make the same ids of a prompt."""
     pairs = [
         (answer.prompt_ids, first.latest[route].prompt_ids)
         for route, answer in engine.latest.items()

@@ -35,7 +35,7 @@ _NO_FLEET = "The rest could not be tried."
 
 @dataclass(slots=True, frozen=True)
 class LoadResult:
-    """The same small load under the settings' policy and under round robin."""
+    """The result of one small load, which is run under the settings' policy and round robin."""
 
     policy: str
     requests: int

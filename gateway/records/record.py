@@ -134,9 +134,6 @@ def without_input(error: str | None) -> str | None:
     return error and _QUOTED_INPUT.sub("…", error)
 
 
-# A record as one line of JSON, and back.
-
-
 class _Stored(Record, kw_only=True):
     """What a reader accepts: a line needs no more than the format's first fields."""
 
@@ -172,7 +169,7 @@ def decode_line(line: bytes) -> Record:
 
 
 def _decode_leniently(line: bytes) -> Record:
-    """For what other tools write and msgspec refuses: a BOM, half a surrogate pair, NaN."""
+    """Read what other tools write and msgspec refuses: a BOM, half a surrogate pair, NaN."""
     if line.rstrip().endswith(b"}"):  # Parsing a long, torn line would only cost memory.
         with suppress(ValueError, msgspec.DecodeError, RecursionError):
             return _decode(_encode_lines([_well_formed(json.loads(line))]))
@@ -192,11 +189,8 @@ def _well_formed(value: Any) -> Any:
     return value
 
 
-# A record's ids as a packed array, which is small and quick to compare.
-
-
 def unpack_ids(raw: msgspec.Raw) -> "Ids | None":
-    """None for null, and for whatever else is not a list of token ids."""
+    """Return a JSON list of ids as a compact array, or None for anything else."""
     text = bytes(raw)
     if not text.startswith(b"["):
         return None
@@ -213,7 +207,7 @@ def unpack_ids(raw: msgspec.Raw) -> "Ids | None":
 
 
 def common_length(first: Ids, second: Ids, first_at: int = 0, second_at: int = 0) -> int:
-    """For how many ids the two agree, from the given places on."""
+    """Count the ids on which the two agree, from the given places on."""
     limit = min(len(first) - first_at, len(second) - second_at)
     length, step = 0, limit
     while step:
@@ -227,7 +221,7 @@ def common_length(first: Ids, second: Ids, first_at: int = 0, second_at: int = 0
 
 
 def first_difference(first: Ids, second: Ids) -> int | None:
-    """None if they are equal. If one only goes on where the other ends, that is the place."""
+    """Return where the two first differ or where one ends, or None if they are equal."""
     return None if first == second else common_length(first, second)
 
 
@@ -257,11 +251,11 @@ def ending_of(request: _Ended) -> Ending:
     return Ending.RETRIED if request.attempts > 1 else Ending.SERVED
 
 
-# When things happened to a record's request, in Unix time. An unreadable arrival counts as 0.
+# The next functions give a request's events in Unix time. An unreadable arrival counts as 0.
 
 
 def sent_at(record: Record) -> float:
-    """To the one that computed its prompt. Early releases noted only the time in the queue."""
+    """Return when it went to the replica that computed its prompt. Old logs have only the wait."""
     return _after(record, _sent_ms(record))
 
 
@@ -283,11 +277,8 @@ def _after(record: Record, ms: float) -> float:
     return (unix_time(record.time) or 0) + ms / 1000
 
 
-# A record's warnings in words, for `explain`, `failures` and the status page.
-
-
 def in_words(warning: str, record: Record) -> str:
-    """Empty if the record's `error` says it all."""
+    """Explain one of a record's warnings, or return "" if the record's `error` says it all."""
     meaning = _MEANINGS.get(warning, "")
     match record.details.get(warning):
         case None | {"status": _}:

@@ -243,7 +243,7 @@ class Attempt(ABC):
     def _excused(self) -> bool:
         """The engine is silent because the gateway itself has paused it or is calling it."""
         replica = self.endpoint.replica
-        return self.model.hold.held or replica.state.resting or getattr(replica, "excused", False)
+        return self.model.hold.held or replica.state.resting or replica.excused
 
     def _as_seen_from_here(self, error: UpstreamError) -> UpstreamError:
         """A replica that was lost before it got the request did not die of that request."""

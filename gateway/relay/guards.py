@@ -108,7 +108,7 @@ def salt_for_tenant(body: Body, tenant: str | None) -> None:
 
 
 def priority_of(body: Body, headers: Mapping[str, str], key: ApiKey | None) -> int:
-    """From the header, else from vLLM's own field, which is held to the key's cap as well."""
+    """Return the priority from the header or from vLLM's own field, held to the key's cap."""
     best = key.best_priority if key else -_PRIORITY_RANGE
     asked = 0
     if (field := body.fields.get("priority")) is not None:

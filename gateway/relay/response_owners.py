@@ -11,7 +11,10 @@ _FOR_A_CORE_S = 15
 
 
 class ResponseOwners:
-    """A `tenant` is None where no key has one, and else empty for the keys that have none."""
+    """Records and looks up the replica and the tenant of each stored response.
+
+    A `tenant` is None where no key has one, and else empty for the keys that have none.
+    """
 
     def __init__(self, core: CoreClient, ledger: UsageLedger) -> None:
         self._core, self._ledger = core, ledger
@@ -22,7 +25,7 @@ class ResponseOwners:
             self._ledger.record_owner(_short(response), tenant)
 
     async def holder_of(self, response: str, tenant: str | None) -> str:
-        """Empty if that is not known, so that each replica must be asked. Raises ApiError."""
+        """Return the replica that stored it, or "" if that is not known. Raises ApiError."""
         holder = await self._locate(response, tenant)
         if tenant is not None and holder.tenant != tenant:
             raise no_such_response(response)

@@ -37,10 +37,9 @@ _BROKEN = "\ufffd"
 _IDS_PER_CHARACTER = 4
 
 
-# The stand-in for a language model: words picked by a hash of all the ids so far.
-#
-# Besides its weights, nothing else decides the next token, so a reply resumed from the prompt's
-# ids and part of the output goes on as it would have, on any replica.
+# The simulated model picks each word by a hash of all the ids so far. Besides its weights, nothing
+# else decides the next token, so a reply resumed from the prompt's ids and part of the output goes
+# on as it would have, on any replica.
 
 
 class SimModel:
@@ -97,7 +96,7 @@ class SimModel:
         return self.words[chance % len(self.words)]
 
 
-# What the simulated model means to write before it falls back on words: thoughts and calls.
+# A script is what the model means to write before it falls back on words: thoughts and calls.
 
 
 @dataclass(frozen=True, slots=True)
@@ -238,7 +237,7 @@ class SimChoice:
 
     @property
     def cached_tokens(self) -> int:
-        """As its reply tells them."""
+        """The number of cached tokens that its reply reports."""
         return self.request.cached_tokens if self.remote_hit is None else self.remote_hit
 
     def derail(self) -> None:

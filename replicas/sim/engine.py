@@ -34,10 +34,9 @@ from prefixgate.replicas.sim.work import (
 _unmatchable = count(-1, -1)  # One for all engines, whose blocks must not seem alike.
 
 
-# A prefix cache of fixed-size blocks that evicts in vLLM's order.
-#
-# A block is blank, reserved by one request, or stored under a key. A stored block that no request
-# holds is idle: it still gives hits, until it is the oldest one and no blank block is left.
+# The prefix cache has blocks of a fixed size, and evicts in vLLM's order. A block is blank,
+# reserved by one request, or stored under a key. A stored block that no request holds is idle: it
+# still gives hits, until it is the oldest one and no blank block is left.
 
 
 class BlockCache:

@@ -60,7 +60,7 @@ class Publisher:
         self._cleared = True
 
     def publish(self, events: list[StoredKeys[SimChoice] | RemovedKeys | Moved]) -> None:
-        """To be called after every step."""
+        """Publish the events of one step. Call it after every step."""
         batch: list[Any] = [{"type": "AllBlocksCleared"}] if self._cleared else []
         for event in events:
             if isinstance(event, StoredKeys):
@@ -136,7 +136,7 @@ class Publisher:
 
 
 def _of_rank(endpoint: str, rank: int) -> str:
-    """By vLLM's rule. Raises StartError."""
+    """Return the address that vLLM's rule gives a rank. Raises StartError."""
     if not rank or endpoint.endswith(":0"):
         return endpoint
     if "inproc" in endpoint:

@@ -293,7 +293,7 @@ class Inference:
         return params, prompts
 
     def _adapter(self, model: str | None) -> str | None:
-        """None for the base model."""
+        """Return the adapter that `model` names, or None for the base model."""
         names = self._flags.served_model_name
         if not model or model in names:
             return None

@@ -75,7 +75,7 @@ class Params(Struct, kw_only=True):
 
     @property
     def prompt_top(self) -> int | None:
-        """The same for the prompt, which is then not read from the cache."""
+        """How many logprobs each prompt token needs. Such a prompt is not read from the cache."""
         return self.prompt_logprobs
 
     def check(self, context_tokens: int) -> None:
@@ -237,7 +237,7 @@ def _decode(data: bytes) -> object:
         return json.loads(data)  # Like vLLM, it takes NaN and half of a surrogate pair.
 
 
-# A request to /v1/messages or /v1/responses, as the chat that vLLM makes of it.
+# vLLM turns a request to /v1/messages or /v1/responses into a chat, and so does what follows.
 
 
 class _Part(Struct):

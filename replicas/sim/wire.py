@@ -81,7 +81,8 @@ class Logprobs:
         return f"token_id:{id_}" if self._as_ids else self._tokenizer.decode([id_])
 
 
-# The two legs of `NixlConnector`. No block moves: the parameters say what the blocks hold.
+# The next two functions are the legs of `NixlConnector`. No block moves: the parameters say what
+# the blocks hold.
 
 
 def hand_over(params: Params, choice: SimChoice, flags: Flags) -> dict[str, Any] | None:
@@ -152,18 +153,18 @@ class Wire(ABC, Generic[P]):
         """Sets up what a subclass adds."""
 
     def first_chunks(self) -> list[Json]:
-        """Those that come before the prefill."""
+        """Return the chunks that come before the prefill."""
         return []
 
     def event(self, chunk: Json) -> bytes:
         return b"data: %b\n\n" % encode(chunk)
 
     def failure(self, error: EngineError) -> bytes:
-        """Inside a stream."""
+        """Return an error as an event inside a stream."""
         return b"data: %b\n\n" % error.event()
 
     def refusal(self, error: EngineError) -> bytes:
-        """In place of a reply."""
+        """Return an error as the body that takes the place of a reply."""
         return error.body()
 
     @abstractmethod

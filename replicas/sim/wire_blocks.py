@@ -28,9 +28,6 @@ _STREAMS = {
 _PREFIXES = {"reasoning": "rs", "content": "msg", "call": "fc"}
 
 
-# What /v1/messages and /v1/responses have in common: a chat's output, told as a row of blocks.
-
-
 @dataclass(slots=True)
 class OutputBlock:
     kind: str  # "reasoning", "content" or "call".

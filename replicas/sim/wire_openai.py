@@ -16,8 +16,8 @@ _HEAD = re.compile(r'\s*\{"name": "([^"]*)", "arguments": ')
 _NEXT = {_THINK: "reasoning", _THOUGHT: "content", _CALL: "head", _CALLED: "content"}
 
 
-# Finds reasoning and tool calls in the output, as it comes. Like vLLM's parsers it keeps a state,
-# holds back what may be the start of a marker, and is misled if it starts in the middle.
+# The parser finds reasoning and tool calls in the output as it comes. Like vLLM's, it keeps a
+# state, holds back what may be the start of a marker, and is misled if it starts in the middle.
 
 
 class Parser:

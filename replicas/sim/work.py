@@ -10,9 +10,6 @@ from prefixgate.replicas.sim.tiers import Moved
 Tag = TypeVar("Tag")
 
 
-# What goes into the simulated engine, and what comes out.
-
-
 @dataclass(slots=True, eq=False)
 class SimRequest(Generic[Tag]):
     """One sequence, known by its lengths and its blocks' keys alone."""
@@ -74,7 +71,7 @@ class StepResult(Generic[Tag]):
     events: list[StoredKeys[Tag] | RemovedKeys | Moved]
 
 
-# How long the simulated engine's steps take.
+# The rest of this file says how long the simulated engine's steps take.
 
 
 class Batch(NamedTuple):

@@ -164,7 +164,7 @@ def _arguments(given: object) -> dict[str, Any]:
 
 
 def _developer_as_system(messages: list[Message]) -> list[Message]:
-    """With all system text in one message at the start, as some templates demand."""
+    """Put all system text in one message at the start, as some templates demand."""
     instructions = [m for m in messages if m["role"] in ("system", "developer")]
     others = [m for m in messages if m["role"] not in ("system", "developer")]
     if len(instructions) == 1 and instructions[0] is messages[0]:

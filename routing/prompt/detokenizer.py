@@ -148,11 +148,8 @@ class _Stream:
         return tail[::-1]
 
 
-# Shows token ids to a person: as text that is safe on a terminal, with special tokens marked.
-
-
 def printable(text: str, keep_newlines: bool = True) -> str:
-    """With escapes such as `\\x1b` for what a terminal would act on or hide, and for the marks."""
+    """Escape, as in `\\x1b`, what a terminal would act on or hide, and our own brackets."""
     escapes = {
         ord(char): char.encode("unicode_escape").decode()
         for char in set(text)

@@ -20,11 +20,11 @@ _PAGE_CHUNKS = 32
 _PAGES_BYTES = 16 << 20  # For the keys of about 200 MB of text.
 
 
-# Remembers results by a 64-bit key, within a limit on memory.
-
-
 class Memo(Generic[V]):
-    """Forgets, half of its room at a time, what has not been used. Threads may share one."""
+    """Remembers results by a 64-bit key, within a limit on memory. Threads may share one.
+
+    It forgets what has not been used, half of its room at a time.
+    """
 
     def __init__(self, max_bytes: int) -> None:
         self._half = max_bytes // 2
@@ -75,7 +75,7 @@ def root_key(model: str, salt: str | None = None) -> int:
 
 
 def chain(data: bytes, width: int, parent: int) -> list[int]:
-    """One key for each whole `width` bytes of `data`, following `parent`."""
+    """Return a key for each whole `width` bytes of `data`, chained from `parent`."""
     pieces = map(BytesIO(data).read, repeat(width, len(data) // width))
     keys = [parent]
     # The list feeds its own growth, each key seeding the next, so the whole loop runs in C.
@@ -85,7 +85,7 @@ def chain(data: bytes, width: int, parent: int) -> list[int]:
 
 
 def block_keys(ids: Sequence[int], block_tokens: int, parent: int) -> list[int]:
-    """One key for each whole block of `ids`. Raises OverflowError for an id outside 32 bits."""
+    """Return a key for each whole block of `ids`. Raises OverflowError for an id over 32 bits."""
     packed = array("I")
     packed.fromlist(ids if type(ids) is list else list(ids))  # Quicker than the constructor.
     return chain(packed.tobytes(), block_tokens * packed.itemsize, parent)
@@ -110,7 +110,7 @@ class Pages:
         self._memo = Memo[bytes](max_bytes)
 
     def string_prefix(self, text: bytes, root: int, options: bytes = b"") -> Prefix:
-        """The same keys as the function of this name gives."""
+        """Return the same keys as the module's `string_prefix`, reusing earlier work."""
         width = self._chunk_bytes
         size = width * _PAGE_CHUNKS
         if len(text) < size:

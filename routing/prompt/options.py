@@ -19,9 +19,6 @@ class EngineOptions:
     max_model_len: int | None = None
 
 
-# What can go wrong with a tokenizer's files, and with a request.
-
-
 class TokenizerUnavailable(Exception):
     """The tokenizer cannot be found or loaded. The message says what to do."""
 

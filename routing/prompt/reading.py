@@ -29,10 +29,10 @@ _CHAT_OPTIONS = ("chat_template", "chat_template_kwargs", "reasoning_effort", *_
 _CHAT_EXTRAS = frozenset({"tools", "documents", "add_special_tokens", *_CHAT_OPTIONS})
 
 
-# A conversation as bytes, in the order that templates render it: tools, then each message.
-#
-# Two conversations share a prefix of these bytes about as far as they share a prefix of tokens.
-# Input is untrusted JSON of any shape; what is not understood is written as compact JSON.
+# A transcript is a conversation as bytes, in the order that templates render it: tools, then each
+# message. Two conversations share a prefix of these bytes about as far as they share a prefix of
+# tokens. The input is untrusted JSON of any shape, and what is not understood is written as compact
+# JSON.
 
 
 class Transcript:

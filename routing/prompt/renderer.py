@@ -20,7 +20,7 @@ _NO_FLAGS = EngineOptions()
 _MARKER = re.compile(media_marker("([0-9a-f]{16})"))
 
 
-# The fields of a request that decide its ids, checked for type. Others are the engine's affair.
+# These structs check the fields that decide a request's ids. The engine checks the others.
 
 
 class Function(Struct):
@@ -37,7 +37,7 @@ class Tool(Struct):
     defer_loading: bool | None = None
 
     def for_template(self) -> dict[str, Any]:
-        """As vLLM writes it out again: in this order, with nulls, and without unknown keys."""
+        """Write it as vLLM does: in this order, with nulls, and without unknown keys."""
         function = msgspec.structs.asdict(self.function)
         if function["defer_loading"] is None:
             function["defer_loading"] = self.defer_loading
@@ -160,7 +160,7 @@ class Renderer:
         return self._from_text(text, request, request.add_special_tokens, generates)
 
     def completion(self, body: Mapping[str, Any]) -> list[Rendered]:
-        """One for each prompt: `prompt` is a text, ids, or a list of either."""
+        """Render each prompt. The field `prompt` is a text, ids, or a list of either."""
         request = read_request(body, CompletionRequest)
         if request.suffix is not None or request.prompt_embeds is not None:
             raise RenderError("only the engine can render `suffix` and `prompt_embeds`")

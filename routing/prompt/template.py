@@ -24,11 +24,10 @@ _NOT_FOR_TEMPLATES = frozenset(
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 
 
-# Tells whether a chat template takes a message's content as one string or as a list of parts.
-#
-# vLLM passes parts exactly when the template loops over them. Like vLLM, this goes by names and
-# ignores their scopes: agreeing with it matters more than being right about the template.
-# vLLM 0.35 follows `messages` into a namespace, as this does; 0.32 does not.
+# A chat template takes a message's content either as one string or as a list of parts. vLLM passes
+# parts exactly when the template loops over them. Like vLLM, this goes by names and ignores their
+# scopes: agreeing with it matters more than being right about the template. vLLM 0.35 follows
+# `messages` into a namespace, as this does; 0.32 does not.
 
 
 def loops_over_content(template: nodes.Template) -> bool:

@@ -22,12 +22,10 @@ _ID_LIMIT = 2**32
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
-# A tokenizer's `tokenizer.json`, changed as transformers 5 changes it when vLLM loads it.
-#
-# Some of transformers' classes keep only the file's vocabulary and post-processor, and split text
-# by rules of their own. The two whose rules differ from common files are followed here.
-# `add_bos_token` and `add_eos_token` need no step: beside a tokenizer.json, transformers drops
-# them.
+# transformers 5 changes a `tokenizer.json` when vLLM loads it, and the next function does the same.
+# Some of its classes keep only the file's vocabulary and post-processor, and split text by rules of
+# their own. The two whose rules differ from common files are followed here. `add_bos_token` and
+# `add_eos_token` need no step: beside a tokenizer.json, transformers drops them.
 
 
 def adapt_definition(
@@ -81,7 +79,7 @@ def _llama_rules(config: Mapping[str, Any]) -> dict[str, Any]:
     return {"normalizer": None, "pre_tokenizer": split, "decoder": decoder}
 
 
-# Reads the files that sit beside `tokenizer.json`, with the precedence that transformers gives.
+# The files beside `tokenizer.json` are read with the precedence that transformers gives them.
 
 
 def read_text(path: Path) -> str:
@@ -149,7 +147,7 @@ class Tokenizer:
     def __init__(
         self, definition: str, config: Mapping[str, Any], model: Mapping[str, Any]
     ) -> None:
-        """From the text of `tokenizer.json`, and `tokenizer_config.json` and `config.json`."""
+        """Build it from the text of `tokenizer.json`, `tokenizer_config.json` and `config.json`."""
         # `bos_token` and its like, which templates read as variables.
         self.named_tokens = dict(_named_tokens(config))
         self._split_special = bool(config.get("split_special_tokens"))

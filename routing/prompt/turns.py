@@ -32,7 +32,10 @@ class _Turn(msgspec.Struct, gc=False):
 
 
 class Turns:
-    """For one model. Nothing is shared between roots, so timing tells a tenant of no other."""
+    """Remembers one model's tokenised turns.
+
+    Roots share none, so timing reveals no other tenant.
+    """
 
     def __init__(
         self, renderer: Renderer, separator: str, block_tokens: int, max_bytes: int = _MAX_BYTES
@@ -44,7 +47,7 @@ class Turns:
 
     @classmethod
     def of(cls, renderer: Renderer, block_tokens: int) -> Self | None:
-        """None unless the chat template puts a token between turns at which text may be cut."""
+        """Return None unless the template puts a token between turns at which text may be cut."""
         try:
             text = renderer.chat(_PROBE).text
         except RenderError:
@@ -66,7 +69,7 @@ class Turns:
         return Work(pieces, seeds, [*map(self._memo.get, seeds)], add_special_tokens, root)
 
     def finish(self, work: "Work") -> tuple[Prefix, LazyIds]:
-        """Blocks while it tokenises what is new. Raises RenderError."""
+        """Tokenise what is new. This blocks. Raises RenderError."""
         tokenizer = self._renderer.tokenizer
         turns = [_Turn(b"", b"", 0, work.root, b"")]
         if work.special:

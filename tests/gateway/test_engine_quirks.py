@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager
 import pytest
 
 from prefixgate.gateway.relay.editors.completion import CompletionEditor
+from tests.gateway.control.support import controlled, order, under_way
 from tests.gateway.test_moving import drain
 from tests.gateway.test_prefill import is_right, pools
 from tests.support.breaker import breaker_before
@@ -167,3 +168,25 @@ async def test_a_session_id_does_not_lead_to_another_keys_replica(tmp_path):
             )
         await gateway.records(3)
     assert hints[0] == hints[1] != hints[2]
+
+
+async def test_a_stream_outlasts_a_control_call_that_blocks_its_engine(tmp_path):
+    async with controlled(tmp_path, 1, health={"stall_s": 0.5, "interval_s": 0.05}) as gateway:
+        [sim] = gateway.engines
+        path, blocked = "/init_weight_transfer_engine", []
+        method, finish = sim._routes[path]
+
+        def block(exchange):
+            sim.fault(hang=True)
+            blocked.append(exchange)
+
+        sim._routes[path] = method, block
+        streaming = await under_way(gateway, stream=True)
+        ordering = asyncio.create_task(order(gateway, "weights/init", init_info={}))
+        await until(lambda: blocked)
+        assert not (await asyncio.wait([streaming], timeout=1.5))[0]  # That is three stalls.
+        sim.fault()
+        finish(blocked[0])
+        await ordering
+        record = await gateway.record_of(await streaming)
+    assert (record["status"], record["attempts"]) == (200, 1)

@@ -105,7 +105,7 @@ class Edit:
 
 
 def find_edit(old: Ids, new: Ids, missed_from: int, forks: set[int]) -> Edit | None:
-    """None if `new` is not `old` with a change. At `forks`, other prompts have parted too."""
+    """Find the change that turns `old` into `new`, if any. At `forks`, other prompts parted too."""
     at = common_length(old, new)
     runs = _align(old, new, at)
     kept = sum(max(0, run.new + run.length - max(run.new, missed_from)) for run in runs)

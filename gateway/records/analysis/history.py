@@ -176,7 +176,7 @@ def _digests(ids: Ids, start: int, stop: int, step: int) -> Iterator[int]:
     return (xxh3_64_intdigest(ids[at : at + _WINDOW]) for at in places)
 
 
-# How large a cache must be to still hold a prompt: the distinct tokens used since it last was.
+# To still hold a prompt, a cache must have room for the distinct tokens used since that prompt was.
 
 
 class ReuseDistances:

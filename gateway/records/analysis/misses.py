@@ -78,7 +78,7 @@ class Holders:
     def nearest(
         self, node: HistoryNode, cache: CacheIdentity, time: float
     ) -> tuple[Cause, str] | None:
-        """Of the earlier prompts that hold `node`, the one that came closest to giving a hit.
+        """Return the earlier prompt that holds `node` and came closest to giving a hit.
 
         Prompts that go to one cache together may reach it in any order, so that shows no eviction.
         """
@@ -130,7 +130,7 @@ class Misses:
     forgot: bool = False  # Some old prompts did not fit in memory, so count as new if they return.
 
     def share(self, cause: Cause) -> float:
-        """Of all prompt tokens."""
+        """Return these tokens as a share of all prompt tokens."""
         return self.losses[cause].tokens / self.prompt_tokens if cause in self.losses else 0
 
 

@@ -20,10 +20,9 @@ TEXTS = {"thinking_delta": "thinking", "text_delta": "text", "input_json_delta":
 _STOP = b'event: message_stop\ndata: {"type":"message_stop"}\n\n'
 
 
-# What /v1/messages and /v1/responses share: a reply is a row of blocks, and carries no ids.
-#
-# Events that end a block wait for the next one, or for a good end, with which they come anyway. An
-# engine that gives up sends them too, and so a broken stream always stops inside an open block.
+# Both APIs send a reply as a row of blocks. An event that ends a block is held until the next block
+# or a good end, with which it comes anyway. An engine that gives up sends such events too, and
+# holding them means that a broken stream always stops inside an open block.
 
 
 class BlockKind(Enum):
@@ -80,7 +79,7 @@ class BlockEditor(Editor, ABC):
 
     @abstractmethod
     def read(self, payload: bytes) -> Reading:
-        """Has no effect."""
+        """Say what an event does, without changing the editor's state."""
 
     def checkpoint(self) -> list[Block] | None:
         """The blocks that the client has had, the last still open. None if it had others too."""

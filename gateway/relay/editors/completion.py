@@ -78,7 +78,7 @@ def _unset(value: Any) -> bool:
 
 
 class CompletionEditor(Editor):
-    """After a failover the same editor carries on, so the stream stays one."""
+    """Edits a chat or a completion. It carries on after a failover, so the stream stays one."""
 
     # The shape of the deltas that take the short way, and where their texts and ids are kept.
     _start = _logprobs = _nulled_end = b""
@@ -160,7 +160,7 @@ class CompletionEditor(Editor):
         self._end, self._between_events = None, True
 
     def checkpoint(self) -> list[Checkpoint]:
-        """One for each choice. Raises ValueError if the replica sent what cannot be read."""
+        """Return what each choice has sent. Raises ValueError if that cannot be read."""
         prompts = {i: _ids(array) for i, array in self.reply_state.prompt_ids.items()}
         return [self._checkpoint(i, prompts.get(i // self.n)) for i in range(self.choices)]
 

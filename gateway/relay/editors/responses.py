@@ -260,6 +260,6 @@ def _event_cut_short(event: bytes) -> bytes:
 
 
 def _only(messages: Raw) -> _Tokens | None:
-    """None for gpt-oss, whose messages hold no ids."""
+    """Return the one message that holds ids. There is none for gpt-oss."""
     found = read_as(list[_Tokens], bytes(messages))
     return found[0] if found and len(found) == 1 else None

@@ -20,7 +20,7 @@ class Piece(NamedTuple):
 
 
 def pieces_of(delta: Mapping[str, Any]) -> list[Piece]:
-    """In the order in which a model writes them: reasoning, content, calls."""
+    """Split a delta into pieces, in the order that a model writes: reasoning, content, calls."""
     pieces: list[Piece] = []
     for name, value in delta.items():
         if value and name not in ("role", "tool_calls"):

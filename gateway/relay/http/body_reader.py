@@ -26,9 +26,6 @@ _NOT_SENT_ON = frozenset(
 )
 
 
-# Decompresses a request's body, and never makes more of it than it is allowed.
-
-
 def check_encoding(encoding: str) -> None:
     if encoding not in ("gzip", "x-gzip", "deflate", "zstd"):
         message = f"The Content-Encoding {quoted(encoding)} is not known. Use gzip, zstd or none."
@@ -36,7 +33,7 @@ def check_encoding(encoding: str) -> None:
 
 
 def decompress(body: bytes, encoding: str, most_bytes: int) -> bytes:
-    """Blocks, and stops at `most_bytes`. Raises ApiError."""
+    """Decompress at most `most_bytes` of a body. This blocks. Raises ApiError."""
     try:
         if encoding == "zstd":
             reader = zstandard.ZstdDecompressor().stream_reader(body, read_across_frames=True)

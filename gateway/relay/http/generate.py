@@ -208,7 +208,7 @@ def _refuse_if_set(name: str, value: Any) -> None:
 
 
 class GenerateResult:
-    """One sequence's completion chunks, in SGLang's shape."""
+    """Collects one sequence's completion chunks, and shows them in SGLang's shape."""
 
     def __init__(self, request: GenerateRequest, item: Item, id_: str, arrived: float) -> None:
         self.finish_reason: Json | None = None
@@ -360,7 +360,7 @@ def _joined_headers(parts: list["_Part"]) -> Headers:
 
 
 def _at_once(model: Model) -> int:
-    """At most half of the queue, or a list would overflow it and be refused for its own prompts."""
+    """Return how many prompts to send at once. Over half of the queue could overflow it."""
     wanted = min(_AT_ONCE_A_REPLICA * max(len(model.endpoints), 1), _MOST_AT_ONCE)
     if model.routing.queue == "off":
         return wanted

@@ -33,7 +33,7 @@ _UNPAUSED_BYTES = 1 << 16  # A transport takes this much without making its writ
 _EVENTS = ("content-type", "text/event-stream; charset=utf-8")
 _UNBUFFERED = ("x-accel-buffering", "no")  # Else nginx collects a stream's events.
 
-_LOOKS = 8  # For each `keepalive_s`.
+_LOOKS = 8  # How often the streams are looked at in each `keepalive_s`.
 
 
 def as_event(reply: Reply, path: str) -> bytes:
@@ -61,12 +61,12 @@ class HttpSink:
         write_timeout_s: float,
         is_last: Callable[[], bool],
     ) -> None:
-        """`is_last`: whether the reply should say that the connection closes after it."""
+        """`is_last` tells whether the reply should say that the connection closes after it."""
         self._is_last = is_last
         self.committed = False
         self.response: web.StreamResponse | None = None
         self._request = request
-        self.headers = headers  # Of any reply.
+        self.headers = headers  # These go on any reply.
         self._write_timeout_s = write_timeout_s
         self._protocol = request.protocol
         self._chunked = request.version >= HttpVersion11
@@ -97,7 +97,7 @@ class HttpSink:
         await self._start_stream(headers)
 
     def silent_s(self) -> float:
-        """As exact as the times at which it is asked."""
+        """Return the time since the last write. Writes are only timed when this is called."""
         if self._wrote:
             self._wrote, self._wrote_at = False, monotonic()
         return monotonic() - self._wrote_at

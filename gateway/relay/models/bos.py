@@ -53,7 +53,7 @@ class BosGuard:
         self._asking: asyncio.Task[None] | None = None
 
     def take_from(self, tokenizer: "Tokenizer | None") -> None:
-        """For replicas that have no tokenizer to ask."""
+        """Learn the BOS from the gateway's own tokenizer, where the replicas have none."""
         self.known, self.bos = True, None
         if tokenizer and (before := tokenizer.added_before):
             alone = len(before) == 1 and not tokenizer.added_after

@@ -53,7 +53,7 @@ class Catalog:
 
     @property
     def targets(self) -> dict[str, Target]:
-        """By every name that a client may send: the models, and what their replicas list."""
+        """What each name that a client may send stands for: a model, an alias or an adapter."""
         if self._targets is None:
             self._targets = {
                 name: _base(model, name)
@@ -130,7 +130,7 @@ class Catalog:
             self._changed()
 
     def replace(self, replicas: list[ReplicaView]) -> None:
-        """With a new core's table."""
+        """Replace all that is known of the replicas with a new core's table."""
         kept = {(replica.model, replica.id) for replica in replicas}
         for old in [endpoint.replica for endpoint in self.endpoints()]:
             if (old.model, old.id) not in kept:

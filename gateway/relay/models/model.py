@@ -64,7 +64,7 @@ class LoadedModel:
 
     @classmethod
     def load(cls, model: ModelSettings, routing: RoutingSettings, old: "Model | None") -> Self:
-        """Blocks. Raises SettingsError."""
+        """Load the tokenizer and digest the adapters. This blocks. Raises SettingsError."""
         tokenizing = tokenizer_files.tokenizing_inputs(model), routing.tokenize
         if old and tokenizing == old.tokenizing:
             renderer, name = old.renderer, old.tokenizer
@@ -86,6 +86,8 @@ class LoadedModel:
 
 
 class Model:
+    """One model's replicas as this relay knows them, with its tokenizer and its adapters."""
+
     def __init__(self, loaded: LoadedModel) -> None:
         self.name = loaded.settings.name
         self.settings, self.routing = loaded.settings, loaded.routing
@@ -121,7 +123,7 @@ class Model:
         return self.hold.held or State.READY in states
 
     def will_serve(self, only: frozenset[str] | None) -> bool:
-        """One of these replicas does now, or may once the model is no longer held."""
+        """Whether one of these replicas serves now, or may once the model is no longer held."""
         resting = self.hold.held and (only is None or not only.isdisjoint(self.endpoints))
         return resting or bool(self.routable(only))
 
@@ -149,7 +151,7 @@ class Model:
     def least_busy(
         self, only: frozenset[str] | None = None, avoid: frozenset[str] = frozenset()
     ) -> Endpoint | None:
-        """For a call that does not run the model, and so needs no lease."""
+        """Choose a replica for a call that does not run the model, and so needs no lease."""
         able = self.routable(only)
         return min(able, key=lambda e: (e.replica.id in avoid, e.open_attempts), default=None)
 

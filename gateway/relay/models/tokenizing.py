@@ -43,12 +43,12 @@ _PROBES: list[tuple[Route, dict[str, Any]]] = [
 
 
 def render_here(renderer: "Renderer", route: Route, body: Body) -> list["Rendered"]:
-    """Blocks, so it belongs in a thread. Raises RenderError."""
+    """Render with the gateway's own tokenizer. This blocks. Raises RenderError."""
     return [renderer.chat(body.fields)] if route.chat else renderer.completion(body.fields)
 
 
 async def ask_engine(endpoint: Endpoint, route: Route, body: Body) -> tuple[list[list[int]], bool]:
-    """Each prompt's ids, and whether they are exact: `/tokenize` ignores some chat fields."""
+    """Return each prompt's ids, and whether they are exact: /tokenize ignores some chat fields."""
     try:
         arrays = await endpoint.render(route, body)
         return [msgspec.json.decode(array, type=list[int]) for array in arrays], True

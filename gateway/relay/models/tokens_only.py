@@ -29,7 +29,7 @@ _NEED_THE_ENGINES_TOKENIZER = ("bad_words", "structured_outputs", "suffix", "use
 
 
 class _Sequence:
-    """One choice. `asked` is the request as the client sent it."""
+    """Turns the ids of one choice into text. `asked` is the request as the client sent it."""
 
     def __init__(self, tokenizer: "Tokenizer", asked: Mapping[str, Any], prompt: list[int]) -> None:
         self.prompt_tokens = len(prompt)
@@ -163,7 +163,7 @@ class DetokenizingSink:
         await self._client.send(Reply(status, [*headers, JSON_TYPE], dumps(body)))
 
     def _edit(self, chunk: _Json) -> _Json | None:
-        """None if the chunk is only about choices that have ended."""
+        """Add the text to a chunk. Return None if it is only about choices that have ended."""
         choices = chunk.get("choices") or []
         kept = [choice for choice in choices if self._fill(choice)]
         if chunk.get("usage"):

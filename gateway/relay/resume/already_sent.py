@@ -24,25 +24,25 @@ MARKER_STARTS = frozenset("<[{")  # With one of these a parser's marker may begi
 
 
 class SentText:
-    """A text."""
+    """A text that the client has had, and how much of it the new stream has repeated."""
 
     def __init__(self, text: str) -> None:
-        self._text, self._paid = text, 0
+        self._text, self._repeated = text, 0
 
     def __bool__(self) -> bool:
-        return self._paid < len(self._text)
+        return self._repeated < len(self._text)
 
     def skip_repeated(self, text: str) -> str:
         """The part of `text` that is new."""
-        due = self._text[self._paid : self._paid + len(text)]
+        due = self._text[self._repeated : self._repeated + len(text)]
         if not text.startswith(due):
             raise Diverged(NOT_REPEATED)
-        self._paid += len(due)
+        self._repeated += len(due)
         return text[len(due) :]
 
 
 class AlreadySent:
-    """Of one choice of a chat or a completion."""
+    """The ids, texts and calls that the client has had of one choice of a chat or a completion."""
 
     def __init__(
         self, ids: Iterable[int], texts: Mapping[Field, str], calls: Mapping[int, Piece]
@@ -54,25 +54,25 @@ class AlreadySent:
 
     def skip_repeated(self, choice: Json) -> bool:
         """Takes out of `choice` what the client has had, and says whether anything is left."""
-        if not (self._ids or self._called or self._owes_text()):
+        if not (self._ids or self._called or self._has_unrepeated_text()):
             return True
-        paid = self._pay_ids(choice)
+        skipped = self._skip_ids(choice)
         if "delta" in choice:
-            says = self._pay_delta(choice["delta"])
+            says = self._skip_in_delta(choice["delta"])
         elif says := bool(choice.get("text")):
-            choice["text"] = self._pay(CONTENT, choice["text"])
+            choice["text"] = self._skip_text(CONTENT, choice["text"])
             says = bool(choice["text"])
         ends = bool(choice.get("finish_reason"))
-        if ((says or ends) and self._owes_text()) or (ends and self._ids):
+        if ((says or ends) and self._has_unrepeated_text()) or (ends and self._ids):
             raise Diverged(NOT_REPEATED)
-        if says and choice.get("logprobs") and not (paid or choice.get("token_ids")):
+        if says and choice.get("logprobs") and not (skipped or choice.get("token_ids")):
             raise Diverged("The engine sent logprobs that cannot be matched to the text.")
         return says or ends or bool(choice.get("token_ids"))
 
-    def _owes_text(self) -> bool:
+    def _has_unrepeated_text(self) -> bool:
         return bool(self._calls) or any(self._texts.values())
 
-    def _pay_ids(self, choice: Json) -> int:
+    def _skip_ids(self, choice: Json) -> int:
         ids = choice.get("token_ids") or []
         count = min(len(ids), len(self._ids))
         if ids[:count] != [self._ids.popleft() for _ in range(count)]:
@@ -81,26 +81,26 @@ class AlreadySent:
             del values[:count]
         return count
 
-    def _pay_delta(self, delta: Json) -> bool:
-        calls = [call for call in delta.pop("tool_calls", None) or () if self._pay_call(call)]
-        texts = {name: self._pay(name, text) for name, text in delta.items() if text}
+    def _skip_in_delta(self, delta: Json) -> bool:
+        calls = [call for call in delta.pop("tool_calls", None) or () if self._skip_in_call(call)]
+        texts = {name: self._skip_text(name, text) for name, text in delta.items() if text}
         delta.clear()
         delta |= {name: text for name, text in texts.items() if text}
         delta |= {"tool_calls": calls} if calls else {}
         return bool(delta)
 
-    def _pay_call(self, call: Json) -> bool:
+    def _skip_in_call(self, call: Json) -> bool:
         index, function = call["index"], call["function"]
         if index not in self._texts:
             return True
         if (begun := self._calls.pop(index, None)) and function.get("name") != begun.name:
             raise Diverged(NOT_REPEATED)
-        arguments = self._pay(index, function.get("arguments") or "")
+        arguments = self._skip_text(index, function.get("arguments") or "")
         call.clear()
         call |= {"index": index, "function": {"arguments": arguments}}
         return bool(arguments)
 
-    def _pay(self, field: Field, text: str) -> str:
+    def _skip_text(self, field: Field, text: str) -> str:
         unrepeated = self._texts.get(field)
         return unrepeated.skip_repeated(text) if unrepeated else text
 
@@ -116,7 +116,7 @@ class Cut:
 
 
 async def find_cut(stream: Stream, point: Checkpoint, *, keep_silent: bool) -> Cut:
-    """With `keep_silent`, the client has also seen the ids that had no text yet."""
+    """Find where to go on from. With `keep_silent`, the client has seen ids that had no text."""
     ids = point.ids
     if stream.tokens_only or not ids:
         return Cut(ids)
@@ -139,7 +139,7 @@ async def find_cut(stream: Stream, point: Checkpoint, *, keep_silent: bool) -> C
 
 
 def chunk_lengths(point: Checkpoint, ids: int) -> list[int]:
-    """Of the chunks in which the first `ids` ids came."""
+    """Return the lengths of the chunks in which the first `ids` ids came."""
     lengths = []
     for chunk in point.chunks or ():
         if ids > 0:

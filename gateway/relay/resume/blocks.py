@@ -48,7 +48,10 @@ class Start:
 
 
 async def tokenise(stream: Stream, block: Block, limit_name: str) -> Start:
-    """Exact in text, but these need not be the ids that the model wrote."""
+    """Turn the sent text into ids to continue from.
+
+    They need not be the ids that the model wrote.
+    """
     text, fields = block.text, stream.fields
     if may_begin_stop(text, stop_strings(fields)):
         raise Diverged("The engine could not take over the search for stop strings.")

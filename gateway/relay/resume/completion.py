@@ -27,10 +27,9 @@ from prefixgate.routing.prompt.reading import split_prompts
 _COMPLETION_DEFAULT_TOKENS = 16
 
 
-# Joins a new stream of a chat or a completion to the old one.
-
-
 class ChunkSplice(ABC):
+    """Joins a new stream of a chat or a completion to the old one."""
+
     def __init__(self, stream: Stream, editor: CompletionEditor, changes: dict[str, Any]) -> None:
         self.changes = changes
         self._stream, self._editor = stream, editor
@@ -53,7 +52,7 @@ class ChunkSplice(ABC):
 
     @abstractmethod
     async def _join(self, chunks: list[Json]) -> None:
-        """Each has one choice."""
+        """Pass on what is new in these chunks, each of which has one choice."""
 
     def _correct(self, usage: Json, *, last: bool) -> None:  # noqa: B027
         """Makes it what the old replica would have said."""
@@ -98,7 +97,7 @@ class Again(ChunkSplice):
         points = [point for point in editor.checkpoint() if point.begun]
         self._ended = {point.index for point in points if point.finished}
         self._prompts = {point.index: point.prompt for point in points if point.prompt}
-        self._debts = {point.index: self._already_sent(point) for point in points}
+        self._already_sent_by_choice = {point.index: self._already_sent(point) for point in points}
 
     @property
     def finished(self) -> bool:
@@ -114,7 +113,7 @@ class Again(ChunkSplice):
     async def _join(self, chunks: list[Json]) -> None:
         for chunk in chunks:  # One by one: those before a difference are good.
             choice = chunk["choices"][0]
-            already_sent = self._debts.get(choice["index"])
+            already_sent = self._already_sent_by_choice.get(choice["index"])
             prompt = chunk.get("prompt_token_ids") or choice.get("prompt_token_ids")
             if prompt and self._prompts.get(choice["index"], prompt) != prompt:
                 raise Diverged("The engine made other ids of the prompt.")
@@ -126,17 +125,14 @@ class Again(ChunkSplice):
                 await self._send([chunk])
 
 
-# Continues each choice of a chat or a completion from the prompt's ids and those already sent.
-
-
 async def continue_choice(
     stream: Stream, editor: CompletionEditor, point: Checkpoint
 ) -> Splice | None:
-    """None if it needs no request, as its budget is used up."""
+    """Prepare the request that continues a choice from its ids, unless its budget is used up."""
     changes: dict[str, Any] = {"n": 1} if editor.n > 1 else {}
     if point.prompt is None:  # One of several prompts, and still in its prefill.
         prompt = split_prompts(stream.fields["prompt"])[point.index // editor.n]
-        return _Onward(stream, editor, {**changes, "prompt": prompt}, point, Cut([]))
+        return _FromIds(stream, editor, {**changes, "prompt": prompt}, point, Cut([]))
     seen = ids_are_seen(stream, editor)
     cut, (name, limit) = await asyncio.gather(
         find_cut(stream, point, keep_silent=seen), _limit(stream, point.prompt)
@@ -154,7 +150,7 @@ async def continue_choice(
         changes |= await _as_open_message(stream, point.prompt, cut.kept)
     else:
         changes |= _as_prompt(stream, point.prompt + cut.kept)
-    return _Onward(stream, editor, changes, point, cut)
+    return _FromIds(stream, editor, changes, point, cut)
 
 
 def _as_prompt(stream: Stream, ids: list[int]) -> dict[str, Any]:
@@ -183,7 +179,9 @@ async def _limit(stream: Stream, prompt: list[int]) -> tuple[str, Any]:
     return name, limit
 
 
-class _Onward(ChunkSplice):
+class _FromIds(ChunkSplice):
+    """Continues one choice from the prompt's ids and those that it has already sent."""
+
     def __init__(
         self,
         stream: Stream,

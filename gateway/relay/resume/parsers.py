@@ -155,7 +155,7 @@ class _Derenderer:
         return chunk, self._call is None and bool(said) and said == _texts(batch)
 
     async def rest(self) -> None:
-        """As long as it worked, since the replica's other clients share that process."""
+        """Wait for as long as /derender worked, since the replica's other clients share it."""
         busy_s, self._busy_s = self._busy_s, 0
         await asyncio.sleep(min(busy_s, _MAX_REST_S))
 

@@ -50,7 +50,7 @@ class Splice(Protocol):
     def finished(self) -> bool: ...
 
     async def take(self, payloads: list[bytes]) -> None:
-        """Those of the events that have come since the last call."""
+        """Join the events that have come since the last call to the old stream."""
 
 
 class _Sampling(Struct):
@@ -63,7 +63,10 @@ class RenderedRequest(Struct):
 
     @property
     def limit(self) -> int | None:
-        """On the output. It may come from the model's generation config, which only this shows."""
+        """The limit on the output.
+
+        It may come from the generation config, which only this shows.
+        """
         return self.sampling_params.max_tokens if self.sampling_params else None
 
 
@@ -84,7 +87,7 @@ class Stream:
         return self.body.encode({**changes, **self.endpoint.naming(self.body)})
 
     async def ask(self, suffix: str, body: bytes, shape: Any) -> Any:
-        """One of the routes that help this stream's own. Raises UpstreamError."""
+        """Call a helper of this stream's route, such as /render. Raises UpstreamError."""
         return await self.endpoint.post(self.route.path + suffix, body, shape, _HELP_S)
 
     async def render(self, changes: Mapping[str, Any]) -> RenderedRequest:
@@ -120,11 +123,11 @@ def less(limit: Any, generated: int) -> int:
     return int(float(limit)) - generated  # The engine has accepted it, perhaps as text.
 
 
-# What in a request makes the engine keep a state of its own, which a new request would lack.
-
-
 def stateful_field(route: Route, fields: Mapping[str, Any], *, called: bool) -> str | None:
-    """`called`: a tool call has begun. Until then the grammar of a strict tool is at its start."""
+    """Return a field that makes the engine keep a state which a new request would lack.
+
+    `called` means that a tool call has begun. Until then a strict tool's grammar is at its start.
+    """
     used = [name for name in _STATEFUL if _uses(name, fields.get(name))]
     used += [name for name in _EVEN_AT_ZERO if fields.get(name) is not None]
     used += [name for name in ("response_format", "tool_choice") if _binds(fields.get(name))]

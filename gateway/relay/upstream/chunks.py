@@ -69,11 +69,11 @@ class Lifted:
         self._around.append(text[start:])
 
     def nulled(self) -> bytes:
-        """As vLLM writes it when no ids were asked for."""
+        """Return the JSON as vLLM writes it when no ids were asked for."""
         return b"null".join(self._around)
 
     def numbered(self) -> bytes:
-        """With each array's position in `arrays` in its place."""
+        """Return the JSON with each array replaced by its position in `arrays`."""
         around = self._around
         if len(around) == 3:  # Of one prompt and one choice.
             return b"%b0%b1%b" % (around[0], around[1], around[2])

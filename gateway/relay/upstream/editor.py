@@ -119,6 +119,6 @@ class Editor:
 
 
 def status_of(error: object) -> int:
-    """Of an error inside a stream, in OpenAI's shape."""
+    """Return the HTTP status that an OpenAI error inside a stream stands for."""
     code = error.get("code") if isinstance(error, dict) else None
     return code if isinstance(code, int) and 400 <= code < 600 else 500

@@ -73,7 +73,7 @@ class Endpoint:
         return {"model": adapter.engine_name} if adapter else {}
 
     async def render(self, route: Route, body: Body, *, media: bool = False) -> list[bytes]:
-        """Each prompt's ids as a JSON array, made by the code that serves `route`."""
+        """Return each prompt's ids as a JSON array, made by the code that serves `route`."""
         replica = self.replica
         if self._lacks_render.get(route.path) == replica.generation:
             raise Unsupported("The engine has no /render route.")

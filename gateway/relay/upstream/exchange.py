@@ -139,14 +139,14 @@ class StreamingExchange(Exchange):
     while the client is slow; the chunks in between go from socket to socket in `on_data`."""
 
     def __init__(
-        self, connections: ConnectionPool, editor: Editor, sink: Sink, watcher: StreamObserver
+        self, connections: ConnectionPool, editor: Editor, sink: Sink, observer: StreamObserver
     ) -> None:
         super().__init__(connections)
         self.streamed = False
         self.enough = False  # The sink ended the stream early.
         self._editor = editor
         self._sink = sink
-        self._watcher = watcher
+        self._observer = observer
         self._open = False
         self._paused = False
         self._begun = False
@@ -201,7 +201,7 @@ class StreamingExchange(Exchange):
     async def _follow(self) -> None:
         while True:
             if self.streamed and self._held and self._error is None:
-                await self._sink.open(self._headers + self._watcher.reply_headers())
+                await self._sink.open(self._headers + self._observer.reply_headers())
                 self._open = True
                 held, self._held = self._held, []
                 self._emit(b"".join(held))
@@ -234,7 +234,7 @@ class StreamingExchange(Exchange):
     def _see_if_begun(self) -> None:
         if self._editor.reply_state.events:
             self._begun = True
-            self._watcher.first_event()
+            self._observer.first_event()
 
 
 def is_stream(status: int, headers: Headers) -> bool:

@@ -59,12 +59,12 @@ def chunks_in(events: bytes) -> Iterator[dict[str, Any]]:
 
 
 def mark_of(header: tuple[str, str]) -> bytes:
-    """One of our headers as a comment, for a stream whose headers have gone out."""
+    """Write one of our headers as a comment, for a stream whose headers have gone out."""
     return f": {header[0]}: {header[1]}\n\n".encode()
 
 
 def header_in(data: bytes) -> tuple[str, str] | None:
-    """If `data` is such a mark."""
+    """Return the header that `data` holds, if it is such a comment."""
     if not data.startswith(b": x-prefixgate-"):
         return None
     name, _, value = data[2:].decode().strip().partition(": ")
