@@ -7,6 +7,7 @@ FUZZED := $(addprefix fuzz-,request stream kv_events)
 chaos: $(VENV)/.installed-dev
 	@exec $(BIN)/python -m tests.chaos faults $(ARGS)
 	@exec $(BIN)/python -m tests.chaos outages
+	@exec $(BIN)/python -m tests.chaos mixed
 
 soak: $(VENV)/.installed-dev
 	@exec $(BIN)/python -m tests.chaos limits

@@ -15,6 +15,7 @@ import uvloop
 from benchmarks.bench.processes import BenchError, interrupt_on_signals
 from tests.chaos.faults import FAULTS
 from tests.chaos.limits import Scale, limits
+from tests.chaos.mixed import mixed
 from tests.chaos.outages import outages
 from tests.chaos.resuming import resuming
 from tests.chaos.sharing import sharing
@@ -40,6 +41,14 @@ def main() -> None:
 def _faults(requests: int, faults: int, seed: int) -> None:
     """Send requests through one fault after another."""
     _run(lambda folder: storm(folder, requests, faults, seed, _say))
+
+
+@main.command("mixed")
+@click.option("--events", type=click.IntRange(min=1), default=200)
+@click.option("--seed", type=int, default=1)
+def _mixed(events: int, seed: int) -> None:
+    """Give orders and strike with faults at the same moments, with every feature in use."""
+    _run(lambda folder: mixed(folder, events, seed, _say))
 
 
 @main.command("outages")

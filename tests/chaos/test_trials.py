@@ -7,6 +7,7 @@ import pytest
 from tests.chaos.asking import question
 from tests.chaos.faults import FAULTS
 from tests.chaos.limits import Scale, limits
+from tests.chaos.mixed import mixed
 from tests.chaos.soak import flatness, soak
 from tests.chaos.stage import MIB, PATIENCE_S
 from tests.chaos.storm import Answers, Record, judge, storm
@@ -24,6 +25,12 @@ def failed(findings):
 @pytest.mark.slow
 async def test_no_request_is_lost_through_one_fault_of_each_kind(tmp_path):
     assert failed(await storm(tmp_path, requests=180, faults=len(FAULTS), seed=1, say=print)) == []
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+async def test_orders_and_limits_hold_through_a_short_storm_of_features_and_faults(tmp_path):
+    assert failed(await mixed(tmp_path, events=20, seed=1, say=print)) == []
 
 
 @pytest.mark.slow

@@ -123,6 +123,7 @@ async def test_an_idle_model_keeps_its_weights_through_a_take_over(tmp_path):
         await order(gateway, "weights/reload", path=checkpoint(tmp_path, "a"), version="v1")
         expected = text_of(await gateway.complete("Once"))
         await until_states(gateway, "stopped")
+        await gateway.http.get("/health", headers={"connection": "close"})  # It can leave at once.
         with successor(tmp_path, gateway.config, "--take-over"):
             await until(lambda: gateway.running.process.poll() is not None)
             reply = await gateway.complete("Once")
