@@ -84,13 +84,12 @@ class Body:
             raise _too_deep() from None
 
 
-def loads(text: bytes, shape: Any = Any) -> Any:
-    """Read JSON as a value of that shape. Raises ValueError or RecursionError."""
-    return _decode(text, shape)[0]
+def loads(text: bytes) -> Any:
+    return decode(text, Any)[0]
 
 
-def _decode(text: bytes, shape: Any) -> tuple[Any, bool]:
-    """Return the value, and whether the text was strict JSON.
+def decode(text: bytes, shape: Any) -> tuple[Any, bool]:
+    """Read JSON as `shape`, and say whether it was strict. Raises ValueError or RecursionError.
 
     vLLM and Python clients use the standard library, which also reads and writes NaN, a byte order
     mark and half a surrogate pair. msgspec is several times quicker, so it has the first try.
@@ -130,7 +129,7 @@ def _parse(raw: bytes) -> tuple[Any, bool]:
     if len(raw) > MAX_VALUES and _count_marks(raw) > MAX_VALUES and _values_in(raw) > MAX_VALUES:
         raise ApiError(413, f"The request body holds over {MAX_VALUES:,} values. Split it up.")
     try:
-        return _decode(raw, Any)
+        return decode(raw, Any)
     except RecursionError:
         raise _too_deep() from None
     except ValueError as error:

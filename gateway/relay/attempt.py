@@ -97,7 +97,7 @@ class Attempt(ABC):
         Raises UpstreamError, or Unsplit if the request must be placed again.
         """
         try:
-            if self.progress.adapter in self.model.adapters:
+            if self.model.adapters and self.progress.adapter in self.model.adapters:
                 await self._load_adapter()
             reply = await self._send()
             editor = self._editor

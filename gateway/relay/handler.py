@@ -221,7 +221,7 @@ class RequestHandler:
         try:
             if endpoint and not model.bos.known:
                 await model.bos.learn(endpoint)
-            if endpoint is None and model.bos.needs_engine(request):
+            if endpoint is None and request.route.kind is Kind.RESPONSES:
                 endpoint = model.least_busy(progress.only)
             repair = await model.bos.check(request, prompts, settings.tokens.double_bos, endpoint)
             progress.bos_checked = repair is not None
@@ -340,7 +340,8 @@ class RequestHandler:
             return await attempt.run()
         finally:
             report = progress.report = attempt.report()
-            _add_wait(progress, report.prefill_queue_s)
+            if report.prefill_queue_s:
+                _add_wait(progress, report.prefill_queue_s)
             if report.from_text:
                 _warn(progress, Warn.RESUMED_FROM_TEXT)
             if attempt.background_id:
@@ -420,7 +421,7 @@ def _read_prompts(request: Request) -> Sequence[Prompt]:
 
 def _adapt_sink(progress: Progress, model: Model, sink: Sink) -> Sink:
     """Wrap the sink where the engine is asked for something other than the client asked for."""
-    if progress.adapter in model.adapters:
+    if model.adapters and progress.adapter in model.adapters:
         sink = UnmarkingSink(sink)
     if model.settings.tokens_only:
         ids = progress.keys.ids if progress.keys else None
@@ -437,7 +438,7 @@ def _job_of(
 ) -> Job:
     request, keys = progress.request, progress.keys
     assert keys is not None
-    fields, client = request.body.fields, request.client
+    fields, client, adapter = request.body.fields, request.client, progress.adapter
     return Job(
         prefix=keys.prefix,
         streamed=fields.get("stream") is True,
@@ -451,7 +452,7 @@ def _job_of(
         other_size=keys.other_size,
         labelled=not fields.get("session_id"),
         resumed=resumed,
-        adapter=model.engine_name(progress.adapter) if progress.only is None else None,
+        adapter=model.engine_name(adapter) if adapter and progress.only is None else None,
         account=client.name if client else "",
         weight=client.key.weight if client else 1,
     )

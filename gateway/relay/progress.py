@@ -95,14 +95,15 @@ class Progress(Struct, eq=False, weakref=True):
         """A whole reply shows no first token, but the engine may say when it had one."""
         if (report := self.report) is None:
             return None
-        if report.first_token_s is not None or not (timings := self.reply_state.timings):
+        timings = self.editor.reply_state.timings if self.editor else None
+        if report.first_token_s is not None or not timings:
             return report.first_token_s
         engine_ms = (timings.queue_time_ms or 0) + (timings.time_to_first_token_ms or 0)
         return report.sent_s + report.prefill_s + engine_ms / 1000
 
     def all_warnings(self) -> dict[str, Any]:
         """Return the warnings so far, and those that describe the reply and its ending."""
-        warnings: dict[str, Any] = {name.value: more for name, more in self.warnings.items()}
+        warnings = dict(zip(map(str, self.warnings), self.warnings.values(), strict=True))
         result, report = self.result, self.report
         if report and report.weights_changed_after:
             changes = list(report.weights_changed_after)

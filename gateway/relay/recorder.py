@@ -146,7 +146,7 @@ class Recorder:
         reply_state, keys, report = progress.reply_state, progress.keys, progress.report
         model = progress.target.model if progress.target else None
         warnings = progress.all_warnings()
-        used = _reported_usage(progress)
+        used = _reported_usage(progress, reply_state)
         if model and report and used.output_tokens:
             outputs = len(progress.prompts) * progress.n
             model.pace.observe(used.output_tokens / outputs, total_s - report.sent_s)
@@ -154,7 +154,7 @@ class Recorder:
             used = used._replace(output_tokens=estimate)
             warnings[Warn.USAGE_ESTIMATED.value] = {"output_tokens": estimate}
         self._count(progress, used)
-        self._core.send(_report(progress, used, total_s))
+        self._core.send(_report(progress, reply_state, used, total_s))
         if progress.request.route.utility:
             return
         # A reply that was left early, or that never ended, may not have told its prompt's length.
@@ -173,9 +173,9 @@ class Recorder:
             finish(_NO_LOOKUP)
 
     def _count(self, progress: Progress, used: Counts) -> None:
-        if any(used) and (model := progress.model):
+        if any(used) and progress.target:
             client = progress.request.client
-            self.ledger.count(client.name if client else "", model, used)
+            self.ledger.count(client.name if client else "", progress.target.model.name, used)
 
     def _write(
         self, progress: Progress, shared: dict[str, Any], late: Lookup, total_s: float
@@ -254,9 +254,9 @@ class Recorder:
             attempts=progress.attempts,
             key=request.client.name if request.client else None,
             tenant=request.tenant or None,
-            error=_name(progress.result.error, _MAX_ERROR),
+            error=progress.result.error and _name(progress.result.error, _MAX_ERROR),
             reply_id=_name(reply_state.reply_id),
-            custom_id=_name(request.custom_id),
+            custom_id=request.custom_id and _name(request.custom_id),
         )
         if report := progress.report:
             grant = report.grant
@@ -278,9 +278,9 @@ def _tokens_only(model: Model | None) -> bool:
     return model is not None and model.settings.tokens_only
 
 
-def _reported_usage(progress: Progress) -> Counts:
+def _reported_usage(progress: Progress, reply_state: ReplyState) -> Counts:
     """Return the usage as the engine told it or, failing that, by the ids that were seen."""
-    request, reply_state, status = progress.request, progress.reply_state, progress.result.status
+    request, status = progress.request, progress.result.status
     if progress.grant is None or request.route.utility:
         return Counts()
     prompt = reply_state.prompt_tokens or sum(map(count_ids, reply_state.prompt_ids.values()))
@@ -289,7 +289,7 @@ def _reported_usage(progress: Progress) -> Counts:
         output = reply_state.events
     if not output and (status not in (200, CLIENT_LEFT) or reply_state.error_status):
         return Counts()
-    tokens = (min(max(n, 0), _MAX_TOKENS) for n in (prompt, reply_state.cached_tokens or 0, output))
+    tokens = [min(max(n, 0), _MAX_TOKENS) for n in (prompt, reply_state.cached_tokens or 0, output)]
     return Counts(int(not request.first_index), *tokens)
 
 
@@ -328,7 +328,7 @@ def _settlement(progress: Progress, used: Counts) -> Charge | None:
     return Charge(client.account, prompt + used.output_tokens - charged)
 
 
-def _report(progress: Progress, used: Counts, total_s: float) -> Report:
+def _report(progress: Progress, reply_state: ReplyState, used: Counts, total_s: float) -> Report:
     client, grant = progress.request.client, progress.report.grant if progress.report else None
     return Report(
         model=progress.model or "",
@@ -341,7 +341,7 @@ def _report(progress: Progress, used: Counts, total_s: float) -> Report:
         first_token_s=progress.first_token_s,
         total_s=total_s,
         prompt_tokens=used.prompt_tokens,
-        cached_tokens=None if progress.reply_state.cached_tokens is None else used.cached_tokens,
+        cached_tokens=None if reply_state.cached_tokens is None else used.cached_tokens,
         output_tokens=used.output_tokens,
         expected_cached_tokens=grant.expected_cached_tokens if grant else 0,
         expected_tiers=grant.expected_tiers if grant else None,

@@ -46,7 +46,8 @@ class Request(Struct, frozen=True, kw_only=True, eq=False):
     @property
     def choices(self) -> int:
         """How many outputs it wants for each prompt."""
-        return _positive(self.sampling.get("n")) or 1
+        n = self.sampling.get("n")
+        return 1 if n is None else _positive(n) or 1
 
     @property
     def max_output(self) -> int | None:

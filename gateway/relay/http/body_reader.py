@@ -54,7 +54,7 @@ def request_id_of(request: web.BaseRequest) -> str:
 
 
 def headers_to_send_on(request: web.BaseRequest) -> bytes:
-    lines = (b"%b: %b\r\n" % it for it in request.raw_headers if it[0].lower() not in _NOT_SENT_ON)
+    lines = [b"%b: %b\r\n" % it for it in request.raw_headers if it[0].lower() not in _NOT_SENT_ON]
     return b"".join(lines)
 
 

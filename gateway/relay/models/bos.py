@@ -72,11 +72,6 @@ class BosGuard:
         if self._asking is not None:
             self._asking.cancel()
 
-    def needs_engine(self, request: Request) -> bool:
-        """No field stops vLLM from adding a BOS on /v1/responses, so the repair needs its ids."""
-        doubles = self.bos is not None and self.bos.in_template and request.route is RESPONSES
-        return doubles and not request.previous_response
-
     async def check(
         self, request: Request, prompts: Sequence[Prompt], policy: str, endpoint: Endpoint | None
     ) -> Repair | None:
@@ -86,7 +81,8 @@ class BosGuard:
         """
         if (bos := self.bos) is None:
             return _NO_REPAIR if self.known else None
-        if self.needs_engine(request):
+        # No field stops vLLM from adding a BOS on /v1/responses, so the repair needs its ids.
+        if request.route is RESPONSES and bos.in_template and not request.previous_response:
             if policy == "warn" or prompts[0].media:  # With media, the engine takes no ids.
                 return _NO_REPAIR
             return await _repair_response(request, bos, endpoint) if endpoint else None

@@ -46,7 +46,7 @@ async def find_keys(
     """Hash the first of the prompts. `ids` are the prompts' ids, if an earlier step found them."""
     model, prompt = target.model, prompts[0]
     salt = request.body.fields.get("cache_salt")
-    name = model.engine_name(target.adapter) or model.name
+    name = (target.adapter and model.engine_name(target.adapter)) or model.name
     root = root_key(name, salt if isinstance(salt, str) else None)
     from_engine = ids is not None and not model.settings.tokens_only
     prefix: Prefix | None = None

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from msgspec import Struct, field
 
-from prefixgate.gateway.body import loads
+from prefixgate.gateway.body import decode
 
 _Shape = TypeVar("_Shape")
 
@@ -84,7 +84,7 @@ class Lifted:
 def read_as(shape: type[_Shape], payload: bytes) -> _Shape | None:
     """Read JSON, or return None if it is not of that shape."""
     try:
-        value: _Shape = loads(payload, shape)
+        value: _Shape = decode(payload, shape)[0]
     except (ValueError, RecursionError):
         return None
     return value
