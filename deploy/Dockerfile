@@ -2,7 +2,7 @@
 #   docker build -f deploy/Dockerfile -t prefixgate:0.1.0 .
 #   docker build -f deploy/Dockerfile -t prefixgate-vllm:0.1.0 --target all-in-one .
 ARG PYTHON_IMAGE=python:3.11-slim
-ARG VLLM_IMAGE=vllm/vllm-openai:v0.35.0
+ARG VLLM_IMAGE=vllm/vllm-openai:v0.36.0
 
 FROM scratch AS source
 COPY pyproject.toml constraints.txt README.md LICENSE /src/

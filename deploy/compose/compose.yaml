@@ -2,6 +2,7 @@
 #   docker compose --profile gpu up --build      vLLM on GPUs 0 and 1
 #   docker compose --profile sim up --build      two simulated engines, with no GPU
 # HOST_CACHE_GIB=128 gives each engine a cache tier of that size in host memory.
+# PREFIXGATE_ADMIN_KEY is the admin port's key, which Prometheus sends. Default: GRAFANA_PASSWORD.
 name: prefixgate
 
 x-gateway-image: &gateway-image
@@ -17,6 +18,7 @@ x-engine: &engine
   command: >-
     '${MODEL:-Qwen/Qwen3-0.6B}' --host=0.0.0.0 --port=8000
     --enable-prompt-tokens-details --enable-per-request-metrics --enable-scale-out
+    --enable-prompt-token-ids
     '--kv-events-config={"enable_kv_cache_events":true,"endpoint":"tcp://*:5557","replay_endpoint":"tcp://*:5558"}'
     ${HOST_CACHE_GIB:+--kv-offloading-size=${HOST_CACHE_GIB}}
   environment:
@@ -29,7 +31,7 @@ x-engine: &engine
 x-vllm: &vllm
   <<: *engine
   profiles: [gpu]
-  image: vllm/vllm-openai:v0.35.0
+  image: vllm/vllm-openai:v0.36.0
   shm_size: 1024gb  # Only a ceiling, for the tier: it takes no memory by itself.
   volumes: ["models:/root/.cache"]
 
@@ -40,11 +42,12 @@ services:
       HF_TOKEN:
       MODEL: ${MODEL:-Qwen/Qwen3-0.6B}
       PREFIXGATE_API_KEY: ${PREFIXGATE_API_KEY:?set it to the key that clients must send}
+      PREFIXGATE_ADMIN_KEY: &admin-key ${PREFIXGATE_ADMIN_KEY:-${GRAFANA_PASSWORD}}
     ports: ["${LISTEN:-127.0.0.1}:8000:8000"]
     networks: [default, engines]
     volumes:
       - ./settings:/etc/prefixgate:ro
-      - gateway:/var/lib/prefixgate
+      - gateway:/var/lib/prefixgate  # It holds the state, the usage and the token log.
     healthcheck:
       test: [CMD, python3, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:8000/health')"]
       interval: 15s
@@ -80,6 +83,7 @@ services:
       - ./prometheus.yaml:/etc/prometheus/prometheus.yml:ro
       - ../prometheus:/etc/prometheus/rules:ro
       - prometheus:/prometheus
+    configs: [{source: admin-key, target: /etc/prometheus/admin_key}]
     restart: unless-stopped
 
   grafana:
@@ -93,6 +97,9 @@ services:
       - ../grafana:/etc/grafana/dashboards:ro
       - grafana:/var/lib/grafana
     restart: unless-stopped
+
+configs:
+  admin-key: {content: *admin-key}
 
 networks:
   engines:

@@ -4,7 +4,8 @@ global:
 rule_files: [/etc/prometheus/rules/alerts.yml]
 scrape_configs:
   - job_name: prefixgate
-    dns_sd_configs: [{names: [gateway], type: A, port: 8000}]
+    authorization: {credentials_file: /etc/prometheus/admin_key}
+    dns_sd_configs: [{names: [gateway], type: A, port: 8001}]
   - job_name: prefixgate-replicas
     metrics_path: /metrics/replicas
     dns_sd_configs: [{names: [gateway], type: A, port: 8000}]

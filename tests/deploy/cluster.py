@@ -15,7 +15,7 @@ HOST, PORT = "127.0.0.1", 6443  # Of the test's own network namespace.
 NAMESPACE = "serving"
 START_S = 300
 _ETCD = f"http://{HOST}:2379"
-_CONTROLLERS = "deployment,replicaset,endpointslice,serviceaccount"
+_CONTROLLERS = "deployment,statefulset,replicaset,endpointslice,serviceaccount"
 
 
 class Cluster:

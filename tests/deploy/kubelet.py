@@ -79,7 +79,7 @@ class Kubelet:
 
     def _run(self, pod, command, address, more_env):
         name, (container,) = pod["metadata"]["name"], pod["spec"]["containers"]
-        (home := self._folder / name).mkdir()
+        (home := self._folder / name).mkdir(exist_ok=True)  # A StatefulSet's pod gets it back.
         own = {entry["name"]: self._value(entry, address) for entry in container["env"]}
         env = {**own, **more_env, "PATH": os.environ["PATH"], "HOME": str(home)}
         daemon = Daemon(command, home / "output", env)

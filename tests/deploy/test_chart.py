@@ -42,7 +42,8 @@ def render(helm):
 
 
 def pod(objects, name):
-    return objects["Deployment", name]["spec"]["template"]
+    kind = "StatefulSet" if name == "prefixgate" else "Deployment"
+    return objects[kind, name]["spec"]["template"]
 
 
 @pytest.mark.parametrize("values", [{}, FULL], ids=["defaults", "full"])
@@ -56,6 +57,7 @@ def test_the_settings_load_and_name_each_models_service(render, tmp_path, monkey
     path.write_text(objects["ConfigMap", "prefixgate"]["data"][path.name])
     monkeypatch.setenv("PREFIXGATE_API_KEY", "demo-key")
     monkeypatch.setenv("ENGINE_KEY", "demo-engine-key")
+    monkeypatch.setenv("PREFIXGATE_ADMIN_KEY", "demo-admin-key")
     monkeypatch.setenv("POD_IP", "fd00::7")
     settings = load_settings(path)
     large, small = settings.models
@@ -211,3 +213,46 @@ def test_a_host_tier_gets_its_flag_and_the_memory_that_it_needs(render):
     assert engine(hostCacheGiB=0)[1] == "8Gi"
     with pytest.raises(AssertionError, match="64Gi of memory cannot hold"):
         engine(resources={"limits": {"memory": "64Gi"}})
+
+
+def test_a_gateways_working_folder_outlasts_its_pod_unless_that_is_turned_off(render):
+    objects = render({})
+    (claim,) = objects["StatefulSet", "prefixgate"]["spec"]["volumeClaimTemplates"]
+    spec, name = pod(objects, "prefixgate")["spec"], claim["metadata"]["name"]
+    assert {"name": name, "mountPath": "/var/lib/prefixgate"} in spec["containers"][0][
+        "volumeMounts"
+    ]
+    assert name not in [volume["name"] for volume in spec["volumes"]]
+    without = render({"gateway": {"persistence": {"enabled": False}}})["Deployment", "prefixgate"]
+    assert {"name": name, "emptyDir": {}} in without["spec"]["template"]["spec"]["volumes"]
+
+
+@pytest.mark.parametrize(
+    ("model", "path"),
+    [
+        ({}, "/health_generate?timeout_s=20"),
+        ({"settings": {"control": True}}, "/health"),
+        ({"settings": {"idle": {"after_s": 60}}}, "/health"),
+        ({"env": {"VLLM_SERVER_DEV_MODE": "1"}}, "/health"),
+    ],
+)
+def test_an_engine_that_can_be_paused_is_not_restarted_for_it(render, model, path):
+    engine = pod(render({"models": [{"name": "m", **model}]}), "prefixgate-vllm-m")
+    assert engine["spec"]["containers"][0]["livenessProbe"]["httpGet"]["path"] == path
+
+
+def test_a_model_on_an_older_image_can_leave_out_the_flag_for_prompt_ids(render):
+    objects = render({"models": [{"name": "new"}, {"name": "old", "promptTokenIds": False}]})
+    pods = [str(pod(objects, f"prefixgate-vllm-{name}")) for name in ("new", "old")]
+    assert ["--enable-prompt-token-ids" in each for each in pods] == [True, False]
+
+
+def test_prometheus_reaches_the_admin_port_with_its_key_and_the_service_does_not(render):
+    objects = render(FULL)
+    endpoint = objects["ServiceMonitor", "prefixgate"]["spec"]["endpoints"][0]
+    (container,) = pod(objects, "prefixgate")["spec"]["containers"]
+    assert {"name": endpoint["targetPort"], "containerPort": 8001} in container["ports"]
+    key = {"secretKeyRef": endpoint["authorization"]["credentials"]}
+    assert {"name": "PREFIXGATE_ADMIN_KEY", "valueFrom": key} in container["env"]
+    assert {"port": 8001} in objects["NetworkPolicy", "prefixgate"]["spec"]["ingress"][0]["ports"]
+    assert [port["name"] for port in objects["Service", "prefixgate"]["spec"]["ports"]] == ["http"]

@@ -9,7 +9,7 @@ models:
   - name: Qwen/Qwen3-0.6B
 
 engine:
-  image: vllm/vllm-openai:v0.35.0
+  image: vllm/vllm-openai:v0.36.0
   replicas: 2              # null leaves the number to an autoscaler.
   gpus: 1                  # For each pod. Tensor parallel, over what `args` leave of them.
   gpuResource: nvidia.com/gpu
@@ -18,8 +18,10 @@ engine:
   resources: {}
   startSeconds: 1800       # To download and load the model.
   drainSeconds: 120        # For running requests, when a pod is deleted.
-  # /health stays 200 while an engine hangs, but it is all that vLLM 0.32 has.
-  livenessPath: /health_generate?timeout_s=20
+  promptTokenIds: true     # Lets sampled chats resume. Set it to false for an image before vLLM 0.36.
+  # By default it is /health_generate, which notices a hung engine. That also fails while an engine is
+  # paused or asleep, so a model that can be gets /health. vLLM 0.32 has only /health.
+  livenessPath: ""
   # A surge would need spare GPUs.
   strategy: {type: RollingUpdate, rollingUpdate: {maxSurge: 0, maxUnavailable: 1}}
   maxUnavailable: 1        # In a voluntary disruption, such as a node's drain.
@@ -52,6 +54,9 @@ gateway:
       drain_timeout_s: 120 # A number, since the pods' grace period is worked out from it.
     token_log:
       max_total_mb: 2048
+  # Each gateway has a volume for its usage, its responses' owners, its state and its token log.
+  # Without one, the gateways are a Deployment, and all of that goes with each pod.
+  persistence: {enabled: true, size: 5Gi, storageClass: ""}
   # Default: /ready with one model. With several, /health: /ready fails if any one is down.
   readinessPath: ""
   env: {}
@@ -64,8 +69,9 @@ gateway:
   nodeSelector: {}
   tolerations: []
 
-# A Secret with `api-key`, for clients, and `engine-key`. Without one, the chart makes both at random
-# and keeps them across upgrades. Tools that only render the chart cannot keep them: give those one.
+# A Secret with `api-key`, for clients, `engine-key` and, for `monitoring`, `admin-key`. Without one, the
+# chart makes them at random and keeps them across upgrades. Tools that only render the chart cannot
+# keep them, so give those a Secret.
 existingSecret: ""
 hubTokenSecret: ""         # A Secret with `token`, for gated models.
 imagePullSecrets: []

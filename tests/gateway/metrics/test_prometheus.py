@@ -40,13 +40,19 @@ def names_in(query):
 
 
 @asynccontextmanager
-async def prometheus(folder, target):
-    """On the settings that deploy/ has, but for the target's port and the intervals."""
+async def prometheus(folder, gateway):
+    """On the settings that deploy/ has, but for the gateway's ports and key, and the intervals."""
     config = yaml.safe_load((FOLDER / "prometheus.yml").read_text())
     config["global"] = {"scrape_interval": "1s", "evaluation_interval": "1s"}
     config["rule_files"] = [str(FOLDER / name) for name in config["rule_files"]]
     for job in config["scrape_configs"]:
-        job["static_configs"] = [{"targets": [target]}]
+        url = gateway.url
+        if "authorization" in job:
+            url, job["authorization"] = (
+                gateway.admin_url,
+                {"credentials": await gateway.admin_key()},
+            )
+        job["static_configs"] = [{"targets": [url.removeprefix("http://")]}]
     (folder / "prometheus.yml").write_text(yaml.safe_dump(config))
     address = f"127.0.0.1:{free_port()}"
     command = [program("prometheus"), f"--web.listen-address={address}", "--log.level=warn"]
@@ -86,9 +92,9 @@ async def test_prometheus_scrapes_the_gateway_and_answers_every_query(tmp_path):
             await gateway.chat("Hello", {"x-api-key": "k"}, model="unknown")
 
         await traffic()
-        promtool("check", "metrics", stdin=(await gateway.http.get("/metrics")).text)
+        promtool("check", "metrics", stdin=(await gateway.admin("GET", "/metrics")).text)
 
-        async with prometheus(tmp_path, gateway.url.removeprefix("http://")) as ask:
+        async with prometheus(tmp_path, gateway) as ask:
 
             async def scraped_twice():
                 await traffic()

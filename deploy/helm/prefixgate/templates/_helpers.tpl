@@ -98,6 +98,10 @@ app.kubernetes.io/component: engine
   {{- $models = append $models (mergeOverwrite $model .settings) -}}
 {{- end -}}
 {{- $settings := dict "server" (dict "api_keys" (list "${PREFIXGATE_API_KEY}")) -}}
+{{- if .Values.monitoring.enabled -}}
+  {{- /* Prometheus reads the admin port, which listens beyond loopback only with a key of ours. */ -}}
+  {{- $_ := set $settings.server "admin_key" "${PREFIXGATE_ADMIN_KEY}" -}}
+{{- end -}}
 {{- $_ := mergeOverwrite $settings (deepCopy .Values.gateway.settings) -}}
 {{- $_ := mergeOverwrite $settings.server (dict "host" "0.0.0.0" "port" 8000) -}}
 {{- $_ := set $settings "models" (concat $models (default list $settings.models)) -}}
@@ -120,7 +124,15 @@ app.kubernetes.io/component: engine
 {{- $bare := list -}}
 {{- range $settings.models }}{{ if .tokens_only }}{{ $bare = append $bare .name }}{{ end }}{{ end -}}
 {{- $routing := pick (default dict $settings.routing) "hashing" "chunk_bytes" "block_tokens" -}}
-{{- list $routing (pick $settings.server "admin_port" "tls_cert" "tls_key" "workers") $settings.cluster $bare | toJson | sha256sum -}}
+{{- list $routing (pick $settings.server "admin_port" "tls_cert" "tls_key" "workers" "state_dir") (empty $settings.server.admin_key) $settings.cluster $bare | toJson | sha256sum -}}
+{{- end -}}
+
+{{- define "prefixgate.adminPort" -}}
+{{- dig "server" "admin_port" 8001 .Values.gateway.settings | int -}}
+{{- end -}}
+
+{{- define "prefixgate.gatewayKind" -}}
+{{- ternary "StatefulSet" "Deployment" (dig "persistence" "enabled" true .Values.gateway) -}}
 {{- end -}}
 
 {{- define "prefixgate.clusterPort" -}}

@@ -5,6 +5,8 @@
 {{- if .gpus }}
 {{- $resources = merge (dict "limits" (dict .gpuResource .gpus)) .resources }}
 {{- end }}
+{{- /* vLLM can be paused or put to sleep only in its development mode. */}}
+{{- $pauses := not (empty (or .settings.control .settings.idle (get .env "VLLM_SERVER_DEV_MODE") (has "--enable-sleep-mode" .args))) }}
 {{- $shm := .sharedMemory }}
 {{- $ownTiers := regexMatch "(^| )--kv.(transfer.config|offloading.size)" (join " " .args) }}
 {{- if .hostCacheGiB }}
@@ -66,6 +68,9 @@ spec:
             - {{ printf "--served-model-name=%s" .name | quote }}
             - --enable-prompt-tokens-details
             - --enable-scale-out
+            {{- if .promptTokenIds }}
+            - --enable-prompt-token-ids
+            {{- end }}
             {{- if not (has "--disable-log-stats" .args) }}
             - --enable-per-request-metrics
             {{- end }}
@@ -118,7 +123,7 @@ spec:
             timeoutSeconds: 10
             failureThreshold: 6
           livenessProbe:
-            httpGet: {path: {{ quote .livenessPath }}, port: http}
+            httpGet: {path: {{ .livenessPath | default (ternary "/health" "/health_generate?timeout_s=20" $pauses) | quote }}, port: http}
             periodSeconds: 30
             timeoutSeconds: 25
             failureThreshold: 5

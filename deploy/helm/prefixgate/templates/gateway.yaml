@@ -4,6 +4,7 @@
 {{- $notice := include "prefixgate.noticeSeconds" . }}
 {{- $settings := include "prefixgate.settings" . | fromYaml }}
 {{- $scheme := ternary "HTTPS" "HTTP" (not (empty $settings.server.tls_cert)) }}
+{{- $kind := include "prefixgate.gatewayKind" . }}
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -13,7 +14,7 @@ data:
   prefixgate.yaml: | {{- include "prefixgate.settings" . | nindent 4 }}
 ---
 apiVersion: apps/v1
-kind: Deployment
+kind: {{ $kind }}
 metadata:
   name: {{ $name }}
   labels: {{- $labels | nindent 4 }}
@@ -21,9 +22,23 @@ spec:
   {{- if not (kindIs "invalid" $gateway.replicas) }}
   replicas: {{ $gateway.replicas }}
   {{- end }}
+  {{- if eq $kind "StatefulSet" }}
+  serviceName: {{ $name }}
+  # A gateway may become ready only with its engines, so none waits for another to start.
+  podManagementPolicy: Parallel
+  volumeClaimTemplates:
+    - metadata: {name: state}
+      spec:
+        accessModes: [ReadWriteOnce]
+        {{- with dig "persistence" "storageClass" "" $gateway }}
+        storageClassName: {{ quote . }}
+        {{- end }}
+        resources: {requests: {storage: {{ dig "persistence" "size" "5Gi" $gateway | quote }}}}
+  {{- else }}
   strategy: {rollingUpdate: {maxSurge: 1, maxUnavailable: 0}}
   # A gateway may become ready only with its engines.
   progressDeadlineSeconds: {{ add .Values.engine.startSeconds 600 }}
+  {{- end }}
   selector:
     matchLabels: {{- $labels | nindent 6 }}
   template:
@@ -36,7 +51,7 @@ spec:
       enableServiceLinks: false
       terminationGracePeriodSeconds: {{ add $notice (dig "health" "drain_timeout_s" 120 $settings | int) 15 }}
       imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
-      securityContext: {{ merge (dict) $gateway.podSecurityContext (dict "seccompProfile" (dict "type" "RuntimeDefault")) | toJson }}
+      securityContext: {{ merge (dict) $gateway.podSecurityContext (dict "fsGroupChangePolicy" "OnRootMismatch" "seccompProfile" (dict "type" "RuntimeDefault")) | toJson }}
       nodeSelector: {{ toJson $gateway.nodeSelector }}
       tolerations: {{ toJson $gateway.tolerations }}
       topologySpreadConstraints:
@@ -54,11 +69,18 @@ spec:
               valueFrom: {secretKeyRef: {name: {{ include "prefixgate.secret" . }}, key: api-key}}
             - name: ENGINE_KEY
               valueFrom: {secretKeyRef: {name: {{ include "prefixgate.secret" . }}, key: engine-key}}
+            {{- if .Values.monitoring.enabled }}
+            - name: PREFIXGATE_ADMIN_KEY
+              valueFrom: {secretKeyRef: {name: {{ include "prefixgate.secret" . }}, key: admin-key}}
+            {{- end }}
             - name: POD_IP
               valueFrom: {fieldRef: {fieldPath: status.podIP}}
             {{- include "prefixgate.env" (list . $gateway.env) | indent 12 }}
           ports:
             - {name: http, containerPort: 8000}
+            {{- if .Values.monitoring.enabled }}
+            - {name: admin, containerPort: {{ include "prefixgate.adminPort" . }}}
+            {{- end }}
           # It may have tokenizers to download first.
           startupProbe:
             httpGet: {path: /health, port: http, scheme: {{ $scheme }}}
@@ -92,7 +114,9 @@ spec:
             {{- end }}
       volumes:
         - {name: settings, configMap: {name: {{ $name }}}}
+        {{- if eq $kind "Deployment" }}
         - {name: state, emptyDir: {}}
+        {{- end }}
         - {name: tmp, emptyDir: {}}
         {{- range $gateway.volumes }}
         - {{ toJson . }}

@@ -11,16 +11,20 @@ spec:
     matchLabels: {{- include "prefixgate.gatewayLabels" . | nindent 6 }}
   endpoints:
     {{- /* The alerts and the dashboard expect these job names. */}}
-    {{- range $job, $path := dict "prefixgate" "/metrics" "prefixgate-replicas" "/metrics/replicas" }}
-    - port: http
-      path: {{ $path }}
+    # The Service leaves the admin port out, so that no load balancer opens it.
+    - targetPort: admin
+      path: /metrics
       interval: 15s
-      relabelings: [{action: replace, targetLabel: job, replacement: {{ $job }}}]
+      authorization: {credentials: {name: {{ include "prefixgate.secret" . }}, key: admin-key}}
+      relabelings: [{action: replace, targetLabel: job, replacement: prefixgate}]
+    - port: http
+      path: /metrics/replicas
+      interval: 15s
+      relabelings: [{action: replace, targetLabel: job, replacement: prefixgate-replicas}]
       {{- if dig "server" "tls_cert" "" $.Values.gateway.settings }}
       scheme: https
       tlsConfig: {insecureSkipVerify: true}  # The certificate does not name the pods' addresses.
       {{- end }}
-    {{- end }}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule

@@ -48,7 +48,7 @@ spec:
     matchLabels: {{- include "prefixgate.gatewayLabels" . | nindent 6 }}
   policyTypes: [Ingress]
   ingress:
-    - ports: [{port: 8000}]
+    - ports: [{port: 8000}{{ if .Values.monitoring.enabled }}, {port: {{ include "prefixgate.adminPort" . }}}{{ end }}]
       {{- with .Values.networkPolicy.clients }}
       from: {{ toJson . }}
       {{- end }}

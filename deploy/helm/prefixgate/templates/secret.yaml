@@ -7,7 +7,7 @@ metadata:
   name: {{ $name }}
   labels: {{- include "prefixgate.gatewayLabels" . | nindent 4 }}
 data:
-  {{- range list "api-key" "engine-key" }}
+  {{- range list "api-key" "engine-key" "admin-key" }}
   {{ . }}: {{ get $kept . | default (randAlphaNum 40 | b64enc) }}
   {{- end }}
 {{- end }}
