@@ -7,31 +7,57 @@ import click
 
 from prefixgate.config.errors import SettingsError
 
-# Each command, in the order of `--help`, and where it is defined in this package.
+# Each command, in the order of `--help`: where it is defined in this package, and the first
+# sentence of its help. That is repeated here so that `--help` need import no command.
 COMMANDS = {
-    "serve": "serve:command",
-    "check": "check:command",
-    "doctor": "doctor:command",
-    "trial": "trial:command",
-    "status": "status:command",
-    "reload": "operations:reload",
-    "drain": "operations:drain",
-    "restart": "operations:restart",
-    "pause": "operations:pause",
-    "resume": "operations:resume",
-    "sleep": "operations:sleep",
-    "wake": "operations:wake",
-    "reset-cache": "operations:reset_cache",
-    "load-weights": "operations:load_weights",
-    "tokens": "tokens:command",
-    "failures": "failures:command",
-    "explain": "explain:command",
-    "diff": "diff:command",
-    "report": "report:command",
-    "usage": "usage:command",
-    "batch": "batch:command",
-    "simulate": "simulate:command",
-    "loadtest": "loadtest:command",
+    "serve": ("serve:command", "Launch the replicas and serve."),
+    "check": ("check:command", "Check a settings file, and show what `serve` would launch."),
+    "doctor": (
+        "doctor:command",
+        "Try the engines as the gateway would use them, and say what to change.",
+    ),
+    "trial": (
+        "trial:command",
+        "Start two replicas, try all that depends on the engine, and compare with round robin.",
+    ),
+    "status": ("status:command", "Show a running gateway's replicas, load, queue and hit rate."),
+    "reload": ("operations:reload", "Make a running gateway apply its settings file now."),
+    "drain": ("operations:drain", "Let a replica finish its requests, then stop it."),
+    "restart": ("operations:restart", "Restart one replica, or all of them one at a time."),
+    "pause": ("operations:pause", "Pause a model."),
+    "resume": ("operations:resume", "Let a paused model go on."),
+    "sleep": ("operations:sleep", "Free a model's GPU memory."),
+    "wake": ("operations:wake", "Wake a model that is asleep or idle."),
+    "reset-cache": ("operations:reset_cache", "Empty a model's caches, on every tier."),
+    "load-weights": (
+        "operations:load_weights",
+        "Give a model new weights from PATH, as its engines see that.",
+    ),
+    "reset-weights": (
+        "operations:reset_weights",
+        "Drop the order for a model's weights, and go back to those of its `source`.",
+    ),
+    "tokens": (
+        "tokens:command",
+        "Show a request's rendered prompt and token ids, without sending it.",
+    ),
+    "failures": (
+        "failures:command",
+        "List the failed requests in a token log, by cause and by time.",
+    ),
+    "explain": ("explain:command", "Show a logged prompt as text, and how it was routed."),
+    "diff": ("diff:command", "Show the first token at which two logged prompts differ."),
+    "report": (
+        "report:command",
+        "Rank the causes of missed cache in a token log, or compare two of its periods.",
+    ),
+    "usage": ("usage:command", "Show requests and tokens by key."),
+    "batch": ("batch:command", "Launch the replicas and run an OpenAI batch file."),
+    "simulate": (
+        "simulate:command",
+        "Run the real scheduler before simulated engines, and compare.",
+    ),
+    "loadtest": ("loadtest:command", "Run locust with chat, RAG and agent users."),
 }
 
 
@@ -48,9 +74,13 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
-        module, _, name = COMMANDS[cmd_name].partition(":")
+        module, _, name = COMMANDS[cmd_name][0].partition(":")
         command: click.Command = getattr(import_module(f"{__package__}.{module}"), name)
         return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl([(name, summary) for name, (_, summary) in COMMANDS.items()])
 
     def invoke(self, ctx: click.Context) -> Any:
         try:

@@ -5,12 +5,13 @@ import json
 import signal
 import socket
 import subprocess
+import sys
 
 import psutil
 import pytest
 from click.testing import CliRunner
 
-from prefixgate.gateway.cli.main import main
+from prefixgate.gateway.cli.main import COMMANDS, main
 from tests.support.gateway import (
     CHAT,
     PROGRAM,
@@ -139,3 +140,12 @@ async def test_metrics_count_requests_and_tokens_by_model_and_replica(tmp_path):
             total = await gateway.metric(f"prefixgate_{name}_total", **labels)
             assert total == records[0][name] + records[1][name] > 0
         assert "made up" not in (await gateway.http.get("/metrics")).text
+
+
+def test_the_list_of_commands_imports_none_of_them_and_agrees_with_their_help():
+    command = [sys.executable, "-X", "importtime", "-m", "prefixgate", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "load-weights" in done.stdout
+    assert not {"aiohttp", "httpx", "msgspec"} & set(done.stderr.split())
+    for name, (_, summary) in COMMANDS.items():
+        assert main.get_command(None, name).get_short_help_str(200) == summary
