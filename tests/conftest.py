@@ -6,6 +6,8 @@ from hypothesis import HealthCheck, settings
 
 from tests.support.vllm import START_S, reference_vllm, scripted_vllm
 
+_ON_BOTH_LINKS = {"tests.gateway.test_reload", "tests.gateway.test_failover"}
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -49,6 +51,21 @@ def pytest_collection_modifyitems(items):
             shares = asks_late or "real_vllm" in item.fixturenames
             item.add_marker(pytest.mark.xdist_group("shared" if shares else group))
             item.add_marker(pytest.mark.timeout(2 * START_S))
+
+
+def pytest_generate_tests(metafunc):
+    """Reloads and failovers must behave alike on both kinds of link."""
+    if metafunc.module.__name__ in _ON_BOTH_LINKS and "real" not in metafunc.definition.keywords:
+        metafunc.fixturenames.insert(0, "link")
+        metafunc.parametrize("link", ["direct", "socket"], indirect=True)
+
+
+@pytest.fixture
+def link(request, monkeypatch):
+    """With `socket`, a relay dials its core's socket even though they share a process."""
+    if request.param == "socket":
+        supervisor = "prefixgate.gateway.runtime.supervisor.ProcessSupervisor"
+        monkeypatch.setattr(f"{supervisor}._connect_directly", lambda self: None)
 
 
 @pytest.fixture(scope="session")

@@ -113,6 +113,7 @@ class CoreServer:
         """Take over a link whose first message this was."""
         if cause := m.mismatch(hello, self.core.settings):
             link.send(m.Rejected(cause))
+            link.close()  # What else another version sends may be unreadable.
             return
         peer = RelayPeer(hello, link)
         peer.rpc = Rpc(link, self._handlers(peer))

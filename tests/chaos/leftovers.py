@@ -61,7 +61,8 @@ class Leftovers:
         tasks, *load = await stage.metrics("prefixgate_event_loop_tasks", *_LOAD)
         for replica in await stage.replicas():
             if replica["state"] == "ready":
-                load += await stage.metrics(*_ENGINE_LOAD, url=replica["url"])
+                key = psutil.Process(replica["pid"]).environ().get("VLLM_API_KEY", "")
+                load += await stage.metrics(*_ENGINE_LOAD, url=replica["url"], key=key)
         self.note_processes()
         pids = {stage.process.pid, *await stage.pids("core", "relay")}
         return {

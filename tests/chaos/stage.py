@@ -58,11 +58,13 @@ class Stage:
     def process(self) -> psutil.Process:
         return psutil.Process(self.program.process.pid)
 
-    async def page(self, url: str) -> str:
+    async def page(self, url: str, key: str = ADMIN_KEY) -> str:
         """Waits for a core, if there is none."""
         deadline = monotonic() + PATIENCE_S
         while True:
-            async with self.http.get(url, headers=_ONCE | AS_ADMIN) as response:
+            async with self.http.get(
+                url, headers=_ONCE | {"Authorization": f"Bearer {key}"}
+            ) as response:
                 if response.status != 503 or monotonic() > deadline:
                     return await response.text()
 
@@ -81,9 +83,9 @@ class Stage:
     async def all_ready(self) -> bool:
         return all(replica["state"] in UP for replica in await self.replicas())
 
-    async def metrics(self, *names: str, url: str | None = None) -> list[int]:
+    async def metrics(self, *names: str, url: str | None = None, key: str = ADMIN_KEY) -> list[int]:
         """The sum of each name's series: the gateway's, or those of the replica at `url`."""
-        lines = (await self.page(f"{url or self.url}/metrics")).splitlines()
+        lines = (await self.page(f"{url or self.url}/metrics", key)).splitlines()
         wanted = "\n".join(line for line in lines if line.startswith(names))
         samples = [s for family in text_string_to_metric_families(wanted) for s in family.samples]
         return [round(sum(s.value for s in samples if s.name == name)) for name in names]

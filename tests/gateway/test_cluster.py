@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from prefixgate.config.server import ApiKey
 from prefixgate.gateway.runtime.election import contexts_for
 from tests.chaos.outages import Wire
-from tests.support.gateway import read_log
+from tests.support.gateway import gateway_before, read_log
 from tests.support.gateways import (
     cluster_sections,
     engines_with_events,
@@ -163,3 +163,58 @@ async def test_a_cut_link_costs_no_request_and_leaves_no_lease(tmp_path):
     server.close()
     assert wire.carried
     assert b"the-engines-secret" not in wire.carried
+
+
+async def accepted_keys(gateway):
+    replies = {
+        key: await gateway.http.get("/v1/models", headers={"x-api-key": key}) for key in "ab"
+    }
+    return {key for key, reply in replies.items() if reply.is_success}
+
+
+async def test_a_revoked_key_stays_revoked_when_a_gateway_with_an_old_file_returns(tmp_path):
+    first, second = cluster_sections(2)
+
+    def member(engines, cluster, keys):
+        (folder := tmp_path / cluster["address"]).mkdir(exist_ok=True)
+        return gateway_before(folder, *engines, cluster=cluster, server={"api_keys": keys})
+
+    async with engines_with_events(1) as engines:
+        async with member(engines, second, ["a", "b"]) as stayer:
+            async with member(engines, first, ["a", "b"]) as leaver:
+                await has_relays(leaver, 2)
+            await has_relays(stayer, 1)
+            settings = stayer.gateway.settings
+            await stayer.gateway.apply(
+                replace(settings, server=replace(settings.server, api_keys=("b",)))
+            )
+            async with member(engines, first, ["a", "b"]) as outdated:
+                await has_relays(outdated, 2)
+                assert is_core(outdated)
+                assert await accepted_keys(outdated) == await accepted_keys(stayer) == {"b"}
+                for gateway, differs in ((outdated, True), (stayer, False)):
+                    shown = (await gateway.admin("GET", "/admin/status")).json()["settings"]
+                    assert shown["differing_files"] == [first["address"]]
+                    assert bool(shown["problem"]) == differs
+        async with member(engines, first, ["a", "b"]) as alone:
+            assert await accepted_keys(alone) == {"b"}
+        async with member(engines, first, ["a"]) as edited:
+            assert await accepted_keys(edited) == {"a"}
+
+
+async def test_a_file_that_was_edited_while_its_gateway_was_down_applies_to_all(tmp_path):
+    first, second = cluster_sections(2)
+    secret = "a secret that is stored nowhere"
+    async with (
+        engines_with_events(1) as engines,
+        member_before(tmp_path, engines, first, server={"api_keys": ["a", secret]}) as core,
+        member_before(tmp_path, engines, second, server={"api_keys": ["b", secret]}),
+    ):
+
+        async def applied():
+            return await accepted_keys(core) == {"b"}
+
+        await until(applied)
+    stored = b"".join(file.read_bytes() for file in tmp_path.glob("*/state/*"))
+    assert stored
+    assert secret.encode() not in stored

@@ -5,7 +5,9 @@ from contextlib import asynccontextmanager
 
 import pytest
 import yaml
+from msgspec.structs import replace
 
+from prefixgate.config.errors import SettingsError
 from prefixgate.config.loader import load_settings
 from prefixgate.gateway.runtime.reload import SettingsFile
 from prefixgate.gateway.runtime.service import serving
@@ -61,6 +63,17 @@ class Unwilling:
         return {}
 
 
+class OnlyOnce:
+    made = 0
+
+    def __init__(self, settings):
+        type(self).made += 1
+        assert self.made == 1
+
+    def costs(self, request, candidate):
+        return {}
+
+
 async def policy(gateway):
     reply = await gateway.admin("POST", "/admin/route", json={"prompt": "hi"})
     return reply.json()["decision"]["policy"]
@@ -86,6 +99,7 @@ async def test_a_hundred_good_and_bad_reloads_fail_no_request_and_keep_the_index
     [
         ({"routing": {"policy": "prefix", "chunk_bytes": 64}}, "cannot be compared"),
         ({"routing": {"policy": "prefx"}}, "prefix"),
+        ({"routing": {"max_index_blocks": 10**20}}, "too large"),
         ({"routing": {"policy": f"{__name__}:Unwilling"}}, "not today"),
         ({"health": {"log_dir": "/dev/null/logs"}}, "/dev/null/logs"),
         ({"token_log": {"path": "/dev/null/log"}}, "/dev/null/log"),
@@ -102,6 +116,25 @@ async def test_refused_settings_change_nothing_and_say_why(gateway, wrong, cause
     assert (await policy(gateway), list(gateway.gateway.models.by_name)) == ("cost", [MODEL])
     assert (await gateway.record_of(await gateway.chat("hi")))["status"] == 200
     assert [replica["state"] for replica in await gateway.replicas()] == ["ready"] * 2
+
+
+async def test_a_reload_constructs_a_policy_once_and_before_it_commits(gateway, monkeypatch):
+    monkeypatch.setattr(OnlyOnce, "made", 0)
+    routing = replace(gateway.gateway.settings.routing, policy=f"{__name__}:OnlyOnce")
+    await gateway.gateway.apply(replace(gateway.gateway.settings, routing=routing))
+    assert await policy(gateway) == routing.policy
+
+
+async def test_settings_that_are_being_checked_are_not_given_to_a_next_core(gateway, monkeypatch):
+    core, given = gateway.gateway.supervisor.core, []
+
+    async def refuse(settings):
+        given.extend([(await core.status()).settings, gateway.gateway.supervisor.boot.settings])
+        raise SettingsError("not these")
+
+    monkeypatch.setattr(gateway.gateway.fleet, "prepare", refuse)
+    assert (await gateway.reload(routing={"policy": "prefix"})).status_code == 400
+    assert {settings.routing.policy for settings in given if settings} == {"cost"}
 
 
 async def test_keys_limits_and_the_log_change_at_once(gateway, tmp_path):

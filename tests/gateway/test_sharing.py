@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager
 import pytest
 from aiohttp import web
 
+from prefixgate.config.convert import Location
 from prefixgate.config.errors import SettingsError
 from prefixgate.config.loader import build_settings
 from prefixgate.gateway.relay.http import generate
@@ -195,3 +196,36 @@ async def test_a_stored_response_is_its_tenants_alone_even_after_a_restart(tmp_p
                     await respond(A)
                 assert await statuses(B) == await statuses({"x-api-key": "c"}) == [404] * 3 + [409]
                 assert await statuses(A) == [200] * 4
+
+
+async def test_an_emptied_or_deleted_key_file_revokes_its_key_and_opens_nothing(tmp_path):
+    files = [tmp_path / name for name in "ab"]
+    for file in files:
+        file.write_text(file.name)
+    async with sim_engine() as sim, live(tmp_path, [{"name": MODEL, "urls": [sim.url]}]) as gateway:
+
+        async def accepts(*keys):
+            offered = ("a", "b", "c", "")
+            replies = [
+                await gateway.http.get("/v1/models", headers={"x-api-key": k}) for k in offered
+            ]
+            return [reply.is_success for reply in replies] == [key in keys for key in offered]
+
+        await gateway.reload(server={"api_keys": [{"key_file": str(file)} for file in files]})
+        assert await accepts("a", "b")
+        files[0].write_text("")
+        files[1].write_text("c")
+        await until(lambda: accepts("c"))
+        gateway.path.write_text("[ a mistake that must not keep a key alive")
+        files[1].unlink()
+        await until(accepts)
+
+
+def test_loading_many_key_files_looks_up_no_position_in_the_list(tmp_path, monkeypatch):
+    """Each look-up walks the whole list."""
+    for number in range(50):
+        (tmp_path / str(number)).write_text(f"key-{number}")
+    keys = [{"key_file": str(file)} for file in tmp_path.iterdir()]
+    monkeypatch.delattr(Location, "at")
+    settings = build_settings({"server": {"api_keys": keys}, "models": [{"name": "m"}]}, "the test")
+    assert len({entry.key for entry in settings.server.api_keys}) == 50

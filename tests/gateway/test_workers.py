@@ -3,17 +3,29 @@
 import asyncio
 import os
 import signal
+import sys
 from collections import Counter
+from functools import partial
 
 import psutil
 import pytest
 import yaml
-from msgspec.structs import replace
 
-from prefixgate.config.loader import load_settings
-from prefixgate.gateway.runtime import service, supervisor
+from prefixgate.config.loader import build_settings, load_settings
+from prefixgate.gateway.cli import settings_flags
+from prefixgate.gateway.runtime import layout, service
 from prefixgate.gateway.runtime.reload import SettingsFile
-from tests.support.gateway import CHAT, gateway_before, is_gone, read_log, served, user
+from prefixgate.replicas.plan import Planner
+from tests.support.gateway import (
+    CHAT,
+    Client,
+    gateway_before,
+    is_gone,
+    read_log,
+    served,
+    settings_data,
+    user,
+)
 from tests.support.gateways import (
     connections_to,
     engines_with_events,
@@ -34,7 +46,7 @@ LIMITED = {"key": "limited", "max_concurrent": 2}
 async def index_is_saved(gateway):
     """Twice, since the first may have been taken before now."""
     settings = load_settings(gateway.config)
-    index = service._home(settings, SettingsFile(gateway.config, lambda: settings)) / "index"
+    index = service._runtime_dir(settings, SettingsFile(gateway.config, load_settings)) / "index"
 
     def saved_at():
         return index.exists() and index.stat().st_mtime_ns
@@ -151,24 +163,53 @@ async def test_a_dead_relay_costs_its_own_requests_and_a_dead_or_frozen_core_non
         await until(lambda: all(map(is_gone, processes)))
 
 
+@pytest.mark.parametrize(
+    ("model", "expected"),
+    [
+        ({"urls": ["http://127.0.0.1:1"]}, (1, False)),
+        ({"dns": "localhost:1"}, (1, True)),
+        ({"command": [sys.executable], "gpus_per_replica": 1}, (2, True)),
+    ],
+)
+async def test_the_layout_follows_the_gpus_and_discovery(model, expected, monkeypatch):
+    monkeypatch.setattr(layout, "_cpus", lambda: 8)
+    monkeypatch.setattr(layout, "Planner", lambda: Planner(gpus=8))
+    settings = build_settings({"models": [{"name": "m", **model}]}, "the test")
+    assert await layout.choose_layout(settings) == expected
+
+
+async def test_a_gateway_in_one_process_stays_there_and_says_when_it_is_too_small(
+    tmp_path, monkeypatch, caplog
+):
+    monkeypatch.setattr(layout, "_cpus", lambda: 8)
+    monkeypatch.setattr(layout, "_ENGINES_A_RELAY", 1)
+    async with (
+        engines_with_events(2) as engines,
+        gateway_before(tmp_path, engines[0], server={"workers": "auto"}) as gateway,
+    ):
+        await gateway.use(*engines)
+        await until(lambda: "--take-over" in caplog.text)
+        assert await pids(gateway, "core") == await pids(gateway, "relay") == [os.getpid()]
+
+
 @pytest.mark.slow
 async def test_a_fleet_that_grows_gets_relays_with_no_request_lost(tmp_path, monkeypatch):
-    monkeypatch.setattr(supervisor, "_cpus", lambda: 8)
-    monkeypatch.setattr(supervisor, "_REPLICAS_A_RELAY", 1)
-    async with (
-        engines_with_events(2, "--sim-speed", 5) as engines,
-        gateway_before(tmp_path, engines[0], server={"workers": "auto"}) as gateway,
-        under_load(gateway, users=2) as traffic,
-    ):
-        assert await pids(gateway, "core") == await pids(gateway, "relay") == [os.getpid()]
-        settings = gateway.gateway.settings
-        model = replace(settings.models[0], urls=tuple(engine.url for engine in engines))
-        await gateway.gateway.apply(replace(settings, models=(model,)))
+    monkeypatch.setattr(layout, "_cpus", lambda: 8)
+    monkeypatch.setattr(layout, "_ENGINES_A_RELAY", 1)
+    async with engines_with_events(3, "--sim-speed", 5) as engines:
+        path = tmp_path / "prefixgate.yaml"
 
-        async def moved_out():
-            found = await pids(gateway, "core") + await pids(gateway, "relay")
-            return len(found) == 3 and os.getpid() not in found
+        def write(count):
+            data = settings_data(tmp_path, listing(engines[:count]), server={"workers": "auto"})
+            path.write_text(yaml.safe_dump(data))
 
-        await until(moved_out, 60)
-        await traffic.more(4)
-        assert len(await gateway.replicas()) == 2
+        write(2)
+        source = SettingsFile(path, partial(settings_flags._settings, path, {}, []))
+        async with service.serving(load_settings(path), source) as running:
+            gateway = Client(running.url, running.admin_url, tmp_path / "tokens.jsonl")
+            async with gateway.http, under_load(gateway, users=2) as traffic:
+                before, core = await has_relays(gateway, 2), await pids(gateway, "core")
+                write(3)
+                assert set(before) < set(await has_relays(gateway, 3))
+                assert await pids(gateway, "core") == core
+                await traffic.more(4)

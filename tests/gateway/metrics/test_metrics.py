@@ -1,6 +1,7 @@
 """/metrics, and the replicas' own at /metrics/replicas."""
 
 import asyncio
+import threading
 import time
 
 import msgspec
@@ -8,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from prometheus_client.parser import text_string_to_metric_families
 
+from prefixgate.gateway.core import metrics
 from prefixgate.gateway.core.replica_metrics import merge_pages
 from tests.support.gateway import gateway_before, gateway_on_sims, gateway_with
 from tests.support.scripted import scripted
@@ -111,3 +113,34 @@ _PIECES = ["a", "b_total", "{", "}", 'x="y"', '"', "\\", ",", " 1", " ", "\n", "
 def test_a_broken_page_leaves_the_others_readable(broken):
     merged = merge_pages({("m", "bad"): broken.encode(), ("m", "good"): b"fine 3\n"})
     assert values(merged.decode(), "fine") == {"good": 3}
+
+
+async def test_only_the_admin_port_names_keys(tmp_path):
+    server = {"api_keys": [{"key": "k", "name": "secret-team"}]}
+    async with gateway_on_sims(tmp_path, server=server) as gateway:
+        await gateway.chat("Hello", {"x-api-key": "k"})
+        assert await gateway.metric("prefixgate_key_requests_total", key="secret-team") == 1
+        public = (await gateway.http.get("/metrics")).text
+        assert "prefixgate_requests_total{" in public
+        assert "secret-team" not in public
+        assert (await gateway.http.get(f"{gateway.admin_url}/metrics")).status_code == 401
+
+
+async def test_scrapes_at_once_share_a_page_that_is_made_off_the_loop(tmp_path, monkeypatch):
+    threads, all_asked, write = [], threading.Event(), metrics._page
+
+    def slow_page(collectors):
+        threads.append(threading.current_thread())
+        all_asked.wait(30)
+        return write(collectors)
+
+    monkeypatch.setattr(metrics, "_page", slow_page)
+    async with gateway_on_sims(tmp_path) as gateway:
+        scrapes = asyncio.gather(*(gateway.http.get("/metrics") for _ in range(40)))
+        api = gateway.gateway.supervisor.relays[0].part._api
+        await until(lambda: api.open_requests == 40)
+        assert (await gateway.chat("Hello")).is_success
+        all_asked.set()
+        assert {reply.status_code for reply in await scrapes} == {200}
+    assert 1 <= len(threads) <= 2
+    assert threading.current_thread() not in threads

@@ -11,7 +11,7 @@ from prefixgate.config.settings import DEFAULT_PATH, UsageSettings
 from prefixgate.gateway.records import usage
 from prefixgate.gateway.records.usage import hours_of
 from tests.support.gateway import CHAT, events_of, gateway_on_sims, user
-from tests.support.gateways import cluster_sections, engines_with_events, member_before
+from tests.support.gateways import cluster_sections, engines_with_events, has_relays, member_before
 from tests.support.sim import MODEL
 from tests.support.texts import prose
 from tests.support.waiting import until
@@ -121,3 +121,38 @@ async def test_any_gateway_of_a_cluster_gives_its_totals(tmp_path):
     ):
         await asyncio.gather(*(gateway.chat("hi") for gateway in (a, b, b, c)))
         assert [(await usage_of(gateway))[0]["requests"] for gateway in (a, b, c)] == [4] * 3
+
+
+async def test_usage_is_marked_as_partial_while_a_gateway_is_down(tmp_path):
+    first, second = cluster_sections(2)
+    async with engines_with_events(1) as engines, member_before(tmp_path, engines, first) as stayer:
+        async with member_before(tmp_path, engines, second) as leaver:
+            await asyncio.gather(stayer.chat("hi"), leaver.chat("hi"))
+            whole = await stayer.admin("GET", "/admin/usage")
+            assert "partial" not in f"{whole.headers}{whole.text}"
+            await until(lambda: all(p.stats.usage_file for p in stayer.gateway.core.peers))
+        await has_relays(stayer, 1)
+        reply = await stayer.admin("GET", "/admin/usage")
+        assert [(row["requests"], row["partial"]) for row in reply.json()] == [(1, True)]
+        assert "usage file" in reply.headers["x-prefixgate-partial"]
+
+
+async def test_counts_that_cannot_be_written_at_a_stop_go_to_the_log(tmp_path, caplog):
+    async with gateway_on_sims(tmp_path, server=KEYS) as gateway:
+        (tmp_path / "usage.db").write_text("This is not a database.")
+        await gateway.chat("hi", SHOP)
+    (line,) = (line for line in caplog.messages if "could not be written" in line)
+    assert '"key": "shop"' in line
+    assert '"requests": 1' in line
+
+
+async def test_the_file_adds_up_a_long_period_itself(tmp_path, monkeypatch):
+    """Only the groups cross the link, and too many of those are refused."""
+    for module in ("records", "core"):
+        monkeypatch.setattr(f"prefixgate.gateway.{module}.usage.MAX_ROWS", 20)
+    hours = {usage.Slot(3600 * hour, "shop", "m"): usage.Counts(1) for hour in range(240)}
+    usage.add_usage(tmp_path / "usage.db", hours, {}, 0)
+    async with gateway_on_sims(tmp_path) as gateway:
+        assert [row["requests"] for row in await usage_of(gateway)] == [240]
+        assert [row["requests"] for row in await usage_of(gateway, "?by=day&by=key")] == [24] * 10
+        assert (await gateway.admin("GET", "/admin/usage?by=hour")).status_code == 400
