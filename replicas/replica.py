@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, NamedTuple, Protocol
 
+from prefixgate.replicas.tasks import ExpectedError
 from prefixgate.routing.messages import BatchMark, CacheEvent, EngineLoad
 
 
@@ -169,7 +170,7 @@ class Observer(Protocol):
 # Why the fleet refuses or fails an operation.
 
 
-class FleetError(Exception):
+class FleetError(ExpectedError):
     """The message is for the operator."""
 
 

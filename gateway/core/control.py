@@ -39,7 +39,7 @@ class Announcer:
     async def barrier(self) -> None:
         core, deadline = self._core, monotonic() + _REJOIN_S
         # The relays of a new core have requests open, and must hear of changes before those go on.
-        while (core._unsure_until > monotonic() or not core.peers) and monotonic() < deadline:  # noqa: ASYNC110
+        while (core.expects_relays or not core.peers) and monotonic() < deadline:  # noqa: ASYNC110
             await asyncio.sleep(_POLL_S)
         await asyncio.gather(*map(_confirm, self._core.peers))
 

@@ -136,6 +136,8 @@ class WeightUpdater:
         await asyncio.wait([task])
         if task.cancelled():
             raise Conflict(self._abort_reason or "The gateway's core has stopped. Repeat the call.")
+        if not isinstance(task.exception(), FleetError | None):  # A fault of the gateway's own.
+            await self.abort("The update was given up after a fault in the gateway.")
         return task.result()
 
     # Updates from a path.
