@@ -4,6 +4,7 @@ import asyncio
 from contextlib import ExitStack, asynccontextmanager
 from itertools import count
 
+import psutil
 import pytest
 import yaml
 
@@ -204,6 +205,11 @@ async def test_the_lease_and_the_core_pass_on_when_their_holder_dies(site):
         lease = site.cluster.send("GET", f"{LEASES}/{RELEASE}", token=token).json()
         return lease["spec"]["holderIdentity"]
 
+    async def cores_gateway():
+        """With discovery, the core is a child of its gateway's first process."""
+        (core,) = await pids(watcher, "core")
+        return psutil.Process(core).ppid()
+
     site.install(engines=1, gateways=2)
     engine = kubelet.start_engine(host=0)
     first, second = kubelet.start_gateway(), kubelet.start_gateway("127.0.0.2")
@@ -211,10 +217,7 @@ async def test_the_lease_and_the_core_pass_on_when_their_holder_dies(site):
     async with watcher.http, watcher.under_load():
         await has_relays(watcher, 2)
         await watcher.pool_is(engine)
-        assert (holder(), await pids(watcher, "core")) == (
-            f"{HOST}:8002",
-            [first.daemon.process.pid],
-        )
+        assert (holder(), await cores_gateway()) == (f"{HOST}:8002", first.daemon.process.pid)
         await aside(kubelet.remove, first)
         await until(lambda: holder() == "127.0.0.2:8002", WITHIN_S)
         await has_relays(watcher, 1)
@@ -223,5 +226,5 @@ async def test_the_lease_and_the_core_pass_on_when_their_holder_dies(site):
         # Its replacement has its address, and follows.
         await aside(kubelet.start_gateway)
         await has_relays(watcher, 2)
-        assert await pids(watcher, "core") == [second.daemon.process.pid]
+        assert await cores_gateway() == second.daemon.process.pid
     assert not watcher.failures

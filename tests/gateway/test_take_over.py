@@ -60,7 +60,7 @@ async def test_the_old_gateway_goes_on_if_the_new_one_cannot_start(tmp_path):
         "import os, pathlib\n"
         "from prefixgate.routing.policies import BUILT_IN\n"
         "import prefixgate.gateway.runtime.supervisor as supervisor\n"
-        "supervisor.Supervisor.open = lambda self: os._exit(9)\n"
+        "supervisor.ProcessSupervisor.open = lambda self: os._exit(9)\n"
         "Policy = BUILT_IN['cost']\n"
     )
     ports = {"port": free_port(), "admin_port": free_port()}
