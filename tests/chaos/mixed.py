@@ -333,7 +333,8 @@ class Reply:
     ended_at: float = 0
     status: object = None  # Or `broken`, or `unended`.
     text: str = ""
-    weights: str = ""
+    weights: str = ""  # As the reply names them.
+    makers: set = field(default_factory=set)  # Those of them that made any of its text.
 
 
 async def ask(site, model, prompt, *, stream=False, key="free"):
@@ -356,7 +357,7 @@ async def ask(site, model, prompt, *, stream=False, key="free"):
         reply.status = "broken"
     reply.ended_at = monotonic()
     if reply.status == 200:
-        _read(reply, content.splitlines() if stream else [f"data: {content}"])
+        _read(reply, content.split("\n") if stream else [f"data: {content}"])
     return reply
 
 
@@ -367,7 +368,10 @@ def _read(reply, lines):
         elif line.startswith("data: {"):
             event = json.loads(line.removeprefix("data: "))
             reply.status = "broken" if "error" in event else reply.status
-            reply.text += "".join(choice["text"] for choice in event.get("choices", ()))
+            text = "".join(choice["text"] for choice in event.get("choices", ()))
+            reply.text += text
+            versions = reply.weights.split(",")
+            reply.makers.update(versions if len(lines) == 1 else versions[-1:] if text else ())
 
 
 class Storm:
@@ -399,8 +403,7 @@ class Storm:
 
     def _check_version(self, reply):
         until = self.operator.ledger[LISTED if reply.model == ADAPTER else reply.model].until
-        versions = reply.weights.split(",") if reply.status == 200 else ()
-        if any(reply.sent_at > until.get(version, 0) for version in versions):
+        if any(reply.sent_at > until.get(version, 0) for version in reply.makers):
             self.stale.append(f"{reply.model} answered with {reply.weights}")
 
     async def round(self):
