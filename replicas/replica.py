@@ -55,7 +55,7 @@ class ReplicaFailure:
 
 @dataclass(slots=True)
 class EventCounts:
-    """Of a replica's KV events, over all its restarts. Changes here are not announced."""
+    """Counts of a replica's KV events, over all its restarts. Changes are not announced."""
 
     batches: int = 0
     gaps: int = 0  # Times that batches went missing, whether or not a replay brought them back.
@@ -86,8 +86,8 @@ class Engine:
 
     def __init__(self, replica: "Replica", rank: int | None = None, number: int = 0) -> None:
         self.replica = replica
-        self.rank = rank  # For `X-data-parallel-rank`. None if there is no other.
-        self.number = number  # In its metrics and events, which count other ports' ranks too.
+        self.rank = rank  # The value of `X-data-parallel-rank`, or None if it is the only one.
+        self.number = number  # Its label in metrics and events, where all ports' ranks count.
         self.id = engine_id(replica.id, rank)
         self.events = False  # Its KV events are being followed.
         self.rewind = EventRewind()
@@ -100,7 +100,10 @@ def engine_id(replica: str, rank: int | None) -> str:
 
 @dataclass(slots=True, eq=False)
 class Replica:
-    """Written only by the replica's supervisor in the fleet; everyone else reads."""
+    """What is known of one replica. Only its `ReplicaWriter` assigns to it, and the rest read.
+
+    The exceptions are counters, which are marked as not announced. Its monitor adds to those.
+    """
 
     id: str  # Safe in a header, a URL path and a file name.
     model: str
@@ -117,7 +120,7 @@ class Replica:
     earlier_failures: tuple[ReplicaFailure, ...] = ()  # The few before that, newest first.
     key_refused: bool = False  # Waiting will not help: its key must be put right.
     block_size: int | None = None
-    cache_tokens: int | None = None  # Of each engine, as is `host_tokens`.
+    cache_tokens: int | None = None  # This and `host_tokens` are sizes for each engine.
     host_tokens: int | None = None  # These three are as in `ReplicaInfo`.
     disk: str | None = None
     disk_tokens: int | None = None

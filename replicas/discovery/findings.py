@@ -7,7 +7,7 @@ from ipaddress import IPv4Address, IPv6Address
 
 _log = logging.getLogger(__name__)
 
-MAX_REPLICAS = 1024  # From one source. Each costs a task, sockets and an index.
+MAX_REPLICAS = 1024  # The most from one source, since each costs a task, sockets and an index.
 
 
 @dataclass(slots=True, frozen=True)
@@ -27,7 +27,7 @@ class Findings:
     def __init__(self, source: str, inherited: Found, changed: Callable[[], None]) -> None:
         self.found = inherited
         self.answered = False
-        self._source = source  # Starts a sentence.
+        self._source = source  # Its name, as the subject of a sentence in the log.
         self._changed = changed
         self._problem: str | None = None
 

@@ -34,7 +34,7 @@ _WATCH_S = 60
 _STEADY_S = 5  # A round that lasts this long ends the back-off.
 
 
-# Which API server to ask, and as whom. Imported only if a model has `kubernetes`.
+# Access to the API server.
 
 
 class NoAccess(Exception):
@@ -86,7 +86,7 @@ def _from_pod(access: Configuration) -> str:
     return _OWN_NAMESPACE.read_text().strip()
 
 
-# From a Service's EndpointSlices to its replicas. No I/O.
+# Reading a Service's EndpointSlices, which needs no I/O.
 
 
 class UnclearPort(Exception):

@@ -16,10 +16,8 @@ from prefixgate.replicas.tasks import Tasks
 _MAX_PAUSE_S = 10
 
 
-# Replicas at every address of one name.
-
-
 async def follow_name(setting: str, findings: Findings, interval_s: Callable[[], float]) -> None:
+    """Report a replica at every address of one DNS name, for as long as this runs."""
     name, port = split_dns(setting)
     while True:
         try:

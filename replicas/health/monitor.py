@@ -77,7 +77,7 @@ class HealthTracker:
 
 
 class Monitor:
-    """For one run of a launched engine, or for as long as a listed one is in service."""
+    """Checks one replica: for one run of its engine or, if listed, while it is in service."""
 
     def __init__(
         self,
@@ -97,7 +97,7 @@ class Monitor:
         self._desired = context.desired(writer.replica.model)
         self._woken = asyncio.Event()
         self._checks = 0
-        self._quiet_checks = 0  # In a row, with no work on the replica and no doubt of it.
+        self._quiet_checks = 0  # Checks in a row that found no work and no cause for doubt.
         self._tokens = 0.0
         self._hits: dict[str, int] = {}
         self._engine_busy = self._has_gauges = self._new_engines = False
@@ -210,7 +210,7 @@ class Monitor:
         return True
 
     def _count_hits(self, hits: dict[str, int]) -> None:
-        """From this gateway's first reading on. An engine that restarts counts from 0 again."""
+        """Count the hits since our first reading. An engine that restarts counts from 0 again."""
         for tier, count in hits.items():
             before = self._hits.get(tier, 0) if self._hits else count
             self._replica.tier_hits[tier] += count - before if count >= before else count

@@ -133,7 +133,7 @@ class Fault(Enum):
 
     @property
     def cause(self) -> AbandonCause:
-        """If a replica's requests are given up for this."""
+        """The cause to give if a replica's requests are abandoned for this fault."""
         return (
             AbandonCause.CRASH
             if self in (Fault.UNREACHABLE, Fault.UNHEALTHY)
@@ -166,7 +166,7 @@ class ProbeReply:
 
 @cache
 def client_tls() -> ssl.SSLContext:
-    """For every call to a replica. Reading the system's authorities takes some 50 ms."""
+    """All calls to replicas share this, as reading the system's authorities takes 50 ms."""
     return ssl.create_default_context()
 
 
@@ -237,7 +237,7 @@ class Probe:
         return None if isinstance(reply, ProbeFailure) or reply.status != 200 else reply.body
 
     async def models(self, within_s: float) -> list[dict[str, Any]] | ProbeFailure | None:
-        """None if it has no list. vLLM asks for no key on /health, so a wrong one shows here."""
+        """What it serves, or None if it has no list. A wrong key shows here, unlike on /health."""
         reply = await self._call("/v1/models", within_s)
         if isinstance(reply, ProbeFailure):
             return reply if reply.fault is Fault.KEY else None

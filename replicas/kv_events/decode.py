@@ -77,7 +77,7 @@ _hashes_of = attrgetter("block_hashes")
 
 
 class Decoder:
-    """For one engine process: it remembers which cache group it follows."""
+    """Decodes the events of one engine process, and remembers which cache group it follows."""
 
     def __init__(self, model: str) -> None:
         self._model = model
@@ -86,7 +86,7 @@ class Decoder:
 
     @property
     def useful(self) -> bool:
-        """False for a model that turns out to have no full-attention group."""
+        """Whether the events tell anything. They do not without a full-attention group."""
         return self._group is not None or not self._saw_partial_group
 
     def decode(self, payload: bytes) -> tuple[list[CacheEvent], int]:

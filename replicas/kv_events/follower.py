@@ -18,7 +18,7 @@ _HANDSHAKE_S = 0.5
 
 
 class Followers:
-    """One for each of a replica's engines."""
+    """Keeps a `Follower` for each of a replica's engines."""
 
     def __init__(
         self, writer: ReplicaWriter, context: FleetContext, private: EventSource | None

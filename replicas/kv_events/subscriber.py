@@ -53,13 +53,13 @@ class EventSource:
 
 
 def rank_numbers(listing: object) -> list[int]:
-    """From the reply of /kv_event_sources."""
+    """The ranks that a reply of /kv_event_sources names."""
     names = listing if isinstance(listing, dict) else ()
     return [int(name) for name in names if name.isdecimal() and len(name) <= 4]
 
 
 def find_source(listing: object, url: str, number: int | None = None) -> EventSource | None:
-    """From the same: that of the rank with this number, or else the only one."""
+    """The source that /kv_event_sources names for this rank, or else the only one."""
     if not isinstance(listing, dict) or (number is None and len(listing) != 1):
         return None
     config = next(iter(listing.values())) if number is None else listing.get(str(number))
@@ -197,7 +197,7 @@ class Subscriber:
         return True
 
     async def _read_replay(self, socket: _Socket, asked: int) -> bool:
-        """Whether it was complete."""
+        """Replay the batches that were missed, and return whether all of them came."""
         while batch := await self._replayed(socket):
             if batch[0].sequence == _END_OF_REPLAY:
                 return True

@@ -104,7 +104,10 @@ async def dismiss(process: EngineProcess, context: FleetContext, hurry: asyncio.
 
 
 async def until_idle(replica: Replica, context: FleetContext) -> bool:
-    """By the engine's gauges, which count an earlier gateway's requests. False at the time-out."""
+    """Wait until the engine's own gauges show no work, and return False if time runs out.
+
+    Those gauges also count the requests of an earlier gateway.
+    """
     probe = Probe(context.client, replica)
     with suppress(TimeoutError):
         async with asyncio.timeout(context.settings.health.drain_timeout_s):

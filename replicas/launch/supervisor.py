@@ -23,7 +23,7 @@ from prefixgate.replicas.tiers.choice import TierChoice
 from prefixgate.replicas.tiers.flags import NIXL_PORT, Tiers
 
 _log = logging.getLogger(__name__)
-_PROGRESS_S = 15  # Between reports.
+_PROGRESS_S = 15  # The time between two reports on a slow start.
 _ANSWER_S = 5
 
 _STABLE_S = 30  # Ready for this long, its earlier failures no longer count.
@@ -61,16 +61,16 @@ class LaunchedSupervisor(ReplicaSupervisor):
         replica = writer.replica
         super().__init__(writer, context, launched_identity(replica.model, replica.id))
         self.launch = launch  # How it is to be launched next.
-        self.proven: Launch | None = None  # The last with which it became ready.
-        self.failed: Launch | None = None  # That of the last start, if it failed.
+        self.proven: Launch | None = None  # The last launch with which it became ready.
+        self.failed: Launch | None = None  # How it was last launched, if that start failed.
         self._machine = context.machine
         self._process: EngineProcess | None = None
-        self._state: RunState | None = None  # Of `_process`.
-        self._adopted = False  # So an earlier gateway may have requests on `_process`.
-        self._output: Output | None = None  # Of the last run, once that has ended.
+        self._state: RunState | None = None  # What is written down of `_process`.
+        self._adopted = False  # If it is, an earlier gateway may have requests on it.
+        self._output: Output | None = None  # The last lines of the last run that ended.
         self._turn: AsyncExitStack | None = None  # Held while it starts or stops on its GPUs.
         self._ready_at: float | None = None
-        self._streak = 0
+        self._streak = 0  # Failures in a row.
         self._kill_now = asyncio.Event()
         self._port = self._side_port = 0
         self._tiers = TierChoice(writer, context)
