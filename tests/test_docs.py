@@ -4,6 +4,7 @@ Commands that finish by themselves are run. Those that serve, take minutes or ne
 machine are parsed: their program must take the arguments, and the files that they name must exist.
 """
 
+import ast
 import asyncio
 import os
 import re
@@ -26,7 +27,7 @@ from tests.support.gateway import gateway_on_sims, served
 from tests.support.sim import sim_engine
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 Block = namedtuple("Block", "page language text")
 BLOCKS = [
     Block(page.name, language, text)
@@ -207,9 +208,23 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
 
 
+def test_the_architecture_names_only_files_and_code_that_exist():
+    text = (ROOT / "docs/architecture.md").read_text()
+    paths = re.findall(r"`(\w+/[\w/.]*)`", text)
+    assert [path for path in paths if not (ROOT / path).exists()] == []
+    folders = "config", "routing", "replicas", "gateway"
+    trees = [ast.parse(file.read_text()) for it in folders for file in (ROOT / it).rglob("*.py")]
+    classes = [node for tree in trees for node in tree.body if isinstance(node, ast.ClassDef)]
+    known = {each.name for each in classes}
+    known |= {f"{it.name}.{getattr(member, 'name', '')}" for it in classes for member in it.body}
+    named = re.findall(r"`([A-Z][a-z]\w+(?:\.\w+)?)`", text)
+    assert len(named) > 50
+    assert [name for name in named if name not in known] == []
+
+
 def test_the_readme_lists_every_page():
     readme = (ROOT / "README.md").read_text()
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+    assert [page.name for page in PAGES[1:] if f"({page.relative_to(ROOT)})" not in readme] == []
 
 
 def test_the_readme_fits_two_screens_before_its_table():
