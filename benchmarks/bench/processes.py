@@ -92,9 +92,12 @@ def free_ports(count: int) -> list[int]:
     raise BenchError(f"fewer than {count} ports from {_PORTS[0]} to {_PORTS[-1]} are free")
 
 
-def call(method: str, url: str, json: object = None) -> httpx.Response:
+def call(method: str, url: str, json: object = None, *, key: str = "") -> httpx.Response:
+    headers = {"Authorization": f"Bearer {key}"} if key else {}
     # No certificates: this is plain HTTP on loopback, and loading them takes tens of milliseconds.
-    return httpx.request(method, url, json=json, timeout=60, trust_env=False, verify=False)
+    return httpx.request(
+        method, url, json=json, headers=headers, timeout=60, trust_env=False, verify=False
+    )
 
 
 def metric(url: str, suffix: str, **labels: str) -> float:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from benchmarks.bench.processes import HOST, BenchError, call, free_ports, metric, running
 from prefixgate.loadtest.client.reply import CHAT
@@ -26,6 +27,9 @@ class Contender:
     # `engines=N` changes the fleet's size, and `ranks=N` puts that many behind each URL.
     command: str
     rule: str | None = None  # The simulator's baseline for a peer, if it has one.
+    release: Path | None = (
+        None  # The checkout of an earlier prefixgate to run in place of this one.
+    )
 
     @property
     def program(self) -> str:
@@ -84,6 +88,14 @@ class Router:
     url: str
     other_url: str  # Of a peer's metrics, or prefixgate's admin port.
     token_log: Path  # prefixgate's.
+    admin_key: str  # prefixgate's.
+
+    def ask_admin(self, path: str) -> Any:
+        """Return the JSON at this path of prefixgate's admin port. Raises BenchError."""
+        reply = call("GET", self.other_url + path, key=self.admin_key)
+        if not reply.is_success:
+            raise BenchError(f"{self.contender.label} answered {path} with {reply.status_code}")
+        return reply.json()
 
     def blind_share(self) -> float:
         """Of vllm-router's decisions, those made without the prompt's ids or its KV index."""
@@ -102,17 +114,21 @@ def started_router(
 ) -> Iterator[Router]:
     """Yields once it has served a request. `peers` holds the other routers' programs."""
     port, other_port = free_ports(2)
+    admin_key, env = secrets.token_hex(), dict(_PEER_ENV)
+    if contender.release:
+        env["PYTHONPATH"] = str(contender.release / "src")
     if contender.program == "prefixgate":
-        command = _prefixgate(contender, backend, port, other_port, folder, cluster)
+        server = {"port": port, "admin_port": other_port, "admin_key": admin_key}
+        command = _prefixgate(contender, backend, server, folder, cluster)
     else:
         command = _peer(contender, backend, port, other_port, peers)
     url = f"http://{HOST}:{port}"
     hello = {"model": backend.model, "messages": [{"role": "user", "content": "Hi"}]}
-    with running(command, folder / f"{contender.program}.log", _PEER_ENV) as program:
+    with running(command, folder / f"{contender.program}.log", env) as program:
         program.wait_until(
             lambda: call("POST", url + CHAT, {**hello, "max_tokens": 1}).is_success, _START_S
         )
-        yield Router(contender, url, f"http://{HOST}:{other_port}", folder / _TOKEN_LOG)
+        yield Router(contender, url, f"http://{HOST}:{other_port}", folder / _TOKEN_LOG, admin_key)
 
 
 def cluster_sections(gateways: int) -> list[object]:
@@ -140,18 +156,15 @@ def _scalar(text: str) -> object:
 def _prefixgate(
     contender: Contender,
     backend: Backend,
-    port: int,
-    admin_port: int,
+    server: dict[str, object],
     folder: Path,
     cluster: object,
 ) -> list[str]:
+    server = {**server, "workers": contender.workers}
+    if _has_state_dir(contender.release):
+        server["state_dir"] = str(folder / "state")
     settings = {
-        "server": {
-            "port": port,
-            "admin_port": admin_port,
-            "workers": contender.workers,
-            "state_dir": str(folder / "state"),
-        },
+        "server": server,
         "cluster": cluster,
         "models": [{"name": backend.model, "tokenizer": backend.tokenizer, "urls": backend.urls}],
         "routing": contender.routing,
@@ -161,6 +174,11 @@ def _prefixgate(
     path = folder / "prefixgate.yaml"
     path.write_text(json.dumps(settings))
     return [sys.executable, "-m", "prefixgate", "serve", str(path)]
+
+
+def _has_state_dir(release: Path | None) -> bool:
+    """A release refuses a setting that it does not know."""
+    return release is None or "state_dir" in (release / "config/schema.json").read_text()
 
 
 def _peer(

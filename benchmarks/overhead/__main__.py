@@ -32,10 +32,25 @@ _FILES = 2 * OPEN_STREAMS + 1000
 @click.option("--rounds", type=click.IntRange(min=1), default=18, help="Turns for each router.")
 @click.option("--peers", type=_FOLDER, default=".venv-peers/bin", help="Holds their programs.")
 @click.option("--out", type=_FOLDER, default="results/bench-overhead")
-def main(parts: Sequence[str], routers: Sequence[str], rounds: int, peers: Path, out: Path) -> None:
+@click.option(
+    "--release",
+    type=click.Path(file_okay=False, exists=True, resolve_path=True, path_type=Path),
+    help="A checkout of an earlier release, which runs a twin of each row of prefixgate's.",
+)
+def main(
+    *,
+    parts: Sequence[str],
+    routers: Sequence[str],
+    rounds: int,
+    peers: Path,
+    out: Path,
+    release: Path | None,
+) -> None:
     """Measures the CPU, latency and memory of prefixgate, smg and vllm-router."""
     if sys.platform != "linux":
         raise click.ClickException("it needs Linux, to hold each router to one core")
+    if release and not (release / "src/prefixgate").is_dir():  # Python would run this one instead.
+        raise click.ClickException(f"{release} is no checkout: it has no src/prefixgate")
     rows = [row for name, row in ROUTERS.items() if name in routers]
     figures: Figures = {}
     try:
@@ -48,7 +63,7 @@ def main(parts: Sequence[str], routers: Sequence[str], rounds: int, peers: Path,
         with TemporaryDirectory(prefix="overhead-") as scratch:
             site = Site(peers, Path(scratch), Path(scratch, "tokenizer"), _set_a_core_aside())
             write_tokenizer(site.tokenizer)
-            uvloop.run(_run(parts, Plan(site, rows, rounds), figures))
+            uvloop.run(_run(parts, Plan(site, rows, rounds, release), figures))
     except (BenchError, OSError) as error:
         raise click.ClickException(str(error)) from error
     finally:

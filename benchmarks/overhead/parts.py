@@ -1,8 +1,9 @@
 """The parts of the benchmark. Each starts its routers afresh."""
 
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from benchmarks.overhead import replies, requests, streams
 from benchmarks.overhead.stage import (
@@ -27,6 +28,13 @@ class Plan:
     site: Site
     rows: Sequence[Row]  # Routers only.
     rounds: int
+    release: Path | None = None  # The checkout that runs a twin of each row of prefixgate's.
+
+    def with_twins(self, rows: Sequence[Row]) -> Iterator[Row]:
+        for row in rows:
+            yield row
+            if self.release and row.ours:
+                yield row.twin(self.release)
 
     @property
     def waves(self) -> int:
@@ -34,8 +42,8 @@ class Plan:
 
 
 @asynccontextmanager
-async def _running(rows: Sequence[Row], site: Site) -> AsyncIterator[list[Subject]]:
-    with started(rows, site) as subjects:
+async def _running(rows: Sequence[Row], plan: Plan) -> AsyncIterator[list[Subject]]:
+    with started(list(plan.with_twins(rows)), plan.site) as subjects:
         try:
             await measure_idle(subjects, _IDLE_S)
             yield subjects
@@ -47,7 +55,7 @@ async def _running(rows: Sequence[Row], site: Site) -> AsyncIterator[list[Subjec
 
 
 async def _requests(plan: Plan) -> AsyncIterator[Figures]:
-    async with _running([*plan.rows, DIRECT], plan.site) as subjects:
+    async with _running([*plan.rows, DIRECT], plan) as subjects:
         routers = subjects[:-1]
         yield {(s.row.label, "idle CPU"): s.idle_share for s in routers}
         for load in (*requests.SIZES.values(), requests.NEXT_TURN):
@@ -62,12 +70,12 @@ async def _requests(plan: Plan) -> AsyncIterator[Figures]:
 async def _hits(plan: Plan) -> AsyncIterator[Figures]:
     """Caches that together hold the open chats, though no single one does."""
     rows = [replace(r, cache_tokens=430_000) for r in plan.rows if r.ours or r is ROUND_ROBIN]
-    async with _running(rows, plan.site) as subjects:
+    async with _running(rows, plan) as subjects:
         yield await requests.measure(subjects, requests.CHATS, plan.rounds)
 
 
 async def _streams(plan: Plan) -> AsyncIterator[Figures]:
-    async with _running([*plan.rows, DIRECT], plan.site) as subjects:
+    async with _running([*plan.rows, DIRECT], plan) as subjects:
         yield await streams.per_chunk(subjects[:-1], plan.waves)
         yield await streams.added_gaps(subjects, plan.waves)
 
@@ -75,15 +83,16 @@ async def _streams(plan: Plan) -> AsyncIterator[Figures]:
 async def _replies(plan: Plan) -> AsyncIterator[Figures]:
     if STRING_EVENTS in plan.rows:
         rows = [STRING_EVENTS, replies.SPLIT, *([SMG] if SMG in plan.rows else []), DIRECT]
-        async with _running(rows, plan.site) as subjects:
+        async with _running(rows, plan) as subjects:
             yield await replies.whole_replies(subjects[:-1], plan.waves)
             yield await requests.measure(subjects, replies.ONE_AT_A_TIME, plan.rounds)
-        async with _running([replies.CROWDED], plan.site) as subjects:
-            yield await replies.under_a_queue(subjects[0])
+        async with _running([replies.CROWDED], plan) as subjects:
+            for subject in subjects:
+                yield await replies.under_a_queue(subject)
 
 
 async def _memory(plan: Plan) -> AsyncIterator[Figures]:
-    async with _running(plan.rows, plan.site) as subjects:
+    async with _running(plan.rows, plan) as subjects:
         for subject in subjects:
             yield await streams.open_memory(subject, streams.OPEN_STREAMS)
 
@@ -91,17 +100,20 @@ async def _memory(plan: Plan) -> AsyncIterator[Figures]:
 async def _fleet(plan: Plan) -> AsyncIterator[Figures]:
     for small, large in requests.LARGE_FLEETS.items():
         if small in plan.rows:
-            async with _running([small, large], plan.site) as subjects:
-                yield await requests.fill_index(subjects[1], requests.INDEX_BLOCKS)
+            async with _running([small, large], plan) as subjects:
+                for subject in subjects:
+                    if subject.row.replicas == large.replicas:
+                        yield await requests.fill_index(subject, requests.INDEX_BLOCKS)
+                        yield {(subject.row.label, "idle CPU"): subject.idle_share}
                 yield await requests.measure(subjects, requests.IN_FLEET, plan.rounds)
                 yield {(s.row.label, "blocks"): s.metric("index_blocks") for s in subjects}
-                yield {(large.label, "idle CPU"): subjects[1].idle_share}
 
 
 async def _tiers(plan: Plan) -> AsyncIterator[Figures]:
     if STRING_EVENTS in plan.rows:
-        async with _running([requests.TIERED], plan.site) as subjects:
-            yield await requests.fill_tiers(subjects[0], requests.DISK_TOKENS)
+        async with _running([requests.TIERED], plan) as subjects:
+            for subject in subjects:
+                yield await requests.fill_tiers(subject, requests.DISK_TOKENS)
             yield await requests.measure(subjects, requests.IN_FLEET, plan.rounds)
 
 

@@ -31,15 +31,21 @@ async def whole_replies(subjects: Sequence[Subject], rounds: int) -> Figures:
 
     for subject in subjects:
         await wave(subject)
-    split = next(subject for subject in subjects if subject.row is SPLIT)
-    core, replies = split.core(), rounds * _AT_ONCE
+    cores = {each: each.core() for each in subjects if each.row.command == SPLIT.command}
+    replies = rounds * _AT_ONCE
     cpu_s = await take_turns(subjects, rounds, wave)
     figures = {(row.label, "reply"): 1e6 * seconds / replies for row, seconds in cpu_s.items()}
-    await measure_idle([core], _WINDOW_S)
-    began, before = monotonic(), core.cpu_s()
+    await measure_idle(list(cores.values()), _WINDOW_S)
+    cores_cpu_s, took_s = dict.fromkeys(cores, 0.0), dict.fromkeys(cores, 0.0)
     for _ in range(rounds):
-        await wave(split)
-    return figures | _of_the_core(core, core.cpu_s() - before, monotonic() - began, replies)
+        for subject, core in cores.items():
+            began, before = monotonic(), core.cpu_s()
+            await wave(subject)
+            cores_cpu_s[subject] += core.cpu_s() - before
+            took_s[subject] += monotonic() - began
+    for subject, core in cores.items():
+        figures |= _of_the_core(core, cores_cpu_s[subject], took_s[subject], replies)
+    return figures
 
 
 async def under_a_queue(subject: Subject) -> Figures:

@@ -14,7 +14,7 @@ from benchmarks.overhead.requests import (
     STREAMED,
     TOKENIZER,
 )
-from benchmarks.overhead.stage import SMG, STRING, STRING_EVENTS, TOKEN, Row
+from benchmarks.overhead.stage import RELEASE, SMG, STRING, STRING_EVENTS, TOKEN, Row
 from benchmarks.overhead.turns import Figures
 from prefixgate.loadtest.client.summary import markdown
 
@@ -52,6 +52,7 @@ _TABLES = {
     },
     "Chats": {"µs": (CHATS.name, _WHOLE), "Hit rate": (f"{CHATS.name}: hits", _PERCENT)},
 }
+_NOT_COSTS = {f"{SATURATED.name}: a second", "blocks", f"{CHATS.name}: hits"}
 
 
 # Figures set against each other. Only those of one run compare.
@@ -93,10 +94,27 @@ def _comparisons(figures: Figures) -> Iterator[tuple[str, Callable[[], float]]]:
     yield "Milliseconds that the link adds to the median", beyond(SPLIT, STRING_EVENTS, median)
 
 
+def _against_the_release(figures: Figures) -> str:
+    """A table of each cost that was measured for both this checkout and the release."""
+    lines = []
+    for title, columns in _TABLES.items():
+        for head, (name, form) in columns.items():
+            for (label, measured), today in figures.items():
+                then = figures.get((label + RELEASE, name))
+                if measured == name and name not in _NOT_COSTS and then is not None:
+                    # Noise can take a difference, such as an added latency, to zero or below.
+                    ratio = f"{today / then:.3f}" if then > 0 else ""
+                    cost = f"{title}: {head}"
+                    lines.append([cost, label, form.format(today), form.format(then), ratio])
+    heads = ["Against the release", "Row", "Today", "Release", "Today over release"]
+    return markdown(heads, lines) if lines else ""
+
+
 def report(figures: Figures) -> str:
     sections = [_table(title, columns, figures) for title, columns in _TABLES.items()]
     if lines := [[what, f"{value:.3f}"] for what, value in ratios(figures).items()]:
         sections.append(markdown(["Compared", ""], lines))
+    sections.append(_against_the_release(figures))
     sections += [
         f"{label} routed {share:.0%} of its requests without their ids."
         for (label, name), share in figures.items()

@@ -6,7 +6,7 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import mkdtemp
 
@@ -18,6 +18,8 @@ from benchmarks.overhead import bodies
 from benchmarks.overhead.client import Client
 from benchmarks.overhead.engine.cache import BLOCK_TOKENS
 from benchmarks.overhead.engine.replies import MODEL
+
+RELEASE = " (release)"  # It ends the label of a row that an earlier release runs.
 
 _START_S = 120.0
 _SETTLE_S = 120.0
@@ -32,10 +34,15 @@ class Row:
     replicas: int = 4
     cache_tokens: int = 1 << 20
     host_tokens: int = 0  # With these, the replicas also share a disk.
+    release: Path | None = None  # The checkout that runs it, if that is not this one.
 
     @property
     def ours(self) -> bool:
         return (self.command or "").startswith("prefixgate")
+
+    def twin(self, release: Path) -> "Row":
+        """The same row, as an earlier release runs it."""
+        return replace(self, label=self.label + RELEASE, release=release)
 
 
 STRING = Row("prefixgate, string", "prefixgate")
@@ -82,7 +89,7 @@ class Subject:
     def core(self) -> "Subject":
         """The core's process alone."""
         assert self.router is not None
-        listed = call("GET", f"{self.router.other_url}/admin/gateways").json()
+        listed = self.router.ask_admin("/admin/gateways")
         return Subject(self.row, self.url, None, [e["pid"] for e in listed if e["role"] == "core"])
 
     def memory_mb(self) -> float:
@@ -138,7 +145,7 @@ def _started(row: Row, site: Site) -> Iterator[Subject]:
         backend = Backend(MODEL, urls, BLOCK_TOKENS, str(site.tokenizer))
         others = _descendants()
         with _on_core(site.router_core):
-            contender = Contender(row.label, row.command)
+            contender = Contender(row.label, row.command, release=row.release)
             router = stack.enter_context(started_router(contender, backend, site.peers, folder))
         yield Subject(row, router.url, router, sorted(_descendants() - others))
 

@@ -1,7 +1,9 @@
 import json
 import os
+import re
 import sys
 from itertools import islice
+from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
@@ -77,6 +79,23 @@ def test_only_what_was_measured_is_compared():
         "CPU at 32 KB with events, to without": 1.2,
     }
     assert "1.500" in report(figures)
+
+
+def test_each_cost_is_set_against_the_releases():
+    twin = TOKEN_EVENTS.twin(Path("release"))
+    figures = {}
+    for row, cpu_us, idle_mb in ((TOKEN_EVENTS, 450, 88), (twin, 500, 80)):
+        figures |= {(row.label, "1 KB"): cpu_us, (row.label, "idle MB"): idle_mb}
+        figures[row.label, "blocks"] = 7  # This is no cost.
+    table = report(figures).partition("Against the release")[2]
+    assert re.findall(r"\d\.\d{3}", table) == ["0.900", "1.100"]
+
+
+@on_linux
+def test_a_folder_that_is_no_checkout_is_refused(tmp_path):
+    result = CliRunner().invoke(main, ["--release", str(tmp_path), "--out", str(tmp_path)])
+    assert result.exit_code == 1
+    assert "is no checkout" in result.output
 
 
 @on_linux
