@@ -333,6 +333,7 @@ class Reply:
     ended_at: float = 0
     status: object = None  # Or `broken`, or `unended`.
     text: str = ""
+    error: str = ""
     weights: str = ""  # As the reply names them.
     makers: set = field(default_factory=set)  # Those of them that made any of its text.
 
@@ -358,6 +359,8 @@ async def ask(site, model, prompt, *, stream=False, key="free"):
     reply.ended_at = monotonic()
     if reply.status == 200:
         _read(reply, content.split("\n") if stream else [f"data: {content}"])
+    elif reply.status == 503:
+        reply.error = json.loads(content)["error"]["message"]
     return reply
 
 
@@ -592,7 +595,7 @@ async def mixed(folder, events, seed, say):
     def is_excused(reply):
         return any(reply.sent_at <= b and a <= reply.ended_at for a, b in storm.faults.excused)
 
-    endings = Counter(each.status for each in replies if not is_excused(each))
+    endings = Counter(each.error or each.status for each in replies if not is_excused(each))
     excess = _largest_excess(storm.limited, storm.faults.cores_lost)
     refused = sum(each.status == 429 for each in storm.limited)
     say(f"Events: {dict(storm.events)}.")

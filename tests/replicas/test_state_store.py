@@ -10,6 +10,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from prefixgate.gateway.core.quotas import _SavedDebt
+from prefixgate.gateway.core.usage import _KnownFile
+from prefixgate.gateway.runtime.settings_history import _History
 from prefixgate.replicas.control.desired import (
     LoadedWeights,
     Orders,
@@ -33,6 +36,10 @@ def test_the_committed_sample_still_opens(tmp_path):
         assert replicas.drained == {"listed org/model http://10.0.0.1:8000": True}
         assert replicas.halted == {"launched org/model model-0": "order"}
         assert replicas.loaded == {"launched org/model model-0": LoadedWeights("v1", 7)}
+        assert store.read("quota", _SavedDebt) == {"shop": _SavedDebt(3, 1200, 1798880000)}
+        assert [*store.read("usage", _KnownFile).values()] == [_KnownFile("gateway-0", 1798880400)]
+        [history] = store.read("settings", _History).values()
+        assert (history.settings, history.api_keys) == (("older", "newer"), {"digest"})
 
 
 def test_gateways_that_share_a_folder_keep_their_rows_apart_and_private(tmp_path):
