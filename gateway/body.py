@@ -7,7 +7,7 @@ from contextlib import suppress
 from email.message import Message
 from email.parser import BytesHeaderParser
 from email.utils import collapse_rfc2231_value
-from typing import Any, Final
+from typing import Any, Final, Self
 
 import msgspec
 
@@ -31,7 +31,7 @@ _YES = ("1", "on", "t", "true", "y", "yes")
 
 
 class Body:
-    """A JSON body. `fields` shows the changes that the gateway made with `set`; `raw` does not."""
+    """A JSON body. It never changes: `edited` returns another, which has the same `raw`."""
 
     __slots__ = ("_changes", "_spliceable", "_strict", "fields", "raw")
 
@@ -46,17 +46,15 @@ class Body:
             raise ApiError(400, "The request body must be a JSON object.")
         self.fields: dict[str, Any] = fields
 
-    def set(self, name: str, value: Any) -> None:
-        self._spliceable &= name not in self.fields or name in self._changes
-        self._changes[name] = value
-        if value is REMOVE:
-            self.fields.pop(name, None)
-        else:
-            self.fields[name] = value
-
-    def may_hold(self, word: bytes) -> bool:
-        """Whether a name or a string could hold this ASCII word, however the JSON spells it."""
-        return word in self.raw or b"\\u00" in self.raw or not self._strict
+    def edited(self, changes: Mapping[str, Any]) -> Self:
+        """Return a body in which these fields have new values, and which shares all else."""
+        body = object.__new__(type(self))  # The bytes must not be parsed again.
+        body.raw, body._strict = self.raw, self._strict
+        replaced = (changes.keys() & self.fields.keys()) - self._changes.keys()
+        body._spliceable = self._spliceable and not replaced
+        body._changes = {**self._changes, **changes}
+        body.fields = _without_removed({**self.fields, **changes})
+        return body
 
     def encode(self, extra: Mapping[str, Any]) -> bytes:
         """The body with the changes so far and `extra`. Other fields keep their spelling."""
@@ -180,6 +178,11 @@ class Form(Body):
         for name, place in _parts(raw, boundary.encode()):
             if name in ("model", "stream", "vllm_xargs"):
                 self._read(name, place)
+
+    def edited(self, changes: Mapping[str, Any]) -> Self:
+        form = super().edited(changes)
+        form.media_type, form._model_at = self.media_type, self._model_at
+        return form
 
     def pieces(self, extra: Mapping[str, Any]) -> Pieces:
         model = extra.get("model") or self._changes.get("model")

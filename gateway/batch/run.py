@@ -130,7 +130,8 @@ def _vet(request: Request) -> Request:
     headers = (
         b"" if "request_id" in fields else b"X-Request-Id: %b\r\n" % request.request_id.encode()
     )
-    return replace(request, headers=headers, priority=guards.priority_of(request.body, {}, None))
+    body, priority = guards.cap_priority(request.body, {}, None)
+    return replace(request, body=body, headers=headers, priority=priority)
 
 
 def _read(request_id: str, status: int, text: str) -> tuple[BatchResponse, BatchFailure | None]:

@@ -27,7 +27,9 @@ _MEDIA_HOLDERS = (
     "inputs",
     "content_parts",
 )
-_MEDIA_FIELDS = (*_MEDIA_HOLDERS, "previous_input_messages", *PAIR_FIELDS[0], *PAIR_FIELDS[1])
+_MEDIA_FIELDS = {*_MEDIA_HOLDERS, "previous_input_messages", *PAIR_FIELDS[0], *PAIR_FIELDS[1]}
+_CHAT_MEDIA_FIELDS = _MEDIA_FIELDS - {"documents"}
+_PLAIN_MESSAGE = {"role", "content"}
 _MEDIA_URLS = ("image_url", "audio_url", "video_url", "file_url", "url")
 _NESTING = (*_MEDIA_HOLDERS, *_MEDIA_URLS)
 _EMBEDDINGS = ("image_embeds", "audio_embeds", "video_embeds")
@@ -87,9 +89,9 @@ def refuse_foreign_media(fields: Mapping[str, Any], domains: tuple[str, ...]) ->
             )
 
 
-def refuse_embeddings(body: Body) -> None:
+def refuse_embeddings(fields: Mapping[str, Any]) -> None:
     """A cache tier makes vLLM accept media as tensors, which is safe only from trusted users."""
-    for part in _parts(body.fields) if body.may_hold(b"_embeds") else ():
+    for part in _parts(fields):
         for name in _EMBEDDINGS:
             if name in part or part.get("type") == name:
                 raise ApiError(
@@ -100,24 +102,28 @@ def refuse_embeddings(body: Body) -> None:
                 )
 
 
-def salt_for_tenant(body: Body, tenant: str | None) -> None:
+def salt_for_tenant(body: Body, tenant: str | None) -> Body:
     """A key with no tenant gets a salt too, or it could send a tenant's as its own."""
     theirs = body.fields.get("cache_salt")
     if theirs is None or (isinstance(theirs, str) and theirs):  # Else the engine will refuse it.
-        body.set("cache_salt", hashlib.sha256(dumps([tenant, theirs])).hexdigest()[:32])
+        return body.edited({"cache_salt": hashlib.sha256(dumps([tenant, theirs])).hexdigest()[:32]})
+    return body
 
 
-def priority_of(body: Body, headers: Mapping[str, str], key: ApiKey | None) -> int:
-    """Return the priority from the header or from vLLM's own field, held to the key's cap."""
+def cap_priority(body: Body, headers: Mapping[str, str], key: ApiKey | None) -> tuple[Body, int]:
+    """Return the body and the request's priority, both held to the key's cap.
+
+    The priority comes from the header, or else from vLLM's own field.
+    """
     best = key.best_priority if key else -_PRIORITY_RANGE
     asked = 0
     if (field := body.fields.get("priority")) is not None:
         asked = _whole(field, "priority")
         if asked < best:
-            body.set("priority", best)
+            body = body.edited({"priority": best})
     if (header := headers.get(PRIORITY_HEADER)) is not None:
         asked = _whole(header, PRIORITY_HEADER)
-    return min(max(asked, best), _PRIORITY_RANGE)
+    return body, min(max(asked, best), _PRIORITY_RANGE)
 
 
 def hint_of(fields: Mapping[str, Any], headers: Mapping[str, str], key_name: str) -> int | None:
@@ -148,11 +154,14 @@ def _parts(fields: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
     """Yield every object in which an engine may look for media, at any depth."""
     # A chat's documents are only text. With a query it may be a rerank, which ignores `messages`.
     chat = "messages" in fields and fields.keys().isdisjoint(PAIR_FIELDS[0])
-    pending = [fields.get(name) for name in _MEDIA_FIELDS if not (chat and name == "documents")]
+    holders = _CHAT_MEDIA_FIELDS if chat else _MEDIA_FIELDS
+    pending = [value for name, value in fields.items() if name in holders]
     while pending:
         value = pending.pop()
         if isinstance(value, list):
             pending += value
         elif isinstance(value, dict) and value.get("type") != "tool_use":
+            if value.keys() == _PLAIN_MESSAGE and isinstance(value["content"], str):
+                continue  # Most messages are like this, and a long chat has hundreds.
             yield value
             pending += map(value.get, _NESTING)

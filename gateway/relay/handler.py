@@ -5,7 +5,7 @@ replica answers it. However it ends, it leaves through `_exit`, which records it
 """
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from time import monotonic
 
 from msgspec.structs import replace
@@ -196,9 +196,9 @@ class RequestHandler:
         target = progress.target = await self.find(fields.get("model"), request.client)
         model, only = target.model, target.only
         if fields.get("model") in model.settings.aliases:
-            request.body.set("model", model.name)
+            _edit_body(progress, {"model": model.name})
         if not model.takes_embeddings:
-            guards.refuse_embeddings(request.body)
+            guards.refuse_embeddings(fields)
         if request.route.kind is Kind.RESPONSES:
             await self.owners.check_free(fields.get("request_id"), request.tenant)
             if previous := request.previous_response:
@@ -226,8 +226,7 @@ class RequestHandler:
             repair = await model.bos.check(request, prompts, settings.tokens.double_bos, endpoint)
             progress.bos_checked = repair is not None
             if repair and repair.changes:
-                for name, value in repair.changes.items():
-                    request.body.set(name, value)
+                request = _edit_body(progress, repair.changes)
                 _warn(progress, Warn.DOUBLE_BOS_FIXED)
                 prompts = _read_prompts(request)
             elif progress.keys:
@@ -395,6 +394,12 @@ class RequestHandler:
         self._recorder.record(progress)
 
 
+def _edit_body(progress: Progress, changes: Mapping[str, object]) -> Request:
+    """Put a request with these changes in the place of the present one, and return it."""
+    progress.request = replace(progress.request, body=progress.request.body.edited(changes))
+    return progress.request
+
+
 def _restrict(progress: Progress, replicas: frozenset[str] | None) -> None:
     progress.only = replicas
 
@@ -428,8 +433,7 @@ def _adapt_sink(progress: Progress, model: Model, sink: Sink) -> Sink:
         changes, sink = tokens_only.ask_for_ids(
             progress.request, ids, model, sink, lambda: progress.reply_state
         )
-        for name, value in changes.items():
-            progress.request.body.set(name, value)
+        _edit_body(progress, changes)
     return sink
 
 

@@ -53,7 +53,7 @@ _UNFINISHED = Result(status=500)
 class Progress(Struct, eq=False, weakref=True):
     """What has become of a request so far. Each field has one place in the handler that sets it."""
 
-    request: Request
+    request: Request  # It is replaced by another if the gateway has to edit its body.
 
     # These are set while the request is resolved and prepared.
     streamed: bool = False  # The client wants a stream, whatever the engine is asked for.
@@ -103,7 +103,7 @@ class Progress(Struct, eq=False, weakref=True):
 
     def all_warnings(self) -> dict[str, Any]:
         """Return the warnings so far, and those that describe the reply and its ending."""
-        warnings = dict(zip(map(str, self.warnings), self.warnings.values(), strict=True))
+        warnings = {warning.value: details for warning, details in self.warnings.items()}
         result, report = self.result, self.report
         if report and report.weights_changed_after:
             changes = list(report.weights_changed_after)

@@ -63,8 +63,8 @@ def _generate(body):
 
 def _guard(body):
     guards.hint_of(body.fields, {}, "")
-    guards.salt_for_tenant(body, "tenant")
-    assert abs(guards.priority_of(body, {}, None)) <= 1000
+    body = guards.salt_for_tenant(body, "tenant")
+    assert abs(guards.cap_priority(body, {}, None)[1]) <= 1000
     guards.refuse_too_many_prompts(body.fields)
     guards.refuse_internals(body.fields)
     guards.refuse_foreign_media(body.fields, ("a.example",))

@@ -20,8 +20,8 @@ CHANGES = st.dictionaries(NAMES, VALUES | st.just(REMOVE), max_size=3)
 @given(OBJECTS, CHANGES, CHANGES, st.sampled_from([None, 1]), st.sampled_from(["utf-8", "utf-16"]))
 def test_an_edited_body_is_the_original_with_the_changes(fields, first, extra, indent, encoding):
     body = Body((json.dumps(fields, indent=indent) + "\n").encode(encoding))
-    for name, value in first.items():
-        body.set(name, value)
+    original, body = body, body.edited(first)
+    assert json.loads(original.encode({})) == original.fields == fields
     expected = {k: v for k, v in {**fields, **first, **extra}.items() if v is not REMOVE}
     members = json.loads(body.encode(extra), object_pairs_hook=list)
     assert len(members) == len(expected), "a key is repeated"

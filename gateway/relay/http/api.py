@@ -262,15 +262,17 @@ class ApiHandler:
         if self._exposed:
             guards.refuse_foreign_media(body.fields, self._relay.settings.server.media_domains)
         if request.tenant is not None and not request.route.utility:
-            guards.salt_for_tenant(body, request.tenant or None)
+            body = guards.salt_for_tenant(body, request.tenant or None)
+        body, priority = guards.cap_priority(body, http.headers, client.key if client else None)
         headers = headers_to_send_on(http)
         # The engine names its reply after this header, in preference to the body's field.
         if "request_id" not in body.fields or "x-request-id" in http.headers:
             headers += b"X-Request-Id: %b\r\n" % request.request_id.encode()
         request = replace(
             request,
+            body=body,
             headers=headers,
-            priority=guards.priority_of(body, http.headers, client.key if client else None),
+            priority=priority,
             hint=guards.hint_of(body.fields, http.headers, client.name if client else ""),
         )
         return trace.follow(request) if trace else Progress(request)
