@@ -185,6 +185,22 @@ async def test_without_derender_or_ids_or_with_a_grammar_a_chat_is_generated_aga
             assert "kv_transfer_params" not in breaker.sent[-1]
 
 
+@pytest.mark.parametrize(
+    ("fields", "of_the_engine"),
+    [({"parallel_tool_calls": False}, {}), ({}, {"structured_outputs": {"structural_tag": "{}"}})],
+)
+async def test_a_call_under_a_grammar_that_the_request_does_not_name_is_generated_again(
+    tmp_path, fields, of_the_engine
+):
+    body = body_of(CHAT, WORDS + CALLING, **fields)
+    async with breakable(tmp_path, None) as (gateway, breaker):
+        gateway.sim.inference.quirks.default_sampling = of_the_engine
+        unbroken = await gateway.agent.ask(CHAT, body, "unbroken")
+        for place, from_ids in (('look"', True), ("weather", False)):
+            assert await ask(gateway, breaker, CHAT, body, at(place)) == unbroken
+            assert ("kv_transfer_params" in breaker.sent[-1]) == from_ids
+
+
 @BLOCKS
 @pytest.mark.parametrize(
     ("hold_back", "start", "kept"),

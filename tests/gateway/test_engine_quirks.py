@@ -4,8 +4,10 @@ import asyncio
 from contextlib import asynccontextmanager
 
 import pytest
+from msgspec import convert
 
 from prefixgate.gateway.relay.editors.completion import CompletionEditor
+from prefixgate.gateway.relay.upstream.endpoint import Endpoint
 from tests.gateway.control.support import controlled, order, under_way
 from tests.gateway.test_moving import drain
 from tests.gateway.test_prefill import is_right, pools
@@ -58,6 +60,26 @@ async def test_a_penalty_in_the_generation_config_counts_like_one_in_the_request
         assert not await continues_from_output(gateway, breaker, path)
         if path != MESSAGES:
             assert await continues_from_output(gateway, breaker, path, presence_penalty=0)
+
+
+@pytest.mark.parametrize(("shown", "continues"), [(0.0, True), (1.5, False), (None, False)])
+async def test_without_render_a_response_shows_the_penalties(
+    tmp_path, monkeypatch, shown, continues
+):
+    post = Endpoint.post
+
+    async def showing_penalties(self, path, body, shape, timeout_s):
+        """vLLM's responses have these two fields, and the simulated engine's do not."""
+        if path != RESPONSES:
+            return await post(self, path, body, shape, timeout_s)
+        response = await post(self, path, body, dict, timeout_s)
+        return convert({**response, "presence_penalty": shown, "frequency_penalty": 0.0}, shape)
+
+    if shown is not None:
+        monkeypatch.setattr(Endpoint, "post", showing_penalties)
+    async with breakable(tmp_path) as (gateway, breaker, _):
+        breaker.hidden = ("/render",)
+        assert await continues_from_output(gateway, breaker, COMPLETIONS) == continues
 
 
 async def test_a_response_that_the_engine_stores_is_resumed_whole_and_stored(tmp_path):

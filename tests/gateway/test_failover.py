@@ -5,6 +5,7 @@ from contextlib import asynccontextmanager
 from functools import partial
 
 import pytest
+from aiohttp import web
 
 from prefixgate.routing.prompt.tokenizer import Tokenizer
 from tests.support.breaker import breaker_before
@@ -242,13 +243,17 @@ async def after_the_client_has_read(tmp_path, first, second, **fields):
     """One replica sends `first`, closes cleanly, and then answers the next request by `second`."""
     seen = asyncio.Event()
 
-    async def script(request):
+    async def handle(request):
+        if request.path == "/v1/responses":  # The gateway asks whether the model has penalties.
+            return web.json_response({"presence_penalty": 0, "frequency_penalty": 0})
+        if request.path != CHAT:
+            return web.Response(status=200 if request.path == "/health" else 404)
         response = await open_stream(request)
         await response.write(second if seen.is_set() else first)
         await seen.wait()
         return response
 
-    async with scripted(script) as replica, gateway_before(tmp_path, replica) as gateway:
+    async with scripted(handler=handle) as replica, gateway_before(tmp_path, replica) as gateway:
         async with gateway.stream(CHAT, **PROMPTS[CHAT], **fields) as reply:
             seen.set()
             await reply.aread()

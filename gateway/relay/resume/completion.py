@@ -2,6 +2,7 @@
 
 import asyncio
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -84,9 +85,9 @@ def without_opening(chunk: Json) -> bool:
     return not delta.pop("role", None) or any(delta.values()) or bool(choice.get("finish_reason"))
 
 
-def ids_are_seen(stream: Stream, editor: CompletionEditor) -> bool:
+def ids_are_seen(fields: Mapping[str, Any], editor: CompletionEditor) -> bool:
     """Then the client must not get any twice, even those that have had no text."""
-    return not editor.additions.ids or bool(stream.fields.get("logprobs"))
+    return not editor.additions.ids or bool(fields.get("logprobs"))
 
 
 class Again(ChunkSplice):
@@ -105,7 +106,7 @@ class Again(ChunkSplice):
 
     def _already_sent(self, point: Checkpoint) -> AlreadySent:
         ids = point.ids
-        if point.silent and not (point.finished or ids_are_seen(self._stream, self._editor)):
+        if point.silent and not (point.finished or ids_are_seen(self._stream.fields, self._editor)):
             del ids[-point.silent :]
             self._editor.rewind(point.index, len(ids))
         return AlreadySent(ids, point.texts, point.calls)
@@ -133,7 +134,7 @@ async def continue_choice(
     if point.prompt is None:  # One of several prompts, and still in its prefill.
         prompt = split_prompts(stream.fields["prompt"])[point.index // editor.n]
         return _FromIds(stream, editor, {**changes, "prompt": prompt}, point, Cut([]))
-    seen = ids_are_seen(stream, editor)
+    seen = ids_are_seen(stream.fields, editor)
     cut, (name, limit) = await asyncio.gather(
         find_cut(stream, point, keep_silent=seen), _limit(stream, point.prompt)
     )
@@ -193,7 +194,7 @@ class _FromIds(ChunkSplice):
         super().__init__(stream, editor, changes)
         self._point, self._kept, self._unsent = point, len(cut.kept), cut.unsent
         self._expected = point.prompt and point.prompt + cut.kept
-        unrepeated = point.ids[self._kept :] if ids_are_seen(stream, editor) else []
+        unrepeated = point.ids[self._kept :] if ids_are_seen(stream.fields, editor) else []
         self._already_sent = AlreadySent(unrepeated, {CONTENT: cut.unrepeated}, {})
         self._open_ids = cut.kept[self._kept - cut.open_ids :]
         self._before_open = (point.prompt or []) + cut.kept[: self._kept - cut.open_ids]

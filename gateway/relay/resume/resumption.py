@@ -133,7 +133,7 @@ class Resumption:
         raise Diverged(" ".join(troubles))
 
     async def _check_engine(self) -> None:
-        for trait, obstacle in needs_to_continue(self._progress.request).items():
+        for trait, obstacle in needs_to_continue(self._progress).items():
             if not await meets(self._stream.endpoint, trait):
                 raise Diverged(obstacle)
 

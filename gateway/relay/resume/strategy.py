@@ -10,9 +10,8 @@ from prefixgate.gateway.relay.editors.completion import CompletionEditor
 from prefixgate.gateway.relay.editors.responses import ResponsesEditor
 from prefixgate.gateway.relay.editors.sent import CONTENT, Checkpoint, stop_strings
 from prefixgate.gateway.relay.progress import Progress
-from prefixgate.gateway.relay.request import Request
 from prefixgate.gateway.relay.resume.blocks import MessagesSplice, ResponsesSplice, tokenise
-from prefixgate.gateway.relay.resume.completion import Again, continue_choice
+from prefixgate.gateway.relay.resume.completion import Again, continue_choice, ids_are_seen
 from prefixgate.gateway.relay.resume.stream import (
     Splice,
     Stream,
@@ -79,12 +78,20 @@ def legs(strategy: Strategy, editor: Any) -> list[Leg]:
 def _has_ids(progress: Progress, point: Checkpoint) -> bool:
     fields = progress.request.body.fields
     if point.chunks is None or stateful_field(
-        progress.request.route, fields, called=bool(point.calls)
+        progress.request.route, fields, called=_may_have_called(progress, point)
     ):
         return False
     if stop_strings(fields) and point.texts.keys() - {CONTENT}:
         return False
     return point.prompt is not None or not (point.begun or progress.request.route.chat)
+
+
+def _may_have_called(progress: Progress, point: Checkpoint) -> bool:
+    """Ids that have had no text may open a call, and they are kept if the client has seen them."""
+    editor, fields = progress.editor, progress.request.body.fields
+    assert isinstance(editor, CompletionEditor)
+    kept_silent = point.silent and offers_tools(fields) and ids_are_seen(fields, editor)
+    return bool(point.calls or kept_silent)
 
 
 async def _from_ids(editor: CompletionEditor, point: Checkpoint, stream: Stream) -> Splice | None:
@@ -112,6 +119,7 @@ class Trait(Enum):
     NO_PRESENCE_PENALTY = "presence_penalty"
     NO_FREQUENCY_PENALTY = "frequency_penalty"
     NO_STORE = "store"
+    NO_CALL_GRAMMAR = "structured_outputs"
 
 
 Need = Trait | str  # A string is the path of a route that the engine must have.
@@ -125,22 +133,28 @@ async def meets(endpoint: Endpoint, need: Need) -> bool:
         return await traits.takes_prompt_ids(endpoint)
     if need is Trait.NO_STORE:
         return not await traits.stores_responses(endpoint)
+    if need is Trait.NO_CALL_GRAMMAR:
+        return not await traits.constrains_calls(endpoint)
     return need.value not in await traits.default_penalties(endpoint)
 
 
-def needs_to_continue(request: Request) -> dict[Trait, str]:
+def needs_to_continue(progress: Progress) -> dict[Trait, str]:
     """Return what a new request needs if the output so far is to be a part of its prompt.
 
     With each trait comes the sentence that says why an engine without it will not do.
     """
+    request, editor = progress.request, progress.editor
     fields = request.body.fields
     needs = {
-        trait: f"The model's generation config sets `{trait.value}`, which would start afresh."
+        trait: f"The model's generation config may set `{trait.value}`, which would start afresh."
         for trait in (Trait.NO_PRESENCE_PENALTY, Trait.NO_FREQUENCY_PENALTY)
         if fields.get(trait.value) is None
     }
     if request.route is RESPONSES and fields.get("store") is not False:
         needs[Trait.NO_STORE] = "The engine would store the response without its start."
+    points = editor.checkpoint() if isinstance(editor, CompletionEditor) else ()
+    if any(_may_have_called(progress, point) for point in points if not point.finished):
+        needs[Trait.NO_CALL_GRAMMAR] = "The engine's grammar for tool calls would start afresh."
     return needs
 
 
@@ -153,7 +167,7 @@ def needs_to_move(progress: Progress, *, tokens_only: bool) -> set[Need] | None:
         return None
     if strategy is Strategy.AGAIN or progress.prompts[0].media or stop_strings(fields):
         return None
-    needs: set[Need] = {*needs_to_continue(progress.request)}
+    needs: set[Need] = {*needs_to_continue(progress)}
     if route is not COMPLETIONS:
         needs.add(Trait.TAKES_IDS)
     if not isinstance(editor, CompletionEditor):

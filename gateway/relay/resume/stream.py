@@ -136,6 +136,8 @@ def stateful_field(route: Route, fields: Mapping[str, Any], *, called: bool) -> 
     ]
     if called and any(map(_is_strict, fields.get("tools") or ())):
         used.append("strict")
+    if called and fields.get("parallel_tool_calls") is False:  # A grammar counts the calls.
+        used.append("parallel_tool_calls")
     if route.kind is Kind.COMPLETION and fields.get("logprobs") is not None:
         used.append("logprobs")  # Their offsets would start again.
     return used[0] if used else None

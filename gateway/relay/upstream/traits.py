@@ -6,6 +6,7 @@ from functools import wraps
 from typing import Any, TypeVar
 
 from msgspec import Struct
+from msgspec.structs import asdict
 
 from prefixgate.gateway.body import dumps
 from prefixgate.gateway.relay.upstream.endpoint import Endpoint
@@ -27,6 +28,11 @@ class _Answer(Struct):
     token_ids: list[int] | None = None
     prompt_token_ids: list[int] | None = None
     sampling_params: dict[str, Any] | None = None
+
+
+class _Response(Struct):
+    presence_penalty: float
+    frequency_penalty: float
 
 
 def _once(ask: _Question[_T]) -> _Question[_T]:
@@ -72,14 +78,43 @@ async def first_ids_of_responses(endpoint: Endpoint) -> list[int]:
 
 @_once
 async def default_penalties(endpoint: Endpoint) -> list[str]:
-    """Return the penalties that the model's generation config sets. Only /render shows them."""
+    """Return the penalties that the model's generation config may set.
+
+    /render shows them, and so does a response. If the engine offers neither, any may be set.
+    """
     body = dumps({"model": endpoint.served_name, "prompt": _IDS, "max_tokens": 1})
     with suppress(Declined):
         for answer in await endpoint.post(
             f"{COMPLETIONS.path}/render", body, list[_Answer], _ASKING_S
         ):
             return list(filter((answer.sampling_params or {}).get, PENALTIES))
-    return []
+    fields = {"input": "a", "max_output_tokens": 1, "store": False}
+    with suppress(Declined):
+        body = dumps({"model": endpoint.served_name, **fields})
+        response = await endpoint.post(RESPONSES.path, body, _Response, _ASKING_S)
+        return list(filter(asdict(response).get, PENALTIES))
+    return list(PENALTIES)
+
+
+@_once
+async def constrains_calls(endpoint: Endpoint) -> bool:
+    """Whether a grammar may hold even the calls of tools that are not strict.
+
+    `--tool-strict-level` asks for that, and some tool parsers do so by default, such as GLM's.
+    """
+    tool = {"name": "a", "parameters": {"type": "object", "properties": {}}}
+    chat = {
+        "model": endpoint.served_name,
+        "messages": [{"role": "user", "content": "a"}],
+        "tools": [{"type": "function", "function": tool}],
+        "max_tokens": 1,
+    }
+    with suppress(Declined):
+        answer: _Answer = await endpoint.post(
+            f"{CHAT.path}/render", dumps(chat), _Answer, _ASKING_S
+        )
+        return bool((answer.sampling_params or {}).get("structured_outputs"))
+    return True
 
 
 @_once
