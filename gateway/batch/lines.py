@@ -94,6 +94,7 @@ def _parse(number: int, line: str) -> BatchRequest | BadLine:
 
 
 def _members(line: str) -> dict[str, bytes]:
+    """Return each member's JSON unparsed, which `body.decode` cannot do for a lenient line."""
     try:
         return {name: bytes(raw) for name, raw in _MEMBERS.decode(line.encode()).items()}
     except UnicodeEncodeError:

@@ -99,7 +99,9 @@ async def test_a_client_that_leaves_cancels_the_work_with_no_retry_or_penalty(tm
         writer.close()
         await until(lambda: request.cancelled)
         (record,) = await gateway.records(1)
-        assert (record["status"], record["warnings"]) == (499, ["cancelled"])
+        # Whether the engine had time for a token of a whole reply depends on the machine's speed.
+        timed = {"usage_estimated"} if when == "not streamed" else set()
+        assert (record["status"], set(record["warnings"]) - timed) == (499, {"cancelled"})
         assert (record["attempts"], record["ids_from"]) == (1, "engine")
         assert sum(len(sim.requests) for sim in gateway.engines) == 1
         assert [(r["state"], r["in_flight"]) for r in await gateway.replicas()] == [

@@ -7,6 +7,7 @@ import pytest
 from click.testing import CliRunner
 
 from prefixgate.gateway.cli.main import main
+from prefixgate.routing.prompt.tokenizer import Tokenizer
 from tests.support.small_tokenizers import BOS, wrapping, write_tokenizer
 
 TEMPLATE = "{{ bos_token }}{% for m in messages %}{{ m.role }}:{{ m.content }}</s>{% endfor %}"
@@ -156,3 +157,17 @@ def test_the_real_program_prints_no_control_character_even_on_a_latin_1_terminal
     )
     assert b"]0;x" in done.stdout
     assert done.stdout.replace(b"\n", b"").decode("latin-1").isprintable()
+
+
+@pytest.mark.parametrize("options", [(), ("--json",)])
+def test_a_longer_prompt_takes_no_more_calls_of_the_tokenizer(folder, monkeypatch, options):
+    calls, decode = [], Tokenizer.decode
+    monkeypatch.setattr(Tokenizer, "decode", lambda *given: calls.append(1) or decode(*given))
+
+    def calls_for(repeats):
+        calls.clear()
+        body = {"messages": [{"role": "user", "content": "Café 語 " * repeats}]}
+        assert tokens("--model", folder, *options, stdin=json.dumps(body)).exit_code == 0
+        return len(calls)
+
+    assert 0 < calls_for(5000) <= calls_for(10)

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 import shutil
 import sqlite3
 from contextlib import closing
@@ -104,3 +105,16 @@ def test_what_cannot_be_read_is_named(tmp_path):
     ]:
         assert (result.exit_code, cause in result.output) == (2, True), result.output
     assert not (tmp_path / "none.db").exists()
+
+
+def test_every_upsert_names_its_conflict_as_sqlite_before_3_35_demands(tmp_path, monkeypatch):
+    statements, connect = [], sqlite3.connect
+
+    def traced(*arguments, **options):
+        database = connect(*arguments, **options)
+        database.set_trace_callback(statements.append)
+        return database
+
+    monkeypatch.setattr(sqlite3, "connect", traced)
+    add_usage(tmp_path / "usage.db", {Slot(0, "ann", "m"): Counts(1)}, {"resp_1": "a"}, 0)
+    assert set(re.findall(r"(?i)ON\s+CONFLICT\s*(\S)", " ".join(statements))) == {"("}
