@@ -3,8 +3,9 @@
 import logging
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator
-from copy import copy
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from prefixgate.config.settings import Settings
 from prefixgate.gateway.core.failures import Quarantine, RetryBudget
@@ -175,7 +176,7 @@ class Core:
         peer.link.send(m.Admitted(admit.id, account.debt(now), refusal))
 
     def submit(self, peer: RelayPeer, submit: m.Submit) -> None:
-        ticket, now = Ticket(peer, submit, copy(submit.job)), self._clock()
+        ticket, now = Ticket(peer, submit, replace(submit.job)), self._clock()
         try:
             if submit.charge:
                 self.quotas.charge(submit.charge, now)
@@ -196,7 +197,7 @@ class Core:
     def preview(self, preview: m.Preview) -> m.Grant:
         """Raises ApiError."""
         model = self.models.get(preview.model)
-        if model and (grant := model.preview(copy(preview.job), self._clock())):
+        if model and (grant := model.preview(replace(preview.job), self._clock())):
             return grant
         raise ApiError(503, f"No replica of {preview.model} is ready. Try again later.")
 

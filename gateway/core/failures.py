@@ -107,6 +107,8 @@ class OutlierDetector:
         return bool(record and record.strikes >= _STRIKES and now - record.struck_at < _FORGOTTEN_S)
 
     def to_avoid(self, now: float) -> set[str]:
+        if not self._records:
+            return set()
         return {name for name, record in self._records.items() if now < record.trial_at}
 
     def granted(self, replica: str, now: float) -> None:

@@ -151,7 +151,7 @@ class CoreServer:
             m.Submit: partial(core.submit, peer),
             m.FirstToken: partial(core.first_token, peer),
             m.Done: partial(core.done, peer),
-            m.Report: partial(self._record_report, peer),
+            m.RequestEnded: partial(self._end_request, peer),
             m.RecordSummary: lambda summary: traffic.record_summary(peer, summary, monotonic()),
             m.Unauthorized: lambda _: traffic.record_unauthorized(peer),
             m.ResponseStored: lambda told: core.stored.record(told.response, told.holder),
@@ -181,10 +181,15 @@ class CoreServer:
         peer.rpc.close()
         self.core.drop(peer)
 
-    def _record_report(self, peer: RelayPeer, report: m.Report) -> None:
-        self.traffic.record_report(peer, report)
-        if report.charge:
-            self.core.quotas.charge(report.charge, monotonic())
+    def _end_request(self, peer: RelayPeer, ended: m.RequestEnded) -> None:
+        if ended.done:
+            self.core.done(peer, ended.done)
+        now = monotonic()
+        if ended.report.charge:
+            self.core.quotas.charge(ended.report.charge, now)
+        self.traffic.record_report(peer, ended.report)
+        for summary in ended.summaries:
+            self.traffic.record_summary(peer, summary, now)
 
     def _record_stats(self, peer: RelayPeer, stats: m.RelayStats) -> None:
         peer.stats = stats

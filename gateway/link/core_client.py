@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from itertools import count
 from math import inf
@@ -80,6 +80,7 @@ class _Ticket(Struct):
     since: float
     streaming: bool = False
     counted_in: Account | None = None  # The account among whose open requests it is.
+    ending: tuple[m.Done, asyncio.Handle] | None = None  # See `release_with_report`.
 
 
 class CoreClient:
@@ -126,7 +127,9 @@ class CoreClient:
 
     async def lease(self, model: str, job: Job, digest: int, charge: m.Charge | None) -> m.Grant:
         """A replica for one attempt, until `release`. Raises ApiError."""
-        grant = await self._open(m.Submit(next(self._ids), model, job, digest, charge))
+        grant = await self._open(
+            m.Submit(id=next(self._ids), model=model, job=job, digest=digest, charge=charge)
+        )
         assert isinstance(grant, m.Grant)
         return grant
 
@@ -149,6 +152,32 @@ class CoreClient:
             except OverflowError:  # The engine gave a count beyond 64 bits.
                 self._core.send(m.Done(id_))
 
+    def release_with_report(self, id_: int, outcome: Outcome) -> None:
+        """Let `end_request` release this lease, or release it alone once the caller has to wait."""
+        if ticket := self._tickets.get(id_):
+            alone = asyncio.get_running_loop().call_soon(self.release, id_, outcome)
+            ticket.ending = m.Done(id_, outcome), alone
+
+    def end_request(
+        self, lease: int | None, report: m.Report, summaries: Sequence[m.RecordSummary]
+    ) -> None:
+        """Tell the core of a request that has ended. `lease` is the id of its last grant."""
+        if self._core is None:
+            if charge := report.charge:
+                self.quotas.spend(charge.account, monotonic(), tokens=charge.tokens)
+            self._unsent += m.RequestEnded(replace(report, charge=None)), *summaries
+            return
+        done = None
+        if lease is not None and (ticket := self._tickets.get(lease)) and ticket.ending:
+            done, alone = ticket.ending
+            alone.cancel()
+            del self._tickets[lease]
+        try:
+            self._core.send(m.RequestEnded(report=report, done=done, summaries=summaries))
+        except (OverflowError, UnicodeEncodeError):
+            # The engine gave a count beyond 64 bits, or half a character. The report has neither.
+            self._core.send(m.RequestEnded(report=report, done=done and m.Done(done.id)))
+
     def refuse_waiting(
         self, error: ApiError, model: str | None = None, which: Callable[[Job], bool] = bool
     ) -> None:
@@ -163,11 +192,8 @@ class CoreClient:
         """If there is no core, the next one hears it."""
         if self._core:
             self._core.send(message)
-            return
-        if isinstance(message, m.Report) and (charge := message.charge):
-            self.quotas.spend(charge.account, monotonic(), tokens=charge.tokens)
-            message = replace(message, charge=None)
-        self._unsent.append(message)
+        else:
+            self._unsent.append(message)
 
     async def ask(self, question: m.Question, kind: Any, wait_s: float = 0) -> Any:
         """Raises ApiError, which is NoAnswer if no core comes within `wait_s`."""

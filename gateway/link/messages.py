@@ -7,6 +7,7 @@ messages are frozen, and whoever wants to change a part of one copies it first.
 
 import os
 import socket
+from collections.abc import Sequence
 from importlib.metadata import version
 from typing import Any, Literal, Self
 
@@ -19,7 +20,7 @@ from prefixgate.replicas.replica import AbandonCause, Replica, State, engine_id
 from prefixgate.replicas.state_store import StateRow
 from prefixgate.routing.messages import Job, Outcome
 
-VERSION = f"{version('prefixgate')}/4"  # The last part goes up with any change to the messages.
+VERSION = f"{version('prefixgate')}/5"  # The last part goes up with any change to the messages.
 
 
 class Part(Struct, frozen=True, array_like=True):
@@ -40,7 +41,12 @@ class Refusal(Part, frozen=True):
 
     @classmethod
     def of(cls, error: ApiError) -> Self:
-        return cls(error.status, error.message, error.cause, error.retry_after_s)
+        return cls(
+            status=error.status,
+            message=error.message,
+            cause=error.cause,
+            retry_after_s=error.retry_after_s,
+        )
 
     def error(self) -> ApiError:
         wait_s = self.retry_after_s
@@ -167,7 +173,13 @@ class RelayStats(Tagged, frozen=True):
 
 
 def hello_from(gateway: str, settings: Settings) -> Hello:
-    return Hello(VERSION, _hashing_of(settings), gateway, socket.gethostname(), os.getpid())
+    return Hello(
+        version=VERSION,
+        hashing=_hashing_of(settings),
+        gateway=gateway,
+        host=socket.gethostname(),
+        pid=os.getpid(),
+    )
 
 
 def _hashing_of(settings: Settings) -> str:
@@ -276,7 +288,7 @@ class FirstToken(Tagged, frozen=True):
 
 
 class Done(Tagged, frozen=True):
-    """Ends a ticket, whether it was granted or still waits."""
+    """Ends a ticket, whether it was granted or still waits. It is often part of `RequestEnded`."""
 
     id: int
     outcome: Outcome | None = None
@@ -301,8 +313,8 @@ class ResponseStored(Tagged, frozen=True):
     holder: ResponseOwner
 
 
-class Report(Tagged, frozen=True):
-    """A request has ended."""
+class Report(Part, frozen=True):
+    """The figures of a request that has ended, for the metrics and for its key's quota."""
 
     model: str  # These two are empty if it had none.
     replica: str
@@ -327,11 +339,8 @@ class Unauthorized(Tagged, frozen=True):
     """A request had no key, or a wrong one."""
 
 
-class RecordSummary(Struct, tag=True, array_like=True):
-    """The fields of a token-log record that lists show. There is one for each prompt.
-
-    Its sender fills it in step by step, and leaves it alone once it is sent.
-    """
+class RecordSummary(Tagged, frozen=True):
+    """The fields of a token-log record that lists show. There is one for each prompt."""
 
     id: str
     time: str
@@ -360,7 +369,21 @@ class RecordSummary(Struct, tag=True, array_like=True):
     prefill_replica: str | None = None
 
 
-Ended = ResponseStored | Report | Unauthorized | RecordSummary
+class RequestEnded(Tagged, frozen=True):
+    """The one message that usually ends a request.
+
+    Two of its parts go alone where one would otherwise wait for another. `Done` goes ahead if the
+    attempt failed or the client is slow to take its reply, because an unused lease keeps other
+    requests in the queue. The summaries follow if a replica must first be asked for the prompt's
+    ids, because the lease and the key's charge must not wait for that.
+    """
+
+    report: Report
+    done: Done | None = None
+    summaries: Sequence[RecordSummary] = ()
+
+
+Ended = RequestEnded | RecordSummary | ResponseStored | Unauthorized
 
 
 # Questions that the core asks a relay. Each gets one `Answer`.

@@ -169,7 +169,10 @@ def decode_line(line: bytes) -> Record:
 
 
 def _decode_leniently(line: bytes) -> Record:
-    """Read what other tools write and msgspec refuses: a BOM, half a surrogate pair, NaN."""
+    """Read what other tools write and msgspec refuses: a BOM, half a surrogate pair, NaN.
+
+    `body.decode` cannot serve here, because it can neither fill a `Raw` field nor repair a string.
+    """
     if line.rstrip().endswith(b"}"):  # Parsing a long, torn line would only cost memory.
         with suppress(ValueError, msgspec.DecodeError, RecursionError):
             return _decode(_encode_lines([_well_formed(json.loads(line))]))
@@ -236,9 +239,12 @@ class Ending(StrEnum):
 
 
 class _Ended(Protocol):
-    status: int
-    attempts: int
-    error: str | None
+    @property
+    def status(self) -> int: ...
+    @property
+    def attempts(self) -> int: ...
+    @property
+    def error(self) -> str | None: ...
 
 
 def ending_of(request: _Ended) -> Ending:

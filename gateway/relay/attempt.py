@@ -102,7 +102,7 @@ class Attempt(ABC):
             reply = await self._send()
             editor = self._editor
             assert editor is not None
-            if isinstance(editor, ResponsesEditor):
+            if type(editor) is ResponsesEditor:
                 reply = await self._finish_response(editor, reply)
         except UpstreamError as failure:
             self._failed = True
@@ -159,12 +159,16 @@ class Attempt(ABC):
         """Give the lease back, and tell the scheduler what it can learn from the attempt."""
         self.endpoint.open_attempts -= 1
         learns = self._editor is not None and not self._placement.distrusts_cache
-        self._core.release(self.grant.id, self._outcome() if learns else Outcome())
+        outcome = self._outcome() if learns else Outcome()
+        if self._failed:  # The core must know of this before it hears of the next attempt.
+            self._core.release(self.grant.id, outcome)
+        else:
+            self._core.release_with_report(self.grant.id, outcome)
 
     @property
     def background_id(self) -> str | None:
         """The id of a background response that the engine is still working on."""
-        if isinstance(self._editor, ResponsesEditor) and not self._failed:
+        if type(self._editor) is ResponsesEditor and not self._failed:
             return self._editor.background_id
         return None
 
@@ -264,7 +268,7 @@ class Attempt(ABC):
         editor = self._editor = self.progress.editor
         assert editor is not None
         editor.wants_abort = self._marks.wants_abort if self._marks else None
-        if isinstance(editor, ResponsesEditor):
+        if type(editor) is ResponsesEditor:
             tenant = self.progress.request.tenant
             editor.on_id = partial(self._owners.record, self._replica.id, tenant)
         return editor

@@ -43,15 +43,16 @@ class LateIds:
         self._tasks = Tasks()
         self._bytes = 0
 
-    def look_up(self, progress: Progress, deliver: Callable[[Lookup], None]) -> None:
-        """Call `deliver` exactly once, now or later."""
+    def obstacle(self, progress: Progress) -> str | None:
+        """Return the reason why this request's ids cannot be looked up now, if there is one."""
         size = len(progress.request.body.raw)
-        if (problem := _why_not(progress)) or progress.target is None:
-            deliver(Lookup(problem=problem or _REFUSED))
-            return
-        if len(self._tasks) >= _MAX_WAITING or self._bytes + size > _MAX_WAITING_BYTES:
-            deliver(Lookup(problem="too many look-ups were waiting"))
-            return
+        full = len(self._tasks) >= _MAX_WAITING or self._bytes + size > _MAX_WAITING_BYTES
+        return _why_not(progress) or ("too many look-ups were waiting" if full else None)
+
+    def look_up(self, progress: Progress, deliver: Callable[[Lookup], None]) -> None:
+        """Call `deliver` exactly once, later. The request must have no `obstacle`."""
+        assert progress.target is not None
+        size = len(progress.request.body.raw)
 
         def finish(task: asyncio.Task[Lookup]) -> None:
             self._bytes -= size

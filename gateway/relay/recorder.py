@@ -32,7 +32,6 @@ from prefixgate.gateway.records.record import (
 from prefixgate.gateway.records.usage import Counts, UsageLedger
 from prefixgate.gateway.records.writer import TokenLog
 from prefixgate.gateway.relay.late_ids import LateIds, Lookup
-from prefixgate.gateway.relay.models.model import Model
 from prefixgate.gateway.relay.models.tokenizing import first_difference
 from prefixgate.gateway.relay.progress import Progress
 from prefixgate.gateway.relay.upstream.chunks import ReplyState, count_ids, count_output
@@ -46,6 +45,7 @@ _logger = logging.getLogger("prefixgate.requests")
 _MAX_NAME = 256
 _MAX_ERROR = 2000
 _MAX_TOKENS = 1 << 40  # Whatever an engine says, sums must fit in 64 bits.
+# The summary takes each of its fields from the field of the record that has the same name.
 _SUMMARY = attrgetter(*RecordSummary.__struct_fields__)
 _NO_LOOKUP = Lookup()
 
@@ -143,7 +143,7 @@ class Recorder:
             _logger.exception("Request %s could not be recorded.", progress.request.request_id)
 
     def _record(self, progress: Progress, total_s: float) -> None:
-        reply_state, keys, report = progress.reply_state, progress.keys, progress.report
+        reply_state, report = progress.reply_state, progress.report
         model = progress.target.model if progress.target else None
         warnings = progress.all_warnings()
         used = _reported_usage(progress, reply_state)
@@ -154,23 +154,44 @@ class Recorder:
             used = used._replace(output_tokens=estimate)
             warnings[Warn.USAGE_ESTIMATED.value] = {"output_tokens": estimate}
         self._count(progress, used)
-        self._core.send(_report(progress, reply_state, used, total_s))
-        if progress.request.route.utility:
-            return
-        # A reply that was left early, or that never ended, may not have told its prompt's length.
-        uncounted = bool(report and report.delivered and any(used)) and not used.prompt_tokens
+        summaries: Sequence[RecordSummary] = ()
+        try:
+            if not progress.request.route.utility:
+                summaries = self._write_or_look_up(progress, reply_state, used, warnings, total_s)
+        finally:
+            lease = report.grant.id if report else None
+            self._core.end_request(lease, _report(progress, reply_state, used, total_s), summaries)
 
-        def finish(late: Lookup) -> None:
+    def _write_or_look_up(
+        self,
+        progress: Progress,
+        reply_state: ReplyState,
+        used: Counts,
+        warnings: dict[str, Any],
+        total_s: float,
+    ) -> list[RecordSummary]:
+        """Write the records and return their summaries, unless they must wait for their ids."""
+        keys, report = progress.keys, progress.report
+        # A reply that was left early, or that never ended, may not have told its prompt's length.
+        uncounted = not used.prompt_tokens and bool(report and report.delivered and any(used))
+
+        def write(late: Lookup) -> list[RecordSummary]:
             if uncounted and (used.output_tokens or progress.result.status == CLIENT_LEFT):
                 self._count(progress, Counts(prompt_tokens=_prompt_tokens(progress, late)))
-            self._write(progress, warnings, late, total_s)
+            return self._write(progress, reply_state, warnings, late, total_s)
+
+        def write_late(late: Lookup) -> None:
+            for summary in write(late):
+                self._core.send(summary)
 
         lacking = len(reply_state.prompt_ids) < len(progress.prompts)
         known = progress.prompts[0].ids or (keys and keys.ids_from_engine)
-        if lacking and (self._enabled or uncounted) and not (known or _tokens_only(model)):
-            self.late_ids.look_up(progress, finish)
-        else:
-            finish(_NO_LOOKUP)
+        if lacking and (self._enabled or uncounted) and not (known or _tokens_only(progress)):
+            if not (problem := self.late_ids.obstacle(progress)):
+                self.late_ids.look_up(progress, write_late)
+                return []
+            return write(Lookup(problem=problem))
+        return write(_NO_LOOKUP)
 
     def _count(self, progress: Progress, used: Counts) -> None:
         if any(used) and progress.target:
@@ -178,10 +199,15 @@ class Recorder:
             self.ledger.count(client.name if client else "", progress.target.model.name, used)
 
     def _write(
-        self, progress: Progress, shared: dict[str, Any], late: Lookup, total_s: float
-    ) -> None:
+        self,
+        progress: Progress,
+        reply_state: ReplyState,
+        shared: dict[str, Any],
+        late: Lookup,
+        total_s: float,
+    ) -> list[RecordSummary]:
         """Write a record for each prompt. `shared` has the warnings about the whole request."""
-        reply_state, keys = progress.reply_state, progress.keys
+        keys, summaries = progress.keys, []
         model = progress.target.model if progress.target else None
         for index in range(len(progress.prompts)):
             record = self._describe(progress, reply_state, index, total_s)
@@ -208,14 +234,12 @@ class Recorder:
                 record.warnings = list(warnings)
                 record.details = {name: more for name, more in warnings.items() if more}
             self._publish(progress, record)
+            summaries.append(_summary_of(record))
+        return summaries
 
     def _publish(self, progress: Progress, record: Record) -> None:
         self.log.write(record)
         self.recent.add(record)
-        summary = RecordSummary(*_SUMMARY(record))
-        if summary.error:
-            summary.error = _name(without_input(summary.error))
-        self._core.send(summary)
         if _logger.isEnabledFor(logging.DEBUG):
             _logger.debug("%s", _one_line(record))
         for listener in self.listeners:
@@ -274,8 +298,13 @@ class Recorder:
         return record
 
 
-def _tokens_only(model: Model | None) -> bool:
-    return model is not None and model.settings.tokens_only
+def _tokens_only(progress: Progress) -> bool:
+    return progress.target is not None and progress.target.model.settings.tokens_only
+
+
+def _summary_of(record: Record) -> RecordSummary:
+    summary = RecordSummary(*_SUMMARY(record))
+    return replace(summary, error=_name(without_input(record.error))) if record.error else summary
 
 
 def _reported_usage(progress: Progress, reply_state: ReplyState) -> Counts:
@@ -289,7 +318,9 @@ def _reported_usage(progress: Progress, reply_state: ReplyState) -> Counts:
         output = reply_state.events
     if not output and (status not in (200, CLIENT_LEFT) or reply_state.error_status):
         return Counts()
-    tokens = [min(max(n, 0), _MAX_TOKENS) for n in (prompt, reply_state.cached_tokens or 0, output)]
+    tokens = [prompt, reply_state.cached_tokens or 0, output]
+    if min(tokens) < 0 or max(tokens) > _MAX_TOKENS:
+        tokens = [min(max(n, 0), _MAX_TOKENS) for n in tokens]
     return Counts(int(not request.first_index), *tokens)
 
 
@@ -322,10 +353,10 @@ def _prompt_tokens(progress: Progress, late: Lookup) -> int:
 def _settlement(progress: Progress, used: Counts) -> Charge | None:
     """Return what the advance payment missed. An uncounted prompt keeps its estimate."""
     client, charged = progress.request.client, progress.charged
-    if client is None or not charged:
+    if client is None:
         return None
     prompt = used.prompt_tokens or (charged if any(used) else 0)
-    return Charge(client.account, prompt + used.output_tokens - charged)
+    return Charge(account=client.account, tokens=prompt + used.output_tokens - charged)
 
 
 def _report(progress: Progress, reply_state: ReplyState, used: Counts, total_s: float) -> Report:
@@ -347,7 +378,7 @@ def _report(progress: Progress, reply_state: ReplyState, used: Counts, total_s: 
         expected_tiers=grant.expected_tiers if grant else None,
         key=client.name if client and any(used) else "",
         requests=used.requests,
-        charge=_settlement(progress, used),
+        charge=_settlement(progress, used) if progress.charged else None,
     )
 
 
