@@ -64,6 +64,9 @@ class Sizes:
             return int(prefix.size * ratio) + 1
         node, depth = path[-1]
         cached_prompt = next(reversed(node.holders.values())).value
+        if depth == cached_prompt.depth and prefix.size == cached_prompt.size:
+            # One token too many would promise a block that the engine computes again.
+            return cached_prompt.tokens
         size = min(
             prefix.size,
             cached_prompt.size if depth == cached_prompt.depth else depth * cached_prompt.width,

@@ -181,9 +181,11 @@ class EngineCache:
                 end = tier.confirmed(cached_prompt, end, block, now)
             if (end := min(most, end // block * block)) <= start:
                 continue
-            trust = self.trusts[level + (level == DISK and cached_prompt.replica != self.info.id)]
+            foreign = level == DISK and cached_prompt.replica != self.info.id
+            trust = self.trusts[level + foreign]
             part = end - start
-            if trust.share <= tuning.TRUSTED:
+            # Events are believed, but they cannot say that this engine can read another's disk.
+            if trust.share <= tuning.TRUSTED and (foreign or not tier.followed):
                 part = int(part * trust.share) // block * block
             found = found or Match()
             found.claims += (Claim(level, tier, trust, run, depth, start, end, continues),)

@@ -120,12 +120,28 @@ def test_replies_show_a_reset_that_no_event_did(hashed, info):
     assert [bench.cached(hashed(prompt), "A") for prompt in prompts[3:]] == [0] * 9
 
 
-def test_matches_are_discounted_where_replies_keep_falling_short():
-    bench = Bench("A", EVENTS)
-    bench.store(as_tokens, PROMPT, "A")
+@pytest.mark.parametrize("info", [{"block_size": 16}, EVENTS])
+@pytest.mark.parametrize("tokens", [48, 62, 64])
+def test_repeats_of_short_prompts_are_foreseen_and_leave_other_matches_whole(hashed, info, tokens):
+    bench, warm, hit = Bench("A", info), ids("warm", 600), (tokens - 1) // 16 * 16
+    bench.store(hashed, warm, "A", cached=0)
+    foreseen = set()
+    for number in range(10):
+        short = ids(number, tokens)
+        bench.store(hashed, short, "A", cached=0)
+        for _ in range(3):
+            lease = bench.serve(hashed(short), outcome=reply(short, cached=hit))
+            foreseen.add(lease.expected_cached_tokens)
+    assert (bench.cached(hashed(warm), "A"), foreseen) == (592, {hit})
+
+
+def test_what_events_say_is_not_discounted_where_other_replies_fall_short(hashed):
+    bench, warm = Bench("A", EVENTS), ids("warm", 600)
+    for prompt in (warm, PROMPT):
+        bench.store(hashed, prompt, "A", cached=0)
     for _ in range(40):
-        bench.serve(as_tokens(LONGER[:1290]), outcome=reply(LONGER[:1290], cached=768))
-    assert bench.cached(as_tokens(LONGER), "A") == pytest.approx(768, abs=32)
+        bench.serve(hashed(PROMPT), outcome=reply(PROMPT, cached=768))
+    assert bench.cached(hashed(warm), "A") == 592
 
 
 @pytest.mark.parametrize("block", [1, 8, 16, 24, 64, 544])
@@ -258,7 +274,7 @@ def test_a_repeat_is_told_from_a_text_that_parts_in_its_last_chunk():
     bench, system = Bench("A"), ids("system", 132)
     prompt, sibling = (system + ids(name, 38) for name in ("one", "other"))
     bench.serve(as_text(prompt), outcome=reply(prompt, output=0))
-    assert [bench.cached(as_text(each), "A") for each in (prompt, sibling)] == [170, 149]
+    assert [bench.cached(as_text(each), "A") for each in (prompt, sibling)] == [169, 149]
 
 
 def test_a_text_of_mixed_scripts_costs_no_other_entry():
