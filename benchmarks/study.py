@@ -1,4 +1,4 @@
-"""The comparison in docs/results.md: `python -m benchmarks.study FOLDER`."""
+"""Compares prefixgate with other routers' rules on traces: `python -m benchmarks.study FOLDER`."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -26,7 +26,7 @@ class _Study:
     def __init__(self, folder: Path, seeds: int) -> None:
         self._seeds = seeds
         self._scenarios: list[Scenario] = []
-        self._traces: list[Scenario] = []  # Each at its first load.
+        self._traces: list[Scenario] = []  # This has each trace at its first load.
         self._finalists: dict[str, list[str]] = {}
         self._series: dict[tuple[str, Contender], Series] = {}
         for name, loads in _LOADS.items():
@@ -116,7 +116,7 @@ class _Study:
 
 
 def _rank(scenario: Scenario, peers: Iterable[str]) -> list[str]:
-    """Best first. Of rules that route alike, as some do at these loads, only one is kept."""
+    """Rank the peers, best first. Of rules that route alike at this load, only one is kept."""
     distinct = {simulate(scenario, name): name for name in peers}
     return [distinct[result] for result in sorted(distinct, key=lambda result: -result.goodput)]
 

@@ -1,4 +1,8 @@
-"""Decides for each job whether a prefill replica should compute its prompt. No I/O and no clock."""
+"""Decides for each job whether a prefill engine should compute its prompt.
+
+A job that is split has two legs. The first computes the prompt on a prefill engine. In the second,
+the decoder pulls the prompt's blocks from there and writes the reply.
+"""
 
 from collections import deque
 from statistics import median
@@ -10,11 +14,12 @@ from prefixgate.routing.messages import Job
 from prefixgate.routing.picker import Pick, Picker
 from prefixgate.routing.speed import prefill_work
 
-_PULLS = 15  # The median of so many passes over a first handshake, or a decoder's bad moment.
+# The median of this many transfers ignores a first handshake or a decoder's bad moment.
+_PULLS = 15
 
 
 def first_leg(job: Job, prefillers: frozenset[str]) -> Job:
-    """The job of computing its prompt on one of these."""
+    """Return the job that computes this job's prompt on one of `prefillers`."""
     return replace(
         job,
         streamed=False,
@@ -27,22 +32,26 @@ def first_leg(job: Job, prefillers: frozenset[str]) -> Job:
 
 
 class Disaggregator:
+    """Compares the delay of a split with that of a prefill on the decoder."""
+
     def __init__(self, prefill: Picker, *, always: bool) -> None:
         self._prefill, self.always = prefill, always
-        self._pulls: deque[tuple[float, float]] = deque(maxlen=_PULLS)  # When, and seconds a token.
+        # Each recent transfer has its time and the seconds that it took for a token.
+        self._pulls: deque[tuple[float, float]] = deque(maxlen=_PULLS)
 
     def weigh(self, job: Job, choice: Pick, now: float) -> None:
-        """Relieves the chosen decoder of the prefill, if that costs fewer seconds of delay."""
-        lacking = choice.tokens - _at_hand(choice)
+        """Mark `choice` as split if that costs fewer seconds of delay."""
+        lacking = choice.tokens - _held_by_decoder(choice)
         if lacking < tuning.SPLIT_TOKENS and not self.always:
             return
         leg = self._prefill.choose(first_leg(job, job.prefillers - job.avoid), now)
         if leg is None:
             return
         # The prefill pool's speed stands for both, as the decoders see too few prefills to tell.
-        decoder, prefiller, token_s = choice.replica, leg.replica, self._prefill.fleet.costs[0]
+        decoder, prefiller, token_s = choice.engine, leg.engine, self._prefill.fleet.costs[0]
         work = prefill_work(choice.tokens, choice.tokens - lacking)
-        # Its streams would sit out the prefill, and so would about one that comes meanwhile.
+        # The decoder's streams would stall for the prefill, as would about one that arrives
+        # meanwhile.
         stalled = tuning.SPLIT_STALL * (decoder.running - decoder.pulling + 1)
         plain = (decoder.pending_work(now) + decoder.queued_work + work * (1 + stalled)) * token_s
         ahead = prefiller.pending_work(now) + prefiller.queued_work
@@ -54,19 +63,25 @@ class Disaggregator:
             choice.pulled, choice.work = max(1, lacking), 0
 
     def learn(self, tokens: int, seconds: float, now: float) -> None:
-        """From the time between a second leg's start and its first token."""
+        """Record a transfer, timed from the start of a second leg to its first token."""
         if tokens >= tuning.SPLIT_TOKENS:
             self._pulls.append((now, max(0, seconds - tuning.JITTER_S) / tokens))
 
     def _pull_s(self, token_s: float, now: float) -> float:
-        """Old figures lapse, or a link that was once slow would never be tried again."""
+        """Estimate the seconds that a token's transfer takes.
+
+        Old transfers lapse, or a link that was once slow would never be tried again.
+        """
         recent = [seconds for at, seconds in self._pulls if now - at < tuning.PULLS_FRESH_S]
         return median([*recent, *[token_s * tuning.PULL_SHARE] * 2])
 
 
-def _at_hand(choice: Pick) -> int:
-    """A prompt that was only just sent to the decoder may still be with a prefill replica."""
+def _held_by_decoder(choice: Pick) -> int:
+    """Return the prompt's tokens that the decoder holds already.
+
+    A match does not count if its prompt was only just sent, and may still be with a prefill engine.
+    """
     claims = choice.match.claims
-    cached_prompt = claims[0].run.value if claims else None
-    awaited = cached_prompt is not None and not cached_prompt.prefilled and cached_prompt.first < 0
-    return 0 if awaited and choice.replica.pulling else choice.match.tokens
+    prompt = claims[0].run.value if claims else None
+    awaited = prompt is not None and not prompt.prefilled and prompt.first < 0
+    return 0 if awaited and choice.engine.pulling else choice.match.tokens

@@ -86,7 +86,7 @@ class RunningJob(Struct, eq=False):
     output: int = 0
 
 
-class ReplicaLoad:
+class EngineState:
     def __init__(self, info: ReplicaInfo, fleet: FleetSpeed) -> None:
         self.info = info
         self.id = info.id
@@ -95,7 +95,7 @@ class ReplicaLoad:
         self.adapters = ResidentAdapters(info.adapter_slots)
         self.queued = self.queued_tokens = 0  # Of the jobs that wait for it in the gateway,
         self.queued_work = 0.0
-        self.look_at = inf  # and when one of them may next be able to go.
+        self.check_at = inf  # and when one of them may next be able to go.
         self.in_flight = 0
         self.pulling = 0  # Of those, the ones whose prompts may still be with a prefill replica.
         self.running = 0  # Sequences, with those that bypassed the gateway.

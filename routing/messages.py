@@ -1,4 +1,8 @@
-"""What the scheduler is told and what it answers: plain data, so it could live in any process."""
+"""The plain data that the scheduler is given and returns, which can cross between processes.
+
+Wherever a field says `replica`, it holds the id of an engine. For a replica with several
+data-parallel ranks, that is the id of one rank.
+"""
 
 from array import array
 from dataclasses import dataclass
@@ -11,51 +15,56 @@ from prefixgate.routing.prompt.hashing import Prefix
 
 
 class Job(Struct, eq=False):
-    """One attempt at one request."""
+    """One attempt to serve one request."""
 
-    prefix: Prefix  # Without keys if the prompt could not be read: the job is then placed by load.
+    prefix: Prefix  # If it has no keys, as the prompt could not be read, load alone decides.
     streamed: bool = False
     max_output: int | None = None
-    sequences: int = 1  # Prompts times choices.
+    sequences: int = 1  # This is the number of prompts times the number of choices.
     priority: int = 0  # Lower goes first, as in vLLM.
-    hint: int | None = None  # Hash of the client's session id or cache key.
-    avoid: frozenset[str] = frozenset()  # Replicas that failed it: used only if no other is ready.
-    only: frozenset[str] | None = None  # The replicas that can serve it, if not all can.
-    body_bytes: int = 0  # Memory that the request holds while it waits.
-    other_size: int = 0  # Of all its prompts after the first, in the prefix's unit.
+    hint: int | None = None  # This is a hash of the client's session id or cache key.
+    # These engines failed it, so they are used only if no other is ready.
+    avoid: frozenset[str] = frozenset()
+    only: frozenset[str] | None = None  # If this is set, no other engine can serve it.
+    body_bytes: int = 0  # The request holds this much memory while it waits.
+    other_size: int = 0  # This is the size of all prompts after the first, in the prefix's unit.
     labelled: bool = True  # The engine will copy the lease's label into its KV events.
     resumed: bool = False  # Its stream has begun, so it goes first and is never refused.
-    account: str = ""  # Whose fair share it counts against,
-    weight: float = 1.0  # and the size of that share, above 0.
-    prefillers: frozenset[str] = frozenset()  # The prefill replicas that may compute its prompt.
-    first_leg: bool = False  # It is that computation, so it goes to one of them.
-    rank: int | None = None  # Of the one replica in `only`, if a batch has planned that too.
-    adapter: str | None = None  # One that its replica may have to load first.
+    account: str = ""  # It counts against this key's fair share.
+    weight: float = 1.0  # This is the size of that share, and is above 0.
+    prefillers: frozenset[str] = frozenset()  # These prefill engines may compute its prompt.
+    first_leg: bool = False  # It only computes a prompt, so it goes to a prefill engine.
+    rank: int | None = None  # A batch may pin it to this rank of the one replica in `only`.
+    adapter: str | None = None  # Its engine may have to load this adapter first.
 
 
 class Lease(Struct, eq=False):
-    """A job's share of a replica's load, until `Scheduler.done` releases it."""
+    """A job's place on an engine. It counts as load there until `Scheduler.done` releases it."""
 
     job: Job
     replica: str
     expected_cached_tokens: int
-    match: float  # Share of the prompt expected in the replica's cache, 0 to 1.
-    decision: dict[str, Any]  # The policy and each candidate's score, ready for JSON.
-    label: str = ""  # For the request's `X-Session-ID`; empty if the index needs none.
-    expected_tiers: dict[str, int] | None = None  # `expected_cached_tokens` by gpu, host and disk.
-    split: bool = False  # The replica is to pull the prompt's blocks from a prefill replica.
+    match: float  # This share of the prompt, from 0 to 1, is expected to be cached.
+    decision: dict[str, Any]  # It names the policy and each candidate's score, as JSON can.
+    label: str = ""  # It is sent as `X-Session-ID`, and is empty if the index needs none.
+    # This divides `expected_cached_tokens` into gpu, host and disk.
+    expected_tiers: dict[str, int] | None = None
+    split: bool = False  # The engine is to pull the prompt's blocks from a prefill engine.
 
 
 @dataclass(slots=True, frozen=True)
 class Expired:
-    """The job has left the queue with no replica: as a rule, at the queue's time limit."""
+    """The job has left the queue without an engine, usually at the queue's time limit."""
 
     job: Job
-    stranded: bool = False  # Sooner, because all the replicas that its `only` names are gone.
-    retry_after_s: float | None = None  # Or because a full queue gave its place to another account.
+    stranded: bool = False  # It left early, because every engine that its `only` names is gone.
+    # This is set if a full queue gave its place to another account.
+    retry_after_s: float | None = None
 
 
 class QueueFull(Exception):
+    """The queue has no room for the job."""
+
     def __init__(self, retry_after_s: float) -> None:
         super().__init__(retry_after_s)
         self.retry_after_s = retry_after_s
@@ -72,54 +81,63 @@ class Outcome(Struct, frozen=True):
     engine_queue_s: float | None = None  # These three are the engine's own per-request timings.
     engine_first_token_s: float | None = None
     engine_per_token_s: float | None = None
-    pull_s: float | None = None  # From the start of a second leg to its first token.
+    # This long passed from the start of a second leg to its first token.
+    pull_s: float | None = None
 
 
 @dataclass(slots=True, frozen=True)
 class ReplicaInfo:
+    """What the scheduler needs to know about one engine."""
+
     id: str
     ready: bool  # It may be given new jobs.
-    generation: int = 0  # Changes whenever its cache must be taken for empty.
-    block_size: int | None = None  # The engine's own, in tokens; None until known.
+    generation: int = 0  # It changes whenever the engine's cache must be taken for empty.
+    block_size: int | None = None  # This is in tokens, and None until it is known.
     cache_tokens: int | None = None
     events: bool = False  # Its KV events are being followed.
-    url: str = ""  # With `life`, names it to another core, as ids may not.
-    host_tokens: int | None = None  # Its tier in host memory: 0 if it has none, None if unknown.
-    disk: str | None = None  # Names the store that it shares with others, where that is known.
-    disk_tokens: int | None = None  # What that store may hold.
-    life: str = ""  # Differs after a restart, where that is known: a process id, say.
-    slots: int | None = None  # The sequences that it runs at once, if that need not be learned.
-    adapter_slots: int | None = None  # The adapters that it keeps in memory.
+    # Together with `life` it identifies the engine to another core, whose ids may differ.
+    url: str = ""
+    # This is the size of its tier in host memory: 0 if it has none, None if unknown.
+    host_tokens: int | None = None
+    disk: str | None = None  # This names the store that it shares with others, if that is known.
+    disk_tokens: int | None = None  # That store holds at most this many.
+    life: str = ""  # It differs after a restart, as a process id does, if that is known.
+    slots: int | None = None  # It runs this many sequences at once. If None, that is learned.
+    adapter_slots: int | None = None  # It keeps this many adapters in memory.
 
 
 @dataclass(slots=True, frozen=True)
 class EngineLoad:
-    """A replica's own gauges, which also count work that did not come through this gateway."""
+    """An engine's own gauges, which also count work that did not come through this gateway."""
 
     running: int
     waiting: int
-    kv_usage: float  # Share of the cache held by live requests, 0 to 1.
+    kv_usage: float  # Running requests hold this share of the cache, from 0 to 1.
 
 
 class Medium(Enum):
+    """The cache tier that an event is about."""
+
     GPU = "gpu"
     HOST = "host"
-    DISK = "disk"  # Taken to be shared by all of a model's replicas,
-    OWN_DISK = "own disk"  # unless the engine says that it is not.
+    DISK = "disk"  # All of a model's engines are taken to share it.
+    OWN_DISK = "own disk"  # The engine has said that its disk is not shared.
 
 
 class BlocksStored(Struct, frozen=True):
-    """Consecutive blocks in the GPU's cache. Hashes are the last 64 bits of the engine's."""
+    """The GPU has stored consecutive blocks. Each hash is the last 64 bits of the engine's."""
 
     hashes: list[int]
-    parent: int | None  # None at the start of a prompt.
-    token_ids: Raw  # Still in msgpack, since few are ever read.
+    parent: int | None  # It is None at the start of a prompt.
+    token_ids: Raw  # They stay in msgpack, since few are ever read.
     block_size: int
-    root: int  # `root_key` of the model or adapter and the salt; counts only without a parent.
-    label: str = ""  # The request's `X-Session-ID`.
+    # This is the `root_key` of the model or adapter and the salt. It counts only if there is no
+    # parent.
+    root: int
+    label: str = ""  # This is the request's `X-Session-ID`.
 
     def ids(self) -> list[int] | None:
-        """None unless they are those of just these blocks."""
+        """Decode the token ids, or return None unless they fill exactly these blocks."""
         try:
             ids: list[int] = msgpack.decode(self.token_ids)
             array("I").fromlist(ids)
@@ -129,13 +147,15 @@ class BlocksStored(Struct, frozen=True):
 
 
 class BlocksCopied(Struct, frozen=True):
-    """Blocks that a tier below the GPU has stored, in any order."""
+    """A tier below the GPU has stored these blocks, which come in any order."""
 
     hashes: list[int]
     medium: Medium
 
 
 class BlocksRemoved(Struct, frozen=True):
+    """A tier has evicted these blocks."""
+
     hashes: list[int]
     medium: Medium = Medium.GPU
 
@@ -144,7 +164,7 @@ class BlocksRemoved(Struct, frozen=True):
 class CacheCleared:
     """The engine's caches are empty, or events were lost and nothing known can be trusted."""
 
-    only_gpu: bool = False  # The engine's own reset, which may or may not spare its host tier.
+    only_gpu: bool = False  # The engine reset its cache, which may or may not spare its host tier.
 
 
 class BatchMark(Struct, frozen=True):
@@ -155,10 +175,10 @@ class BatchMark(Struct, frozen=True):
 
 
 class DiskDropped(Struct, frozen=True):
-    """Blocks that the gateway has deleted from a shared folder, which no engine announces."""
+    """The gateway has deleted blocks from a shared folder, which no engine announces."""
 
     disk: str
-    hashes: list[int] | None  # The last 64 bits of the engine's; None for all that it held.
+    hashes: list[int] | None  # None means that all of the folder's blocks are gone.
 
 
 CacheEvent = BlocksStored | BlocksCopied | BlocksRemoved | CacheCleared | DiskDropped | BatchMark

@@ -1,4 +1,4 @@
-"""Describes the replicas to the policy, and picks the one with the lowest cost."""
+"""Describes the engines to the policy, and picks the one with the lowest cost."""
 
 import logging
 from collections import OrderedDict
@@ -14,10 +14,10 @@ from prefixgate.config.routing import RoutingSettings
 from prefixgate.routing import tuning
 from prefixgate.routing.fair_queue import Waiter
 from prefixgate.routing.index.prefix_index import PrefixIndex
-from prefixgate.routing.index.prompts import CachedPrompt, HotPrefixes, fork_of
+from prefixgate.routing.index.prompts import CachedPrompt, HotPrefixes, branch_point
 from prefixgate.routing.index.tiers import Match
 from prefixgate.routing.index.tree import Path
-from prefixgate.routing.load import ReplicaLoad
+from prefixgate.routing.load import EngineState
 from prefixgate.routing.messages import Job, Lease, Outcome
 from prefixgate.routing.policies import BUILT_IN, Candidate, Request, load_policy
 from prefixgate.routing.speed import FleetSpeed, prefill_work
@@ -25,45 +25,51 @@ from prefixgate.routing.speed import FleetSpeed, prefill_work
 _log = logging.getLogger(__name__)
 
 _SHORTLIST = 8  # In a larger fleet the built-in policies score only the likely winners.
-_SHOWN = 3  # Candidates in a decision, besides the best cached.
+_SHOWN = 3  # A decision shows this many candidates, and the best cached one.
 _MAX_HINTS = 65536
-_FAULT = 1e9  # The cost where the policy gave none.
+_FAULT = 1e9  # This is the cost of an engine for which the policy failed.
 
 _RUNNING, _QUEUED = attrgetter("running"), attrgetter("queued_work")
 _FREE_AT = attrgetter("free_at")
 _WORK, _TOKENS = attrgetter("work"), attrgetter("tokens")
-_RANK, _CACHED = attrgetter("score", "turn"), attrgetter("match.tokens")
+_RANK, _CACHED = attrgetter("cost", "turn"), attrgetter("match.tokens")
 
-Before = Callable[[ReplicaLoad], list[Waiter]]  # The jobs that would go first, if not all do.
+# For an engine, this returns the waiting jobs that would go before the one being scored.
+Before = Callable[[EngineState], list[Waiter]]
 
 
 class Score(Struct, gc=False, eq=False):
-    score: float
-    turn: int  # Breaks ties.
-    replica: ReplicaLoad
+    """What the policy made of one engine."""
+
+    cost: float
+    turn: int  # Among equal scores, the lowest turn wins.
+    engine: EngineState
     match: Match
     terms: dict[str, float]
     error: str | None = None
 
 
 class Pick(Struct):
-    replica: ReplicaLoad
+    """The engine that was chosen for a job, and what the job would cost there."""
+
+    engine: EngineState
     match: Match
-    tokens: int  # Of the first prompt,
-    other_tokens: int  # and of the rest.
+    tokens: int  # This is the size of the first prompt.
+    other_tokens: int  # This is the size of any further prompts.
     work: float
     decode_s: float
-    fork: bytes | None  # The key after which the prompt parts from those before it.
+    branch: bytes | None  # After this key the prompt parts from earlier ones.
     mostly_new: bool
     policy: str
-    quotes: list[Score]  # Best first.
-    path: Path[CachedPrompt]  # Good until the index next changes.
-    weighed: dict[str, float] | None = None  # What it costs with a prefill replica, and without.
-    pulled: int = 0  # The tokens that would come from one, if it is to be used.
+    scores: list[Score]  # The best comes first.
+    path: Path[CachedPrompt]  # It is valid until the index next changes.
+    # These are its costs with a prefill engine and without.
+    weighed: dict[str, float] | None = None
+    pulled: int = 0  # If the job is split, this many tokens come from the prefill engine.
 
     def lease(self, job: Job, label: str = "") -> Lease:
-        shown, match = self.quotes[:_SHOWN], self.match
-        if (best := max(self.quotes, key=_CACHED)) not in shown:
+        shown, match = self.scores[:_SHOWN], self.match
+        if (best := max(self.scores, key=_CACHED)) not in shown:
             shown.append(best)
         candidates = list(map(_explain, shown))
         decision: dict[str, Any] = {"policy": self.policy, "candidates": candidates}
@@ -71,15 +77,24 @@ class Pick(Struct):
             decision["prefill"] = self.weighed
         tiers = {"gpu": match.gpu, "host": match.host, "disk": match.disk}
         share = match.tokens / max(1, self.tokens)
-        split = self.pulled > 0
-        return Lease(job, self.replica.id, match.tokens, share, decision, label, tiers, split)
+        return Lease(
+            job=job,
+            replica=self.engine.id,
+            expected_cached_tokens=match.tokens,
+            match=share,
+            decision=decision,
+            label=label,
+            expected_tiers=tiers,
+            split=self.pulled > 0,
+        )
 
 
 class Picker:
     def __init__(self, settings: RoutingSettings, index: PrefixIndex) -> None:
         self.index = index
         self.fleet = FleetSpeed()
-        self.ready: dict[str, ReplicaLoad] = {}  # The one that has waited longest for a job first.
+        # The engine that has gone longest without a job comes first.
+        self.ready: dict[str, EngineState] = {}
         self.weigh_split: Callable[[Job, Pick, float], None] | None = None
         self._hot_prefixes = HotPrefixes()
         self._hints: OrderedDict[int, str] = OrderedDict()
@@ -100,97 +115,100 @@ class Picker:
         self._policy, self._name, self._has_failed = other._policy, other._name, False
 
     def choose(
-        self, job: Job, now: float, before: Before | None = None, given: ReplicaLoad | None = None
+        self, job: Job, now: float, before: Before | None = None, given: EngineState | None = None
     ) -> Pick | None:
-        """Changes nothing. With a `given` replica there is no other to choose."""
-        replicas = {given.id: given} if given else self._eligible(job)
-        if not replicas:
+        """Score the eligible engines and return the best, without changing anything.
+
+        `before` says which waiting jobs would go first; by default all would. If an engine is
+        `given`, no other is considered.
+        """
+        engines = {given.id: given} if given else self._eligible(job)
+        if not engines:
             return None
         sizes, prefix, caches = self.index.sizes, job.prefix, self.index.registry.caches
         path = self.index.registry.tree.walk(prefix.keys)
         tokens = sizes.prompt_tokens(prefix, path)
         hinted = None if job.hint is None else self._hints.get(job.hint)
-        if len(replicas) > _SHORTLIST and self._name in BUILT_IN and not job.adapter:
-            replicas = _shortlist(replicas, path, hinted, before is not None, now)
+        if len(engines) > _SHORTLIST and self._name in BUILT_IN and not job.adapter:
+            engines = _shortlist(engines, path, hinted, before is not None, now)
         reuse = sizes.output_reuse
-        matches = [caches[name].match(prefix, path, tokens, reuse, now) for name in replicas]
+        matches = [caches[name].match(prefix, path, tokens, reuse, now) for name in engines]
         best = max([match.tokens for match in matches])
-        fork, mostly_new = fork_of(prefix, path), 2 * best < tokens
-        hot = fork is not None and self._hot_prefixes.wants_copy(
-            fork, best, mostly_new, len(self.ready.keys() & path[-1][0].holders), len(self.ready)
+        branch, mostly_new = branch_point(prefix, path), 2 * best < tokens
+        hot = branch is not None and self._hot_prefixes.wants_copy(
+            branch, best, mostly_new, len(self.ready.keys() & path[-1][0].holders), len(self.ready)
         )
         output = min(self.fleet.output, job.max_output or self.fleet.output) * job.sequences
         request = Request(tokens, best if hot else 0, output, job.priority, *self.fleet.costs)
-        spare = not all(replica.running or replica.queued for replica in replicas.values())
-        quotes = [
-            self._quote(request, replica, match, before, hinted, job.adapter, spare, now)
-            for replica, match in zip(replicas.values(), matches, strict=True)
+        spare = not all(engine.running or engine.queued for engine in engines.values())
+        scores = [
+            self._score(request, engine, match, before, hinted, job.adapter, spare, now)
+            for engine, match in zip(engines.values(), matches, strict=True)
         ]
-        quotes.sort(key=_RANK)
-        replica, match = quotes[0].replica, quotes[0].match
+        scores.sort(key=_RANK)
+        engine, match = scores[0].engine, scores[0].match
         work, others = prefill_work(tokens, match.tokens), 0
         if job.other_size:
-            others, prompts = (
-                int(job.other_size * sizes.per_unit(prefix)),
-                max(1, job.sequences - 1),
-            )
+            others = int(job.other_size * sizes.per_unit(prefix))
+            prompts = max(1, job.sequences - 1)
             work += prompts * prefill_work(others // prompts, 0)
         choice = Pick(
-            replica,
-            match,
-            tokens,
-            others,
-            work,
-            output * tokens * request.context_s,
-            fork,
-            mostly_new,
-            self._name,
-            quotes,
-            path,
+            engine=engine,
+            match=match,
+            tokens=tokens,
+            other_tokens=others,
+            work=work,
+            decode_s=output * tokens * request.context_s,
+            branch=branch,
+            mostly_new=mostly_new,
+            policy=self._name,
+            scores=scores,
+            path=path,
         )
         if job.prefillers and self.weigh_split and not given:
             self.weigh_split(job, choice, now)
         return choice
 
     def commit(self, job: Job, choice: Pick) -> None:
-        replica, quotes = choice.replica, choice.quotes
+        """Record that the job was sent where `choose` said."""
+        engine, scores = choice.engine, choice.scores
         self._dispatches += 1
-        replica.last_sent = self._dispatches
+        engine.last_sent = self._dispatches
         if job.adapter:
-            replica.adapters.use(job.adapter)
-        if self.ready.pop(replica.id, None):
-            self.ready[replica.id] = replica
-        new = choice.fork is not None or not choice.path  # It continues no earlier prompt.
-        if (new and choice.mostly_new) or (len(quotes) > 1 and quotes[0].score == quotes[1].score):
-            replica.last_placed = self._dispatches
+            engine.adapters.use(job.adapter)
+        if self.ready.pop(engine.id, None):
+            self.ready[engine.id] = engine
+        new = choice.branch is not None or not choice.path  # It continues no earlier prompt.
+        if (new and choice.mostly_new) or (len(scores) > 1 and scores[0].cost == scores[1].cost):
+            engine.last_placed = self._dispatches
         if new:
-            self._hot_prefixes.record(choice.fork, choice.mostly_new, max(1, len(self.ready)))
+            self._hot_prefixes.record(choice.branch, choice.mostly_new, max(1, len(self.ready)))
         if job.hint is not None:
-            self._hints[job.hint] = replica.id
+            self._hints[job.hint] = engine.id
             self._hints.move_to_end(job.hint)
             if len(self._hints) > _MAX_HINTS:
                 self._hints.popitem(last=False)
 
     def learn(self, job: Job, outcome: Outcome) -> None:
+        """Update the mean length of a reply."""
         if outcome.completed and outcome.output_tokens:
             self._replies += 1
             mean = outcome.output_tokens / max(1, job.sequences)
             self.fleet.output += max(0.02, 1 / (self._replies + 1)) * (mean - self.fleet.output)
 
-    def _eligible(self, job: Job) -> dict[str, ReplicaLoad]:
-        replicas = self.ready
+    def _eligible(self, job: Job) -> dict[str, EngineState]:
+        engines = self.ready
         if job.only is not None:
-            replicas = {name: each for name, each in replicas.items() if name in job.only}
+            engines = {name: each for name, each in engines.items() if name in job.only}
         if job.avoid:
-            return {
-                name: each for name, each in replicas.items() if name not in job.avoid
-            } or replicas
-        return replicas
+            others = {name: each for name, each in engines.items() if name not in job.avoid}
+            return others or engines
+        return engines
 
-    def _quote(
+    def _score(
         self,
         request: Request,
-        replica: ReplicaLoad,
+        engine: EngineState,
         match: Match,
         before: Before | None,
         hinted: str | None,
@@ -198,67 +216,76 @@ class Picker:
         spare: bool,
         now: float,
     ) -> Score:
-        """`spare`: one of the job's candidates has nothing to do."""
-        if replica.outside:
-            replica.expire_gauges(now)
-        slowness = replica.speed.slowness
-        if slowness > 1 and self._dispatches - replica.last_sent > tuning.RETRY_SLOW * len(
+        """Ask the policy what the request would cost on this engine.
+
+        `spare` says that one of the job's candidates has nothing to do.
+        """
+        if engine.outside:
+            engine.expire_gauges(now)
+        slowness = engine.speed.slowness
+        if slowness > 1 and self._dispatches - engine.last_sent > tuning.RETRY_SLOW * len(
             self.ready
         ):
             slowness = 1.0
-        jobs, work, tokens = replica.queued, replica.queued_work, replica.queued_tokens
+        jobs, work, tokens = engine.queued, engine.queued_work, engine.queued_tokens
         if jobs and before is not None:
-            jobs = len(first := before(replica))
+            jobs = len(first := before(engine))
             work, tokens = sum(map(_WORK, first)), sum(map(_TOKENS, first))
-        if replica.free_at > now:
-            work += replica.pending_work(now)
-        room_s, slot_s = replica.room_s(tokens + request.prompt_tokens), 0.0
-        if (lacking := replica.running + jobs + 1 - replica.slots.limit) > 0:
-            slot_s = lacking / replica.slots.limit * replica.reply_s
-        cache = self.index.registry.caches[replica.id]
+        if engine.free_at > now:
+            work += engine.pending_work(now)
+        room_s, slot_s = engine.room_s(tokens + request.prompt_tokens), 0.0
+        if (lacking := engine.running + jobs + 1 - engine.slots.limit) > 0:
+            slot_s = lacking / engine.slots.limit * engine.reply_s
+        cache = self.index.registry.caches[engine.id]
+        # This runs for every engine and request, and positional fields cost less than keywords.
         candidate = Candidate(
-            replica.id,
+            engine.id,
             match.gpu,
-            replica.in_flight,
-            replica.running,
-            replica.kv_tokens,
-            # At the fleet's speed, so that noise in the replica's own does not upset the choice.
+            engine.in_flight,
+            engine.running,
+            engine.kv_tokens,
+            # This uses the fleet's speed, so that noise in the engine's own does not upset the
+            # choice.
             work * request.prefill_s * slowness,
             slowness,
             cache.eviction_age(request.prompt_tokens - match.gpu - match.host, now),
-            replica.last_sent,
-            replica.id == hinted,
+            engine.last_sent,
+            engine.id == hinted,
             match.host,
             match.disk,
-            replica.loaded_at - now if replica.loaded_at > now else 0,
+            engine.loaded_at - now if engine.loaded_at > now else 0,
             max(room_s, slot_s),
-            replica.adapters.load_s(adapter) if adapter else 0,
+            engine.adapters.load_s(adapter) if adapter else 0,
             slot_s if spare else 0,
         )
         try:
             terms = self._policy.costs(request, candidate)
-            if not isfinite(score := sum(terms.values())):
-                raise ValueError(f"the costs add up to {score}")
+            if not isfinite(cost := sum(terms.values())):
+                raise ValueError(f"the costs add up to {cost}")
         except Exception as fault:  # noqa: BLE001  A faulty policy must not fail requests.
             if not self._has_failed:
                 self._has_failed = True
                 _log.warning("The policy %s failed, so load decides: %r", self._name, fault)
-            score = _FAULT + replica.running
-            return Score(score, replica.last_placed, replica, match, {}, repr(fault))
-        return Score(score, replica.last_placed, replica, match, terms)
+            cost = _FAULT + engine.running
+            return Score(cost, engine.last_placed, engine, match, {}, repr(fault))
+        return Score(cost, engine.last_placed, engine, match, terms)
 
 
 def _shortlist(
-    replicas: dict[str, ReplicaLoad],
+    engines: dict[str, EngineState],
     path: Path[CachedPrompt],
     hinted: str | None,
     overtakes: bool,
     now: float,
-) -> dict[str, ReplicaLoad]:
-    """The deepest holders, the least loaded, and the one that has gone longest without a job."""
-    by_load = sorted(replicas.values(), key=_RUNNING)
-    chosen = [next(iter(replicas.values())), *by_load[:2]]
-    # Few sequences may hide a long prefill.
+) -> dict[str, EngineState]:
+    """Narrow a large fleet down to the engines that are likely to win.
+
+    Those are the deepest holders of the prompt, the least loaded, the session's last engine, and
+    the one that has gone longest without a job.
+    """
+    by_load = sorted(engines.values(), key=_RUNNING)
+    chosen = [next(iter(engines.values())), *by_load[:2]]
+    # An engine with few sequences may still be busy with a long prefill.
     if free := [r for r in by_load if r.free_at <= now and (overtakes or not r.queued)]:
         chosen += free[:2]
     else:
@@ -267,22 +294,22 @@ def _shortlist(
         if len(holders := node.holders) > 6:
             chosen += [r for r in by_load if r.id in holders][:2]
         else:
-            owners = {run.value.replica for run in holders.values()}
-            chosen += [replicas[name] for name in sorted(owners) if name in replicas]
-    if hinted in replicas:
-        chosen.append(replicas[hinted])
-    return {replica.id: replica for replica in chosen}
+            owners = {run.value.engine for run in holders.values()}
+            chosen += [engines[name] for name in sorted(owners) if name in engines]
+    if hinted in engines:
+        chosen.append(engines[hinted])
+    return {engine.id: engine for engine in chosen}
 
 
-def _explain(quote: Score) -> dict[str, Any]:
+def _explain(score: Score) -> dict[str, Any]:
     # Six decimals keep the log small. `round` would cost several times as much.
     shown: dict[str, Any] = {
-        name: float(cost) * 1e6 // 1 / 1e6 for name, cost in quote.terms.items()
+        name: float(cost) * 1e6 // 1 / 1e6 for name, cost in score.terms.items()
     }
-    shown["replica"] = quote.replica.id
-    shown["score"] = float(quote.score) * 1e6 // 1 / 1e6
-    shown["cached_tokens"] = quote.match.tokens
-    shown["in_flight"] = quote.replica.in_flight
-    if quote.error:
-        shown["error"] = quote.error
+    shown["replica"] = score.engine.id
+    shown["score"] = float(score.cost) * 1e6 // 1 / 1e6
+    shown["cached_tokens"] = score.match.tokens
+    shown["in_flight"] = score.engine.in_flight
+    if score.error:
+        shown["error"] = score.error
     return shown

@@ -1,4 +1,4 @@
-"""Policies score the replicas for a request. This has their protocol and the built-in ones."""
+"""The protocol of a routing policy, and the built-in policies. docs/routing.md describes both."""
 
 from difflib import get_close_matches
 from importlib import import_module
@@ -12,50 +12,54 @@ from prefixgate.config.routing import RoutingSettings
 from prefixgate.routing import tuning
 from prefixgate.routing.speed import prefill_work
 
-# What a policy is given and what it answers.
-
 
 class Request(Struct, gc=False):
-    prompt_tokens: int  # Estimated where prompts are hashed as text.
-    hot_tokens: int  # Leading tokens that so much traffic shares that another copy would pay.
+    """What a policy knows about the request, and about the fleet's typical speeds."""
+
+    prompt_tokens: int  # It is an estimate where prompts are hashed as text.
+    hot_tokens: int  # So much traffic shares these leading tokens that another copy would pay.
     expected_output: float
     priority: int
-    prefill_s: float  # The fleet's typical time for a token at the start of a prompt,
-    step_s: float  # for a decode step,
-    context_s: float  # and what each token held by running requests adds to a step.
-    host_s: float = 0  # Its time to load a token from host memory,
-    disk_s: float = 0  # and from the disk.
+    prefill_s: float  # A token at the start of a prompt takes this long.
+    step_s: float  # A decode step takes this long.
+    context_s: float  # Each token that running requests hold adds this much to a step.
+    host_s: float = 0  # Loading a token from host memory takes this long.
+    disk_s: float = 0  # Loading a token from the disk takes this long.
 
 
 class Candidate(Struct, gc=False):
+    """What a policy knows about one engine that could serve the request."""
+
     replica: str
-    cached_tokens: int  # In the GPU's cache.
-    in_flight: int  # This gateway's requests.
-    running: int  # Sequences, with those that bypassed the gateway.
-    kv_tokens: int  # Held by those.
-    pending_s: float  # Prefill that would run before this request's.
-    slowness: float  # Against the fleet's typical speed; 1 unless the difference is clear.
-    eviction_age_s: float  # Since the last use of what this prompt would evict; inf if nothing.
-    last_sent: int  # Higher for a replica that was chosen more recently.
+    cached_tokens: int  # This many of the prompt's leading tokens are in the GPU's cache.
+    in_flight: int  # It counts only this gateway's requests.
+    running: int  # It counts sequences, including those that bypassed the gateway.
+    kv_tokens: int  # The running sequences hold this many tokens.
+    pending_s: float  # This much prefill would run before this request's.
+    slowness: float  # It takes this many times the fleet's time, or 1 if that is unclear.
+    # What this prompt would evict was last used this long ago. It is infinite if nothing would be.
+    eviction_age_s: float
+    last_sent: int  # It is higher for an engine that was chosen more recently.
     hinted: bool  # The request's session was last served here.
-    host_tokens: int = 0  # Those that follow `cached_tokens` in host memory,
-    disk_tokens: int = 0  # and after them on the disk.
-    pending_fetch_s: float = 0  # Loads that would run before this request's.
-    pending_room_s: float = 0  # Until running requests leave room for it in the GPU's cache.
-    adapter_s: float = 0  # To load the request's adapter, if the replica lacks it.
-    idling_s: float = 0  # Its wait for a slot, if another replica has nothing to do meanwhile.
+    host_tokens: int = 0  # This many tokens after `cached_tokens` are in host memory.
+    disk_tokens: int = 0  # This many tokens after those are on the disk.
+    # Loads from those tiers would run for this long before this request's.
+    pending_fetch_s: float = 0
+    pending_room_s: float = 0  # It would wait this long for a slot and for room in the GPU's cache.
+    adapter_s: float = 0  # Loading the request's adapter would take this long.
+    idling_s: float = 0  # It would wait this long for a slot while another engine is idle.
 
 
 class Policy(Protocol):
     def __init__(self, settings: RoutingSettings) -> None: ...
 
     def costs(self, request: Request, candidate: Candidate) -> dict[str, float]:
-        """Named terms. The candidate with the lowest sum wins, and equal ones take turns."""
+        """Return named costs. The lowest sum wins, and candidates with equal sums take turns."""
         ...
 
 
 class Cost:
-    """The fewest seconds of delay, to this request and to those already on the replica."""
+    """Picks the engine that adds the least delay, to this request and to those already there."""
 
     def __init__(self, settings: RoutingSettings) -> None:
         self._reuse = settings.reuse_weight
@@ -84,7 +88,8 @@ class Cost:
             "prefill": work * slowness * (1 + tuning.STALL * running),
             "decode": steps
             * (request.context_s * context * slowness + request.step_s * (slowness - 1)),
-            # These two multiply any error in a replica's speed, so they use the fleet's.
+            # These two terms would multiply any error in an engine's speed, so they use the
+            # fleet's.
             "reuse": (work + candidate.idling_s) * self._reuse,
             "eviction": work
             * self._eviction
@@ -97,7 +102,7 @@ class Cost:
 
 
 class LeastBusy:
-    """The fewest running sequences, whatever is cached."""
+    """Picks the engine with the fewest running sequences, whatever is cached."""
 
     def __init__(self, settings: RoutingSettings) -> None:
         pass
@@ -107,7 +112,7 @@ class LeastBusy:
 
 
 class LongestPrefix:
-    """The longest cached prefix, whatever the load; among equals, the fewest running sequences."""
+    """Picks the longest cached prefix. Among equals, the fewest running sequences win."""
 
     def __init__(self, settings: RoutingSettings) -> None:
         pass
@@ -117,12 +122,12 @@ class LongestPrefix:
         cached = candidate.cached_tokens + 0.9 * candidate.host_tokens + 0.8 * candidate.disk_tokens
         return {
             "uncached": request.prompt_tokens - cached,
-            "load": candidate.running / (candidate.running + 1),  # Always less than one token.
+            "load": candidate.running / (candidate.running + 1),  # This is always under one token.
         }
 
 
 class RoundRobin:
-    """Each replica in turn."""
+    """Picks each engine in turn."""
 
     def __init__(self, settings: RoutingSettings) -> None:
         pass
@@ -140,7 +145,7 @@ BUILT_IN: dict[str, type[Policy]] = {
 
 
 def load_policy(name: str) -> type[Policy]:
-    """The class of a built-in policy, or the one that `package.module:Class` names."""
+    """Return the class of a built-in policy, or the one that `package.module:Class` names."""
     if name in BUILT_IN:
         return BUILT_IN[name]
     if ":" in name:

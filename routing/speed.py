@@ -92,7 +92,7 @@ class Speed:
         for i in _LOADS:
             # A guess follows the prefill's rate, or on a fast engine no load would ever be tried.
             self._loaded[i] += amounts[i]
-            if self._loaded[i] < tuning.TELLING_LOAD_TOKENS:
+            if self._loaded[i] < tuning.LEARNED_LOAD_TOKENS:
                 rates[i] *= rates[1] / prefill_s
         typical = sum(map(float.__mul__, self.fleet.rates, amounts))
         surprise = log((seconds + tuning.JITTER_S) / (typical + tuning.JITTER_S)) - self._lag

@@ -7,7 +7,7 @@
 # Speeds. First guesses: a mid-sized model on a data-centre GPU, 131 kB a token at 25 and 5 GB/s.
 REQUEST_S, PREFILL_S, STEP_S, CONTEXT_S = 0.02, 4e-5, 0.01, 4e-8
 HOST_S, DISK_S = 5.2e-6, 26e-6  # To load a token.
-TELLING_LOAD_TOKENS = 1024  # Until a tier has loaded so many, its speed is a guess. Judged.
+LEARNED_LOAD_TOKENS = 1024  # Until a tier has loaded so many, its speed is a guess. Judged.
 DOUBLING_POSITION = 32768  # Attention doubles a token's cost here, for dense models of 7 to 70B.
 TIME_NOISE = 0.15  # Variance of the logarithm of one observed time. Simulated.
 SPEED_DRIFT = 0.0005  # Added to a variance with each observation, so learning goes on. Simulated.
@@ -31,15 +31,15 @@ ADAPTER_SLOTS = 16  # In an engine's memory, where its flags are not known.
 
 # Hot prefixes. Simulated.
 HOT_WINDOW = 16  # Shares are taken over about this many new conversations for each replica.
-TOKENS_PER_FORK = 8192  # A prefix must prove itself once more for this many before it is copied.
-TRIFLE_TOKENS = 128  # Such as a template's default system prompt: never worth crowding for.
+TOKENS_PER_PROOF = 8192  # A prefix must prove itself once more for this many before it is copied.
+TRIVIAL_TOKENS = 128  # Such as a template's default system prompt: never worth crowding for.
 
 # The queue. Simulated.
 OVERTAKE = 20  # A job yields to later ones for this many times the engine time that it needs.
-SHORT_LINE = (
+SHORT_QUEUE = (
     4  # Jobs for each replica. In a longer line, only an idle replica makes one look again.
 )
-LONG_LINE = 2  # Jobs waiting for each replica. At twice this, the longest yield in full.
+LONG_QUEUE = 2  # Jobs waiting for each replica. At twice this, the longest yield in full.
 LONGEST_FEW = 8  # A power of a prefill's place among the recent ones, from 0 to 1.
 RESCORE_S, RESCORE_STEPS = 0.25, 16  # A job looks for another replica after the longer of these.
 BATCH_STEPS = 12  # Prefill may always add up to the time of this many bare steps.
@@ -67,7 +67,7 @@ SLOTS_DOUBT_S = 60.0  # A learned limit is tested after this long, and then ever
 
 # The index. Judged.
 EVENTS_LATE_S = 2.0  # How long after a reply its events may still come.
-SHELF_SLACK = 1.25  # Times a cache's size, for which prompts are kept while events say what goes.
+LRU_SLACK = 1.25  # Times a cache's size, for which prompts are kept while events say what goes.
 UNANNOUNCED_TOKENS = 1 << 18  # And the room for those on their way, if its size is unknown.
 HOST_GUESS, DISK_GUESS = 4, 8  # Times a GPU's cache: a tier of unknown size, for each replica.
 TRUST_RATE = 0.1  # Weight of one reply in a tier's trust.

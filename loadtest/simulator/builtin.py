@@ -56,7 +56,7 @@ def _hot(rng: Random) -> Timeline:
 
 
 def _rag(rng: Random) -> Timeline:
-    """Questions about documents of uneven popularity, more of them than the fleet can hold."""
+    """Ask questions about documents of uneven popularity, more than the fleet can hold."""
     system = _Text(rng).plus(500)
     documents = [system.plus(_size(rng, 12_000)) for _ in range(400)]
     weights = [(rank + 1) ** -0.7 for rank in range(len(documents))]
@@ -82,7 +82,7 @@ def _chat(rng: Random) -> Timeline:
 
 
 def _agents(rng: Random) -> Sessions:
-    """Long sessions of tool calls, half of them not streamed."""
+    """Build long sessions of tool calls, half of which are not streamed."""
     sessions = []
     for _ in range(100):
         text, streamed = _Text(rng).plus(12_000 + _size(rng, 4000)), rng.random() < 0.5

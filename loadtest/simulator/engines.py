@@ -14,25 +14,27 @@ from prefixgate.replicas.sim.work import Batch, LinearStepTime, SimRequest, Step
 from prefixgate.routing.messages import EngineLoad
 
 _WINDOW_TOKENS = 4096
-_WINDOW_SHARE = 0.5  # Of the cache's size, kept beside it for windows.
+_WINDOW_SHARE = 0.5  # This share of the cache's size is kept beside it for windows.
 
 
-# The modelled replicas: two models of step time, and a cache with a sliding window.
 
 
 @dataclass(frozen=True, slots=True)
 class FleetSpec:
+    """The size, speed and caches of a modelled fleet."""
+
     replicas: int = 8
     cache_tokens: int = 430_000
     engine: Literal["linear", "roofline"] = "linear"
     sliding_window: bool = False
-    speed: float = 1.0  # Of every engine, against the model's own.
+    speed: float = 1.0  # It multiplies the speed of every engine.
     slow_replicas: int = 0  # This many run at a third of that speed.
-    slots: int | None = None  # Sequences at once, if not the model's own; the gateway is told.
-    host_tokens: int = 0  # Of each replica.
-    disk_tokens: int = 0  # Shared.
+    slots: int | None = None  # If set, engines run this many sequences, and the gateway is told.
+    host_tokens: int = 0  # Each replica has a host tier of this size.
+    disk_tokens: int = 0  # All replicas share a disk of this size.
     disk_speed: float = 1.0
-    prefill_replicas: int = 0  # Beside `replicas`, and alike. A baseline uses them as any other.
+    # These come on top of `replicas` and are built alike. A baseline uses them like any other.
+    prefill_replicas: int = 0
     split: Literal["auto", "always"] = "auto"
     transfer_speed: float = 1.0
 
@@ -45,7 +47,7 @@ class FleetSpec:
         return PULL_TOKEN_S / self.speed / self.transfer_speed
 
     def tiers(self, block: int) -> list[SimTiers | None]:
-        """For each replica. A disk is read through host memory, so it brings some with it."""
+        """Build each replica's tiers. A disk is read through host memory, so it adds some."""
         host = (self.host_tokens or (self.cache_tokens if self.disk_tokens else 0)) // block
         disk = LruStore(self.disk_tokens // block) if self.disk_tokens else None
         each = [SimTiers(LruStore(host), disk) if host else None for _ in range(self.size)]
@@ -81,9 +83,9 @@ class _Roofline:
 
 
 class Windows:
-    """Where a sliding-window model can resume: a hit must end at a window that was kept.
+    """The places where a sliding-window model can resume, at one of which a hit must end.
 
-    One is kept at the end of each prompt, and where a prompt parts from those in the cache.
+    A window is kept at the end of each prompt, and where a prompt parts from those in the cache.
     """
 
     def __init__(self, cache_tokens: int) -> None:
@@ -91,7 +93,7 @@ class Windows:
         self._kept: OrderedDict[int, None] = OrderedDict()
 
     def usable(self, keys: Sequence[int], cached: int) -> int:
-        """How many of the `cached` leading blocks give a hit."""
+        """Return how many of the `cached` leading blocks give a hit."""
         while cached and keys[cached - 1] not in self._kept:
             cached -= 1
         return cached
@@ -104,20 +106,22 @@ class Windows:
             self._kept.popitem(last=False)
 
 
-# A modelled replica, a request in flight, and what stands between the two.
 
 
 @dataclass(slots=True, eq=False)
 class Flight:
+    """One request on its way through the fleet."""
+
     call: TraceCall
-    keys: list[int]  # The call's, made distinct for each replay of a session.
+    keys: list[int]  # These are the call's keys, made distinct for each replay of a session.
     arrival: float
-    session: Iterator[TraceCall] | None = None  # The calls that follow this one.
+    session: Iterator[TraceCall] | None = None  # It yields the calls that follow this one.
     salt: int = 0
     expected_cached: int = 0
     label: str = ""
-    second_leg: "Flight | None" = None  # If it only computes that one's prompt.
-    remote_hit: int | None = None  # That of its first leg, if it has had one.
+    # If this is set, the request only computes that one's prompt.
+    second_leg: "Flight | None" = None
+    remote_hit: int | None = None  # If it had a first leg, that found this many tokens cached.
 
 
 class SimReplica:
@@ -131,12 +135,12 @@ class SimReplica:
         self._block = engine.config.block_size
 
     def publish_gauges(self) -> None:
-        """As in vLLM, they show the end of the last step, and nothing that has come since."""
+        """Update the gauges. As in vLLM, they show the end of the last step and nothing since."""
         engine = self.engine
         self.gauges = EngineLoad(len(engine.running), engine.held_back, engine.usage)
 
     def cached_tokens(self, flight: Flight, *, tiers: bool) -> int:
-        """The truth, counting prompts that wait here: a perfect index."""
+        """Return what a perfect index would say, counting the prompts that wait here too."""
         blocks = self._cached_blocks(flight, tiers=tiers)
         if self._windows is not None:
             blocks = self._windows.usable(flight.keys, blocks)
@@ -170,14 +174,14 @@ class SimReplica:
         return blocks
 
 
-# A flight and the replica that it goes to; None if it is refused.
+# A verdict is a flight and the replica that it goes to, or None if it is refused.
 Verdict = tuple[Flight, SimReplica | None]
 
 
 class Router(Protocol):
     @property
     def wake_at(self) -> float:
-        """When `wake` next has something to do; infinite if never."""
+        """The time at which `wake` next has something to do, or infinity."""
 
     def arrive(self, flight: Flight, now: float) -> list[Verdict]: ...
 

@@ -1,4 +1,4 @@
-"""The real scheduler, told only what the gateway would learn over HTTP and from KV events."""
+"""Drives the real scheduler, and tells it only what the gateway would learn in life."""
 
 import dataclasses
 from array import array
@@ -41,11 +41,14 @@ _DISK = "folder"
 @dataclass(slots=True)
 class _Sent:
     lease: Lease
-    reported: int = 0  # Output tokens.
+    reported: int = 0  # The scheduler has been told of this many output tokens.
 
 
 class GatewayRouter:
-    """A block's ids are its key followed by zeros."""
+    """Turns simulated requests, steps and cache changes into the scheduler's messages.
+
+    A trace has no token ids, so each block is given its key followed by zeros.
+    """
 
     def __init__(
         self,
@@ -65,7 +68,8 @@ class GatewayRouter:
         self._events = settings.kv_events == "auto"
         self._replicas = {str(replica.number): replica for replica in replicas}
         self._gauges_s, self._gauges_at = gauges_s, 0.0
-        self._handovers: deque[tuple[float, Flight, SimReplica]] = deque()  # To their decoders.
+        # These have had their first leg, and go to their decoders next.
+        self._handovers: deque[tuple[float, Flight, SimReplica]] = deque()
         self._verdicts: list[Verdict] = []
         self._waiting: dict[Job, Flight] = {}
         self._sent: dict[Flight, _Sent] = {}
@@ -89,7 +93,7 @@ class GatewayRouter:
     def stepped(self, replica: SimReplica, step: StepResult[Flight]) -> None:
         scheduler, now = self._pool_of(str(replica.number)), step.ended_at
         if step.events and self._events:
-            events = [told for event in step.events for told in self._told(event)]
+            events = [each for event in step.events for each in self._as_cache_events(event)]
             scheduler.cache_events(str(replica.number), events, now)
         for request in step.started:
             if request.tag.call.streamed:
@@ -169,17 +173,7 @@ class GatewayRouter:
         host = tiers.host.capacity * block if tiers else 0
         disk = tiers.disk.capacity * block if tiers and isinstance(tiers.disk, LruStore) else None
         folder = None if disk is None else _DISK
-        return ReplicaInfo(
-            name,
-            True,
-            0,
-            block,
-            capacity,
-            self._events,
-            name,
-            host,
-            folder,
-            disk,
+        return ReplicaInfo(id=name, ready=True, block_size=block, cache_tokens=capacity, events=self._events, url=name, host_tokens=host, disk=folder, disk_tokens=disk,
             slots=replica.stated_slots,
         )
 
@@ -197,7 +191,7 @@ class GatewayRouter:
             return Prefix(pack(keys), tokens * _BYTES_PER_TOKEN, Unit.BYTES, exact=False)
         return token_prefix(self._ids(keys, tokens), self._block, _ROOT)
 
-    def _told(self, event: StoredKeys[Flight] | RemovedKeys | Moved) -> list[CacheEvent]:
+    def _as_cache_events(self, event: StoredKeys[Flight] | RemovedKeys | Moved) -> list[CacheEvent]:
         if isinstance(event, RemovedKeys):
             return [BlocksRemoved(_unsigned(event.keys))]
         if isinstance(event, Moved):
@@ -208,21 +202,25 @@ class GatewayRouter:
                 else DiskDropped(_DISK, event.removed)
             )
             copied = BlocksCopied(event.stored, Medium.HOST if host else Medium.DISK)
-            return [told for told in (gone, copied) if told.hashes]
+            return [each for each in (gone, copied) if each.hashes]
         hashes, flight, ids = _unsigned(event.keys), event.request.tag, Raw()
         in_prompt = (event.first + len(hashes)) * self._block <= flight.call.prompt_tokens
-        if not (self._as_text or (in_prompt and flight.label)):  # Else nobody reads them.
+        if not (self._as_text or (in_prompt and flight.label)):  # Otherwise the ids are never read.
             ids = Raw(msgpack.encode(self._ids(hashes, len(hashes) * self._block).tolist()))
         parent = None if event.parent is None else event.parent % 2**64
         return [BlocksStored(hashes, parent, ids, self._block, _ROOT, flight.label)]
 
 
 def _outcome(request: SimRequest[Flight]) -> Outcome:
-    prompt, output = request.prompt_tokens, request.generated
-    if request.tag.remote_hit is None:
-        return Outcome(True, True, prompt, request.cached_tokens, output)
-    pull_s = (request.first_token_at or 0) - request.arrived_at
-    return Outcome(True, True, prompt, None, output, pull_s=pull_s)
+    split = request.tag.remote_hit is not None
+    return Outcome(
+        completed=True,
+        prefilled=True,
+        prompt_tokens=request.prompt_tokens,
+        cached_tokens=None if split else request.cached_tokens,
+        output_tokens=request.generated,
+        pull_s=(request.first_token_at or 0) - request.arrived_at if split else None,
+    )
 
 
 def _unsigned(keys: list[int]) -> list[int]:

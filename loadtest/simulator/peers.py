@@ -22,12 +22,12 @@ class View:
     """One replica, as a rule sees it for one request."""
 
     replica: SimReplica
-    load: int = 0  # Requests in flight,
-    tokens: int = 0  # and their prompts' tokens.
-    queued: int = 0  # Uncached tokens sent there and not yet prefilled.
+    load: int = 0  # This many requests are in flight.
+    tokens: int = 0  # Their prompts have this many tokens.
+    queued: int = 0  # This many uncached tokens were sent there and are not prefilled yet.
     last_sent: int = 0
-    hit: float = 0  # Matched share of this prompt,
-    new: int = 0  # and its tokens that are not cached.
+    hit: float = 0  # This share of the prompt is cached.
+    new: int = 0  # This many of its tokens are not.
 
 
 Rule = Callable[[list[View]], View]
@@ -128,7 +128,7 @@ PEERS: dict[str, Rule] = {
     "aibrix": _aibrix,
     "production-stack": _production_stack,
 }
-POOLED = "pooled-cache"  # No router: all the engines share one cache.
+POOLED = "pooled-cache"  # This is no real router: all the engines share one cache.
 BASELINES: dict[str, Rule] = {"plain-round-robin": _round_robin, **PEERS, POOLED: _pooled}
 
 

@@ -10,6 +10,8 @@ from prefixgate.replicas.sim.work import SimRequest
 
 @dataclass(frozen=True, slots=True)
 class Limits:
+    """The limits within which a request counts as in time."""
+
     first_token_s: float = 5.0
     per_token_s: float = 0.05
 
@@ -17,7 +19,7 @@ class Limits:
 @dataclass(frozen=True, slots=True)
 class Result:
     requests: float
-    goodput: float  # Requests served within both limits.
+    goodput: float  # This many requests were served within both limits.
     refused: float
     late_first_token: float
     slow_tokens: float
@@ -25,10 +27,10 @@ class Result:
     mean_latency_s: float
     p50_first_token_s: float
     p99_first_token_s: float
-    tokens_per_s: float  # Prompt and output, from the start to the last reply.
-    busiest_share: float  # Of the requests served, on one replica.
-    match_error: float  # Between expected and actual cached tokens, as a share of all prompts.
-    split_share: float = 0.0  # Of the requests served, with a prefill replica.
+    tokens_per_s: float  # It counts prompt and output, from the start to the last reply.
+    busiest_share: float  # The busiest replica served this share of the requests.
+    match_error: float  # Expected and actual cached tokens differ by this share of all prompts.
+    split_share: float = 0.0  # This share of the served requests used a prefill replica.
 
     @property
     def in_time(self) -> float:

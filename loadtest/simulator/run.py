@@ -1,4 +1,4 @@
-"""One run: a workload, at a load, through a router, on a fleet."""
+"""Runs a workload through a router on a modelled fleet, and sweeps the load for its capacity."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -25,11 +25,14 @@ from prefixgate.replicas.sim.work import SimRequest
 from prefixgate.routing.prompt.hashing import chain
 
 _GAUGES_S = 2.0
-_STAGGER_S = 60.0  # Agents start within this time.
+_STAGGER_S = 60.0  # Agents start at random moments within this time.
 
-Contender = RoutingSettings | str  # The gateway with these settings, or a baseline's name.
-Watch = Callable[[SimRequest[Flight]], None]  # Is shown each request that was served.
+# A contender is the gateway with these settings, or the name of a baseline.
+Contender = RoutingSettings | str
+Watch = Callable[[SimRequest[Flight]], None]  # It is called with each request that was served.
 
+# Capacity is the load at which this share is in time. A sweep changes the load by a factor of
+# `_STEP`.
 _SHARE = 0.9
 _STEP = 1.15
 _MAX_STEPS = 30
@@ -37,12 +40,14 @@ _MAX_STEPS = 30
 
 @dataclass(frozen=True, slots=True)
 class Scenario:
+    """Everything that fixes the result of a run, apart from the router."""
+
     workload: Workload
     load: float
     fleet: FleetSpec = field(default_factory=FleetSpec)
     limits: Limits = field(default_factory=Limits)
     seed: int = 0
-    pace: float = 1.0  # Divides all of the workload's times, to keep up with a faster fleet.
+    pace: float = 1.0  # It divides all of the workload's times, to keep up with a faster fleet.
     blind: bool = False  # A baseline knows nothing of the tiers.
 
 
@@ -51,6 +56,8 @@ def simulate(scenario: Scenario, contender: Contender, watch: Watch | None = Non
 
 
 class _Run:
+    """One run, as a loop over three kinds of event: arrivals, engine steps and router timers."""
+
     def __init__(self, scenario: Scenario, contender: Contender, watch: Watch | None) -> None:
         self._watch = watch
         self._scenario = scenario
@@ -87,15 +94,15 @@ class _Run:
             self._sessions = cycle(rng.sample(workload.sessions, len(workload.sessions)))
             self._end = workload.duration_s / pace
             for _ in range(max(1, round(load))):
-                self._follow(iter(()), 0, rng.uniform(0, min(_STAGGER_S / pace, self._end / 10)))
+                self._plan_next_call(iter(()), 0, rng.uniform(0, min(_STAGGER_S / pace, self._end / 10)))
             return
         for call in workload.calls:
-            # A few milliseconds of jitter, so that each seed orders a burst differently.
+            # A few milliseconds of jitter make each seed order a burst differently.
             time = (call.time / load + rng.uniform(0, 0.005)) / pace
             heappush(self._arrivals, (time, next(self._order), call, None, 0))
 
-    def _follow(self, session: Iterator[TraceCall], salt: int, now: float) -> None:
-        """Plans an agent's next call, taking a new session when this one is over."""
+    def _plan_next_call(self, session: Iterator[TraceCall], salt: int, now: float) -> None:
+        """Plan an agent's next call, and give it a new session when this one is over."""
         if (call := next(session, None)) is None:
             session, salt = iter(next(self._sessions)), next(self._order) + 1
             call = next(session)
@@ -111,10 +118,10 @@ class _Run:
         for flight, replica in verdicts:
             if replica is None:
                 self._tally.refused(flight, now)
-                self._ended(flight, now + 1 / self._scenario.pace)  # As Retry-After asks.
+                self._ended(flight, now + 1 / self._scenario.pace)  # It obeys Retry-After.
             else:
                 replica.add(flight, now)
-                self._rest(replica)
+                self._schedule_step(replica)
 
     def _advance(self, replica: SimReplica, now: float) -> None:
         for step in replica.engine.advance(now):
@@ -127,15 +134,15 @@ class _Run:
                 if self._watch:
                     self._watch(request)
                 self._ended(request.tag, now)
-        self._rest(replica)
+        self._schedule_step(replica)
 
-    def _rest(self, replica: SimReplica) -> None:
+    def _schedule_step(self, replica: SimReplica) -> None:
         wake = replica.engine.wake_at
         self._wakes[replica.number] = inf if wake is None else wake
 
     def _ended(self, flight: Flight, now: float) -> None:
         if flight.session is not None:
-            self._follow(flight.session, flight.salt, now)
+            self._plan_next_call(flight.session, flight.salt, now)
 
 
 def _replicas(scenario: Scenario, *, pooled: bool) -> list[SimReplica]:
@@ -163,13 +170,14 @@ def _replicas(scenario: Scenario, *, pooled: bool) -> list[SimReplica]:
 
 @dataclass
 class Series:
-    """One router on one fleet at several loads, and the capacity that they show."""
+    """The results of one router on one fleet at several loads, and the capacity that they show."""
 
     name: str
     contender: Contender
     scenario: Scenario
     seeds: int
-    results: dict[float, Result] = field(default_factory=dict)  # By load.
+    # Each load has its mean over the seeds.
+    results: dict[float, Result] = field(default_factory=dict)
     capacity: float | None = None
 
     def at(self, load: float) -> Result:
@@ -179,7 +187,7 @@ class Series:
         return self.results[load]
 
     def sweep(self, load: float) -> float | None:
-        """Steps from `load` until the share in time crosses 90%, and interpolates the last step."""
+        """Step from `load` until the share in time crosses 90%, and interpolate the last step."""
         for _ in range(_MAX_STEPS):
             margin = self.at(load).in_time - _SHARE
             further = load * _STEP if margin >= 0 else load / _STEP

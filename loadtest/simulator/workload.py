@@ -16,8 +16,9 @@ class TraceError(Exception):
 
 @dataclass(slots=True, frozen=True)
 class TraceCall:
-    time: float  # Seconds from the start; in a session, from the end of the call before.
-    keys: "array[int]"  # One for each whole block of the prompt, then of the output if known.
+    time: float  # It is in seconds from the start, or in a session from the end of the call before.
+    # There is one for each whole block of the prompt, and then of the output if that is known.
+    keys: "array[int]"
     prompt_tokens: int
     output_tokens: int
     streamed: bool = True
@@ -31,8 +32,8 @@ class Timeline:
 
     name: str
     block: int
-    calls: list[TraceCall]  # In order of time.
-    load: float = 1.0  # A load that suits it, for when none is given.
+    calls: list[TraceCall]  # They are in order of time.
+    load: float = 1.0  # This load is used if none is given.
 
 
 @dataclass(slots=True, frozen=True)
@@ -50,7 +51,7 @@ Workload = Timeline | Sessions
 
 
 def coarsened(workload: Workload, block: int) -> Workload:
-    """In blocks of at most `block` tokens, if those are larger than its own."""
+    """Return the workload in blocks of up to `block` tokens, if those are larger than its own."""
     step = max(1, block // workload.block)
 
     def thinned(calls: list[TraceCall]) -> list[TraceCall]:
@@ -63,17 +64,18 @@ def coarsened(workload: Workload, block: int) -> Workload:
 
 
 def chained(ids: Iterable[int], parent: int = 0) -> "array[int]":
-    """Keys for blocks named by `ids`: equal only where all the ids up to there are."""
+    """Return keys for the blocks that `ids` name. Two are equal only if all ids up to them are."""
     return array("Q", chain(array("Q", ids).tobytes(), 8, parent))
 
 
 @dataclass(frozen=True, slots=True)
 class Logged:
-    """Traffic from a token log's records."""
+    """One request from a token log."""
 
     time: float
-    ids: Sequence[int] | None  # None where the log was sampled: such a prompt matches nothing.
-    root: int  # Of its adapter, salt and media.
+    # It is None where the log was sampled, and the prompt then matches nothing.
+    ids: Sequence[int] | None
+    root: int  # This is the root key of its adapter, salt and media.
     prompt_tokens: int
     output_tokens: int
     streamed: bool

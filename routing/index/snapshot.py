@@ -1,4 +1,8 @@
-"""The index as bytes, for a core that takes over from another. Times are stored as ages."""
+"""Stores the index as bytes, for a core that takes over from another.
+
+Times are stored as ages, since the two cores' clocks differ. Earlier releases wrote this format, so
+the names and the order of its fields must stay.
+"""
 
 from math import inf
 
@@ -23,9 +27,9 @@ from prefixgate.routing.prompt.hashing import Prefix
 
 _VERSION = 1
 
-# Numbers of extents, visits and runs are their places in the lists; -1 is none.
+# Extents, prompts and runs refer to each other by their places in the lists, and -1 means none.
 _Extent = tuple[bytes, int, int, bool, bytes]
-_Visit = tuple[str, int, int, int, int, int, int, float, bool, int, int, int, int]
+_Prompt = tuple[str, int, int, int, int, int, int, float, bool, int, int, int, int]
 _Run = tuple[str, bytes, int, float, float, int, float]
 
 
@@ -33,12 +37,13 @@ class _Tier(Struct, array_like=True):
     name: str
     capacity: int | None
     guess: float
-    followed_for: float
-    held: list[tuple[int, int]]  # Extents, and how much of each.
+    events_age: float
+    # Each pair is an extent and the number of its blocks that are held.
+    held: list[tuple[int, int]]
     copies: dict[int, int]
 
 
-class _Replica(Struct, array_like=True):
+class _Engine(Struct, array_like=True):
     id: str
     url: str
     life: str
@@ -48,29 +53,27 @@ class _Replica(Struct, array_like=True):
     mark: BatchMark | None
 
 
-class _Snapshot(Struct, rename={"cached_prompts": "visits"}):  # The name in stored snapshots.
+class _Snapshot(Struct, rename={"engines": "replicas", "prompts": "visits"}):
     version: int
     hashing: str
-    replicas: list[_Replica]
+    engines: list[_Engine]
     tiers: list[_Tier]
     extents: list[_Extent]
-    cached_prompts: list[_Visit]
+    prompts: list[_Prompt]
     runs: list[_Run]
     nodes: list[tuple[bytes, list[int]]]
     labels: list[tuple[str, Prefix, int]]
 
 
 def export(index: PrefixIndex, hashing: str, now: float) -> bytes:
-    registry, entries = index.registry, index.listener.labels.values()
+    registry, entries = index.registry, index.events.labels.values()
     extents: dict[Extent | None, int] = {None: -1}
     runs = {run: n for n, run in enumerate(registry.tree.runs)}
-    seen = dict.fromkeys(
-        [*(run.value for run in runs), *(entry.cached_prompt for entry in entries)]
-    )
-    cached_prompts = {cached_prompt: n for n, cached_prompt in enumerate(seen)}
+    seen = dict.fromkeys([*(run.value for run in runs), *(entry.prompt for entry in entries)])
+    prompts = {prompt: n for n, prompt in enumerate(seen)}
 
     def number(extent: Extent | None) -> int:
-        """Parents come first."""
+        """Return the extent's place in the list, in which parents come first."""
         new, above = [], extent
         while above is not None and above not in extents:
             new.append(above)
@@ -80,53 +83,70 @@ def export(index: PrefixIndex, hashing: str, now: float) -> bytes:
         return extents[extent]
 
     def of_tier(tier: Tier) -> _Tier:
-        held = [(number(extent), extent.held[tier.name]) for extent in tier.holder.tails.values()]
-        age = now - tier.followed_since
-        return _Tier(tier.name, tier.capacity, tier.guess, age, held, tier.holder.copies)
+        held = [(number(extent), extent.held[tier.name]) for extent in tier.stored.tails.values()]
+        age = now - tier.events_since
+        return _Tier(
+            name=tier.name,
+            capacity=tier.capacity,
+            guess=tier.guess,
+            events_age=age,
+            held=held,
+            copies=tier.stored.copies,
+        )
 
-    def of_cached_prompt(cached_prompt: CachedPrompt) -> _Visit:
-        fields = list(astuple(cached_prompt))
-        fields[7], fields[9] = max(0.0, now - cached_prompt.ended_at), number(cached_prompt.extent)
+    def of_prompt(prompt: CachedPrompt) -> _Prompt:
+        fields = list(astuple(prompt))
+        # `ended_at` becomes an age, and `extent` a number.
+        fields[7], fields[9] = max(0.0, now - prompt.ended_at), number(prompt.extent)
         return tuple(fields)
 
-    tiers, cached_prompt_rows = (
-        list(map(of_tier, registry.tiers.values())),
-        list(map(of_cached_prompt, cached_prompts)),
-    )
+    # These two number the extents, so they come before the list of extents is made.
+    tiers = list(map(of_tier, registry.tiers.values()))
+    prompt_rows = list(map(of_prompt, prompts))
     snapshot = _Snapshot(
-        _VERSION,
-        hashing,
-        list(map(_of_cache, registry.caches.values())),
-        tiers,
-        [(e.hashes, extents[e.parent], e.start, e.anchored, e.keys) for e in extents if e],
-        cached_prompt_rows,
-        [
+        version=_VERSION,
+        hashing=hashing,
+        engines=list(map(_of_cache, registry.caches.values())),
+        tiers=tiers,
+        extents=[(e.hashes, extents[e.parent], e.start, e.anchored, e.keys) for e in extents if e],
+        prompts=prompt_rows,
+        runs=[
             (
-                r.replica,
+                r.tier,
                 r.keys,
                 r.start,
                 r.tokens_per_key,
                 now - r.time,
-                cached_prompts[r.value],
+                prompts[r.value],
                 r.tail_tokens,
             )
             for r in runs
         ],
-        [(n.keys, [runs[r] for r in n.holders.values()]) for n in registry.tree.nodes.values()],
-        [(entry.label, entry.prefix, cached_prompts[entry.cached_prompt]) for entry in entries],
+        nodes=[
+            (n.keys, [runs[r] for r in n.holders.values()]) for n in registry.tree.nodes.values()
+        ],
+        labels=[(entry.label, entry.prefix, prompts[entry.prompt]) for entry in entries],
     )
     return msgspec.msgpack.encode(snapshot)
 
 
-def _of_cache(cache: EngineCache) -> _Replica:
+def _of_cache(cache: EngineCache) -> _Engine:
     info = cache.info
     tiers = {level: tier.name for level, tier in cache.tiers.items()}
     trusts = {level: trust.share for level, trust in cache.trusts.items()}
-    return _Replica(info.id, info.url, info.life, cache.heard_block, tiers, trusts, cache.mark)
+    return _Engine(
+        id=info.id,
+        url=info.url,
+        life=info.life,
+        block=cache.event_block,
+        tiers=tiers,
+        trusts=trusts,
+        mark=cache.mark,
+    )
 
 
 def restore(index: PrefixIndex, data: bytes, hashing: str, now: float) -> bool:
-    """Fills an index that has its replicas and nothing else. If it fails, use another."""
+    """Fill an index that has its engines and nothing else. After a failure, discard it."""
     try:
         snapshot = msgspec.msgpack.decode(data, type=_Snapshot)
         if (snapshot.version, snapshot.hashing) != (_VERSION, hashing):
@@ -139,7 +159,7 @@ def restore(index: PrefixIndex, data: bytes, hashing: str, now: float) -> bool:
 
 def _fill(index: PrefixIndex, snapshot: _Snapshot, now: float) -> None:
     registry = index.registry
-    caches, tiers = _pair_up(registry, snapshot.replicas)
+    caches, tiers = _pair_up(registry, snapshot.engines)
     extents: list[Extent] = []
     for hashes, parent, start, anchored, keys in snapshot.extents:
         extents.append(
@@ -147,54 +167,57 @@ def _fill(index: PrefixIndex, snapshot: _Snapshot, now: float) -> None:
         )
     for saved in snapshot.tiers:
         if (tier := tiers.get(saved.name)) is not None:
-            tier.guess, tier.followed_since = saved.guess, now - saved.followed_for
-            tier.holder.copies = saved.copies
+            tier.guess, tier.events_since = saved.guess, now - saved.events_age
+            tier.stored.copies = saved.copies
             for number, blocks in saved.held:
-                registry.extents.set_held(tier.holder, extents[number], blocks)
-    cached_prompts = []
-    for row in snapshot.cached_prompts:
-        replica = caches[row[0]].info.id if row[0] in caches else ""
+                registry.extents.set_held(tier.stored, extents[number], blocks)
+    prompts = []
+    for row in snapshot.prompts:
+        engine = caches[row[0]].info.id if row[0] in caches else ""
         extent = extents[row[9]] if row[9] >= 0 else None
-        cached_prompts.append(
-            CachedPrompt(replica, *row[1:7], now - row[7], True, extent, *row[10:])
-        )
+        prompts.append(CachedPrompt(engine, *row[1:7], now - row[7], True, extent, *row[10:]))
     runs = [
-        KeyRun(
-            tiers[name].name, keys, start, per_key, now - age, cached_prompts[cached_prompt], tail
-        )
+        KeyRun(tiers[name].name, keys, start, per_key, now - age, prompts[prompt], tail)
         if name in tiers
         else None
-        for name, keys, start, per_key, age, cached_prompt, tail in snapshot.runs
+        for name, keys, start, per_key, age, prompt, tail in snapshot.runs
     ]
     nodes = [(keys, filter(None, map(runs.__getitem__, held))) for keys, held in snapshot.nodes]
     registry.tree.load(filter(None, runs), nodes)
     for label, prefix, number in snapshot.labels:
-        if (cache := registry.caches.get(cached_prompts[number].replica)) is not None:
+        if (cache := registry.caches.get(prompts[number].engine)) is not None:
             entry = IndexEntry(
-                prefix, cached_prompts[number], Match(), cache, label, -inf, False, None
+                prefix=prefix,
+                prompt=prompts[number],
+                match=Match(),
+                cache=cache,
+                label=label,
+                sent_at=-inf,
+                sure=False,
+                near=None,
             )
-            index.listener.labels[label] = entry
+            index.events.labels[label] = entry
             cache.recent.append(entry)
     registry.fit()
 
 
 def _pair_up(
-    registry: TierRegistry, saved: list[_Replica]
+    registry: TierRegistry, saved: list[_Engine]
 ) -> tuple[dict[str, EngineCache], dict[str, Tier]]:
-    """Today's replicas and tiers, by their names of that time."""
+    """Map the names in the snapshot to today's engines and tiers."""
     by_life = {(cache.info.url, cache.info.life): cache for cache in registry.caches.values()}
     tiers = {name: tier for name, tier in registry.tiers.items() if name.startswith(UNNAMED)}
     caches = {}
-    for replica in saved:
-        if (cache := by_life.pop((replica.url, replica.life), None)) is None:
+    for engine in saved:
+        if (cache := by_life.pop((engine.url, engine.life), None)) is None:
             continue
-        caches[replica.id], cache.mark, cache.heard_block = cache, replica.mark, replica.block
-        cache.block = replica.block or cache.block
-        for level, name in replica.tiers.items():
+        caches[engine.id], cache.mark, cache.event_block = cache, engine.mark, engine.block
+        cache.block = engine.block or cache.block
+        for level, name in engine.tiers.items():
             shared = name.startswith(UNNAMED)
             tier = registry.lower(cache, level, own=not shared) if level else cache.gpu
             if not shared or tier.name == name:
                 tiers[name] = tier
-        for level in replica.trusts.keys() & cache.trusts.keys():
-            cache.trusts[level].share = replica.trusts[level]
+        for level in engine.trusts.keys() & cache.trusts.keys():
+            cache.trusts[level].share = engine.trusts[level]
     return caches, tiers

@@ -1,4 +1,4 @@
-"""The caches that a replica can draw on, and what each holds of a prompt."""
+"""The cache tiers that an engine can draw on, and what each holds of a prompt."""
 
 from collections import deque
 from itertools import islice
@@ -15,48 +15,54 @@ from prefixgate.routing.prompt.hashing import Prefix
 
 GPU, HOST, DISK = range(3)
 
-_RENEWALS = 8  # Open prompts may fill a swamped replica; each call looks at no more than this.
-UNNAMED = "disk "  # A store that replicas seem to share, though nobody has named it.
+# Running prompts may fill a swamped engine, so one call renews no more than this many.
+_RENEWALS = 8
+# A shared disk's tier has this before its name. If nobody has named the store, this is the whole
+# name.
+UNNAMED = "disk "
 
 
 class Tier:
-    """One cache. Its shelf has the prompts that went there, and its holder what events confirm."""
+    """One cache. `lru` has the prompts that went there, and `stored` what events confirm."""
 
     def __init__(self, name: str, capacity: int | None, guess: float = inf) -> None:
         self.name = name
-        self.capacity = capacity  # In tokens, if it is known.
-        self.guess = guess  # Otherwise what replies have shown of it.
+        self.capacity = capacity  # It is in tokens, and None if it is unknown.
+        self.guess = guess  # This stands in for an unknown capacity, and replies correct it.
         self.lru: LruRuns[CachedPrompt] = LruRuns()
-        self.holder = TierBlocks(name)
-        self.followed_since = inf  # Events tell of every prompt that ended after this.
+        self.stored = TierBlocks(name)
+        self.events_since = inf  # Events cover every prompt that ended after this.
         self.doubted_until = -inf  # It may have been emptied then.
 
     @property
-    def followed(self) -> bool:
-        return self.followed_since < inf
+    def has_events(self) -> bool:
+        return self.events_since < inf
 
     def room(self, block: int) -> float:
-        """For its shelf. Where events say what has gone, that only has to outlast the cache."""
-        if not self.followed:
+        """Return the tokens of prompts to remember for this tier.
+
+        Where events say what has been evicted, the prompts only have to outlast the cache.
+        """
+        if not self.has_events:
             return self.capacity or self.guess
         if self.capacity:
-            return self.capacity * tuning.SHELF_SLACK
-        return self.holder.blocks * block * tuning.SHELF_SLACK + tuning.UNANNOUNCED_TOKENS
+            return self.capacity * tuning.LRU_SLACK
+        return self.stored.blocks * block * tuning.LRU_SLACK + tuning.UNANNOUNCED_TOKENS
 
-    def confirmed(self, cached_prompt: CachedPrompt, tokens: int, block: int, now: float) -> int:
-        """What events leave of the visit's first `tokens`: all, if they have nothing to say."""
-        extent = cached_prompt.extent
-        if extent is None or not self.followed_since <= cached_prompt.ended_at < inf:
+    def confirmed(self, prompt: CachedPrompt, tokens: int, block: int, now: float) -> int:
+        """Return what events leave of the prompt's first `tokens`: all, if they say nothing."""
+        extent = prompt.extent
+        if extent is None or not self.events_since <= prompt.ended_at < inf:
             return tokens
-        unseen = 0 if extent.anchored else cached_prompt.unseen(block)
-        untold = cached_prompt.blocks + unseen < cached_prompt.tokens // block
-        if untold and now < cached_prompt.ended_at + tuning.EVENTS_LATE_S:
+        unseen = 0 if extent.anchored else prompt.unseen(block)
+        untold = prompt.blocks + unseen < prompt.tokens // block
+        if untold and now < prompt.ended_at + tuning.EVENTS_LATE_S:
             return tokens
-        held = reach(extent, max(1, min(cached_prompt.blocks, tokens // block - unseen)), self.name)
+        held = reach(extent, max(1, min(prompt.blocks, tokens // block - unseen)), self.name)
         return min(tokens, (held + unseen) * block) if held else 0
 
     def has_lost(self, run: KeyRun[CachedPrompt], block: int, now: float) -> bool:
-        """Whether events have removed all of the run."""
+        """Say whether events have removed all of the run."""
         start = int(run.start * run.tokens_per_key) // block * block
         return self.confirmed(run.value, start + block, block, now) <= start
 
@@ -82,15 +88,16 @@ class Trust:
 
 
 class Claim(Struct, gc=False):
-    """A tier's part of a match."""
+    """The part of a match that one tier is expected to supply."""
 
     level: int
     tier: Tier
     trust: Trust
     run: KeyRun[CachedPrompt]
-    depth: int  # In keys.
-    start: int  # In tokens: where nearer tiers leave off,
-    end: int  # and where this one does.
+    depth: int  # The prompt and the run have this many keys in common.
+    start: int  # Nearer tiers leave off at this token.
+    end: int  # This tier leaves off at this one.
+    # The prompt continues the run's prompt, as a conversation's next turn does.
     continues: bool
 
 
@@ -100,7 +107,7 @@ class Match(Struct, gc=False):
     gpu: int = 0
     host: int = 0
     disk: int = 0
-    tokens: int = 0  # From all three.
+    tokens: int = 0  # This is the sum of the three.
     claims: tuple[Claim, ...] = ()
 
 
@@ -108,29 +115,29 @@ class IndexEntry(Struct, eq=False):
     """What a lease has written into the index."""
 
     prefix: Prefix
-    cached_prompt: CachedPrompt
+    prompt: CachedPrompt
     match: Match
     cache: "EngineCache"
     label: str
     sent_at: float
-    sure: bool  # What it matched had been prefilled by then.
-    near: Extent | None  # Where the nearest earlier prompt's blocks are.
-    run: KeyRun[CachedPrompt] | None = None  # On the GPU's shelf.
+    sure: bool  # What it matched had been prefilled when it was sent.
+    near: Extent | None  # The nearest earlier prompt's blocks are here.
+    run: KeyRun[CachedPrompt] | None = None  # This is its run in the GPU's tier.
 
 
 class EngineCache:
-    """One life of one replica."""
+    """The tiers of one engine. A restart gives the engine a new one of these."""
 
     def __init__(self, info: ReplicaInfo) -> None:
         self.info = info
         self.block = info.block_size or 1
-        self.heard_block = 0  # The engine's block size, by its events.
-        self.stores = 0  # How many of those have told of new blocks.
+        self.event_block = 0  # This is the block size that its events have shown.
+        self.stores = 0  # This many of its events have announced new blocks.
         self.gpu = Tier(info.id, info.cache_tokens)
-        self.tiers = {GPU: self.gpu}  # Nearest first.
-        self.last = self.gpu  # The furthest that is surely there.
+        self.tiers = {GPU: self.gpu}  # The nearest comes first.
+        self.last = self.gpu  # This is the furthest tier that is known to exist.
         self.trusts = {GPU: Trust()}  # At DISK + 1, in what other replicas put on the disk.
-        self.recent: deque[IndexEntry] = deque()  # Ended, but their events may still come.
+        self.recent: deque[IndexEntry] = deque()  # These have ended, but events may still come.
         self.mark: BatchMark | None = None
 
     def attach(self, level: int, tier: Tier, proven: bool) -> None:
@@ -141,7 +148,7 @@ class EngineCache:
             self.trusts[each] = Trust(proven)
 
     def eviction_age(self, tokens: int, now: float) -> float:
-        """Seconds since the last use of what storing `tokens` more would lose; inf if nothing."""
+        """Return the seconds since the last use of what `tokens` more would evict, or inf."""
         tier = self.last
         lru = tier.lru
         if not tier.capacity or not lru.runs or lru.tokens + tokens < tier.capacity:
@@ -155,7 +162,10 @@ class EngineCache:
     def match(
         self, prefix: Prefix, path: Path[CachedPrompt], tokens: int, reuse: float, now: float
     ) -> Match:
-        """`tokens` is the prompt's size, and `reuse` the share of a reply that next turns hit."""
+        """Find how much of a prompt each tier holds, counting a block in the nearest.
+
+        `tokens` is the prompt's size, and `reuse` is the share of a reply that next turns hit.
+        """
         block, found, start = self.block, None, 0
         most = (tokens - 1) // block * block  # The engine always computes the last token.
         for level, tier in self.tiers.items():
@@ -166,26 +176,21 @@ class EngineCache:
             else:
                 continue
             run = node.holders[name]
-            cached_prompt = run.value
-            end, continues = shared_tokens(prefix, cached_prompt, depth)
-            if (
-                prefix.exact
-                and cached_prompt.extent
-                and cached_prompt.extent.keys
-                and tier.followed
-            ):
-                end = _by_keys(prefix, cached_prompt, end, tier, block, now)
+            prompt = run.value
+            end, continues = shared_tokens(prefix, prompt, depth)
+            if prefix.exact and prompt.extent and prompt.extent.keys and tier.has_events:
+                end = _by_keys(prefix, prompt, end, tier, block, now)
             else:
                 if continues and level == GPU:  # Lower tiers take prompts only.
-                    end += int(cached_prompt.output * reuse)
-                end = tier.confirmed(cached_prompt, end, block, now)
+                    end += int(prompt.output * reuse)
+                end = tier.confirmed(prompt, end, block, now)
             if (end := min(most, end // block * block)) <= start:
                 continue
-            foreign = level == DISK and cached_prompt.replica != self.info.id
+            foreign = level == DISK and prompt.engine != self.info.id
             trust = self.trusts[level + foreign]
             part = end - start
             # Events are believed, but they cannot say that this engine can read another's disk.
-            if trust.share <= tuning.TRUSTED and (foreign or not tier.followed):
+            if trust.share <= tuning.TRUSTED and (foreign or not tier.has_events):
                 part = int(part * trust.share) // block * block
             found = found or Match()
             found.claims += (Claim(level, tier, trust, run, depth, start, end, continues),)
@@ -197,14 +202,14 @@ class EngineCache:
 
 
 def _by_keys(
-    prefix: Prefix, cached_prompt: CachedPrompt, shared: int, tier: Tier, block: int, now: float
+    prefix: Prefix, prompt: CachedPrompt, shared: int, tier: Tier, block: int, now: float
 ) -> int:
-    """Ids may go on as the engine's own blocks did, beyond any prompt that was sent."""
-    held = tier.confirmed(cached_prompt, shared, block, now)
-    extent, blocks = cached_prompt.extent, shared // block
-    if held < shared or blocks > cached_prompt.blocks:
+    """Extend a match along the blocks that events announced, which include replies."""
+    held = tier.confirmed(prompt, shared, block, now)
+    extent, blocks = prompt.extent, shared // block
+    if held < shared or blocks > prompt.blocks:
         return held
-    per_block = block // cached_prompt.width
+    per_block = block // prompt.width
     while extent is not None and per_block:
         if extent.start <= blocks:
             same = common_keys(extent.keys, 0, prefix.keys, extent.start * per_block) // per_block
@@ -221,7 +226,7 @@ NO_MATCH = Match()
 
 
 class TierRegistry:
-    """Which tiers there are and which prompts went to each, within the limits on their size."""
+    """Holds the tiers and the prompts that went to each, within the limits on their size."""
 
     def __init__(self, max_blocks: int) -> None:
         self.max_blocks = max_blocks
@@ -231,7 +236,7 @@ class TierRegistry:
         self.tiers: dict[str, Tier] = {}
         self.open: dict[CachedPrompt, IndexEntry] = {}
 
-    def set_replica(self, info: ReplicaInfo) -> None:
+    def set_engine(self, info: ReplicaInfo) -> None:
         cache = self.caches.get(info.id)
         if cache is None or info.generation != cache.info.generation:
             if cache is not None:
@@ -241,20 +246,20 @@ class TierRegistry:
         elif cache.info.events and not info.events:
             cache.mark = None
             for tier in self.private(cache):
-                self.extents.clear(tier.holder)
-                tier.followed_since = inf
+                self.extents.clear(tier.stored)
+                tier.events_since = inf
         cache.info, cache.gpu.capacity = info, info.cache_tokens
-        cache.block = cache.heard_block or info.block_size or 1
+        cache.block = cache.event_block or info.block_size or 1
         if info.host_tokens:
             self.lower(cache, HOST).capacity = info.host_tokens
         if info.disk is not None:
             self.lower(cache, DISK).capacity = info.disk_tokens
         elif UNNAMED in self.tiers and DISK not in cache.tiers:
-            cache.attach(DISK, self.tiers[UNNAMED], self.tiers[UNNAMED].followed)
+            cache.attach(DISK, self.tiers[UNNAMED], self.tiers[UNNAMED].has_events)
 
-    def remove_replica(self, replica: str) -> None:
-        """A shared store stays while any replica does: one that is replaced comes back to it."""
-        self._drop_private(self.caches.pop(replica))
+    def remove_engine(self, engine: str) -> None:
+        """Forget an engine. A shared store stays, since the engine's replacement will use it."""
+        self._drop_private(self.caches.pop(engine))
         for tier in [] if self.caches else list(self.tiers.values()):
             if tier.name == UNNAMED:
                 self._drop(tier)
@@ -262,7 +267,7 @@ class TierRegistry:
     def lower(
         self, cache: EngineCache, level: int, *, proven: bool = True, own: bool = False
     ) -> Tier:
-        """The replica's tier below the GPU, which is made if it is news."""
+        """Return one of the engine's tiers below the GPU, and create it if it is new."""
         info = cache.info
         if level == DISK and info.disk is not None:
             name = f"disk {info.disk}"
@@ -273,45 +278,48 @@ class TierRegistry:
         if (tier := self.tiers.get(name)) is None:
             tier = self.register(Tier(name, None, self.first_guess(cache, level)))
             for entry in cache.recent:
-                self.add(tier, entry.prefix.keys, entry.cached_prompt, entry.cached_prompt.ended_at)
+                self.add(tier, entry.prefix.keys, entry.prompt, entry.prompt.ended_at)
         for each in self.caches.values() if name == UNNAMED else [cache]:
             if (each is cache or DISK not in each.tiers) and each.tiers.get(level) is not tier:
                 each.attach(level, tier, proven)
         return tier
 
     def first_guess(self, cache: EngineCache, level: int) -> float:
-        """At the size of a tier. Too large a guess is soon cut down by misses."""
+        """Guess the size of a tier. Misses soon cut down a guess that is too large."""
         times = tuning.HOST_GUESS if level == HOST else tuning.DISK_GUESS * len(self.caches)
         return times * (cache.info.cache_tokens or tuning.UNANNOUNCED_TOKENS)
 
     def register(self, tier: Tier) -> Tier:
-        self.tiers[tier.name], self.tree.registry[tier.name] = tier, tier.lru
+        self.tiers[tier.name], self.tree.lrus[tier.name] = tier, tier.lru
         return tier
 
     def private(self, cache: EngineCache) -> list[Tier]:
+        """Return the engine's tiers that no other engine shares."""
         return [tier for tier in cache.tiers.values() if not tier.name.startswith(UNNAMED)]
 
     def add(
         self,
         tier: Tier,
         keys: bytes,
-        cached_prompt: CachedPrompt,
+        prompt: CachedPrompt,
         now: float,
         path: Path[CachedPrompt] | None = None,
     ) -> KeyRun[CachedPrompt]:
-        per_key, tail = cached_prompt.weights
-        if tier.name == cached_prompt.replica:  # Only the GPU keeps the output.
-            tail += cached_prompt.output
-        run = KeyRun(tier.name, keys, 0, per_key, now, cached_prompt, tail)
+        """Enter a prompt in a tier as its most recently used."""
+        per_key, tail = prompt.weights
+        if tier.name == prompt.engine:  # Only the GPU keeps the output.
+            tail += prompt.output
+        run = KeyRun(tier.name, keys, 0, per_key, now, prompt, tail)
         if keys:
             self.tree.add(run, path)
         return run
 
     def empty(self, tier: Tier) -> None:
         self.tree.forget(tier.name, inf)
-        self.extents.clear(tier.holder)
+        self.extents.clear(tier.stored)
 
     def fit_cache(self, cache: EngineCache, now: float) -> None:
+        """Evict the oldest prompts from each of the engine's tiers that is over its size."""
         for level, tier in cache.tiers.items():
             lru, room, renewals = tier.lru, tier.room(cache.block), _RENEWALS
             while lru.tokens > room and lru.runs:
@@ -324,14 +332,15 @@ class TierRegistry:
                     entry.run = self.add(tier, entry.prefix.keys, run.value, now)
                 else:
                     break
-            while tier.holder.blocks * cache.block > room and tier.holder.tails:
-                self.extents.drop_oldest(tier.holder)  # Its removal was never announced.
+            while tier.stored.blocks * cache.block > room and tier.stored.tails:
+                self.extents.drop_oldest(tier.stored)  # Its removal was never announced.
         self.fit()
 
     def fit(self) -> None:
+        """Evict the oldest entries until the whole index is within `max_blocks`."""
         while self.extents.blocks > self.max_blocks // 2:
-            holders = [tier.holder for tier in self.tiers.values()]
-            self.extents.drop_oldest(max(holders, key=lambda holder: holder.blocks))
+            largest = max(self.tiers.values(), key=lambda tier: tier.stored.blocks)
+            self.extents.drop_oldest(largest.stored)
         self.tree.fit(self.max_blocks - self.extents.blocks)
 
     def _drop_private(self, cache: EngineCache) -> None:
@@ -340,4 +349,4 @@ class TierRegistry:
 
     def _drop(self, tier: Tier) -> None:
         self.empty(tier)
-        del self.tiers[tier.name], self.tree.registry[tier.name]
+        del self.tiers[tier.name], self.tree.lrus[tier.name]

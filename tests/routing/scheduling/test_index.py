@@ -25,11 +25,11 @@ LONGER = PROMPT + ids("more", 100)
     st.lists(st.tuples(st.sampled_from("AB"), st.lists(st.integers(0, 1), min_size=1, max_size=9))),
     st.integers(1, 30),
 )
-def test_the_tree_agrees_with_a_plain_lru_of_blocks(cached_prompts, cap):
+def test_the_tree_agrees_with_a_plain_lru_of_blocks(sent, cap):
     tree, plain = PrefixTree(), {}
-    tree.registry.update(A=LruRuns(), B=LruRuns())
-    prompts = [block_keys(tokens, 1, ROOT) for _, tokens in cached_prompts]
-    for (replica, _), keys in zip(cached_prompts, prompts, strict=True):
+    tree.lrus.update(A=LruRuns(), B=LruRuns())
+    prompts = [block_keys(tokens, 1, ROOT) for _, tokens in sent]
+    for (replica, _), keys in zip(sent, prompts, strict=True):
         tree.add(KeyRun(replica, pack(keys), 0, 1, 0, None))
         tree.fit(cap)
         for key in reversed(keys):
@@ -44,7 +44,7 @@ def test_the_tree_agrees_with_a_plain_lru_of_blocks(cached_prompts, cap):
 
 def test_a_conversation_stays_one_node_however_often_its_end_is_rewritten():
     tree = PrefixTree()
-    tree.registry["A"] = LruRuns()
+    tree.lrus["A"] = LruRuns()
     for turn in range(1, 50):
         keys = pack(block_keys([*range(turn * 3), 999], 1, ROOT))
         tree.add(KeyRun("A", keys, 0, 1, 0, None))
