@@ -1,4 +1,8 @@
-"""The work in progress on one replica."""
+"""Tracks the work in progress on one engine: its sequences, its memory and its pending prefill.
+
+Pending prefill is one time, `free_at`. Sending a job moves it on by the job's expected prefill, and
+first tokens, replies and the engine's gauges correct it.
+"""
 
 from collections import OrderedDict
 from itertools import islice
@@ -10,19 +14,26 @@ from prefixgate.routing import tuning
 from prefixgate.routing.messages import EngineLoad, Job, Outcome, ReplicaInfo
 from prefixgate.routing.speed import FleetSpeed, Speed
 
-# How many sequences an engine runs at once. No gauge says, but they show when it is reached.
-
 
 class Slots:
+    """How many sequences an engine runs at once.
+
+    No gauge states that limit. Unless `--max-num-seqs` is known, it is learned from a queue in the
+    engine that neither memory nor prefill explains. Without it a backlog would wait in the engine,
+    where priorities and fair shares do not count.
+    """
+
     def __init__(self, known: int | None) -> None:
-        self.limit: float = known or inf  # What may be sent there.
-        self.tried: float = inf  # Until that is known, twice what it has been seen to take.
+        self.limit: float = known or inf  # No more sequences than this are sent there.
+        # Until the limit is known, jobs with a key are held to twice what the engine has been seen
+        # to run. A first flood would otherwise be inside the engine before the limit showed.
+        self.tried: float = inf
         self._known = known
         self._learned = self._most = self._stuck_at = 0
-        self._doubt_at, self._doubt_s = inf, tuning.SLOTS_DOUBT_S
+        self._retest_at = inf
 
     def report(self, load: EngineLoad, sent: int, prefilling: bool, now: float) -> None:
-        """`sent` is the most sequences of ours since the last reading."""
+        """Learn from the gauges. `sent` is the most sequences of ours since the last reading."""
         if self._known:
             return
         self._most = max(self._most, load.running)
@@ -32,30 +43,33 @@ class Slots:
         before, self._stuck_at = self._stuck_at, load.running if stuck else 0
         if self._stuck_at == before == self._most > 0:
             self.limit = self._learned = load.running
-            if not now < self._doubt_at < inf:
-                self._doubt_at, self._doubt_s = now + self._doubt_s, 4 * self._doubt_s
+            if not now < self._retest_at < inf:
+                self._retest_at = now + tuning.SLOTS_RETEST_S
         elif load.running > self._learned:
-            self.limit, self._doubt_at, self._doubt_s = inf, inf, tuning.SLOTS_DOUBT_S
-        elif now >= self._doubt_at:  # Something else may have held it: one more will tell.
+            self.limit = self._retest_at = inf
+        # Something else may have caused the queue, and a wrong limit would cap the engine for good.
+        # One more sequence will tell.
+        elif now >= self._retest_at:
             self.limit = self._learned + 1
 
     def streaming(self, sequences: int) -> None:
+        """Raise `tried` on first tokens, so that a burst on an idle fleet waits for no gauges."""
         if 2 * sequences > self.tried:
             self.tried = 2 * sequences
 
 
 class ResidentAdapters:
-    """Which adapters an engine has in memory, going by what it was sent. vLLM keeps the latest."""
+    """The adapters that an engine has in memory. vLLM keeps those that were used last."""
 
     def __init__(self, slots: int | None) -> None:
         self._slots = slots or tuning.ADAPTER_SLOTS
-        self._names: dict[str, None] = {}  # The least recently used first.
+        self._names: dict[str, None] = {}  # The least recently used comes first.
 
     def __contains__(self, adapter: str) -> bool:
         return adapter in self._names
 
     def load_s(self, adapter: str) -> float:
-        """Dearer the fuller it is, so that adapters spread, and in the end one has to go."""
+        """Return the cost of loading it, which rises as slots fill so that adapters spread."""
         if adapter in self._names:
             return 0.0
         return tuning.ADAPTER_S * (1 + (len(self._names) / self._slots) ** 2)
@@ -68,58 +82,61 @@ class ResidentAdapters:
 
 
 class RunningJob(Struct, eq=False):
-    """One lease, as load."""
+    """The load that one lease puts on its engine."""
 
     job: Job
-    tokens: int  # Held in the KV cache while it runs.
+    tokens: int  # It holds this many in the KV cache while it runs.
     work: float
     sent_at: float
-    host: float = 0  # Tokens to load.
+    host: float = 0  # It loads this many tokens from host memory, and `disk` from the disk.
     disk: float = 0
-    pulled: int = 0  # Tokens from a prefill replica, whose time is no part of this one's.
+    pulled: int = 0  # These tokens come from a prefill engine, and cost this one no prefill.
     timed: bool = True  # Its times are worth learning from.
-    prefilled_by: float = inf  # If all goes as expected.
-    work_before: float = 0  # The replica's total of work done when it was sent,
-    work_through: float = 0  # and the total at which its own prefill ends.
+    prefilled_by: float = inf  # Its prefill is expected to be over by then.
+    work_before: float = 0  # The engine had done this much work in all when it was sent.
+    work_through: float = 0  # Its own prefill ends when the engine has done this much.
     context_before: float = 0
     first_token_at: float | None = None
     output: int = 0
 
 
 class EngineState:
+    """What the scheduler believes about one engine's load."""
+
     def __init__(self, info: ReplicaInfo, fleet: FleetSpeed) -> None:
         self.info = info
         self.id = info.id
         self.speed = Speed(fleet)
         self.slots = Slots(info.slots)
         self.adapters = ResidentAdapters(info.adapter_slots)
-        self.queued = self.queued_tokens = 0  # Of the jobs that wait for it in the gateway,
+        # These three sum up the jobs that wait for it in the gateway.
+        self.queued = self.queued_tokens = 0
         self.queued_work = 0.0
-        self.check_at = inf  # and when one of them may next be able to go.
+        self.check_at = inf  # One of those jobs may next be able to go then.
         self.in_flight = 0
-        self.pulling = 0  # Of those, the ones whose prompts may still be with a prefill replica.
-        self.running = 0  # Sequences, with those that bypassed the gateway.
+        self.pulling = 0  # This many of those may still have their prompts with a prefill engine.
+        self.running = 0  # It counts sequences, including those that bypassed the gateway.
         self.kv_tokens = 0
-        self.free_at = 0.0  # When the prefill sent so far should be over. It drains by the clock.
-        self.loaded_at = 0.0  # The same for its loads from lower tiers.
+        self.free_at = 0.0  # The prefill that was sent so far should be over by then.
+        self.loaded_at = 0.0  # Its loads from lower tiers should be over by then.
         self.last_sent = 0  # These two count the scheduler's dispatches.
         self.last_placed = 0
         self._works = fleet.works
         self._work_sent = 0.0
-        self.newest: RunningJob | None = None  # The last one sent, while it runs.
+        self.newest: RunningJob | None = None  # This is the job that was sent last, while it runs.
         self._prefilling: OrderedDict[RunningJob, None] = OrderedDict()
-        self._context = 0.0  # The integral of `kv_tokens` over time,
-        self._context_at = 0.0  # up to here.
+        self._context = 0.0  # This is the integral of `kv_tokens` over time, up to `_context_at`.
+        self._context_at = 0.0
         self._gauges_at = 0.0
-        self._usage = 0.0  # Of its cache, by its own gauge,
-        self._unread = 0  # and the new tokens sent since that was read.
-        self.outside = 0  # Sequences that bypassed the gateway,
-        self.outside_since = inf  # and since when there have been any.
+        self._usage = 0.0  # Its own gauge showed this share of its cache in use.
+        self._unread = 0  # This many new tokens were sent since that reading.
+        self.outside = 0  # This many sequences bypassed the gateway.
+        self.outside_since = inf  # There have been some ever since then.
         self._outside_tokens = self._surplus = 0
-        self._peak = 0  # The most sequences of ours since the gauges were last read.
+        self._peak = 0  # This is the most sequences of ours since the gauges were last read.
 
     def room_s(self, tokens: int) -> float:
-        """Until running requests leave room for `tokens` more."""
+        """Return the seconds until running requests leave room for `tokens` more."""
         capacity = self.info.cache_tokens
         if not capacity or not self.in_flight or self.kv_tokens + tokens <= capacity:
             return 0
@@ -131,11 +148,12 @@ class EngineState:
 
     @property
     def reply_s(self) -> float:
+        """The seconds that a reply of the usual length takes under the present load."""
         fleet = self.speed.fleet
         return fleet.output * (fleet.step_s + fleet.costs[2] * self.kv_tokens)
 
     def start(self, task: RunningJob, new_tokens: int, now: float) -> None:
-        """`new_tokens` are not in its cache yet."""
+        """Add a job, of whose tokens `new_tokens` are not in the GPU's cache yet."""
         self._unread += new_tokens
         self.newest = task
         self._works.append(task.work)
@@ -168,7 +186,8 @@ class EngineState:
         elif task.timed:
             self._learn_prefill(task, now - task.sent_at, requests=1)
         if task in self._prefilling:
-            # Engines prefill in order, so all that is left is what was sent after this task.
+            # Engines prefill in order, so all that is left is what was sent after this task. This
+            # frees an engine that was quicker than expected for the jobs that wait.
             while self._prefilling.popitem(last=False)[0] is not task:
                 pass
             self.free_at = now + (self._work_sent - task.work_through) * self.speed.prefill_s
@@ -194,15 +213,15 @@ class EngineState:
         if task in self._prefilling:
             del self._prefilling[task]
             left = self._work_sent - task.work_through
+            # A reply that was not streamed is the first sign that its prefill is over. A cancelled
+            # request gives back the rest of its own, or jobs would wait for an idle engine.
             if outcome.completed:
                 self.free_at = min(self.free_at, now + left * self.speed.prefill_s)
             elif (undone := min(task.work, task.work_through - self._work_done(now))) > 0:
                 self.free_at -= undone * self.speed.prefill_s
-        if not self._prefilling:
-            self.free_at, self.loaded_at = min(self.free_at, now), min(self.loaded_at, now)
 
     def report(self, load: EngineLoad, now: float) -> None:
-        """Counts as outside load only what two readings in a row show beyond our own requests."""
+        """Read the gauges. Load counts as outside only if two readings in a row show it."""
         self.slots.report(load, self._peak, self.free_at > now, now)
         self._catch_up(load.waiting, now)
         surplus = max(0, load.running + load.waiting - self._peak)
@@ -218,7 +237,11 @@ class EngineState:
             self._set_outside(0, 0, now)
 
     def _catch_up(self, waiting: int, now: float) -> None:
-        """Replies that are not streamed show no first token, so our reckoning can run ahead."""
+        """Count the prefills that the gauges still show waiting as pending.
+
+        Replies that are not streamed show no first token, so `free_at` can run ahead of the engine.
+        Without this, recorded agents lose about a point of their share in time.
+        """
         newest = list(islice(reversed(self._prefilling), max(0, waiting - self.outside)))
         if not all(task.job.streamed for task in newest):
             work = sum(task.work for task in newest)
@@ -246,10 +269,11 @@ class EngineState:
         self.speed.observe(seconds, requests, work, 1, self.kv_tokens, (task.host, task.disk))
 
     def _learn(self, task: RunningJob, outcome: Outcome, now: float) -> None:
-        """A reply's time is its own steps, and every prefill that ran meanwhile.
+        """Learn speeds from a reply, whose time is its own steps and every prefill meanwhile.
 
-        Only a first token that we see teaches a request's fixed cost. Otherwise that would take the
-        blame for a backlog, the prefill would seem faster, and the backlog would grow without end.
+        Only a first token that we see teaches a request's fixed cost. Otherwise that cost would
+        take the blame for a backlog, prefill would seem faster, and the backlog would grow without
+        end.
         """
         since = task.sent_at if task.first_token_at is None else task.first_token_at
         steps = outcome.output_tokens or 0

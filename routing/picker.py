@@ -222,6 +222,7 @@ class Picker:
         """
         if engine.outside:
             engine.expire_gauges(now)
+        # A slow engine is tried again now and then, as only a reply can show that it recovered.
         slowness = engine.speed.slowness
         if slowness > 1 and self._dispatches - engine.last_sent > tuning.RETRY_SLOW * len(
             self.ready

@@ -138,7 +138,7 @@ class Queue:
         opens_at = gates.opens_at(waiter, engine, self.settings.queue_threshold_s, crowded)
         light = self._light if now < self._light_at + tuning.LIGHT_S else None
         if light and light is not waiter.account and light not in self.waiting:
-            return max(opens_at, gates.light_account_about(waiter, engine))
+            return max(opens_at, gates.light_account_active(waiter, engine))
         return opens_at
 
     def _is_behind(self, waiter: Waiter, engine: EngineState, now: float) -> bool:

@@ -49,7 +49,7 @@ class Scheduler:
         self._settings = settings
         self._index = PrefixIndex(settings)
         self._picker = Picker(settings, self._index)
-        self._replicas: dict[str, EngineState] = {}
+        self._engines: dict[str, EngineState] = {}
         self._leases: dict[Lease, _OpenLease] = {}
         self._fair_queue = FairQueue()
         self._queue = Queue(settings, self._picker, self._dispatch)
@@ -84,7 +84,7 @@ class Scheduler:
         return self._queue.next_due
 
     def in_flight(self, engine: str) -> int:
-        load = self._replicas.get(engine)
+        load = self._engines.get(engine)
         return load.in_flight if load else 0
 
     def indexed_blocks(self) -> int:
@@ -103,7 +103,7 @@ class Scheduler:
 
     def adopt(self, job: Job, engine: str, now: float, label: str = "") -> Lease:
         """Return a lease for a job that is running already, and was sent with `label`."""
-        load = self._replicas.get(engine)
+        load = self._engines.get(engine)
         choice = load and self._picker.choose(job, now, given=load)
         if not choice:
             return Lease(job=job, replica=engine, expected_cached_tokens=0, match=0.0, decision={})
@@ -155,9 +155,9 @@ class Scheduler:
 
     def replica_changed(self, info: ReplicaInfo, now: float) -> None:
         """Add an engine, or take note of what has changed about it."""
-        if info.id not in self._replicas:
-            self._replicas[info.id] = EngineState(info, self._picker.fleet)
-        load = self._replicas[info.id]
+        if info.id not in self._engines:
+            self._engines[info.id] = EngineState(info, self._picker.fleet)
+        load = self._engines[info.id]
         if (info.generation, info.slots) != (load.info.generation, load.info.slots):
             load.slots, load.adapters = Slots(info.slots), ResidentAdapters(info.adapter_slots)
         load.info = info
@@ -165,14 +165,14 @@ class Scheduler:
         self._fleet_changed(now)
 
     def replica_removed(self, engine: str, now: float) -> None:
-        if self._replicas.pop(engine, None) is not None:
+        if self._engines.pop(engine, None) is not None:
             self._index.remove_engine(engine)
             self._fleet_changed(now)
             for job in self._queue.waiting.jobs():
                 self._check_stranded(job, now)
 
     def engine_load(self, engine: str, load: EngineLoad, now: float) -> None:
-        if (known := self._replicas.get(engine)) is not None:
+        if (known := self._engines.get(engine)) is not None:
             known.report(load, now)
             self.shares_replicas |= now - known.outside_since >= tuning.LASTING_S
             self._queue.recheck(known, now)
@@ -190,13 +190,13 @@ class Scheduler:
         The result has, for each engine, the batch after which its events must be replayed.
         """
         index = PrefixIndex(self._settings)
-        for load in self._replicas.values():
+        for load in self._engines.values():
             index.set_engine(load.info)
         if not snapshot.restore(index, data, self._hashing, now):
             return {}
         self._index = self._picker.index = index
         for lease, held in self._leases.items():
-            if self._replicas.get(lease.replica) is held.engine:
+            if self._engines.get(lease.replica) is held.engine:
                 held.entry = index.carry_over(lease.job, held.entry, now)
         caches = index.registry.caches
         return {name: cache.mark for name, cache in caches.items() if cache.mark is not None}
@@ -207,13 +207,13 @@ class Scheduler:
         return f"{settings.hashing} {settings.chunk_bytes} {settings.block_tokens}"
 
     def _fleet_changed(self, now: float) -> None:
-        by_turn = sorted(self._replicas.values(), key=attrgetter("last_sent"))
+        by_turn = sorted(self._engines.values(), key=attrgetter("last_sent"))
         self._picker.ready = {load.id: load for load in by_turn if load.info.ready}
         self._queue.fleet_changed(now)
 
     def _check_stranded(self, job: Job, now: float) -> None:
         """Give up on a job at once if every engine that could serve it is gone."""
-        if job.only is not None and job.only.isdisjoint(self._replicas):
+        if job.only is not None and job.only.isdisjoint(self._engines):
             self._queue.turn_away(Expired(job, stranded=True), now)
 
     def _dispatch(

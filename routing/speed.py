@@ -6,27 +6,31 @@ from math import exp, inf, log
 from prefixgate.routing import tuning
 
 _MAX_VARIANCE = 4.0
-_SETTLED = 60  # Replies.
-_LOADS = 4, 5  # Among the rates.
+_SETTLED = 60  # An engine's rates count as settled after this many replies.
+_LOADS = 4, 5  # The rates for loads from the host and from the disk have these places.
 
 
 def prefill_work(tokens: int, cached: int) -> float:
-    """In units of one token at the start of a prompt."""
+    """Return the work of a prefill, in units of one token at the start of a prompt."""
     return (tokens - cached) * (1 + (tokens + cached) / (2 * tuning.DOUBLING_POSITION))
 
 
 class FleetSpeed:
-    """What is typical of a model's replicas."""
+    """The mean speed of a model's engines, in which all of them are scored.
+
+    Scoring each engine by its own rates would let their noise move conversations away from their
+    caches.
+    """
 
     def __init__(self) -> None:
         # Seconds for a request, a unit of prefill work, a step, a token of context in a step, and
         # a token loaded from the host and from the disk.
         self.rates = [tuning.REQUEST_S, tuning.PREFILL_S, tuning.STEP_S, tuning.CONTEXT_S]
         self.rates += [tuning.HOST_S, tuning.DISK_S]
-        self.scatter = 1.0  # Variance of a replica's lag from one reply to the next.
+        self.scatter = 1.0  # This is the variance of an engine's lag from one reply to the next.
         self.samples = 0
-        self.output = 50.0  # Mean tokens of a reply.
-        self.works: deque[float] = deque(maxlen=128)  # The sizes of the latest prefills.
+        self.output = 50.0  # A reply has this many tokens on average.
+        self.works: deque[float] = deque(maxlen=128)  # These are the sizes of the latest prefills.
         self._publish()
 
     def _publish(self) -> None:
@@ -44,20 +48,22 @@ class FleetSpeed:
 
 
 class Speed:
-    """Fits `seconds = fixed + loads + prefill * work + steps * (step + context * tokens held)`.
+    """One engine's rates, which say when its pending prefill will be over.
 
-    A Kalman filter on the logarithms of the rates: they stay positive, and a first guess that
-    is wrong a hundredfold is put right by a few replies.
+    They fit `seconds = fixed + loads + prefill * work + steps * (step + context * tokens held)`.
+    The fit is a Kalman filter on their logarithms, so they stay positive, and a few replies put
+    right a first guess that is wrong a hundredfold.
     """
 
     def __init__(self, fleet: FleetSpeed) -> None:
-        self.slowness = 1.0  # Against the fleet; 1 unless the difference is beyond the noise.
+        self.slowness = 1.0  # It takes this many times the fleet's time, or 1 within the noise.
         self.fleet = fleet
-        self._rates: list[float] | None = None  # The fleet's, until there is a reply to go by.
+        # The fleet's rates stand in until there is a reply to go by.
+        self._rates: list[float] | None = None
         self._variances = [2.0, _MAX_VARIANCE, _MAX_VARIANCE, 1.0, 1.0, 1.0]
-        self._lag = 0.0  # Mean logarithm of its times over the fleet's.
+        self._lag = 0.0  # This is the mean logarithm of its times over the fleet's.
         self._samples = self._offered = 0
-        self._loaded = dict.fromkeys(_LOADS, 0.0)  # Tokens so far.
+        self._loaded = dict.fromkeys(_LOADS, 0.0)  # Each tier has loaded this many tokens so far.
 
     @property
     def prefill_s(self) -> float:
@@ -80,6 +86,7 @@ class Speed:
         context: float,
         loaded: tuple[float, float] = (0, 0),
     ) -> None:
+        """Learn that these amounts of work took `seconds`."""
         self._offered += 1
         # Once the rates have settled, a sample of the replies keeps them up to date.
         settled = self._samples > _SETTLED and self.slowness == 1 and not loaded[1]
@@ -98,9 +105,12 @@ class Speed:
         surprise = log((seconds + tuning.JITTER_S) / (typical + tuning.JITTER_S)) - self._lag
         self._samples += 1
         weight = max(0.1, 1 / (self._samples + 1))
+        # A slow engine gets few requests, so one quick reply must count for much, or it would stay
+        # out of use long after it has recovered.
         recovered = self.slowness > 1 and surprise < -0.8 * self._lag
         self._lag += (0.5 if recovered else weight) * surprise
         self.fleet.follow(rates, surprise)
+        # Only a lag beyond the noise counts, or conversations would leave their caches by chance.
         clear = self._lag > 0.3 + 3 * (self.fleet.scatter * weight) ** 0.5
         self.slowness = exp(self._lag) if clear else 1.0
 

@@ -17,8 +17,6 @@ _WINDOW_TOKENS = 4096
 _WINDOW_SHARE = 0.5  # This share of the cache's size is kept beside it for windows.
 
 
-
-
 @dataclass(frozen=True, slots=True)
 class FleetSpec:
     """The size, speed and caches of a modelled fleet."""
@@ -104,8 +102,6 @@ class Windows:
             self._kept.move_to_end(keys[depth - 1])
         while len(self._kept) > self._room:
             self._kept.popitem(last=False)
-
-
 
 
 @dataclass(slots=True, eq=False)

@@ -173,7 +173,16 @@ class GatewayRouter:
         host = tiers.host.capacity * block if tiers else 0
         disk = tiers.disk.capacity * block if tiers and isinstance(tiers.disk, LruStore) else None
         folder = None if disk is None else _DISK
-        return ReplicaInfo(id=name, ready=True, block_size=block, cache_tokens=capacity, events=self._events, url=name, host_tokens=host, disk=folder, disk_tokens=disk,
+        return ReplicaInfo(
+            id=name,
+            ready=True,
+            block_size=block,
+            cache_tokens=capacity,
+            events=self._events,
+            url=name,
+            host_tokens=host,
+            disk=folder,
+            disk_tokens=disk,
             slots=replica.stated_slots,
         )
 

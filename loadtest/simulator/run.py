@@ -94,7 +94,8 @@ class _Run:
             self._sessions = cycle(rng.sample(workload.sessions, len(workload.sessions)))
             self._end = workload.duration_s / pace
             for _ in range(max(1, round(load))):
-                self._plan_next_call(iter(()), 0, rng.uniform(0, min(_STAGGER_S / pace, self._end / 10)))
+                start = rng.uniform(0, min(_STAGGER_S / pace, self._end / 10))
+                self._plan_next_call(iter(()), 0, start)
             return
         for call in workload.calls:
             # A few milliseconds of jitter make each seed order a burst differently.

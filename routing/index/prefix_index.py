@@ -197,35 +197,40 @@ class PrefixIndex:
             self._assume_hidden_tiers(cache)
 
     def _check_claim(self, entry: IndexEntry, claim: Claim, found: int) -> None:
+        """Forget a prompt that a reply did not find in a tier, and every older one there.
+
+        This is how the index follows an engine with no events whose cache was reset, or is smaller
+        than it seemed.
+        """
         tier, trust, claimed = claim.tier, claim.trust, claim.end - claim.start
-        trust.record(claimed, found, entry.sent_at)
         counted = entry.prefix.unit is Unit.TOKENS or claim.depth == claim.run.value.depth
         missed = found < claimed / (2 if counted else tuning.ROUGH_TEXT)
-        # What is older went before it. But a disk that lacks another's prompt may only be private.
+        trust.record(found, missed, entry.sent_at)
+        # A disk that lacks another engine's prompt may only be private, and may have lost nothing.
         own = claim.run.value.engine == entry.prompt.engine
         if not missed or tier.name not in self.registry.tiers or not (own or tier.capacity):
             return
         until = claim.run.time
         if until <= tier.doubted_until:
+            # A reset of the GPU's cache has evidently emptied this tier too.
             until = nextafter(tier.doubted_until, -inf)
         elif trust.misses == tuning.MISSES_OF_A_RESET and claim.level != DISK:
+            # So many misses in a row show a reset that no event announced.
             until = nextafter(trust.missed_at, -inf)
         elif tier.has_events and trust.misses < tuning.MISSES_OF_A_RESET:
             return
         self.registry.tree.forget(tier.name, until)
-        if claim.level != GPU:
-            tier.guess = max(tier.lru.tokens, entry.cache.gpu.capacity or 0)
 
     def _assume_hidden_tiers(self, cache: EngineCache) -> None:
-        """A hit that nothing foretold may come from a tier that sends no events.
+        """Assume lower tiers after a hit that nothing foretold.
 
-        So one is assumed. Its matches count for nothing until replies confirm them.
+        A store such as LMCache sends no events, so this is the only way to learn of it. Its matches
+        count for nothing until a reply confirms one.
         """
         info = cache.info
         for level, unknown in ((HOST, info.host_tokens is None), (DISK, info.disk is None)):
             if unknown:
-                tier = self.registry.lower(cache, level, proven=False)
-                tier.guess = min(2 * tier.guess, self.registry.first_guess(cache, level))
+                self.registry.lower(cache, level, proven=False)
 
 
 def _inherit(entry: IndexEntry, earlier: CachedPrompt, depth: int) -> None:

@@ -1,4 +1,4 @@
-"""The prompts that were sent to each replica, and the hot prefixes that many of them share."""
+"""The prompts that were sent to each engine, and the hot prefixes that many of them share."""
 
 from collections import OrderedDict
 from math import inf

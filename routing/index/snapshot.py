@@ -10,6 +10,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import astuple
 
+from prefixgate.routing import tuning
 from prefixgate.routing.index.extents import Extent
 from prefixgate.routing.index.prefix_index import PrefixIndex
 from prefixgate.routing.index.prompts import CachedPrompt
@@ -36,7 +37,7 @@ _Run = tuple[str, bytes, int, float, float, int, float]
 class _Tier(Struct, array_like=True):
     name: str
     capacity: int | None
-    guess: float
+    guess: float  # Like `capacity`, it is not read back, since today's engines decide it.
     events_age: float
     # Each pair is an extent and the number of its blocks that are held.
     held: list[tuple[int, int]]
@@ -49,7 +50,7 @@ class _Engine(Struct, array_like=True):
     life: str
     block: int
     tiers: dict[int, str]
-    trusts: dict[int, float]
+    trusts: dict[int, float]  # Each is between 0 and 1.
     mark: BatchMark | None
 
 
@@ -133,7 +134,9 @@ def export(index: PrefixIndex, hashing: str, now: float) -> bytes:
 def _of_cache(cache: EngineCache) -> _Engine:
     info = cache.info
     tiers = {level: tier.name for level, tier in cache.tiers.items()}
-    trusts = {level: trust.share for level, trust in cache.trusts.items()}
+    trusts = {
+        level: trust.credit / tuning.MISSES_OF_A_RESET for level, trust in cache.trusts.items()
+    }
     return _Engine(
         id=info.id,
         url=info.url,
@@ -167,7 +170,7 @@ def _fill(index: PrefixIndex, snapshot: _Snapshot, now: float) -> None:
         )
     for saved in snapshot.tiers:
         if (tier := tiers.get(saved.name)) is not None:
-            tier.guess, tier.events_since = saved.guess, now - saved.events_age
+            tier.events_since = now - saved.events_age
             tier.stored.copies = saved.copies
             for number, blocks in saved.held:
                 registry.extents.set_held(tier.stored, extents[number], blocks)
@@ -219,5 +222,5 @@ def _pair_up(
             if not shared or tier.name == name:
                 tiers[name] = tier
         for level in engine.trusts.keys() & cache.trusts.keys():
-            cache.trusts[level].share = engine.trusts[level]
+            cache.trusts[level].credit = round(engine.trusts[level] * tuning.MISSES_OF_A_RESET)
     return caches, tiers

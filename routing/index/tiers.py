@@ -28,7 +28,7 @@ class Tier:
     def __init__(self, name: str, capacity: int | None, guess: float = inf) -> None:
         self.name = name
         self.capacity = capacity  # It is in tokens, and None if it is unknown.
-        self.guess = guess  # This stands in for an unknown capacity, and replies correct it.
+        self.guess = guess  # This stands in for an unknown capacity.
         self.lru: LruRuns[CachedPrompt] = LruRuns()
         self.stored = TierBlocks(name)
         self.events_since = inf  # Events cover every prompt that ended after this.
@@ -68,20 +68,17 @@ class Tier:
 
 
 class Trust:
-    """The share of the tokens claimed for a tier that replies report as cached."""
+    """What the latest replies have said about one engine's matches in one tier."""
 
     def __init__(self, proven: bool = True) -> None:
-        self.share = float(proven)
-        self.misses = 0  # Complete ones, in a row,
-        self.missed_at = 0.0  # and when the first was sent.
-        self._replies = inf if proven else 0
+        # A confirmed match restores the credit, and each missed one uses up 1. It keeps the index
+        # from counting on a disk that is not really shared, or on a tier that was only assumed.
+        self.credit = tuning.MISSES_OF_A_RESET if proven else 0
+        self.misses = 0  # This many replies in a row found nothing at all.
+        self.missed_at = 0.0  # The first of those was sent then.
 
-    def record(self, claimed: int, found: int, sent_at: float) -> None:
-        self._replies += 1
-        rate = max(tuning.TRUST_RATE, 1 / self._replies)
-        if self.misses >= tuning.MISSES_OF_A_RESET - 1:
-            rate = max(rate, 0.5)
-        self.share += rate * (min(1, found / claimed) - self.share)
+    def record(self, found: int, missed: bool, sent_at: float) -> None:
+        self.credit = max(0, self.credit - 1) if missed else tuning.MISSES_OF_A_RESET
         self.misses = 0 if found else self.misses + 1
         if self.misses == 1:
             self.missed_at = sent_at
@@ -102,7 +99,7 @@ class Claim(Struct, gc=False):
 
 
 class Match(Struct, gc=False):
-    """The tokens to expect from each tier, after the discount for past misses."""
+    """The tokens of a prompt that an engine is expected to find in each tier."""
 
     gpu: int = 0
     host: int = 0
@@ -136,7 +133,8 @@ class EngineCache:
         self.gpu = Tier(info.id, info.cache_tokens)
         self.tiers = {GPU: self.gpu}  # The nearest comes first.
         self.last = self.gpu  # This is the furthest tier that is known to exist.
-        self.trusts = {GPU: Trust()}  # At DISK + 1, in what other replicas put on the disk.
+        # There is one for each level, and at DISK + 1 one for what other engines put on the disk.
+        self.trusts = {GPU: Trust()}
         self.recent: deque[IndexEntry] = deque()  # These have ended, but events may still come.
         self.mark: BatchMark | None = None
 
@@ -188,10 +186,9 @@ class EngineCache:
                 continue
             foreign = level == DISK and prompt.engine != self.info.id
             trust = self.trusts[level + foreign]
-            part = end - start
             # Events are believed, but they cannot say that this engine can read another's disk.
-            if trust.share <= tuning.TRUSTED and (foreign or not tier.has_events):
-                part = int(part * trust.share) // block * block
+            believed = trust.credit or level == GPU or (tier.has_events and not foreign)
+            part = end - start if believed else 0
             found = found or Match()
             found.claims += (Claim(level, tier, trust, run, depth, start, end, continues),)
             found.tokens += part
@@ -276,7 +273,7 @@ class TierRegistry:
         else:
             name = f"{info.id} {level}" if level == HOST or own else UNNAMED
         if (tier := self.tiers.get(name)) is None:
-            tier = self.register(Tier(name, None, self.first_guess(cache, level)))
+            tier = self.register(Tier(name, None, self._guess_size(cache, level)))
             for entry in cache.recent:
                 self.add(tier, entry.prefix.keys, entry.prompt, entry.prompt.ended_at)
         for each in self.caches.values() if name == UNNAMED else [cache]:
@@ -284,8 +281,8 @@ class TierRegistry:
                 each.attach(level, tier, proven)
         return tier
 
-    def first_guess(self, cache: EngineCache, level: int) -> float:
-        """Guess the size of a tier. Misses soon cut down a guess that is too large."""
+    def _guess_size(self, cache: EngineCache, level: int) -> float:
+        """Guess the size of a tier. If that is too large, misses remove what it has lost."""
         times = tuning.HOST_GUESS if level == HOST else tuning.DISK_GUESS * len(self.caches)
         return times * (cache.info.cache_tokens or tuning.UNANNOUNCED_TOKENS)
 

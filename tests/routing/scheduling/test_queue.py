@@ -196,3 +196,12 @@ def test_in_a_long_line_a_long_prefill_yields_for_longer_unless_it_is_urgent(lin
     bench.submit(as_tokens(ids("urgent", 20_000)), priority=-99, streamed=True)
     jobs = [long, *_wait(bench, _job("short", 100))]
     assert next(lease.job for lease in bench.drain() if lease.job in jobs) is jobs[first]
+
+
+@pytest.mark.parametrize("outcome", [SILENT, Outcome()], ids=["completed", "cancelled"])
+def test_an_engine_whose_prefill_ends_early_takes_the_next_job_at_once(outcome):
+    bench = Bench("A")
+    running = bench.submit(as_tokens(ids("long", 50_000)))
+    (job,) = _wait(bench, _job("waits", 500))
+    bench.scheduler.done(running, outcome, 0.1)
+    assert [lease.job for lease in bench.scheduler.due(0.1)] == [job]

@@ -103,3 +103,12 @@ def test_until_the_slots_are_known_an_account_is_given_more_of_them_step_by_step
         gauges(bench, sent[-1], 0, readings=1)
         bench.scheduler.due(bench.now)
     assert sent == [32, 64, 128, 256]
+
+
+def test_first_tokens_let_a_burst_in_without_waiting_for_the_gauges():
+    bench = Bench("A")
+    gauges(bench, 0, 0)
+    _, running = flood(bench, "heavy", 500, tokens=1, streamed=True)
+    for lease in running:
+        bench.scheduler.first_token(lease, bench.now)
+    assert (len(running), len(bench.scheduler.due(bench.now))) == (32, 32)
