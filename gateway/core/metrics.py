@@ -4,6 +4,7 @@ Every label's value comes from the settings or the fleet, never from a client.
 """
 
 from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from importlib.metadata import version
 from itertools import accumulate, product
@@ -74,18 +75,18 @@ class Counters(Collector):
     """
 
     def __init__(self, name: str, text: str, labels: Labels) -> None:
-        self.series: dict[Labels, float] = {}
+        self.series: defaultdict[Labels, float] = defaultdict(int)
         self._name, self._text, self._labels = name, text, labels
 
     def add(self, key: Labels, amount: float) -> None:
-        self.series[key] = self.series.get(key, 0) + amount
+        self.series[key] += amount
 
     def start(self, key: Labels) -> None:
         self.series.setdefault(key, 0)
 
     def copy(self) -> "Counters":
         twin = Counters(self._name, self._text, self._labels)
-        twin.series = dict(self.series)
+        twin.series = self.series.copy()
         return twin
 
     def collect(self) -> Iterator[Metric]:

@@ -185,8 +185,8 @@ class CoreServer:
         if ended.done:
             self.core.done(peer, ended.done)
         now = monotonic()
-        if ended.report.charge:
-            self.core.quotas.charge(ended.report.charge, now)
+        if ended.charge:
+            self.core.quotas.charge(ended.charge, now)
         self.traffic.record_report(peer, ended.report)
         for summary in ended.summaries:
             self.traffic.record_summary(peer, summary, now)

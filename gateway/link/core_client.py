@@ -145,7 +145,7 @@ class CoreClient:
         if ticket.counted_in:
             ticket.counted_in.open_requests -= 1
         if self._core is None:
-            self._pay_alone(ticket, monotonic())  # Its `Report` takes the estimate for paid.
+            self._pay_alone(ticket, monotonic())  # `end_request` takes the estimate for paid.
         else:
             try:
                 self._core.send(m.Done(id_, outcome))
@@ -159,13 +159,17 @@ class CoreClient:
             ticket.ending = m.Done(id_, outcome), alone
 
     def end_request(
-        self, lease: int | None, report: m.Report, summaries: Sequence[m.RecordSummary]
+        self,
+        lease: int | None,
+        report: m.Report,
+        charge: m.Charge | None,
+        summaries: Sequence[m.RecordSummary],
     ) -> None:
         """Tell the core of a request that has ended. `lease` is the id of its last grant."""
         if self._core is None:
-            if charge := report.charge:
+            if charge:
                 self.quotas.spend(charge.account, monotonic(), tokens=charge.tokens)
-            self._unsent += m.RequestEnded(replace(report, charge=None)), *summaries
+            self._unsent += m.RequestEnded(report), *summaries
             return
         done = None
         if lease is not None and (ticket := self._tickets.get(lease)) and ticket.ending:
@@ -173,10 +177,13 @@ class CoreClient:
             alone.cancel()
             del self._tickets[lease]
         try:
-            self._core.send(m.RequestEnded(report=report, done=done, summaries=summaries))
+            self._core.send(
+                m.RequestEnded(report=report, charge=charge, done=done, summaries=summaries)
+            )
         except (OverflowError, UnicodeEncodeError):
             # The engine gave a count beyond 64 bits, or half a character. The report has neither.
-            self._core.send(m.RequestEnded(report=report, done=done and m.Done(done.id)))
+            done = done and m.Done(done.id)
+            self._core.send(m.RequestEnded(report=report, charge=charge, done=done))
 
     def refuse_waiting(
         self, error: ApiError, model: str | None = None, which: Callable[[Job], bool] = bool

@@ -20,7 +20,7 @@ from prefixgate.replicas.replica import AbandonCause, Replica, State, engine_id
 from prefixgate.replicas.state_store import StateRow
 from prefixgate.routing.messages import Job, Outcome
 
-VERSION = f"{version('prefixgate')}/5"  # The last part goes up with any change to the messages.
+VERSION = f"{version('prefixgate')}/6"  # The last part goes up with any change to the messages.
 
 
 class Part(Struct, frozen=True, array_like=True):
@@ -314,7 +314,7 @@ class ResponseStored(Tagged, frozen=True):
 
 
 class Report(Part, frozen=True):
-    """The figures of a request that has ended, for the metrics and for its key's quota."""
+    """The figures of a request that has ended, for the metrics."""
 
     model: str  # These two are empty if it had none.
     replica: str
@@ -329,10 +329,8 @@ class Report(Part, frozen=True):
     cached_tokens: int | None
     output_tokens: int
     expected_cached_tokens: int
-    expected_tiers: dict[str, int] | None
     key: str  # Its name, if it had one and counts as usage.
     requests: int  # For that: 0 for the later prompts of one request.
-    charge: Charge | None
 
 
 class Unauthorized(Tagged, frozen=True):
@@ -379,6 +377,7 @@ class RequestEnded(Tagged, frozen=True):
     """
 
     report: Report
+    charge: Charge | None = None  # What the key's advance payment missed.
     done: Done | None = None
     summaries: Sequence[RecordSummary] = ()
 

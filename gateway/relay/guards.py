@@ -3,6 +3,7 @@
 import hashlib
 import re
 from collections.abc import Iterator, Mapping
+from operator import itemgetter
 from typing import Any
 
 from xxhash import xxh3_64_intdigest
@@ -29,9 +30,11 @@ _MEDIA_HOLDERS = (
 )
 _MEDIA_FIELDS = {*_MEDIA_HOLDERS, "previous_input_messages", *PAIR_FIELDS[0], *PAIR_FIELDS[1]}
 _CHAT_MEDIA_FIELDS = _MEDIA_FIELDS - {"documents"}
+_ONLY_MESSAGES = {"messages"}
 _PLAIN_MESSAGE = {"role", "content"}
+_content = itemgetter("content")
 _MEDIA_URLS = ("image_url", "audio_url", "video_url", "file_url", "url")
-_NESTING = (*_MEDIA_HOLDERS, *_MEDIA_URLS)
+_NESTING = {*_MEDIA_HOLDERS, *_MEDIA_URLS}
 _EMBEDDINGS = ("image_embeds", "audio_embeds", "video_embeds")
 # Plain enough that every URL parser finds the same host in it.
 _PLAIN_URL = re.compile(r"https?://([a-z0-9.-]+)(?::\d+)?(?:[/?#]|\Z)", re.IGNORECASE)
@@ -91,6 +94,8 @@ def refuse_foreign_media(fields: Mapping[str, Any], domains: tuple[str, ...]) ->
 
 def refuse_embeddings(fields: Mapping[str, Any]) -> None:
     """A cache tier makes vLLM accept media as tensors, which is safe only from trusted users."""
+    if fields.keys() & _MEDIA_FIELDS == _ONLY_MESSAGES and _are_plain_messages(fields["messages"]):
+        return
     for part in _parts(fields):
         for name in _EMBEDDINGS:
             if name in part or part.get("type") == name:
@@ -159,9 +164,15 @@ def _parts(fields: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
     while pending:
         value = pending.pop()
         if isinstance(value, list):
-            pending += value
+            pending += () if _are_plain_messages(value) else value
         elif isinstance(value, dict) and value.get("type") != "tool_use":
-            if value.keys() == _PLAIN_MESSAGE and isinstance(value["content"], str):
-                continue  # Most messages are like this, and a long chat has hundreds.
             yield value
-            pending += map(value.get, _NESTING)
+            pending += [inner for name, inner in value.items() if name in _NESTING]
+
+
+def _are_plain_messages(items: Any) -> bool:
+    """Whether each is only a role and a text. A long chat has hundreds, so this has no loop."""
+    try:
+        return {*map(type, map(_content, items))} == {str} and set().union(*items) <= _PLAIN_MESSAGE
+    except (KeyError, TypeError):
+        return False

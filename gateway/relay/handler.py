@@ -56,7 +56,6 @@ from prefixgate.replicas.tasks import Tasks
 from prefixgate.routing.messages import Job
 from prefixgate.routing.prompt.reading import UNREADABLE, Prompt
 
-_SMALL_BYTES = 2048
 _NO_TICKET = -1
 _HOLDERS_S = 0.5  # The pause between two looks for a replica that has a request's adapter.
 _SERVED = Result(status=200)
@@ -86,10 +85,6 @@ class RequestHandler:
         self._migrator = DrainMigrator(models, self._tasks)
         self._in_background: dict[Progress, Attempt] = {}
         self._cut_off = False
-
-    @property
-    def settings(self) -> Settings:
-        return self._settings()
 
     async def serve(self, progress: Progress, sink: Sink, refusal: ApiError | None = None) -> None:
         """Give the sink a reply or an error, and record the request however it ends.
@@ -174,7 +169,7 @@ class RequestHandler:
 
     def sweep(self) -> None:
         """Give up on attempts that have stalled, and move streams off draining replicas."""
-        now, settings = monotonic(), self.settings
+        now, settings = monotonic(), self._settings()
         for attempt in list(self.attempts):
             attempt.check_stall(now, settings.health.stall_s)
         self._migrator.sweep(self.attempts, now, settings.retry.move_after_s)
@@ -215,7 +210,7 @@ class RequestHandler:
 
         If no replica could be asked about the BOS yet, this runs again once the request has one.
         """
-        request, target, settings = progress.request, progress.target, self.settings
+        request, target, settings = progress.request, progress.target, self._settings()
         assert target is not None
         prompts = _read_prompts(request)
         try:
@@ -239,8 +234,7 @@ class RequestHandler:
                 _warn(progress, *keys.problem)
         finally:
             # The texts are as large as the body, and are no longer needed.
-            small = len(request.body.raw) <= _SMALL_BYTES
-            progress.prompts = prompts if small else [replace(p, text=b"") for p in prompts]
+            progress.prompts = [replace(p, text=b"") for p in prompts]
 
     async def _deliver(self, progress: Progress, model: Model, sink: Sink) -> Reply | None:
         """Make attempts until one succeeds. Return the whole reply, or None after a stream."""
@@ -333,7 +327,7 @@ class RequestHandler:
         progress.grant = placement.grant
         try:
             if not sink.committed:
-                progress.editor = new_editor(progress, self.settings.retry.hold_back)
+                progress.editor = new_editor(progress, self._settings().retry.hold_back)
             if not progress.bos_checked:
                 await attempt.step(self._prepare(progress, placement.model, placement.endpoint))
             return await attempt.run()
@@ -360,7 +354,7 @@ class RequestHandler:
         if self._cut_off:
             raise shutting_down()
         assert progress.grant is not None
-        what, settings = failure.at(progress.grant.replica), self.settings.retry
+        what, settings = failure.at(progress.grant.replica), self._settings().retry
         allowed = await history.may_retry(progress, model, failure, self._core, settings)
         if sink.committed:
             spent = failure.retryable and history.deliveries >= settings.max_attempts
@@ -378,7 +372,7 @@ class RequestHandler:
     async def _follow_background(self, progress: Progress, attempt: Attempt) -> None:
         """A background response keeps its lease, so its replica stays up and its tokens count."""
         try:
-            await attempt.follow_background(self.settings.health.stall_s)
+            await attempt.follow_background(self._settings().health.stall_s)
         finally:
             self._release(attempt)
             self._exit(progress)

@@ -33,8 +33,10 @@ from prefixgate.gateway.records.usage import Counts, UsageLedger
 from prefixgate.gateway.records.writer import TokenLog
 from prefixgate.gateway.relay.late_ids import LateIds, Lookup
 from prefixgate.gateway.relay.models.tokenizing import first_difference
-from prefixgate.gateway.relay.progress import Progress
+from prefixgate.gateway.relay.progress import AttemptReport, Progress
+from prefixgate.gateway.relay.request import Request
 from prefixgate.gateway.relay.upstream.chunks import ReplyState, count_ids, count_output
+from prefixgate.gateway.routes import Route
 from prefixgate.routing.prompt.hashing import LazyIds
 
 _MAX_RECORDS = 500  # Of each ending, so that failures outlast the successes around them.
@@ -156,11 +158,19 @@ class Recorder:
         self._count(progress, used)
         summaries: Sequence[RecordSummary] = ()
         try:
-            if not progress.request.route.utility:
+            if progress.request.route.utility:
+                return
+            if used.prompt_tokens and len(reply_state.prompt_ids) >= len(progress.prompts):
+                summaries = self._write(progress, reply_state, warnings, _NO_LOOKUP, total_s)
+            else:
                 summaries = self._write_or_look_up(progress, reply_state, used, warnings, total_s)
         finally:
-            lease = report.grant.id if report else None
-            self._core.end_request(lease, _report(progress, reply_state, used, total_s), summaries)
+            self._core.end_request(
+                lease=report.grant.id if report else None,
+                report=_report(progress, reply_state, used, total_s),
+                charge=_settlement(progress, used) if progress.charged else None,
+                summaries=summaries,
+            )
 
     def _write_or_look_up(
         self,
@@ -170,7 +180,10 @@ class Recorder:
         warnings: dict[str, Any],
         total_s: float,
     ) -> list[RecordSummary]:
-        """Write the records and return their summaries, unless they must wait for their ids."""
+        """Make up for a reply that did not tell all of its prompts.
+
+        Return the records' summaries, unless those must wait for the ids and are sent later.
+        """
         keys, report = progress.keys, progress.report
         # A reply that was left early, or that never ended, may not have told its prompt's length.
         uncounted = not used.prompt_tokens and bool(report and report.delivered and any(used))
@@ -211,7 +224,6 @@ class Recorder:
         model = progress.target.model if progress.target else None
         for index in range(len(progress.prompts)):
             record = self._describe(progress, reply_state, index, total_s)
-            record.tokenizer = model.tokenizer if model else None
             warnings = dict(shared)
             reported = reply_state.prompt_ids.get(index) or late.ids.get(index)
             ids, record.ids_from = _best_ids(progress, index, reported)
@@ -219,8 +231,7 @@ class Recorder:
                 warnings[Warn.IDS_UNAVAILABLE.value] = late.problem and {"reason": late.problem}
             else:
                 record.prompt_token_ids = Raw(ids)
-                single = len(progress.prompts) == 1
-                record.prompt_tokens = (single and reply_state.prompt_tokens) or count_ids(ids)
+                record.prompt_tokens = record.prompt_tokens or count_ids(ids)
                 if model and (verdict := model.bos.verdict(ids)):
                     warnings.setdefault(verdict.value)
                     if verdict is Warn.DOUBLE_BOS:  # Any repair has then had no effect.
@@ -248,10 +259,8 @@ class Recorder:
     def _describe(
         self, progress: Progress, reply_state: ReplyState, index: int, total_s: float
     ) -> Record:
-        request, n, adapter = progress.request, progress.n, progress.adapter
-        salt, first_token_s = request.body.fields.get("cache_salt"), progress.first_token_s
-        choices = range(index * n, index * n + min(n, len(reply_state.output) or 1))
-        single = len(progress.prompts) == 1
+        request, n, first_token_s = progress.request, progress.n, progress.first_token_s
+        first_choice = index * n
         second, millisecond = divmod(int(request.wall_time * 1000), 1000)
         record = Record(
             id=f"{self._run}-{next(self._serial):x}",
@@ -261,41 +270,65 @@ class Recorder:
             model=progress.model or _name(request.body.fields.get("model")),
             status=progress.result.status,
             prompt_index=request.first_index + index,
-            prompt_tokens=reply_state.prompt_tokens if single else None,
-            # Of several prompts, the engine reports the hit of one, and does not say which.
-            cached_tokens=reply_state.cached_tokens if single else None,
-            adapter=adapter and adapter[:_MAX_NAME],
-            salt_digest=_digest(salt) if isinstance(salt, str) else None,
-            media_digests=list(progress.prompts[index].media),
             stream=progress.streamed,
-            output_tokens=(single and reply_state.output_tokens)
-            or reply_state.output_count(choices),
-            output_token_ids=Raw(reply_state.output_ids(choices[0]) or b"null"),
-            finish_reason=reply_state.finish_reasons.get(choices[0]),
+            output_token_ids=Raw(reply_state.output_ids(first_choice) or b"null"),
+            finish_reason=reply_state.finish_reasons.get(first_choice),
             queue_ms=_ms(progress.queue_s),
             first_token_ms=None if first_token_s is None else _ms(first_token_s),
             total_ms=_ms(total_s),
             attempts=progress.attempts,
-            key=request.client.name if request.client else None,
-            tenant=request.tenant or None,
-            error=progress.result.error and _name(progress.result.error, _MAX_ERROR),
             reply_id=_name(reply_state.reply_id),
-            custom_id=request.custom_id and _name(request.custom_id),
         )
-        if report := progress.report:
-            grant = report.grant
-            record.replica, record.decision = grant.replica, grant.decision
-            record.replica_generation = report.generation
-            record.weights = ",".join(report.weights) or None
-            record.adapter_version = report.adapter_version
-            record.sent_ms, record.emptied_at = _ms(report.sent_s), report.emptied_at
-            record.rank = None if request.route.pooling else grant.rank  # There vLLM chooses.
-            if leg := report.prefill_grant:
-                record.prefill_replica, record.prefill_rank = leg.replica, leg.rank
-            if not index:
-                record.expected_cached_tokens = grant.expected_cached_tokens
-                record.expected_tiers = grant.expected_tiers
+        # Of several prompts, the engine reports the hit of one, and does not say which.
+        if len(progress.prompts) == 1:
+            record.prompt_tokens = reply_state.prompt_tokens
+            record.cached_tokens = reply_state.cached_tokens
+            record.output_tokens = reply_state.output_tokens
+        if not record.output_tokens:
+            seen = min(n, len(reply_state.output) or 1)
+            record.output_tokens = reply_state.output_count(
+                range(first_choice, first_choice + seen)
+            )
+        _describe_sender(record, request)
+        if media := progress.prompts[index].media:
+            record.media_digests = list(media)
+        if progress.result.error is not None:
+            record.error = _name(progress.result.error, _MAX_ERROR)
+        if target := progress.target:
+            record.tokenizer = target.model.tokenizer
+            record.adapter = target.adapter and target.adapter[:_MAX_NAME]
+        if progress.report:
+            _describe_attempt(record, progress.report, request.route, first_prompt=not index)
         return record
+
+
+def _describe_sender(record: Record, request: Request) -> None:
+    if request.client:
+        record.key = request.client.name
+    if request.tenant:
+        record.tenant = request.tenant
+    if request.custom_id is not None:
+        record.custom_id = _name(request.custom_id)
+    if isinstance(salt := request.body.fields.get("cache_salt"), str):
+        record.salt_digest = _digest(salt)
+
+
+def _describe_attempt(
+    record: Record, report: AttemptReport, route: Route, *, first_prompt: bool
+) -> None:
+    grant = report.grant
+    record.replica, record.decision = grant.replica, grant.decision
+    record.replica_generation = report.generation
+    if report.weights:
+        record.weights = ",".join(report.weights)
+    record.adapter_version = report.adapter_version
+    record.sent_ms, record.emptied_at = _ms(report.sent_s), report.emptied_at
+    record.rank = None if route.pooling else grant.rank  # There vLLM chooses.
+    if leg := report.prefill_grant:
+        record.prefill_replica, record.prefill_rank = leg.replica, leg.rank
+    if first_prompt:
+        record.expected_cached_tokens = grant.expected_cached_tokens
+        record.expected_tiers = grant.expected_tiers
 
 
 def _tokens_only(progress: Progress) -> bool:
@@ -375,10 +408,8 @@ def _report(progress: Progress, reply_state: ReplyState, used: Counts, total_s: 
         cached_tokens=None if reply_state.cached_tokens is None else used.cached_tokens,
         output_tokens=used.output_tokens,
         expected_cached_tokens=grant.expected_cached_tokens if grant else 0,
-        expected_tiers=grant.expected_tiers if grant else None,
         key=client.name if client and any(used) else "",
         requests=used.requests,
-        charge=_settlement(progress, used) if progress.charged else None,
     )
 
 

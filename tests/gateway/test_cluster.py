@@ -72,7 +72,7 @@ async def test_a_reload_returns_only_once_every_gateway_has_applied_it(tmp_path,
         settings = gateways[at].gateway.settings
         server = replace(settings.server, api_keys=("k",))
         await gateways[at].gateway.apply(replace(settings, server=server))
-        assert [each.gateway.handler.settings.server.api_keys for each in gateways] == [("k",)] * 3
+        assert [each.gateway.settings.server.api_keys for each in gateways] == [("k",)] * 3
 
 
 @pytest.mark.parametrize(

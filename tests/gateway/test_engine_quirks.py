@@ -179,6 +179,16 @@ async def test_tensors_reach_the_engine_only_if_args_ask_for_them(tmp_path, part
         assert (await gateway.chat("What are image_embeds?")).status_code == 200
 
 
+async def test_a_tensor_is_found_among_plain_messages_and_beside_them(tmp_path):
+    tensor = {"content": "a", "image_embeds": "AAAA"}
+    async with gateway_on_sims(tmp_path) as gateway:
+        for body in (
+            {"messages": [user("a"), user([user("a"), tensor]), user("b")]},
+            {"messages": [user("a")], "input": [tensor]},
+        ):
+            assert "--enable-mm-embeds" in (await gateway.post(CHAT, body)).text
+
+
 async def test_a_session_id_does_not_lead_to_another_keys_replica(tmp_path):
     keys = [{"key": key, "name": name} for key, name in (("a", "ann"), ("a2", "ann"), ("b", "bo"))]
     async with gateway_on_sims(tmp_path, 2, server={"api_keys": keys}) as gateway:

@@ -215,7 +215,8 @@ class ApiHandler:
         try:
             if relay.draining:
                 raise shutting_down()
-            admission = await self._admit(request.client, sink, http.path)
+            if request.client:
+                admission = await self._admit(request.client, sink, http.path)
             raw = await self._body_reader.read(http, relay.settings.server)
             request = replace(request, body=_body_of(raw, http, request.route.kind))
             if request.path == _GENERATE:

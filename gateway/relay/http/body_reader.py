@@ -74,10 +74,11 @@ class BodyReader:
         try:
             if encoding != "identity":
                 check_encoding(encoding)
-            check_size(request.content_length or 0, limits)
-            if request.content.is_eof():
-                self._take(pieces, request.content.read_nowait(), 0, limits)
-            if not request.content.at_eof():
+            content = request.content
+            if content.is_eof():  # All of it has arrived, as most bodies have by now.
+                self._take(pieces, content.read_nowait(), 0, limits)
+            if not content.at_eof():
+                check_size(request.content_length or 0, limits)
                 await self._read_slowly(request, pieces, limits)
             if encoding != "identity":
                 await self._decompress(pieces, encoding, limits)

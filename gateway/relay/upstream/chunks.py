@@ -62,9 +62,10 @@ class Lifted:
         # Quotes inside JSON strings are escaped, so generated text cannot pass for these keys.
         while (found := text.find(b'token_ids"', position)) >= 0:
             position = found + 1
-            if (key := _ARRAY.match(text, found)) and (end := text.find(b"]", key.end()) + 1):
-                self._around.append(text[start : key.end()])
-                self.arrays.append(text[key.end() : end])
+            key = _ARRAY.match(text, found)
+            if key and (end := text.find(b"]", begin := key.end()) + 1):
+                self._around.append(text[start:begin])
+                self.arrays.append(text[begin:end])
                 start = position = end
         self._around.append(text[start:])
 
