@@ -36,13 +36,14 @@ from prefixgate.replicas.replica import (
     UnknownReplica,
 )
 from prefixgate.replicas.rollout import Rollout
-from prefixgate.replicas.state_store import StateStore
+from prefixgate.replicas.state_store import StateError, StateStore
 from prefixgate.replicas.supervisor import ReplicaSupervisor
 from prefixgate.replicas.tasks import Changes, Tasks, in_thread, spawn
 from prefixgate.replicas.tiers.disks import Disks
 
 _log = logging.getLogger(__name__)
 _ADOPTION_S = 2
+_STORE_CHECK_S = 2
 _TAKEN_OVER = "Another gateway has taken over. Ask that one."
 
 
@@ -200,7 +201,15 @@ class Fleet:
         self._control_loop.follow(prepared.settings, inherited=inherited)
         if not self._stepper:
             self._stepper.keep_running(lambda: self._changes.until(self._step))
+            self._stepper.keep_running(self._keep_store)
         self._changes.notify()
+
+    async def _keep_store(self) -> None:
+        """The orders must be on disk when the core is lost, even if their folder was deleted."""
+        while True:
+            await asyncio.sleep(_STORE_CHECK_S)
+            with suppress(StateError):  # The next order is then refused, with the reason.
+                self._store.restore_file()
 
     def _rollout(self, pool: Pool) -> Rollout:
         if pool not in self._rollouts:
@@ -266,10 +275,13 @@ class Fleet:
 
     @property
     def problem(self) -> str | None:
-        """Why the replicas do not run as the settings and the orders say."""
-        problems = [each.problem for each in self._rollouts.values()]
-        problems += [each.problem for each in self._control_loop.controllers.values()]
-        return " ".join(filter(None, problems)) or None
+        """Why the replicas do not run as the settings say."""
+        return " ".join(filter(None, (each.problem for each in self._rollouts.values()))) or None
+
+    def model_problem(self, model: str) -> str | None:
+        """Why a model cannot serve until the operator decides on its weights."""
+        controller = self._control_loop.controllers.get(model)
+        return controller.problem if controller else None
 
     def refused(self, replica: Replica) -> None:
         """A request could not connect: the replica is out until it passes a check."""

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from prefixgate.config.engine_args import flag_values
 from prefixgate.config.errors import SettingsError
 from prefixgate.config.models import CacheSettings, ModelSettings
+from prefixgate.config.server import is_loopback
 from prefixgate.config.settings import Settings
 from prefixgate.replicas.discovery.sources import check_access
 from prefixgate.replicas.launch.command import (
@@ -120,6 +121,8 @@ class Planner:
             lora=bool(model.adapters),
             guards_control=has_control_routes(model),
             idles=model.idles,
+            follows_redirects=is_loopback(settings.server.host)
+            or not settings.server.media_domains,
         )
         count = model.replicas or (_DEFAULT_SIMULATED if simulated else 1)
         return Plan(model=model, launch=launch, count=count, prefills=prefills)

@@ -5,6 +5,7 @@ must open or migrate it. Every row has a serial number, and of two rows with one
 serial wins. That lets the gateways of a cluster exchange rows in any order and still agree.
 """
 
+import logging
 import os
 import sqlite3
 import time
@@ -20,6 +21,7 @@ from prefixgate.config.errors import SettingsError
 VERSION = 1
 FILE_NAME = "state.db"
 
+_log = logging.getLogger(__name__)
 _T = TypeVar("_T")
 _APPLICATION = 0x50464753  # "PFGS"
 _BUSY_S = 2  # During a take-over two gateways have the file open.
@@ -58,18 +60,7 @@ class StateStore:
         self._gateway = gateway
         self._path = folder / FILE_NAME if folder else None
         with self._explained():
-            if self._path:
-                make_private_folder(self._path.parent)
-            # SQLite would make the file readable by all. Closing a descriptor of an existing file
-            # would drop the locks that this process has on it.
-            if self._path and not self._path.exists():
-                os.close(os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o600))
-            self._database = sqlite3.connect(self._path or ":memory:", _BUSY_S)
-            try:
-                self._check_format()
-            except BaseException:
-                self._database.close()
-                raise
+            self._database, self._file = self._open()
 
     def read(self, kind: Kind, value_type: type[_T]) -> dict[str, _T]:
         """All the values of one kind, by key. Raises StateError."""
@@ -102,10 +93,21 @@ class StateStore:
 
     def merge(self, rows: Iterable[StateRow], *, durable: bool = False) -> list[StateRow]:
         """Take those rows that are newer than ours, and return them. Raises StateError."""
+        self.restore_file()
         with self._explained():
             self._database.execute(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
             with self._database:
                 return [row for row in rows if self._put(row)]
+
+    def restore_file(self) -> None:
+        """If the file has been deleted or replaced, put our rows at its path. Raises StateError."""
+        with self._explained():
+            if self._path and (_identity(self._path) != self._file):
+                rows, old = self.export(), self._database
+                self._database, self._file = self._open()
+                old.close()
+                _log.warning("%s had gone, and has been written again.", self._path)
+                self.merge(rows, durable=True)
 
     def close(self) -> None:
         self._database.close()
@@ -114,8 +116,25 @@ class StateStore:
         values = self._gateway, row.kind, row.key, row.serial, row.value
         return self._database.execute(_PUT, values).rowcount > 0
 
-    def _check_format(self) -> None:
-        database = self._database
+    def _open(self) -> tuple[sqlite3.Connection, tuple[int, int] | None]:
+        path = self._path
+        if path:
+            make_private_folder(path.parent)
+        # SQLite would make the file readable by all. Closing a descriptor of an existing file
+        # would drop the locks that this process has on it.
+        if path and not path.exists():
+            for suffix in ("-wal", "-shm"):  # Those of a deleted file do not belong to the new one.
+                Path(f"{path}{suffix}").unlink(missing_ok=True)
+            os.close(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600))
+        database = sqlite3.connect(path or ":memory:", _BUSY_S)
+        try:
+            self._check_format(database)
+        except BaseException:
+            database.close()
+            raise
+        return database, _identity(path) if path else None
+
+    def _check_format(self, database: sqlite3.Connection) -> None:
         with database:
             database.execute("BEGIN IMMEDIATE")
             query = "SELECT * FROM pragma_application_id, pragma_user_version"
@@ -136,7 +155,18 @@ class StateStore:
             yield
         except (OSError, ValueError, sqlite3.Error) as error:
             cause = getattr(error, "strerror", None) or error
-            raise StateError(f"server.state_dir: {self._path} cannot be used: {cause}.") from None
+            message = f"server.state_dir: {self._path} cannot be used: {cause}."
+            if type(error) is sqlite3.DatabaseError:  # Its subclasses are for faults that may pass.
+                message += " Move it away to start with no orders and no debts."
+            raise StateError(message) from None
+
+
+def _identity(path: Path) -> tuple[int, int] | None:
+    try:
+        facts = path.stat()
+    except FileNotFoundError:
+        return None
+    return facts.st_dev, facts.st_ino
 
 
 def make_private_folder(folder: Path) -> None:

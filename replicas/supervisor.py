@@ -14,7 +14,7 @@ from enum import Enum, auto
 from itertools import count
 from time import monotonic
 
-from prefixgate.replicas.control.desired import INITIAL, listed_identity
+from prefixgate.replicas.control.desired import INITIAL, TORN, listed_identity
 from prefixgate.replicas.control.engine import ControlError, EngineControl, Observed
 from prefixgate.replicas.discovery.findings import Pod
 from prefixgate.replicas.health.monitor import Monitor
@@ -54,7 +54,7 @@ class Weights(Enum):
 
 _STOPPED = {
     Desired.SCALE_TO_ZERO: "It is stopped until it is needed.",
-    Desired.STOP: "It is stopped.",
+    Desired.STOP: "It was drained, and is stopped until someone restarts it.",
     Desired.REMOVE: "It is stopped.",
 }
 
@@ -145,7 +145,13 @@ class ReplicaSupervisor(ABC):
         # With no orders of ours, the replica may be in the middle of someone else's update.
         if self.weights is not Weights.BEHIND or not model.orders.serial:
             return False
+        if self._has_foreign_weights():
+            return False
         return model.restorable or bool(loaded and loaded.weights_id == model.orders.weights_id)
+
+    def _has_foreign_weights(self) -> bool:
+        """It has a version that the store has never seen it with, which may be the newest."""
+        return self.engine.version not in (None, INITIAL, TORN) and self.engine.loaded is None
 
     @property
     def has_engine(self) -> bool:
@@ -453,6 +459,8 @@ class ReplicaSupervisor(ABC):
         reason = (
             f"It stays out until it has the weights {wanted}; it has {has or 'not said which'}."
         )
+        if self._has_foreign_weights() and not model.updating:
+            return f"{reason} They are left alone, since this gateway did not load them."
         if model.restorable or model.orders.rest:
             return reason
         return f"{reason} Only a trainer has them, so repeat the transfer."

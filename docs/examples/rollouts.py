@@ -2,7 +2,8 @@
 
 python docs/examples/rollouts.py http://127.0.0.1:8000 http://127.0.0.1:8001 CHECKPOINT...
 
-The admin key comes from PREFIXGATE_ADMIN_KEY, or else from the gateway's own file.
+The admin key comes from PREFIXGATE_ADMIN_KEY, or else from the gateway's own file. If the gateway
+has `api_keys`, put one into PREFIXGATE_API_KEY.
 """
 
 import os
@@ -14,7 +15,9 @@ import httpx
 from prefixgate.gateway.cli.admin_client import find_key
 
 url, admin_url, *checkpoints = sys.argv[1:]
-http = httpx.Client(timeout=None)  # A request waits for as long as a pause lasts.
+api_headers = {"x-api-key": os.environ.get("PREFIXGATE_API_KEY", "")}
+# A request waits for as long as a pause lasts.
+http = httpx.Client(timeout=None, headers=api_headers)
 model = http.get(f"{url}/v1/models").json()["data"][0]["id"]
 admin_key = os.environ.get("PREFIXGATE_ADMIN_KEY") or find_key(admin_url)
 admin_headers = {"x-api-key": admin_key or ""}

@@ -13,7 +13,10 @@ from prefixgate.gateway.admin_key import CHALLENGE_HEADER, follow_directions
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 _CONNECT_S = 10
-_KEY_ADVICE = "Give it with --admin-key or PREFIXGATE_ADMIN_KEY, or run as the gateway's user."
+_KEY_ADVICE = (
+    "Give it with --admin-key or PREFIXGATE_ADMIN_KEY. A key that the gateway made can be read "
+    "only by the gateway's user. If its file is gone, SIGHUP has the gateway make another."
+)
 
 
 def admin_options(function: _Function) -> _Function:

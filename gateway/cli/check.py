@@ -22,6 +22,7 @@ from prefixgate.replicas.launch.command import NotThisMachine
 from prefixgate.replicas.launch.gpus import GpuLedger
 from prefixgate.replicas.plan import Plan, Planner, why_not_writable
 from prefixgate.replicas.rollout import id_stem
+from prefixgate.replicas.state_store import FILE_NAME, StateStore
 from prefixgate.replicas.tiers.choice import tiers_in_words
 from prefixgate.replicas.tokenizer_files import tokenizer_source
 from prefixgate.routing.policies import load_policy
@@ -64,6 +65,8 @@ def _check_files(settings: Settings) -> None:
     tls_of(settings.server)
     if reason := why_not_writable(state := settings.server.state_path):
         raise SettingsError(f"server.state_dir: cannot write {state}: {reason}.")
+    if (state / FILE_NAME).exists():
+        StateStore(state).close()
     log = Path(settings.token_log.path)
     is_new = settings.token_log.enabled and not (str(log).startswith("~") or log.exists())
     if is_new and (reason := why_not_writable(log.parent)):

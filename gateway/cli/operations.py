@@ -1,6 +1,7 @@
 """The commands that give an order to a running gateway, such as `drain`, `reload` and `pause`."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
@@ -17,6 +18,8 @@ def steering_command(
 
     def run(admin_url: str, admin_key: str | None, named: str | None, **fields: Any) -> None:
         fields["model"] = fields["model"] or named
+        if "path" in fields and Path(fields["path"]).exists():  # The gateway has another folder.
+            fields["path"] = str(Path(fields["path"]).absolute())
         body = {key: value for key, value in fields.items() if value is not None}
         result = call_admin("POST", f"/admin/{route or name}", admin_url, admin_key, body=body)
         for replica in result["replicas"]:

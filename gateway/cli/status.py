@@ -135,6 +135,9 @@ def _notes(status: dict[str, Any]) -> Iterator[Text]:
     by_model = sum(model["traffic"].get("refused", 0) for model in status["models"])
     if (others := status["traffic"].get("refused", 0) - by_model) > 0:
         yield _text(f"{others:,} other request(s) got a 4XX. `prefixgate failures` says why.")
+    for model in status["models"]:
+        if model.get("problem"):
+            yield _text(model["problem"], "red")
     for replica in status["replicas"]:
         if replica["problem"]:
             yield _text(f"{replica['id']}: {replica['problem']}", "yellow")
@@ -152,7 +155,6 @@ def _notes(status: dict[str, Any]) -> Iterator[Text]:
 
 
 def _facts(replica: dict[str, Any]) -> Iterator[str]:
-    """An older gateway gives only some of them."""
     name = replica["id"]
     if replica.get("adapters"):
         yield f"{name} has the adapters {', '.join(replica['adapters'])}."

@@ -96,6 +96,7 @@ async def _start(
         state_link.inherit_admin_key()
     await supervisor.prepare()
     if old:
+        await state_link.inherit_weights(old.admin_url, supervisor.boot.settings)
         await old.step_down()
         state_link.inherit_rows()
     await supervisor.start_core()

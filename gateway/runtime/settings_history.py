@@ -51,7 +51,9 @@ class SettingsHistory:
         for known, digest in self._digests:
             if known is settings:
                 return digest
-        digest = self._sign(json.dumps(shared_parts(settings), sort_keys=True))
+        # A default such as 120 becomes 120.0 on its way over a link, and must not differ for that.
+        plain = json.loads(json.dumps(shared_parts(settings)), parse_int=float)
+        digest = self._sign(json.dumps(plain, sort_keys=True))
         self._digests.append((settings, digest))
         return digest
 

@@ -13,10 +13,14 @@ import socket
 from contextlib import closing, suppress
 from pathlib import Path
 
+import httpx
+
 from prefixgate.config.errors import SettingsError
+from prefixgate.config.settings import Settings
 from prefixgate.gateway import admin_key
-from prefixgate.gateway.runtime.sockets import Sockets
+from prefixgate.gateway.runtime.sockets import Sockets, url_of
 from prefixgate.gateway.runtime.supervisor import ProcessSupervisor
+from prefixgate.replicas.control.desired import INITIAL, Orders
 from prefixgate.replicas.state_store import StateStore
 
 _log = logging.getLogger(__name__)
@@ -51,6 +55,7 @@ class HandoverClient:
             name: socket.socket(fileno=descriptor)
             for name, descriptor in zip(names.decode().split(), descriptors, strict=True)
         }
+        self.admin_url = url_of(self.sockets["admin_port"], "http")
         self._socket.setblocking(False)
 
     async def step_down(self) -> None:
@@ -138,6 +143,36 @@ class StateLink:
         old = self._link / admin_key.FILE_NAME
         if old.is_file():
             admin_key.generated_key(self._state_dir, admin_key.generated_key(self._link).secret)
+
+    async def inherit_weights(self, admin_url: str, settings: Settings) -> None:
+        """Learn from a gateway that has no state store which weights its models have.
+
+        Nothing else tells that of a model whose replicas are stopped, or of listed replicas that
+        disagree. Call this while its core still runs. Raises SettingsError.
+        """
+        if self._link.is_symlink() or not any(model.controlled for model in settings.models):
+            return
+        try:
+            async with httpx.AsyncClient(trust_env=False, timeout=_ANSWER_S) as http:
+                key = {"x-api-key": settings.server.admin_key or ""}
+                reply = await http.get(f"{admin_url}/admin/status", headers=key)
+            models = reply.raise_for_status().json()["models"]
+        except httpx.HTTPError as error:
+            raise SettingsError(
+                f"the running gateway does not say which weights its models have ({error}). "
+                "Take over with the same `server.admin_key`, and change it afterwards."
+            ) from None
+        sources = {model.name: model for model in settings.models}
+        orders = {
+            # The lowest serial lets the fuller orders in a replica's state file win.
+            name: Orders(
+                serial=1, weights=each["weights"], launched=not sources[name].run_elsewhere
+            )
+            for each in models
+            if (name := each["name"]) in sources and each["weights"] not in (None, INITIAL)
+        }
+        with closing(StateStore(self._state_dir, self._address)) as store:
+            store.write("orders", orders)
 
     def inherit_rows(self) -> None:
         """Call it once the old core has ended. Raises SettingsError."""

@@ -6,11 +6,13 @@ a checkpoint that is still being written, it would serve a mixture of two versio
 
 import json
 import re
+from contextlib import suppress
 from pathlib import Path
 
 from prefixgate.replicas.replica import Conflict
 
 _SHARD = re.compile(r"(?P<stem>.*)-(?P<number>\d{1,6})-of-(?P<count>\d{1,6})(?P<suffix>\.\w+)")
+_TENSORS = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
@@ -40,6 +42,14 @@ def check_checkpoint(path: str, vouched_for: bool) -> None:
             f"The checkpoint at {path} is incomplete, since {min(missing)} is missing. "
             "Load it once all of its files have been written."
         )
+
+
+def weight_files(path: str) -> set[tuple[str, int, int]]:
+    """The name, size and time of each file of tensors. A trainer's logs may lie beside them."""
+    with suppress(OSError):
+        files = (file for file in Path(path).iterdir() if file.suffix in _TENSORS)
+        return {(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files}
+    return set()
 
 
 def _missing_files(folder: Path) -> set[str]:

@@ -134,7 +134,9 @@ class EngineControl:
             asleep = b"1" in gauges if gauges else self.observed is Observed.ASLEEP
             self.observed = Observed.ASLEEP if asleep else Observed.PAUSED
         if isinstance(label, str):
-            before, self.label = self.version, label
+            # It may have been given other weights while no core, or another store, was watching.
+            stored = self._context.replica_orders.loaded.get(self._identity)
+            before, self.label = self.version or (stored.label if stored else None), label
             self._desired.record_direct_update(self.replica.id, before, self.version)
             if self.loaded is None:
                 self._context.replica_orders.set_loaded(self._identity, None)

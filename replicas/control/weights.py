@@ -22,7 +22,7 @@ from typing import Any
 from msgspec import json
 from xxhash import xxh3_64_intdigest
 
-from prefixgate.replicas.control.checkpoint import check_checkpoint
+from prefixgate.replicas.control.checkpoint import check_checkpoint, weight_files
 from prefixgate.replicas.control.controller import Faults, ModelController
 from prefixgate.replicas.control.desired import INITIAL, Mode, PendingUpdate
 from prefixgate.replicas.control.engine import ControlError, Observed
@@ -146,27 +146,27 @@ class WeightUpdater:
         controller = self._controller
         paths = {options.body_for(each).get("path") for each in controller.supervisors}
         shared = None if options.own else options.body["path"]
-        marks: dict[str, str] = {}
+        checked: dict[str, object] = {}  # The files that each path had when it was checked.
 
         async def load(supervisor: ReplicaSupervisor) -> None:
             path = options.body_for(supervisor).get("path")
-            if path not in marks:
+            if path not in checked:
                 raise ControlError("It has joined the model since the update was ordered.")
             await self._begin_loading(supervisor)
             await supervisor.engine.read_weights(path)
-            if await in_thread(files_mark, path) != marks[path]:
+            if await in_thread(weight_files, path) != checked[path]:
                 raise ControlError(f"The files in {path} changed while it was reading them.")
 
         for path in filter(None, paths):  # Before anything is paused, or any model is woken.
-            marks[path] = await in_thread(files_mark, path)
+            checked[path] = await in_thread(weight_files, path)
             await in_thread(check_checkpoint, path, options.complete)
         async with controller.awake(), self._desired.operation():
             await self._check_replicas(options)
             await self._begin(options.mode, PendingUpdate(version=options.version, path=shared))
             self._transfer, supervisors = None, controller.reachable
             self._set_deadline(False)  # Each call of the load has a time limit of its own.
+            files = await in_thread(files_mark, shared) if shared else ""
             faults = await controller.each(supervisors, load)
-            files = marks[shared] if shared else ""
             faults = await self._commit(supervisors, faults, options.version, shared, files)
             return await self._end() | faults
 

@@ -92,6 +92,8 @@ class Launch:
     guards_control: bool = False
     # Whether it yields its GPUs to other models when idle. This takes effect at the next start.
     idles: bool = field(default=False, compare=False)
+    # Whether it may follow a media URL's redirect, which would get round `server.media_domains`.
+    follows_redirects: bool = True
     # What the `--config` file in `args` held. Left out, it is what that file holds now.
     file_flags: tuple[str, ...] | None = None
 
@@ -176,6 +178,7 @@ class Launch:
             **(self.transfer.env(on_cpu=not self.need.amount) if self.transfer else {}),
             **({DEV_MODE: "1"} if self.model.control else {}),
             **({"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"} if self.lora else {}),
+            **({} if self.follows_redirects else {"VLLM_MEDIA_URL_ALLOW_REDIRECTS": "0"}),
             **environment(self.model),
             "VLLM_API_KEY": key,
             "CUDA_VISIBLE_DEVICES": ",".join(gpus) or visible_gpus(self.model.env) or "",

@@ -438,7 +438,7 @@ class Storm:
         seen = await self._settled(model)
         paused = any("until `prefixgate" in (each["problem"] or "") for each in seen["replicas"])
         paused |= seen["held"] and not any(map(_can_serve, seen["replicas"]))
-        drained = {it["id"]: it["problem"] == "It is stopped." for it in seen["replicas"]}
+        drained = {it["id"]: "It was drained" in (it["problem"] or "") for it in seen["replicas"]}
         asleep = all(each["state"] == "stopped" for each in seen["replicas"])  # It shows no pause.
         found = [("weights", seen["weights"], expected.weights)]
         found += [] if asleep else [("a pause", paused, expected.paused)]
@@ -516,7 +516,7 @@ def _is_moving(replica):
     problem = replica["problem"] or ""
     if replica["state"] in ("starting", "draining", "failed") or "are updated" in problem:
         return True
-    lasting = "until `prefixgate", "Only a trainer", "It is idle", "It is stopped"
+    lasting = "until `prefixgate", "Only a trainer", "It is idle", "is stopped until"
     return replica["state"] not in ("ready", "failing") and not any(it in problem for it in lasting)
 
 

@@ -4,13 +4,18 @@ import asyncio
 from collections import Counter
 from contextlib import AsyncExitStack, asynccontextmanager
 
+import msgspec
 import pytest
 from msgspec.structs import replace
 
+from prefixgate.config.loader import build_settings
 from prefixgate.config.server import ApiKey
+from prefixgate.config.settings import Settings
 from prefixgate.gateway.runtime.election import contexts_for
+from prefixgate.gateway.runtime.settings_history import SettingsHistory
+from prefixgate.replicas.state_store import StateStore
 from tests.chaos.outages import Wire
-from tests.support.gateway import gateway_before, read_log
+from tests.support.gateway import gateway_before, read_log, settings_data
 from tests.support.gateways import (
     cluster_sections,
     engines_with_events,
@@ -218,3 +223,14 @@ async def test_a_file_that_was_edited_while_its_gateway_was_down_applies_to_all(
     stored = b"".join(file.read_bytes() for file in tmp_path.glob("*/state/*"))
     assert stored
     assert secret.encode() not in stored
+
+
+async def test_gateways_with_the_same_file_all_have_it_in_force(tmp_path):
+    first, second = cluster_sections(2)
+    models = [{"name": "m", "urls": ["http://127.0.0.1:1"]}]
+    files = [
+        build_settings(settings_data(tmp_path, models, cluster=it), "") for it in (first, second)
+    ]
+    sent = msgspec.msgpack.decode(msgspec.msgpack.encode(files[1]), type=Settings)
+    history = SettingsHistory(StateStore(), files[0], files[0].cluster)
+    assert history.digest(files[0]) == history.digest(sent)

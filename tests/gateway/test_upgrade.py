@@ -114,6 +114,28 @@ async def test_a_take_over_under_load_fails_no_request_and_loses_no_record(
     assert [(each["key"], each["requests"]) for each in usage] == [("team", len(replies))]
 
 
+async def test_a_model_that_the_release_had_stopped_does_not_go_back_to_its_source(
+    tmp_path, release
+):
+    idle = {"after_s": 1, "action": "stop"}
+    models = [{"name": MODEL, "engine": "sim", "replicas": 1, "control": True, "idle": idle}]
+    server = {"port": free_port(), "admin_port": free_port()}
+    data = settings_data(tmp_path, models, server=server, routing={"queue_timeout_s": 0.5})
+    del data["server"]["state_dir"]
+    (config := tmp_path / "prefixgate.yaml").write_text(yaml.safe_dump(data))
+    with gateway_process(tmp_path, [*PROGRAM, "serve", config], release) as old:
+        client = Client(old.url, old.admin_url, data["token_log"]["path"])
+        async with client.http:
+            await until(lambda: "Ready." in old.output, 60)
+            await order(client, "weights/reload", path=checkpoint(tmp_path, "a"), version="v1")
+            await until_states(client, "stopped")
+            with successor(tmp_path, config, "--take-over"):
+                await until(lambda: old.process.poll() is not None, 60)
+                assert (await client.complete("Once")).status_code == 503
+                await order(client, "weights/reload", path=str(tmp_path / "a"), version="v1")
+                assert (await client.complete("Once")).headers[WEIGHTS] == "v1"
+
+
 def test_a_batch_that_the_release_began_is_finished(tmp_path, release, monkeypatch):
     monkeypatch.chdir(tmp_path)
     body = {"model": "m", "prompt": "Once", "max_tokens": 3}

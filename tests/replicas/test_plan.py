@@ -10,6 +10,7 @@ import msgspec
 import pytest
 
 from prefixgate.config.errors import SettingsError
+from prefixgate.config.loader import build_settings
 from prefixgate.config.models import IdleSettings, ModelSettings
 from prefixgate.config.routing import RoutingSettings
 from prefixgate.config.settings import Settings
@@ -338,3 +339,11 @@ def test_harmless_model_settings_are_read_as_meant():
     assert model("-tp 2", gpus_per_replica=0).gpus_per_replica == 0
     urls = "http://a:1/", "HTTPS://B/proxy/v1/", "http://[::1]:2/v1"
     assert model(urls=urls).urls == ("http://a:1", "https://b/proxy", "http://[::1]:2")
+
+
+@pytest.mark.parametrize(("host", "setting"), [("127.0.0.1", None), ("0.0.0.0", "0")])
+async def test_no_redirect_gets_round_the_list_of_media_hosts(host, setting):
+    server = {"host": host, "api_keys": ["k"], "media_domains": ["images.example.com"]}
+    data = {"server": server, "models": [{"name": "m", "engine": "sim"}]}
+    [plan] = await Planner().plan(build_settings(data, "the test"))
+    assert plan.launch.env((), "key", 1).get("VLLM_MEDIA_URL_ALLOW_REDIRECTS") == setting

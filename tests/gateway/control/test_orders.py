@@ -1,6 +1,7 @@
 """What an operator ordered outlasts a lost core, a take-over and a restart."""
 
 import os
+import shutil
 import signal
 from pathlib import Path
 
@@ -95,13 +96,39 @@ async def test_weights_that_cannot_be_restored_are_reported_and_one_call_clears_
 
             async def reported():
                 status = (await gateway.admin("GET", "/admin/status")).json()
-                return "prefixgate reset-weights" in (status["settings"]["problem"] or "")
+                return "prefixgate reset-weights" in (status["models"][0]["problem"] or "")
 
             await until(reported)
             assert (await gateway.http.get("/ready")).status_code == 503
             await order(gateway, "weights/reset")
             reply = await gateway.complete("Once")
             assert (text_of(reply), reply.headers[WEIGHTS]) == (original, "default")
+
+
+async def test_an_old_order_does_not_overwrite_weights_that_were_loaded_since(tmp_path):
+    (here := tmp_path / "here").mkdir()
+    (elsewhere := tmp_path / "elsewhere").mkdir()
+    async with engines_with_events(1, "--sim-control") as engines:
+        for folder, version in ((here, "step-100"), (elsewhere, "step-300")):
+            async with gateway_before(folder, *engines, **CONTROLLED) as gateway:
+                path = checkpoint(tmp_path, version)
+                await order(gateway, "weights/reload", path=path, version=version)
+                expected = text_of(await gateway.complete("Once"))
+        async with gateway_before(here, *engines, **CONTROLLED) as gateway:
+            reply = await gateway.complete("Once")
+            assert (text_of(reply), reply.headers[WEIGHTS]) == (expected, "step-300")
+
+
+async def test_orders_outlast_the_deletion_of_their_folder_under_a_running_gateway(tmp_path):
+    async with engines_with_events(3) as engines:
+        async with gateway_before(tmp_path, *engines) as gateway:
+            await operate(gateway, 0, "drain")
+            key = {"x-api-key": (tmp_path / "state/admin_key").read_text().strip()}
+            shutil.rmtree(tmp_path / "state")
+            path = f"{gateway.admin_url}/admin/replicas/{MODEL}-1/drain?wait"
+            assert (await gateway.http.post(path, headers=key)).status_code == 200
+        async with gateway_before(tmp_path, *engines, wait=False) as gateway:
+            await until_states(gateway, "stopped", "stopped", "ready")
 
 
 async def test_the_orders_for_one_source_are_not_applied_to_another(tmp_path):

@@ -124,7 +124,7 @@ async def test_with_no_order_a_gateway_takes_the_version_that_replicas_agree_on(
             await until_states(gateway, "paused", "paused", "paused")
             assert (await gateway.http.get("/ready")).status_code == 503
             status = (await gateway.admin("GET", "/admin/status")).json()
-            assert "different weights (step-10, step-9)" in status["settings"]["problem"]
+            assert "different weights (step-10, step-9)" in status["models"][0]["problem"]
             await order(gateway, "weights/reset", version="step-9")
             await until_states(gateway, "ready", "paused", "paused")
             assert (await gateway.complete("Once")).headers[WEIGHTS] == "step-9"
