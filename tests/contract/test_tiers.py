@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from prefixgate.replicas.launch.command import PLUGINS
 from prefixgate.replicas.tiers import flags
 from tests.contract.test_kv_events import context, listener, source  # noqa: F401
 from tests.support import vllm
@@ -48,7 +49,7 @@ def engine(request, folder):
         "endpoint": f"ipc://{folder}/{name}",
     }
     args = flags.TRANSFER, json.dumps(tiers), "--kv-events-config", json.dumps(events)
-    env = {"VLLM_SERVER_DEV_MODE": "1", "PYTHONPATH": str(Path(flags.__file__).with_name("plugin"))}
+    env = {"VLLM_SERVER_DEV_MODE": "1", "PYTHONPATH": str(PLUGINS)}
     try:
         with request.param(folder, *args, env=env) as url, EngineClient(url) as client:
             yield client

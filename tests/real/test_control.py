@@ -141,7 +141,7 @@ async def abort_and_sleep(story, new):
 
 
 async def fail_and_repair(story, new, no_checkpoint):
-    await order(story.gateway, "weights/reload", 502, path=no_checkpoint)
+    await order(story.gateway, "weights/reload", 502, path=no_checkpoint, complete=True)
     await until_states(story.gateway, "ready", "ready", within=60)
     await order(story.gateway, "sleep", level=2)
     await order(story.gateway, "wake")
