@@ -59,7 +59,7 @@ class CoreServer:
         self._client = ProbeClient()
         self._usage = UsageFiles(core, store)
         self._judge = FailureJudge(self.fleet, self._client, core.retry_budget, core.quarantine)
-        status = Status(core, self.traffic, differing_files)
+        status = Status(core, self.fleet, self.traffic, differing_files)
         self.admin = AdminHandlers(
             core, self.fleet, self.traffic, status, self._usage, self._client
         )

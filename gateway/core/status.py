@@ -24,6 +24,7 @@ from prefixgate.gateway.link.rpc import NoAnswer
 from prefixgate.gateway.link.shared_page import SharedPage
 from prefixgate.gateway.records.record import ending_of
 from prefixgate.gateway.timespec import iso_time
+from prefixgate.replicas.fleet import Fleet
 from prefixgate.replicas.replica import Engine, Replica, ReplicaFailure
 from prefixgate.replicas.tasks import in_thread
 
@@ -36,8 +37,9 @@ _NO_MORE: dict[str, Any] = {"decision": {}, "details": {}, "remarks": {}, "promp
 
 class Status:
     def __init__(
-        self, core: Core, traffic: Traffic, differing_files: Callable[[], list[str]]
+        self, core: Core, fleet: Fleet, traffic: Traffic, differing_files: Callable[[], list[str]]
     ) -> None:
+        self._fleet = fleet
         self._differing_files = differing_files
         self._overview = SharedPage[dict[str, Any]]()
         self._history = SharedPage[list[dict[str, Any]]]()
@@ -67,7 +69,10 @@ class Status:
             "window_s": WINDOW_S,
             "totals": {ending.value: count for ending, count in self._activity.totals.items()},
             "keys": sorted(core.key_names),
-            "models": list(map(_model, core.models.values())),
+            "models": [
+                _model(model, self._fleet.model_problem(name))
+                for name, model in core.models.items()
+            ],
             "replicas": self.replicas(),
             "gateways": self.gateways(),
         }
@@ -146,12 +151,13 @@ class Status:
         }
 
 
-def _model(model: ModelPool) -> dict[str, Any]:
+def _model(model: ModelPool, problem: str | None) -> dict[str, Any]:
     return {
         "name": model.name,
         "simulated": model.model.engine == "sim",
         "policy": model.routing.policy,
         "queued": model.scheduler.waiting,
+        "problem": problem,
         "held": model.hold.held,
         "weights": model.hold.orders.weights if model.model.controlled else None,
     }

@@ -20,7 +20,7 @@ from prefixgate.replicas.replica import AbandonCause, Replica, State, engine_id
 from prefixgate.replicas.state_store import StateRow
 from prefixgate.routing.messages import Job, Outcome
 
-VERSION = f"{version('prefixgate')}/6"  # The last part goes up with any change to the messages.
+VERSION = f"{version('prefixgate')}/7"  # The last part goes up with any change to the messages.
 
 
 class Part(Struct, frozen=True, array_like=True):
@@ -74,6 +74,7 @@ class ReplicaView(Part, frozen=True):
     weights: str | None = None
     emptied_at: float | None = None
     excused: bool = False
+    launched: bool = False
 
     @classmethod
     def of(cls, replica: Replica) -> Self:

@@ -77,8 +77,9 @@ class Attempt(ABC):
         self._placement, self._sink, self._core, self._owners = placement, sink, core, owners
         self._replica = self.endpoint.replica  # This keeps it as it was when the attempt began.
         self._began = self._quiet_since = monotonic()
-        self._marks = None
-        if self._replica.weights:
+        self._marks, self._halted_before_s = None, 0.0
+        if self._replica.weights:  # Its model has `control`.
+            self._halted_before_s = self.endpoint.halted_s()
             self._marks = WeightMarks(progress, self.model, self.endpoint, sink)
         self._editor: Editor | None = None  # It is set just before the request is sent.
         self._stream: StreamingExchange | Resumption | None = None
@@ -151,6 +152,7 @@ class Attempt(ABC):
             delivered=self._editor is not None and not self._failed,
             first_token_s=None if self._first_token_at is None else self._first_token_at - arrived,
             adapter_version=self._adapter_version,
+            halted_s=self.endpoint.halted_s() - self._halted_before_s if marks else 0.0,
             weights=marks.versions if marks else (),
             weights_changed_after=marks.changed_after if marks else (),
         )
@@ -246,8 +248,7 @@ class Attempt(ABC):
     @property
     def _excused(self) -> bool:
         """The engine is silent because the gateway itself has paused it or is calling it."""
-        replica = self.endpoint.replica
-        return self.model.hold.held or replica.state.resting or replica.excused
+        return self.model.hold.held or self.endpoint.halted
 
     def _as_seen_from_here(self, error: UpstreamError) -> UpstreamError:
         """A replica that was lost before it got the request did not die of that request."""

@@ -374,6 +374,7 @@ class RequestHandler:
         try:
             await attempt.follow_background(self._settings().health.stall_s)
         finally:
+            progress.report = attempt.report()
             self._release(attempt)
             self._exit(progress)
 

@@ -29,6 +29,7 @@ class AttemptReport(Struct, frozen=True, kw_only=True):
     delivered: bool  # The replica was sent the request itself.
     first_token_s: float | None = None
     adapter_version: str | None = None
+    halted_s: float = 0.0  # The time for which the replica was paused or asleep meanwhile.
     weights: tuple[str, ...] = ()  # The versions that made the reply, in their order.
     weights_changed_after: tuple[int | None, ...] = ()  # The output's length at each change.
     prefill_grant: Grant | None = None  # Set if a prefill replica computed the prompt.

@@ -151,7 +151,9 @@ class Recorder:
         used = _reported_usage(progress, reply_state)
         if model and report and used.output_tokens:
             outputs = len(progress.prompts) * progress.n
-            model.pace.observe(used.output_tokens / outputs, total_s - report.sent_s)
+            model.pace.observe(
+                used.output_tokens / outputs, total_s - report.sent_s - report.halted_s
+            )
         elif estimate := _unseen_output(progress, total_s):
             used = used._replace(output_tokens=estimate)
             warnings[Warn.USAGE_ESTIMATED.value] = {"output_tokens": estimate}
@@ -370,7 +372,8 @@ def _unseen_output(progress: Progress, total_s: float) -> int:
     in_background = status in (200, CLIENT_LEFT) and fields.get("background") is True
     if not (left or in_background) or progress.reply_state.output_tokens is not None:
         return 0
-    tokens = int((total_s - report.sent_s - report.prefill_s) / target.model.pace.token_s)
+    working_s = max(total_s - report.sent_s - report.prefill_s - report.halted_s, 0)
+    tokens = int(working_s / target.model.pace.token_s)
     most = request.max_output or target.entry.get("max_model_len") or tokens
     return min(min(tokens, most) * len(progress.prompts) * progress.n, _MAX_TOKENS)
 

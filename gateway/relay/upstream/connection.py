@@ -146,6 +146,8 @@ class ConnectionPool:
     """One replica's address and its idle connections. There is no cap on open ones."""
 
     def __init__(self, url: str, api_key: str | None) -> None:
+        # The engine has been given weights that it would lose if it restarted without our notice.
+        self.checks_weights = False
         self._url = URL(url)
         self._base = self._url.raw_path.rstrip("/")
         self._headers = f"Host: {self._url.host_port_subcomponent}\r\n"

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from time import monotonic
 from typing import Any
 
 import msgspec
@@ -19,6 +20,7 @@ from prefixgate.gateway.relay.upstream.errors import (
 )
 from prefixgate.gateway.relay.upstream.exchange import fetch
 from prefixgate.gateway.routes import Route
+from prefixgate.replicas.control.desired import INITIAL
 
 _log = logging.getLogger(__name__)
 
@@ -54,8 +56,20 @@ class Endpoint:
         self._known_adapters = adapters
         self._lacks_render: dict[str, int] = {}  # By route, the generation that did not have it.
         self._warned = False
+        self._halted_before_s, self._updated_at = 0.0, monotonic()
+        self.update(replica)
+
+    @property
+    def halted(self) -> bool:
+        """The engine generates nothing, because it is paused, asleep or busy with our own call."""
+        return self.replica.state.resting or self.replica.excused
+
+    def halted_s(self) -> float:
+        """Read a clock that runs only while the engine is halted."""
+        return self._halted_before_s + (monotonic() - self._updated_at if self.halted else 0)
 
     def update(self, replica: ReplicaView) -> None:
+        self._halted_before_s, self._updated_at = self.halted_s(), monotonic()
         if replica.generation != self.replica.generation:
             self.adapters.forget()
             self.traits = {}
@@ -63,6 +77,10 @@ class Endpoint:
             self.connections.close()
             self.connections = ConnectionPool(replica.url, replica.api_key)
         self.replica, self.served_name = replica, _served_name(replica)
+        # A launched engine gets a new key at each start, so it cannot be taken for the old one.
+        self.connections.checks_weights = not (
+            replica.launched or replica.weights in (None, INITIAL)
+        )
 
     def naming(self, body: Body) -> dict[str, Any]:
         """Return the change that `body` needs if the engine knows its model by another name."""

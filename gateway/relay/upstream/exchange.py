@@ -1,15 +1,21 @@
 """One request to one replica, and its reply: collected whole, or streamed through an editor."""
 
 import asyncio
+from contextlib import suppress
 from enum import Enum, auto
 from typing import Protocol
 
+from msgspec import Struct
+
 from prefixgate.gateway.body import Pieces
+from prefixgate.gateway.relay.upstream.chunks import read_as
 from prefixgate.gateway.relay.upstream.connection import Connection, ConnectionPool
 from prefixgate.gateway.relay.upstream.editor import Editor
 from prefixgate.gateway.relay.upstream.errors import Broken, Headers, Refused, Reply, UpstreamError
+from prefixgate.replicas.control.desired import INITIAL
 
 _MAX_HELD_BYTES = 512 << 20  # Of a whole reply, or of a stream since its last event.
+_WEIGHTS_CHECK_S = 5
 
 
 class Flow(Enum):
@@ -57,7 +63,7 @@ class Exchange:
         self._held_bytes = 0
 
     async def run(self, *request: bytes | memoryview) -> Reply:
-        connection = self._connections.reuse() or await self._connections.connect()
+        connection = self._connections.reuse() or await self._connect()
         try:
             await self._send(connection, request)
         except Broken as stale:
@@ -65,7 +71,7 @@ class Exchange:
                 raise
             self._ended, self._error = False, None
             try:
-                connection = await self._connections.connect()
+                connection = await self._connect()
             except Refused:  # It did not time out, then. It died, perhaps of this request.
                 raise Broken(*stale.args) from None
             await self._send(connection, request)
@@ -91,6 +97,13 @@ class Exchange:
 
     def on_end(self, error: UpstreamError | None) -> None:
         self._finish(error)
+
+    async def _connect(self) -> Connection:
+        connection = await self._connections.connect()
+        if not self._connections.checks_weights:
+            return connection
+        await _WeightsCheck(self._connections).run_on(connection)
+        return self._connections.reuse() or await self._connections.connect()
 
     def _finish(self, error: Exception | None) -> None:
         self._connection = None
@@ -126,6 +139,36 @@ class Exchange:
     def _wake(self) -> None:
         if self._waiter is not None and not self._waiter.done():
             self._waiter.set_result(None)
+
+
+class _WeightInfo(Struct):
+    weight_version: object = None
+
+
+class _WeightsCheck(Exchange):
+    """Finds out whether an engine has restarted, and so is back at the weights it began with.
+
+    The core would only notice at its next health check. No connection outlives a restart, so it is
+    enough to ask on each new one. Any other answer may come from an update that is under way.
+    """
+
+    _restarted = False
+
+    async def run_on(self, connection: Connection) -> None:
+        """Raises Refused if it has restarted. Otherwise the connection is left in its pool."""
+        head = self._connections.head("GET", "/weight_info", 0)
+        with suppress(TimeoutError, Broken):  # An engine that has just started answers at once.
+            async with asyncio.timeout(_WEIGHTS_CHECK_S):
+                await self._send(connection, (head,))
+        if self._restarted:
+            raise Refused("The engine has restarted, and no longer has its model's weights.")
+
+    def on_end(self, error: UpstreamError | None) -> None:
+        info = read_as(_WeightInfo, b"".join(self._held))
+        self._restarted = info is not None and info.weight_version == INITIAL
+        if self._restarted and self._connection is not None:
+            self._connection.abort()  # This cannot wait, or another request might take it.
+        super().on_end(error)
 
 
 class StreamObserver(Protocol):

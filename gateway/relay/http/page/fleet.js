@@ -12,7 +12,8 @@ let failuresShown = "";
 
 export function showFleet(status) {
   $("#models").textContent = status.models
-    .map((model) => `${model.name}: policy ${model.policy}, ${count(model.queued)} queued`)
+    .map((model) => `${model.name}: policy ${model.policy}, ${count(model.queued)} queued`
+      + (model.problem ? `. ${model.problem}` : ""))
     .join(" · ");
   showReplicas(status);
   showFailures(status);
