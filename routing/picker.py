@@ -32,7 +32,7 @@ _FAULT = 1e9  # This is the cost of an engine for which the policy failed.
 _RUNNING, _QUEUED = attrgetter("running"), attrgetter("queued_work")
 _FREE_AT = attrgetter("free_at")
 _WORK, _TOKENS = attrgetter("work"), attrgetter("tokens")
-_RANK, _CACHED = attrgetter("cost", "turn"), attrgetter("match.tokens")
+_RANK, _CACHED = attrgetter("cost", "turn"), attrgetter("match.forecast")
 
 # For an engine, this returns the waiting jobs that would go before the one being scored.
 Before = Callable[[EngineState], list[Waiter]]
@@ -76,11 +76,13 @@ class Pick(Struct):
         if self.weighed:
             decision["prefill"] = self.weighed
         tiers = {"gpu": match.gpu, "host": match.host, "disk": match.disk}
-        share = match.tokens / max(1, self.tokens)
+        for tier, tokens in match.at_risk:
+            tiers[tier] += tokens
+        share = match.forecast / max(1, self.tokens)
         return Lease(
             job=job,
             replica=self.engine.id,
-            expected_cached_tokens=match.tokens,
+            expected_cached_tokens=match.forecast,
             match=share,
             decision=decision,
             label=label,
@@ -309,7 +311,7 @@ def _explain(score: Score) -> dict[str, Any]:
     }
     shown["replica"] = score.engine.id
     shown["score"] = float(score.cost) * 1e6 // 1 / 1e6
-    shown["cached_tokens"] = score.match.tokens
+    shown["cached_tokens"] = score.match.forecast
     shown["in_flight"] = score.engine.in_flight
     if score.error:
         shown["error"] = score.error

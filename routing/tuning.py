@@ -84,7 +84,9 @@ LRU_SLACK = 1.25  # Where events report evictions, prompts are kept for this man
 UNANNOUNCED_TOKENS = 1 << 18  # A cache of unknown size gets this much room for prompts in flight.
 # A tier of unknown size is taken to hold this many times a GPU's cache, for each engine.
 HOST_GUESS, DISK_GUESS = 4, 8
-MISSES_OF_A_RESET = 3  # This many misses in a row show that a tier was reset, or is not there.
+TRUST_RATE = 0.1  # One reply has this weight in a tier's trust.
+TRUSTED = 0.8  # Placement discounts matches once replies confirm less than this share of them.
+MISSES_OF_A_RESET = 3  # This many complete misses in a row show that a tier was reset.
 # A hit that exceeds the match by this share of the prompt, and by this many tokens, is a surprise.
 SURPRISE, SURPRISE_TOKENS = 0.25, 256
 TEXT_NOISE = 0.1  # A difference within this share of a prompt says nothing about a further tier.

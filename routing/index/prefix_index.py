@@ -205,7 +205,7 @@ class PrefixIndex:
         tier, trust, claimed = claim.tier, claim.trust, claim.end - claim.start
         counted = entry.prefix.unit is Unit.TOKENS or claim.depth == claim.run.value.depth
         missed = found < claimed / (2 if counted else tuning.ROUGH_TEXT)
-        trust.record(found, missed, entry.sent_at)
+        trust.record(claimed, found, entry.sent_at)
         # A disk that lacks another engine's prompt may only be private, and may have lost nothing.
         own = claim.run.value.engine == entry.prompt.engine
         if not missed or tier.name not in self.registry.tiers or not (own or tier.capacity):

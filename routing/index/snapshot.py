@@ -10,7 +10,6 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import astuple
 
-from prefixgate.routing import tuning
 from prefixgate.routing.index.extents import Extent
 from prefixgate.routing.index.prefix_index import PrefixIndex
 from prefixgate.routing.index.prompts import CachedPrompt
@@ -50,7 +49,7 @@ class _Engine(Struct, array_like=True):
     life: str
     block: int
     tiers: dict[int, str]
-    trusts: dict[int, float]  # Each is between 0 and 1.
+    trusts: dict[int, float]
     mark: BatchMark | None
 
 
@@ -134,9 +133,7 @@ def export(index: PrefixIndex, hashing: str, now: float) -> bytes:
 def _of_cache(cache: EngineCache) -> _Engine:
     info = cache.info
     tiers = {level: tier.name for level, tier in cache.tiers.items()}
-    trusts = {
-        level: trust.credit / tuning.MISSES_OF_A_RESET for level, trust in cache.trusts.items()
-    }
+    trusts = {level: trust.share for level, trust in cache.trusts.items()}
     return _Engine(
         id=info.id,
         url=info.url,
@@ -222,5 +219,5 @@ def _pair_up(
             if not shared or tier.name == name:
                 tiers[name] = tier
         for level in engine.trusts.keys() & cache.trusts.keys():
-            cache.trusts[level].credit = round(engine.trusts[level] * tuning.MISSES_OF_A_RESET)
+            cache.trusts[level].share = engine.trusts[level]
     return caches, tiers

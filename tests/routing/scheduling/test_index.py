@@ -142,6 +142,24 @@ def test_what_events_say_is_not_discounted_where_other_replies_fall_short(hashed
     for _ in range(40):
         bench.serve(hashed(PROMPT), outcome=reply(PROMPT, cached=768))
     assert bench.cached(hashed(warm), "A") == 592
+    assert bench.tiers(hashed(warm), "A") == [592, 0, 0]
+
+
+def test_an_estimate_is_discounted_where_replies_keep_falling_short():
+    bench = Bench("A", {"block_size": 16})
+    bench.store(as_tokens, PROMPT, "A")
+    for _ in range(40):
+        bench.serve(as_tokens(LONGER[:1290]), outcome=reply(LONGER[:1290], cached=768))
+    assert bench.cached(as_tokens(LONGER), "A") == pytest.approx(768, abs=32)
+
+
+def test_of_two_engines_that_hold_a_prompt_the_one_whose_hits_come_true_gets_it(hashed):
+    bench, warm = Bench("AB", EVENTS, policy="prefix"), ids("warm", 600)
+    for prompt, name in [(warm, "A"), (warm, "B"), (PROMPT, "A")]:
+        bench.store(hashed, prompt, name, cached=0)
+    for _ in range(40):
+        bench.serve(hashed(PROMPT), "A", reply(PROMPT, cached=768))
+    assert {bench.serve(hashed(warm)).replica for _ in range(4)} == {"B"}
 
 
 @pytest.mark.parametrize("block", [1, 8, 16, 24, 64, 544])
