@@ -279,7 +279,7 @@ class Fleet:
         return " ".join(filter(None, (each.problem for each in self._rollouts.values()))) or None
 
     def model_problem(self, model: str) -> str | None:
-        """Why a model cannot serve until the operator decides on its weights."""
+        """Why a model cannot serve until the operator steps in."""
         controller = self._control_loop.controllers.get(model)
         return controller.problem if controller else None
 
@@ -336,7 +336,7 @@ class Fleet:
         self._restart_now(supervisor)
         await self._until(
             lambda: (
-                (supervisor.replica.state.up and not supervisor.coming)
+                (supervisor.replica.state.up and not supervisor.converging)
                 or supervisor.failures > failures
                 or not supervisor.wanted
             )

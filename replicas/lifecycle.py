@@ -103,15 +103,14 @@ class ReplicaWriter:
         self._publish(self)
         self.changes.notify()
 
-    def update(self, **fields: Any) -> None:
+    def update(self, *, emptied: bool = False, **fields: Any) -> None:
+        """With `emptied`, the replica begins a new generation, in which its cache is empty."""
+        if emptied:
+            fields |= {"generation": self.replica.generation + 1, "emptied_at": time.time()}
         if any(getattr(self.replica, name) != value for name, value in fields.items()):
             for name, value in fields.items():
                 setattr(self.replica, name, value)
             self._changed()
-
-    def next_generation(self) -> dict[str, Any]:
-        """The fields that say that its cache is empty from now on."""
-        return {"generation": self.replica.generation + 1, "emptied_at": time.time()}
 
     def set_engines(self, numbers: Collection[int]) -> bool:
         """Set its engines from the numbers that it gives its ranks. True if they are new."""

@@ -106,7 +106,7 @@ class Rollout:
                 supervisor.writer.update(api_key=self._api_key)
             else:
                 supervisor.retire()
-        self._bar_strangers()
+        self._exclude_other_models()
         self._context.changes.notify()
 
     def _free_ids(self, preferred: Iterable[str] = ()) -> Iterator[str]:
@@ -151,7 +151,7 @@ class Rollout:
         if self._served_names.get(replica.id) != (name := _served_name(replica)):
             self._served_names[replica.id] = name
             if writer.barred or name != self.pool.model or self._right_name != name:
-                self._bar_strangers()
+                self._exclude_other_models()
         self._last_ready = self._find_last_ready(writer)
         if before and before is not writer and before.set_routable(before is self._last_ready):
             self._context.observer.replica_changed(before.replica)
@@ -174,7 +174,7 @@ class Rollout:
             return changed
         return last
 
-    def _bar_strangers(self) -> None:
+    def _exclude_other_models(self) -> None:
         """Keep out the listed replicas that serve another model than the rest.
 
         The model's own name is the right one. If no replica lists it, the name that most list is.
@@ -230,10 +230,10 @@ class Rollout:
 
     def _will_roll(self, supervisor: ReplicaSupervisor) -> bool:
         stale = isinstance(supervisor, LaunchedSupervisor) and supervisor.launch != self._target
-        kept = supervisor.retiring or self._rollback or self._holds_lone_weights(supervisor)
+        kept = supervisor.retiring or self._rollback or self._restart_would_lose_weights(supervisor)
         return stale and not kept
 
-    def _holds_lone_weights(self, supervisor: ReplicaSupervisor) -> bool:
+    def _restart_would_lose_weights(self, supervisor: ReplicaSupervisor) -> bool:
         """Whether a restart may lose weights that only a trainer could send again."""
         up = supervisor.replica.state.up or supervisor.replica.state is State.STARTING
         has_them = supervisor.weights is not Weights.BEHIND and supervisor.has_engine
@@ -247,12 +247,17 @@ class Rollout:
             return
         supervisor = min(stale, key=lambda each: each.replica.state is State.READY)
         fresh = [each for each in launched if each.launch == target]
-        unsettled = any(_is_coming(each) or each.replica.state is State.FAILED for each in fresh)
+        unsettled = any(_is_worth_waiting_for(each) or self._has_failed(each) for each in fresh)
         if unsettled and supervisor.proven:  # One that never served loses nothing by going now.
             return
         message = "Restarting replica %s with the new settings of %s."
         _log.info(message, supervisor.replica.id, self.pool.model)
         self.restart(supervisor)
+
+    def _has_failed(self, supervisor: ReplicaSupervisor) -> bool:
+        """If it cannot read the model's weights again, neither could the next one."""
+        lost_weights = supervisor.weights is Weights.BEHIND and self._desired.restorable
+        return supervisor.replica.state is State.FAILED or lost_weights
 
     def _fall_back(self, target: Launch) -> None:
         """Put a replica that cannot start with the new settings back on those that worked."""
@@ -288,7 +293,7 @@ class Rollout:
                 f"{self.pool} did not start with its new settings, and runs with the old ones. "
                 f"{self._rollback.reason}"
             )
-        if any(map(self._holds_lone_weights, stale)):
+        if any(map(self._restart_would_lose_weights, stale)):
             return (
                 f"{self.pool} runs with its old settings, since a restart would lose the weights "
                 "that a trainer sent. Run `prefixgate restart`, and then send them again."
@@ -314,10 +319,10 @@ def _digest(launch: Launch | None) -> str:
     return xxh3_64_hexdigest(msgspec.json.encode(launch, order="sorted"))
 
 
-def _is_coming(supervisor: ReplicaSupervisor) -> bool:
+def _is_worth_waiting_for(supervisor: ReplicaSupervisor) -> bool:
     """Whether it is worth waiting for. A new replica without GPUs may be waiting for ours."""
     new = isinstance(supervisor, LaunchedSupervisor) and not supervisor.proven
-    return supervisor.coming and (supervisor.has_gpus or not new)
+    return supervisor.converging and (supervisor.has_gpus or not new)
 
 
 def _will_serve(supervisor: ReplicaSupervisor) -> bool:

@@ -2,7 +2,7 @@
 
 Three facts describe a replica. `desired` is what it should be doing, `engine.observed` is what its
 engine is doing, and `weights` says whether it has its model's version. `reconcile` makes the calls
-that bring them in line, and `admit` derives from them the state that everyone else sees.
+that bring them in line, and `publish_state` derives from them the state that everyone else sees.
 
 A subclass for each source of replicas says how to keep one in service and how to let it go.
 """
@@ -69,7 +69,7 @@ class ReplicaSupervisor(ABC):
         self.failures = 0  # How often it has failed, in any way.
         self.explanation = ""  # The last of those failures in full, for an operator.
         self._context, self._model = context, context.desired(writer.replica.model)
-        self._desired = Desired.RUN
+        self._goal = Desired.RUN  # What is desired of it, apart from its model's orders.
         self._monitor: Monitor | None = None
         self._patient = True  # A drain waits for the requests in flight.
         self._detached = False  # The replica is left as it is, for another gateway.
@@ -80,23 +80,23 @@ class ReplicaSupervisor(ABC):
     def start(self, *, scaled_to_zero: bool = False) -> None:
         """Begin supervising, in whichever state an earlier core may have left the replica."""
         if self.identity in self._context.replica_orders.drained:
-            self._desired = Desired.STOP
+            self._goal = Desired.STOP
         elif scaled_to_zero:
-            self._desired, self._starts_from_zero = Desired.SCALE_TO_ZERO, True
+            self._goal, self._starts_from_zero = Desired.SCALE_TO_ZERO, True
         elif self.engine.halted_by == "idle":
-            self._desired = Desired.IDLE
+            self._goal = Desired.IDLE
         if self.wanted or self.has_engine:
             self._tasks.start(self._supervise())
         if not self.wanted:
             self.writer.move(Event.DRAIN, problem="It is draining.")
         if not (self.wanted or self.has_engine):
-            self.writer.move(Event.GONE, problem=_STOPPED[self._desired])
+            self.writer.move(Event.GONE, problem=_STOPPED[self._goal])
 
     # What the replica is desired to be, and what it is.
 
     @property
     def desired(self) -> Desired:
-        return self._as_ordered() if self._desired is Desired.RUN else self._desired
+        return self._as_ordered() if self._goal is Desired.RUN else self._goal
 
     def _as_ordered(self) -> Desired:
         rest = self._model.orders.rest
@@ -105,12 +105,12 @@ class ReplicaSupervisor(ABC):
     @property
     def wanted(self) -> bool:
         """Whether it should have an engine at all."""
-        return self._desired in (Desired.RUN, Desired.IDLE)
+        return self._goal in (Desired.RUN, Desired.IDLE)
 
     @property
     def idle(self) -> bool:
         """Whether it serves again only once a request has woken its model."""
-        return self._desired in (Desired.IDLE, Desired.SCALE_TO_ZERO)
+        return self._goal in (Desired.IDLE, Desired.SCALE_TO_ZERO)
 
     @property
     def weights(self) -> Weights:
@@ -134,7 +134,7 @@ class ReplicaSupervisor(ABC):
         return self.wanted and self.replica.state in (State.STARTING, State.DRAINING)
 
     @property
-    def coming(self) -> bool:
+    def converging(self) -> bool:
         """It is on its way to the state that is desired, and has not failed on that way yet."""
         return self.starting or (self._is_out_of_line() and not self.engine.fault)
 
@@ -172,9 +172,9 @@ class ReplicaSupervisor(ABC):
     def follow_stored_drain(self) -> None:
         """Another gateway's core may have drained or restarted it."""
         drained = self.identity in self._context.replica_orders.drained
-        if drained and self._desired not in (Desired.STOP, Desired.REMOVE):
+        if drained and self._goal not in (Desired.STOP, Desired.REMOVE):
             self._stop(Desired.STOP)
-        elif self._desired is Desired.STOP and not drained:
+        elif self._goal is Desired.STOP and not drained:
             self.restart()
 
     def retire(self) -> None:
@@ -191,8 +191,8 @@ class ReplicaSupervisor(ABC):
         self.writer.changes.notify()
 
     def go_idle(self) -> None:
-        self.engine.claim("idle")
-        self._desired = Desired.IDLE
+        self.engine.record_halt("idle")
+        self._goal = Desired.IDLE
         self.engine.clear_fault()
 
     def scale_to_zero(self) -> None:
@@ -201,7 +201,7 @@ class ReplicaSupervisor(ABC):
 
     def wake(self) -> None:
         """End an idle spell. The caller has found it GPUs, and restarts it if it is stopped."""
-        self._desired = Desired.RUN
+        self._goal = Desired.RUN
         self.engine.clear_fault()
         self.refresh_state()
 
@@ -211,7 +211,7 @@ class ReplicaSupervisor(ABC):
         if self.idle and self.replica.launched:  # Another model may have its GPUs by now.
             self.scale_to_zero()
             return
-        self._desired = self._desired if self.wanted else Desired.RUN
+        self._goal = self._goal if self.wanted else Desired.RUN
         if self.replica.state is State.STOPPED:
             self._tasks.start(self._supervise())
             self._start_again()
@@ -243,7 +243,7 @@ class ReplicaSupervisor(ABC):
         """It has stopped for good, so give back whatever was reserved for it."""
 
     def _stop(self, desired: Desired) -> None:
-        self._desired = desired
+        self._goal = desired
         idle = desired is Desired.SCALE_TO_ZERO
         problem = "It is stopping until it is needed." if idle else "It is draining."
         if self.replica.state is State.STOPPED:
@@ -254,7 +254,8 @@ class ReplicaSupervisor(ABC):
     # Bringing the engine in line.
 
     async def reconcile(self, *, repeat: bool = False, restore_weights: bool = False) -> None:
-        """Make the calls that give the engine the desired state. Run it in `engine.attempt`.
+        """Make the calls that give the engine the desired state. Run it in
+        `engine.run_exclusively`.
 
         With `repeat`, the engine is told to pause even if it seems to be paused already.
         """
@@ -290,7 +291,7 @@ class ReplicaSupervisor(ABC):
             await engine.resume()
         if repeat or engine.observed is Observed.RUNNING:
             await engine.pause("abort" if orders.aborting else "keep")
-        engine.claim("order")
+        engine.record_halt("order")
         if desired is Desired.SLEEP and not asleep:
             await engine.sleep(orders.sleep_level)
 
@@ -332,6 +333,7 @@ class ReplicaSupervisor(ABC):
             await self.begin_loading()
             await engine.read_weights(path)
             await check_unchanged()
+            engine.record_loaded(orders.weights_id)
         await engine.confirm_version(orders.weights, orders.weights_id)
 
     def _is_out_of_line(self) -> bool:
@@ -369,7 +371,7 @@ class ReplicaSupervisor(ABC):
     @property
     def lets_requests_finish(self) -> bool:
         """It is to halt, but only once the requests that it is running have ended."""
-        patient = self._desired is Desired.IDLE or self._model.orders.finishing
+        patient = self._goal is Desired.IDLE or self._model.orders.finishing
         return patient and self.engine.observed is Observed.RUNNING and self._in_flight()
 
     def _in_flight(self) -> bool:
@@ -387,7 +389,7 @@ class ReplicaSupervisor(ABC):
             while self._is_out_of_line():
                 if self._model.in_operation:
                     await self._context.changes.until(lambda: not self._model.in_operation)
-                elif self.lets_requests_finish or not await self.engine.attempt(work):
+                elif self.lets_requests_finish or not await self.engine.run_exclusively(work):
                     await asyncio.sleep(_POLL_S if self._is_out_of_line() else 0)
                 else:
                     failures += 1
@@ -398,20 +400,20 @@ class ReplicaSupervisor(ABC):
 
     async def _back_off(self, seconds: float) -> None:
         """New orders are followed at once, however the old ones fared."""
-        before = self._model.orders, self._desired
-        changed = self._context.changes.until(lambda: (self._model.orders, self._desired) != before)
+        before = self._model.orders, self._goal
+        changed = self._context.changes.until(lambda: (self._model.orders, self._goal) != before)
         await first(asyncio.sleep(seconds), changed)
 
     # The state that everyone else sees.
 
-    def admit(self) -> bool:
+    def publish_state(self) -> bool:
         """Give a replica that has passed a check the state that is due. True if that is news."""
         if self.weights is Weights.CURRENT and self.engine.version != INITIAL:
             self.engine.record_loaded(self._model.orders.weights_id)
         problem = self._why_not_ready()
         asleep = self.engine.observed is Observed.ASLEEP
         event = Event.UP if problem is None else Event.SLEEP if asleep else Event.PAUSE
-        version = self.engine.version if self._model.model.controlled else None
+        version = self._published_version
         moved = self.writer.move(event, problem=problem, weights=version)
         if self.replica.state.up:
             self.writer.update(problem=problem, weights=version)
@@ -423,7 +425,13 @@ class ReplicaSupervisor(ABC):
     def refresh_state(self) -> None:
         """Call when the orders, or anything that is known of the engine, have changed."""
         if self.replica.state.up:
-            self.admit()
+            self.publish_state()
+        elif self.leaving:  # Its last requests must still be told of a change of weights.
+            self.writer.update(weights=self._published_version)
+
+    @property
+    def _published_version(self) -> str | None:
+        return self.engine.version if self._model.model.controlled else None
 
     def _why_not_ready(self) -> str | None:
         reasons = [*filter(None, (self._why_halted(), self._why_behind()))]
@@ -505,7 +513,7 @@ class ReplicaSupervisor(ABC):
             finally:
                 await self._release()
             self.engine.forget()
-            problem = _STOPPED.get(self._desired, "It is stopped.")
+            problem = _STOPPED.get(self._goal, "It is stopped.")
             self.writer.move(Event.GONE, problem=problem, pid=None, weights=None)
             if not self.wanted:
                 _log.info("Replica %s has stopped.", self.replica.id)
@@ -520,7 +528,7 @@ class ReplicaSupervisor(ABC):
             problem="It is starting.",
             restarts=self.replica.restarts + is_restart,
             weights=None,
-            **self.writer.next_generation(),
+            emptied=True,
         )
 
     async def _drained(self) -> None:
@@ -550,7 +558,9 @@ class ListedSupervisor(ReplicaSupervisor):
         self.pod = pod  # Another pod at the same address is another replica.
 
     async def _serve(self) -> None:
-        self._monitor = monitor = Monitor(self.writer, self._context, self.engine, self.admit)
+        self._monitor = monitor = Monitor(
+            self.writer, self._context, self.engine, self.publish_state
+        )
         self.engine.forget()
         given_up_at: float | None = None
         while True:
@@ -567,4 +577,4 @@ class ListedSupervisor(ReplicaSupervisor):
             elif given_up_at is None or fault is Fault.HUNG or (fault is Fault.SILENT and overdue):
                 given_up_at = monotonic()
                 self._abandon(fault.cause)
-            await monitor.pause()
+            await monitor.wait_for_next_check()

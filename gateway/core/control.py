@@ -111,19 +111,25 @@ def _step(
     return _Weights, lambda model, updater, order: step(updater, order.options(model, needs))
 
 
-async def _resume(model: ModelController, updater: WeightUpdater, order: _Order) -> Faults:
-    """A transfer that was left unfinished cannot serve, so resuming gives it up."""
-    if model.desired.orders.update and not model.desired.in_operation:
-        await updater.abort("The update was given up when the model was resumed.")
-    return await model.resume()
+def _running_again(
+    work: Callable[[ModelController], Awaitable[Faults]],
+) -> tuple[type[_Order], _Work]:
+    """A transfer that was left unfinished cannot serve, so letting the model run gives it up."""
+
+    async def run(model: ModelController, updater: WeightUpdater, order: _Order) -> Faults:
+        if model.desired.orders.update and not model.desired.in_operation:
+            await updater.abort("The update was given up when the model was resumed.")
+        return await work(model)
+
+    return _Order, run
 
 
 # For each operation: the shape of its body, and its work.
 _OPERATIONS: dict[str, tuple[type[_Order], _Work]] = {
     "pause": (_Pause, lambda model, _, order: model.pause(order.mode)),
-    "resume": (_Order, _resume),
+    "resume": _running_again(ModelController.resume),
     "sleep": (_Sleep, lambda model, _, order: model.sleep(order.mode, order.level)),
-    "wake": (_Order, lambda model, _, order: model.wake()),
+    "wake": _running_again(ModelController.wake),
     "reset-cache": (_Order, lambda model, _, order: model.reset_cache()),
     "weights/reload": _step(WeightUpdater.reload, "path"),
     "weights/reset": _step(WeightUpdater.reset),

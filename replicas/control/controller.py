@@ -30,6 +30,8 @@ class ModelController:
         self.context, self.desired = context, context.desired(name)
         self.wake_holds = 0  # Operations that need the model awake, as a request would.
         self.waking = False  # It was idle, and its first replica is on its way.
+        self.starved = False  # It is asked for, and the models on its GPUs cannot yield them.
+        self._halts = 0  # Orders to pause or sleep so far. These do not wait for their turn.
         self._members = members
         self._announced = False, Orders()
         self._versions_found: set[str] = set()
@@ -60,7 +62,7 @@ class ModelController:
 
     @property
     def problem(self) -> str | None:
-        """Why the model cannot serve until the operator decides on its weights."""
+        """Why the model cannot serve until the operator steps in."""
         name, orders = self.model.name, self.desired.orders
         if len(self._versions_found) > 1 and not self.desired.weights_known:
             return (
@@ -68,6 +70,8 @@ class ModelController:
                 f"({', '.join(sorted(self._versions_found))}), and no order says which are right. "
                 "Choose with `prefixgate reset-weights --version NAME`, or load new ones."
             )
+        if self.starved:
+            return f"{name} cannot wake, since the models on its GPUs cannot give them up."
         up = [each for each in self._decoders() if each.replica.state.up]
         if up and all(each.weights is Weights.BEHIND and not _may_catch_up(each) for each in up):
             return (
@@ -89,14 +93,17 @@ class ModelController:
 
     async def resume(self) -> Faults:
         """End a pause or a sleep, even one that was ordered at an engine directly."""
+        halts = self._halts
         async with self.desired.operation():
+            if halts != self._halts:
+                raise self._overruled()
             return await self.let_run(must_store=True)
 
     async def wake(self) -> Faults:
         """Resume, end an idle spell, and wait for the replicas that must start or load weights."""
         faults = await self.resume()
         async with self.awake():
-            await self.until(lambda: not any(each.coming for each in self.supervisors))
+            await self.until(lambda: not any(each.converging for each in self.supervisors))
         kept_out = ((each.replica.id, _why_kept_out(each)) for each in self.supervisors)
         return {name: reason for name, reason in kept_out if reason} | faults
 
@@ -111,7 +118,7 @@ class ModelController:
                 await engine.empty_caches(may_run=may_run)
             finally:
                 if paused_directly:
-                    engine.claim(None)
+                    engine.record_halt(None)
 
         async with self.desired.operation():
             awake = [each for each in self.reachable if each.engine.observed is not Observed.ASLEEP]
@@ -123,12 +130,16 @@ class ModelController:
             return faults
 
     async def _halt(self, rest: Literal["paused", "asleep"], mode: Mode, **more: Any) -> Faults:
+        self._halts += 1
         await self.stop_requests(rest, mode, **more)
         async with self.desired.operation():
             if self.desired.orders.rest != rest:
-                raise Conflict(f"A later operation on {self.model.name} has overruled this one.")
+                raise self._overruled()
             reconcile = partial(ReplicaSupervisor.reconcile, repeat=True)
             return await self.each(self.reachable, reconcile)
+
+    def _overruled(self) -> Conflict:
+        return Conflict(f"A later operation on {self.model.name} has overruled this one.")
 
     # The steps that operations share.
 
@@ -151,7 +162,7 @@ class ModelController:
         """End the model's rest. The caller is inside `desired.operation`."""
         supervisors = [each for each in self.reachable if not each.idle]
         for each in supervisors:
-            each.engine.claim("order")
+            each.engine.record_halt("order")
         self.order(must_store=must_store, rest=None, aborting=False, finishing=False)
         return await self.each(supervisors, ReplicaSupervisor.reconcile)
 
@@ -161,7 +172,9 @@ class ModelController:
         work: Callable[[ReplicaSupervisor], Awaitable[object]],
     ) -> Faults:
         """Do the work on all at once, as a transfer needs. One's fault does not stop the others."""
-        attempts = {it.replica.id: it.engine.attempt(partial(work, it)) for it in supervisors}
+        attempts = {
+            it.replica.id: it.engine.run_exclusively(partial(work, it)) for it in supervisors
+        }
         faults = await asyncio.gather(*attempts.values())
         self.announce()
         return {name: fault for name, fault in zip(attempts, faults, strict=True) if fault}
@@ -177,11 +190,20 @@ class ModelController:
         self.wake_holds += 1
         try:
             if self._has_yet_to_wake():
-                await self.until(lambda: not self._has_yet_to_wake())
-                await self.until(lambda: not any(each.coming for each in self.supervisors))
+                await self._until_waking()
+                await self.until(lambda: not any(each.converging for each in self.supervisors))
             yield
         finally:
             self.wake_holds -= 1
+
+    async def _until_waking(self) -> None:
+        seconds = self.context.settings.health.start_timeout_s
+        try:
+            async with asyncio.timeout(seconds):
+                await self.until(lambda: not self._has_yet_to_wake())
+        except TimeoutError:
+            message = f"{self.model.name} did not wake within `start_timeout_s` ({seconds:g} s)."
+            raise Conflict(message) from None
 
     def still_starting(self) -> Faults:
         starting = (it.replica for it in self.supervisors if it.replica.state is State.STARTING)
@@ -215,12 +237,14 @@ class ModelController:
             return True
         decoders = self._decoders()
         if self.all_idle:
-            return any(each.idle and self._serves_once_woken(each) for each in decoders)
+            return not self.starved and any(
+                each.idle and self._serves_once_woken(each) for each in decoders
+            )
         able = [it for it in decoders if it.replica.state.up and it.weights is Weights.CURRENT]
         if any(each.replica.state is State.READY for each in able):
             return False
         # Either someone has halted the engine directly, or it is resuming just now.
-        return any(not each.engine.halted_by or each.coming for each in able)
+        return any(not each.engine.halted_by or each.converging for each in able)
 
     def _serves_once_woken(self, supervisor: ReplicaSupervisor) -> bool:
         has_weights = supervisor.weights is Weights.CURRENT or self.desired.restorable

@@ -160,6 +160,9 @@ class DesiredState:
             store_fact(self._store, "orders", self.model.name, self.orders)
 
     def delete(self) -> None:
+        """The model has left the settings. If it comes back, it inherits nothing."""
+        self.orders, self.updating = Orders(), False
+        self.use_new_folders()
         store_fact(self._store, "orders", self.model.name, None)
 
     def use_new_folders(self) -> None:
@@ -179,7 +182,10 @@ class DesiredState:
 
 
 class ReplicaOrders:
-    """What is stored of each replica, by its identity. Only its supervisor writes these rows."""
+    """What is stored of each replica, by its identity.
+
+    A replica's supervisor writes its drain, and its `EngineControl` writes the rest.
+    """
 
     def __init__(self, store: StateStore) -> None:
         self.drained: dict[str, bool] = {}

@@ -90,7 +90,7 @@ class EngineControl:
         """Whether it is no fault of the engine's if it makes no progress."""
         return self.busy or self.observed is not Observed.RUNNING
 
-    def claim(self, reason: HaltReason | None) -> None:
+    def record_halt(self, reason: HaltReason | None) -> None:
         """Store why the engine is halted. Call this before halting it, in case the core dies."""
         self._context.replica_orders.set_halted(self._identity, reason)
 
@@ -126,7 +126,7 @@ class EngineControl:
             return
         if answer is NO_ROUTE:
             self._has_routes, self.label = False, INITIAL
-            self.claim(None)
+            self.record_halt(None)
         elif paused is False:
             self.observed = Observed.RUNNING
         elif paused:
@@ -148,7 +148,7 @@ class EngineControl:
         unknown = _ASKS_A_CONNECTOR.search(page) and not _KNOWN_CONNECTOR.search(page)
         return bool(own_disk or (unknown and not self.replica.launched))
 
-    async def attempt(self, work: Callable[[], Awaitable[object]]) -> str | None:
+    async def run_exclusively(self, work: Callable[[], Awaitable[object]]) -> str | None:
         """Run work that makes the calls below, one piece at a time. Returns how it failed."""
         try:
             async with self._turn:
@@ -166,12 +166,12 @@ class EngineControl:
         return None
 
     async def pause(self, mode: Mode = "keep", *, clear: bool = False) -> None:
-        self.claim(self.halted_by or "order")
+        self.record_halt(self.halted_by or "order")
         await self.call(f"/pause?mode={mode}&clear_cache={str(clear).lower()}")
         if self.observed is Observed.RUNNING:
             self.observed = Observed.PAUSED
         if clear:
-            self._writer.update(**self._writer.next_generation())
+            self._writer.update(emptied=True)
 
     async def empty_caches(self, *, may_run: bool) -> None:
         """Pause the engine and empty its caches. Running requests then compute theirs again.
@@ -189,13 +189,13 @@ class EngineControl:
         return await self.pause(clear=True)
 
     async def sleep(self, level: int) -> None:
-        self.claim(self.halted_by or "order")
+        self.record_halt(self.halted_by or "order")
         if level > 1:  # At this level the engine drops its weights.
             await self.mark_torn()
         async with self._context.machine.gpus.turn(self.replica.gpus):
             await self.call(f"/sleep?level={level}&mode=keep", slow=True)
         self.observed = Observed.ASLEEP
-        self._writer.update(**self._writer.next_generation())
+        self._writer.update(emptied=True)
 
     async def wake_weights(self) -> None:
         """Wake only as much as an update needs, since a trainer may have the rest of the GPU."""
@@ -209,7 +209,7 @@ class EngineControl:
             self.observed = Observed.PAUSED
         await self.call("/resume")
         self.observed = Observed.RUNNING
-        self.claim(None)
+        self.record_halt(None)
 
     async def mark_torn(self, *, transfer: bool = False) -> None:
         """Label the weights as incomplete. The label is unique, so only its writer can end it.
@@ -228,7 +228,8 @@ class EngineControl:
     async def confirm_version(self, version: str, weights_id: int) -> None:
         """Name the weights that were loaded, unless the engine has lost them meanwhile."""
         answer = await self._probe.read("/weight_info", self._context.settings.health.stall_s)
-        if _member(answer, "weight_version") != self.label:
+        loaded = LoadedWeights(str(_member(answer, "weight_version")), weights_id)
+        if loaded != self.loaded:
             raise ControlError("It has restarted, or fallen silent, since its weights were loaded.")
         await self._set_label(version)
         self.record_loaded(weights_id)

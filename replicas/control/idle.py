@@ -100,12 +100,15 @@ class IdleScheduler:
             self._find_gpus_for(model.controller, claimed, now)
         for model in sorted(models, key=lambda model: model.wanted_at):
             first = min(model.idle, key=_cost_of_waking, default=None)
-            if model.wanted_at <= now and first and self._claim(first, claimed, now):
+            waits = model.wanted_at <= now and first is not None
+            model.controller.starved = bool(waits and first and self._is_starved(first))
+            if waits and first and self._claim(first, claimed, now):
                 model.wanted_at, model.waking_since, model.awake_at = inf, now, inf
                 model.controller.waking = True
         for model in models:
             self._fill(model, claimed, now)
-            model.at_rest = all(map(self._has_given_up_gpus, model.controller.supervisors))
+            down = all(map(self._has_given_up_gpus, model.controller.supervisors))
+            model.at_rest = down and not model.controller.starved
             model.controller.announce()
 
     def _observe(self, model: _IdleModel, now: float) -> None:
@@ -115,7 +118,7 @@ class IdleScheduler:
         model.busy = asked or any(observer.in_flight(each.replica) for each in supervisors)
         if model.busy or progress != model.progress or model.awake_at > now or model.pinned:
             model.used_at, model.progress = now, progress
-        if model.awake_at > now and not any(each.coming for each in supervisors):
+        if model.awake_at > now and not any(each.converging for each in supervisors):
             # A first start takes far longer than waking from a sleep will.
             first_start = model.new and controller.model.idle.action == "sleep"
             model.wake_s = max(0 if first_start else now - model.waking_since, _LEAST_WAKE_S)
@@ -191,6 +194,16 @@ class IdleScheduler:
             if self._ledger.fit(need, without=may_yield) is None:
                 supervisor.scale_to_zero()  # Once stopped, it can start on other GPUs.
         return False
+
+    def _is_starved(self, supervisor: ReplicaSupervisor) -> bool:
+        """Whether it would find no GPUs even if every model that may yield them did."""
+        yielding = [
+            each
+            for model in self._models
+            for each in model.controller.supervisors
+            if each.idle or not model.pinned or model.controller.wake_holds
+        ]
+        return self._ledger.fit(supervisor.need, without=yielding) is None
 
     def _make_room(
         self, supervisor: ReplicaSupervisor, need: Need, claimed: set[str], now: float

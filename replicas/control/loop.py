@@ -50,9 +50,9 @@ class ControlLoop:
             controller.waking &= model.idles
             self._drop_outdated_orders(controller)
             self.updaters[name].recover()
-        for name in gone:  # A later model of the same name must inherit nothing.
+        for name in gone:
             self._tasks.start(self.updaters.pop(name).close())
-            self._context.desired_states.pop(name).delete()
+            self._context.desired(name).delete()
             self._context.requests.hold(name, False, Orders())
         self._idle_scheduler.follow(self.controllers.values(), monotonic(), inherited=inherited)
         self.step()
@@ -88,7 +88,7 @@ class ControlLoop:
         first_weights = {"weights": INITIAL, "path": None, "files": "", "update": None}
         if not model.controlled and (updated or orders.rest):  # Nobody could end its rest.
             for supervisor in controller.supervisors if orders.rest else ():
-                supervisor.engine.claim("order")
+                supervisor.engine.record_halt("order")
             controller.order(must_store=False, rest=None, aborting=False, **first_weights)
         elif updated and orders.source not in (None, model.weights):
             launched = [it for it in controller.supervisors if isinstance(it, LaunchedSupervisor)]

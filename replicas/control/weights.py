@@ -1,9 +1,9 @@
 """A weight update of a whole model, as a transaction with a deadline and an abort.
 
-    begin    The update is stored, and the relays hold new requests.
-    load     Each engine is paused, emptied and labelled as incomplete, and then gets the weights.
-    commit   The disk tier is emptied, the new version is stored, and the engines are given its
-    name. end      The model runs again, unless someone had paused it.
+begin   The update is stored, and the relays hold new requests.
+load    Each engine is paused, emptied and labelled as incomplete, and then gets the weights.
+commit  The disk tier is emptied, the version is stored, and the engines are given its name.
+end     The model runs again, unless someone had paused it.
 
 Wherever a fault cuts this short, an engine either has a version and only that version's blocks, or
 is known to be behind. An abort is therefore just the end without the commit: each supervisor then
@@ -13,11 +13,11 @@ restores the model's version by itself.
 import asyncio
 import logging
 import time
-from collections.abc import Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec import json
 from xxhash import xxh3_64_intdigest
@@ -28,7 +28,7 @@ from prefixgate.replicas.control.desired import INITIAL, Mode, PendingUpdate
 from prefixgate.replicas.control.engine import ControlError, Observed
 from prefixgate.replicas.replica import Conflict, FleetError
 from prefixgate.replicas.supervisor import ReplicaSupervisor, Weights
-from prefixgate.replicas.tasks import Tasks, in_thread
+from prefixgate.replicas.tasks import Tasks, cancel, in_thread
 from prefixgate.replicas.tiers.flags import foreign_kv_store
 from prefixgate.replicas.tiers.weights import files_mark
 
@@ -52,6 +52,14 @@ class UpdateOptions:
 
     def body_for(self, supervisor: ReplicaSupervisor) -> Json:
         return _merged(self.body, self.own.get(supervisor.replica.id, {}))
+
+
+class _Load(NamedTuple):
+    """The outcome of the load phase."""
+
+    weights_id: int
+    loaded: set[ReplicaSupervisor]
+    faults: Faults
 
 
 @dataclass(slots=True)
@@ -84,7 +92,7 @@ class WeightUpdater:
         self._transfer: _Transfer | None = None
         self._deadline: asyncio.TimerHandle | None = None
         self._abort_reason: str | None = None  # Why the last update was aborted, if it was.
-        self._steps, self._tasks = Tasks(), Tasks()
+        self._steps, self._recovery, self._tasks = Tasks(), Tasks(), Tasks()
 
     async def reload(self, options: UpdateOptions) -> Faults:
         """Have the engines read a checkpoint from a path."""
@@ -113,6 +121,7 @@ class WeightUpdater:
     async def abort(self, reason: str = "The update was aborted.") -> Faults:
         """Give up the open update, even in the middle of a step."""
         self._abort_reason = reason
+        await cancel(*self._others_recovery())
         await self._steps.close()
         async with self._desired.operation():
             return await self._end()
@@ -122,16 +131,19 @@ class WeightUpdater:
         orders = self._desired.orders
         if (orders.update or orders.rest == "updating") and not self._desired.updating:
             self._desired.updating = True
-            self._tasks.start(self._recover(orders.update or PendingUpdate()))
+            self._recovery.start(self._recover(orders.update or PendingUpdate()))
 
     async def close(self) -> None:
         """An open update stays in the store, for the next core."""
         self._set_deadline(False)
         await self._tasks.close()
+        await self._recovery.close()
         await self._steps.close()
 
     async def _run(self, step: Coroutine[Any, Any, Faults]) -> Faults:
         """Each step is a task of its own, so that `abort` can cancel it and tell its caller."""
+        if recovery := self._others_recovery():  # The earlier core's update comes first.
+            await asyncio.wait(recovery)
         task = self._steps.start(step)
         await asyncio.wait([task])
         if task.cancelled():
@@ -139,6 +151,10 @@ class WeightUpdater:
         if not isinstance(task.exception(), FleetError | None):  # A fault of the gateway's own.
             await self.abort("The update was given up after a fault in the gateway.")
         return task.result()
+
+    def _others_recovery(self) -> list[asyncio.Task[Any]]:
+        """The recovery that is under way, unless that is who is asking."""
+        return [task for task in self._recovery if task is not asyncio.current_task()]
 
     # Updates from a path.
 
@@ -166,8 +182,9 @@ class WeightUpdater:
             self._transfer, supervisors = None, controller.reachable
             self._set_deadline(False)  # Each call of the load has a time limit of its own.
             files = await in_thread(files_mark, shared) if shared else ""
-            faults = await controller.each(supervisors, load)
-            faults = await self._commit(supervisors, faults, options.version, shared, files)
+            faults = await self._commit(
+                await self._load(supervisors, load), options.version, shared, files
+            )
             return await self._end() | faults
 
     async def _reset(self) -> Faults:
@@ -184,8 +201,7 @@ class WeightUpdater:
             await self._begin("keep", PendingUpdate())
             self._transfer, supervisors = None, controller.reachable
             self._set_deadline(False)
-            faults = await controller.each(supervisors, load)
-            faults = await self._commit(supervisors, faults, INITIAL)
+            faults = await self._commit(await self._load(supervisors, load), INITIAL)
             return await self._end() | faults
 
     async def _choose(self, version: str) -> Faults:
@@ -195,8 +211,7 @@ class WeightUpdater:
             if not holders:
                 raise Conflict(f"No replica of {controller.model.name} has the weights {version}.")
             await self._begin("keep", PendingUpdate())
-            faults = await controller.each(holders, self._empty_caches)
-            faults = await self._commit(holders, faults, version)
+            faults = await self._commit(await self._load(holders, self._empty_caches), version)
             return await self._end() | faults
 
     async def _recover(self, update: PendingUpdate) -> None:
@@ -276,6 +291,7 @@ class WeightUpdater:
                 receipt.open = False
             if transfer.committed:
                 orders = self._desired.orders
+                supervisor.engine.record_loaded(orders.weights_id)
                 await supervisor.engine.confirm_version(orders.weights, orders.weights_id)
 
         async with self._desired.operation():
@@ -285,9 +301,9 @@ class WeightUpdater:
                 supervisors = [each for each in supervisors if each.weights is not Weights.CURRENT]
                 faults = await controller.each(supervisors, close) | controller.still_starting()
             else:
-                faults = await controller.each(supervisors, close)
-                transfer.committed = len(faults) < len(supervisors)
-                faults = await self._commit(supervisors, faults, options.version)
+                load = await self._load(supervisors, close)
+                transfer.committed = len(load.faults) < len(supervisors)
+                faults = await self._commit(load, options.version)
             return await self._end(repairable=bool(faults)) | faults
 
     def _open_transfer(self) -> _Transfer:
@@ -332,26 +348,34 @@ class WeightUpdater:
     async def _empty_caches(self, supervisor: ReplicaSupervisor) -> None:
         await supervisor.engine.empty_caches(may_run=supervisor.weights is Weights.CURRENT)
 
-    async def _commit(
+    async def _load(
         self,
         supervisors: list[ReplicaSupervisor],
-        faults: Faults,
-        version: str | None,
-        path: str | None = None,
-        files: str = "",
+        work: Callable[[ReplicaSupervisor], Awaitable[None]],
+    ) -> _Load:
+        """Each engine's label is recorded as soon as it has loaded, so a later restart shows."""
+        weights_id = time.time_ns()
+
+        async def load(supervisor: ReplicaSupervisor) -> None:
+            await work(supervisor)
+            supervisor.engine.record_loaded(weights_id)
+
+        faults = await self._controller.each(supervisors, load)
+        loaded = {each for each in supervisors if each.replica.id not in faults}
+        return _Load(weights_id=weights_id, loaded=loaded, faults=faults)
+
+    async def _commit(
+        self, load: _Load, version: str | None, path: str | None = None, files: str = ""
     ) -> Faults:
         """The version becomes the model's if any replica has loaded it. Returns all the faults."""
-        controller = self._controller
-        loaded = {each for each in supervisors if each.replica.id not in faults}
+        controller, (weights_id, loaded, faults) = self._controller, load
         if not loaded:
             return controller.still_starting() | faults
-        name, weights_id = version or _version_after(self._desired.orders.weights), time.time_ns()
+        name = version or _version_after(self._desired.orders.weights)
         try:
             others = (each for each in controller.supervisors if each not in loaded)
             await asyncio.gather(*(each.move_requests_off() for each in others))
             await controller.context.disks.empty(self._desired.folders)
-            for each in loaded:
-                each.engine.record_loaded(weights_id)
             controller.order(
                 weights=name, weights_id=weights_id, path=path, files=files, update=None
             )

@@ -132,7 +132,7 @@ class Monitor:
             self._writer.take_out(probe_failure.text)
         return verdict is Health.LOST
 
-    async def pause(self) -> None:
+    async def wait_for_next_check(self) -> None:
         health = self._context.settings.health
         period = min(health.interval_s, health.stall_s / 4)
         await asyncio.sleep(min(period, _MIN_PAUSE_S))
@@ -177,7 +177,7 @@ class Monitor:
             self._cache_lost, due = False, True
             self._engine.forget()
             await self._follower.stop()
-            self._writer.update(**self._writer.next_generation())
+            self._writer.update(emptied=True)
         due, self._new_engines = due or self._new_engines, False
         if due and (probe_failure := await self._survey()):
             return probe_failure

@@ -102,7 +102,7 @@ class LaunchedSupervisor(ReplicaSupervisor):
 
     def start(self, *, scaled_to_zero: bool = False) -> None:
         if not self._adopted:
-            self.engine.claim(None)  # Whatever was halted under its name has gone.
+            self.engine.record_halt(None)  # Whatever was halted under its name has gone.
             with suppress(OSError):  # Its launch tries again, and says why it cannot.
                 self._port = self._machine.take_port()
             self.writer.update(url=f"http://127.0.0.1:{self._port}")
@@ -261,11 +261,11 @@ class LaunchedSupervisor(ReplicaSupervisor):
             )
         elif await self._tiers.weights_changed(launch):
             return ProbeFailure(Fault.SILENT, "It was loading while its weights changed.")
-        self.writer.update(pid=process.pid)
+        self.writer.update(pid=process.pid)  # Behind a wrapper, only now is it known which listens.
         events = event_source(process.run, launch.model) if launch.kv_events else None
         self.writer.set_engines(range(launch.model.ranks))
         self._monitor = monitor = Monitor(
-            self.writer, self._context, self.engine, self.admit, events
+            self.writer, self._context, self.engine, self.publish_state, events
         )
         while True:
             lost = await monitor.check()
@@ -280,7 +280,7 @@ class LaunchedSupervisor(ReplicaSupervisor):
             never_ready = self._ready_at is None and self.replica.state is State.FAILED
             if monitor.probe_failure and (lost or never_ready):
                 return monitor.probe_failure
-            await monitor.pause()
+            await monitor.wait_for_next_check()
 
     async def _drained(self) -> None:
         await self.writer.changes.until(lambda: self.leaving)
@@ -304,7 +304,7 @@ class LaunchedSupervisor(ReplicaSupervisor):
             self._tiers.release()
             self._process, self._state, self._adopted = None, None, False
             self.writer.update(pid=None)
-            self.engine.claim(None)
+            self.engine.record_halt(None)
         await self._end_turn()
         if not self.wanted:
             self._machine.gpus.release(self)

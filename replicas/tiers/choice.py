@@ -6,6 +6,7 @@ import secrets
 from collections.abc import Iterable
 from pathlib import Path
 from time import monotonic
+from typing import Any
 
 from prefixgate.config.engine_args import flag_value, flag_values, parse_size
 from prefixgate.config.models import ModelSettings
@@ -183,7 +184,7 @@ class TierChoice:
         else:
             self._disks.detach(self._replica)
 
-    def facts(self, launch: Launch) -> dict[str, object]:
+    def facts(self, launch: Launch) -> dict[str, Any]:
         """Return what is known of the tiers before the engine runs, as fields of its `Replica`."""
         tiers = self._tiers
         return {

@@ -123,6 +123,21 @@ async def test_new_settings_do_not_cost_a_model_the_weights_that_a_trainer_sent(
     await until(lambda: new.restarts and new.routable)
 
 
+async def test_a_roll_stops_at_the_first_replica_that_cannot_read_its_weights_again(rig):
+    model = ModelSettings(name="m", engine="sim", replicas=2, control=True)
+    replicas = await rig.start(model)
+    (path := rig.folder / "checkpoint").mkdir()
+    assert not await rig.fleet.updater("m").reload(UpdateOptions(body={"path": str(path)}))
+    path.rmdir()
+
+    await rig.apply(replace(model, args=("--max-num-seqs", "7")))
+
+    await until(lambda: "Cannot find any model weights" in (replicas[0].problem or ""))
+    reads = rig.seen.progress_reads
+    await until(lambda: rig.seen.progress_reads > reads + 12)
+    assert (replicas[1].restarts, replicas[1].routable) == (0, True)
+
+
 async def test_a_successor_follows_the_same_event_sockets(rig, runtime_dir):
     model = ModelSettings(name="m", engine="sim", replicas=1)
     (old,) = await rig.start(model, runtime_dir=runtime_dir)

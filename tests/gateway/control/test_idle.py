@@ -78,6 +78,18 @@ async def test_a_sleeper_that_dies_does_not_take_anothers_gpu(tmp_path):
         assert await states(gateway) == ["ready", "asleep"]
 
 
+@pytest.mark.slow
+async def test_a_model_whose_gpus_cannot_become_free_does_not_hold_its_requests(tmp_path):
+    models = [on_gpus(tmp_path, name, 1, idle={"after_s": 600}, control=True) for name in "ab"]
+    routing = {"queue_timeout_s": 0.3}
+    async with gateway_with(tmp_path, models, wait=False, routing=routing) as gateway:
+        await until_states(gateway, "ready", "stopped")
+        await order(gateway, "pause", model="a")
+        assert (await gateway.complete("Once", model="b")).status_code == 503
+        await order(gateway, "resume", model="a")
+        assert (await gateway.complete("Once", model="b")).status_code == 200
+
+
 class Census:
     """An engine is awake from its launch, or the call that wakes it, until it has slept or gone."""
 

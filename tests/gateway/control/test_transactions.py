@@ -85,6 +85,65 @@ async def test_files_that_change_during_the_load_get_no_version(tmp_path):
         assert await answer(gateway) == before
 
 
+async def test_a_restart_that_is_noticed_during_an_update_still_gets_no_version(tmp_path):
+    async with controlled(tmp_path, **HASTY) as gateway:
+        quick, slow = gateway.engines
+        release, path = block(slow, "/collective_rpc"), checkpoint(tmp_path, "a")
+        update = asyncio.create_task(order(gateway, "weights/reload", 502, path=path))
+        await until(lambda: release.calls and quick.inference.model.weights)
+        await checks(quick, 2)
+        quick.inference.model.weights, quick._control._version = 0, "default"
+        await checks(quick, 2)
+        release()
+        await update
+        await until_states(gateway, "ready", "ready")
+        assert quick.inference.model.weights == slow.inference.model.weights
+
+
+async def test_a_request_on_a_draining_replica_is_told_of_new_weights(tmp_path):
+    async with controlled(tmp_path, flags=("--sim-speed", 0.5)) as gateway:
+        running = await under_way(gateway)
+        [busy] = [each["id"] for each in await gateway.replicas() if each["in_flight"]]
+        await gateway.admin("POST", f"/admin/replicas/{busy}/drain")
+        await order(gateway, "weights/reload", path=checkpoint(tmp_path, "a"), version="v1")
+        assert (await running).headers[WEIGHTS] == "default,v1"
+
+
+async def test_a_resume_that_waited_for_its_turn_does_not_undo_a_later_pause(tmp_path):
+    async with controlled(tmp_path, 1, **HASTY) as gateway:
+        [engine], path = gateway.engines, checkpoint(tmp_path, "a")
+        release, calls = block(engine, "/collective_rpc"), []
+        turn = gateway.gateway.fleet.controller(MODEL).desired._turn
+        calls.append(asyncio.create_task(order(gateway, "weights/reload", path=path)))
+        await until(lambda: release.calls)
+        for operation, status in (("resume", 409), ("pause", 200)):
+            calls.append(asyncio.create_task(order(gateway, operation, status)))
+            await until(lambda: len(turn._waiters or ()) == len(calls) - 1)
+        release()
+        await asyncio.gather(*calls)
+        assert await states(gateway) == ["paused"]
+
+
+async def test_an_abort_also_ends_the_repeat_of_an_update_by_a_new_gateway(tmp_path):
+    async with engines_with_events(2, "--sim-control") as engines:
+        async with gateway_before(tmp_path, *engines, model={"control": True}) as gateway:
+            release = block(engines[0], "/collective_rpc")
+            body = {"path": checkpoint(tmp_path, "a")}
+            update = asyncio.create_task(gateway.admin("POST", "/admin/weights/reload", json=body))
+            await until(lambda: release.calls)
+            update.cancel()
+        release()
+        start = block(engines[1], "/health")  # The new gateway waits to hear from this one.
+        options = {"model": {"control": True}, "wait": False, "health": {"interval_s": 0.05}}
+        async with gateway_before(tmp_path, *engines, **options) as gateway:
+            await order(gateway, "weights/abort")
+            start()
+            await checks(engines[1], 3)
+            await gateway.admin("POST", "/admin/resume")
+            await until_states(gateway, "ready", "ready")
+            assert [engine.inference.model.weights for engine in engines] == [0, 0]
+
+
 async def test_an_update_is_refused_beside_a_connector_that_keeps_old_blocks(tmp_path):
     connector = json.dumps({"kv_connector": "LMCacheConnectorV1", "kv_role": "kv_both"})
     args = ["--kv-transfer-config", connector]
