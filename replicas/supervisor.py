@@ -14,7 +14,7 @@ from enum import Enum, auto
 from itertools import count
 from time import monotonic
 
-from prefixgate.replicas.control.desired import INITIAL, TORN, listed_identity
+from prefixgate.replicas.control.desired import INCOMPLETE, INITIAL, listed_identity
 from prefixgate.replicas.control.engine import ControlError, EngineControl, Observed
 from prefixgate.replicas.discovery.findings import Pod
 from prefixgate.replicas.health.monitor import Monitor
@@ -151,7 +151,7 @@ class ReplicaSupervisor(ABC):
 
     def _has_foreign_weights(self) -> bool:
         """It has a version that the store has never seen it with, which may be the newest."""
-        return self.engine.version not in (None, INITIAL, TORN) and self.engine.loaded is None
+        return self.engine.version not in (None, INITIAL, INCOMPLETE) and self.engine.loaded is None
 
     @property
     def has_engine(self) -> bool:
@@ -308,7 +308,7 @@ class ReplicaSupervisor(ABC):
         await self.engine.empty_caches(
             may_run=self.weights is Weights.CURRENT or not self._in_flight()
         )
-        await self.engine.mark_torn(transfer=transfer)
+        await self.engine.mark_incomplete(transfer=transfer)
 
     def source_path(self) -> str:
         """Where the engine can read the weights that it started with."""

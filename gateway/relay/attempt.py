@@ -109,7 +109,7 @@ class Attempt(ABC):
             self._failed = True
             if not self._marks:
                 raise
-            self._marks.excuse(failure)
+            self._marks.end_if_aborted(failure)
             return None
         finally:
             # These refer back to the attempt, which would leave work for the garbage collector.

@@ -23,7 +23,7 @@ class AttemptReport(Struct, frozen=True, kw_only=True):
     """What an attempt tells the handler when it ends, whether it succeeded or not."""
 
     grant: Grant
-    generation: int  # It counts the replica's restarts.
+    generation: int  # It rises whenever the replica's cache is emptied.
     sent_s: float  # From arrival until the request went to the replica that computed its prompt.
     emptied_at: float | None  # When that replica's cache was last empty.
     delivered: bool  # The replica was sent the request itself.

@@ -10,7 +10,7 @@ from prefixgate.gateway.relay.upstream.endpoint import Endpoint
 from prefixgate.gateway.relay.upstream.errors import Drained, Headers, UpstreamError
 from prefixgate.gateway.relay.upstream.exchange import Sink
 from prefixgate.gateway.relay.upstream.sse import ABORTED_MARK, WEIGHTS, mark_of
-from prefixgate.replicas.control.desired import TORN
+from prefixgate.replicas.control.desired import INCOMPLETE
 
 
 class WeightMarks:
@@ -32,8 +32,8 @@ class WeightMarks:
     def check(self) -> bool:
         """Look at the replica's weights, and return whether they have changed."""
         version = self._endpoint.replica.weights
-        if version is None or version == TORN:
-            self._torn |= version == TORN
+        if version is None or version == INCOMPLETE:
+            self._torn |= version == INCOMPLETE
             return False
         torn, self._torn = self._torn, False
         if self.versions[-1:] == (version,) and not torn:
@@ -63,7 +63,7 @@ class WeightMarks:
             else:
                 headers.append(ABORTED_MARK)
 
-    def excuse(self, failure: UpstreamError) -> None:
+    def end_if_aborted(self, failure: UpstreamError) -> None:
         """End a stream properly if it broke because a pause aborted it. Otherwise, raise."""
         editor = self._progress.editor
         if self._sink.committed and self.wants_abort() and not isinstance(failure, Drained):

@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any, Literal
 
 from prefixgate.config.models import ModelSettings
-from prefixgate.replicas.control.desired import INITIAL, TORN, Mode, Orders
+from prefixgate.replicas.control.desired import INCOMPLETE, INITIAL, Mode, Orders
 from prefixgate.replicas.control.engine import Observed
 from prefixgate.replicas.lifecycle import FleetContext
 from prefixgate.replicas.replica import Conflict, State
@@ -258,7 +258,9 @@ class ModelController:
             return
         supervisors = self.supervisors
         versions = (each.engine.version for each in supervisors)
-        found = self._versions_found = {it for it in versions if it and it not in (INITIAL, TORN)}
+        found = self._versions_found = {
+            it for it in versions if it and it not in (INITIAL, INCOMPLETE)
+        }
         unasked = any(
             each.replica.state is State.STARTING and not each.replica.launched
             for each in supervisors

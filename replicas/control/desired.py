@@ -24,7 +24,8 @@ from prefixgate.replicas.tiers.folder import new_mark
 _log = logging.getLogger(__name__)
 
 INITIAL = "default"  # What vLLM calls the weights that it started with.
-TORN = "(incomplete)"  # Stands for weights between two versions. No version can have this name.
+# Stands for weights between two versions. No version can have this name.
+INCOMPLETE = "(incomplete)"
 
 Mode = Literal["keep", "wait", "abort"]  # Running requests freeze, finish or return what they have.
 HaltReason = Literal["order", "idle"]
@@ -174,7 +175,7 @@ class DesiredState:
 
     def record_direct_update(self, replica: str, before: str | None, version: str | None) -> None:
         """A version that a trainer gives a current replica directly becomes the model's."""
-        if before == self.orders.weights and version not in (before, None, INITIAL, TORN):
+        if before == self.orders.weights and version not in (before, None, INITIAL, INCOMPLETE):
             _log.info("Replica %s has been given the weights %s.", replica, version)
             new = {"weights": version, "weights_id": time.time_ns(), "path": None, "files": ""}
             self.write(must_store=False, **new)

@@ -12,7 +12,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from enum import Enum, auto
 
-from prefixgate.replicas.control.desired import INITIAL, TORN, HaltReason, LoadedWeights, Mode
+from prefixgate.replicas.control.desired import INCOMPLETE, INITIAL, HaltReason, LoadedWeights, Mode
 from prefixgate.replicas.health.probe import NO_ROUTE, Fault, Probe, ProbeFailure
 from prefixgate.replicas.lifecycle import FleetContext, ReplicaWriter
 from prefixgate.replicas.replica import State
@@ -28,7 +28,7 @@ _SLEEPING = re.compile(
 _DISK_TIER = re.compile(rb'\nvllm:kv_offload_tiering_\w+\{.*tier="[1-9]')
 _ASKS_A_CONNECTOR = re.compile(rb"\nvllm:external_prefix_cache_queries_total(?:\{.*\})? +[1-9]")
 _KNOWN_CONNECTOR = re.compile(rb"\nvllm:(?:kv_offload|nixl)_")
-_IN_TRANSFER = f"{TORN} in a transfer"
+_IN_TRANSFER = f"{INCOMPLETE} in a transfer"
 _DOUBTFUL_S = 5  # The time that a replica which has failed its checks gets to answer a call.
 # How long the engine may run before each further try at emptying its caches.
 _STEPPING_S = (0.05, 0.2, 0.5, 1, 2)
@@ -67,8 +67,9 @@ class EngineControl:
 
     @property
     def version(self) -> str | None:
-        """The version of the engine's weights, TORN between two, or None until it has said."""
-        return self.label if self.label is None or VERSION.fullmatch(self.label) else TORN
+        """The version of the engine's weights, INCOMPLETE between two, or None until it has
+        said."""
+        return self.label if self.label is None or VERSION.fullmatch(self.label) else INCOMPLETE
 
     @property
     def halted_by(self) -> HaltReason | None:
@@ -191,7 +192,7 @@ class EngineControl:
     async def sleep(self, level: int) -> None:
         self.record_halt(self.halted_by or "order")
         if level > 1:  # At this level the engine drops its weights.
-            await self.mark_torn()
+            await self.mark_incomplete()
         async with self._context.machine.gpus.turn(self.replica.gpus):
             await self.call(f"/sleep?level={level}&mode=keep", slow=True)
         self.observed = Observed.ASLEEP
@@ -211,7 +212,7 @@ class EngineControl:
         self.observed = Observed.RUNNING
         self.record_halt(None)
 
-    async def mark_torn(self, *, transfer: bool = False) -> None:
+    async def mark_incomplete(self, *, transfer: bool = False) -> None:
         """Label the weights as incomplete. The label is unique, so only its writer can end it.
 
         It also says whether a transfer is to follow, since one that is given up must be closed.
@@ -219,7 +220,7 @@ class EngineControl:
         if self.label and self.label.startswith(_IN_TRANSFER):
             with suppress(ControlError):  # vLLM answers with an error if it has none open.
                 await self.call("/finish_weight_update", {}, slow=True)
-        await self._set_label(f"{_IN_TRANSFER if transfer else TORN} {secrets.token_hex(4)}")
+        await self._set_label(f"{_IN_TRANSFER if transfer else INCOMPLETE} {secrets.token_hex(4)}")
 
     async def read_weights(self, path: str) -> None:
         call = {"method": "reload_weights", "kwargs": {"weights_path": path}}
