@@ -239,6 +239,7 @@ class Picker:
         room_s, slot_s = engine.room_s(tokens + request.prompt_tokens), 0.0
         if (lacking := engine.running + jobs + 1 - engine.slots.limit) > 0:
             slot_s = lacking / engine.slots.limit * engine.reply_s
+            room_s = max(room_s, slot_s)
         cache = self.index.registry.caches[engine.id]
         # This runs for every engine and request, and positional fields cost less than keywords.
         candidate = Candidate(
@@ -257,7 +258,7 @@ class Picker:
             match.host,
             match.disk,
             engine.loaded_at - now if engine.loaded_at > now else 0,
-            max(room_s, slot_s),
+            room_s,
             engine.adapters.load_s(adapter) if adapter else 0,
             slot_s if spare else 0,
         )
