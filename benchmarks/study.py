@@ -8,11 +8,12 @@ from statistics import geometric_mean
 
 import click
 
+from prefixgate.config.models import Targets
 from prefixgate.config.routing import RoutingSettings
 from prefixgate.loadtest.simulator.builtin import BUILT_IN
 from prefixgate.loadtest.simulator.engines import FleetSpec
 from prefixgate.loadtest.simulator.peers import PEERS, POOLED
-from prefixgate.loadtest.simulator.result import Limits, Result
+from prefixgate.loadtest.simulator.result import Result
 from prefixgate.loadtest.simulator.run import Contender, Scenario, Series, simulate
 from prefixgate.loadtest.simulator.traces import read_trace
 from prefixgate.loadtest.simulator.workload import TraceError
@@ -74,7 +75,7 @@ class _Study:
             ("100 times slower", FleetSpec(speed=0.01), 1, 0.01),
             ("Two replicas at a third of the speed", FleetSpec(slow_replicas=2), 0.75, 1),
         ]:
-            limits = Limits(Limits().first_token_s / pace, Limits().per_token_s / pace)
+            limits = Targets(Targets().first_token_s / pace, Targets().per_token_s / pace)
             changed = [
                 Scenario(s.workload, s.load * load, fleet, limits, 0, pace) for s in self._traces
             ]

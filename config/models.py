@@ -103,6 +103,31 @@ class IdleSettings(Section, frozen=True, kw_only=True):
     ] = "sleep"
 
 
+class Targets(Section, frozen=True):
+    """The limits within which a request counts as in time."""
+
+    first_token_s: Annotated[
+        float,
+        Meta(gt=0, description="The longest time from a request's arrival to its first token."),
+    ] = 5.0
+    per_token_s: Annotated[
+        float, Meta(gt=0, description="The longest time for each later token, on average.")
+    ] = 0.05
+
+    def allowed_s(self, output_tokens: float) -> float:
+        """The time that a whole reply of this length may take."""
+        return self.first_token_s + self.per_token_s * max(output_tokens - 1, 0)
+
+    def met(self, first_token_s: float | None, total_s: float, output_tokens: float) -> bool:
+        """A reply that did not show its first token gets both allowances at once."""
+        if first_token_s is None:
+            return total_s <= self.allowed_s(output_tokens)
+        fluent = output_tokens <= 1 or (
+            total_s - first_token_s <= self.per_token_s * (output_tokens - 1)
+        )
+        return fluent and first_token_s <= self.first_token_s
+
+
 class PrefillSettings(Section, frozen=True, kw_only=True):
     replicas: Annotated[
         Annotated[int, Meta(ge=0)] | None,
@@ -182,6 +207,7 @@ class ModelSettings(Section, frozen=True, kw_only=True):
         tuple[Annotated[str, Meta(min_length=1)], ...],
         Meta(description="Other names that clients may send as `model`."),
     ] = ()
+    targets: Targets = field(default_factory=Targets)
     cache: CacheSettings = field(default_factory=CacheSettings)
     routing: ModelRouting = field(default_factory=ModelRouting)
     prefill: Annotated[

@@ -11,6 +11,7 @@ import click
 import msgspec
 import uvloop
 
+from prefixgate.config.models import Targets
 from prefixgate.loadtest.client.replayer import ReplayTarget, load_workload, replaying, shrunk
 from prefixgate.loadtest.client.reply import ReplyError
 from prefixgate.loadtest.client.summary import (
@@ -21,11 +22,10 @@ from prefixgate.loadtest.client.summary import (
     percent,
     summarise,
 )
-from prefixgate.loadtest.simulator.result import Limits
 from prefixgate.loadtest.simulator.workload import Sessions, TraceError, Workload
 
 _ERRORS_SHOWN = 5
-_LIMITS = Limits()
+_LIMITS = Targets()
 _Stage = tuple[list[Sample], float, float]  # With its load and its seconds.
 
 
@@ -85,7 +85,7 @@ def main(
         stages = uvloop.run(_replay(target, workload, seed, loads, seconds, drain_s))
     except ReplyError as error:
         raise click.ClickException(f"{error}\nCheck --url and --api-key.") from error
-    summaries = [summarise(*stage, Limits(first_token_s, per_token_s)) for stage in stages]
+    summaries = [summarise(*stage, Targets(first_token_s, per_token_s)) for stage in stages]
     click.echo("\n".join(map(_json, summaries)) if as_json else _table(summaries))
     _check([sample for samples, _, _ in stages for sample in samples])
 

@@ -37,7 +37,7 @@ _NOT_OF_THE_ENGINE = {  # Settings whose change restarts no replica, and their d
     name: getattr(ModelSettings(name="any"), name)
     for name in (
         *("replicas", "urls", "dns", "kubernetes", "api_key", "aliases", "routing"),
-        *("prefill", "idle", "adapters"),
+        *("prefill", "idle", "targets", "adapters"),
     )
 }
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from benchmarks.bench.routers import Contender
-from prefixgate.loadtest.simulator.result import Limits
+from prefixgate.config.models import Targets
 
 # The simulator's engines and workloads, with one token standing for SHRINK: texts and caches are
 # that many times smaller, and a token takes that many times longer. So does its limit.
@@ -12,7 +12,7 @@ REPLICAS = 4
 BLOCK_SIZE = 16
 CACHE_TOKENS = 430_000 // SHRINK
 STEP_TOKENS = 8192 // SHRINK
-LIMITS = Limits(first_token_s=5.0, per_token_s=0.05 * SHRINK)
+LIMITS = Targets(first_token_s=5.0, per_token_s=0.05 * SHRINK)
 
 TIERED = "agents-host"  # The agents, on engines that have a host tier.
 HOST_TOKENS = 1_000_000 // SHRINK

@@ -52,6 +52,17 @@ groups:
           summary: Over 5% of a model's requests wait more than 10 s for a replica.
           description: "Add replicas, or limit the keys' rates."
 
+      - alert: PrefixgateTargetsMissed
+        expr: |
+          sum by (model) (rate(prefixgate_requests_late_total[10m]))
+            / sum by (model) (rate(prefixgate_requests_late_total[10m])
+              + rate(prefixgate_requests_in_time_total[10m])) > 0.1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Under 90% of a model's requests are in time.
+          description: "Add replicas, or set the model's `targets` to what its users need."
+
       - alert: PrefixgateCacheMissesUnexpected
         expr: |
           sum by (model) (rate(prefixgate_cache_prediction_error_ratio_sum[10m]))

@@ -110,6 +110,24 @@ tests:
               summary: Over 5% of a model's requests wait more than 10 s for a replica.
               description: "Add replicas, or limit the keys' rates."
 
+  - name: PrefixgateTargetsMissed
+    interval: 1m
+    input_series:
+      - series: 'prefixgate_requests_in_time_total{job="prefixgate", instance="g", model="m"}'
+        values: 0+95x29 2835+80x30
+      - series: 'prefixgate_requests_late_total{job="prefixgate", instance="g", model="m"}'
+        values: 0+5x29 165+20x30
+    alert_rule_test:
+      - {eval_time: 12m, alertname: PrefixgateTargetsMissed}
+      - {eval_time: 29m, alertname: PrefixgateTargetsMissed}
+      - eval_time: 60m
+        alertname: PrefixgateTargetsMissed
+        exp_alerts:
+          - exp_labels: {model: m, severity: warning}
+            exp_annotations:
+              summary: Under 90% of a model's requests are in time.
+              description: "Add replicas, or set the model's `targets` to what its users need."
+
   - name: PrefixgateCacheMissesUnexpected
     interval: 1m
     input_series:

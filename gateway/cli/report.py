@@ -91,6 +91,9 @@ def _as_data(misses: Misses, sizes: list[int]) -> dict[str, Any]:
     return {
         "records": misses.records,
         "records_without_cached_tokens": misses.unreported,
+        "requests_in_time": misses.in_time,
+        "requests_late": misses.late,
+        "in_time": misses.in_time / judged if (judged := misses.in_time + misses.late) else None,
         "prompt_tokens": misses.prompt_tokens,
         "cached_tokens": misses.cached_tokens,
         "cached_tokens_by_tier": misses.hits,
@@ -140,7 +143,10 @@ def _print_changes(before: Misses, after: Misses) -> None:
 def _totals(misses: Misses) -> str:
     total, cached = misses.prompt_tokens, misses.cached_tokens
     hit_rate = f" ({cached / total:.1%})" if total else ""
-    return f"{misses.records:,} records, {total:,} prompt tokens, {cached:,} cached{hit_rate}."
+    text = f"{misses.records:,} records, {total:,} prompt tokens, {cached:,} cached{hit_rate}."
+    if judged := misses.in_time + misses.late:
+        text += f" {misses.in_time / judged:.1%} of {judged:,} requests were in time."
+    return text
 
 
 def _ranked(misses: Misses) -> list[dict[str, Any]]:

@@ -19,7 +19,7 @@ from rich.table import Table
 
 from prefixgate.config.errors import SettingsError
 from prefixgate.config.loader import load_settings
-from prefixgate.config.models import ModelSettings
+from prefixgate.config.models import ModelSettings, Targets
 from prefixgate.config.routing import RoutingSettings
 from prefixgate.gateway.records.reader import BadLines, read_records
 from prefixgate.gateway.records.record import Record
@@ -27,7 +27,6 @@ from prefixgate.gateway.timespec import unix_time
 from prefixgate.loadtest.simulator.builtin import BUILT_IN
 from prefixgate.loadtest.simulator.engines import FleetSpec
 from prefixgate.loadtest.simulator.peers import BASELINES
-from prefixgate.loadtest.simulator.result import Limits
 from prefixgate.loadtest.simulator.run import Contender, Scenario, Series
 from prefixgate.loadtest.simulator.traces import read_trace
 from prefixgate.loadtest.simulator.workload import Logged, TraceError, Workload, coarsened, replay
@@ -323,7 +322,7 @@ def _count(pool: ModelSettings | None) -> int:
 def _plan(
     workload: Workload, contenders: dict[str, Contender], options: dict[str, Any]
 ) -> Iterator[Series]:
-    limits = Limits(options["first_token_s"], options["per_token_s"])
+    limits = Targets(options["first_token_s"], options["per_token_s"])
     engines = {key: options[key] for key in _OF_ENGINES.split()}
     stated = {str(path): _stated(path, options["model"]) for path in options["configs"]}
     usual = next(filter(None, stated.values()), FleetSpec())

@@ -30,7 +30,7 @@ _STYLES = {
     "paused": "yellow",
     "asleep": "dim",
 }
-_TRAFFIC = ("REQ/S", "HIT RATE", "TTFT P50", "P95")
+_TRAFFIC = ("REQ/S", "HIT RATE", "IN TIME", "TTFT P50", "P95")
 
 
 @click.command("status")
@@ -186,10 +186,11 @@ def _table(names: tuple[str, ...], figures: tuple[str, ...]) -> Table:
 
 
 def _traffic(traffic: dict[str, Any]) -> tuple[str, ...]:
-    hit, times = traffic["hit_rate"], (traffic["first_token_p50_ms"], traffic["first_token_p95_ms"])
+    shares = traffic["hit_rate"], traffic.get("in_time")
+    times = traffic["first_token_p50_ms"], traffic["first_token_p95_ms"]
     return (
         f"{traffic['requests_per_s']:.1f}",
-        "-" if hit is None else f"{hit:.1%}",
+        *("-" if share is None else f"{share:.1%}" for share in shares),
         *("-" if t is None else f"{t:.0f} ms" if t < 1000 else f"{t / 1000:.1f} s" for t in times),
     )
 

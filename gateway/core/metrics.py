@@ -59,6 +59,8 @@ _KEY_COUNTERS = {
     "key_output_tokens": "Their generated tokens.",
 }
 _MODEL_COUNTERS = {
+    "requests_in_time": "Requests that were served within the model's targets.",
+    "requests_late": "Requests that missed the targets, failed, or found the queue full.",
     "tokenizer_drift": "Prompts that the engine tokenised otherwise than the gateway.",
     "retries": "Attempts made afresh, after one failed before the client had any of the reply.",
     "failovers": "Streams that were continued on another attempt, after theirs broke.",
@@ -337,6 +339,10 @@ class Metrics:
         if report.retries or report.failovers:
             self._of_model["retries"].add(key[:1], report.retries)
             self._of_model["failovers"].add(key[:1], report.failovers)
+        if report.in_time is not None:
+            self._of_model["requests_in_time" if report.in_time else "requests_late"].add(
+                key[:1], 1
+            )
         if report.key:
             used = report.requests, report.prompt_tokens, report.cached_tokens, report.output_tokens
             for counters, count in zip(self._of_key, used, strict=True):

@@ -40,6 +40,8 @@ class _Tally:
     failed_attempts: int = 0
     prompt_tokens: int = 0  # Only of prompts whose hit the engine reported.
     cached_tokens: int = 0
+    judged: int = 0  # The targets applied to this many requests,
+    in_time: int = 0  # and this many met them.
     timed: int = 0
     first_token_ms: list[float] = field(default_factory=list)  # An even sample of the `timed`.
 
@@ -72,6 +74,9 @@ class Activity:
             tally.errors += ending is Ending.FAILED
             tally.refused += ending is Ending.REFUSED
             tally.retries += max(record.attempts - 1, 0)
+        if record.in_time is not None:
+            tally.judged += 1
+            tally.in_time += record.in_time
         if record.first_token_ms is not None:
             tally.timed += 1
             if tally.timed <= _MAX_SAMPLES:
@@ -128,7 +133,7 @@ def _summed(parts: Iterable[_Tally], seconds: float) -> dict[str, Any]:
     times = sorted(
         (ms, t.timed / len(t.first_token_ms)) for t in tallies for ms in t.first_token_ms
     )
-    timed = sum(t.timed for t in tallies)
+    timed, judged = sum(t.timed for t in tallies), sum(t.judged for t in tallies)
     return {
         "requests": requests,
         "errors": sum(t.errors for t in tallies),
@@ -137,6 +142,7 @@ def _summed(parts: Iterable[_Tally], seconds: float) -> dict[str, Any]:
         "failed_attempts": sum(t.failed_attempts for t in tallies),
         "requests_per_s": requests / seconds,
         "hit_rate": sum(t.cached_tokens for t in tallies) / prompt if prompt else None,
+        "in_time": sum(t.in_time for t in tallies) / judged if judged else None,
         "first_token_p50_ms": _at_rank(times, 0.5 * timed),
         "first_token_p95_ms": _at_rank(times, 0.95 * timed),
     }

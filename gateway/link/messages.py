@@ -20,7 +20,7 @@ from prefixgate.replicas.replica import AbandonCause, Replica, State, engine_id
 from prefixgate.replicas.state_store import StateRow
 from prefixgate.routing.messages import Job, Outcome
 
-VERSION = f"{version('prefixgate')}/7"  # The last part goes up with any change to the messages.
+VERSION = f"{version('prefixgate')}/8"  # The last part goes up with any change to the messages.
 
 
 class Part(Struct, frozen=True, array_like=True):
@@ -332,6 +332,7 @@ class Report(Part, frozen=True):
     expected_cached_tokens: int
     key: str  # Its name, if it had one and counts as usage.
     requests: int  # For that: 0 for the later prompts of one request.
+    in_time: bool | None = None  # It is None if the model's targets say nothing about it.
 
 
 class Unauthorized(Tagged, frozen=True):
@@ -366,6 +367,7 @@ class RecordSummary(Tagged, frozen=True):
     custom_id: str | None = None
     rank: int | None = None
     prefill_replica: str | None = None
+    in_time: bool | None = None
 
 
 class RequestEnded(Tagged, frozen=True):

@@ -35,6 +35,7 @@ from prefixgate.gateway.relay.late_ids import LateIds, Lookup
 from prefixgate.gateway.relay.models.tokenizing import first_difference
 from prefixgate.gateway.relay.progress import AttemptReport, Progress
 from prefixgate.gateway.relay.request import Request
+from prefixgate.gateway.relay.targets import in_time
 from prefixgate.gateway.relay.upstream.chunks import ReplyState, count_ids, count_output
 from prefixgate.gateway.routes import Route
 from prefixgate.routing.prompt.hashing import LazyIds
@@ -280,6 +281,7 @@ class Recorder:
             total_ms=_ms(total_s),
             attempts=progress.attempts,
             reply_id=_name(reply_state.reply_id),
+            in_time=in_time(progress, reply_state, total_s),
         )
         # Of several prompts, the engine reports the hit of one, and does not say which.
         if len(progress.prompts) == 1:
@@ -413,6 +415,7 @@ def _report(progress: Progress, reply_state: ReplyState, used: Counts, total_s: 
         expected_cached_tokens=grant.expected_cached_tokens if grant else 0,
         key=client.name if client and any(used) else "",
         requests=used.requests,
+        in_time=in_time(progress, reply_state, total_s),
     )
 
 

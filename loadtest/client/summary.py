@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from prefixgate.config.models import Targets
 from prefixgate.loadtest.client.reply import MeasuredReply
-from prefixgate.loadtest.simulator.result import Limits
 from prefixgate.loadtest.simulator.workload import TraceCall
 
 
@@ -17,10 +17,10 @@ class Sample:
     error: str | None = None
     lateness_s: float = 0.0  # Of the sender.
 
-    def allowed_s(self, limits: Limits) -> float:
-        return limits.first_token_s + limits.per_token_s * (self.call.output_tokens - 1)
+    def allowed_s(self, limits: Targets) -> float:
+        return limits.allowed_s(self.call.output_tokens)
 
-    def in_time(self, limits: Limits) -> bool:
+    def in_time(self, limits: Targets) -> bool:
         """A reply that is not streamed shows only its end, so it gets both allowances at once."""
         reply = self.reply
         if not self.served or reply.first_token_s is None:
@@ -49,7 +49,7 @@ class Summary:
         return self.goodput / max(1, self.requests)
 
 
-def summarise(samples: Sequence[Sample], load: float, seconds: float, limits: Limits) -> Summary:
+def summarise(samples: Sequence[Sample], load: float, seconds: float, limits: Targets) -> Summary:
     replies = [sample.reply for sample in samples if sample.served]
     return Summary(
         load=load,

@@ -3,15 +3,16 @@
 from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from random import Random
 from typing import Literal, Protocol
 
 from prefixgate.loadtest.simulator.workload import TraceCall
 from prefixgate.replicas.sim.engine import EngineConfig, SimEngine
 from prefixgate.replicas.sim.tiers import PULL_TOKEN_S, LruStore, SimTiers
-from prefixgate.replicas.sim.work import Batch, LinearStepTime, SimRequest, StepResult
+from prefixgate.replicas.sim.work import SimRequest, StepResult
 from prefixgate.routing.messages import EngineLoad
+from prefixgate.routing.profile import Batch, EngineProfile
 
 _WINDOW_TOKENS = 4096
 _WINDOW_SHARE = 0.5  # This share of the cache's size is kept beside it for windows.
@@ -44,27 +45,37 @@ class FleetSpec:
     def pull_token_s(self) -> float:
         return PULL_TOKEN_S / self.speed / self.transfer_speed
 
+    @property
+    def profile(self) -> EngineProfile:
+        """That of each engine. A disk is read through host memory, so it brings a host tier."""
+        usual, linear = EngineProfile(), self.engine == "linear"
+        return EngineProfile(
+            step_time=usual.step_time.faster(prefill=self.speed, decode=self.speed),
+            host_token_s=usual.host_token_s / self.speed,
+            disk_token_s=usual.disk_token_s / (self.speed * self.disk_speed),
+            step_tokens=usual.step_tokens if linear else 2048,
+            max_sequences=self.slots or (usual.max_sequences if linear else 24),
+            cache_tokens=self.cache_tokens,
+            host_tokens=self.host_tokens or (self.cache_tokens if self.disk_tokens else 0),
+            disk_tokens=self.disk_tokens,
+        )
+
     def tiers(self, block: int) -> list[SimTiers | None]:
-        """Build each replica's tiers. A disk is read through host memory, so it adds some."""
-        host = (self.host_tokens or (self.cache_tokens if self.disk_tokens else 0)) // block
-        disk = LruStore(self.disk_tokens // block) if self.disk_tokens else None
+        """Build each replica's tiers."""
+        profile = self.profile
+        host = profile.host_tokens // block
+        disk = LruStore(profile.disk_tokens // block) if profile.disk_tokens else None
         each = [SimTiers(LruStore(host), disk) if host else None for _ in range(self.size)]
         for tiers in filter(None, each):
-            tiers.host_token_s /= self.speed
-            tiers.disk_token_s /= self.speed * self.disk_speed
+            tiers.host_token_s, tiers.disk_token_s = profile.host_token_s, profile.disk_token_s
         return each
 
     def config(self, replica: int, block: int, rng: Random) -> EngineConfig:
-        speed = self.speed / 3 if replica < self.slow_replicas else self.speed
+        fleet = replace(self, speed=self.speed / 3) if replica < self.slow_replicas else self
+        config = EngineConfig.of(fleet.profile, block_size=block, max_run_steps=64)
         if self.engine == "linear":
-            linear = LinearStepTime().faster(prefill=speed, decode=speed)
-            return EngineConfig(
-                self.cache_tokens, block, 8192, self.slots or 256, linear, max_run_steps=64
-            )
-        roofline = _Roofline(speed, rng)
-        return EngineConfig(
-            self.cache_tokens, block, 2048, self.slots or 24, roofline, max_run_steps=16
-        )
+            return config
+        return replace(config, step_time=_Roofline(fleet.speed, rng), max_run_steps=16)
 
 
 @dataclass(frozen=True, slots=True)

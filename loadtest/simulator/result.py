@@ -4,16 +4,9 @@ from collections.abc import Sequence
 from dataclasses import astuple, dataclass
 from statistics import fmean
 
+from prefixgate.config.models import Targets
 from prefixgate.loadtest.simulator.engines import Flight
 from prefixgate.replicas.sim.work import SimRequest
-
-
-@dataclass(frozen=True, slots=True)
-class Limits:
-    """The limits within which a request counts as in time."""
-
-    first_token_s: float = 5.0
-    per_token_s: float = 0.05
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,7 +31,7 @@ class Result:
 
 
 class Tally:
-    def __init__(self, limits: Limits, replicas: int) -> None:
+    def __init__(self, limits: Targets, replicas: int) -> None:
         self._limits = limits
         self._by_replica = [0] * replicas
         self._latencies: list[float] = []

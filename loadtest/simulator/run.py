@@ -7,6 +7,7 @@ from itertools import count, cycle
 from math import inf
 from random import Random
 
+from prefixgate.config.models import Targets
 from prefixgate.config.routing import RoutingSettings
 from prefixgate.loadtest.simulator.engines import (
     FleetSpec,
@@ -18,7 +19,7 @@ from prefixgate.loadtest.simulator.engines import (
 )
 from prefixgate.loadtest.simulator.gateway import GatewayRouter
 from prefixgate.loadtest.simulator.peers import BASELINES, POOLED, RuleRouter
-from prefixgate.loadtest.simulator.result import Limits, Result, Tally, mean_of
+from prefixgate.loadtest.simulator.result import Result, Tally, mean_of
 from prefixgate.loadtest.simulator.workload import Sessions, TraceCall, TraceError, Workload
 from prefixgate.replicas.sim.engine import BlockCache, SimEngine
 from prefixgate.replicas.sim.work import SimRequest
@@ -45,7 +46,7 @@ class Scenario:
     workload: Workload
     load: float
     fleet: FleetSpec = field(default_factory=FleetSpec)
-    limits: Limits = field(default_factory=Limits)
+    limits: Targets = field(default_factory=Targets)
     seed: int = 0
     pace: float = 1.0  # It divides all of the workload's times, to keep up with a faster fleet.
     blind: bool = False  # A baseline knows nothing of the tiers.

@@ -20,16 +20,14 @@ from typing import Generic, cast
 
 from prefixgate.replicas.sim.tiers import Moved, SimTiers
 from prefixgate.replicas.sim.work import (
-    Batch,
     DecodeRun,
-    LinearStepTime,
     RemovedKeys,
     SimRequest,
     StepResult,
-    StepTime,
     StoredKeys,
     Tag,
 )
+from prefixgate.routing.profile import Batch, EngineProfile, LinearStepTime, StepTime
 
 _unmatchable = count(-1, -1)  # One for all engines, whose blocks must not seem alike.
 
@@ -138,6 +136,17 @@ class EngineConfig:
     # Up to this many steps that only decode are taken in one go. `step_time` is asked for the first
     # and the last of them, and their cache events come together at the end.
     max_run_steps: int = 256
+
+    @classmethod
+    def of(cls, profile: EngineProfile, *, block_size: int, max_run_steps: int) -> "EngineConfig":
+        return cls(
+            cache_tokens=profile.cache_tokens,
+            block_size=block_size,
+            step_tokens=profile.step_tokens,
+            max_sequences=profile.max_sequences,
+            step_time=profile.step_time,
+            max_run_steps=max_run_steps,
+        )
 
 
 class SimEngine(Generic[Tag]):

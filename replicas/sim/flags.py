@@ -13,8 +13,8 @@ from prefixgate.replicas.launch.guard import GUARD
 from prefixgate.replicas.sim.engine import EngineConfig
 from prefixgate.replicas.sim.errors import StartError
 from prefixgate.replicas.sim.tiers import TransferConfig
-from prefixgate.replicas.sim.work import LinearStepTime
 from prefixgate.replicas.tokenizer_files import engine_options
+from prefixgate.routing.profile import LinearStepTime
 from prefixgate.routing.prompt.options import EngineOptions, TokenizerUnavailable
 
 Cut = Literal["reset", "close", "error", "abort", "stall"]

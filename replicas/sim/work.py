@@ -1,7 +1,6 @@
-"""What goes into the simulated engine, what comes out, and how long its steps take."""
+"""What goes into the simulated engine, and what comes out."""
 
 from bisect import bisect_right
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar
 
@@ -69,51 +68,6 @@ class StepResult(Generic[Tag]):
     started: list[SimRequest[Tag]]  # Those of them whose first token this is.
     finished: list[SimRequest[Tag]]
     events: list[StoredKeys[Tag] | RemovedKeys | Moved]
-
-
-# The rest of this file says how long the simulated engine's steps take.
-
-
-class Batch(NamedTuple):
-    """The work of one step."""
-
-    sequences: int
-    context_tokens: int  # Read by the sequences that decode.
-    prefill_tokens: int
-    prefill_positions: float  # The sum of the positions of those tokens in their prompts.
-
-
-StepTime = Callable[[Batch], float]
-
-
-@dataclass(frozen=True, slots=True)
-class LinearStepTime:
-    """The default `StepTime`, with every field in seconds."""
-
-    per_step: float = 7e-3
-    per_context_token: float = 47e-9
-    per_sequence: float = 20e-6
-    per_prefill_token: float = 32e-6
-    per_prefill_position: float = 1.2e-9
-
-    def __call__(self, batch: Batch) -> float:
-        return (
-            self.per_step
-            + self.per_context_token * batch.context_tokens
-            + self.per_sequence * batch.sequences
-            + self.per_prefill_token * batch.prefill_tokens
-            + self.per_prefill_position * batch.prefill_positions
-        )
-
-    def faster(self, *, prefill: float = 1, decode: float = 1) -> "LinearStepTime":
-        """This model with its speeds multiplied. Infinity takes the delay away."""
-        return LinearStepTime(
-            self.per_step / decode,
-            self.per_context_token / decode,
-            self.per_sequence / decode,
-            self.per_prefill_token / prefill,
-            self.per_prefill_position / prefill,
-        )
 
 
 @dataclass(slots=True)

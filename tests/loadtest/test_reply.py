@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from prefixgate.config.models import Targets
 from prefixgate.loadtest.client.reply import MeasuredReply, ReplyError
 from prefixgate.loadtest.client.summary import Sample, summarise
-from prefixgate.loadtest.simulator.result import Limits
 from prefixgate.loadtest.simulator.workload import TraceCall, chained
 
 USAGE = {
@@ -83,7 +83,7 @@ def test_only_requests_served_within_both_limits_are_goodput():
         (MeasuredReply(True, 0.0), False, False),
     ]
     samples = [Sample(call, "", reply, served) for reply, served, _ in verdicts]
-    limits = Limits(first_token_s=5, per_token_s=1)
+    limits = Targets(first_token_s=5, per_token_s=1)
 
     assert [sample.in_time(limits) for sample in samples] == [good for _, _, good in verdicts]
     summary = summarise(samples, 1, 10, limits)

@@ -122,6 +122,8 @@ class Loss:
 class Misses:
     records: int = 0
     unreported: int = 0  # Records without the engine's `cached_tokens`: in no other figure.
+    in_time: int = 0  # Requests that met their model's targets,
+    late: int = 0  # and those that did not.
     prompt_tokens: int = 0
     cached_tokens: int = 0
     losses: dict[Cause, Loss] = field(default_factory=dict)
@@ -226,6 +228,9 @@ class _Analysis:
     def _count(self, record: Record, ids: "Ids | None") -> int | None:
         """Returns its cached tokens, if the engine reported them."""
         self.misses.records += 1
+        if record.in_time is not None and not record.prompt_index:
+            self.misses.in_time += record.in_time
+            self.misses.late += not record.in_time
         total = len(ids) if ids else record.prompt_tokens
         if total is None or record.cached_tokens is None:
             self.misses.unreported += 1

@@ -3,11 +3,12 @@ from random import Random
 
 import pytest
 
+from prefixgate.config.models import Targets
 from prefixgate.config.routing import RoutingSettings
 from prefixgate.loadtest.simulator.builtin import BUILT_IN
 from prefixgate.loadtest.simulator.engines import FleetSpec, SimReplica
 from prefixgate.loadtest.simulator.peers import BASELINES, View
-from prefixgate.loadtest.simulator.result import Limits, Tally
+from prefixgate.loadtest.simulator.result import Tally
 from prefixgate.loadtest.simulator.run import Scenario, Series, simulate
 from prefixgate.loadtest.simulator.workload import Sessions, Timeline, TraceCall, chained
 from prefixgate.replicas.sim.engine import EngineConfig, SimEngine
@@ -40,8 +41,8 @@ def test_a_lone_request_takes_what_the_step_formula_says(contender):
     first = 7e-3 + 20e-6 + 1000 * (32e-6 + 1.2e-9 * 500)
     assert result.p50_first_token_s == pytest.approx(first)
     assert result.mean_latency_s == pytest.approx(first + 10 * (7.02e-3 + 47e-9 * 1005.5))
-    assert simulate(Scenario(workload, 1, limits=Limits(0.03, 1)), contender).goodput == 0
-    assert simulate(Scenario(workload, 1, limits=Limits(1, 0.007)), contender).goodput == 0
+    assert simulate(Scenario(workload, 1, limits=Targets(0.03, 1)), contender).goodput == 0
+    assert simulate(Scenario(workload, 1, limits=Targets(1, 0.007)), contender).goodput == 0
 
 
 @pytest.mark.parametrize("name", BUILT_IN)

@@ -10,7 +10,7 @@ from prefixgate.config.routing import RoutingSettings
 from prefixgate.loadtest.simulator.engines import FleetSpec
 from prefixgate.loadtest.simulator.run import Scenario, simulate
 from prefixgate.loadtest.simulator.workload import Timeline, TraceCall, chained
-from prefixgate.replicas.sim.work import Batch, LinearStepTime
+from prefixgate.routing.profile import Batch, LinearStepTime
 
 BLOCK, SERVED = 512, 200  # Each run lasts for about this many of the flood's requests.
 STEP = LinearStepTime()

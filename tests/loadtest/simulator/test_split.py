@@ -7,16 +7,16 @@ from random import Random
 import pytest
 from click.testing import CliRunner
 
+from prefixgate.config.models import Targets
 from prefixgate.config.routing import RoutingSettings
 from prefixgate.gateway.cli.main import main
 from prefixgate.loadtest.simulator.builtin import BUILT_IN
 from prefixgate.loadtest.simulator.engines import FleetSpec
-from prefixgate.loadtest.simulator.result import Limits
 from prefixgate.loadtest.simulator.run import Scenario, simulate
 from prefixgate.loadtest.simulator.workload import Timeline, TraceCall, chained, coarsened
 
 DEFAULTS = RoutingSettings()
-TIGHT = Limits(per_token_s=0.015)
+TIGHT = Targets(per_token_s=0.015)
 
 
 def short(name, calls=300):

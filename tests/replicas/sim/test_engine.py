@@ -6,7 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from prefixgate.replicas.sim.engine import EngineConfig, SimEngine
-from prefixgate.replicas.sim.work import Batch, LinearStepTime, RemovedKeys, SimRequest, StoredKeys
+from prefixgate.replicas.sim.work import RemovedKeys, SimRequest, StoredKeys
+from prefixgate.routing.profile import Batch, LinearStepTime
 
 BLOCK = 4
 
