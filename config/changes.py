@@ -22,6 +22,7 @@ _FIXED = {
     "server.tls_cert": _ALREADY_BOUND,
     "server.tls_key": _ALREADY_BOUND,
     "server.state_dir": "the state store is already open",
+    "batches.shared_dir": "the batches that are running would be left behind",
     "server.workers": "the processes are already running",
 }
 _OWN_SECTIONS = ("cluster", "token_log", "usage", "logging", "tracing")
@@ -68,6 +69,13 @@ def check_change(old: Settings, new: Settings) -> None:
         "different requests"
         for model in new.models
         if was_bare.get(model.name, model.tokens_only) != model.tokens_only
+    ]
+    was_openai = {model.name: model.engine == "openai" for model in old.models}
+    refusals += [
+        f"`engine` of {model.name} cannot change to or from `openai`: its replicas would need "
+        "different requests"
+        for model in new.models
+        if was_openai.get(model.name) == (model.engine != "openai")
     ]
     if refusals:
         raise SettingsError("; ".join(refusals) + ". Undo the change, or restart the gateway.")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from prefixgate.config.server import ApiKey
+from prefixgate.config.server import ApiKey, digest_of
 from prefixgate.config.settings import Settings
 from prefixgate.config.text import decode_text
 
@@ -42,14 +42,13 @@ def with_secret(entry: ApiKey, in_use: Collection[str] = ()) -> ApiKey:
 def with_key_files_reread(settings: Settings) -> Settings:
     """The same settings, with each key as its file has it now. A duplicate matches nothing."""
     keys, in_use = list(settings.server.api_keys), key_files_of(settings)
-    taken = {key for key in keys if isinstance(key, str)}
-    taken |= {key.key for key in keys if isinstance(key, ApiKey) and not key.key_file}
+    taken = {digest_of(key) for key in keys if isinstance(key, str) or not key.key_file}
     for position, key in enumerate(keys):
         if isinstance(key, ApiKey) and key.key_file:
             revoked = replace(key, key="")
             current = with_secret(revoked, in_use)
-            keys[position] = revoked if current.key in taken else current
-            taken.add(current.key)
+            keys[position] = revoked if current.digest in taken else current
+            taken.add(current.digest)
     return replace(settings, server=replace(settings.server, api_keys=tuple(keys)))
 
 

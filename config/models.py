@@ -23,6 +23,7 @@ _OTHER_PARALLEL = (("--pipeline-parallel-size", "-pp"), ("--prefill-context-para
 _DATA_PARALLEL = ("--data-parallel-size", "-dp")
 _LOCAL_DATA_PARALLEL = ("--data-parallel-size-local", "-dpl")
 _ONE_RANK_A_PORT = ("--data-parallel-external-lb", "-dpe", "--data-parallel-rank", "-dpn")
+_NEED_VLLM = ("tokens_only", "prefill", "control", "adapters")
 _RANKS_IN_ARGS = "put --data-parallel-size in `args`, where the gateway counts its GPUs"
 
 
@@ -161,15 +162,38 @@ class PrefillSettings(Section, frozen=True, kw_only=True):
     ] = 30
 
 
+class FallbackSettings(Section, frozen=True, kw_only=True):
+    model: Annotated[str, Meta(min_length=1, description="The model that serves in its place.")]
+    after_s: Annotated[
+        float, Meta(ge=0, le=86400, description="The longest wait for a replica of its own.")
+    ] = 5
+
+
+class CanarySettings(Section, frozen=True, kw_only=True):
+    model: Annotated[str, Meta(min_length=1, description="The model that is being tried.")]
+    share: Annotated[
+        float, Meta(ge=0, le=1, description="The share of sessions that it gets, from 0 to 1.")
+    ] = 0.05
+
+
 class ModelSettings(Section, frozen=True, kw_only=True):
     name: Annotated[str, Meta(min_length=1, description="What clients send as `model`.")]
-    source: Annotated[str | None, Meta(description="Hub id or folder. Default: `name`.")] = None
+    source: Annotated[
+        str | None,
+        Meta(
+            description="Hub id or folder; with `engine: openai`, the server's name for the model. "
+            "Default: `name`."
+        ),
+    ] = None
     tokenizer: Annotated[
         str | None,
         Meta(description="Hub id or folder of the tokenizer, or `none`. Default: `source`."),
     ] = None
     engine: Annotated[
-        Literal["vllm", "sim"], Meta(description="What to launch: vLLM or the simulated engine.")
+        Literal["vllm", "sim", "openai"],
+        Meta(
+            description="vLLM, the simulated engine, or any OpenAI server that someone else runs."
+        ),
     ] = "vllm"
     replicas: Annotated[
         Annotated[int, Meta(ge=0)] | None,
@@ -221,6 +245,13 @@ class ModelSettings(Section, frozen=True, kw_only=True):
         dict[str, str],
         Meta(description="LoRA adapters, as `name: path`. Each is loaded where it is needed."),
     ] = {}
+    fallback: Annotated[
+        FallbackSettings | None,
+        Meta(description="Another model, for requests that this one cannot start in time."),
+    ] = None
+    canary: Annotated[
+        CanarySettings | None, Meta(description="Another model, for a share of its sessions.")
+    ] = None
 
     def __post_init__(self) -> None:
         force_setattr(self, "urls", _base_urls(self.urls))
@@ -242,9 +273,21 @@ class ModelSettings(Section, frozen=True, kw_only=True):
         for name, path in self.adapters.items():
             if not (name.strip() and path.strip()):
                 raise ValueError(f"adapters: {name!r} needs both a name and a path")
+        if self.engine == "openai":
+            self._check_openai()
         self._check_args()
         self._settle_gpus()
         self._check_prefill()
+
+    def _check_openai(self) -> None:
+        if not self.run_elsewhere or self.replicas:
+            raise ValueError(
+                "engine: the gateway cannot launch an `openai` server. Give its `urls`, `dns` or "
+                "`kubernetes`, and no `replicas`"
+            )
+        given = {key: getattr(self, key) for key in _NEED_VLLM} | {"idle": self.idles}
+        if key := next(filter(given.get, given), None):
+            raise ValueError(f"{key}: it needs vLLM's own routes, which `engine: openai` lacks")
 
     def _check_prefill(self) -> None:
         try:
@@ -293,6 +336,12 @@ class ModelSettings(Section, frozen=True, kw_only=True):
     def run_elsewhere(self) -> bool:
         """Whether someone else runs replicas of it, so that none is launched by default."""
         return bool(self.urls or self.dns or self.kubernetes)
+
+    @property
+    def stand_ins(self) -> dict[str, str]:
+        """The models that may serve its requests, by the setting that names each."""
+        sections = {"canary": self.canary, "fallback": self.fallback}
+        return {key: section.model for key, section in sections.items() if section}
 
     @property
     def idles(self) -> bool:

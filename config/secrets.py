@@ -5,7 +5,7 @@ from typing import Any
 
 MASK = "***"
 
-_SECRET_NAME = re.compile(r"(.*_)?(keys?|secrets?|password)")
+_SECRET_NAME = re.compile(r"(.*_)?(keys?|key_sha256|secrets?|password)")
 _SECRET_WORD = r"(?:key|token|secret|password|passwd|credentials?|auth\w*|headers?)"
 _SECRET_VARIABLE = re.compile(rf"(.*_)?\w*{_SECRET_WORD}(_.*)?", re.IGNORECASE)
 _SECRET_FLAG = re.compile(rf"(--?(?:[\w-]*[-_])?{_SECRET_WORD})(=.*)?", re.IGNORECASE | re.DOTALL)

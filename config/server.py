@@ -1,12 +1,17 @@
 """The `server` and `cluster` sections: where the gateway listens, for whom, and its peers."""
 
+import hashlib
 import os
+import re
+from datetime import UTC, datetime
 from ipaddress import ip_address
+from math import inf
 from pathlib import Path
 from typing import Annotated, Literal
 from urllib.parse import urlsplit
 
 from msgspec import Meta
+from msgspec.structs import force_setattr
 
 from prefixgate.config.models import check_name
 from prefixgate.config.section import Section
@@ -14,6 +19,7 @@ from prefixgate.config.section import Section
 MAX_WORKERS = 64
 
 _Text = Annotated[str, Meta(min_length=1)]
+_SHA256 = re.compile(r"[0-9a-fA-F]{64}")
 
 
 def is_loopback(host: str) -> bool:
@@ -23,10 +29,22 @@ def is_loopback(host: str) -> bool:
         return host.lower() == "localhost"
 
 
+def sha256_of(secret: str) -> str:
+    return hashlib.sha256(secret.encode(errors="surrogateescape")).hexdigest()
+
+
 class ApiKey(Section, frozen=True, kw_only=True):
     key: Annotated[str, Meta(description="The secret that the client sends.")] = ""
     key_file: Annotated[
         _Text | None, Meta(description="In place of `key`. It is read again when it changes.")
+    ] = None
+    key_sha256: Annotated[
+        str | None,
+        Meta(description="In place of `key`: its SHA-256 in hex, as `prefixgate key` prints it."),
+    ] = None
+    expires: Annotated[
+        str | None,
+        Meta(description="The ISO date or time from which it is refused. With no zone, it is UTC."),
     ] = None
     name: Annotated[
         str | None,
@@ -58,11 +76,43 @@ class ApiKey(Section, frozen=True, kw_only=True):
     ] = 0
 
     def __post_init__(self) -> None:
-        if not (self.key or self.key_file):
-            raise ValueError("key: give the secret, or a `key_file` that holds it.")
+        if self.key_sha256 is not None:
+            if self.key or self.key_file:
+                raise ValueError("key_sha256: it stands in place of `key` and `key_file`.")
+            if not _SHA256.fullmatch(self.key_sha256):
+                raise ValueError("key_sha256: expected 64 hex digits, as `prefixgate key` prints.")
+            force_setattr(self, "key_sha256", self.key_sha256.lower())
+        elif not (self.key or self.key_file):
+            raise ValueError(
+                "key: give the secret, its `key_sha256`, or a `key_file` that holds it."
+            )
+        try:
+            _ = self.expires_at
+        except (ValueError, OverflowError):
+            raise ValueError(
+                "expires: write a date such as 2027-06-30, or a time such as 2027-06-30T18:00Z."
+            ) from None
+
+    @property
+    def digest(self) -> str | None:
+        """The SHA-256 of its secret, or None while its file holds none."""
+        return sha256_of(self.key) if self.key else self.key_sha256
+
+    @property
+    def expires_at(self) -> float:
+        """The Unix time from which it is refused."""
+        if self.expires is None:
+            return inf
+        moment = datetime.fromisoformat(self.expires.strip().upper())
+        return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
 
     def __repr__(self) -> str:
         return f"ApiKey(name={self.name!r})"
+
+
+def digest_of(key: str | ApiKey) -> str | None:
+    """The SHA-256 of an entry of `api_keys`, however that is written."""
+    return sha256_of(key) if isinstance(key, str) else key.digest
 
 
 class ServerSettings(Section, frozen=True, kw_only=True):
@@ -83,7 +133,7 @@ class ServerSettings(Section, frozen=True, kw_only=True):
     ] = False
     state_dir: Annotated[
         _Text,
-        Meta(description="Private folder for an operator's orders, quota debts and `admin_key`."),
+        Meta(description="Private folder for orders, quota debts, batches and `admin_key`."),
     ] = "logs/state"
     workers: Annotated[
         Annotated[int, Meta(ge=1, le=MAX_WORKERS)] | Literal["auto"],
@@ -143,9 +193,8 @@ class ServerSettings(Section, frozen=True, kw_only=True):
             raise ValueError(f"port: {self.port} is also `admin_port`. Change one of them.")
         if self.tls_key and not self.tls_cert:
             raise ValueError("tls_key: it needs `tls_cert` too.")
-        secrets = [key if isinstance(key, str) else key.key for key in self.api_keys]
-        secrets = [secret for secret in secrets if secret]  # A file is read later.
-        if len(set(secrets)) < len(secrets):
+        digests = list(filter(None, map(digest_of, self.api_keys)))  # A file is read later.
+        if len(set(digests)) < len(digests):
             raise ValueError("api_keys: one key is listed twice.")
 
 

@@ -81,6 +81,22 @@ class UsageSettings(Section, frozen=True, kw_only=True):
     path: Annotated[str, Meta(min_length=1, description="The SQLite file.")] = DEFAULT_PATH
 
 
+class BatchSettings(Section, frozen=True, kw_only=True):
+    enabled: Annotated[bool, Meta(description="Serve `/v1/files` and `/v1/batches`.")] = True
+    shared_dir: Annotated[
+        Annotated[str, Meta(min_length=1)] | None,
+        Meta(description="A folder that all gateways of a cluster mount. Default: in `state_dir`."),
+    ] = None
+    max_file_mb: Annotated[float, Meta(gt=0, description="Largest upload in MiB.")] = 200
+    max_lines: Annotated[int, Meta(ge=1, description="Most requests in one batch.")] = 50_000
+    max_stored_mb: Annotated[
+        float, Meta(gt=0, description="Most MiB that one key's name may keep in files and batches.")
+    ] = 10_240
+    keep_s: Annotated[
+        float, Meta(gt=0, description="Files and ended batches are deleted at this age.")
+    ] = 30 * 86400
+
+
 class LoggingSettings(Section, frozen=True, kw_only=True):
     level: Annotated[
         Literal["debug", "info", "warning", "error"],
@@ -121,6 +137,7 @@ class Settings(Section, frozen=True, kw_only=True):
     tokens: TokenSettings = field(default_factory=TokenSettings)
     token_log: TokenLogSettings = field(default_factory=TokenLogSettings)
     usage: UsageSettings = field(default_factory=UsageSettings)
+    batches: BatchSettings = field(default_factory=BatchSettings)
     logging: LoggingSettings = field(default_factory=LoggingSettings)
     tracing: TracingSettings = field(default_factory=TracingSettings)
 
@@ -140,6 +157,16 @@ class Settings(Section, frozen=True, kw_only=True):
                 raise ValueError(
                     f"models.{position}.name: a cluster launches no replicas, since any gateway "
                     f"may be its core. Give {model.name} `urls`, `dns` or `kubernetes` alone."
+                )
+            self._check_stand_ins(position, model)
+
+    def _check_stand_ins(self, position: int, model: ModelSettings) -> None:
+        others = [each.name for each in self.models if each is not model]
+        for key, name in model.stand_ins.items():
+            if name not in others:
+                known = f": {', '.join(others)}" if others else ", and there is none"
+                raise ValueError(
+                    f"models.{position}.{key}.model: it must be the `name` of another model{known}."
                 )
 
     def routing_for(self, model: ModelSettings) -> RoutingSettings:

@@ -1,15 +1,17 @@
 """API keys: which client a request comes from."""
 
-import hashlib
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from math import inf
+from time import time
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from prefixgate.config.server import ApiKey
+from prefixgate.config.server import ApiKey, sha256_of
 from prefixgate.gateway.errors import ApiError
 
+_DIGITS = 32  # Stored accounts are named by this much of a digest.
 _NEEDED = "An API key is needed"
 _LIMITS = ("requests_per_minute", "tokens_per_minute", "max_concurrent")
 
@@ -18,6 +20,7 @@ class Client(NamedTuple):
     key: ApiKey
     account: str  # Its quota's id, which outlasts a change of the secret.
     name: str  # Keys of one name have their usage, fair share and quota in common.
+    expires_at: float = inf  # In Unix time.
 
     @property
     def limited(self) -> bool:
@@ -30,30 +33,36 @@ class Keyring:
         self.clients = clients_of(keys)
         self.has_tenants = any(client.key.tenant for client in self.clients)
         # A key whose file was emptied has no secret. It matches nothing, but keys are still needed.
-        self._by_digest = {_digest(each.key.key): each for each in self.clients if each.key.key}
+        self._by_digest = {each.key.digest: each for each in self.clients if each.key.digest}
 
     def identify(self, headers: Mapping[str, str]) -> Client | None:
         """Return None if no key is asked for. Raises ApiError."""
         if not self.clients:
             return None
         digests = _offered(headers)
+        expired = None
         for digest in digests:
             if client := self._by_digest.get(digest):
-                return client
+                if time() < client.expires_at:
+                    return client
+                expired = client
+        if expired:
+            message = f"The API key has expired ({expired.name}). Ask the operator for a new one."
+            raise ApiError(401, message, cause="unauthorized")
         problem = f"The API key is not valid ({_alias(digests[0])})" if digests else _NEEDED
         message = f"{problem}. Send one as `Authorization: Bearer` or `x-api-key`."
         raise ApiError(401, message, cause="unauthorized")
 
 
 def offers(headers: Mapping[str, str], secret: str) -> bool:
-    return _digest(secret) in _offered(headers)
+    return sha256_of(secret) in _offered(headers)
 
 
 def _offered(headers: Mapping[str, str]) -> list[str]:
     """The digests of a request's keys. Timing a comparison of digests tells nothing of a key."""
     scheme, _, bearer = headers.get("Authorization", "").partition(" ")
     secrets = (headers.get("x-api-key"), bearer.strip() if scheme.lower() == "bearer" else "")
-    return [_digest(secret) for secret in secrets if secret]
+    return [sha256_of(secret) for secret in secrets if secret]
 
 
 def clients_of(keys: Iterable[str | ApiKey]) -> list[Client]:
@@ -66,7 +75,12 @@ def clients_of(keys: Iterable[str | ApiKey]) -> list[Client]:
             if (limit := getattr(key, name)) is not None:
                 limits[account][name] = min(limit, limits[account].get(name, limit))
     return [
-        Client(replace(key, **limits[account]), account, name=key.name or _alias(account))
+        Client(
+            key=replace(key, **limits[account]),
+            account=account,
+            name=key.name or _alias(account),
+            expires_at=key.expires_at,
+        )
         for key, account in zip(entries, accounts, strict=True)
     ]
 
@@ -74,11 +88,8 @@ def clients_of(keys: Iterable[str | ApiKey]) -> list[Client]:
 def _account_of(key: ApiKey) -> str:
     if key.name:
         return f"name {key.name}"
-    return _digest(f"file {key.key_file}" if key.key_file else key.key)
-
-
-def _digest(secret: str) -> str:
-    return hashlib.sha256(secret.encode(errors="surrogateescape")).hexdigest()[:32]
+    digest = key.key_sha256 or sha256_of(f"file {key.key_file}" if key.key_file else key.key)
+    return digest[:_DIGITS]
 
 
 def _alias(digest: str) -> str:

@@ -51,6 +51,7 @@ COMMANDS = {
         "report:command",
         "Rank the causes of missed cache in a token log, or compare two of its periods.",
     ),
+    "key": ("key:command", "Make an API key, and print its entry for the settings."),
     "usage": ("usage:command", "Show requests and tokens by key."),
     "batch": ("batch:command", "Launch the replicas and run an OpenAI batch file."),
     "simulate": (

@@ -118,7 +118,11 @@ class SettingsHistory:
         return stored if stored.at >= self._recorded.at else self._recorded
 
     def _key_digest(self, key: str | ApiKey) -> str:
-        return self._sign(key if isinstance(key, str) else key.key)
+        """A key whose expiry has changed counts as another, since an earlier date revokes it."""
+        if isinstance(key, str):
+            return self._sign(key)
+        secret = key.key_sha256 or key.key
+        return self._sign(f"{secret} until {key.expires}" if key.expires else secret)
 
     def _sign(self, text: str) -> str:
         return hmac.digest(self._key, text.encode(errors="surrogateescape"), "sha256").hex()[:32]
