@@ -18,6 +18,7 @@ from msgspec import Struct
 from prefixgate.routing import tuning
 from prefixgate.routing.load import EngineState
 from prefixgate.routing.messages import Job
+from prefixgate.routing.sessions import Session
 
 _HEADS = 4  # When an engine has room, this many of the jobs that wait for it are tried.
 _ORDER = attrgetter("order")
@@ -75,6 +76,7 @@ class Waiter(Struct, eq=False):
     job: Job
     account: Share
     arrival: float
+    session: Session | None = None
     # Within an account the lowest goes first. The second number makes it unique.
     order: tuple[float, int] = (inf, 0)
     urgency_s: float = 0  # Its priority is worth this much against other accounts.

@@ -14,6 +14,13 @@ from msgspec import Raw, Struct, msgpack
 from prefixgate.routing.prompt.hashing import Prefix
 
 
+class Lineage(Struct, frozen=True, array_like=True):
+    """Digests of a chat's text, which link its turns even where they are shorter than a key."""
+
+    prompt: int
+    before_reply: int  # This covers what precedes its last reply, and is 0 if it has no reply.
+
+
 class Job(Struct, eq=False):
     """One attempt to serve one request."""
 
@@ -22,7 +29,10 @@ class Job(Struct, eq=False):
     max_output: int | None = None
     sequences: int = 1  # This is the number of prompts times the number of choices.
     priority: int = 0  # Lower goes first, as in vLLM.
-    hint: int | None = None  # This is a hash of the client's session id or cache key.
+    session: str | None = None  # If the client names none, the scheduler fills this in.
+    lineage: Lineage | None = None
+    conversational: bool = True  # It may be a turn of a session, unlike an embedding or a batch.
+    last_engine: str | None = None  # The scheduler notes here where its session was last served.
     # These engines failed it, so they are used only if no other is ready.
     avoid: frozenset[str] = frozenset()
     only: frozenset[str] | None = None  # If this is set, no other engine can serve it.

@@ -1,7 +1,6 @@
 """Describes the engines to the policy, and picks the one with the lowest cost."""
 
 import logging
-from collections import OrderedDict
 from collections.abc import Callable
 from math import isfinite
 from operator import attrgetter
@@ -26,7 +25,6 @@ _log = logging.getLogger(__name__)
 
 _SHORTLIST = 8  # In a larger fleet the built-in policies score only the likely winners.
 _SHOWN = 3  # A decision shows this many candidates, and the best cached one.
-_MAX_HINTS = 65536
 _FAULT = 1e9  # This is the cost of an engine for which the policy failed.
 
 _RUNNING, _QUEUED = attrgetter("running"), attrgetter("queued_work")
@@ -99,7 +97,6 @@ class Picker:
         self.ready: dict[str, EngineState] = {}
         self.weigh_split: Callable[[Job, Pick, float], None] | None = None
         self._hot_prefixes = HotPrefixes()
-        self._hints: OrderedDict[int, str] = OrderedDict()
         self._dispatches = self._replies = 0
         self.configure(settings)
 
@@ -130,7 +127,7 @@ class Picker:
         sizes, prefix, caches = self.index.sizes, job.prefix, self.index.registry.caches
         path = self.index.registry.tree.walk(prefix.keys)
         tokens = sizes.prompt_tokens(prefix, path)
-        hinted = None if job.hint is None else self._hints.get(job.hint)
+        hinted = job.last_engine
         if len(engines) > _SHORTLIST and self._name in BUILT_IN and not job.adapter:
             engines = _shortlist(engines, path, hinted, before is not None, now)
         reuse = sizes.output_reuse
@@ -185,11 +182,6 @@ class Picker:
             engine.last_placed = self._dispatches
         if new:
             self._hot_prefixes.record(choice.branch, choice.mostly_new, max(1, len(self.ready)))
-        if job.hint is not None:
-            self._hints[job.hint] = engine.id
-            self._hints.move_to_end(job.hint)
-            if len(self._hints) > _MAX_HINTS:
-                self._hints.popitem(last=False)
 
     def learn(self, job: Job, outcome: Outcome) -> None:
         """Update the mean length of a reply."""

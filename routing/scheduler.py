@@ -30,6 +30,7 @@ from prefixgate.routing.messages import (
 )
 from prefixgate.routing.picker import Pick, Picker
 from prefixgate.routing.queue import Queue
+from prefixgate.routing.sessions import Session, SessionTracker
 from prefixgate.routing.speed import prefill_work
 
 
@@ -41,6 +42,7 @@ class _OpenLease:
     task: RunningJob
     entry: IndexEntry
     account: Share
+    session: Session | None
     charged_s: float = 0
 
 
@@ -52,6 +54,7 @@ class Scheduler:
         self._engines: dict[str, EngineState] = {}
         self._leases: dict[Lease, _OpenLease] = {}
         self._fair_queue = FairQueue()
+        self.sessions = SessionTracker(settings.session_quiet_s)
         self._queue = Queue(settings, self._picker, self._dispatch)
         self._disaggregator: Disaggregator | None = None
         self._now = 0.0
@@ -66,6 +69,7 @@ class Scheduler:
         """Adopt the settings and the policy of an unused scheduler. This cannot fail."""
         self._picker.take_policy(fresh._picker)
         settings = self._settings = self._queue.settings = fresh._settings
+        self.sessions.quiet_s = settings.session_quiet_s
         self._index.resize(settings.max_index_blocks)
         self._queue.fleet_changed(self._now)
 
@@ -93,7 +97,7 @@ class Scheduler:
     def submit(self, job: Job, now: float) -> Lease | None:
         """Return the job's lease, or None if it waits until `due` returns it. Raises QueueFull."""
         self._now = now
-        waiter = Waiter(job, self._fair_queue.account(job), now)
+        waiter = self._waiter(job, now)
         if waiter.account not in self._queue.waiting:
             self._fair_queue.wake(waiter.account)
         lease = self._queue.submit(waiter, now)
@@ -108,7 +112,7 @@ class Scheduler:
         if not choice:
             return Lease(job=job, replica=engine, expected_cached_tokens=0, match=0.0, decision={})
         choice.work = 0  # Its prefill is most likely over.
-        lease = self._dispatch(Waiter(job, self._fair_queue.account(job), now), choice, now, label)
+        lease = self._dispatch(self._waiter(job, now), choice, now, label)
         held = self._leases[lease]
         # We know neither when it began nor what was cached then, so its reply teaches nothing.
         held.task.timed = held.entry.sure = False
@@ -123,6 +127,8 @@ class Scheduler:
 
     def preview(self, job: Job, now: float) -> Lease | None:
         """Return the lease that the job would get now, without changing anything."""
+        if job.session and (session := self.sessions.find(job.account, job.session)):
+            job.last_engine = session.engine
         choice = self._picker.choose(job, now)
         return choice.lease(job) if choice else None
 
@@ -146,6 +152,11 @@ class Scheduler:
         """Release the lease, and learn from what its reply showed."""
         if (held := self._leases.pop(lease, None)) is not None:
             self._finalize(held, outcome)
+            if session := held.session:
+                session.running -= 1
+                if outcome.prompt_tokens:
+                    session.tokens = outcome.prompt_tokens + (outcome.output_tokens or 0)
+                self.sessions.touch(session, now)
             held.engine.finish(held.task, outcome, now)
             self._index.ended(held.entry, outcome, now > held.task.prefilled_by, now)
             self._picker.learn(lease.job, outcome)
@@ -182,7 +193,7 @@ class Scheduler:
 
     def export(self, now: float) -> bytes:
         """Return a snapshot of the index, which `restore` reads."""
-        return snapshot.export(self._index, self._hashing, now)
+        return snapshot.export(self._index, self.sessions, self._hashing, now)
 
     def restore(self, data: bytes, now: float) -> dict[str, BatchMark]:
         """Take over what a snapshot says about today's engines, unless it does not fit.
@@ -192,7 +203,7 @@ class Scheduler:
         index = PrefixIndex(self._settings)
         for load in self._engines.values():
             index.set_engine(load.info)
-        if not snapshot.restore(index, data, self._hashing, now):
+        if not snapshot.restore(index, self.sessions, data, self._hashing, now):
             return {}
         self._index = self._picker.index = index
         for lease, held in self._leases.items():
@@ -205,6 +216,11 @@ class Scheduler:
     def _hashing(self) -> str:
         settings = self._settings
         return f"{settings.hashing} {settings.chunk_bytes} {settings.block_tokens}"
+
+    def _waiter(self, job: Job, now: float) -> Waiter:
+        if session := self.sessions.identify(job, now):
+            job.last_engine = session.engine
+        return Waiter(job, self._fair_queue.account(job), now, session)
 
     def _fleet_changed(self, now: float) -> None:
         by_turn = sorted(self._engines.values(), key=attrgetter("last_sent"))
@@ -235,8 +251,13 @@ class Scheduler:
             pulled=choice.pulled,
         )
         engine.start(task, tokens - match.gpu, now)
+        if session := waiter.session:
+            if session.engine is None:
+                session.shared_tokens = match.tokens
+            session.engine, session.tokens = engine.id, tokens
+            session.running += 1
         held = self._leases[lease] = _OpenLease(
-            engine=engine, task=task, entry=entry, account=waiter.account
+            engine=engine, task=task, entry=entry, account=waiter.account, session=session
         )
         held.charged_s = self._fleet_s(held, choice.work, waiter.account.output)
         self._fair_queue.serve(waiter.account, held.charged_s)

@@ -247,6 +247,7 @@ class ModelPool:
             expected_tiers=lease.expected_tiers,
             rank=engine.rank,
             split=lease.split,
+            session=lease.job.session,
         )
 
     def _refuse_waiting(self, error: ApiError) -> None:

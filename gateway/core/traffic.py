@@ -22,7 +22,7 @@ _HISTORY_S = 120
 _MAX_SAMPLES = 64  # This many of a replica's times are kept in one slice.
 
 _KEPT = 1000  # Each ending has this many, so that a flood of one kind pushes out no other.
-_EXACT = ("model", "replica", "key")
+_EXACT = ("model", "replica", "key", "session")
 _GROUPS = {
     **{ending.value: {ending} for ending in Ending},
     "errors": {Ending.REFUSED, Ending.FAILED},
@@ -206,7 +206,7 @@ def _mentions(it: RecordSummary, text: str) -> bool:
     """Three digits are a status: as part of a random id they would match by chance."""
     if len(text) == 3 and text.isdigit():
         return text in (str(it.status), *_clients_ids(it), it.key)
-    said = (it.id, *_clients_ids(it), it.model, it.replica, it.key, it.route, it.error)
+    said = (it.id, *_clients_ids(it), it.model, it.replica, it.key, it.session, it.route, it.error)
     return text in "\n".join([*filter(None, said), *it.warnings]).casefold()
 
 

@@ -291,6 +291,7 @@ class CoreClient:
         replica = self._relay.replica(ticket.message.model, grant.replica)
         ticket.message = replace(
             ticket.message,
+            job=replace(ticket.message.job, session=grant.session),
             charge=None,
             running_at=replica.url if replica else "",
             label=grant.label,
@@ -334,7 +335,8 @@ class CoreClient:
         if message.job.first_leg:  # Its decoder will serve alone.
             ticket.waiter.set_result(stranded())
         elif replica := place(message.job, self._relay.loads(message.model)):
-            self._granted(m.Grant(message.id, replica, decision={"policy": "no_core"}))
+            decision, session = {"policy": "no_core"}, message.job.session
+            self._granted(m.Grant(message.id, replica, decision=decision, session=session))
         elif now - ticket.since >= self._relay.queue_timeout_s(message.model):
             ticket.waiter.set_result(waited_too_long())
 

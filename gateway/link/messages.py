@@ -271,6 +271,7 @@ class Grant(Tagged, frozen=True):
     expected_tiers: dict[str, int] | None = None
     rank: int | None = None  # If the replica has several.
     split: bool = False  # One of the job's `prefillers` should compute its prompt.
+    session: str | None = None
 
 
 class Queued(Tagged, frozen=True):
@@ -367,6 +368,7 @@ class RecordSummary(Tagged, frozen=True):
     custom_id: str | None = None
     rank: int | None = None
     prefill_replica: str | None = None
+    session: str | None = None
     in_time: bool | None = None
 
 

@@ -127,6 +127,7 @@ class Record(Struct, kw_only=True):
     sent_ms: float | None = None  # From arrival until it went to the one that computed the prompt.
     emptied_at: float | None = None  # Unix time at which that one's cache was last empty.
     adapter_version: str | None = None  # A digest of the files of an adapter from the settings.
+    session: str | None = None  # Named by the client or inferred. It is unique within `key`.
     in_time: bool | None = None  # Whether its request met the model's targets, if they apply.
 
 

@@ -42,6 +42,7 @@ from prefixgate.gateway.relay.upstream.errors import (
 )
 from prefixgate.gateway.relay.upstream.exchange import Sink, StreamingExchange
 from prefixgate.gateway.relay.weight_marks import WeightMarks
+from prefixgate.gateway.session_ids import SESSION_HEADER
 from prefixgate.routing.messages import Job, Outcome
 
 _T = TypeVar("_T")
@@ -478,4 +479,10 @@ class ResumedAttempt(Attempt):
 
 
 def headers_of(grant: Grant) -> Headers:
-    return [("x-prefixgate-replica", grant.replica), ("x-prefixgate-match", f"{grant.match:.3f}")]
+    headers = [
+        ("x-prefixgate-replica", grant.replica),
+        ("x-prefixgate-match", f"{grant.match:.3f}"),
+    ]
+    if grant.session:
+        headers.append((SESSION_HEADER, grant.session))
+    return headers

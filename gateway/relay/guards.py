@@ -6,8 +6,6 @@ from collections.abc import Iterator, Mapping
 from operator import itemgetter
 from typing import Any
 
-from xxhash import xxh3_64_intdigest
-
 from prefixgate.config.server import ApiKey
 from prefixgate.gateway.body import Body, dumps
 from prefixgate.gateway.errors import ApiError, quoted
@@ -129,15 +127,6 @@ def cap_priority(body: Body, headers: Mapping[str, str], key: ApiKey | None) -> 
     if (header := headers.get(PRIORITY_HEADER)) is not None:
         asked = _whole(header, PRIORITY_HEADER)
     return body, min(max(asked, best), _PRIORITY_RANGE)
-
-
-def hint_of(fields: Mapping[str, Any], headers: Mapping[str, str], key_name: str) -> int | None:
-    """Hash the session id together with the key's name, so that no key can follow another."""
-    hint = headers.get("x-session-id") or fields.get("prompt_cache_key")
-    if not isinstance(hint, str):
-        return None
-    seed = xxh3_64_intdigest(key_name.encode(errors="replace"))
-    return xxh3_64_intdigest(hint.encode(errors="replace"), seed)
 
 
 def _whole(value: Any, name: str) -> int:

@@ -51,7 +51,7 @@ def headers_for(request: Request, grant: Grant) -> bytes:
         headers += b"X-data-parallel-rank: %d\r\n" % grant.rank
     if not grant.label:
         return headers
-    if request.hint is not None:
+    if request.session is not None:
         headers = _THEIR_LABEL.sub(b"", headers)
     return b"%bX-Session-ID: %b\r\n" % (headers, grant.label.encode())
 

@@ -88,6 +88,11 @@ class Progress(Struct, eq=False, weakref=True):
         return self.target.adapter if self.target else None
 
     @property
+    def session(self) -> str | None:
+        """The id of its session. One that is inferred is known from the first grant on."""
+        return (self.grant and self.grant.session) or self.request.session
+
+    @property
     def reply_state(self) -> ReplyState:
         return self.editor.reply_state if self.editor else ReplyState()
 

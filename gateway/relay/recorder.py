@@ -281,6 +281,7 @@ class Recorder:
             total_ms=_ms(total_s),
             attempts=progress.attempts,
             reply_id=_name(reply_state.reply_id),
+            session=progress.session,
             in_time=in_time(progress, reply_state, total_s),
         )
         # Of several prompts, the engine reports the hit of one, and does not say which.

@@ -10,6 +10,7 @@ from prefixgate.gateway.body import Body
 from prefixgate.gateway.keys import Client
 from prefixgate.gateway.records.record import Warn
 from prefixgate.gateway.routes import RESPONSES, Kind, Route
+from prefixgate.routing.messages import Lineage
 from prefixgate.routing.prompt.hashing import Prefix, Unit
 
 _NO_BODY = Body(b"{}")
@@ -29,7 +30,7 @@ class Request(Struct, frozen=True, kw_only=True, eq=False):
     client: Client | None = None
     tenant: str | None = None  # None if no key has a tenant, and empty if only this key has none.
     priority: int = 0
-    hint: int | None = None  # A hash of the client's session id or cache key.
+    session: str | None = None  # The id of the session that the client named.
     planned: str | None = None  # The engine that a batch wants for the first attempt.
     custom_id: str | None = None  # The id of a batch line, or the `rid` of /generate.
     arrived: float = field(default_factory=monotonic)
@@ -78,6 +79,7 @@ class PromptKeys(Struct, frozen=True, kw_only=True):
     ids: Sequence[Sequence[int]] | None = None  # What the engine should see, for each prompt.
     ids_from_engine: bool = False
     problem: tuple[Warn, Any] | None = None  # Why the prefix has no keys, with the details.
+    lineage: Lineage | None = None
 
     @property
     def estimated_tokens(self) -> int:

@@ -115,6 +115,7 @@ def _describe(span: Span, progress: Progress) -> None:
         "gen_ai.usage.input_tokens": reply_state.prompt_tokens,
         "gen_ai.usage.cache_read.input_tokens": reply_state.cached_tokens,
         "gen_ai.usage.output_tokens": reply_state.output_tokens,
+        "gen_ai.conversation.id": progress.session,
         "prefixgate.replica": grant.replica if grant else None,
         "prefixgate.policy": grant.decision.get("policy") if grant else None,
         "prefixgate.expected_cached_tokens": grant.expected_cached_tokens if grant else None,

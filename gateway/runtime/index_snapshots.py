@@ -1,8 +1,8 @@
 """The index, kept for the next core.
 
 An engine replays only its latest events and never announces a hit, so the hottest prefixes would
-be lost without it. It holds hashes alone, in the gateway's private folder, and one that another
-version wrote is ignored.
+be lost without it. It holds hashes and sessions' ids but no prompt, and lies in the gateway's
+private folder. One that another version wrote is ignored.
 """
 
 import asyncio

@@ -1,4 +1,4 @@
-"""Stores the index as bytes, for a core that takes over from another.
+"""Stores the index and the sessions as bytes, for a core that takes over from another.
 
 Times are stored as ages, since the two cores' clocks differ. Earlier releases wrote this format, so
 the names and the order of its fields must stay.
@@ -24,6 +24,7 @@ from prefixgate.routing.index.tiers import (
 from prefixgate.routing.index.tree import KeyRun
 from prefixgate.routing.messages import BatchMark
 from prefixgate.routing.prompt.hashing import Prefix
+from prefixgate.routing.sessions import Session, SessionTracker
 
 _VERSION = 1
 
@@ -63,9 +64,10 @@ class _Snapshot(Struct, rename={"engines": "replicas", "prompts": "visits"}):
     runs: list[_Run]
     nodes: list[tuple[bytes, list[int]]]
     labels: list[tuple[str, Prefix, int]]
+    sessions: list[Session] = []
 
 
-def export(index: PrefixIndex, hashing: str, now: float) -> bytes:
+def export(index: PrefixIndex, sessions: SessionTracker, hashing: str, now: float) -> bytes:
     registry, entries = index.registry, index.events.labels.values()
     extents: dict[Extent | None, int] = {None: -1}
     runs = {run: n for n, run in enumerate(registry.tree.runs)}
@@ -126,6 +128,7 @@ def export(index: PrefixIndex, hashing: str, now: float) -> bytes:
             (n.keys, [runs[r] for r in n.holders.values()]) for n in registry.tree.nodes.values()
         ],
         labels=[(entry.label, entry.prefix, prompts[entry.prompt]) for entry in entries],
+        sessions=sessions.export(now),
     )
     return msgspec.msgpack.encode(snapshot)
 
@@ -145,7 +148,9 @@ def _of_cache(cache: EngineCache) -> _Engine:
     )
 
 
-def restore(index: PrefixIndex, data: bytes, hashing: str, now: float) -> bool:
+def restore(
+    index: PrefixIndex, sessions: SessionTracker, data: bytes, hashing: str, now: float
+) -> bool:
     """Fill an index that has its engines and nothing else. After a failure, discard it."""
     try:
         snapshot = msgspec.msgpack.decode(data, type=_Snapshot)
@@ -154,6 +159,7 @@ def restore(index: PrefixIndex, data: bytes, hashing: str, now: float) -> bool:
         _fill(index, snapshot, now)
     except (ValueError, LookupError, TypeError):
         return False
+    sessions.restore(snapshot.sessions, now)
     return True
 
 

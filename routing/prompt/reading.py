@@ -8,11 +8,14 @@ from typing import Any
 
 from msgspec import Struct
 from msgspec.json import Encoder
+from xxhash import xxh3_64_intdigest
 
+from prefixgate.routing.messages import Lineage
 from prefixgate.routing.prompt.media import media_digest, modality
 
 # ASCII's record and unit separators, which ordinary text does not hold.
 _RECORD, _UNIT = "\x1e", "\x1f"
+_USER, _REPLY = (f"{_RECORD}{role}{_UNIT}".encode() for role in ("user", "assistant"))
 # Some clients start the system prompt with a line that changes per request. vLLM drops it.
 _BILLING = "x-anthropic-billing-header"
 
@@ -144,6 +147,18 @@ class Prompt(Struct, frozen=True):
 
 
 UNREADABLE = Prompt()
+
+
+def lineage_of(prompt: Prompt) -> Lineage | None:
+    """Digest a chat's transcript, and the part of it that was the prompt of the turn before.
+
+    Both leave out the tools and the system prompt, which may change within a session.
+    """
+    if not prompt.options.startswith(b"chat"):
+        return None
+    text, start = memoryview(prompt.text), max(0, prompt.text.find(_USER))
+    before = text[start : max(0, prompt.text.rfind(_REPLY))]
+    return Lineage(xxh3_64_intdigest(text[start:]), xxh3_64_intdigest(before) if before else 0)
 
 
 def read_chat(fields: Fields) -> list[Prompt]:

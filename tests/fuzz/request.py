@@ -9,6 +9,7 @@ from prefixgate.gateway.relay import guards
 from prefixgate.gateway.relay.editors.completion import plan_additions
 from prefixgate.gateway.relay.http.generate import read_request
 from prefixgate.gateway.routes import ROUTES
+from prefixgate.gateway.session_ids import session_named_in
 from prefixgate.routing.prompt.hashing import root_key, string_prefix, token_prefix
 from tests.fuzz.mutation import mutated
 
@@ -62,7 +63,7 @@ def _generate(body):
 
 
 def _guard(body):
-    guards.hint_of(body.fields, {}, "")
+    session_named_in(body.fields, {})
     body = guards.salt_for_tenant(body, "tenant")
     assert abs(guards.cap_priority(body, {}, None)[1]) <= 1000
     guards.refuse_too_many_prompts(body.fields)

@@ -189,19 +189,6 @@ async def test_a_tensor_is_found_among_plain_messages_and_beside_them(tmp_path):
             assert "--enable-mm-embeds" in (await gateway.post(CHAT, body)).text
 
 
-async def test_a_session_id_does_not_lead_to_another_keys_replica(tmp_path):
-    keys = [{"key": key, "name": name} for key, name in (("a", "ann"), ("a2", "ann"), ("b", "bo"))]
-    async with gateway_on_sims(tmp_path, 2, server={"api_keys": keys}) as gateway:
-        hints = []
-        gateway.gateway.recorder.listeners.append(lambda sent, _: hints.append(sent.request.hint))
-        for key in keys:
-            await gateway.chat(
-                prose(key["key"], 50), {"x-api-key": key["key"], "x-session-id": "s"}
-            )
-        await gateway.records(3)
-    assert hints[0] == hints[1] != hints[2]
-
-
 async def test_a_stream_outlasts_a_control_call_that_blocks_its_engine(tmp_path):
     async with controlled(tmp_path, 1, health={"stall_s": 0.5, "interval_s": 0.05}) as gateway:
         [sim] = gateway.engines

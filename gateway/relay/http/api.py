@@ -39,6 +39,7 @@ from prefixgate.gateway.routes import (
     is_set,
     speaks_anthropic,
 )
+from prefixgate.gateway.session_ids import session_named_in
 
 if TYPE_CHECKING:
     from prefixgate.gateway.relay.spans import Trace
@@ -51,7 +52,7 @@ _EVERY_S = 60
 _EXPOSED = ", ".join(
     [
         *("x-request-id", "request-id", "retry-after"),
-        *(f"x-prefixgate-{name}" for name in ("replica", "match", "weights", "aborted")),
+        *(f"x-prefixgate-{name}" for name in ("replica", "match", "session", "weights", "aborted")),
         *(
             name
             for what in ("limit", "remaining", "reset")
@@ -274,7 +275,7 @@ class ApiHandler:
             body=body,
             headers=headers,
             priority=priority,
-            hint=guards.hint_of(body.fields, http.headers, client.name if client else ""),
+            session=session_named_in(body.fields, http.headers),
         )
         return trace.follow(request) if trace else Progress(request)
 

@@ -18,7 +18,7 @@ from prefixgate.gateway.relay.request import PromptKeys, Request
 from prefixgate.gateway.relay.upstream.errors import UpstreamError
 from prefixgate.routing.prompt.hashing import Prefix, Unit, root_key, token_prefix
 from prefixgate.routing.prompt.options import RenderError
-from prefixgate.routing.prompt.reading import UNREADABLE, Prompt
+from prefixgate.routing.prompt.reading import UNREADABLE, Prompt, lineage_of
 
 if TYPE_CHECKING:
     from prefixgate.routing.prompt.renderer import Renderer
@@ -79,6 +79,7 @@ async def find_keys(
         ids=ids,
         ids_from_engine=from_engine,
         problem=problem,
+        lineage=None if request.session else lineage_of(prompt),
     )
 
 

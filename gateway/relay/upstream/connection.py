@@ -22,7 +22,13 @@ _CONNECT_S = 10
 _FRAMING = (b"content-length", b"transfer-encoding")
 _NOT_RELAYED = frozenset(
     (*_FRAMING, b"connection", b"keep-alive", b"trailer", b"upgrade", b"date", b"server"),
-) | {b"x-request-id", b"request-id", b"x-prefixgate-replica", b"x-prefixgate-match"}
+) | {
+    b"x-request-id",
+    b"request-id",
+    b"x-prefixgate-replica",
+    b"x-prefixgate-match",
+    b"x-prefixgate-session",
+}
 
 
 class Receiver(Protocol):

@@ -50,7 +50,9 @@ class Fleet(RuleBasedStateMachine):
 
     @rule(prompt=_prompts, hashed=st.sampled_from([as_text, as_tokens]), rank=st.integers(-2, 2))
     def submit(self, prompt, hashed, rank):
-        job = Job(hashed(prompt), priority=rank, hint=rank, avoid=frozenset("A"[: rank % 2]))
+        job = Job(
+            hashed(prompt), priority=rank, session=f"s{rank}", avoid=frozenset("A"[: rank % 2])
+        )
         self.prompts[job] = prompt
         try:
             lease = self.scheduler.submit(job, self.now)

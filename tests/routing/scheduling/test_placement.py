@@ -67,7 +67,7 @@ def test_conversations_with_one_system_prompt_spread_and_stay(
             leases = []
             for number in range(first, first + concurrency):
                 chats[number] += ids(f"{number} {turn}", 300)
-                leases.append(bench.submit(hashed(chats[number]), hint=None, body_bytes=number))
+                leases.append(bench.submit(hashed(chats[number]), body_bytes=number))
             for lease in [*filter(None, leases), *bench.drain()]:
                 number = lease.job.body_bytes
                 bench.now += seconds * rng.lognormvariate(0, 0.7) / concurrency
@@ -152,10 +152,10 @@ def test_a_slow_replica_is_passed_over_until_it_recovers(streamed):
 
 def test_a_hint_breaks_ties_but_pins_nothing():
     bench = Bench()
-    bench.serve(as_tokens(ids("first", 500)), on="B", hint=7)
-    assert bench.serve(as_tokens(ids("rewritten", 500)), hint=7).replica == "B"
+    bench.serve(as_tokens(ids("first", 500)), on="B", session="s")
+    assert bench.serve(as_tokens(ids("rewritten", 500)), session="s").replica == "B"
     bench.serve(as_tokens(ids("document", 3000)), on="C")
-    assert bench.serve(as_tokens(ids("document", 3100)), hint=7).replica == "C"
+    assert bench.serve(as_tokens(ids("document", 3100)), session="s").replica == "C"
 
 
 def test_a_retry_avoids_the_replica_that_failed_unless_it_is_the_last():

@@ -1,0 +1,204 @@
+"""Says which session a job belongs to. Hints, records, admission and canaries all ask here.
+
+A client may name its session. Otherwise the session is inferred: a prompt that extends an earlier
+prompt belongs to that one's session. Each prompt leaves marks for this, which a later prompt finds
+among its own keys. Sessions and marks are kept apart by account, so no key can follow another.
+"""
+
+from collections import OrderedDict
+from collections.abc import Iterator
+from itertools import count, takewhile
+from math import inf
+from operator import attrgetter
+
+from msgspec import Struct
+from msgspec.structs import replace
+from xxhash import xxh3_64_hexdigest
+
+from prefixgate.routing.messages import Job
+
+# The two kinds are bounded apart, so that a flood of single requests pushes out no conversation.
+_MAX_SINGLE, _MAX_CONTINUED = 4096, 16384
+_MAX_MARKS = 24  # A session keeps those of its first prompt, and of about its last eight.
+_EXPORTED_S = 900.0  # The next core is told of the sessions that were heard of within this time.
+_REWRITTEN_KEYS = 2  # A client or a template may write this much of a prompt's end anew.
+
+
+class Session(Struct, gc=False, eq=False):
+    """One conversation, or one run of an agent."""
+
+    id: str
+    account: str
+    first_at: float
+    last_at: float  # A job of it last arrived or ended then.
+    turns: int = 0  # It has sent this many different prompts.
+    tokens: int = 0  # This is the size of its latest context.
+    shared_tokens: int = 0  # So much of its first prompt was cached already, for others.
+    engine: str | None = None  # Its latest job went here.
+    running: int = 0
+    placed: bool = False  # It has a place among the sessions that the tiers hold.
+    opening_keys: int = 0  # Its first prompt had this many keys.
+    latest: int = 0  # This is a hash of its latest prompt.
+    marks: list[int] = []
+    opening_marks: int = 0  # This many of them, at the front, are those of its first prompt.
+
+
+class _Opening(Struct, gc=False):
+    """The mark of a first prompt, which may be no more than a system prompt that many share.
+
+    Several sessions can begin alike, as the rollouts of one task do, and each is continued once.
+    """
+
+    prompt: int
+    waiting: list[Session]
+
+
+_Marks = dict[int, Session | _Opening]
+_Table = OrderedDict[tuple[str, str], Session]
+
+
+class SessionTracker:
+    def __init__(self, quiet_s: float) -> None:
+        self.quiet_s = quiet_s
+        # Both have the session that was last heard of at their end.
+        self._single: _Table = OrderedDict()
+        self._continued: _Table = OrderedDict()
+        self._marks: dict[str, _Marks] = {}
+        self._serials = count()
+
+    def identify(self, job: Job, now: float) -> Session | None:
+        """Return the job's session, and name it in the job. Asking again changes nothing.
+
+        A job has none if it is not a turn of a conversation, or has neither a name nor keys.
+        """
+        if not job.conversational or not (job.session or job.prefix.keys):
+            return None
+        keys = memoryview(job.prefix.keys).cast("Q")
+        prompt = hash((keys[-1] if keys else 0, job.prefix.size, job.prefix.rest))
+        if (marks := self._marks.get(job.account)) is None:
+            marks = self._marks[job.account] = {}
+        session = self.find(job.account, job.session) if job.session else _infer(job, keys, marks)
+        if session is None:
+            unique = b"%d %f %d" % (prompt, now, next(self._serials))
+            name = job.session or f"s-{xxh3_64_hexdigest(unique)}"
+            session = Session(name, job.account, now, now, opening_keys=len(keys))
+        if prompt != session.latest:
+            session.latest = prompt
+            session.turns += 1
+            _leave_marks(session, job, keys, marks)
+        job.session = session.id
+        self.touch(session, now)
+        return session
+
+    def find(self, account: str, id_: str) -> Session | None:
+        return self._continued.get((account, id_)) or self._single.get((account, id_))
+
+    def touch(self, session: Session, now: float) -> None:
+        """Record that the session has been heard of."""
+        session.last_at, name = now, (session.account, session.id)
+        table, most = self._single, _MAX_SINGLE
+        if session.turns > 1:
+            table.pop(name, None)
+            table, most = self._continued, _MAX_CONTINUED
+        table[name] = session
+        table.move_to_end(name)
+        if len(table) > most:
+            oldest = table.popitem(last=False)[1]
+            for mark in oldest.marks:
+                _remove_mark(oldest, mark, self._marks[oldest.account])
+
+    def active(self, now: float) -> Iterator[Session]:
+        """Yield the sessions that have not gone quiet. Their tokens are the working set."""
+        return self._since(now - self.quiet_s)
+
+    def export(self, now: float) -> list[Session]:
+        """Copy the recent sessions for the next core. Their times count back from `now`."""
+        return [
+            replace(each, first_at=each.first_at - now, last_at=each.last_at - now, running=0)
+            for each in self._since(now - max(_EXPORTED_S, self.quiet_s))
+        ]
+
+    def restore(self, exported: list[Session], now: float) -> None:
+        """Take on what another core exported, apart from the sessions that are known already."""
+        known = list(self._since(-inf))
+        for session in exported:
+            if newer := self.find(session.account, session.id):
+                newer.first_at, newer.placed = session.first_at + now, session.placed
+                continue
+            session.first_at += now
+            session.last_at += now
+            marks = self._marks.setdefault(session.account, {})
+            if session.turns == 1:
+                _mark_opening(session, session.marks, marks)
+            else:
+                marks |= dict.fromkeys(session.marks[session.opening_marks :], session)
+            known.append(session)
+        for session in sorted(known, key=attrgetter("last_at")):
+            self.touch(session, session.last_at)
+
+    def _since(self, time: float) -> Iterator[Session]:
+        for table in (self._continued, self._single):
+            yield from takewhile(lambda session: session.last_at > time, reversed(table.values()))
+
+
+def _infer(job: Job, keys: "memoryview[int]", marks: _Marks) -> Session | None:
+    """Find the session of the longest earlier prompt that this one extends or repeats."""
+    if lineage := job.lineage:
+        if isinstance(repeated := marks.get(lineage.prompt), Session):
+            return repeated
+        mark = marks.get(lineage.before_reply)
+        session = _continue(mark) if isinstance(mark, _Opening) else mark
+        if isinstance(session, Session):
+            return session
+    key = next(filter(marks.__contains__, reversed(keys)), None)
+    if key is None:
+        return None
+    mark = marks[key]
+    if isinstance(mark, Session):
+        return mark
+    return None if key == keys[-1] else _continue(mark)
+
+
+def _continue(opening: _Opening) -> Session | None:
+    """Take a session that began this way and has gone no further."""
+    while opening.waiting:
+        if (session := opening.waiting.pop(0)).turns == 1:
+            return session
+    return None
+
+
+def _leave_marks(session: Session, job: Job, keys: "memoryview[int]", marks: _Marks) -> None:
+    names = [job.lineage.prompt] if job.lineage else []
+    if session.turns == 1:
+        names += keys[-1:]
+        _mark_opening(session, names, marks)
+        session.opening_marks = len(names)
+    else:
+        own = keys[session.opening_keys :]
+        names += {*own[-1:], *own[-1 - _REWRITTEN_KEYS : -_REWRITTEN_KEYS]}
+        for name in names:
+            marks[name] = session
+    session.marks += names
+    while len(session.marks) > _MAX_MARKS:
+        if (oldest := session.marks.pop(session.opening_marks)) not in session.marks:
+            _remove_mark(session, oldest, marks)
+
+
+def _mark_opening(session: Session, names: list[int], marks: _Marks) -> None:
+    for name in names:
+        mark = marks.get(name)
+        if mark is None:
+            marks[name] = _Opening(session.latest, [session])
+        elif isinstance(mark, _Opening) and mark.prompt == session.latest:
+            mark.waiting.append(session)
+        elif isinstance(mark, _Opening):
+            # Different prompts end at this key, so it lies in what they share.
+            marks[name] = _Opening(0, [])
+
+
+def _remove_mark(session: Session, name: int, marks: _Marks) -> None:
+    mark = marks.get(name)
+    if isinstance(mark, _Opening) and session in mark.waiting:
+        mark.waiting.remove(session)
+    if mark is session or (isinstance(mark, _Opening) and not mark.waiting):
+        del marks[name]
