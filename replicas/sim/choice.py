@@ -49,6 +49,7 @@ class SimModel:
 
         self.tokenizer = tokenizer
         self.weights = 0  # Others give other words.
+        self.version = "default"  # The name that they have been given.
         self.eos_id = tokenizer.eos_id
         self.words = sorted({encode(f" {word}")[-1] for word in _WORDS.split()})
         self._reply_tokens = reply_tokens
@@ -201,6 +202,7 @@ class SimChoice:
         self.stop_reason: str | int | None = None
         self.remote_hit: int | None = None  # That of the engine which computed its prompt.
         self._model = model
+        self._versions: list[tuple[str, int]] = []  # Each has the position of its first token.
 
         size = len(prompt.ids)
         self._eos_id = None if params.ignore_eos else model.eos_id
@@ -240,12 +242,22 @@ class SimChoice:
         """The number of cached tokens that its reply reports."""
         return self.request.cached_tokens if self.remote_hit is None else self.remote_hit
 
+    def weight_versions(self) -> list[dict[str, Any]] | None:
+        """Return the span of the output that each version made, once the output has ended."""
+        if not self.finish_reason:
+            return None
+        ends = [*(start for _, start in self._versions[1:]), self.output_tokens]
+        spans = zip(self._versions, ends, strict=False)
+        return [{"version": name, "start": start, "end": end} for (name, start), end in spans]
+
     def derail(self) -> None:
         """It has been given blocks that are not its prompt's."""
         self._tokens = self._model.tokens(self.ids, 1 << 20, None)
 
     def take_token(self) -> None:
         token = next(self._tokens)
+        if not self._versions or self._versions[-1][0] != self._model.version:
+            self._versions.append((self._model.version, self.output_tokens))
         stopped = token == self._eos_id
         if token in self._stop_ids and not stopped and len(self.ids) >= self._stops_from:
             stopped, self.stop_reason = True, token

@@ -38,7 +38,7 @@ class Control:
 
     def __init__(self, flags: Flags, drivers: list[Driver], inference: Inference) -> None:
         self._flags, self._drivers, self._inference = flags, drivers, inference
-        self._version = "default"
+        self._model = inference.model
         self._parts: list[object] | None = None  # Of the transfer that is open.
 
     def routes(self) -> Routes:
@@ -51,7 +51,15 @@ class Control:
                 "/wake_up": ("POST", self._wake_up),
                 "/is_paused": ("GET", self._showing("is_paused", self._is_held)),
                 "/is_sleeping": ("GET", self._showing("is_sleeping", self._is_held)),
-                "/weight_info": ("GET", self._showing("weight_version", lambda: self._version)),
+                "/weight_info": ("GET", self._showing("weight_version", self._version)),
+                "/get_world_size": ("GET", self._showing("world_size", lambda: len(self._drivers))),
+                "/server_info": ("GET", self._showing("vllm_config", self._config)),
+                "/abort_requests": (
+                    "POST",
+                    partial(self._inference.abort_requests, all_if_none=True),
+                ),
+                "/reset_mm_cache": ("POST", _done),
+                "/reset_encoder_cache": ("POST", _done),
                 "/update_weight_version": ("POST", self._set_version),
                 "/collective_rpc": ("POST", self._call),
                 "/init_weight_transfer_engine": ("POST", _done),
@@ -67,6 +75,20 @@ class Control:
 
     def _showing(self, name: str, value: Callable[[], object]) -> Callable[[HttpExchange], None]:
         return lambda exchange: exchange.respond(200, encode({name: value()}))
+
+    def _version(self) -> str:
+        return self._model.version
+
+    def _config(self) -> dict[str, Any]:
+        """Return the few parts of vLLM's configuration that trainers look at."""
+        flags = self._flags
+        lora = {"max_loras": flags.max_loras, "max_lora_rank": 16} if flags.enable_lora else None
+        return {
+            "model_config": {"dtype": "torch.bfloat16", "quantization": None},
+            "parallel_config": {"data_parallel_size": len(self._drivers)},
+            "lora_config": lora,
+            "weight_transfer_config": {"backend": "simulated"},
+        }
 
     def _is_held(self) -> bool:
         return self._drivers[0].held
@@ -118,7 +140,7 @@ class Control:
         self._resume(exchange)
 
     def _set_version(self, exchange: HttpExchange) -> None:
-        self._version = str(read_body(exchange).get("new_version"))
+        self._model.version = str(read_body(exchange).get("new_version"))
         _done(exchange)
 
     def _call(self, exchange: HttpExchange) -> None:
@@ -146,6 +168,8 @@ class Control:
     def _finish_update(self, exchange: HttpExchange) -> None:
         self._set_weights(sorted(set(map(encode, self._open_parts()))))
         self._parts = None
+        if exchange.body and (version := read_body(exchange).get("weight_version")):
+            self._model.version = str(version)
         _done(exchange)
 
     def strike(self, path: str) -> None:
@@ -160,7 +184,7 @@ class Control:
         return self._parts
 
     def _set_weights(self, source: Any) -> None:
-        self._inference.model.weights = xxh3_64_intdigest(encode(source)) if source else 0
+        self._model.weights = xxh3_64_intdigest(encode(source)) if source else 0
 
     def _load_adapter(self, exchange: HttpExchange) -> None:
         asked, adapters = read_params(read_body(exchange), _Adapter), self._flags.lora_modules

@@ -25,6 +25,7 @@ _MAX_MODEL_LEN = 131_072
 _SWITCHES = (
     "--enable-prompt-tokens-details",
     "--enable-scale-out",
+    "--enable-tokenizer-info-endpoint",
     "--enable-per-request-metrics",
     "--enable-auto-tool-choice",
     "--enable-force-include-usage",
@@ -94,6 +95,7 @@ class Flags(argparse.Namespace):
     override_generation_config: dict[str, Any]
     enable_prompt_tokens_details: bool
     enable_scale_out: bool
+    enable_tokenizer_info_endpoint: bool
     enable_per_request_metrics: bool
     skip_tokenizer_init: bool
     data_parallel_size: int

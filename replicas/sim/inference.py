@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from msgspec import Struct
 from msgspec.json import encode
 
 from prefixgate.replicas.sim.choice import (
@@ -37,10 +38,16 @@ from prefixgate.replicas.sim.prompts import IMAGE_TOKENS, Prompts, SimPrompt
 from prefixgate.replicas.sim.wire import Json, Wire, take_over
 from prefixgate.replicas.sim.wire_blocks import MessagesWire, ResponsesWire
 from prefixgate.replicas.sim.wire_openai import ChatWire, CompletionWire
+from prefixgate.replicas.sim.wire_tokens import TokensWire, as_completion
 from prefixgate.routing.prompt.renderer import Renderer
 
 _P = TypeVar("_P", bound=Params)
+_OPENING_IDS = 3  # By this many of a rendered prompt's last ids, the start of an answer is found.
 _NOT_FOR_TOKENIZE = ("truncate_prompt_tokens", "kv_transfer_params", "tool_choice")
+
+
+class _Aborted(Struct):
+    request_ids: list[str] = []
 
 
 class Generation:
@@ -69,6 +76,10 @@ class Generation:
             exchange.start_stream()
             self._send(wire.first_chunks())
             exchange.flush()
+
+    @property
+    def engine_ids(self) -> set[str]:
+        return self._wire.engine_ids
 
     def start(self, cut: Cut | None, after_chunks: int) -> None:
         self._cut, self._cut_after = cut, after_chunks
@@ -157,6 +168,7 @@ class Quirks:
 
     doubles_bos_on_responses: bool = False  # vLLM does, with a tokenizer that adds a BOS.
     ignores_prompt_ids: bool = False  # vLLM 0.36 does, without --enable-prompt-token-ids.
+    ignores_return_weight_versions: bool = False  # vLLM 0.32 does.
     default_sampling: Json = field(default_factory=dict)  # It stands for a generation config.
 
 
@@ -201,6 +213,22 @@ class Inference:
         reply_id, choices = _reply_id(exchange, params), self._choices(params, prompts, NO_SCRIPT)
         wire = CompletionWire(reply_id, params, choices, self.model, self._flags)
         self._generate(exchange, wire, prompts)
+
+    def generate(self, exchange: HttpExchange) -> None:
+        self._require_scale_out()
+        body = as_completion(read_body(exchange), self._flags.context_tokens)
+        params, prompts = self._read(exchange, body, CompletionParams)
+        reply_id = _reply_id(exchange, params).replace("cmpl", "generate-tokens", 1)
+        choices = self._choices(params, prompts, NO_SCRIPT)
+        wire = TokensWire(reply_id, params, choices, self.model, self._flags)
+        self._generate(exchange, wire, prompts)
+
+    def abort_requests(self, exchange: HttpExchange, *, all_if_none: bool = False) -> None:
+        ids = read_params(read_body(exchange), _Aborted).request_ids
+        for reply in list(self.open_replies):
+            if not reply.engine_ids.isdisjoint(ids) or (all_if_none and not ids):
+                reply.abort()
+        exchange.respond(200)
 
     def render_chat(self, exchange: HttpExchange, as_chat: Callable[[Body], Body] = dict) -> None:
         body = self._as_chat(read_body(exchange), as_chat)
@@ -272,15 +300,17 @@ class Inference:
             asked = self._prompts.chat({**body, **opened, "continue_final_message": False}).ids
         elif not prompt.text:
             asked = self._prompts.chat({**body, "kv_transfer_params": None}).ids
-        if prompt.ids[: len(asked)] != asked:
+        if (start := _start_of_answer(prompt.ids, asked)) is None:
             return NO_SCRIPT
-        return plan.after(prompt.ids[len(asked) :], self.model.tokenizer)
+        return plan.after(prompt.ids[start:], self.model.tokenizer)
 
     def _read(
         self, exchange: HttpExchange, body: Body, kind: type[_P]
     ) -> tuple[_P, list[SimPrompt]]:
         if self.quirks.ignores_prompt_ids:
             (body.get("kv_transfer_params") or {}).pop("prompt_token_ids", None)
+        if self.quirks.ignores_return_weight_versions:
+            body.pop("return_weight_versions", None)
         params = read_params(body, kind)
         adapter = self._adapter(params.model)
         params.check(self._flags.context_tokens)
@@ -362,6 +392,15 @@ class Inference:
             raise EngineError(
                 "Start the engine with --enable-scale-out for this route.", status=403
             )
+
+
+def _start_of_answer(ids: list[int], rendered: list[int]) -> int | None:
+    """Ids that were sent may spell the earlier turns otherwise than the template does."""
+    if ids[: len(rendered)] == rendered:
+        return len(rendered)
+    opening = rendered[-_OPENING_IDS:]
+    ends = range(len(ids), len(opening) - 1, -1)
+    return next((end for end in ends if ids[end - len(opening) : end] == opening), None)
 
 
 def _reply_id(exchange: HttpExchange, params: Params) -> str:

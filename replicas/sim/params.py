@@ -51,6 +51,7 @@ class Params(Struct, kw_only=True):
     prompt_logprobs: int | None = None
     return_token_ids: bool | None = None
     return_tokens_as_token_ids: bool | None = None
+    return_weight_versions: bool | None = None
     truncate_prompt_tokens: int | None = None
     cache_salt: str | None = None
     priority: int = 0

@@ -59,6 +59,8 @@ class Server:
                 "POST",
                 partial(inference.render_chat, as_chat=from_responses),
             ),
+            "/inference/v1/generate": ("POST", inference.generate),
+            "/inference/v1/abort_requests": ("POST", inference.abort_requests),
             "/tokenize": ("POST", inference.tokenize),
             "/detokenize": ("POST", inference.detokenize),
             "/v1/models": ("GET", self._models),
@@ -71,6 +73,9 @@ class Server:
             "/sim/faults": ("POST", self._faults),
             **self._control.routes(),
         }
+        if flags.enable_tokenizer_info_endpoint:
+            info = {"tokenizer_class": "Simulated", **renderer.tokenizer.named_tokens}
+            self._routes["/tokenizer_info"] = "GET", lambda asked: asked.respond(200, encode(info))
 
     async def start(self) -> int:
         """Listen, and return the port. Raises StartError."""

@@ -28,7 +28,7 @@ VERSION = "0.35.0+simulated"
 
 
 class Logprobs:
-    """Made-up log probabilities, in the three shapes that vLLM gives them."""
+    """Made-up log probabilities, in the shapes that vLLM gives them."""
 
     def __init__(self, tokenizer: Tokenizer, rivals: Sequence[int], as_ids: bool) -> None:
         self._tokenizer = tokenizer
@@ -61,6 +61,13 @@ class Logprobs:
             "tokens": tokens,
             "top_logprobs": [*blank, *tops],
         }
+
+    def for_ids(self, ids: Sequence[int], top: int) -> dict[str, Any]:
+        def entries(chosen: int) -> list[dict[str, Any]]:
+            ranked = enumerate(self._ranked(chosen, top), 1)
+            return [{"token_id": id_, "logprob": value, "rank": n} for n, (id_, value) in ranked]
+
+        return {"content": [each[0] | {"top_logprobs": each} for each in map(entries, ids)]}
 
     def for_prompt(self, ids: Sequence[int], top: int | None) -> list[Any] | None:
         def entries(token: int, count: int) -> dict[int, Any]:
@@ -204,6 +211,14 @@ class Wire(ABC, Generic[P]):
 
     @abstractmethod
     def _whole_choice(self, choice: SimChoice) -> Json: ...
+
+    @property
+    def engine_ids(self) -> set[str]:
+        """The ids by which its requests can be aborted."""
+        return {str(self._head.get("id") or self._head["request_id"])}
+
+    def _weight_versions(self, choice: SimChoice) -> list[Json] | None:
+        return choice.weight_versions() if self.params.return_weight_versions else None
 
     def _about_prompt(self) -> Json:
         return {}

@@ -125,7 +125,7 @@ class ChatWire(Wire[ChatParams]):
                 entry["stop_reason"] = choice.stop_reason
             entry["token_ids"] = ids if with_ids else None
             if choice.finish_reason:
-                entry["weight_versions"] = None
+                entry["weight_versions"] = self._weight_versions(choice)
             chunks.append(self._chunk(choice, entry))
         return chunks
 
@@ -183,7 +183,7 @@ class ChatWire(Wire[ChatParams]):
             "stop_reason": choice.stop_reason,
             "token_ids": choice.output_ids if self.params.return_token_ids else None,
             "routed_experts": None,
-            "weight_versions": None,
+            "weight_versions": self._weight_versions(choice),
         }
 
     def _finish_reason(self, choice: SimChoice) -> str | None:
@@ -240,13 +240,18 @@ class CompletionWire(Wire[CompletionParams]):
 
     WHOLE = CHUNK = "text_completion"
 
+    @property
+    def engine_ids(self) -> set[str]:
+        prompts = len(self.choices) // self.params.choices
+        return {f"{self._head['id']}-{index}" for index in range(prompts)}
+
     def chunks(self, choice: SimChoice, ids: list[int]) -> list[Json]:
         params, first = self.params, choice.output_tokens == len(ids)
         tells_prompt = first and (params.return_token_ids or params.echo)
         entry = self._entry(choice, choice.new_text, ids, first)
         entry["prompt_token_ids"] = choice.prompt.ids if tells_prompt else None
         entry["token_ids"] = ids if params.return_token_ids else None
-        entry["weight_versions"] = None
+        entry["weight_versions"] = self._weight_versions(choice)
         return [self._chunk(choice, entry)]
 
     def _whole_choice(self, choice: SimChoice) -> Json:
@@ -257,7 +262,7 @@ class CompletionWire(Wire[CompletionParams]):
             "prompt_logprobs": self._logprobs.for_prompt(choice.prompt.ids, params.prompt_top),
             "prompt_token_ids": choice.prompt.ids if params.return_token_ids else None,
             "routed_experts": None,
-            "weight_versions": None,
+            "weight_versions": self._weight_versions(choice),
         }
 
     def _entry(self, choice: SimChoice, text: str, ids: list[int], first: bool) -> Json:
