@@ -90,7 +90,7 @@ async def test_weights_that_cannot_be_restored_are_reported_and_one_call_clears_
             Path(path := checkpoint(tmp_path, "a"), "model.safetensors").write_text("one")
             await order(gateway, "weights/reload", path=path, version="v1")
         Path(path, "model.safetensors").unlink()
-        engine._control._version = "(incomplete)"
+        engine.inference.model.version = "(incomplete)"
 
         async with gateway_before(tmp_path, engine, wait=False, **CONTROLLED) as gateway:
 

@@ -174,7 +174,7 @@ async def test_a_wake_returns_only_once_the_reloaded_replica_has_resumed(tmp_pat
         sim._routes["/resume"] = method, held.append
         waking = asyncio.create_task(order(gateway, "wake"))
         await until(lambda: held)
-        assert sim._control._version == "default"  # It never runs without its weights.
+        assert sim.inference.model.version == "default"  # It never runs without its weights.
         sim.received.clear()
         await until(lambda: sum(each.path == "/health" for each in sim.received) > 1)
         assert not waking.done()

@@ -92,7 +92,7 @@ async def test_a_restart_that_is_noticed_during_an_update_still_gets_no_version(
         update = asyncio.create_task(order(gateway, "weights/reload", 502, path=path))
         await until(lambda: release.calls and quick.inference.model.weights)
         await checks(quick, 2)
-        quick.inference.model.weights, quick._control._version = 0, "default"
+        quick.inference.model.weights, quick.inference.model.version = 0, "default"
         await checks(quick, 2)
         release()
         await update

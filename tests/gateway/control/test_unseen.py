@@ -26,13 +26,13 @@ async def test_an_engine_that_restarted_between_two_checks_serves_nothing(tmp_pa
         method, serve = restarted._routes[COMPLETIONS]
 
         def noting_the_version(exchange):
-            versions_served.add(restarted._control._version)
+            versions_served.add(restarted.inference.model.version)
             serve(exchange)
 
         restarted._routes[COMPLETIONS] = method, noting_the_version
 
         # A restart brings back the first weights, and ends every connection.
-        restarted._control._version = "default"
+        restarted.inference.model.version = "default"
         for endpoint in gateway.gateway.models.endpoints():
             endpoint.connections.close_idle(0)
 

@@ -99,7 +99,7 @@ async def test_one_that_restarts_while_the_others_load_is_not_taken_for_updated(
         slow._routes["/collective_rpc"] = method, calls.append
         update = asyncio.create_task(order(gateway, "weights/reload", 502, path=str(tmp_path)))
         await until(lambda: calls and quick.inference.model.weights)
-        quick.inference.model.weights, quick._control._version = 0, "default"
+        quick.inference.model.weights, quick.inference.model.version = 0, "default"
         load(*calls)
         assert [each["ok"] for each in (await update)["replicas"]] == [False, True]
         await until_states(gateway, "ready", "ready")
@@ -161,7 +161,7 @@ async def test_a_checkpoint_that_was_written_again_does_not_pass_for_its_old_ver
     async with controlled(tmp_path, **HASTY) as gateway:
         await order(gateway, "weights/reload", path=path)
         Path(path, "model.safetensors").write_text("another")
-        gateway.engines[0]._control._version = "default"  # As after a restart.
+        gateway.engines[0].inference.model.version = "default"  # As after a restart.
 
         async def explained():
             return "files have changed" in ((await gateway.replicas())[0]["problem"] or "")
