@@ -61,6 +61,10 @@ class RoutingSettings(Section, frozen=True, kw_only=True):
     max_queue_mb: Annotated[
         float, Meta(ge=0, description="Most memory that their bodies hold; more get 429.")
     ] = 1024.0
+    protect_sessions: Annotated[
+        bool,
+        Meta(description="In overload, new sessions wait so that running ones keep their cache."),
+    ] = False
     session_quiet_s: Annotated[
         float,
         Meta(gt=0, le=86400, description="A session that sends nothing for this long is quiet."),

@@ -7,7 +7,7 @@ an account, short and urgent jobs go first.
 
 from bisect import bisect_left, insort
 from collections import OrderedDict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from heapq import nsmallest
 from itertools import chain, islice
 from math import inf
@@ -113,6 +113,9 @@ class WaitingJobs:
 
     def __len__(self) -> int:
         return len(self._by_job)
+
+    def __iter__(self) -> Iterator[Waiter]:
+        return iter(self._by_job.values())
 
     def __contains__(self, account: Share) -> bool:
         return account in self._queues

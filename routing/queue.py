@@ -9,50 +9,29 @@ from math import inf
 
 from prefixgate.config.routing import RoutingSettings
 from prefixgate.routing import gates, tuning
-from prefixgate.routing.fair_queue import Share, Waiter, WaitingJobs
+from prefixgate.routing.fair_queue import Share, Waiter
 from prefixgate.routing.load import EngineState
-from prefixgate.routing.messages import Expired, Job, Lease, QueueFull
+from prefixgate.routing.messages import Job, Lease
 from prefixgate.routing.picker import Pick, Picker
+from prefixgate.routing.waiting_room import WaitingRoom
 
 _WINDOW = 256  # One pass looks at no more jobs than this, so that a deep queue costs no more.
 _RESCORES = 8  # One pass scores at most this many again, in case another engine is now better.
 
 
-class Queue:
+class Queue(WaitingRoom):
     def __init__(
         self,
         settings: RoutingSettings,
         picker: Picker,
         send: Callable[[Waiter, Pick, float], Lease],
     ) -> None:
-        self.settings = settings
-        self.waiting = WaitingJobs()
+        super().__init__(settings)
         self._picker, self._send = picker, send
-        self._turned_away: list[Expired] = []
-        self._check_at = inf  # No waiting job can leave before then, unless a message says so.
         self._stale_before = -inf
-        self._held_at = inf  # The clock of the time limit has stood still since then.
         # The light account is the last one that had nothing waiting and met another's backlog.
         self._light: Share | None = None
         self._light_at = -inf
-
-    @property
-    def next_due(self) -> float | None:
-        if self._turned_away:
-            return self._check_at
-        if (oldest := self.waiting.oldest) is None:
-            return None
-        due = min(self._check_at, oldest.arrival + self._limit_s)
-        return due if due < inf else None
-
-    @property
-    def _limit_s(self) -> float:
-        return self.settings.queue_timeout_s if self._held_at == inf else inf
-
-    def hold(self, held: bool, now: float) -> None:
-        if not held and self._held_at < inf:
-            self.waiting.skip_time(self._held_at, now)
-        self._held_at = min(self._held_at, now) if held else inf
 
     def submit(self, waiter: Waiter, now: float) -> Lease | None:
         """Send the job at once if it can go, and otherwise add it. Raises QueueFull."""
@@ -80,24 +59,7 @@ class Queue:
     def withdraw(self, job: Job, now: float) -> None:
         if (waiter := self.waiting.discard(job)) and waiter.target:  # It may have held others back.
             self.recheck(waiter.target, now)
-        self._turned_away = [each for each in self._turned_away if each.job is not job]
-
-    def turn_away(self, expired: Expired, now: float) -> None:
-        """Remove a job, which the next `due` returns as expired."""
-        self.withdraw(expired.job, now)
-        self._turned_away.append(expired)
-        self._check_at = now
-
-    def due(self, now: float) -> list[Lease | Expired]:
-        out: list[Lease | Expired] = [*self._turned_away]
-        self._turned_away.clear()
-        if now >= self._check_at:
-            out += self._release(now)
-        limit = self._limit_s
-        while (oldest := self.waiting.oldest) and now >= oldest.arrival + limit:
-            self.withdraw(oldest.job, now)
-            out.append(Expired(oldest.job))
-        return out
+        super().withdraw(job, now)
 
     def recheck(self, engine: EngineState, now: float) -> None:
         """Look at an engine's waiting jobs again, since something there may let one go."""
@@ -109,18 +71,6 @@ class Queue:
         self._check_at = self._stale_before = now
         for engine in self.waiting.by_target:
             engine.check_at = now
-
-    def _make_room(self, waiter: Waiter, now: float) -> None:
-        """If the queue is full, refuse the newest job of the account that has most in it."""
-        waiting, settings = self.waiting, self.settings
-        room = settings.max_queue_mb * 2**20 - waiter.job.body_bytes
-        while (too_large := waiting.body_bytes > room) or len(waiting) >= settings.max_queue:
-            # The queue will have moved on in about the time that its oldest job has waited.
-            oldest = waiting.oldest
-            retry_after_s = max(1.0, now - oldest.arrival) if oldest else 1.0
-            if room < 0 or (other := waiting.job_to_displace(waiter, by_bytes=too_large)) is None:
-                raise QueueFull(retry_after_s)
-            self.turn_away(Expired(other, retry_after_s=retry_after_s), now)
 
     def _allowed_s(self) -> float:
         """Return the most prefill that an engine may have pending while a job is sent there."""

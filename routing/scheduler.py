@@ -12,6 +12,7 @@ from operator import attrgetter
 
 from prefixgate.config.routing import RoutingSettings
 from prefixgate.routing import tuning
+from prefixgate.routing.admission import Admission
 from prefixgate.routing.disaggregation import Disaggregator
 from prefixgate.routing.fair_queue import FairQueue, Share, Waiter
 from prefixgate.routing.index import snapshot
@@ -56,6 +57,8 @@ class Scheduler:
         self._fair_queue = FairQueue()
         self.sessions = SessionTracker(settings.session_quiet_s)
         self._queue = Queue(settings, self._picker, self._dispatch)
+        self._admission = Admission(settings, self.sessions, self._picker, self._enqueue)
+        self._rooms = self._queue, self._admission
         self._disaggregator: Disaggregator | None = None
         self._now = 0.0
         # This turns true once the engines' gauges have shown lasting load that we did not send.
@@ -68,7 +71,8 @@ class Scheduler:
     def take_settings(self, fresh: "Scheduler") -> None:
         """Adopt the settings and the policy of an unused scheduler. This cannot fail."""
         self._picker.take_policy(fresh._picker)
-        settings = self._settings = self._queue.settings = fresh._settings
+        settings = self._settings = fresh._settings
+        self._queue.settings = self._admission.settings = settings
         self.sessions.quiet_s = settings.session_quiet_s
         self._index.resize(settings.max_index_blocks)
         self._queue.fleet_changed(self._now)
@@ -80,12 +84,13 @@ class Scheduler:
 
     @property
     def waiting(self) -> int:
-        return len(self._queue.waiting)
+        return len(self._queue.waiting) + len(self._admission.waiting)
 
     @property
     def next_due(self) -> float | None:
         """The time at which `due` must be called next, or None if no job waits."""
-        return self._queue.next_due
+        dues = (room.next_due for room in self._rooms)
+        return min((due for due in dues if due is not None), default=None)
 
     def in_flight(self, engine: str) -> int:
         load = self._engines.get(engine)
@@ -98,12 +103,7 @@ class Scheduler:
         """Return the job's lease, or None if it waits until `due` returns it. Raises QueueFull."""
         self._now = now
         waiter = self._waiter(job, now)
-        if waiter.account not in self._queue.waiting:
-            self._fair_queue.wake(waiter.account)
-        lease = self._queue.submit(waiter, now)
-        if waiter.target is None:
-            self._check_stranded(job, now)
-        return lease
+        return None if self._admission.holds(waiter, now) else self._enqueue(waiter, now)
 
     def adopt(self, job: Job, engine: str, now: float, label: str = "") -> Lease:
         """Return a lease for a job that is running already, and was sent with `label`."""
@@ -114,16 +114,20 @@ class Scheduler:
         choice.work = 0  # Its prefill is most likely over.
         lease = self._dispatch(self._waiter(job, now), choice, now, label)
         held = self._leases[lease]
+        if held.session:
+            held.session.placed = True
         # We know neither when it began nor what was cached then, so its reply teaches nothing.
         held.task.timed = held.entry.sure = False
         return lease
 
     def hold(self, held: bool, now: float) -> None:
         """Stop or restart the clock that counts waiting jobs' time against their limit."""
-        self._queue.hold(held, now)
+        for room in self._rooms:
+            room.hold(held, now)
 
     def withdraw(self, job: Job) -> None:
-        self._queue.withdraw(job, self._now)
+        for room in self._rooms:
+            room.withdraw(job, self._now)
 
     def preview(self, job: Job, now: float) -> Lease | None:
         """Return the lease that the job would get now, without changing anything."""
@@ -135,7 +139,7 @@ class Scheduler:
     def due(self, now: float) -> list[Lease | Expired]:
         """Return the waiting jobs that have got an engine, and those that have been given up."""
         self._now = now
-        return self._queue.due(now)
+        return self._admission.due(now) + self._queue.due(now)
 
     def first_token(self, lease: Lease, now: float) -> None:
         held = self._leases.get(lease)
@@ -221,6 +225,14 @@ class Scheduler:
         if session := self.sessions.identify(job, now):
             job.last_engine = session.engine
         return Waiter(job, self._fair_queue.account(job), now, session)
+
+    def _enqueue(self, waiter: Waiter, now: float) -> Lease | None:
+        if waiter.account not in self._queue.waiting:
+            self._fair_queue.wake(waiter.account)
+        lease = self._queue.submit(waiter, now)
+        if waiter.target is None:
+            self._check_stranded(waiter.job, now)
+        return lease
 
     def _fleet_changed(self, now: float) -> None:
         by_turn = sorted(self._engines.values(), key=attrgetter("last_sent"))

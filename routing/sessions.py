@@ -82,6 +82,8 @@ class SessionTracker:
             unique = b"%d %f %d" % (prompt, now, next(self._serials))
             name = job.session or f"s-{xxh3_64_hexdigest(unique)}"
             session = Session(name, job.account, now, now, opening_keys=len(keys))
+        if now - session.last_at > self.quiet_s and not session.running:
+            session.placed = False
         if prompt != session.latest:
             session.latest = prompt
             session.turns += 1

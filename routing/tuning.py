@@ -98,3 +98,15 @@ REUSE_RATE = 0.25  # One reply has this weight in the share of outputs that next
 
 GAUGES_STALE_S = 10.0  # An engine's gauges count for this long.
 LASTING_S = 30.0  # Outside load is no passing probe once the gauges have shown it for this long.
+
+# Places for sessions
+ADMISSION_S = 0.5
+TYPICAL_RATE = 0.002
+BUSY = 0.9
+IDLE_BURST_S = 5.0
+TIER_SHARE = 0.9
+BACKLOG = 0.5
+PACE = 4
+YOUNG = 1.0
+SMALL_SHARE = 0.01
+LOAD_WINDOW_S = 10.0

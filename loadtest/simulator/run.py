@@ -69,11 +69,12 @@ class _Run:
             self._router = RuleRouter(rule, self._replicas, rng, blind=scenario.blind)
         else:
             self._router = GatewayRouter(contender, self._replicas, scenario.fleet, _GAUGES_S)
-        self._tally = Tally(scenario.limits, len(self._replicas))
+        self._end = inf
         self._wakes = [inf] * len(self._replicas)
         self._arrivals: list[tuple[float, int, TraceCall, Iterator[TraceCall] | None, int]] = []
         self._order = count()
         self._plan(Random(scenario.seed))
+        self._tally = Tally(scenario.limits, len(self._replicas), self._end)
 
     def finish(self) -> Result:
         arrivals, wakes, router = self._arrivals, self._wakes, self._router
