@@ -117,6 +117,7 @@ class EngineState:
         self.pulling = 0  # This many of those may still have their prompts with a prefill engine.
         self.running = 0  # It counts sequences, including those that bypassed the gateway.
         self.kv_tokens = 0
+        self.waiting = 0  # Its own gauge showed this many requests in its queue.
         self.free_at = 0.0  # The prefill that was sent so far should be over by then.
         self.loaded_at = 0.0  # Its loads from lower tiers should be over by then.
         self.last_sent = 0  # These two count the scheduler's dispatches.
@@ -223,6 +224,7 @@ class EngineState:
     def report(self, load: EngineLoad, now: float) -> None:
         """Read the gauges. Load counts as outside only if two readings in a row show it."""
         self.slots.report(load, self._peak, self.free_at > now, now)
+        self.waiting = load.waiting
         self._catch_up(load.waiting, now)
         surplus = max(0, load.running + load.waiting - self._peak)
         outside, self._surplus = min(surplus, self._surplus), surplus

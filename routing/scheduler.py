@@ -6,13 +6,22 @@ it. The job then gets a lease, from `submit` or later from `due`. The caller rep
 the gateway and the simulator run the same code.
 """
 
+from collections import Counter
 from dataclasses import dataclass
 from math import inf
 from operator import attrgetter
 
+from prefixgate.config.models import Targets
 from prefixgate.config.routing import RoutingSettings
 from prefixgate.routing import tuning
 from prefixgate.routing.admission import Admission
+from prefixgate.routing.demand import (
+    LoadMeter,
+    Wanted,
+    cache_values,
+    engines_wanted,
+    learned_profile,
+)
 from prefixgate.routing.disaggregation import Disaggregator
 from prefixgate.routing.fair_queue import FairQueue, Share, Waiter
 from prefixgate.routing.index import snapshot
@@ -55,6 +64,7 @@ class Scheduler:
         self._engines: dict[str, EngineState] = {}
         self._leases: dict[Lease, _OpenLease] = {}
         self._fair_queue = FairQueue()
+        self._meter = LoadMeter()
         self.sessions = SessionTracker(settings.session_quiet_s)
         self._queue = Queue(settings, self._picker, self._dispatch)
         self._admission = Admission(settings, self.sessions, self._picker, self._enqueue)
@@ -99,9 +109,21 @@ class Scheduler:
     def indexed_blocks(self) -> int:
         return self._index.blocks
 
+    def wanted(self, targets: Targets, start_s: float, now: float) -> Wanted:
+        """Sample the load, and return the engines that it needs. Call this every few seconds."""
+        engines, ready = self._engines.values(), self._picker.ready.values()
+        load = self._meter.read(self.waiting, engines, self.sessions.active(now), start_s, now)
+        profile = learned_profile(self._picker.fleet, ready or engines)
+        return engines_wanted(load, profile, targets, len(ready))
+
+    def cache_values(self, now: float) -> Counter[str]:
+        """Return, for each engine, the prefill work that losing it would cause."""
+        return cache_values(self._engines.values(), self.sessions.active(now), now)
+
     def submit(self, job: Job, now: float) -> Lease | None:
         """Return the job's lease, or None if it waits until `due` returns it. Raises QueueFull."""
         self._now = now
+        self._meter.totals.arrived += 1
         waiter = self._waiter(job, now)
         return None if self._admission.holds(waiter, now) else self._enqueue(waiter, now)
 
@@ -280,6 +302,7 @@ class Scheduler:
         work, output = held.task.work, outcome.output_tokens or held.task.output
         if outcome.prompt_tokens and outcome.cached_tokens is not None:
             work = prefill_work(outcome.prompt_tokens, outcome.cached_tokens)
+        self._meter.record(held.task, held.entry.match, held.session, work, output)
         self._fair_queue.finalize(
             held.account, self._fleet_s(held, work, output) - held.charged_s, output
         )

@@ -73,8 +73,17 @@ class GatewayRouter:
         self._verdicts: list[Verdict] = []
         self._waiting: dict[Job, Flight] = {}
         self._sent: dict[Flight, _Sent] = {}
-        for name, replica in self._replicas.items():
-            self._pool_of(name).replica_changed(self._info(name, replica), 0.0)
+        for replica in replicas:
+            self.announce(replica, 0.0, ready=True)
+        self.scheduler = decode
+
+    def announce(self, replica: SimReplica, now: float, *, ready: bool) -> None:
+        name = str(replica.number)
+        self._pool_of(name).replica_changed(self._info(name, replica, ready), now)
+
+    def remove(self, replica: SimReplica, now: float) -> None:
+        name = str(replica.number)
+        self._pool_of(name).replica_removed(name, now)
 
     @property
     def wake_at(self) -> float:
@@ -167,7 +176,7 @@ class GatewayRouter:
         verdicts, self._verdicts = self._verdicts, []
         return verdicts
 
-    def _info(self, name: str, replica: SimReplica) -> ReplicaInfo:
+    def _info(self, name: str, replica: SimReplica, ready: bool) -> ReplicaInfo:
         block, tiers = self._block, replica.engine.tiers
         capacity = replica.engine.cache.capacity * block
         host = tiers.host.capacity * block if tiers else 0
@@ -175,7 +184,7 @@ class GatewayRouter:
         folder = None if disk is None else _DISK
         return ReplicaInfo(
             id=name,
-            ready=True,
+            ready=ready,
             block_size=block,
             cache_tokens=capacity,
             events=self._events,

@@ -53,10 +53,10 @@ class Scenario:
 
 
 def simulate(scenario: Scenario, contender: Contender, watch: Watch | None = None) -> Result:
-    return _Run(scenario, contender, watch).finish()
+    return Run(scenario, contender, watch).finish()
 
 
-class _Run:
+class Run:
     """One run, as a loop over three kinds of event: arrivals, engine steps and router timers."""
 
     def __init__(self, scenario: Scenario, contender: Contender, watch: Watch | None) -> None:
@@ -77,12 +77,16 @@ class _Run:
         self._tally = Tally(scenario.limits, len(self._replicas), self._end)
 
     def finish(self) -> Result:
+        self.run_until(inf)
+        return self._tally.result()
+
+    def run_until(self, end: float) -> None:
         arrivals, wakes, router = self._arrivals, self._wakes, self._router
         while True:
             step_at, router_at = min(wakes), router.wake_at
             now = min(step_at, router_at, arrivals[0][0] if arrivals else inf)
-            if now == inf:
-                return self._tally.result()
+            if now >= end:
+                return
             if now == step_at:
                 self._advance(self._replicas[wakes.index(now)], now)
             elif now == router_at:
