@@ -110,6 +110,7 @@ class Replica:
     url: str  # No trailing slash and no /v1. A launched replica's may change when it restarts.
     api_key: str | None = field(default=None, repr=False)
     launched: bool = False
+    openai: bool = False  # It may have nothing but OpenAI's routes, so no other is called.
     state: State = State.STARTING
     routable: bool = False  # Ready, or ejected but the last of its model, which is still tried.
     generation: int = 0  # Goes up whenever its cache must be taken for empty.

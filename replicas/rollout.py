@@ -120,6 +120,7 @@ class Rollout:
             url=url,
             api_key=None if launched else self._api_key,
             launched=launched,
+            openai=self._desired.model.engine == "openai",
             prefills=self.pool.prefills,
             problem="It is starting.",
             generation=self._last_generation.pop(name, -1) + 1,

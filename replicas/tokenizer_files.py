@@ -85,7 +85,7 @@ def tokenizing_inputs(model: ModelSettings) -> object:
 
 def tokenizer_source(model: ModelSettings) -> str | None:
     """Return the tokenizer's folder, its hub id or "sim", or None if the model has none."""
-    if model.tokenizer == "none":
+    if model.tokenizer == "none" or (model.engine == "openai" and not model.tokenizer):
         return None
     default = _SIM if model.engine == "sim" else model.weights
     # `args` come last on the engine's command line, so they win there too.

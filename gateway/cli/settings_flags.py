@@ -21,7 +21,7 @@ _ENGINE_ARGS = "prefixgate.engine_args"
 _PARAMETERS = (
     click.argument("config", required=False, type=click.Path(path_type=Path)),
     click.option("--model", "name", metavar="NAME", help="The model, with no settings file."),
-    click.option("--engine", metavar="vllm|sim", help="What to launch."),
+    click.option("--engine", metavar="vllm|sim|openai", help="What to launch, or what --url is."),
     click.option("--replicas", metavar="N", help="Default: as many as the GPUs allow."),
     click.option(
         "--gpus-per-replica", metavar="N", help="0 runs on the CPU; a fraction shares a GPU."

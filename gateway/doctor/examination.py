@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from prefixgate.config.errors import SettingsError
 from prefixgate.config.models import IdleSettings, ModelSettings
 from prefixgate.config.settings import Settings
-from prefixgate.gateway.doctor import cache_checks, prompt_checks, serving_checks
+from prefixgate.gateway.doctor import cache_checks, openai_checks, prompt_checks, serving_checks
 from prefixgate.gateway.doctor.cache_checks import DEV_MODE, may_have_tiers
 from prefixgate.gateway.doctor.engine import ExaminedEngine, FleetWatcher
 from prefixgate.gateway.doctor.findings import DoctorReport, Finding, Level, cleaned, secrets_of
@@ -69,6 +69,8 @@ _NONE_FOUND = Finding(
 
 async def check_engine(engine: ExaminedEngine) -> list[Finding]:
     """Run the checks that apply to one replica, in their order."""
+    if engine.model.engine == "openai":
+        return await openai_checks.check_server(engine)
     findings = [await _run(check, engine) for check in _FOR_ALL]
     for check in _IF_IT_GENERATES if engine.answers else ():
         if not (engine.model.tokens_only and check in _NEED_TEXT):
@@ -112,7 +114,10 @@ async def find_model(url: str) -> str | DoctorReport:
     """The name of the base model that is served at `url`, or why there is none."""
     async with ProbeClient() as client:
         probe = Probe(client, Replica("", "", url))
-        served = await probe.health(_ANSWER_S) or await probe.models(_ANSWER_S)
+        failure = await probe.health(_ANSWER_S)
+        lacks_route = failure and failure.text.endswith("404.")  # It may be any OpenAI server.
+        listed = await probe.models(_ANSWER_S) if lacks_route or not failure else None
+        served = listed or failure
     if isinstance(served, ProbeFailure):
         seen, change = served.text.removesuffix("."), _KEY if served.fault is Fault.KEY else _REACH
         finding = Finding("reach", Level.BROKEN, seen, _NO_REQUESTS, change)
@@ -199,12 +204,14 @@ async def _settled(fleet: Fleet, watcher: FleetWatcher) -> str:
 
 
 async def _examine_replica(engine: ExaminedEngine) -> list[Finding]:
-    if engine.replica.state is not State.READY:
-        seen = engine.replica.problem or "It is not ready"
-        change = _KEY if "`api_key`" in seen else _REACH
-        return [Finding("reach", Level.BROKEN, seen, _NO_REQUESTS, change)]
     try:
-        return [Finding("reach", Level.OK, "It is healthy"), *await check_engine(engine)]
+        if engine.replica.state is State.READY:
+            findings = [Finding("reach", Level.OK, "It is healthy"), *await check_engine(engine)]
+        else:
+            seen = engine.replica.problem or "It is not ready"
+            change = _KEY if "`api_key`" in seen else _REACH
+            findings = [Finding("reach", Level.BROKEN, seen, _NO_REQUESTS, change)]
+        return await openai_checks.with_suggestion(engine, findings)
     finally:
         engine.endpoint.connections.close()
 

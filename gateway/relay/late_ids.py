@@ -8,12 +8,14 @@ from msgspec import Struct, field
 from prefixgate.gateway.body import Body, dumps
 from prefixgate.gateway.errors import ApiError
 from prefixgate.gateway.relay.models.model import Model
+from prefixgate.gateway.relay.models.tokenizing import render_here
 from prefixgate.gateway.relay.progress import Progress
 from prefixgate.gateway.relay.request import Request
 from prefixgate.gateway.relay.upstream.endpoint import Endpoint
 from prefixgate.gateway.relay.upstream.errors import Declined, UpstreamError
 from prefixgate.gateway.routes import CHAT, Kind
 from prefixgate.replicas.tasks import Tasks
+from prefixgate.routing.prompt.options import RenderError
 from prefixgate.routing.prompt.reading import split_prompts
 
 _REFUSED = "the gateway refused the request"
@@ -33,6 +35,7 @@ _TOKENIZE_FIELDS = (
 class Lookup(Struct, frozen=True):
     ids: dict[int, bytes] = field(default_factory=dict)  # A JSON array for each prompt.
     problem: str | None = None  # Why there are none.
+    rendered_here: bool = False  # They come from the gateway's tokenizer, not from the engine.
 
 
 class LateIds:
@@ -71,6 +74,8 @@ class LateIds:
     async def _render(self, progress: Progress, model: Model) -> Lookup:
         request, grant = progress.request, progress.grant
         async with self._turns:
+            if model.openai:
+                return await asyncio.to_thread(_render_here, request, model)
             endpoint = model.endpoints.get(grant.replica) if grant else None
             # Rendering does not run the model, so a pause does not stop it.
             if not (endpoint and (endpoint.replica.routable or endpoint.replica.state.resting)):
@@ -98,6 +103,14 @@ def _why_not(progress: Progress) -> str | None:
     route, body = request.route, request.body
     if progress.keys is None or (refusal and refusal.cause == "crashes_replicas"):
         return _REFUSED
+    if progress.target and (model := progress.target.model).openai:
+        lack = (
+            "the gateway cannot render this route"
+            if model.renderer
+            else "the model has no `tokenizer`"
+        )
+        renders = model.renderer and route.returns_ids
+        return None if renders else f"an `openai` engine tells no ids, and {lack}"
     if request.previous_response:
         return "the engine does not render a request that builds on a stored response"
     if route.kind is Kind.SCORE:
@@ -111,6 +124,19 @@ def _why_not(progress: Progress) -> str | None:
     if route.pooling and body.fields.get("truncate_prompt_tokens") is not None:
         return "the engine does not show how it truncates an input"
     return None
+
+
+def _render_here(request: Request, model: Model) -> Lookup:
+    if model.renderer is None:
+        return Lookup(problem="the model no longer has a `tokenizer`")
+    try:
+        prompts = render_here(model.renderer, request.route, request.body)
+    except RenderError as error:
+        return Lookup(problem=str(error)[:300])
+    if not all(prompt.exact for prompt in prompts):
+        return Lookup(problem="only the engine knows the ids of media")
+    ids = {index: dumps(list(prompt.ids)) for index, prompt in enumerate(prompts)}
+    return Lookup(ids, rendered_here=True)
 
 
 async def _render_chats(request: Request, endpoint: Endpoint, *, media: bool) -> dict[int, bytes]:

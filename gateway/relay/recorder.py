@@ -155,7 +155,7 @@ class Recorder:
             model.pace.observe(
                 used.output_tokens / outputs, total_s - report.sent_s - report.halted_s
             )
-        elif estimate := _unseen_output(progress, total_s):
+        elif estimate := _unseen_output(progress, total_s) or _uncounted_events(progress):
             used = used._replace(output_tokens=estimate)
             warnings[Warn.USAGE_ESTIMATED.value] = {"output_tokens": estimate}
         self._count(progress, used)
@@ -230,6 +230,8 @@ class Recorder:
             warnings = dict(shared)
             reported = reply_state.prompt_ids.get(index) or late.ids.get(index)
             ids, record.ids_from = _best_ids(progress, index, reported)
+            if late.rendered_here:
+                record.ids_from = "gateway"
             if ids is None:
                 warnings[Warn.IDS_UNAVAILABLE.value] = late.problem and {"reason": late.problem}
             else:
@@ -379,6 +381,13 @@ def _unseen_output(progress: Progress, total_s: float) -> int:
     tokens = int(working_s / target.model.pace.token_s)
     most = request.max_output or target.entry.get("max_model_len") or tokens
     return min(min(tokens, most) * len(progress.prompts) * progress.n, _MAX_TOKENS)
+
+
+def _uncounted_events(progress: Progress) -> int:
+    """An OpenAI server's stream has usage only if its client asks, so each event counts as one."""
+    reply_state, target = progress.reply_state, progress.target
+    unreported = target and target.model.openai and reply_state.output_tokens is None
+    return reply_state.events if unreported and not reply_state.error_status else 0
 
 
 def _prompt_tokens(progress: Progress, late: Lookup) -> int:

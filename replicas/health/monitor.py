@@ -7,6 +7,7 @@ from contextlib import suppress
 from enum import Enum, auto
 from time import monotonic
 
+from prefixgate.config.models import ModelSettings
 from prefixgate.replicas.control.engine import EngineControl
 from prefixgate.replicas.health.probe import Fault, Probe, ProbeFailure
 from prefixgate.replicas.kv_events.follower import Followers
@@ -220,9 +221,12 @@ class Monitor:
         served = await self._probe.models(self._answer_s)
         if isinstance(served, ProbeFailure):
             return served
+        if self._replica.openai:
+            served = [_own_entry(self._desired.model, served or self._replica.served)]
         if served is not None and _identities(served) != _identities(self._replica.served):
             self._writer.update(served=served)
-            if served and all(entry["id"] != self._replica.model for entry in served):
+            renamed = served and all(entry["id"] != self._replica.model for entry in served)
+            if renamed and not (self._replica.openai and self._desired.model.source):
                 names = [entry["id"] for entry in served[:5]]
                 message = "Replica %s serves %s, but its model's `name` is %r."
                 _log.warning(message, self._replica.id, names, self._replica.model)
@@ -263,6 +267,14 @@ class Monitor:
     def _observe_replies(self) -> bool:
         progress = self._context.observer.progress(self._replica)
         return self._health.observe(monotonic(), "replies", progress)
+
+
+def _own_entry(model: ModelSettings, served: list[dict[str, object]]) -> dict[str, object]:
+    """Pick the model's entry. A hosted API lists many others, which clients must not reach."""
+    name = served[0]["id"] if len(served) == 1 and not model.source else model.weights
+    entry = next((entry for entry in served if entry["id"] == name), None)
+    entry = entry or {"id": name, "object": "model", "created": 0, "owned_by": "prefixgate"}
+    return {key: value for key, value in entry.items() if key != "parent"}
 
 
 def _identities(served: list[dict[str, object]]) -> list[tuple[object, ...]]:

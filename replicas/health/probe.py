@@ -42,6 +42,7 @@ _NUMERIC_LABEL = re.compile(rb'(\w+)="(\d{1,15})"')
 _MAX_REPLY_BYTES = 16 * 2**20
 _QUOTED_BYTES = 400
 _KEEP_ALIVE_S = 4  # Below the 5 s after which vLLM closes an idle connection.
+_ALIVE = (404, 405, 429, 501)  # It has no list of models, or does not want to be asked so often.
 SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 
 
@@ -221,12 +222,15 @@ class Probe:
         self._replica = replica
 
     async def health(self, within_s: float) -> ProbeFailure | None:
-        reply = await self._call("/health", within_s)
+        """An OpenAI server is well if it answers at all, with anything but an error of its own."""
+        openai = self._replica.openai
+        path = "/v1/models" if openai else "/health"
+        reply = await self._call(path, within_s)
         if isinstance(reply, ProbeFailure):
             return reply
-        if not 200 <= reply.status < 300:
-            return ProbeFailure(Fault.UNHEALTHY, f"It answers /health with {reply.status}.")
-        return None
+        if 200 <= reply.status < 300 or (openai and reply.status in _ALIVE):
+            return None
+        return ProbeFailure(Fault.UNHEALTHY, f"It answers {path} with {reply.status}.")
 
     async def metrics(self, within_s: float) -> EngineMetrics | None:
         page = await self.metrics_page(within_s)
@@ -272,8 +276,12 @@ class Probe:
         reply = await self._call(f"/health_generate?timeout_s={within_s:g}", within_s)
         if isinstance(reply, ProbeReply) and reply.status in (404, 405, 501):
             # A prompt of ids, since the engine may have no tokenizer.
-            body = {"model": self._replica.model, "prompt": [1], "max_tokens": 1}
-            reply = await self._call("/v1/completions", within_s, msgspec.json.encode(body))
+            path, body = "/v1/completions", {"model": self._replica.model, "prompt": [1]}
+            if self._replica.openai:
+                name = next((entry["id"] for entry in self._replica.served), self._replica.model)
+                chat = [{"role": "user", "content": "a"}]
+                path, body = "/v1/chat/completions", {"model": name, "messages": chat}
+            reply = await self._call(path, within_s, msgspec.json.encode(body | {"max_tokens": 1}))
         if isinstance(reply, ProbeFailure):
             return reply.fault in (Fault.OURS, Fault.KEY)
         # A refusal of the request, as from a model that only embeds, is no proof of a hang.
@@ -283,6 +291,8 @@ class Probe:
         self, path: str, within_s: float, body: bytes | None = None
     ) -> ProbeReply | ProbeFailure:
         route, replica = path.partition("?")[0], self._replica
+        if replica.openai and not route.startswith("/v1/"):
+            return ProbeReply(404, b"")
         try:
             async with asyncio.timeout(within_s):
                 try:

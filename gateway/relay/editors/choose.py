@@ -23,7 +23,10 @@ def new_editor(progress: Progress, hold_back: str = "nothing") -> Editor:
     route, fields, n = progress.request.route, progress.request.body.fields, progress.n
     if route.returns_ids:
         prompts = len(progress.prompts)
-        additions = plan_additions(fields, chat=route.chat, choices=prompts * n)
+        if progress.target and progress.target.model.openai:
+            additions = NOTHING_ADDED
+        else:
+            additions = plan_additions(fields, chat=route.chat, choices=prompts * n)
         return CompletionEditor(additions, chat=route.chat, prompts=prompts, n=n)
     if route.kind is Kind.RESPONSES:
         return ResponsesEditor(fields, _HELD_FROM[hold_back])

@@ -177,7 +177,7 @@ def _listed(model: Model) -> dict[str, Target]:
     """
     entries: dict[str, dict[str, Any]] = {}
     holders: dict[str, set[str]] = {}
-    for id_, endpoint in model.endpoints.items():
+    for id_, endpoint in () if model.openai else model.endpoints.items():
         for entry in endpoint.replica.served:
             if isinstance(name := entry.get("id"), str) and name == unmarked(name):
                 entries.setdefault(name, entry)
@@ -236,6 +236,8 @@ class AdapterFinder:
                     return
 
     async def _list(self, endpoint: Endpoint) -> None:
+        if endpoint.openai:  # Whatever else it lists is not for our clients.
+            return
         with suppress(UpstreamError, TimeoutError):
             served = await list_models(endpoint.connections, _LISTING_S)
             if served is not None and endpoint in self._models.endpoints():

@@ -92,6 +92,8 @@ def _other_size(prompts: Sequence[Prompt], prefix: Prefix) -> int:
 def _has_ids_to_hash(request: Request, prompt: Prompt, model: Model) -> bool:
     if not request.route.renders or request.previous_response:
         return False
+    if model.openai:  # It cannot be asked for them.
+        return model.tokenises_here and request.route.returns_ids
     # The engine's ids are the same for any image of one size, so they cannot serve.
     return not prompt.media or (model.tokenises_here and request.route.returns_ids)
 

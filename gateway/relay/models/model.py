@@ -91,6 +91,7 @@ class Model:
     def __init__(self, loaded: LoadedModel) -> None:
         self.name = loaded.settings.name
         self.settings, self.routing = loaded.settings, loaded.routing
+        self.openai = loaded.settings.engine == "openai"  # A reload cannot change that.
         self.retired = False  # It has left the settings, and its replicas are draining.
         self.endpoints: dict[str, Endpoint] = {}
         self.prefillers: dict[str, Endpoint] = {}  # Those of its `prefill` pool are kept apart.
@@ -160,7 +161,7 @@ class Model:
         if endpoint := pool.get(replica.id):
             endpoint.update(replica)
         else:
-            endpoint = pool[replica.id] = Endpoint(replica, self.adapters)
+            endpoint = pool[replica.id] = Endpoint(replica, self.adapters, openai=self.openai)
         if replica.prefills:
             return
         self._unload_unmarked(endpoint)
@@ -225,9 +226,13 @@ class Model:
         self.vocabulary, self.turns = loaded.vocabulary, loaded.turns
         if self.settings.tokens_only:
             self.bos.take_from(self.renderer.tokenizer if self.renderer else None)
+        elif self.openai:  # A repair would add a field.
+            self.bos.take_from(None)
 
     def _greet(self, endpoint: Endpoint) -> None:
         """Learns from a replica that has just become ready."""
+        if self.openai:
+            return
         if (self.bos.bos is None or self._engines_changed) and not self.settings.tokens_only:
             self.bos.start_asking(endpoint)
         self._tasks.start(self._compare(endpoint))
@@ -270,14 +275,14 @@ def _turns(
 
 
 def _renderer(model: ModelSettings, routing: RoutingSettings) -> "Renderer | None":
-    if model.tokens_only:
+    if model.tokens_only or model.engine == "openai":
         wanted = tokenizer_files.tokenizer_source(model) is not None
     else:
         wanted = routing.hashing == "token" and routing.tokenize != "engine"
     try:
         return tokenizer_files.load_renderer(model) if wanted else None
     except TokenizerUnavailable as error:
-        if model.tokens_only or routing.tokenize == "local":
+        if model.tokens_only or model.engine == "openai" or routing.tokenize == "local":
             raise SettingsError(f"model {model.name}: {error}") from error
         _log.warning("The engine will be asked for the ids of %s's prompts: %s", model.name, error)
         return None

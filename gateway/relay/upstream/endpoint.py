@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 from msgspec import Raw, Struct
 
-from prefixgate.gateway.body import Body, dumps
+from prefixgate.gateway.body import REMOVE, Body, dumps
 from prefixgate.gateway.link.messages import ReplicaView
 from prefixgate.gateway.relay.upstream.adapters import Adapter, AdapterLoader
 from prefixgate.gateway.relay.upstream.connection import ConnectionPool
@@ -44,9 +44,12 @@ class _Detokenized(Struct):
 class Endpoint:
     """The connections to one replica, and what this relay has learned about its engine."""
 
-    def __init__(self, replica: ReplicaView, adapters: Mapping[str, Adapter]) -> None:
+    def __init__(
+        self, replica: ReplicaView, adapters: Mapping[str, Adapter], *, openai: bool = False
+    ) -> None:
         """`adapters` is the model's own table of the adapters in the settings."""
         self.replica = replica
+        self.openai = openai  # It gets only what clients send, and no call of the gateway's own.
         self.connections = ConnectionPool(replica.url, replica.api_key)
         self.adapters = AdapterLoader(replica.id)
         self.open_attempts = 0  # Only this relay's are counted.
@@ -84,6 +87,12 @@ class Endpoint:
 
     def naming(self, body: Body) -> dict[str, Any]:
         """Return the change that `body` needs if the engine knows its model by another name."""
+        if self.openai:
+            # A tenant's salt has served for routing, and such a server may refuse the field.
+            ours = "cache_salt" in body.fields and b'"cache_salt"' not in body.raw
+            changes: dict[str, Any] = {"cache_salt": REMOVE} if ours else {}
+            same = body.fields.get("model") == self.served_name
+            return changes if same else changes | {"model": self.served_name}
         asked = body.fields.get("model")
         if asked == self.replica.model:
             return {} if asked == self.served_name else {"model": self.served_name}
@@ -93,7 +102,7 @@ class Endpoint:
     async def render(self, route: Route, body: Body, *, media: bool = False) -> list[bytes]:
         """Return each prompt's ids as a JSON array, made by the code that serves `route`."""
         replica = self.replica
-        if self._lacks_render.get(route.path) == replica.generation:
+        if self.openai or self._lacks_render.get(route.path) == replica.generation:
             raise Unsupported("The engine has no /render route.")
         extra = self.naming(body) | ({"mm_payload": "none"} if media else {})
         if str(body.fields.get("model")) in self._known_adapters:  # It may not be loaded here.
@@ -128,6 +137,8 @@ class Endpoint:
 
     async def call(self, path: str, body: bytes, timeout_s: float) -> Reply:
         """Make a call of the gateway's own. Raises UpstreamError."""
+        if self.openai:
+            raise Unsupported(f"With `engine: openai`, the gateway does not call {path} itself.")
         try:
             return await fetch(self.connections, path, body, timeout_s)
         except TimeoutError:
