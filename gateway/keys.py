@@ -34,6 +34,14 @@ class Keyring:
         self.has_tenants = any(client.key.tenant for client in self.clients)
         # A key whose file was emptied has no secret. It matches nothing, but keys are still needed.
         self._by_digest = {each.key.digest: each for each in self.clients if each.key.digest}
+        self._by_account = defaultdict[str | None, list[Client]](list)
+        for client in self.clients:
+            self._by_account[client.account].append(client)
+
+    def valid_clients_of(self, account: str | None) -> list[Client]:
+        """The keys of an account that would be admitted now."""
+        clients = self._by_account.get(account, ())
+        return [each for each in clients if each.key.digest and time() < each.expires_at]
 
     def identify(self, headers: Mapping[str, str]) -> Client | None:
         """Return None if no key is asked for. Raises ApiError."""

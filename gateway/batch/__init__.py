@@ -1,1 +1,1 @@
-"""Offline batches: a file of requests in, a file of results out."""
+"""Batches, offline or through the Batch API: a file of requests in, a file of results out."""

@@ -1,11 +1,12 @@
-"""The lines of a batch, kept in a temporary database so that memory holds none of their bodies."""
+"""The lines of a batch, kept in a database so that memory holds none of their bodies."""
 
 import json
 import sqlite3
 from array import array
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from typing import NamedTuple
+from pathlib import Path
+from typing import NamedTuple, Self
 
 from prefixgate.gateway.batch.lines import BadLine, BatchRequest
 from prefixgate.gateway.errors import quoted
@@ -27,6 +28,11 @@ _SCHEMA = """
         line INTEGER PRIMARY KEY, model TEXT, body_bytes INTEGER, size INTEGER, keys BLOB
     );
 """
+_COPY_PENDING = """
+    PRAGMA temp_store = MEMORY;
+    CREATE TEMP TABLE pending AS SELECT * FROM main.pending;
+    CREATE UNIQUE INDEX temp.by_line ON pending (line);
+"""
 
 
 class StoredLine(NamedTuple):
@@ -44,30 +50,57 @@ class BacklogEntry(NamedTuple):
     body_bytes: int
 
 
+_WIDTH = len(BacklogEntry._fields)
+
+
 class PrefixOrder:
     """Requests sorted so that those with a common prefix are neighbours, in 32 bytes each."""
 
     def __init__(self) -> None:
-        self._columns = [array("Q") for _ in BacklogEntry._fields]
+        self._numbers = array("Q")
 
     def __len__(self) -> int:
-        return len(self._columns[0])
+        return len(self._numbers) // _WIDTH
 
     def __getitem__(self, at: int) -> BacklogEntry:
-        return BacklogEntry(*(column[at] for column in self._columns))
+        return BacklogEntry(*self._numbers[at * _WIDTH : (at + 1) * _WIDTH])
 
     def add(self, entry: BacklogEntry) -> None:
-        for column, value in zip(self._columns, entry, strict=True):
-            column.append(value)
+        self._numbers.extend(entry)
+
+    def to_bytes(self) -> bytes:
+        return self._numbers.tobytes()
+
+    def extend(self, data: bytes) -> None:
+        """Add the entries that another order's `to_bytes` gave."""
+        self._numbers.frombytes(data)
 
 
 class Backlog:
-    """Holds a batch's lines. Its methods raise `sqlite3.Error` if the temporary folder is full."""
+    """Holds a batch's lines. Its methods raise `sqlite3.Error` if its disk is full."""
 
-    def __init__(self) -> None:
+    def __init__(self, path: Path | None = None, *, saved: bool = False) -> None:
+        """With no `path`, the file has no name, so not even SIGKILL leaves it behind."""
         self.total = self.pending = 0
-        self._db = sqlite3.connect("")  # The file has no name, so not even SIGKILL leaves it.
-        self._db.executescript(_SCHEMA)
+        if path and saved:
+            self._db = sqlite3.connect(f"{path.absolute().as_uri()}?immutable=1", uri=True)
+        else:
+            self._db = sqlite3.connect(path or "")
+            self._db.executescript(_SCHEMA)
+
+    @classmethod
+    def saved(cls, path: Path) -> Self:
+        """Open one that `save` has finished. Its file, a stored format, never changes again."""
+        return cls(path, saved=True)
+
+    def save(self) -> None:
+        self._db.commit()
+
+    def begin_run(self) -> None:
+        """Copy a saved backlog's list of pending lines into memory, where `settle` shortens it."""
+        self._db.executescript(_COPY_PENDING)
+        (self.total,) = self._db.execute("SELECT count(*) FROM pending").fetchone()
+        self.pending = self.total
 
     def close(self) -> None:
         self._db.close()

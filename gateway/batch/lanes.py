@@ -43,7 +43,7 @@ class Turn:
 class Lanes:
     def __init__(self, order: PrefixOrder, concurrency: int) -> None:
         self._order = order
-        self._concurrency = concurrency
+        self.concurrency = concurrency
         self._lanes: dict[str | None, _Lane] = {None: _Lane(range(len(order)))}
 
     @property
@@ -72,8 +72,8 @@ class Lanes:
         """Prompts beyond what the cache holds would only wait there, or evict one another."""
         fits = not cache_tokens or lane.open_new_bytes < cache_tokens * _BYTES_PER_TOKEN
         if fits and lane.open_body_bytes < _OPEN_BODY_BYTES:
-            return lane.open_requests < self._concurrency
-        return lane.open_requests < min(self._concurrency, _ALWAYS_OPEN)
+            return lane.open_requests < self.concurrency
+        return lane.open_requests < min(self.concurrency, _ALWAYS_OPEN)
 
     def _take(self, replica: str) -> Turn:
         lane = self._lanes[replica]

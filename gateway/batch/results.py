@@ -32,6 +32,10 @@ class BatchFailure(msgspec.Struct):
     message: str
 
 
+class CannotOpen(BadBatchFiles):
+    """The results file is locked, or cannot be written."""
+
+
 class Results:
     """Holds the file's lock from its making until `close`."""
 
@@ -40,30 +44,37 @@ class Results:
         try:
             self._file = _open_locked(path)
         except BlockingIOError:
-            raise BadBatchFiles(
+            raise CannotOpen(
                 f"Another run is writing {path}. Wait, or name another file."
             ) from None
         except OSError as error:
-            raise BadBatchFiles(f"Cannot write {path}: {error.strerror}.") from None
+            raise CannotOpen(f"Cannot write {path}: {error.strerror}.") from None
         self._path = path.resolve()
 
     def close(self) -> None:
         self._file.close()
 
-    def resume(self, settle: Callable[[str, str], str | None]) -> None:
-        """Offers each success to `settle`, and then drops the failures and a half-written end."""
+    def resume(
+        self,
+        settle: Callable[[str, str], str | None],
+        *,
+        keep_failures: bool = False,
+        on_result: Callable[[dict[str, Any]], None] = lambda result: None,
+    ) -> None:
+        """Offer each result that is to be kept to `settle`, and then drop all else in the file."""
         kept = 0
         whole = True  # The lines to keep are the file's first, and end in a newline.
-        for offset, number, line, result in self._successes():
+        for offset, number, line, result in self._kept(keep_failures):
             if problem := settle(result["custom_id"], result["id"].removeprefix(_ID)):
                 raise self._foreign(number, problem)
+            on_result(result)
             whole &= offset == kept and line.endswith(b"\n")
             kept += len(line)
         try:
             if whole:
                 self._file.truncate(kept)
             else:
-                self._rewrite()
+                self._rewrite(keep_failures)
         except OSError as error:
             raise self._unwritable(error) from None
 
@@ -83,7 +94,7 @@ class Results:
         }
         end = self._file.seek(0, os.SEEK_END)
         try:
-            _write(self._file, dumps(result) + b"\n")
+            write_all(self._file, dumps(result) + b"\n")
         except OSError as error:
             with suppress(OSError):
                 self._file.truncate(end)
@@ -95,19 +106,19 @@ class Results:
         except OSError as error:
             raise self._unwritable(error) from None
 
-    def _successes(self) -> Iterator[tuple[int, int, bytes, dict[str, Any]]]:
-        """Yield each success in the file, with its offset, its line number and its bytes."""
+    def _kept(self, failures: bool) -> Iterator[tuple[int, int, bytes, dict[str, Any]]]:
+        """Yield each result to keep, with its offset, its line number and its bytes."""
         offset = 0
         with self._path.open("rb") as file:
             for number, line in enumerate(file, 1):
                 result = _parse(line)
-                if result is not None and result["error"] is None:
+                if result is not None and (failures or result["error"] is None):
                     yield offset, number, line, result
                 elif result is None and line.strip() and not _is_torn(line, number):
                     raise self._foreign(number, "it is not a result")
                 offset += len(line)
 
-    def _rewrite(self) -> None:
+    def _rewrite(self, keep_failures: bool) -> None:
         """The old file stays whole until the new one, already locked, takes its name."""
         spare = self._path.with_name(f".{self._path.name}.rewrite")
         spare.unlink(missing_ok=True)
@@ -115,8 +126,8 @@ class Results:
         try:
             fcntl.flock(file, fcntl.LOCK_EX)
             shutil.copymode(self._path, spare)
-            for _, _, line, _ in self._successes():
-                _write(file, line.removesuffix(b"\n") + b"\n")
+            for _, _, line, _ in self._kept(keep_failures):
+                write_all(file, line.removesuffix(b"\n") + b"\n")
             os.fsync(file.fileno())
             spare.replace(self._path)
             file, self._file = self._file, file
@@ -151,7 +162,7 @@ def _open_locked(path: Path) -> FileIO:
         file.close()
 
 
-def _write(file: FileIO, data: bytes) -> None:
+def write_all(file: FileIO, data: bytes) -> None:
     rest = memoryview(data)
     while rest:
         rest = rest[file.write(rest) :]

@@ -7,10 +7,8 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
-from email.utils import parsedate_to_datetime
-from time import monotonic, time
+from time import monotonic
 
-import msgspec
 from msgspec.structs import replace
 from rich import progress as rich
 from rich.console import Console
@@ -19,20 +17,17 @@ from prefixgate.gateway.batch.backlog import Backlog, PrefixOrder, StoredLine
 from prefixgate.gateway.batch.lanes import Lanes, Turn
 from prefixgate.gateway.batch.lines import BatchStopped
 from prefixgate.gateway.batch.results import BatchFailure, BatchResponse, Results
-from prefixgate.gateway.body import Body
-from prefixgate.gateway.errors import ApiError, message_in
+from prefixgate.gateway.batch.sending import result_of, retry_after_s, send_once
+from prefixgate.gateway.errors import ApiError
 from prefixgate.gateway.relay import guards
 from prefixgate.gateway.relay.handler import RequestHandler
 from prefixgate.gateway.relay.models.model import Model
 from prefixgate.gateway.relay.progress import Progress
 from prefixgate.gateway.relay.relay import Relay
 from prefixgate.gateway.relay.request import Request
-from prefixgate.gateway.relay.upstream.errors import Headers, Reply
 from prefixgate.replicas.replica import State
 
-_MAX_MESSAGE = 500
 _SHORTEST_PAUSE_S = 0.1
-_RAW = msgspec.json.Decoder(msgspec.Raw)
 
 _log = logging.getLogger(__name__)
 
@@ -40,32 +35,6 @@ _LINE_EVERY_S = 10
 
 _TICK_S = 0.25
 _STRAGGLERS_S = 5  # Without this wait, the first replica to be ready takes all of a small batch.
-
-
-class _Collector:
-    """A sink that keeps the reply. Nothing reaches the file midway, so a retry is always free."""
-
-    committed = False
-
-    def __init__(self) -> None:
-        self.status = 200
-        self.headers: Headers = []
-        self.body = bytearray()
-
-    async def send(self, reply: Reply) -> None:
-        self.status, self.headers, self.body = reply.status, reply.headers, bytearray(reply.body)
-
-    async def open(self, headers: Headers) -> None:
-        self.body.clear()
-
-    def write(self, data: bytes) -> None:
-        self.body += data
-
-    async def drain(self) -> None:
-        pass
-
-    async def close(self) -> None:
-        pass
 
 
 async def send(
@@ -79,52 +48,17 @@ async def send(
     A busy server is asked again after its `Retry-After`, while `may_wait` allows.
     """
     while True:
-        progress, sink = await _send_once(handler, line, lane)
+        progress, sink = await send_once(handler, line, lane, _vet)
         busy = progress.result.engine_status in (429, 503)
-        pause_s = _retry_after_s(sink.headers) if busy else None
+        pause_s = retry_after_s(sink.headers) if busy else None
         if pause_s is None or not may_wait(pause_s := max(_SHORTEST_PAUSE_S, pause_s)):
             break
         await asyncio.sleep(pause_s)
-    text = sink.body.decode(errors="replace")
-    response, failure = _read(progress.request.request_id, sink.status, text)
-    if failure is None and progress.editor and progress.editor.aborted:
-        failure = BatchFailure("aborted", "A pause aborted the request, so its reply is partial.")
-    return progress, response, failure
-
-
-async def _send_once(
-    handler: RequestHandler, line: StoredLine, lane: str | None
-) -> tuple[Progress, _Collector]:
-    request = Request(
-        route=line.route,
-        path=line.route.path,
-        request_id=os.urandom(8).hex(),
-        planned=lane,
-        custom_id=line.custom_id,
-    )
-    sink, refusal = _Collector(), None
-    try:
-        request = replace(request, body=Body(line.body))
-        request = _vet(request)
-    except ApiError as error:
-        refusal = error
-    progress = Progress(request)
-    await handler.serve(progress, sink, refusal)
-    return progress, sink
-
-
-def _retry_after_s(headers: Headers) -> float | None:
-    value = next((value for name, value in headers if name.lower() == "retry-after"), "")
-    with suppress(ValueError):
-        return float(value)
-    with suppress(ValueError):
-        return parsedate_to_datetime(value).timestamp() - time()
-    return None
+    return progress, *result_of(progress, sink)
 
 
 def _vet(request: Request) -> Request:
     fields = request.body.fields
-    guards.refuse_too_many_prompts(fields)
     guards.refuse_internals(fields)
     # The engine names its reply after this header, in preference to the body's field.
     headers = (
@@ -132,22 +66,6 @@ def _vet(request: Request) -> Request:
     )
     body, priority = guards.cap_priority(request.body, {}, None)
     return replace(request, body=body, headers=headers, priority=priority)
-
-
-def _read(request_id: str, status: int, text: str) -> tuple[BatchResponse, BatchFailure | None]:
-    try:
-        # In valid JSON a line break is only ever space between values.
-        body = msgspec.Raw(bytes(_RAW.decode(text)).translate(None, b"\r\n"))
-    except (ValueError, RecursionError):
-        message = f"The reply, with status {status}, is not JSON: {text[:_MAX_MESSAGE]}"
-        return BatchResponse(status, request_id, text), BatchFailure("invalid_response", message)
-    response = BatchResponse(status, request_id, body)
-    if status == 200:
-        return response, None
-    code = "request_refused" if 400 <= status < 500 else "server_error"
-    return response, BatchFailure(
-        code, f"{message_in(text.encode())[:_MAX_MESSAGE]} (status {status})"
-    )
 
 
 class BatchProgress:

@@ -33,6 +33,8 @@ class Request(Struct, frozen=True, kw_only=True, eq=False):
     session: str | None = None  # The id of the session that the client named.
     planned: str | None = None  # The engine that a batch wants for the first attempt.
     custom_id: str | None = None  # The id of a batch line, or the `rid` of /generate.
+    background: bool = False  # It takes only capacity that other requests leave unused.
+    deadline: float | None = None  # A batch line may wait until then, by the clock of `arrived`.
     arrived: float = field(default_factory=monotonic)
     wall_time: float = field(default_factory=time)
 

@@ -12,6 +12,8 @@ from aiohttp import web
 from msgspec import Struct
 
 from prefixgate.config.settings import Settings
+from prefixgate.gateway.batch.api import BatchApi
+from prefixgate.gateway.batch.runner import BatchRunner
 from prefixgate.gateway.link.transport import Link, SocketLink
 from prefixgate.gateway.logs import configure_logs
 from prefixgate.gateway.relay.http.admin import AdminApi
@@ -144,7 +146,9 @@ class RelayRole:
             ConnectionCounts(boot.connection_counts, boot.slot),
         )
         self.relay = relay = Relay(boot.settings, boot.gateway, self._dial, has_admin_port=True)
-        self._api = ApiHandler(relay, lambda: connection_counts.relays)
+        self.batches = BatchRunner(relay)
+        batch_api = BatchApi(self.batches, lambda: connection_counts.relays)
+        self._api = ApiHandler(relay, lambda: connection_counts.relays, batch_api.answer)
         self._main = Port(
             self._api.handle, self._idle_s, boot.sockets["port"], tls, connection_counts
         )
@@ -169,6 +173,7 @@ class RelayRole:
         await self.relay.core.joined.wait()
         for listener in self._listeners:
             listener.open()
+        self.batches.start()
 
     async def status(self) -> RoleStatus:
         models, calls = self.relay.models, self.relay.handler.open_calls
@@ -176,6 +181,7 @@ class RelayRole:
         return RoleStatus(ready=models.ready, engines=engines, open_calls=calls)
 
     async def drain(self) -> None:
+        await self.batches.stop()
         await self.relay.drain()
 
     async def hurry(self) -> None:
@@ -188,6 +194,7 @@ class RelayRole:
         api.retiring, api.busy_at = True, began
         for listener in self._listeners:
             listener.close()
+        await self.batches.stop()
         while self._main.listener.connections:
             quiet = not api.open_requests and monotonic() > api.busy_at + _QUIET_S
             if quiet or monotonic() > began + self.relay.settings.health.drain_timeout_s:
@@ -197,6 +204,7 @@ class RelayRole:
     async def stop(self) -> None:
         """The ports close last, so that calls that are cut off still get their answers."""
         try:
+            await self.batches.stop()
             await self.relay.stop()
         finally:
             for listener in self._listeners:

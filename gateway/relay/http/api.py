@@ -31,6 +31,7 @@ from prefixgate.gateway.relay.progress import Progress
 from prefixgate.gateway.relay.relay import Relay
 from prefixgate.gateway.relay.request import Request
 from prefixgate.gateway.relay.upstream.errors import JSON_TYPE, Headers, Reply
+from prefixgate.gateway.relay.vetting import tenant_of, vet
 from prefixgate.gateway.routes import (
     AUDIO_ROUTES,
     COMPLETIONS,
@@ -39,7 +40,6 @@ from prefixgate.gateway.routes import (
     is_set,
     speaks_anthropic,
 )
-from prefixgate.gateway.session_ids import session_named_in
 
 if TYPE_CHECKING:
     from prefixgate.gateway.relay.spans import Trace
@@ -67,6 +67,10 @@ _METRICS_TYPE = ("content-type", CONTENT_TYPE_PLAIN_0_0_4)
 _NOTHING = nullcontext()
 _GENERATE = "/generate"
 _ROUTES = {**ROUTES, **AUDIO_ROUTES, _GENERATE: COMPLETIONS}
+
+
+# Answers a request if it knows the path, and says whether it did.
+OtherRoutes = Callable[[web.BaseRequest, Client | None, HttpSink], Awaitable[bool]]
 
 
 class AuthFailureLog:
@@ -98,7 +102,7 @@ def cors_headers(request: web.BaseRequest, origins: tuple[str, ...]) -> Headers:
     asked = request.headers.get("Access-Control-Request-Headers", "")
     return [
         *headers,
-        ("Access-Control-Allow-Methods", "GET, POST"),
+        ("Access-Control-Allow-Methods", "GET, POST, DELETE"),
         ("Access-Control-Allow-Headers", asked if asked.isascii() else ""),
         ("Access-Control-Max-Age", "600"),
     ]
@@ -107,11 +111,12 @@ def cors_headers(request: web.BaseRequest, origins: tuple[str, ...]) -> Headers:
 class ApiHandler:
     """Answers the main port: it identifies the client, finds the route, and applies the guards."""
 
-    def __init__(self, relay: Relay, relays: Callable[[], int]) -> None:
+    def __init__(self, relay: Relay, relays: Callable[[], int], batch_api: OtherRoutes) -> None:
         self.retiring = False  # Requests are still served, but each ends its connection.
         self.open_requests = 0
         self.busy_at = 0.0  # When the last one ended.
         self._relay = relay
+        self._batch_api = batch_api
         self._auth_failures = AuthFailureLog()
         self._body_reader = BodyReader(relays)
         self._keepalive = KeepAlive(lambda: relay.settings.server)
@@ -156,7 +161,7 @@ class ApiHandler:
             _expect(request, "GET", "HEAD")
             return await sink.send(await page(request))
         client = self._identify(request)
-        tenant = (client.key.tenant or "") if client and self._relay.keyring.has_tenants else None
+        tenant = tenant_of(client, self._relay.keyring)
         if route := _ROUTES.get(path):
             _expect(request, "POST")
             asked = Request(
@@ -179,7 +184,9 @@ class ApiHandler:
             _expect(request, "POST" if stored["cancel"] else "GET")
             asking = partial(relay_stored, self._relay, request, stored["id"], tenant, sink)
             return await self._within_limits(client, sink, asking)
-        known = ", ".join([*_ROUTES, "/v1/models"])
+        if await self._batch_api(request, client, sink):
+            return None
+        known = ", ".join([*_ROUTES, "/v1/models", "/v1/files", "/v1/batches"])
         raise ApiError(404, f"There is no route {quoted(path)}. Use one of: {known}.")
 
     def _identify(self, request: web.BaseRequest) -> Client | None:
@@ -219,7 +226,8 @@ class ApiHandler:
             if request.client:
                 admission = await self._admit(request.client, sink, http.path)
             raw = await self._body_reader.read(http, relay.settings.server)
-            request = replace(request, body=_body_of(raw, http, request.route.kind))
+            body = _body_of(raw, http, request.route.kind)
+            request = replace(request, body=body, headers=headers_to_send_on(http))
             if request.path == _GENERATE:
                 await self._generate(request, http, sink, trace)
             else:
@@ -259,24 +267,7 @@ class ApiHandler:
 
     def _vet(self, request: Request, http: web.BaseRequest, trace: "Trace | None") -> Progress:
         """Apply the guards, and add what the key and the headers decide. Raises ApiError."""
-        body, client = request.body, request.client
-        guards.refuse_internals(body.fields)
-        if self._exposed:
-            guards.refuse_foreign_media(body.fields, self._relay.settings.server.media_domains)
-        if request.tenant is not None and not request.route.utility:
-            body = guards.salt_for_tenant(body, request.tenant or None)
-        body, priority = guards.cap_priority(body, http.headers, client.key if client else None)
-        headers = headers_to_send_on(http)
-        # The engine names its reply after this header, in preference to the body's field.
-        if "request_id" not in body.fields or "x-request-id" in http.headers:
-            headers += b"X-Request-Id: %b\r\n" % request.request_id.encode()
-        request = replace(
-            request,
-            body=body,
-            headers=headers,
-            priority=priority,
-            session=session_named_in(body.fields, http.headers),
-        )
+        request = vet(request, http.headers, self._relay.settings.server, exposed=self._exposed)
         return trace.follow(request) if trace else Progress(request)
 
     async def _model(self, name: str, client: Client | None) -> Reply:

@@ -58,6 +58,13 @@ def headers_to_send_on(request: web.BaseRequest) -> bytes:
     return b"".join(lines)
 
 
+def invite_body(request: web.BaseRequest) -> None:
+    """Tell a client that waits for leave to send its body that it may."""
+    expects = request.headers.get("Expect", "").lower() == "100-continue"
+    if expects and request.version == HttpVersion11 and request.transport:
+        request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+
+
 class BodyReader:
     """Counts the bytes in all open requests' bodies."""
 
@@ -93,9 +100,7 @@ class BodyReader:
     async def _read_slowly(
         self, request: web.BaseRequest, pieces: list[bytes], limits: ServerSettings
     ) -> None:
-        expects = request.headers.get("Expect", "").lower() == "100-continue"
-        if expects and request.version == HttpVersion11 and request.transport:
-            request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        invite_body(request)
         size = sum(map(len, pieces))
         try:
             async with asyncio.timeout(limits.read_timeout_s):

@@ -1,0 +1,470 @@
+"""Runs the open batches of the Batch API in the background of a relay.
+
+Every relay looks for open batches that nobody holds, so a batch goes on in another relay, or after
+a restart, when its own is lost. The results files are its only progress: whatever they do not
+answer is sent again.
+"""
+
+import asyncio
+import logging
+import sqlite3
+from collections import Counter, deque
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, suppress
+from functools import partial
+from io import FileIO
+from os import fsencode
+from pathlib import Path
+from time import monotonic, time
+from typing import Any, NamedTuple, TypeVar
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from prefixgate.gateway.batch import store
+from prefixgate.gateway.batch.backlog import Backlog, PrefixOrder, StoredLine
+from prefixgate.gateway.batch.lanes import Lanes, Turn
+from prefixgate.gateway.batch.lines import BatchStopped
+from prefixgate.gateway.batch.results import BatchFailure, BatchResponse, CannotOpen, Results
+from prefixgate.gateway.batch.sending import result_of, retry_after_s, send_once
+from prefixgate.gateway.batch.store import (
+    OBSTACLES,
+    Obstacle,
+    OpenBatch,
+    Problem,
+    Status,
+    StoredBatch,
+)
+from prefixgate.gateway.batch.survey import (
+    Survey,
+    SurveyCrashed,
+    SurveyOrder,
+    count_tokens,
+    survey,
+)
+from prefixgate.gateway.errors import ApiError
+from prefixgate.gateway.keys import Client
+from prefixgate.gateway.relay.relay import Relay
+from prefixgate.gateway.relay.request import Request
+from prefixgate.gateway.relay.upstream.chunks import read_as
+from prefixgate.gateway.relay.vetting import tenant_of, vet
+from prefixgate.replicas.replica import State
+from prefixgate.replicas.tasks import Tasks, first
+
+_T = TypeVar("_T")
+_log = logging.getLogger(__name__)
+
+_MIB = 1 << 20
+_SCAN_S = 1.0  # A batch that has lost its relay waits at most this long for another.
+_SWEEP_S = 600
+_TICK_S = 0.25  # Counts are saved, and a cancellation is noticed, this often.
+_MEASURE_S = 5  # The owner's stored bytes are counted this often.
+_SURVEYS_AT_ONCE = 2
+_SURVEY_TRIES = 3
+_LINE_TRIES = 3  # For errors of a server. A line that is only told to wait does so without limit.
+_OPEN_LINES = 512  # For each engine. The batches of one model share them.
+_FEWEST_OPEN_LINES = 4
+_MAX_UNSAVED = 1000
+_BUSY = (429, 503)
+_DISK_ERRORS = (OSError, BatchStopped, CannotOpen, sqlite3.OperationalError)
+
+_GIVE_UP = {
+    "expired": BatchFailure(
+        "batch_expired", "This request could not be executed before the completion window expired."
+    ),
+    "cancelled": BatchFailure("batch_cancelled", "The batch was cancelled before this request."),
+}
+
+
+class _Result(NamedTuple):
+    digest: str
+    custom_id: str
+    response: BatchResponse
+    failure: BatchFailure | None
+
+
+class _WithUsage(Struct):
+    usage: Any = None
+
+
+class BatchRunner:
+    """Finds the batches that this relay is to run."""
+
+    def __init__(self, relay: Relay) -> None:
+        self.relay = relay
+        self.root = store.root_of(relay.settings)
+        self.surveys = asyncio.Semaphore(_SURVEYS_AT_ONCE)
+        self.feeding: Counter[str | None] = Counter()  # How many batches want each model.
+        self._running: set[Path] = set()
+        self._added = asyncio.Event()
+        self._tasks = Tasks()
+
+    def start(self) -> None:
+        self._tasks.keep_running(self._keep_scanning)
+        self._tasks.keep_running(self._keep_sweeping)
+
+    async def stop(self) -> None:
+        """Leave the batches to other relays. The lines that are open are sent again there."""
+        await self._tasks.close()
+
+    def batch_added(self) -> None:
+        self._added.set()
+
+    async def _keep_scanning(self) -> None:
+        complaint = None
+        while True:
+            self._added.clear()
+            try:
+                for batch, lock in await asyncio.to_thread(self._lock_free_batches):
+                    self._running.add(batch.folder)
+                    self._tasks.start(self._run(batch, lock))
+            except OSError as error:
+                if complaint != error.errno:
+                    _log.error("No batch can run, since %s is unusable: %s", self.root, error)
+                complaint = error.errno
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._added.wait(), _SCAN_S)
+
+    def _lock_free_batches(self) -> list[tuple[OpenBatch, FileIO]]:
+        batches = store.open_batches(self.root) if self.relay.settings.batches.enabled else ()
+        locks = ((batch, batch.lock()) for batch in batches if batch.folder not in self._running)
+        return [(batch, lock) for batch, lock in locks if lock]
+
+    async def _run(self, batch: OpenBatch, lock: FileIO) -> None:
+        try:
+            await _Run(self, batch, lock).run()
+        except Exception:  # noqa: BLE001  The results are safe, and the next scan tries again.
+            _log.exception("The batch in %s met a fault in the gateway.", batch.folder)
+            await asyncio.sleep(_MEASURE_S)
+        finally:
+            self._running.discard(batch.folder)
+
+    async def _keep_sweeping(self) -> None:
+        while True:
+            keep_s = self.relay.settings.batches.keep_s
+            with suppress(OSError):  # The scan reports a folder that is unusable.
+                await asyncio.to_thread(store.sweep, self.root, keep_s)
+            await asyncio.sleep(min(_SWEEP_S, max(keep_s / 4, _SCAN_S)))
+
+
+class _Run:
+    """One relay's work on one batch, from taking its lock to giving it up."""
+
+    _batch: StoredBatch
+    _backlog: Backlog
+    _output: Results
+    _errors: Results
+
+    def __init__(self, runner: BatchRunner, folder: OpenBatch, lock: FileIO) -> None:
+        self._runner, self._relay, self._folder, self._lock = runner, runner.relay, folder, lock
+        # One thread does all of its disk's work, in order, so a slow disk never stalls a stream.
+        self._thread = ThreadPoolExecutor(1)
+        self._files = ExitStack()
+        self._unsaved: deque[_Result] = deque()
+        self._changed = False  # The description on the disk is out of date.
+        self._obstacles: set[Obstacle] = set()
+        self._unsynced = False  # Results have been written that a power cut would lose.
+        self._admitted = 0  # This many lines count against their key's limits, or are about to.
+        self._admissions: set[int] = set()
+
+    async def run(self) -> None:
+        try:
+            if (batch := await self._on_disk(self._folder.read)) is None:
+                await self._on_disk(self._folder.remove)  # It had ended when its relay was lost.
+                return
+            self._batch = batch
+            await self._persist(partial(self._folder.set_obstacles, set()))
+            status = batch.ending or await self._answer_all()
+            await self._persist(partial(self._folder.end, batch, status))
+            counts = batch.request_counts
+            message = "The batch %s is %s: of %d requests, %d succeeded and %d failed."
+            _log.info(message, batch.id, status, counts.total, counts.completed, counts.failed)
+        finally:
+            for admission in list(self._admissions):
+                self._release(admission)
+            closed = self._thread.submit(self._close)
+            self._thread.shutdown(wait=False)
+            await asyncio.shield(asyncio.wrap_future(closed))
+
+    # The batch's course.
+
+    async def _work(self) -> Status:
+        batch = self._batch
+        found = await self._survey()
+        if found.problems:
+            batch.errors = found.problems
+            return "failed"
+        batch.reach("in_progress", time())
+        self._take_counts(found)
+        await self._persist(self._open_files)
+        await self._relay.core.joined.wait()
+        async with asyncio.TaskGroup() as tasks:
+            for model, order in (await self._orders(found)).items():
+                tasks.create_task(self._feed(model, order))
+        return "completed"
+
+    async def _watch(self) -> Status:
+        """Keep the disk up to date, and return once the batch must end early."""
+        measured_at = -float(_MEASURE_S)
+        while True:
+            if cancelled_at := await self._on_disk(self._folder.cancelled_at):
+                self._batch.reached.setdefault("cancelling", int(cancelled_at))
+                return "cancelled"
+            if time() >= self._batch.expires_at:
+                return "expired"
+            await self._try(self._save)
+            await self._set_obstacle("key_invalid", self._key_is_invalid())
+            if monotonic() - measured_at >= _MEASURE_S:
+                measured_at = monotonic()
+                used, _ = await self._on_disk(self._folder.owner.usage)
+                limit = self._relay.settings.batches.max_stored_mb * _MIB
+                await self._set_obstacle("storage_limit", used > limit)
+            await asyncio.sleep(_TICK_S)
+
+    async def _answer_all(self) -> Status:
+        """Give every line its result, and return the status in which the batch ends."""
+        batch, status = self._batch, await first(self._work(), self._watch())
+        await self._persist(self._save)
+        await self._on_disk(self._files.close)
+        give_up = _GIVE_UP.get(status)
+        validated = await self._on_disk(self._folder.backlog.exists)
+        if give_up and validated:
+            found = await self._survey(give_up)
+            batch.errors = found.problems
+            if not found.problems:
+                self._take_counts(found)
+        return status
+
+    async def _survey(self, give_up: BatchFailure | None = None) -> Survey:
+        settings = self._relay.settings
+        order = SurveyOrder(
+            folder=fsencode(self._folder.folder.absolute()),
+            endpoint=self._batch.endpoint,
+            max_lines=settings.batches.max_lines,
+            max_line_bytes=int(settings.server.max_body_mb * _MIB),
+            max_file_bytes=int(settings.batches.max_file_mb * _MIB),
+            give_up=give_up,
+        )
+        crashes = 0
+        while True:
+            try:
+                async with self._runner.surveys:
+                    found = await survey(order, self._lock)
+            except SurveyCrashed as crash:
+                if (crashes := crashes + 1) >= _SURVEY_TRIES:
+                    message = f"The batch could not be read: {crash}. The gateway's log has more."
+                    return Survey(problems=[Problem(code="server_error", message=message)])
+            else:
+                await self._set_obstacle("disk_full", bool(found.disk_error), found.disk_error)
+                if not found.disk_error:
+                    return found
+            await asyncio.sleep(_MEASURE_S)
+
+    def _take_counts(self, found: Survey) -> None:
+        batch = self._batch
+        batch.request_counts, batch.tokens, batch.model = found.counts, found.tokens, found.model
+        self._changed = True
+
+    # Sending its lines.
+
+    async def _orders(self, found: Survey) -> dict[str | None, PrefixOrder]:
+        """Join the orders of each model's names. The lines that name none are under None."""
+        models, orders = self._relay.models, dict[str | None, PrefixOrder]()
+        if any(name and name not in models.targets for name, _ in found.orders):
+            # A replica that is still starting may turn out to have an adapter of that name.
+            with suppress(TimeoutError):
+                async with asyncio.timeout(self._relay.settings.health.start_timeout_s):
+                    await models.changes.until(
+                        lambda: State.STARTING not in (e.replica.state for e in models.endpoints())
+                    )
+        default = models.serving[0].name if len(models.serving) == 1 else None
+        for name, data in found.orders:
+            target = models.targets.get(name or "")
+            orders.setdefault(target.model.name if target else default, PrefixOrder()).extend(data)
+        return orders
+
+    async def _feed(self, model: str | None, order: PrefixOrder) -> None:
+        lanes, freed, feeding = Lanes(order, _OPEN_LINES), asyncio.Event(), self._runner.feeding
+
+        async def take(turn: Turn, line: StoredLine, admission: int | None) -> None:
+            await self._serve(line, turn.replica or None, admission)
+            lanes.done(turn)
+            freed.set()
+
+        feeding[model] += 1
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                while lanes.unsent:
+                    freed.clear()
+                    lanes.concurrency = max(_FEWEST_OPEN_LINES, _OPEN_LINES // feeding[model])
+                    for turn in lanes.turns(self._caches(model)):
+                        line = await self._on_disk(partial(self._backlog.fetch, turn.line))
+                        tasks.create_task(take(turn, line, await self._admit()))
+                    with suppress(TimeoutError):  # A replica may have joined meanwhile.
+                        await asyncio.wait_for(freed.wait(), _TICK_S)
+        finally:
+            feeding[model] -= 1
+
+    def _caches(self, name: str | None) -> dict[str, int | None]:
+        """With no engine, lines are sent all the same, so that their deadline can wake one."""
+        model = self._relay.models.by_name.get(name or "")
+        replicas = [endpoint.replica for endpoint in model.routable()] if model else []
+        return {id_: each.cache_tokens for each in replicas for id_ in each.engines} or {"": None}
+
+    async def _serve(self, line: StoredLine, lane: str | None, admission: int | None) -> None:
+        """Send a line until it has a reply that a later try would not improve on."""
+        failures = 0
+        while True:
+            try:
+                progress, sink = await send_once(self._relay.handler, line, lane, self._vet)
+            finally:
+                self._release(admission)
+            response, failure = result_of(progress, sink)
+            refusal = progress.result.refusal
+            if sink.status in _BUSY or (refusal and refusal.cause == "unauthorized"):
+                pause_s = retry_after_s(sink.headers) or _SCAN_S
+            elif failure and failure.code != "request_refused" and failures + 1 < _LINE_TRIES:
+                failures += 1
+                pause_s = failures * _SCAN_S
+            else:
+                break
+            await asyncio.sleep(max(pause_s, _TICK_S))
+            lane, admission = None, await self._admit()
+        if failure:
+            failure = BatchFailure(failure.code, f"line {line.line}: {failure.message}")
+        self._unsaved.append(_Result(line.digest, line.custom_id, response, failure))
+
+    def _vet(self, request: Request) -> Request:
+        """Make a line into the request that its key would have sent. Raises ApiError."""
+        client, relay = self._client(), self._relay
+        request = replace(
+            request,
+            client=client,
+            tenant=tenant_of(client, relay.keyring),
+            background=True,
+            deadline=monotonic() + self._batch.expires_at - time(),
+        )
+        return vet(request, {}, relay.settings.server, exposed=self._batch.creator.exposed)
+
+    # Its key.
+
+    def _client(self) -> Client | None:
+        """Find a key that may still do what the batch's creator could. Raises ApiError."""
+        creator, keyring = self._batch.creator, self._relay.keyring
+        if creator.account is None and not keyring.clients:
+            return None
+        allowed = None if creator.models is None else set(creator.models)
+        for client in keyring.valid_clients_of(creator.account):
+            key = client.key
+            if key.tenant == creator.tenant:
+                if allowed is None or (key.models is not None and allowed >= set(key.models)):
+                    return client
+                models = allowed if key.models is None else allowed & set(key.models)
+                return client._replace(key=replace(key, models=tuple(models)))
+        raise ApiError(401, "The batch's key is no longer valid.", cause="unauthorized")
+
+    def _key_is_invalid(self) -> bool:
+        try:
+            self._client()
+        except ApiError:
+            return True
+        return False
+
+    async def _admit(self) -> int | None:
+        """Wait until nothing stands in a line's way, and count it against its key's limits."""
+        while True:
+            pause_s = _TICK_S
+            try:
+                client = self._client()
+                if not self._obstacles and len(self._unsaved) < _MAX_UNSAVED:
+                    if client is None or not client.limited:
+                        return None
+                    # Half of what the key may have open is left for its other requests.
+                    if self._admitted < max(1, (client.key.max_concurrent or 1 << 30) // 2):
+                        return await self._admit_at_core(client)
+                    pause_s = _TICK_S / 25
+            except ApiError as refusal:  # A reload may raise the limit, so it asks again soon.
+                pause_s = min(refusal.retry_after_s or _TICK_S, _SCAN_S)
+            await asyncio.sleep(pause_s)
+
+    async def _admit_at_core(self, client: Client) -> int:
+        self._admitted += 1
+        try:
+            admission = await self._relay.core.admit(client.account, [])
+        except BaseException:
+            self._admitted -= 1
+            raise
+        self._admissions.add(admission)
+        return admission
+
+    def _release(self, admission: int | None) -> None:
+        if admission is not None and admission in self._admissions:
+            self._admissions.remove(admission)
+            self._admitted -= 1
+            self._relay.core.release(admission)
+
+    # Its disk.
+
+    def _on_disk(self, work: Callable[[], _T]) -> Awaitable[_T]:
+        return asyncio.wrap_future(self._thread.submit(work))
+
+    async def _try(self, work: Callable[[], object]) -> bool:
+        """Return whether the disk took it. If not, no further line is sent until it does."""
+        try:
+            wrote = await self._on_disk(work) is not False
+        except _DISK_ERRORS as error:
+            await self._set_obstacle("disk_full", True, str(error))
+            return False
+        if wrote:
+            await self._set_obstacle("disk_full", False)
+        return True
+
+    async def _persist(self, work: Callable[[], object]) -> None:
+        while not await self._try(work):  # noqa: ASYNC110  Nothing announces room on a disk.
+            await asyncio.sleep(_SCAN_S)
+
+    async def _set_obstacle(self, name: Obstacle, holds: bool, cause: str | None = None) -> None:
+        if holds == (name in self._obstacles):
+            return
+        self._obstacles = self._obstacles ^ {name}
+        if holds:
+            _log.warning("The batch %s has to wait: %s", self._batch.id, cause or OBSTACLES[name])
+        with suppress(OSError):
+            await self._on_disk(partial(self._folder.set_obstacles, self._obstacles))
+
+    def _open_files(self) -> None:
+        self._files.close()
+        enter, folder = self._files.enter_context, self._folder
+        self._backlog = enter(closing(Backlog.saved(folder.backlog)))
+        self._output = enter(closing(Results(folder.output)))
+        self._errors = enter(closing(Results(folder.errors)))
+
+    def _save(self) -> bool:
+        """Write the results that have come, and then the counts. Return False if there are none."""
+        batch = self._batch
+        for _ in range(len(self._unsaved)):
+            result = self._unsaved[0]
+            (self._errors if result.failure else self._output).add(*result)
+            self._unsaved.popleft()
+            self._changed = self._unsynced = True
+            if result.failure:
+                batch.request_counts.failed += 1
+            else:
+                batch.request_counts.completed += 1
+                reply = read_as(_WithUsage, bytes(result.response.body))
+                count_tokens(batch.tokens, reply and reply.usage)
+        if self._unsynced:
+            self._output.sync()
+            self._errors.sync()
+            self._unsynced = False
+        if not self._changed:
+            return False
+        self._folder.save(batch)
+        self._changed = False
+        return True
+
+    def _close(self) -> None:
+        with self._lock, self._files, suppress(*_DISK_ERRORS):
+            if self._unsaved:
+                self._save()
