@@ -62,6 +62,10 @@ class TokenSettings(Section, frozen=True, kw_only=True):
         Literal["fix", "warn", "reject"],
         Meta(description="What to do with a prompt that would start with two BOS tokens."),
     ] = "fix"
+    late_system: Annotated[
+        Literal["fix", "warn"],
+        Meta(description="What to do with a system message that the engine would move to the top."),
+    ] = "fix"
 
 
 class TokenLogSettings(Section, frozen=True, kw_only=True):

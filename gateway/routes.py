@@ -85,7 +85,7 @@ RESPONSES = Route("/v1/responses", Kind.RESPONSES, reading.read_responses)
 
 _EMBEDDING = ("/v1/embeddings", "/pooling", "/classify")
 _SCORE = ("/v1/score", "/score", "/v1/rerank", "/v2/rerank", "/rerank")
-_UTILITY = ("/v1/messages/count_tokens", "/tokenize", "/detokenize")
+_UTILITY = ("/v1/messages/count_tokens", "/v1/responses/input_tokens", "/tokenize", "/detokenize")
 
 ROUTES = {
     route.path: route
@@ -94,6 +94,7 @@ ROUTES = {
         *(Route(path, Kind.EMBEDDING, reading.read_embedding) for path in _EMBEDDING),
         *(Route(path, Kind.SCORE, reading.read_pairs) for path in _SCORE),
         *(Route(path, Kind.UTILITY) for path in _UTILITY),
+        Route("/v1/responses/compact", Kind.RESPONSES, reading.read_responses),
         Route("/v1/chat/completions/batch", Kind.BATCH, _read_chats),
         Route("/inference/v1/generate", Kind.TOKENS, _read_ids),
         Route("/v2/embed", Kind.EMBEDDING, _read_texts),

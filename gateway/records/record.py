@@ -36,6 +36,8 @@ class Warn(StrEnum):
     ENGINE_ERROR = "engine_error"
     IDS_UNAVAILABLE = "ids_unavailable"
     INCOMPLETE = "incomplete"
+    LATE_SYSTEM = "late_system"
+    LATE_SYSTEM_FIXED = "late_system_fixed"
     MISSING_BOS = "missing_bos"
     MIXED_WEIGHTS = "mixed_weights"
     NOT_TOKENIZED = "not_tokenized"
@@ -62,6 +64,11 @@ _MEANINGS: dict[str, str] = {
     Warn.ENGINE_ERROR: "The error came from the engine, not from the gateway.",
     Warn.IDS_UNAVAILABLE: "The prompt's ids are not known.",
     Warn.INCOMPLETE: "The stream broke off after it had begun.",
+    Warn.LATE_SYSTEM: (
+        "The engine moved a late system message to the top, so the history was computed again. "
+        "`tokens.late_system: fix` prevents that."
+    ),
+    Warn.LATE_SYSTEM_FIXED: "A late system message was kept in its place, as part of a user turn.",
     Warn.MISSING_BOS: "The prompt does not begin with the BOS token that this model expects.",
     Warn.MIXED_WEIGHTS: "The model's weights changed while it ran.",
     Warn.NOT_TOKENIZED: "The gateway could not tokenise the prompt, and routed it without its ids.",

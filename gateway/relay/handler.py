@@ -39,6 +39,7 @@ from prefixgate.gateway.relay.migration import DrainMigrator
 from prefixgate.gateway.relay.models import tokens_only
 from prefixgate.gateway.relay.models.catalog import AdapterFinder, Catalog, Target
 from prefixgate.gateway.relay.models.keying import find_keys
+from prefixgate.gateway.relay.models.late_system import check_late_system
 from prefixgate.gateway.relay.models.model import Model
 from prefixgate.gateway.relay.prefill import Unsplit, prefillers_for
 from prefixgate.gateway.relay.progress import Progress, Result
@@ -59,6 +60,9 @@ from prefixgate.routing.prompt.reading import UNREADABLE, Prompt
 _NO_TICKET = -1
 _HOLDERS_S = 0.5  # The pause between two looks for a replica that has a request's adapter.
 _SERVED = Result(status=200)
+
+# Only on routes of these kinds may a repair have to ask a replica.
+_ASKING_KINDS = (Kind.MESSAGES, Kind.RESPONSES, Kind.UTILITY)
 
 
 class RequestHandler:
@@ -206,27 +210,33 @@ class RequestHandler:
     async def _prepare(
         self, progress: Progress, model: Model, endpoint: Endpoint | None = None
     ) -> None:
-        """Read the prompts, repair a doubled BOS, and find the keys to route by.
+        """Read the prompts, repair them, and find the keys to route by.
 
-        If no replica could be asked about the BOS yet, this runs again once the request has one.
+        If a repair could not ask a replica yet, this runs again once the request has one.
         """
         request, target, settings = progress.request, progress.target, self._settings()
         assert target is not None
-        prompts = _read_prompts(request)
+        prompts, ids, changed = _read_prompts(request), None, False
         try:
             if endpoint and not model.bos.known:
                 await model.bos.learn(endpoint)
-            if endpoint is None and request.route.kind is Kind.RESPONSES:
+            if endpoint is None and request.route.kind in _ASKING_KINDS:
                 endpoint = model.least_busy(progress.only)
-            repair = await model.bos.check(request, prompts, settings.tokens.double_bos, endpoint)
-            progress.bos_checked = repair is not None
-            if repair and repair.changes:
-                request = _edit_body(progress, repair.changes)
-                _warn(progress, Warn.DOUBLE_BOS_FIXED)
-                prompts = _read_prompts(request)
-            elif progress.keys:
+            progress.repaired = True
+            for check in (check_late_system, model.bos.check):
+                repair = await check(request, prompts, settings.tokens, endpoint)
+                if repair is None:  # A later step may depend on what this one will change.
+                    progress.repaired = False
+                    break
+                if repair.warning:
+                    changed = True
+                    _warn(progress, repair.warning, repair.details)
+                if repair.changes:
+                    request = _edit_body(progress, repair.changes)
+                    prompts = _read_prompts(request)
+                prompts, ids = repair.prompts or prompts, repair.ids or ids
+            if progress.keys and not changed:
                 return
-            ids = repair.ids if repair else None
             if model.settings.tokens_only:
                 ids = await tokens_only.tokenise(request, prompts, model)
             keys = progress.keys = await find_keys(request, prompts, ids, target, settings.routing)
@@ -328,7 +338,7 @@ class RequestHandler:
         try:
             if not sink.committed:
                 progress.editor = new_editor(progress, self._settings().retry.hold_back)
-            if not progress.bos_checked:
+            if not progress.repaired:
                 await attempt.step(self._prepare(progress, placement.model, placement.endpoint))
             return await attempt.run()
         finally:

@@ -62,7 +62,7 @@ class Progress(Struct, eq=False, weakref=True):
     target: Target | None = None
     only: frozenset[str] | None = None  # The replicas that can serve it, if not all can.
     prompts: Sequence[Prompt] = (UNREADABLE,)
-    bos_checked: bool = False
+    repaired: bool = False  # Every repair has had its say, with a replica if it needed one.
     keys: PromptKeys | None = None
 
     # These are set as it is placed and sent.

@@ -11,7 +11,7 @@ from typing import Any
 from xxhash import xxh3_64
 
 from prefixgate.replicas.sim.errors import EngineError
-from prefixgate.replicas.sim.flags import Flags
+from prefixgate.replicas.sim.flags import Flags, ScriptedReply
 from prefixgate.replicas.sim.params import ChatParams, Params
 from prefixgate.replicas.sim.prompts import SimPrompt
 from prefixgate.replicas.sim.work import SimRequest
@@ -129,10 +129,17 @@ class ScriptPlan:
         return NO_SCRIPT
 
 
-def plan_of(params: ChatParams, *, reasons: bool) -> ScriptPlan | None:
+def plan_of(
+    params: ChatParams, replies: Sequence[ScriptedReply], *, reasons: bool
+) -> ScriptPlan | None:
     function = _function_to_call(params)
     if isinstance(script := (params.vllm_xargs or {}).get("script"), str):
         return ScriptPlan(script, ends=True)
+    if replies:
+        new = takewhile(lambda message: message.get("role") != "assistant", params.messages[::-1])
+        said = "\n".join(map(_text_in, new))
+        if scripted := next((each for each in replies if each.when in said), None):
+            return ScriptPlan(scripted.reply, ends=True)
     text = ""
     if reasons and params.thinks:
         asked = next((m for m in reversed(params.messages) if m.get("role") != "assistant"), None)
@@ -141,6 +148,12 @@ def plan_of(params: ChatParams, *, reasons: bool) -> ScriptPlan | None:
     if function:
         text += call_text(function["name"], _example_arguments(function))
     return ScriptPlan(text, ends=function is not None) if text else None
+
+
+def _text_in(message: dict[str, Any]) -> str:
+    content = message.get("content")
+    parts = content if isinstance(content, list) else [content]
+    return "\n".join(str(it.get("text", "") if isinstance(it, dict) else it) for it in parts)
 
 
 def call_text(name: str, arguments: dict[str, Any]) -> str:

@@ -3,12 +3,14 @@
 import argparse
 import os
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Annotated, Any, Literal, NoReturn, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
 
 from prefixgate.config.engine_args import flag_of, with_config_file
+from prefixgate.config.text import decode_text
 from prefixgate.replicas.launch.guard import GUARD
 from prefixgate.replicas.sim.engine import EngineConfig
 from prefixgate.replicas.sim.errors import StartError
@@ -64,6 +66,13 @@ class Faults(Struct, forbid_unknown_fields=True, kw_only=True):
         return True
 
 
+class ScriptedReply(Struct, forbid_unknown_fields=True):
+    """One entry of the `--sim-script` file. The first that fits a chat is the model's output."""
+
+    reply: str
+    when: str = ""  # It fits if the messages since the model's last reply hold this text.
+
+
 class EventsConfig(msgspec.Struct, forbid_unknown_fields=True):
     enable_kv_cache_events: bool = False
     publisher: str = "zmq"
@@ -106,6 +115,7 @@ class Flags(argparse.Namespace):
     sim_reply_tokens: int
     sim_start_delay: float
     sim_faults: Faults
+    sim_script: list[ScriptedReply]
     # Worked out from the flags and the environment.
     engine: EngineConfig
     rendering: EngineOptions
@@ -200,6 +210,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--sim-start-delay", type=float, default=0.0, help="seconds before it listens")
     add("--sim-control", action="store_true", dest="dev_mode", help="as VLLM_SERVER_DEV_MODE=1")
     add("--sim-faults", type=_json(Faults), default=Faults(), metavar="JSON")
+    add("--sim-script", type=_script, default=[], metavar="FILE", help="replies, in YAML")
     return parser
 
 
@@ -253,6 +264,14 @@ def _json(kind: type[_T]) -> Callable[[str], _T]:
             raise argparse.ArgumentTypeError(str(error)) from error
 
     return decode
+
+
+def _script(path: str) -> list[ScriptedReply]:
+    try:
+        return msgspec.yaml.decode(decode_text(Path(path).read_bytes()), type=list[ScriptedReply])
+    except (OSError, ValueError) as error:
+        message = f"{path} must be a list of entries with `reply` and `when`: {error}"
+        raise argparse.ArgumentTypeError(message) from error
 
 
 def _adapter(text: str) -> tuple[str, str]:

@@ -39,6 +39,7 @@ from prefixgate.replicas.sim.wire import Json, Wire, take_over
 from prefixgate.replicas.sim.wire_blocks import MessagesWire, ResponsesWire
 from prefixgate.replicas.sim.wire_openai import ChatWire, CompletionWire
 from prefixgate.replicas.sim.wire_tokens import TokensWire, as_completion
+from prefixgate.routing.prompt.options import RenderError
 from prefixgate.routing.prompt.renderer import Renderer
 
 _P = TypeVar("_P", bound=Params)
@@ -186,12 +187,13 @@ class Inference:
         self._crash = crash
         self._prompts = Prompts(renderer, flags)
         self.model = SimModel(renderer.tokenizer, flags.sim_reply_tokens)
+        self._system_first = _refuses_late_system(renderer)
 
     def chat(self, exchange: HttpExchange) -> None:
         self._converse(exchange, read_body(exchange), ChatWire)
 
     def messages(self, exchange: HttpExchange) -> None:
-        body = from_messages(read_body(exchange))
+        body = self._as_chat(read_body(exchange), from_messages)
         try:
             self._converse(exchange, body, MessagesWire)
         except EngineError as error:
@@ -201,7 +203,7 @@ class Inference:
         self._converse(exchange, self._as_chat(read_body(exchange), from_responses), ResponsesWire)
 
     def count_tokens(self, exchange: HttpExchange) -> None:
-        body = from_messages({**read_body(exchange), "max_tokens": 1})
+        body = self._as_chat({**read_body(exchange), "max_tokens": 1}, from_messages)
         [prompt] = self._read(exchange, body, ChatParams)[1]
         exchange.respond(200, encode({"input_tokens": len(prompt.ids)}))
 
@@ -278,6 +280,8 @@ class Inference:
             self._resident.popitem(last=False)
 
     def _as_chat(self, body: Body, convert: Callable[[Body], Body]) -> Body:
+        if convert is from_messages:
+            return from_messages(body, system_first=self._system_first)
         doubles = convert is from_responses and self.quirks.doubles_bos_on_responses
         return convert(body) | ({"add_special_tokens": True} if doubles else {})
 
@@ -291,7 +295,9 @@ class Inference:
 
     def _script(self, params: ChatParams, body: Body, prompt: SimPrompt) -> Script:
         """The prompt may hold the start of the answer, as ids or as a message to be continued."""
-        plan = plan_of(params, reasons=self._flags.reasoning_parser is not None)
+        plan = plan_of(
+            params, self._flags.sim_script, reasons=self._flags.reasoning_parser is not None
+        )
         if plan is None:
             return NO_SCRIPT
         asked = prompt.ids
@@ -392,6 +398,14 @@ class Inference:
             raise EngineError(
                 "Start the engine with --enable-scale-out for this route.", status=403
             )
+
+
+def _refuses_late_system(renderer: Renderer) -> bool:
+    try:
+        renderer.chat({"messages": [{"role": it, "content": "a"} for it in ("system", "user") * 2]})
+    except RenderError:
+        return True
+    return False
 
 
 def _start_of_answer(ids: list[int], rendered: list[int]) -> int | None:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from itertools import chain
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
@@ -9,6 +10,7 @@ from msgspec import Meta, Struct
 
 from prefixgate.replicas.sim.errors import EngineError, schema_error
 from prefixgate.replicas.sim.http import JSON, HttpExchange
+from prefixgate.routing.prompt.reading import BILLING_HEADER
 
 Body = dict[str, Any]
 _T = TypeVar("_T")
@@ -254,13 +256,15 @@ class _Part(Struct):
     call_id: str = ""
     tool_use_id: str = ""
     arguments: str = "{}"
-    input: dict[str, Any] = {}
+    input: dict[str, Any] | str = {}
     source: dict[str, str] = {}
     image_url: str = ""
 
 
 class _Tool(Struct):
-    name: str
+    name: str = ""
+    type: str | None = None
+    tools: "list[_Tool]" = []  # Those of a namespace.
     description: str | None = None
     input_schema: dict[str, Any] | None = None
     parameters: dict[str, Any] | None = None
@@ -292,16 +296,25 @@ class _Responses(Struct):
     reasoning: dict[str, Any] | None = None
 
 
-def from_messages(body: Body) -> Body:
+def from_messages(body: Body, *, system_first: bool = False) -> Body:
+    """With `system_first`, the template takes a system message only at the start."""
     asked = read_params(body, _Messages)
     messages: list[Body] = []
-    if asked.system:
-        messages.append({"role": "system", "content": _text(asked.system)})
+    system = [
+        asked.system,
+        *(m.content for m in asked.messages if system_first and m.role == "system"),
+    ]
+    if text := "".join(map(_instructions, system)):
+        messages.append({"role": "system", "content": text})
     for message in asked.messages:
+        if message.role == "system":
+            if not system_first and (text := _instructions(message.content)):
+                messages.append({"role": "system", "content": text})
+            continue
         blocks = message.content if isinstance(message.content, list) else []
         results = [_result(b.tool_use_id, b.content) for b in blocks if b.type == "tool_result"]
         calls = [_call(b.id, b.name, json.dumps(b.input)) for b in blocks if b.type == "tool_use"]
-        messages += results
+        messages += chain.from_iterable(results)
         if (content := _content(message.content)) or not results:
             turn = {"role": message.role, "content": content}
             messages.append(turn | ({"tool_calls": calls} if calls else {}))
@@ -326,14 +339,17 @@ def from_responses(body: Body) -> Body:
     for item in [_Part(content=asked.input)] if isinstance(asked.input, str) else asked.input:
         if item.type == "message":
             messages.append({"role": item.role, "content": _content(item.content)})
-        elif item.type == "function_call_output":
-            messages.append(_result(item.call_id, item.output))
-        elif item.type == "function_call":
+        elif item.type in ("function_call_output", "custom_tool_call_output"):
+            messages += _result(item.call_id, item.output)
+        elif item.type in ("function_call", "custom_tool_call"):
             if not messages or messages[-1]["role"] != "assistant":
                 messages.append({"role": "assistant", "content": ""})
-            call = _call(item.call_id, item.name, item.arguments)
+            arguments = json.dumps({"input": item.input}) if item.input else item.arguments
+            call = _call(item.call_id, item.name, arguments)
             messages[-1].setdefault("tool_calls", []).append(call)
-    chat = _chat(body, _SHARED + _RESPONSES_ONLY, messages, asked.tools, asked.tool_choice)
+    # The model is shown no tool that the server would have to run, such as `web_search`.
+    tools = [each for tool in asked.tools or () for each in tool.tools or [tool] if each.name]
+    chat = _chat(body, _SHARED + _RESPONSES_ONLY, messages, tools, asked.tool_choice)
     effort = (asked.reasoning or {}).get("effort")
     return {**chat, "max_tokens": asked.max_output_tokens, "reasoning_effort": effort}
 
@@ -365,12 +381,19 @@ def _call(id_: str | None, name: str, arguments: str) -> Body:
     return {"id": id_ or "", "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-def _result(id_: str, content: str | list[_Part] | None) -> Body:
-    return {"role": "tool", "tool_call_id": id_, "content": _text(content)}
+def _result(id_: str, content: str | list[_Part] | None) -> list[Body]:
+    """A tool's text, and a user's turn with any images that it returned."""
+    parts = _content(content)
+    if isinstance(parts, str):
+        return [{"role": "tool", "tool_call_id": id_, "content": parts}]
+    text = "\n".join(part["text"] for part in parts if "text" in part)
+    images = [part for part in parts if "text" not in part]
+    return _result(id_, text) + ([{"role": "user", "content": images}] if images else [])
 
 
-def _text(content: str | list[_Part] | None) -> str:
-    return content if isinstance(content, str) else "".join(part.text for part in content or ())
+def _instructions(content: str | list[_Part] | None) -> str:
+    texts = [content] if isinstance(content, str) else [part.text for part in content or ()]
+    return "".join(text for text in texts if not text.startswith(BILLING_HEADER))
 
 
 def _content(content: str | list[_Part] | None) -> str | list[Body]:

@@ -11,9 +11,11 @@ from prefixgate.replicas.sim.wire import Json, Wire
 from prefixgate.routing.prompt.tokenizer import Tokenizer
 
 _THINK, _THOUGHT = "<think>", "</think>"
-_CALL, _CALLED = "<tool_call>", "}</tool_call>"
-_HEAD = re.compile(r'\s*\{"name": "([^"]*)", "arguments": ')
-_NEXT = {_THINK: "reasoning", _THOUGHT: "content", _CALL: "head", _CALLED: "content"}
+_CALL, _CALLED = "<tool_call>", ["}" + gap + "</tool_call>" for gap in ("", " ", "\n")]
+_HEAD = re.compile(r'\s*\{\s*"name":\s*"([^"]*)",\s*"arguments":\s*(?=\S)')
+_NEXT = {_THINK: "reasoning", _THOUGHT: "content", _CALL: "head"} | dict.fromkeys(
+    _CALLED, "content"
+)
 
 
 # The parser finds reasoning and tool calls in the output as it comes. Like vLLM's, it keeps a
@@ -54,7 +56,7 @@ class Parser:
             if piece and field == "arguments":
                 calls += [] if calls else [{"index": self.calls - 1, "function": {}}]
                 calls[-1]["function"]["arguments"] = piece
-            elif piece:
+            elif piece and not (self.calls and piece.isspace()):
                 said[field] = said.get(field, "") + piece
             if marker is None:
                 break
@@ -68,7 +70,7 @@ class Parser:
 
     def _markers(self) -> list[str]:
         if self._field == "arguments":
-            return [_CALLED]
+            return _CALLED
         thinking = [_THINK, _THOUGHT] * self._may_think
         return thinking + [_CALL] * (self._calls_tools and self._field == "content")
 
@@ -79,7 +81,7 @@ class Parser:
             at, marker = min(found)
             self._held = held[at + len(marker) :]
             return held[:at], marker
-        ends = range(max(len(held) - len(_CALLED), 0), 0 if last else len(held))
+        ends = range(max(len(held) - len(_CALLED[-1]), 0), 0 if last else len(held))
         at = next((at for at in ends if any(m.startswith(held[at:]) for m in markers)), len(held))
         self._held = held[at:]
         return held[:at], None

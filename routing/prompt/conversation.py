@@ -7,11 +7,11 @@ from typing import Any
 
 from prefixgate.routing.prompt.media import media_digest, modality
 from prefixgate.routing.prompt.options import RenderError
+from prefixgate.routing.prompt.reading import BILLING_HEADER
 from prefixgate.routing.prompt.template import Message
 
 _Part = dict[str, Any]
 
-_BILLING_HEADER = "x-anthropic-billing-header"
 _TEXT_FIELD = {
     "text": "text",
     "input_text": "text",
@@ -47,7 +47,7 @@ class Conversation:
     def _message(self, given: Mapping[str, Any]) -> Message:
         role, content = given.get("role"), given.get("content")
         plain = len(given) == 2 and role in ("user", "assistant", "system") and not self._as_parts
-        if plain and isinstance(content, str) and not content.startswith(_BILLING_HEADER):
+        if plain and isinstance(content, str) and not content.startswith(BILLING_HEADER):
             return {"role": role, "content": content}
         role = _string(role, "a message's `role`")
         parts = _given_parts(given)
@@ -104,7 +104,7 @@ def _without_billing_header(parts: list[_Part]) -> list[_Part]:
     kept = []
     for part in parts:
         text = part.get("text") if part.get("type") == "text" else None
-        if not (isinstance(text, str) and text.startswith(_BILLING_HEADER)):
+        if not (isinstance(text, str) and text.startswith(BILLING_HEADER)):
             kept.append(part)
         elif rest := text.partition("\n")[2]:
             kept.append({**part, "text": rest})

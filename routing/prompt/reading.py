@@ -17,7 +17,7 @@ from prefixgate.routing.prompt.media import media_digest, modality
 _RECORD, _UNIT = "\x1e", "\x1f"
 _USER, _REPLY = (f"{_RECORD}{role}{_UNIT}".encode() for role in ("user", "assistant"))
 # Some clients start the system prompt with a line that changes per request. vLLM drops it.
-_BILLING = "x-anthropic-billing-header"
+BILLING_HEADER = "x-anthropic-billing-header"
 
 _AS_SENT, _SORTED = Encoder(), Encoder(order="sorted")
 _role, _content = itemgetter("role"), itemgetter("content")
@@ -26,6 +26,7 @@ Fields = Mapping[str, Any]
 
 PAIR_FIELDS = (("query", "queries", "text_1", "data_1"), ("documents", "items", "text_2", "data_2"))
 
+_NESTING = ("content", "output", "source")
 _TRUNCATION = ("truncate_prompt_tokens", "truncation_side")
 # Options that only change the end, such as `add_generation_prompt`, leave the prefix alone.
 _CHAT_OPTIONS = ("chat_template", "chat_template_kwargs", "reasoning_effort", *_TRUNCATION)
@@ -65,11 +66,11 @@ class Transcript:
 
     def add_message(self, message: Any) -> None:
         if not isinstance(message, dict) or "role" not in message:
-            self.add_value("message", message)
+            self.add_value("message", self._without_media(message))
             return
         role, content = message["role"], message.get("content")
         plain = len(message) == 2 and type(role) is str
-        if plain and type(content) is str and not content.startswith(_BILLING):
+        if plain and type(content) is str and not content.startswith(BILLING_HEADER):
             self._pieces += (_RECORD, role, _UNIT, content)
             return
         self._pieces += (_RECORD, _text(role), _UNIT)
@@ -83,14 +84,26 @@ class Transcript:
         parts = content if isinstance(content, list) else [content or ""]
         self._pieces.append("\n".join(self._part(part, system) for part in parts))
 
+    def _without_media(self, item: Any) -> Any:
+        """Put digests in the place of the media that a tool's result holds, at any depth."""
+        if isinstance(item, list):
+            return list(map(self._without_media, item))
+        if not isinstance(item, dict):
+            return item
+        if modality(item):
+            self.media.append(media_digest(item))
+            return self.media[-1]
+        nested = (name for name in _NESTING if isinstance(item.get(name), list | dict))
+        return item | {name: self._without_media(item[name]) for name in nested}
+
     def _part(self, part: Any, system: bool) -> str:
         if isinstance(part, dict):
             if modality(part):
                 self.media.append(media_digest(part))
                 return f"{_UNIT}{self.media[-1]}{_UNIT}"
-            part = part["text"] if "text" in part else _without_hints(part)
+            part = part["text"] if "text" in part else self._without_media(_without_hints(part))
         text = _text(part, _SORTED)
-        return text.partition("\n")[2] if system and text.startswith(_BILLING) else text
+        return text.partition("\n")[2] if system and text.startswith(BILLING_HEADER) else text
 
 
 def options_of(fields: Mapping[str, Any], names: Iterable[str]) -> bytes:
@@ -104,7 +117,7 @@ def _plain_pieces(messages: list[Any]) -> list[str] | None:
         roles, texts = [*map(_role, messages)], [*map(_content, messages)]
         if sum(map(len, messages)) != 2 * len(messages) or {*map(type, roles)} != {str}:
             return None
-        if any(map(str.startswith, texts, repeat(_BILLING))):
+        if any(map(str.startswith, texts, repeat(BILLING_HEADER))):
             return None
     except (KeyError, TypeError):
         return None

@@ -9,10 +9,12 @@ import logging
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from prefixgate.config.settings import TokenSettings
 from prefixgate.gateway.errors import ApiError
 from prefixgate.gateway.records.record import Warn
+from prefixgate.gateway.relay.models.repair import NO_REPAIR, Repair
 from prefixgate.gateway.relay.request import Request
 from prefixgate.gateway.relay.upstream.chunks import read_as
 from prefixgate.gateway.relay.upstream.endpoint import Endpoint
@@ -33,15 +35,6 @@ class Bos:
     text: bytes
     alone: bool  # The tokenizer adds nothing else, so telling it to add nothing loses nothing.
     in_template: bool
-
-
-@dataclass(slots=True, frozen=True)
-class Repair:
-    changes: dict[str, Any]  # The fields to set in the request.
-    ids: list[list[int]] | None = None  # What the engine will then see, if it was rendered.
-
-
-_NO_REPAIR = Repair({})
 
 
 class BosGuard:
@@ -73,21 +66,26 @@ class BosGuard:
             self._asking.cancel()
 
     async def check(
-        self, request: Request, prompts: Sequence[Prompt], policy: str, endpoint: Endpoint | None
+        self,
+        request: Request,
+        prompts: Sequence[Prompt],
+        settings: TokenSettings,
+        endpoint: Endpoint | None,
     ) -> Repair | None:
         """Apply `tokens.double_bos`. Return None if that needs a replica and there is none yet.
 
         Raises ApiError if the policy is to reject the request.
         """
+        policy = settings.double_bos
         if (bos := self.bos) is None:
-            return _NO_REPAIR if self.known else None
+            return NO_REPAIR if self.known else None
         # No field stops vLLM from adding a BOS on /v1/responses, so the repair needs its ids.
         if request.route is RESPONSES and bos.in_template and not request.previous_response:
             if policy == "warn" or prompts[0].media:  # With media, the engine takes no ids.
-                return _NO_REPAIR
+                return NO_REPAIR
             return await _repair_response(request, bos, endpoint) if endpoint else None
         if not any(doubled := _doubled(request, prompts, bos)):
-            return _NO_REPAIR
+            return NO_REPAIR
         if policy == "reject":
             raise ApiError(
                 400,
@@ -99,8 +97,8 @@ class BosGuard:
         # The field covers all of a request's prompts, so it can only help if all of them need it.
         ours = request.body.fields.get("add_special_tokens") is None and prompts[0].ids is None
         if policy == "fix" and ours and bos.alone and all(doubled):
-            return Repair({"add_special_tokens": False})
-        return _NO_REPAIR
+            return Repair(changes={"add_special_tokens": False}, warning=Warn.DOUBLE_BOS_FIXED)
+        return NO_REPAIR
 
     def verdict(self, ids: bytes) -> Warn | None:
         """The warning that a prompt's final ids, a JSON array, deserve."""
@@ -133,8 +131,9 @@ async def _repair_response(request: Request, bos: Bos, endpoint: Endpoint) -> Re
             rendered = await endpoint.render(request.route, request.body)
             ids = read_as(list[int], rendered[0]) if rendered else None
             if ids and ids[:2] == [bos.id, bos.id]:
-                return Repair({"kv_transfer_params": {"prompt_token_ids": ids[1:]}}, [ids[1:]])
-    return _NO_REPAIR
+                changes = {"kv_transfer_params": {"prompt_token_ids": ids[1:]}}
+                return Repair(changes=changes, warning=Warn.DOUBLE_BOS_FIXED, ids=[ids[1:]])
+    return NO_REPAIR
 
 
 def _doubled(request: Request, prompts: Sequence[Prompt], bos: Bos) -> list[bool]:

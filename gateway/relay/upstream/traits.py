@@ -11,7 +11,7 @@ from msgspec.structs import asdict
 from prefixgate.gateway.body import dumps
 from prefixgate.gateway.relay.upstream.endpoint import Endpoint
 from prefixgate.gateway.relay.upstream.errors import Declined, Unsupported
-from prefixgate.gateway.routes import CHAT, COMPLETIONS, RESPONSES
+from prefixgate.gateway.routes import CHAT, COMPLETIONS, MESSAGES, RESPONSES, Route
 
 _T = TypeVar("_T")
 _Question = Callable[[Endpoint], Awaitable[_T]]
@@ -19,6 +19,7 @@ _Question = Callable[[Endpoint], Awaitable[_T]]
 UNKNOWN_RESPONSE = "resp_prefixgate_probe"
 
 _ASKING_S = 30
+_PROBE_WORDS = 60  # A first turn of this many words is longer than all that follows it in a probe.
 _IDS = [3, 2, 1]  # No chat template gives these.
 # A repetition penalty counts the prompt's tokens too, so it does not mind where the output began.
 PENALTIES = ("presence_penalty", "frequency_penalty")
@@ -134,3 +135,43 @@ async def has_route(endpoint: Endpoint, path: str) -> bool:
     except Declined as refusal:
         return not isinstance(refusal, Unsupported)
     return True
+
+
+@_once
+async def roles_moved_to_top(endpoint: Endpoint) -> dict[Route, list[str]]:
+    """Return, for each API, the roles whose late messages end up at the top of the prompt."""
+    probes = {MESSAGES: ["system"], RESPONSES: ["system", "developer"]}
+    return {
+        route: [role for role in roles if await _moves(endpoint, route, role)]
+        for route, roles in probes.items()
+    }
+
+
+async def _moves(endpoint: Endpoint, route: Route, role: str) -> bool:
+    """Add one late message to a conversation, and see whether its first turn keeps its place."""
+    first = {"role": "user", "content": " ".join(map(str, range(_PROBE_WORDS)))}
+    history = [first, {"role": "assistant", "content": "b"}, {"role": "user", "content": "c"}]
+    try:
+        before = await _ids_of(endpoint, route, history)
+    except Declined:
+        return False
+    try:
+        after = await _ids_of(endpoint, route, [*history, {"role": role, "content": "d"}])
+    except Declined:
+        # The template refuses it there. On this API alone, vLLM then moves it.
+        return route is MESSAGES
+    kept = len(before) - _PROBE_WORDS  # This place lies inside the first turn.
+    return before[:kept] != after[:kept]
+
+
+async def _ids_of(endpoint: Endpoint, route: Route, turns: list[dict[str, str]]) -> list[int]:
+    """Render a conversation on this API or, if the engine has no route for that, as a chat."""
+    fields = {"instructions": "a", "input": turns}
+    if route is MESSAGES:
+        fields = {"system": "a", "messages": turns}
+    body = dumps({"model": endpoint.served_name, "max_tokens": 1, **fields})
+    with suppress(Unsupported):
+        answer: _Answer = await endpoint.post(f"{route.path}/render", body, _Answer, _ASKING_S)
+        return answer.token_ids or []
+    chat = [{"role": "system", "content": "a"}, *turns]
+    return (await endpoint.tokenize({"messages": chat}, _ASKING_S)).tokens
