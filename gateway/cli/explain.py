@@ -7,7 +7,14 @@ from typing import Any
 
 import click
 
-from prefixgate.gateway.cli.log_options import Texts, log_options, look_up, one_line, print_json
+from prefixgate.gateway.cli.log_options import (
+    Texts,
+    aligned,
+    log_options,
+    look_up,
+    one_line,
+    print_json,
+)
 from prefixgate.gateway.records.record import Record, encode_line, in_words, unpack_ids
 from prefixgate.replicas.replica import engine_id
 
@@ -91,7 +98,7 @@ def _candidates(record: Record) -> list[dict[str, Any]]:
     return [item for item in listed if isinstance(item, dict)] if isinstance(listed, list) else []
 
 
-def _table(candidates: list[dict[str, Any]], chosen: str | None) -> Iterator[str]:
+def _table(candidates: list[dict[str, Any]], chosen: str | None) -> list[str]:
     """A column for whatever terms the policy gave."""
     terms = list(dict.fromkeys(term for candidate in candidates for term in candidate))
     terms.sort(key=(*_FIRST_TERMS, *terms).index)
@@ -99,9 +106,7 @@ def _table(candidates: list[dict[str, Any]], chosen: str | None) -> Iterator[str
     for candidate in candidates:
         cells = [one_line(_cell(candidate.get(term, ""))) for term in terms]
         rows.append(["*" if candidate.get("replica") == chosen else " ", *cells])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        yield "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
+    return aligned(rows)
 
 
 def _print_ids(record: Record, texts: Texts) -> None:

@@ -75,6 +75,12 @@ def one_line(value: object) -> str:
     return printable(str(value), keep_newlines=False)
 
 
+def aligned(rows: list[list[str]]) -> list[str]:
+    """Return the lines of a table."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
 def note(message: str) -> None:
     click.echo(one_line(message), err=True)
 

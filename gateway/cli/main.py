@@ -45,6 +45,7 @@ COMMANDS = {
         "failures:command",
         "List the failed requests in a token log, by cause and by time.",
     ),
+    "sessions": ("sessions:command", "List the sessions in a token log, or show one turn by turn."),
     "explain": ("explain:command", "Show a logged prompt as text, and how it was routed."),
     "diff": ("diff:command", "Show the first token at which two logged prompts differ."),
     "report": (

@@ -1,7 +1,7 @@
 """Reads a request's prompts in a form that does not depend on how its JSON was spelled."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import repeat
 from operator import itemgetter
 from typing import Any
@@ -26,6 +26,7 @@ Fields = Mapping[str, Any]
 
 PAIR_FIELDS = (("query", "queries", "text_1", "data_1"), ("documents", "items", "text_2", "data_2"))
 
+_REPLY_ITEMS = ("reasoning", "function_call", "custom_tool_call")
 _NESTING = ("content", "output", "source")
 _TRUNCATION = ("truncate_prompt_tokens", "truncation_side")
 # Options that only change the end, such as `add_generation_prompt`, leave the prefix alone.
@@ -201,7 +202,20 @@ def read_responses(fields: Fields) -> list[Prompt]:
         return [Prompt()]
     given = fields.get("input")
     turns = [{"role": "user", "content": given}] if isinstance(given, str) else given
-    return _read_turns(fields, fields.get("instructions"), turns, "reasoning")
+    items = list(_by_reply(turns)) if isinstance(turns, list) else turns
+    return _read_turns(fields, fields.get("instructions"), items, "reasoning")
+
+
+def _by_reply(items: list[Any]) -> Iterator[Any]:
+    """A reply is several items, such as reasoning and calls. Mark only where each reply begins."""
+    replying = False
+    for item in items:
+        speaks = isinstance(item, dict) and item.get("role") == "assistant"
+        acts = isinstance(item, dict) and item.get("type") in _REPLY_ITEMS
+        if (speaks or acts) and not replying:
+            yield {"role": "assistant", "content": ""}
+        replying = speaks or acts
+        yield item | {"role": ""} if speaks else item
 
 
 def read_embedding(fields: Fields) -> list[Prompt]:

@@ -104,8 +104,13 @@ class Edit:
     short_change: bytes  # If it may yet be a timestamp: its packed ids, with a few around them.
 
 
-def find_edit(old: Ids, new: Ids, missed_from: int, forks: set[int]) -> Edit | None:
-    """Find the change that turns `old` into `new`, if any. At `forks`, other prompts parted too."""
+def find_edit(
+    old: Ids, new: Ids, missed_from: int, forks: set[int], *, same_session: bool = True
+) -> Edit | None:
+    """Find the change that turns `old` into `new`, if any. At `forks`, other prompts parted too.
+
+    Prompts of different sessions often quote the same text, so more proof is needed for them.
+    """
     at = common_length(old, new)
     runs = _align(old, new, at)
     kept = sum(max(0, run.new + run.length - max(run.new, missed_from)) for run in runs)
@@ -117,13 +122,17 @@ def find_edit(old: Ids, new: Ids, missed_from: int, forks: set[int]) -> Edit | N
         cause = Cause.DOUBLE_BOS
     elif _moved(runs, at) or _permuted(old, new, runs, at):
         cause = Cause.REORDERED
+    elif not (same_session or _goes_on_from(old, new, runs[-1])):
+        if not (short and added):
+            return None
+        cause = Cause.NEW  # It is a timestamp only if its text looks like one.
     elif short and abs(removed - added) <= 8 and (at < _EARLY or at in forks):
         cause = Cause.TIMESTAMP
     elif 2 * sum(run.length for run in runs) >= min(len(old), len(new)) - at:
         cause = Cause.REWRITTEN
     else:  # Two conversations that only quote the same text.
         return None
-    doubtful = short and added and cause in (Cause.REORDERED, Cause.REWRITTEN)
+    doubtful = short and added and cause in (Cause.REORDERED, Cause.REWRITTEN, Cause.NEW)
     change = new[max(0, at - 8) : at + added + 8].tobytes() if doubtful else b""
     return Edit(cause, at, kept, change)
 
@@ -158,6 +167,11 @@ def _find(text: bytes, window: Ids, start: int, stop: int) -> int | None:
     while at > 0 and at % width:
         at = text.find(window, at + 1, stop * width)
     return None if at < 0 else at // width + len(window)
+
+
+def _goes_on_from(old: Ids, new: Ids, last: _Run) -> bool:
+    """Whether `new` has the end of `old` and then more, as the next turn of a trimmed chat does."""
+    return len(old) - last.old - last.length < _WINDOW <= len(new) - last.new - last.length
 
 
 def _doubles_start(old: Ids, new: Ids) -> bool:

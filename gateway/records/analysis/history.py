@@ -111,8 +111,8 @@ class PromptHistory:
         cache: CacheIdentity,
         seen: Sighting,
         turn: int,
-    ) -> None:
-        """`path` is what `path` has just given for these ids."""
+    ) -> int:
+        """Return a number by which `find` gives the end of these ids. `path` must be theirs."""
         at = sum(len(node.ids) for node in path)
         if at < len(ids):
             parent = path[-1] if path else self._root
@@ -133,6 +133,10 @@ class PromptHistory:
             self._nodes.move_to_end(node.serial)
         while self._room < 0 and self._nodes:
             self._forget_oldest()
+        return path[-1].serial
+
+    def find(self, serial: int) -> HistoryNode | None:
+        return self._nodes.get(serial)
 
     def clear(self) -> None:
         while self._nodes:

@@ -5,7 +5,7 @@ import math
 import re
 from array import array
 from bisect import bisect_right
-from collections import Counter, defaultdict
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, product
@@ -24,6 +24,7 @@ from prefixgate.gateway.records.record import (
     Ids,
     Record,
     TokenizerName,
+    common_length,
     prefilled_by,
     sent_at,
     unpack_ids,
@@ -39,7 +40,12 @@ _RECORD_BYTES = 8 << 10  # A parsed record without its ids, with a decision amon
 _USUAL_BLOCK, _CPU_BLOCK = 16, 128  # vLLM's defaults.
 _HITS_TO_TRUST = 8  # Different values of `cached_tokens` before their divisor is the block size.
 _DOUBT_BYTES = 1000
-_CLOCK = re.compile(r"\d:\d\d|\d{4}[-/]\d\d?[-/]\d|\d\d?[/.]\d\d?[/.]\d{4}|\b1\d{9}(\d{3})?\b")
+_MAX_SESSIONS = 20_000
+_TURNS_KEPT = 3  # An agent may send other prompts between two turns, such as one for a title.
+# This finds a time, a date, a Unix time or a UUID.
+_CLOCK = re.compile(
+    r"\d:\d\d|\d{4}[-/]\d\d?[-/]\d|\d\d?[/.]\d\d?[/.]\d{4}|\b1\d{9}(\d{3})?\b|(-[0-9a-f]{4}){3}-"
+)
 _SAVED_BY = {  # A host tier is its replica's own, and goes with it.
     Cause.EVICTED: ("host", "disk"),
     Cause.RESTARTED: ("disk",),
@@ -182,6 +188,10 @@ def by_tier(cached: int, expected: dict[str, int] | None) -> Counter[str]:
     return +hits
 
 
+def _session_of(record: Record) -> int:
+    return hash((record.key, record.model, record.session))
+
+
 def _tally(losses: dict[_Key, Loss], key: _Key, more: Loss) -> None:
     loss = losses.setdefault(key, more)
     if loss is not more:
@@ -215,6 +225,8 @@ class _Analysis:
         self._max_doubts, self._tier_sizes = max_doubts, tier_sizes
         self._reuse: defaultdict[str | None, ReuseDistances] = defaultdict(ReuseDistances)
         self._hits: dict[str | None, set[int]] = {}  # By model: a few values of `cached_tokens`.
+        # Each session has the ends of its last prompts in the history.
+        self._sessions: OrderedDict[int, tuple[int, ...]] = OrderedDict()
 
     def add(self, record: Record, counts: bool) -> None:
         ids = unpack_ids(record.prompt_token_ids)
@@ -254,7 +266,12 @@ class _Analysis:
         for node in path:
             reuse.use_again(node.turn, len(node.ids))
         turn = reuse.add(len(ids))
-        self.history.add(model, ids, path, cache, seen, turn)
+        end = self.history.add(model, ids, path, cache, seen, turn)
+        if record.session:
+            earlier = self._sessions.pop(name := _session_of(record), ())
+            self._sessions[name] = (*earlier[1 - _TURNS_KEPT :], end)
+            if len(self._sessions) > _MAX_SESSIONS:
+                self._sessions.popitem(last=False)
         self.misses.forgot = self.history.forgot
 
     def _blame_seen(
@@ -303,8 +320,11 @@ class _Analysis:
         ends = accumulate(len(node.ids) for node in path)
         forks = {end for end, node in zip(ends, path, strict=True) if len(node.children) > 1}
         best, earlier = None, None
-        for node in self.history.resembling(ids, start):
-            edit = find_edit(node.prefix(), ids, start, forks)
+        own = self._earlier_turn(record, ids)
+        for node in [own] if own else self.history.resembling(ids, start):
+            # A log of an earlier release has no sessions, so any prompt may be the turn before.
+            same = own is not None or not record.session
+            edit = find_edit(node.prefix(), ids, start, forks, same_session=same)
             if edit and (best is None or edit.kept > best.kept):
                 best, earlier = edit, node.record
         new = len(ids) - start
@@ -312,6 +332,13 @@ class _Analysis:
             self._blame_edit(record, best, earlier)
             new -= best.kept
         self._lose(Cause.NEW, Example(path[-1].record if path else earlier, record.id, None, new))
+
+    def _earlier_turn(self, record: Record, ids: Ids) -> HistoryNode | None:
+        """Return the end of the recent prompt in its own session that it repeats furthest."""
+        ends = map(self.history.find, reversed(self._sessions.get(_session_of(record), ())))
+        return max(
+            filter(None, ends), key=lambda end: common_length(end.prefix(), ids), default=None
+        )
 
     def _blame_edit(self, record: Record, edit: Edit, earlier: str | None) -> None:
         example = Example(earlier, record.id, edit.first_difference, edit.kept)
