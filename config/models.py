@@ -104,6 +104,24 @@ class IdleSettings(Section, frozen=True, kw_only=True):
     ] = "sleep"
 
 
+class ReplicaRange(Section, frozen=True, kw_only=True):
+    min: Annotated[
+        int, Meta(ge=0, le=4096, description="Never fewer. With 0, an unused model has none.")
+    ] = 1
+    max: Annotated[int, Meta(ge=1, le=4096, description="Never more.")]
+    shrink_after_s: Annotated[
+        Annotated[float, Meta(gt=0)] | None,
+        Meta(
+            description="How long a replica is kept after the load last wanted it. "
+            "Default: twice what a start takes, and at least 20."
+        ),
+    ] = None
+
+    def __post_init__(self) -> None:
+        if self.min > self.max:
+            raise ValueError(f"min: it cannot be above `max`, which is {self.max}")
+
+
 class Targets(Section, frozen=True):
     """The limits within which a request counts as in time."""
 
@@ -196,9 +214,10 @@ class ModelSettings(Section, frozen=True, kw_only=True):
         ),
     ] = "vllm"
     replicas: Annotated[
-        Annotated[int, Meta(ge=0)] | None,
+        Annotated[int, Meta(ge=0)] | ReplicaRange | None,
         Meta(
-            description="How many to launch. Default: all that the GPUs allow; 1 on the CPU, "
+            description="How many to launch, or a range within which they follow the load. "
+            "Default: all that the GPUs allow; 1 on the CPU, "
             "2 if simulated, 0 beside `urls`, `dns` or `kubernetes`."
         ),
     ] = None
@@ -268,8 +287,7 @@ class ModelSettings(Section, frozen=True, kw_only=True):
             raise ValueError(f"command: {_RANKS_IN_ARGS}")
         if self.env.get("VLLM_DP_SIZE", "1") != "1":
             raise ValueError(f"env: VLLM_DP_SIZE: {_RANKS_IN_ARGS}")
-        if self.idles and self.idle.action == "stop" and self.run_elsewhere:
-            raise ValueError("idle: replicas that someone else runs can sleep, but not `stop`")
+        self._check_idle()
         for name, path in self.adapters.items():
             if not (name.strip() and path.strip()):
                 raise ValueError(f"adapters: {name!r} needs both a name and a path")
@@ -278,6 +296,18 @@ class ModelSettings(Section, frozen=True, kw_only=True):
         self._check_args()
         self._settle_gpus()
         self._check_prefill()
+
+    def _check_idle(self) -> None:
+        if self.range and self.range.min and self.idles:
+            raise ValueError(
+                "replicas.min: with `idle.after_s` an unused model has no replica, so set it to 0"
+            )
+        if self.idle_action == "stop" and self.run_elsewhere:
+            if self.idle.after_s is None:
+                raise ValueError(
+                    "replicas.min: beside replicas that someone else runs, it must be 1 or more"
+                )
+            raise ValueError("idle: replicas that someone else runs can sleep, but not `stop`")
 
     def _check_openai(self) -> None:
         if not self.run_elsewhere or self.replicas:
@@ -345,11 +375,27 @@ class ModelSettings(Section, frozen=True, kw_only=True):
 
     @property
     def idles(self) -> bool:
-        return self.idle.after_s is not None
+        return self.idle_action is not None
+
+    @property
+    def idle_action(self) -> Literal["sleep", "stop"] | None:
+        """What its replicas do once it is unused, or None if they stay."""
+        if self.idle.after_s is not None:
+            return self.idle.action
+        return "stop" if self.range and not self.range.min else None
+
+    @property
+    def range(self) -> ReplicaRange | None:
+        return self.replicas if isinstance(self.replicas, ReplicaRange) else None
+
+    @property
+    def most_replicas(self) -> int | None:
+        """The most that are launched, or None if the settings do not say."""
+        return self.replicas.max if isinstance(self.replicas, ReplicaRange) else self.replicas
 
     @property
     def controlled(self) -> bool:
-        return self.control or (self.idles and self.idle.action == "sleep")
+        return self.control or self.idle_action == "sleep"
 
     @property
     def engine_args(self) -> tuple[str, ...]:
@@ -369,9 +415,12 @@ class ModelSettings(Section, frozen=True, kw_only=True):
             gpus = own.gpus_per_replica
         elif gpus and any(flag_values(with_config_file(own.args), *names) for names in sizes):
             gpus = 1  # At 1, it follows the parallel sizes in the pool's own `args`.
+        count = own.replicas or (0 if elsewhere else 1)
+        # Its size is fixed, but it goes idle with a model whose minimum is 0.
+        follows = count and self.range and not self.range.min
         changes: dict[str, Any] = {
             "prefill": None,
-            "replicas": own.replicas or (0 if elsewhere else 1),
+            "replicas": ReplicaRange(min=0, max=count) if follows else count,
             "gpus_per_replica": gpus,
             "args": (*self.args, *own.args),
             "env": self.env | own.env,

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from time import monotonic
 
 from prefixgate.config.errors import SettingsError
 from prefixgate.config.settings import Settings
@@ -19,9 +20,11 @@ from prefixgate.replicas.control.desired import (
     Rollback,
 )
 from prefixgate.replicas.control.loop import ControlLoop
+from prefixgate.replicas.control.scaling import Demand, start_s_of
 from prefixgate.replicas.control.weights import WeightUpdater
 from prefixgate.replicas.health.probe import ProbeClient
 from prefixgate.replicas.launch.adoption import dismiss, find_survivors
+from prefixgate.replicas.launch.gpus import Need
 from prefixgate.replicas.launch.machine import Machine
 from prefixgate.replicas.lifecycle import FleetContext
 from prefixgate.replicas.plan import Plan, Planner, disk_caps, memory_demand, why_not_writable
@@ -95,7 +98,7 @@ class Fleet:
             store=self._store,
             replica_orders=ReplicaOrders(self._store),
         )
-        self._control_loop = ControlLoop(self._context, self._members, self._restart_now)
+        self._control_loop = ControlLoop(self._context, self._members, self)
         self._stored_orders: dict[str, Orders] = {}  # By model, until that model is served.
         self._stored_rollbacks: dict[str, Rollback] = {}  # By pool, likewise.
         self._planner = Planner()
@@ -333,7 +336,7 @@ class Fleet:
             return
         self._spare_the_last(supervisor, force=force)
         failures = supervisor.failures
-        self._restart_now(supervisor)
+        self.restart_now(supervisor)
         await self._until(
             lambda: (
                 (supervisor.replica.state.up and not supervisor.converging)
@@ -344,8 +347,29 @@ class Fleet:
         if supervisor.failures > failures:
             raise RestartFailed(f"The restart went no further. {supervisor.explanation}")
 
-    def _restart_now(self, supervisor: ReplicaSupervisor) -> None:
+    def restart_now(self, supervisor: ReplicaSupervisor) -> None:
         self._rollouts[supervisor.replica.pool].restart(supervisor)
+
+    def need_of(self, model: str) -> Need:
+        return self._rollouts[Pool(model)].need
+
+    def add_replica(self, model: str) -> ReplicaSupervisor:
+        return self._rollouts[Pool(model)].add()
+
+    def start_s(self, model: str) -> float:
+        """How long a start of one of the model's replicas takes."""
+        return start_s_of(self._members(model))
+
+    def follow_demand(self, demands: Mapping[str, Demand]) -> None:
+        """Have the models with a range of replicas follow their loads."""
+        scaling = self._control_loop.scaling
+        if scaling.has_work():
+            scaling.observe(demands, monotonic())
+            self._control_loop.step()
+
+    def scaling_limit(self, model: str) -> str | None:
+        """What keeps a model with a range from the replicas that its load wants."""
+        return self._control_loop.scaling.limit_of(model)
 
     def controller(self, model: str) -> ModelController:
         """Takes the orders to pause, sleep and resume a model. Raises FleetError."""

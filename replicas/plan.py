@@ -50,6 +50,8 @@ class Plan:
     launch: Launch | None = None
     count: int = 0  # How many replicas to launch.
     prefills: bool = False
+    most: int = 0  # If it follows its load, it may have from `count` to this many.
+    fair: int = 0  # It would have this many if every model took all that it may.
 
     @property
     def pool(self) -> Pool:
@@ -79,7 +81,7 @@ class Planner:
             # A prefill pool inherits its model's `env`, a fixed port included.
             port = environment(plan.model).get(NIXL_PORT)
             alike = [
-                each.count
+                max(each.count, each.most)
                 for each in plans
                 if each.model.name == plan.model.name
                 and (each is plan or (port and environment(each.model).get(NIXL_PORT) == port))
@@ -124,8 +126,10 @@ class Planner:
             follows_redirects=is_loopback(settings.server.host)
             or not settings.server.media_domains,
         )
-        count = model.replicas or (_DEFAULT_SIMULATED if simulated else 1)
-        return Plan(model=model, launch=launch, count=count, prefills=prefills)
+        count, most = model.most_replicas or (_DEFAULT_SIMULATED if simulated else 1), 0
+        if model.range and not prefills:
+            count, most = max(model.range.min, 1), model.range.max
+        return Plan(model=model, launch=launch, count=count, prefills=prefills, most=most)
 
     async def _list_gpus(self, model: ModelSettings, program: str) -> tuple[str, ...]:
         env = environment(model)
@@ -162,7 +166,12 @@ def _cache_of(model: ModelSettings, here: bool) -> CacheSettings:
 
 def memory_demand(plans: Iterable[Plan]) -> Demand:
     """Add up the claims of all launched replicas on the host's memory."""
-    launches = [plan.launch for plan in plans if plan.launch for _ in range(plan.count)]
+    launches = [
+        plan.launch
+        for plan in plans
+        if plan.launch
+        for _ in range(max(plan.fair, plan.most * (plan.model.idle_action == "sleep")))
+    ]
     sizes = [launch.model.cache.host_mb for launch in launches if engines_of(launch)]
     return Demand(
         engines=sum(map(engines_of, launches)),
@@ -193,7 +202,7 @@ def why_not_writable(folder: Path) -> str | None:
 
 
 def _share_gpus(plans: list[Plan]) -> None:
-    """Check that all fit; the models without `replicas` then take turns at what is left."""
+    """Check that all fit; the models with no fixed number then take turns at what is left."""
     if misfit := _misfit(plans):
         need = misfit.need
         others = [str(p.pool) for p in plans if p is not misfit and {*p.need.among} & {*need.among}]
@@ -204,14 +213,19 @@ def _share_gpus(plans: list[Plan]) -> None:
             "Lower `replicas` or `gpus_per_replica`; a fraction shares a GPU, "
             "and models with `idle.after_s` take turns."
         )
-    growing = [plan for plan in plans if plan.need.amount and plan.model.replicas is None]
+    least = [plan.count for plan in plans]
+    growing = [it for it in plans if it.most or (it.need.amount and it.model.replicas is None)]
     while growing:
         plan = growing.pop(0)
         plan.count += 1
-        if _misfit(plans, all_awake=plan.model.idles):
+        if 0 < plan.most < plan.count or (
+            plan.need.amount and _misfit(plans, all_awake=plan.model.idles)
+        ):
             plan.count -= 1
         else:
             growing.append(plan)
+    for plan, count in zip(plans, least, strict=True):
+        plan.fair, plan.count = plan.count, count if plan.most else plan.count
 
 
 def _misfit(plans: list[Plan], *, all_awake: bool = False) -> Plan | None:

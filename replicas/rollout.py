@@ -14,6 +14,7 @@ from prefixgate.replicas.control.desired import Rollback, launched_identity, sto
 from prefixgate.replicas.discovery.sources import Sources
 from prefixgate.replicas.launch.adoption import Survivor
 from prefixgate.replicas.launch.command import Launch
+from prefixgate.replicas.launch.gpus import Need
 from prefixgate.replicas.launch.supervisor import LaunchedSupervisor
 from prefixgate.replicas.lifecycle import FleetContext, ReplicaWriter
 from prefixgate.replicas.plan import Plan
@@ -61,7 +62,9 @@ class Rollout:
         self._target = plan.launch if plan else None
         if self._rollback and self._rollback.launch != _digest(self._target):
             self._set_rollback(None)
-        self._scale(plan.count if plan else 0, idles=bool(plan and plan.model.idles))
+        # A pool that follows its load keeps the size that it has, as far as its range allows.
+        wanted = max(plan.count, min(len(self._launched()), plan.most)) if plan else 0
+        self._scale(wanted, idles=bool(plan and plan.model.idles))
         self._api_key = plan.model.api_key if plan else None
         self.sources.follow(plan.model if plan else None)
         self._follow_sources()
@@ -80,12 +83,23 @@ class Rollout:
         ours = sorted(name for name in drained if name.rpartition("-")[0] == id_stem(*self.pool))
         free_ids = self._free_ids(ours)
         for _ in range(wanted - len(launched)):
-            assert self._target is not None
-            writer = self._new_writer(next(free_ids), launched=True)
-            self._join(
-                LaunchedSupervisor(writer, self._context, self._target),
-                scaled_to_zero=idles or self._desired.orders.rest == "asleep",
-            )
+            self._add(next(free_ids), stopped=idles or self._desired.orders.rest == "asleep")
+
+    @property
+    def need(self) -> Need:
+        """The GPUs that a further replica would need."""
+        return self._target.need if self._target else Need()
+
+    def add(self) -> ReplicaSupervisor:
+        """Add a replica that stays stopped until it is woken."""
+        return self._add(next(self._free_ids()), stopped=True)
+
+    def _add(self, name: str, *, stopped: bool) -> ReplicaSupervisor:
+        assert self._target is not None
+        writer = self._new_writer(name, launched=True)
+        supervisor = LaunchedSupervisor(writer, self._context, self._target)
+        self._join(supervisor, scaled_to_zero=stopped)
+        return supervisor
 
     def _follow_sources(self) -> None:
         """Follow the replicas that someone else runs, whichever source names them."""

@@ -66,6 +66,7 @@ class ReplicaSupervisor(ABC):
         self.engine = EngineControl(writer, context, identity, self.refresh_state)
         self.has_gpus = True  # It holds all the GPUs that it needs.
         self.retiring = False
+        self.start_s: float | None = None  # Its engine's last start took this long.
         self.failures = 0  # How often it has failed, in any way.
         self.explanation = ""  # The last of those failures in full, for an operator.
         self._context, self._model = context, context.desired(writer.replica.model)
@@ -201,7 +202,7 @@ class ReplicaSupervisor(ABC):
 
     def wake(self) -> None:
         """End an idle spell. The caller has found it GPUs, and restarts it if it is stopped."""
-        self._goal = Desired.RUN
+        self._goal, self.has_gpus = Desired.RUN, True
         self.engine.clear_fault()
         self.refresh_state()
 
@@ -366,7 +367,7 @@ class ReplicaSupervisor(ABC):
         return asleep and self.engine.halted_by == "idle" and self.weights is Weights.CURRENT
 
     def _sleeps_when_idle(self) -> bool:
-        return self._model.model.idle.action == "sleep"
+        return self._model.model.idle_action == "sleep"
 
     @property
     def lets_requests_finish(self) -> bool:

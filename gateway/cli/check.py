@@ -49,7 +49,7 @@ def command(config: Path, gpus: int | None, as_json: bool) -> None:
             raise
         # The file may be meant for another machine, where it must still make sense.
         pools = (pool for m in settings.models for pool in (m, m.prefill_pool) if pool)
-        needed = sum(math.ceil(pool.gpus_per_replica) * (pool.replicas or 1) for pool in pools)
+        needed = sum(math.ceil(pool.gpus_per_replica) * (pool.most_replicas or 1) for pool in pools)
         asyncio.run(Planner(needed).plan(settings))
         lines = [f"This machine cannot serve it. {error}", "`--gpus N` plans for another machine."]
     if as_json:
@@ -90,6 +90,8 @@ def _described(plans: list[Plan]) -> Iterator[str]:
             if gpus is None:
                 place = "idle until a request gets it GPUs"
             yield f"  {name}: {'on GPU ' + ','.join(gpus) if gpus else place}"
+        if plan.most > plan.count:
+            yield f"  It grows with its load to at most {plan.most}, as far as GPUs can be had."
         if plan.launch:
             yield f"  Each runs: {shlex.join(masked(plan.launch.outline(), 'args'))}"
             yield f"  Cache tiers: {tiers_in_words(plan.launch)}"

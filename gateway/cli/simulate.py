@@ -316,7 +316,7 @@ def _stated(path: Path, model: str | None) -> FleetSpec | None:
 
 
 def _count(pool: ModelSettings | None) -> int:
-    return (pool.replicas or 0) + len(pool.urls) if pool else 0
+    return (pool.most_replicas or 0) + len(pool.urls) if pool else 0
 
 
 def _plan(

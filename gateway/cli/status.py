@@ -138,6 +138,7 @@ def _notes(status: dict[str, Any]) -> Iterator[Text]:
     for model in status["models"]:
         if model.get("problem"):
             yield _text(model["problem"], "red")
+    yield from (_text(_wanted(it)) for it in status["models"] if "replicas_wanted" in it)
     for replica in status["replicas"]:
         if replica["problem"]:
             yield _text(f"{replica['id']}: {replica['problem']}", "yellow")
@@ -152,6 +153,13 @@ def _notes(status: dict[str, Any]) -> Iterator[Text]:
         yield _text(f"Settings: {settings['path']} is in force.")
     if differing := settings.get("differing_files"):
         yield _text(f"Gateways whose files are not in force: {', '.join(differing)}.", "red")
+
+
+def _wanted(model: dict[str, Any]) -> str:
+    text = f"{model['name']} wants {model['replicas_wanted']} replica(s)"
+    if model["prefill_replicas_wanted"]:
+        text += f", and {model['prefill_replicas_wanted']} for prefill"
+    return f"{text}. {model['why_wanted']}"
 
 
 def _facts(replica: dict[str, Any]) -> Iterator[str]:

@@ -144,6 +144,7 @@ class ModelState(NamedTuple):
     ready: bool
     queued: int
     index_blocks: int
+    replicas_wanted: int
 
 
 class Snapshot(NamedTuple):
@@ -177,6 +178,10 @@ _OF_MODEL: dict[str, tuple[str, Callable[[ModelState], float]]] = {
     "queued_requests": (
         "Requests that wait in the gateway for a replica.",
         lambda model: model.queued,
+    ),
+    "replicas_wanted": (
+        "Replicas that would meet the model's targets. All gateways of a cluster give the same.",
+        lambda model: model.replicas_wanted,
     ),
     "index_blocks": (
         "Blocks of prompts in the prefix index.",

@@ -1,7 +1,8 @@
 """One model's schedulers, and the tickets that wait for them or hold their leases."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
+from time import monotonic
 
 from prefixgate.config.engine_args import flag_values
 from prefixgate.config.models import ModelSettings
@@ -11,6 +12,7 @@ from prefixgate.gateway.core.peer import Ticket
 from prefixgate.gateway.errors import ApiError, model_removed, stranded, waited_too_long
 from prefixgate.gateway.link.messages import Grant, Hold, Refusal, Refuse
 from prefixgate.replicas.replica import Engine, Replica, State, engine_id
+from prefixgate.routing.demand import NO_LOAD, Wanted
 from prefixgate.routing.messages import Job, Lease, Outcome, QueueFull, ReplicaInfo
 from prefixgate.routing.scheduler import Scheduler
 
@@ -89,6 +91,7 @@ class ModelPool:
         self.running: defaultdict[str, set[Ticket]] = defaultdict(set)  # By replica.
         self.outliers = OutlierDetector()
         self.hold = Hold(model.name)
+        self.wanted = self.prefill_wanted = NO_LOAD  # These are in replicas.
         self._args = _engine_args(model)
         self._locked_out = False
         self._wake_at = wake_at
@@ -96,6 +99,27 @@ class ModelPool:
     @property
     def ready(self) -> bool:
         return self.hold.held or any(each.state is State.READY for each in self._decoders())
+
+    @property
+    def replicas_wanted(self) -> int:
+        return max(self.wanted.replicas, bool(self.waiting) or not self.model.idles)
+
+    def measure(self, start_s: float, now: float) -> None:
+        """Work out how many replicas its load wants. A start of one takes `start_s`."""
+        self.wanted = self._measure(self.scheduler, start_s, now)
+        if self.prefill:
+            self.prefill_wanted = self._measure(self.prefill, start_s, now)
+
+    def _measure(self, scheduler: Scheduler, start_s: float, now: float) -> Wanted:
+        wanted, prefills = (
+            scheduler.wanted(self.model.targets, start_s, now),
+            scheduler is self.prefill,
+        )
+        ranks = (each.ranks for each in self.replicas.values() if each.prefills == prefills)
+        return Wanted(wanted.need / max(ranks, default=1), wanted.why)
+
+    def cache_values(self) -> Counter[str]:
+        return self.scheduler.cache_values(monotonic())
 
     def set_hold(self, hold: Hold, now: float) -> None:
         self.hold = hold

@@ -26,6 +26,7 @@ from prefixgate.gateway.errors import ApiError
 from prefixgate.gateway.link import messages as m
 from prefixgate.gateway.link.rpc import Handlers, NoAnswer, Rpc
 from prefixgate.gateway.link.transport import Link
+from prefixgate.replicas.control.scaling import Demand
 from prefixgate.replicas.fleet import Fleet, Prepared
 from prefixgate.replicas.health.probe import ProbeClient
 from prefixgate.replicas.replica import State
@@ -39,6 +40,7 @@ RELAY_SILENT_BEATS = 24  # A relay that misses this many heartbeats loses its li
 _TIMER_RESOLUTION_S = 0.001
 _FIRST_LOOK_S, _POLL_S = 1.5, 0.02
 _TIDY_S = 60
+_MEASURE_S = 2  # The load is sampled as often as the gauges are read, and at least this often.
 _NOT_ORDERS = {"quota", "settings", "usage"}
 
 
@@ -90,6 +92,7 @@ class CoreServer:
             self.core.expect_relays()
         self._tasks.keep_running(self._keep_saving_debts)
         self._tasks.keep_running(self._keep_tidying)
+        self._tasks.keep_running(self._keep_measuring)
 
     def hang_up(self) -> None:
         """Close the links to all relays, which first hear the latest debts."""
@@ -250,6 +253,16 @@ class CoreServer:
             await asyncio.sleep(SAVE_EVERY_S)
             self.core.quotas.set_relays(len(self.core.peers))
             self.core.quotas.save(monotonic())
+
+    async def _keep_measuring(self) -> None:
+        while True:
+            demands = {}
+            for model in self.core.serving:
+                model.measure(self.fleet.start_s(model.name), monotonic())
+                demands[model.name] = Demand(model.wanted.need, model.cache_values)
+                await asyncio.sleep(0)
+            self.fleet.follow_demand(demands)
+            await asyncio.sleep(min(_MEASURE_S, max(self.core.settings.health.interval_s, 0.25)))
 
     async def _keep_tidying(self) -> None:
         while True:

@@ -70,7 +70,7 @@ class Status:
             "totals": {ending.value: count for ending, count in self._activity.totals.items()},
             "keys": sorted(core.key_names),
             "models": [
-                _model(model, self._fleet.model_problem(name))
+                _model(model, self._fleet.model_problem(name), self._fleet.scaling_limit(name))
                 for name, model in core.models.items()
             ],
             "replicas": self.replicas(),
@@ -151,13 +151,19 @@ class Status:
         }
 
 
-def _model(model: ModelPool, problem: str | None) -> dict[str, Any]:
+def _model(model: ModelPool, problem: str | None, limit: str | None) -> dict[str, Any]:
+    stated = model.model.range
     return {
         "name": model.name,
         "simulated": model.model.engine == "sim",
         "policy": model.routing.policy,
         "queued": model.scheduler.waiting,
         "problem": problem,
+        "targets": asdict(model.model.targets),
+        "replicas_wanted": model.replicas_wanted,
+        "why_wanted": " ".join(filter(None, (model.wanted.why, limit))),
+        "replicas_range": {"min": stated.min, "max": stated.max} if stated else None,
+        "prefill_replicas_wanted": model.prefill and model.prefill_wanted.replicas,
         "held": model.hold.held,
         "weights": model.hold.orders.weights if model.model.controlled else None,
     }

@@ -258,7 +258,14 @@ class Traffic:
         tickets = [ticket for peer in peers for ticket in peer.tickets.values()]
         queued = Counter(ticket.submit.model for ticket in tickets if not ticket.lease)
         models = [
-            ModelState(name, it.retired, it.ready, queued[name], it.scheduler.indexed_blocks())
+            ModelState(
+                name=name,
+                retired=it.retired,
+                ready=it.ready,
+                queued=queued[name],
+                index_blocks=it.scheduler.indexed_blocks(),
+                replicas_wanted=it.replicas_wanted,
+            )
             for name, it in core.models.items()
         ]
         in_flight = Counter(ticket.replica for ticket in tickets if ticket.lease)

@@ -27,7 +27,7 @@ async def choose_layout(settings: Settings) -> Layout:
     Raises SettingsError.
     """
     pools = [pool for model in settings.models for pool in (model, model.prefill_pool) if pool]
-    engines = sum(len(pool.urls) + (pool.replicas or 0) * pool.ranks for pool in pools)
+    engines = sum(len(pool.urls) + (pool.most_replicas or 0) * pool.ranks for pool in pools)
     auto = settings.server.workers == "auto"
     fills_gpus = any(pool.replicas is None and not pool.run_elsewhere for pool in pools)
     if auto and fills_gpus and _most_relays() > 1:

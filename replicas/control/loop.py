@@ -9,7 +9,7 @@ from time import monotonic
 from prefixgate.config.settings import Settings
 from prefixgate.replicas.control.controller import ModelController
 from prefixgate.replicas.control.desired import INITIAL, Orders
-from prefixgate.replicas.control.idle import IdleScheduler
+from prefixgate.replicas.control.scaling import Pools, Scaling
 from prefixgate.replicas.control.weights import WeightUpdater
 from prefixgate.replicas.launch.supervisor import LaunchedSupervisor
 from prefixgate.replicas.lifecycle import FleetContext
@@ -24,13 +24,13 @@ class ControlLoop:
         self,
         context: FleetContext,
         members: Callable[[str], list[ReplicaSupervisor]],
-        restart: Callable[[ReplicaSupervisor], None],
+        pools: Pools,
     ) -> None:
-        """`members` gives a model's supervisors. `restart` restarts one with today's settings."""
+        """`members` gives a model's supervisors."""
         self.controllers: dict[str, ModelController] = {}
         self.updaters: dict[str, WeightUpdater] = {}
-        self._context, self._members, self._restart = context, members, restart
-        self._idle_scheduler = IdleScheduler(context.machine.gpus, restart)
+        self._context, self._members, self._restart = context, members, pools.restart_now
+        self.scaling = Scaling(context.machine.gpus, pools)
         self._polling: asyncio.Task[None] | None = None
         self._closed = False
         self._tasks = Tasks()
@@ -54,16 +54,16 @@ class ControlLoop:
             self._tasks.start(self.updaters.pop(name).close())
             self._context.desired(name).delete()
             self._context.requests.hold(name, False, Orders())
-        self._idle_scheduler.follow(self.controllers.values(), monotonic(), inherited=inherited)
+        self.scaling.follow(self.controllers.values(), monotonic(), inherited=inherited)
         self.step()
 
     def step(self) -> None:
         """Called after every change of a replica."""
         for controller in self.controllers.values():
             controller.announce()
-        if not self._closed and self._idle_scheduler.has_work():
-            self._idle_scheduler.step(monotonic())
-            if self._polling is None or self._polling.done():
+        if not self._closed and self.scaling.has_work():
+            self.scaling.step(monotonic())
+            if (self._polling is None or self._polling.done()) and self.scaling.needs_polling():
                 self._polling = self._tasks.keep_running(self._poll)
 
     def stop(self) -> None:
@@ -77,9 +77,9 @@ class ControlLoop:
             await updater.close()
 
     async def _poll(self) -> None:
-        while self._idle_scheduler.has_work():
+        while self.scaling.needs_polling():
             await asyncio.sleep(_IDLE_POLL_S)
-            self._idle_scheduler.step(monotonic(), only_if_used=True)
+            self.scaling.step(monotonic(), only_if_used=True)
 
     def _drop_outdated_orders(self, controller: ModelController) -> None:
         """The settings are later news than any order that they contradict."""

@@ -44,6 +44,7 @@ class RunState(msgspec.Struct, kw_only=True):
     last_failure: ReplicaFailure | None = None
     orders: Orders = Orders()  # Only read, and moved to the state store, which now has them.
     emptied_at: float | None = None
+    start_s: float | None = None  # It took this long to become ready.
 
     @property
     def url(self) -> str:

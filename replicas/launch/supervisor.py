@@ -86,7 +86,7 @@ class LaunchedSupervisor(ReplicaSupervisor):
         self._tiers.take(state.launch, state.tiers)
         if state.ready:
             self._tiers.mark_allocated()
-            self.proven, self._ready_at = state.launch, monotonic()
+            self.proven, self._ready_at, self.start_s = state.launch, monotonic(), state.start_s
         self.writer.update(
             url=state.url,
             api_key=state.key,
@@ -246,10 +246,11 @@ class LaunchedSupervisor(ReplicaSupervisor):
     def _updated(self, state: RunState) -> RunState:
         state.generation, state.restarts = self.replica.generation, self.replica.restarts
         state.last_failure, state.ready = self.replica.last_failure, self._ready_at is not None
-        state.emptied_at = self.replica.emptied_at
+        state.emptied_at, state.start_s = self.replica.emptied_at, self.start_s
         return state
 
     async def _watch(self, process: EngineProcess, launch: Launch) -> ProbeFailure:
+        began = monotonic()
         await process.started()
         self.writer.update(pid=process.pid)
         if self._ready_at is not None:  # Adopted: its checks will tell whether it still is.
@@ -271,6 +272,7 @@ class LaunchedSupervisor(ReplicaSupervisor):
             lost = await monitor.check()
             if self._ready_at is None and self.replica.state.up:
                 self._ready_at, self.proven, self.failed = monotonic(), launch, None
+                self.start_s = self.start_s if self._adopted else self._ready_at - began
                 self._save()
                 self._tiers.mark_allocated()
                 process.run.free_memory()  # All have mapped it, so now it goes when they do.

@@ -28,7 +28,8 @@ from benchmarks.bench.processes import HOST, BenchError, free_ports, running
 from prefixgate.loadtest.client.reply import words
 from tests.chaos.stage import AS_ADMIN, Finding, admin_settings, comes_true, session
 
-LAUNCHED, LISTED, STOPS, SLEEPS = MODELS = ("launched", "listed", "stops", "sleeps")
+MODELS = ("launched", "listed", "stops", "sleeps", "scales")
+LAUNCHED, LISTED, STOPS, SLEEPS, SCALES = MODELS
 ADAPTER = "poet"
 RATE = 20  # Requests a minute for the key that has a quota.
 TIME_LIMIT_S = 120  # For a request to end, and for the gateway to settle.
@@ -85,6 +86,12 @@ class Site:
                 },
                 {**sim, "name": STOPS, "idle": {"after_s": 1, "action": "stop"}},
                 {**sim, "name": SLEEPS, "idle": {"after_s": 1, "action": "sleep"}},
+                {
+                    **sim,
+                    "name": SCALES,
+                    "replicas": {"min": 1, "max": 3, "shrink_after_s": 2},
+                    "args": ["--max-num-seqs", "1", "--sim-speed", "1"],
+                },
             ],
         }
 
@@ -135,9 +142,11 @@ class Site:
                 return reply.status == 200
         return None
 
+    def outputs(self):
+        return [each.read_text(errors="replace") for each in self.folder.glob("gateway-*.log")]
+
     def exceptions(self):
-        outputs = (each.read_text(errors="replace") for each in self.folder.glob("gateway-*.log"))
-        return [text.partition("Traceback")[2][:2000] for text in outputs if "Traceback" in text]
+        return [it.partition("Traceback")[2][:2000] for it in self.outputs() if "Traceback" in it]
 
     def _run(self, command, name, env):
         output = self.folder / f"{name}-{next(self._serials)}.log"
@@ -184,7 +193,7 @@ class Operator:
     async def drain(self, model):
         """Drains the last decoder of a model that has several, or brings it back."""
         decoders = [each for each in await self.site.replicas(model) if each["role"] != "prefill"]
-        if len(decoders) < 2:
+        if len(decoders) < 2 or model == SCALES:  # Its ids come and go, which no ledger can follow.
             return await self.reset_cache(model)
         drained, name = self.ledger[model].drained, max(each["id"] for each in decoders)
         draining = drained.get(name, {False}) == {False}
@@ -388,10 +397,15 @@ class Storm:
         self._open, self._paused_rounds = set(), Counter()
 
     async def send(self, random):
-        """The idle models are asked so seldom that they go idle in between."""
+        """The idle models are asked so seldom that they go idle in between.
+
+        The model that scales gets more than one replica can serve, for a quarter of the time.
+        """
         models = [LAUNCHED] * 30 + [LISTED] * 20 + [ADAPTER] * 10 + [STOPS, SLEEPS]
-        while True:
+        for beat in count():
             options = {"stream": random.random() < 0.5}
+            if beat % 240 < 60 or beat % 20 == 0:
+                self._start(self.replies, SCALES, random.randrange(4), **options)
             self._start(self.replies, random.choice(models), random.randrange(4), **options)
             self._start(self.limited, LISTED, 0, key="limited")
             await asyncio.sleep(0.1)
@@ -456,7 +470,8 @@ class Storm:
             expected.paused, seen = {False}, await self._settled(model)
         await self._check_readiness(model, seen, paused=True in expected.paused)
         if any("Only a trainer" in (each["problem"] or "") for each in seen["replicas"]) or (
-            model in (STOPS, SLEEPS) and isinstance(self.operator.sources[seen["weights"]], dict)
+            model in (STOPS, SLEEPS, SCALES)
+            and isinstance(self.operator.sources[seen["weights"]], dict)
         ):
             await self.operator.load_weights(model)
 
@@ -600,7 +615,11 @@ async def mixed(folder, events, seed, say):
     refused = sum(each.status == 429 for each in storm.limited)
     say(f"Events: {dict(storm.events)}.")
     say(f"Endings, apart from requests beside a killed relay or a restart: {dict(endings)}.")
+    grew, shrank = (
+        "".join(site.outputs()).count(it) for it in ("so it grows", f"{SCALES} shrinks")
+    )
     return [
+        Finding(grew > 0 and shrank > 0, f"a model grew {grew} times, and shrank {shrank} times"),
         _finding(f"none of {len(served):,} replies came from stale weights", storm.stale + wrong),
         _finding(f"no order was forgotten in {storm.events.total()} events", storm.forgotten),
         Finding(
