@@ -30,8 +30,9 @@ from prefixgate.routing.speed import FleetSpeed, prefill_work
 
 # The load is averaged over about this many requests, but over no less and no more than these times.
 _WINDOW_REQUESTS, _LEAST_WINDOW_S, _MOST_WINDOW_S = 500, 5.0, 240.0
-# Arrivals surge if, within one of these spans, this many come at this many times the earlier rate.
-_SURGE_SPANS_S, _SURGE_REQUESTS, _SURGE = (10.0, 30.0, 90.0), 20, 3
+# The load has jumped if one of these last spans has this many times more or fewer arrivals than
+# the time before would give, and the larger count is at least this.
+_JUMP_SPANS_S, _JUMP, _JUMP_REQUESTS = (10.0, 30.0, 90.0), 3, 24
 _KEPT_S = 1200.0  # A trend is read from at most this much of the past.
 _MOST_GROWTH = 1.5  # A trend adds no more than this to the load.
 _QUEUE_S = 3.0  # The queue's present length is its mean over this time.
@@ -160,7 +161,7 @@ class LoadMeter:
         )
 
     def _window_start(self, now: float) -> _Sample:
-        """Go back until there are enough requests, but not to before the first or a surge."""
+        """Go back until there are enough requests, but not to before the first or a jump."""
         totals, start = self.totals, self._samples[-1]
         if totals == self._at(now - _MOST_WINDOW_S).totals:
             return start
@@ -172,12 +173,12 @@ class LoadMeter:
             enough = totals.arrived - sample.totals.arrived >= _WINDOW_REQUESTS
             if enough and now - sample.time >= _LEAST_WINDOW_S:
                 break
-        for span_s in _SURGE_SPANS_S:
+        for span_s in _JUMP_SPANS_S:
             since = self._at(now - span_s)
-            recent = totals.arrived - since.totals.arrived
-            if since.time > start.time and recent >= _SURGE_REQUESTS:
+            if since.time > start.time:
                 before = (since.totals.arrived - start.totals.arrived) / (since.time - start.time)
-                if recent > _SURGE * before * (now - since.time):
+                counts = totals.arrived - since.totals.arrived, before * (now - since.time)
+                if max(counts) >= max(_JUMP_REQUESTS, _JUMP * min(counts)):
                     return since
         return start
 

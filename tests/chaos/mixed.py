@@ -145,6 +145,10 @@ class Site:
     def outputs(self):
         return [each.read_text(errors="replace") for each in self.folder.glob("gateway-*.log")]
 
+    def scalings(self):
+        """How often the model that scales has grown, and how often it has shrunk."""
+        return ["".join(self.outputs()).count(it) for it in ("so it grows", f"{SCALES} shrinks")]
+
     def exceptions(self):
         return [it.partition("Traceback")[2][:2000] for it in self.outputs() if "Traceback" in it]
 
@@ -507,6 +511,15 @@ class Storm:
             raise BenchError(f"{model} did not settle within {TIME_LIMIT_S} s: {seen}")
         return seen
 
+    async def until_scaled(self):
+        """A short storm may have paused or restarted the model each time before it could shrink."""
+        await self.site.admin("POST", "/admin/resume", model=SCALES)
+
+        async def has_scaled():
+            return all(self.site.scalings())
+
+        await comes_true(has_scaled, TIME_LIMIT_S / 2)
+
     async def finish(self):
         for model in MODELS:
             await self.site.admin("POST", "/admin/resume", model=model)
@@ -599,6 +612,7 @@ async def mixed(folder, events, seed, say):
             try:
                 while storm.events.total() < events:
                     await storm.round()
+                await storm.until_scaled()
             finally:
                 sending.cancel()
             await storm.finish()
@@ -615,9 +629,7 @@ async def mixed(folder, events, seed, say):
     refused = sum(each.status == 429 for each in storm.limited)
     say(f"Events: {dict(storm.events)}.")
     say(f"Endings, apart from requests beside a killed relay or a restart: {dict(endings)}.")
-    grew, shrank = (
-        "".join(site.outputs()).count(it) for it in ("so it grows", f"{SCALES} shrinks")
-    )
+    grew, shrank = site.scalings()
     return [
         Finding(grew > 0 and shrank > 0, f"a model grew {grew} times, and shrank {shrank} times"),
         _finding(f"none of {len(served):,} replies came from stale weights", storm.stale + wrong),
