@@ -32,6 +32,11 @@ class Slots:
         self._learned = self._most = self._stuck_at = 0
         self._retest_at = inf
 
+    @property
+    def proven(self) -> float:
+        """The limit, without the one more sequence by which it is sometimes tested."""
+        return self.limit if self._known or self.limit == inf else self._learned
+
     def report(self, load: EngineLoad, sent: int, prefilling: bool, now: float) -> None:
         """Learn from the gauges. `sent` is the most sequences of ours since the last reading."""
         if self._known:
@@ -118,6 +123,9 @@ class EngineState:
         self.running = 0  # It counts sequences, including those that bypassed the gateway.
         self.kv_tokens = 0
         self.waiting = 0  # Its own gauge showed this many requests in its queue.
+        # Background jobs count in none of the above, so online jobs are placed as if they had gone.
+        self.background: dict[RunningJob, None] = {}
+        self.background_sequences = self.background_tokens = 0
         self.free_at = 0.0  # The prefill that was sent so far should be over by then.
         self.loaded_at = 0.0  # Its loads from lower tiers should be over by then.
         self.last_sent = 0  # These two count the scheduler's dispatches.
@@ -148,6 +156,17 @@ class EngineState:
         return (self.kv_tokens + tokens - capacity) / (self.kv_tokens or 1) * self.reply_s
 
     @property
+    def used_tokens(self) -> float:
+        """What all running jobs hold: their sum, unless the gauge shows that they share some."""
+        gauged = self._usage * (self.info.cache_tokens or 0) + self._unread
+        return min(self.kv_tokens + self.background_tokens, gauged)
+
+    @property
+    def _ours(self) -> int:
+        """The sequences that came through the gateway."""
+        return self.running + self.background_sequences - self.outside
+
+    @property
     def reply_s(self) -> float:
         """The seconds that a reply of the usual length takes under the present load."""
         fleet = self.speed.fleet
@@ -157,7 +176,6 @@ class EngineState:
         """Add a job, of whose tokens `new_tokens` are not in the GPU's cache yet."""
         self._unread += new_tokens
         self.newest = task
-        self._works.append(task.work)
         task.work_before = self._work_done(now)
         self._work_sent += task.work
         task.work_through = self._work_sent
@@ -173,10 +191,15 @@ class EngineState:
             task.prefilled_by = inf
         else:
             self._prefilling[task] = None
-        self.in_flight += 1
-        self.running += task.job.sequences
-        self._peak = max(self._peak, self.running - self.outside)
-        self._hold(task.tokens, now)
+        if task.job.background:
+            self.background[task] = None
+            self.background_sequences += task.job.sequences
+        else:
+            self._works.append(task.work)
+            self.in_flight += 1
+            self.running += task.job.sequences
+        self._peak = max(self._peak, self._ours)
+        self._hold(task.tokens, now, task.job.background)
         task.context_before = self._context
 
     def first_token(self, task: RunningJob, now: float) -> None:
@@ -192,21 +215,26 @@ class EngineState:
             while self._prefilling.popitem(last=False)[0] is not task:
                 pass
             self.free_at = now + (self._work_sent - task.work_through) * self.speed.prefill_s
-        self.slots.streaming(self.in_flight - len(self._prefilling) - self.pulling)
+        jobs = self.in_flight + len(self.background)
+        self.slots.streaming(jobs - len(self._prefilling) - self.pulling)
         self._hold(0, now)
         task.work_before, task.context_before = task.work_through, self._context
 
     def grow(self, task: RunningJob, output: int, now: float) -> None:
         more, task.output = output - task.output, output
         task.tokens += more
-        self._hold(more, now)
+        self._hold(more, now, task.job.background)
 
     def finish(self, task: RunningJob, outcome: Outcome, now: float) -> None:
         if task is self.newest:
             self.newest = None
-        self._hold(-task.tokens, now)
-        self.in_flight -= 1
-        self.running -= task.job.sequences
+        self._hold(-task.tokens, now, task.job.background)
+        if task.job.background:
+            del self.background[task]
+            self.background_sequences -= task.job.sequences
+        else:
+            self.in_flight -= 1
+            self.running -= task.job.sequences
         if task.pulled and task.first_token_at is None:
             self.pulling -= 1
         elif outcome.completed and task.job.sequences == 1 and task.timed:
@@ -228,10 +256,10 @@ class EngineState:
         self._catch_up(load.waiting, now)
         surplus = max(0, load.running + load.waiting - self._peak)
         outside, self._surplus = min(surplus, self._surplus), surplus
-        ours = self.kv_tokens - self._outside_tokens
+        ours = self.kv_tokens + self.background_tokens - self._outside_tokens
         used = int(load.kv_usage * (self.info.cache_tokens or 0))
         self._set_outside(outside, max(0, used - ours) if outside else 0, now)
-        self._peak = self.running - self.outside
+        self._peak = self._ours
         self._usage, self._unread, self._gauges_at = load.kv_usage, 0, now
 
     def expire_gauges(self, now: float) -> None:
@@ -261,14 +289,18 @@ class EngineState:
     def _work_done(self, now: float) -> float:
         return self._work_sent - self.pending_work(now)
 
-    def _hold(self, tokens: int, now: float) -> None:
-        self._context += self.kv_tokens * (now - self._context_at)
+    def _hold(self, tokens: int, now: float, background: bool = False) -> None:
+        self._context += (self.kv_tokens + self.background_tokens) * (now - self._context_at)
         self._context_at = now
-        self.kv_tokens += tokens
+        if background:
+            self.background_tokens += tokens
+        else:
+            self.kv_tokens += tokens
 
     def _learn_prefill(self, task: RunningJob, seconds: float, requests: int) -> None:
         work = task.work_through - task.work_before
-        self.speed.observe(seconds, requests, work, 1, self.kv_tokens, (task.host, task.disk))
+        context = self.kv_tokens + self.background_tokens
+        self.speed.observe(seconds, requests, work, 1, context, (task.host, task.disk))
 
     def _learn(self, task: RunningJob, outcome: Outcome, now: float) -> None:
         """Learn speeds from a reply, whose time is its own steps and every prefill meanwhile.

@@ -46,6 +46,10 @@ class Job(Struct, eq=False):
     first_leg: bool = False  # It only computes a prompt, so it goes to a prefill engine.
     rank: int | None = None  # A batch may pin it to this rank of the one replica in `only`.
     adapter: str | None = None  # Its engine may have to load this adapter first.
+    background: bool = False  # It gets only what online jobs leave. The rest apply to such jobs.
+    planned: str | None = None  # Its batch has meant it for this engine.
+    deadline_s: float | None = None  # Its result is due so soon. Default: the queue's time limit.
+    gpu_only: bool = False  # The engine will be told to keep its prompt out of the lower tiers.
 
 
 class Lease(Struct, eq=False):

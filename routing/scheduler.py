@@ -15,6 +15,7 @@ from prefixgate.config.models import Targets
 from prefixgate.config.routing import RoutingSettings
 from prefixgate.routing import tuning
 from prefixgate.routing.admission import Admission
+from prefixgate.routing.background import BackgroundQueue
 from prefixgate.routing.demand import (
     LoadMeter,
     Wanted,
@@ -68,7 +69,8 @@ class Scheduler:
         self.sessions = SessionTracker(settings.session_quiet_s)
         self._queue = Queue(settings, self._picker, self._dispatch)
         self._admission = Admission(settings, self.sessions, self._picker, self._enqueue)
-        self._rooms = self._queue, self._admission
+        self.background = BackgroundQueue(settings, self.sessions, self._picker, self._dispatch)
+        self._rooms = self._queue, self._admission, self.background
         self._disaggregator: Disaggregator | None = None
         self._now = 0.0
         # This turns true once the engines' gauges have shown lasting load that we did not send.
@@ -82,7 +84,7 @@ class Scheduler:
         """Adopt the settings and the policy of an unused scheduler. This cannot fail."""
         self._picker.take_policy(fresh._picker)
         settings = self._settings = fresh._settings
-        self._queue.settings = self._admission.settings = settings
+        self._queue.settings = self._admission.settings = self.background.settings = settings
         self.sessions.quiet_s = settings.session_quiet_s
         self._index.resize(settings.max_index_blocks)
         self._queue.fleet_changed(self._now)
@@ -94,6 +96,7 @@ class Scheduler:
 
     @property
     def waiting(self) -> int:
+        """The online jobs that wait."""
         return len(self._queue.waiting) + len(self._admission.waiting)
 
     @property
@@ -102,9 +105,14 @@ class Scheduler:
         dues = (room.next_due for room in self._rooms)
         return min((due for due in dues if due is not None), default=None)
 
+    def longest_wait_s(self, now: float) -> float:
+        """Return how long the oldest online job has waited, or 0 if none waits."""
+        oldest = filter(None, (self._queue.waiting.oldest, self._admission.waiting.oldest))
+        return max((now - waiter.arrival for waiter in oldest), default=0)
+
     def in_flight(self, engine: str) -> int:
         load = self._engines.get(engine)
-        return load.in_flight if load else 0
+        return load.in_flight + len(load.background) if load else 0
 
     def indexed_blocks(self) -> int:
         return self._index.blocks
@@ -123,8 +131,14 @@ class Scheduler:
     def submit(self, job: Job, now: float) -> Lease | None:
         """Return the job's lease, or None if it waits until `due` returns it. Raises QueueFull."""
         self._now = now
+        if job.background:
+            self.background.submit(job, now)
+            self._check_stranded(job, now)
+            return None
         self._meter.totals.arrived += 1
         waiter = self._waiter(job, now)
+        if self.background.waiting:
+            job.avoid |= self.background.engines_to_leave(job, now)
         return None if self._admission.holds(waiter, now) else self._enqueue(waiter, now)
 
     def adopt(self, job: Job, engine: str, now: float, label: str = "") -> Lease:
@@ -161,14 +175,14 @@ class Scheduler:
     def due(self, now: float) -> list[Lease | Expired]:
         """Return the waiting jobs that have got an engine, and those that have been given up."""
         self._now = now
-        return self._admission.due(now) + self._queue.due(now)
+        return self._admission.due(now) + self._queue.due(now) + self.background.due(now)
 
     def first_token(self, lease: Lease, now: float) -> None:
         held = self._leases.get(lease)
         if held is not None and held.task.first_token_at is None:
             held.engine.first_token(held.task, now)
             held.entry.prompt.prefilled = True
-            self._queue.recheck(held.engine, now)
+            self._recheck(held.engine, now)
 
     def progress(self, lease: Lease, output_tokens: int, now: float) -> None:
         if (held := self._leases.get(lease)) is not None:
@@ -177,7 +191,11 @@ class Scheduler:
     def done(self, lease: Lease, outcome: Outcome, now: float) -> None:
         """Release the lease, and learn from what its reply showed."""
         if (held := self._leases.pop(lease, None)) is not None:
-            self._finalize(held, outcome)
+            if lease.job.background:
+                self.background.ended(held.task, held.engine, outcome, now)
+            else:
+                self._finalize(held, outcome)
+                self._picker.learn(lease.job, outcome)
             if session := held.session:
                 session.running -= 1
                 if outcome.prompt_tokens:
@@ -185,10 +203,9 @@ class Scheduler:
                 self.sessions.touch(session, now)
             held.engine.finish(held.task, outcome, now)
             self._index.ended(held.entry, outcome, now > held.task.prefilled_by, now)
-            self._picker.learn(lease.job, outcome)
             if outcome.pull_s is not None and self._disaggregator:
                 self._disaggregator.learn(held.task.pulled, outcome.pull_s, now)
-            self._queue.recheck(held.engine, now)
+            self._recheck(held.engine, now)
 
     def replica_changed(self, info: ReplicaInfo, now: float) -> None:
         """Add an engine, or take note of what has changed about it."""
@@ -202,17 +219,20 @@ class Scheduler:
         self._fleet_changed(now)
 
     def replica_removed(self, engine: str, now: float) -> None:
-        if self._engines.pop(engine, None) is not None:
+        if (gone := self._engines.pop(engine, None)) is not None:
+            self.background.forget(gone)
             self._index.remove_engine(engine)
             self._fleet_changed(now)
-            for job in self._queue.waiting.jobs():
+            for job in self._queue.waiting.jobs() + self.background.waiting.jobs():
                 self._check_stranded(job, now)
 
     def engine_load(self, engine: str, load: EngineLoad, now: float) -> None:
         if (known := self._engines.get(engine)) is not None:
             known.report(load, now)
             self.shares_replicas |= now - known.outside_since >= tuning.LASTING_S
-            self._queue.recheck(known, now)
+            self._recheck(known, now)
+            if known.in_flight:  # Online replies may have grown into the headroom.
+                self.background.give_way(known, now)
 
     def cache_events(self, engine: str, events: list[CacheEvent], now: float) -> None:
         self._index.apply(engine, events, now)
@@ -244,6 +264,8 @@ class Scheduler:
         return f"{settings.hashing} {settings.chunk_bytes} {settings.block_tokens}"
 
     def _waiter(self, job: Job, now: float) -> Waiter:
+        if job.background:
+            return self.background.waiter(job, now)
         if session := self.sessions.identify(job, now):
             job.last_engine = session.engine
         return Waiter(job, self._fair_queue.account(job), now, session)
@@ -254,17 +276,26 @@ class Scheduler:
         lease = self._queue.submit(waiter, now)
         if waiter.target is None:
             self._check_stranded(waiter.job, now)
+        elif lease is None:
+            self.background.give_way(waiter.target, now)
         return lease
+
+    def _recheck(self, engine: EngineState, now: float) -> None:
+        self._queue.recheck(engine, now)
+        self.background.recheck(engine, now)
 
     def _fleet_changed(self, now: float) -> None:
         by_turn = sorted(self._engines.values(), key=attrgetter("last_sent"))
         self._picker.ready = {load.id: load for load in by_turn if load.info.ready}
         self._queue.fleet_changed(now)
+        for engine in self._picker.ready.values() if self.background.waiting else ():
+            self.background.recheck(engine, now)
 
     def _check_stranded(self, job: Job, now: float) -> None:
         """Give up on a job at once if every engine that could serve it is gone."""
         if job.only is not None and job.only.isdisjoint(self._engines):
-            self._queue.turn_away(Expired(job, stranded=True), now)
+            room = self.background if job.background else self._queue
+            room.turn_away(Expired(job, stranded=True), now)
 
     def _dispatch(
         self, waiter: Waiter, choice: Pick, now: float, label: str | None = None
@@ -273,7 +304,8 @@ class Scheduler:
         job, engine, match = waiter.job, choice.engine, choice.match
         entry = self._index.sent(job, engine.id, match, choice.tokens, choice.path, now, label)
         lease = choice.lease(job, entry.label)
-        self._picker.commit(job, choice)
+        if not job.background:
+            self._picker.commit(job, choice)
         tokens = choice.tokens + choice.other_tokens
         task = RunningJob(
             job=job,
@@ -293,6 +325,10 @@ class Scheduler:
         held = self._leases[lease] = _OpenLease(
             engine=engine, task=task, entry=entry, account=waiter.account, session=session
         )
+        if job.background:
+            self.background.started(lease, task, choice)
+            return lease
+        self.background.online_sent(engine, task, session, tokens - match.gpu)
         held.charged_s = self._fleet_s(held, choice.work, waiter.account.output)
         self._fair_queue.serve(waiter.account, held.charged_s)
         return lease

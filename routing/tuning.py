@@ -77,6 +77,30 @@ SLOTS_TRIED = 32  # Keys may send this many sequences to an engine that has not 
 ROOMY = 0.7  # With less of its cache in use, what waits in an engine does not wait for memory.
 SLOTS_RETEST_S = 60.0  # A learned limit is tested after this long.
 
+# Background work (simulated)
+
+HEADROOM = 0.1  # It leaves this share of an engine's slots and memory free.
+FULLEST = 0.98  # It is stopped when an online job takes an engine's memory beyond this share.
+# Beside it, an online reply may take this share of its target for each token, or this many times
+# its time alone if that is longer.
+TARGET_SHARE, SLOWDOWN = 0.5, 1.25
+DECODE_SHARE = 0.85  # Steps may take this share of that time. Prefills get the rest.
+LEAST_PREFILL_SHARE = 0.05
+YIELD_STEPS = 2  # A prefill that would keep an online job waiting for more steps is stopped.
+YIELD_S = 0.5  # A job that can be stopped is gone by then. Judged.
+OVERDUE = 2  # A first token is overdue after this many times its expected wait. Judged.
+OVERDUE_JOBS = 2  # So many may wait in an engine, whose gauges then show its limit of slots.
+SESSION_FILL = 0.95  # Warm sessions, and all that is newer, may fill this share of a cache.
+# New sessions are packed onto engines up to this share of their caches, unless a step there takes
+# this share of the target, or a prefill has this many seconds to go.
+PACKED_FILL, PACKED_SHARE, PACKED_WAIT_S = 0.75, 0.5, 0.5
+STOCK_S = 0.5  # The sessions are counted this often.
+# First turns are kept warm while this share of online turns continues a session. One turn has
+# this weight in that share. Judged.
+CONTINUED_SHARE, CONTINUED_RATE = 0.2, 0.02
+BACKGROUND_OUTPUT, BACKGROUND_OUTPUT_RATE = 256.0, 0.05  # A first guess, and a reply's weight.
+WAKE_SHARE = 0.5  # It wakes an idle model once this share of its time has passed. Judged.
+
 # The index (judged)
 
 EVENTS_LATE_S = 2.0  # A request's events may still come this long after its reply.

@@ -129,6 +129,7 @@ class Flight:
     # If this is set, the request only computes that one's prompt.
     second_leg: "Flight | None" = None
     remote_hit: int | None = None  # If it had a first leg, that found this many tokens cached.
+    resumed: bool = False  # It goes on from where a background request was stopped.
 
 
 class SimReplica:
@@ -153,9 +154,11 @@ class SimReplica:
             blocks = self._windows.usable(flight.keys, blocks)
         return blocks * self._block
 
-    def add(self, flight: Flight, now: float) -> None:
+    def add(self, flight: Flight, now: float) -> SimRequest[Flight]:
         call = flight.call
         request = SimRequest(flight.keys, call.prompt_tokens, call.output_tokens, flight)
+        if call.background:
+            request.max_offload_tokens = 0
         if flight.remote_hit is not None:
             request.pull_token_s = self.pull_token_s
         if self._windows is not None:
@@ -163,6 +166,7 @@ class SimReplica:
             request.hit_limit = self._windows.usable(flight.keys, blocks) * self._block
             self._windows.keep(flight.keys, blocks, call.prompt_tokens // self._block)
         self.engine.add(request, now)
+        return request
 
     def _cached_blocks(self, flight: Flight, *, tiers: bool) -> int:
         keys, match = flight.keys, self.engine.cache.match

@@ -134,13 +134,24 @@ class GatewayRouter:
             )
         return self._take_verdicts()
 
+    def preempt(self, now: float) -> list[Flight]:
+        """Release the background flights that must give way. The caller stops them."""
+        flights = []
+        for lease in self.scheduler.background.take_preempted():
+            flight = next(each for each, sent in self._sent.items() if sent.lease is lease)
+            self.scheduler.done(self._sent.pop(flight).lease, Outcome(), now)
+            flights.append(flight)
+        return flights
+
     def _pool_of(self, replica: str) -> Scheduler:
         return self._pools[replica in self._prefillers]
 
     def _submit(self, flight: Flight, now: float, *, may_split: bool = True) -> None:
         call = flight.call
         job = Job(self._prefix(flight), call.streamed, account=call.account, weight=call.weight)
-        if may_split:
+        job.background = job.gpu_only = call.background
+        job.resumed, job.conversational = flight.resumed, not call.background
+        if may_split and not call.background:
             job.prefillers = self._prefillers
         self._ask(flight, job, now)
 

@@ -135,13 +135,15 @@ class Run:
             replica.publish_gauges()
             self._router.stepped(replica, step)
             for request in step.finished:
-                if request.tag.second_leg:
-                    continue
-                self._tally.served(request, replica.number)
-                if self._watch:
-                    self._watch(request)
-                self._ended(request.tag, now)
+                if not request.tag.second_leg:
+                    self._finished(request, replica, now)
         self._schedule_step(replica)
+
+    def _finished(self, request: SimRequest[Flight], replica: SimReplica, now: float) -> None:
+        self._tally.served(request, replica.number)
+        if self._watch:
+            self._watch(request)
+        self._ended(request.tag, now)
 
     def _schedule_step(self, replica: SimReplica) -> None:
         wake = replica.engine.wake_at

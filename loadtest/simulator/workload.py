@@ -24,6 +24,7 @@ class TraceCall:
     streamed: bool = True
     account: str = ""
     weight: float = 1.0
+    background: bool = False
 
 
 @dataclass(slots=True, frozen=True)

@@ -241,6 +241,8 @@ class SimChoice:
         self._block = hashed[len(keys) * self._block_size :]
         hit_limit = None if params.prompt_top is None else 0
         self.request = SimRequest(keys, size, output_limit(params, flags, size), self, hit_limit)
+        if type(most := (params.kv_transfer_params or {}).get("max_offload_tokens")) is int:
+            self.request.max_offload_tokens = most
 
     @property
     def output_ids(self) -> list[int]:

@@ -417,7 +417,10 @@ class SimEngine(Generic[Tag]):
 
     def _offload(self, request: SimRequest[Tag]) -> None:
         if self.tiers is not None:
-            blocks = min(request.computed, request.prompt_tokens) // self.config.block_size
+            tokens = min(request.computed, request.prompt_tokens)
+            if request.max_offload_tokens is not None:
+                tokens = min(tokens, request.max_offload_tokens)
+            blocks = tokens // self.config.block_size
             self._events += self.tiers.keep(request.keys[:blocks])
 
     def _reserve(self, request: SimRequest[Tag], length: int) -> None:

@@ -21,6 +21,7 @@ class SimRequest(Generic[Tag]):
     tag: Tag  # The caller's own.
     hit_limit: int | None = None  # The most tokens that may come from the cache.
     pull_token_s: float | None = None  # What it lacks comes from another engine, at this speed.
+    max_offload_tokens: int | None = None  # The lower tiers get no more of its prompt.
 
     # The engine writes the rest. Times are the caller's, and None until they have happened.
     cached_tokens: int = field(

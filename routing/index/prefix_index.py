@@ -101,6 +101,7 @@ class PrefixIndex:
             sent_at=now,
             sure=sure,
             near=None,
+            gpu_only=job.gpu_only,
         )
         if label:
             self.events.labels[label] = entry
@@ -136,7 +137,12 @@ class PrefixIndex:
         if registry.caches.get(prompt.engine) is not cache:
             self.events.labels.pop(entry.label, None)
             disk = cache.tiers.get(DISK)
-            if prompt.prefilled and disk and registry.tiers.get(disk.name) is disk:
+            if (
+                prompt.prefilled
+                and not entry.gpu_only
+                and disk
+                and registry.tiers.get(disk.name) is disk
+            ):
                 registry.add(disk, entry.prefix.keys, prompt, now)
                 registry.fit()
             return
@@ -153,7 +159,7 @@ class PrefixIndex:
         if outcome.cached_tokens is not None and entry.sure:
             self._learn_hits(entry, outcome.cached_tokens)
         self._remember(entry, now)
-        for tier in cache.tiers.values():
+        for tier in (cache.gpu,) if entry.gpu_only else cache.tiers.values():
             if tier is cache.gpu and now - run.time < 1 and run.keys:
                 per_key, tail = prompt.weights
                 registry.tree.weigh(run, per_key, tail + prompt.output)

@@ -134,6 +134,7 @@ class IndexEntry(Struct, eq=False):
     sure: bool  # What it matched had been prefilled when it was sent.
     near: Extent | None  # The nearest earlier prompt's blocks are here.
     run: KeyRun[CachedPrompt] | None = None  # This is its run in the GPU's tier.
+    gpu_only: bool = False  # The engine keeps it out of the lower tiers.
 
 
 class EngineCache:

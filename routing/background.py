@@ -1,0 +1,257 @@
+"""The queue of background jobs, which go to an engine only when it has something to spare.
+
+An online job chooses its engine. Here the engine chooses: whichever has room takes the next job
+that was meant for it, or else one that was meant for none or has waited long enough for another.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from itertools import islice
+from math import inf
+
+from prefixgate.config.models import Targets
+from prefixgate.config.routing import RoutingSettings
+from prefixgate.routing import tuning
+from prefixgate.routing.fair_queue import Share, Waiter
+from prefixgate.routing.load import EngineState, RunningJob
+from prefixgate.routing.messages import Job, Lease, Outcome
+from prefixgate.routing.picker import Pick, Picker
+from prefixgate.routing.sessions import Session, SessionTracker
+from prefixgate.routing.spare import Spare
+from prefixgate.routing.speed import prefill_work
+from prefixgate.routing.waiting_room import WaitingRoom
+
+_HEADS = 4  # This many of an account's jobs are tried, so that a large one holds up no others.
+_AT_ONCE = 64  # One pass sends no more jobs than this.
+
+_Lane = dict[str, dict[Waiter, None]]  # The jobs of each account, with the next one first.
+
+
+class BackgroundQueue(WaitingRoom):
+    def __init__(
+        self,
+        settings: RoutingSettings,
+        sessions: SessionTracker,
+        picker: Picker,
+        send: Callable[[Waiter, Pick, float], Lease],
+    ) -> None:
+        super().__init__(settings)
+        self.targets = Targets()
+        self._sessions, self._picker, self._send = sessions, picker, send
+        self._shares = defaultdict[str, Share](Share)
+        self._lanes: dict[str | None, _Lane] = {}  # By the engine that their jobs are meant for.
+        self._homes: dict[Job, tuple[Waiter, str | None]] = {}
+        self._wakes_at: dict[Job, float] = {}
+        self._spares: dict[EngineState, Spare] = {}
+        self._leases: dict[RunningJob, Lease] = {}
+        self._running = Counter[str]()  # By account.
+        self._preempted: list[Lease] = []
+        self._output = tuning.BACKGROUND_OUTPUT  # Their replies have this many tokens on average.
+        self._continued = 1.0  # This share of recent online turns continued a session.
+        self._stock_at = -inf
+
+    def waiter(self, job: Job, now: float) -> Waiter:
+        """Background work has shares of its own, so it costs a key none of its online share."""
+        share = self._shares[job.account]
+        share.weight = job.weight
+        return Waiter(job, share, now)
+
+    def submit(self, job: Job, now: float) -> None:
+        """Add a job, which `due` will return. Raises QueueFull."""
+        waiter, home = self.waiter(job, now), job.planned
+        self._make_room(waiter, now)
+        if home is None and (choice := self._picker.choose(job, now)) and not choice.mostly_new:
+            home = choice.engine.id
+        tokens = int(job.prefix.size * self._picker.index.sizes.per_unit(job.prefix))
+        waiter.seconds = prefill_work(tokens, 0) * self._picker.fleet.costs[0]
+        self.waiting.add(waiter)
+        self._homes[job] = waiter, home
+        patience_s = self.settings.queue_timeout_s if job.deadline_s is None else job.deadline_s
+        self._wakes_at[job] = now + tuning.WAKE_SHARE * patience_s
+        lane = self._lanes.setdefault(home, {})
+        if job.account not in lane:
+            ready = self._picker.ready
+            for engine in [ready[home]] if home in ready else ready.values():
+                self.recheck(engine, now)
+        waiters = lane.setdefault(job.account, {})
+        if job.resumed:  # Its prompt is still cached, and its output takes the relay's memory.
+            lane[job.account] = {waiter: None, **waiters}
+        else:
+            waiters[waiter] = None
+        self._check_at = min(self._check_at, now + tuning.RESCORE_S)
+
+    def withdraw(self, job: Job, now: float) -> None:
+        super().withdraw(job, now)
+        if job in self._homes:
+            waiter, home = self._homes.pop(job)
+            del self._wakes_at[job]
+            lane = self._lanes[home]
+            del lane[job.account][waiter]
+            if not lane[job.account]:
+                del lane[job.account]
+            if not lane:
+                del self._lanes[home]
+
+    def is_overdue(self, now: float) -> bool:
+        """Say whether a job has waited so long that an idle model should be woken for it."""
+        return min(self._wakes_at.values(), default=inf) <= now
+
+    def recheck(self, engine: EngineState, now: float) -> None:
+        if self.waiting:
+            self._spare(engine).check_at = self._check_at = now
+
+    def forget(self, engine: EngineState) -> None:
+        self._spares.pop(engine, None)
+
+    # What the scheduler reports of the jobs that run.
+
+    def started(self, lease: Lease, task: RunningJob, choice: Pick) -> None:
+        self._leases[task] = lease
+        self._running[task.job.account] += 1
+        self._spare(choice.engine).started(task, self._new_tokens(task.job, choice), self.targets)
+
+    def ended(self, task: RunningJob, engine: EngineState, outcome: Outcome, now: float) -> None:
+        del self._leases[task]
+        self._running[task.job.account] -= 1
+        if spare := self._spares.get(engine):
+            spare.ended(task, now)
+        if outcome.completed and outcome.output_tokens:
+            output = outcome.output_tokens / task.job.sequences
+            self._output += tuning.BACKGROUND_OUTPUT_RATE * (output - self._output)
+
+    def online_sent(
+        self, engine: EngineState, task: RunningJob, session: Session | None, new_tokens: int
+    ) -> None:
+        if session:
+            self._continued += tuning.CONTINUED_RATE * ((session.turns > 1) - self._continued)
+        if self._spares:
+            self._spare(engine).online_sent(task, new_tokens if session else 0, self.targets)
+            self.give_way(engine, task.sent_at)
+
+    def give_way(self, engine: EngineState, now: float) -> None:
+        """Choose the jobs to stop, so that the engine's online jobs do not wait for them."""
+        if engine.background:
+            victims = self._spare(engine).victims(self.targets, now)
+            self._preempted += map(self._leases.__getitem__, victims)
+
+    def stop_all(self) -> None:
+        self._preempted += self._leases.values()
+
+    def take_preempted(self) -> list[Lease]:
+        preempted, self._preempted = self._preempted, []
+        return preempted
+
+    def engines_to_leave(self, job: Job, now: float) -> frozenset[str]:
+        """Return the engines that a new session should stay off, so that background work has them.
+
+        Where the GPU is the only tier, a single paused session limits how much a batch may write
+        there. So new sessions join the others, as long as that costs them no wait and no room.
+        """
+        ready = self._picker.ready
+        if not self.waiting or len(ready) < 2 or job.last_engine in ready or job.only:
+            return frozenset()
+        self._take_stock(now)
+        spares = [self._spare(engine) for engine in ready.values()]
+        if any(each.has_lower_tier or not each.engine.info.cache_tokens for each in spares):
+            return frozenset()
+        spares.sort(key=lambda each: -each.warm_tokens)
+        tokens = job.prefix.size * self._picker.index.sizes.per_unit(job.prefix)
+        tokens += sum(each.warm_tokens for each in spares)
+        kept = 0
+        while tokens > 0 and kept < len(spares):
+            tokens -= (spares[kept].engine.info.cache_tokens or 0) * tuning.PACKED_FILL
+            kept += 1
+        while kept < len(spares) and not any(self._is_free(it, now) for it in spares[:kept]):
+            kept += 1
+        return frozenset(each.engine.id for each in spares[kept:])
+
+    def _is_free(self, spare: Spare, now: float) -> bool:
+        engine = spare.engine
+        quick = (
+            engine.speed.step_s(engine.kv_tokens) < tuning.PACKED_SHARE * self.targets.per_token_s
+        )
+        has_slot = engine.running + 1 < engine.slots.limit
+        return (
+            quick
+            and has_slot
+            and not engine.queued
+            and engine.free_at <= now + tuning.PACKED_WAIT_S
+        )
+
+    # Sending.
+
+    def _release(self, now: float) -> list[Lease]:
+        leases: list[Lease] = []
+        self._check_at = inf
+        if not self.waiting:
+            return leases
+        self._take_stock(now)
+        for engine in list(self._picker.ready.values()):
+            spare = self._spare(engine)
+            while spare.check_at <= now and len(leases) < _AT_ONCE:
+                opens_at = spare.opens_at(self.settings.queue_threshold_s, now)
+                if opens_at <= now and (lease := self._send_next(spare, now)):
+                    leases.append(lease)
+                else:
+                    later = now + tuning.RESCORE_S
+                    spare.check_at = min(opens_at, later) if opens_at > now else later
+            self._check_at = min(self._check_at, max(spare.check_at, now))
+        return leases
+
+    def _send_next(self, spare: Spare, now: float) -> Lease | None:
+        engine = spare.engine
+        if not (spare.fits(1, 0, 0, self.targets) and self._has_cache_room(spare)):
+            return None
+        for waiter in islice(self._candidates(engine, now), 2 * _HEADS):
+            job, choice = waiter.job, self._picker.choose(waiter.job, now, given=engine)
+            assert choice is not None
+            tokens, new_tokens = choice.tokens + choice.other_tokens, self._new_tokens(job, choice)
+            if spare.fits(job.sequences, tokens, new_tokens, self.targets) and (
+                spare.spares_sessions(new_tokens, gpu_only=job.gpu_only)
+            ):
+                self.withdraw(job, now)
+                return self._send(waiter, choice, now)
+        return None
+
+    def _has_cache_room(self, spare: Spare) -> bool:
+        return spare.spares_sessions(int(self._output), gpu_only=True)
+
+    def _candidates(self, engine: EngineState, now: float) -> Iterator[Waiter]:
+        """Yield the jobs that the engine may take. The account that runs fewest goes first."""
+        near = [self._lanes[home] for home in (engine.id, None) if home in self._lanes]
+        lanes = near or islice(self._lanes.values(), 2 * _HEADS)
+        queues = [(account, waiters) for lane in lanes for account, waiters in lane.items()]
+        queues.sort(key=lambda it: self._running[it[0]] / self._shares[it[0]].weight)
+        ready = self._picker.ready
+        for _, waiters in queues:
+            for waiter in list(islice(waiters, _HEADS)):
+                job = waiter.job
+                # Elsewhere it would compute what its own engine has, so it waits that long first.
+                moves = near or now - waiter.arrival >= waiter.seconds
+                able = job.only is None or engine.id in job.only
+                avoids = engine.id in job.avoid and not job.avoid >= ready.keys()
+                if moves and able and not avoids:
+                    yield waiter
+
+    def _new_tokens(self, job: Job, choice: Pick) -> int:
+        output = min(self._output, job.max_output or inf) * job.sequences
+        return choice.tokens + choice.other_tokens - choice.match.gpu + int(output)
+
+    def _spare(self, engine: EngineState) -> Spare:
+        if (spare := self._spares.get(engine)) is None:
+            spare = self._spares[engine] = Spare(engine)
+            spare.check_at = -inf
+        return spare
+
+    def _take_stock(self, now: float) -> None:
+        if now - self._stock_at < tuning.STOCK_S:
+            return
+        self._stock_at = now
+        # A first turn may be all there is, as with most traffic that is not a conversation.
+        least_turns = 1 if self._continued >= tuning.CONTINUED_SHARE else 2
+        by_engine = defaultdict[tuple[str | None, bool], list[Session]](list)
+        for session in self._sessions.active(now):
+            by_engine[session.engine, session.turns >= least_turns].append(session)
+        horizon = now - self._sessions.quiet_s
+        for name, engine in self._picker.ready.items():
+            self._spare(engine).take_stock(by_engine[name, True], by_engine[name, False], horizon)
