@@ -16,6 +16,8 @@ from prefixgate.config.section import Section
 _LABEL = re.compile(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?")
 _HOST_AND_PORT = re.compile(r"((?:[\w-]{1,63}\.)*[\w-]{1,63}\.?):([0-9]{1,5})", re.ASCII)
 
+_OFF = ("off", "no", "false", "none")
+
 DEFAULT_COMMAND = ("vllm", "serve")
 _RESERVED_FLAGS = ("--host", "--port", "--uds", "--api-key")
 _TENSOR_PARALLEL = ("--tensor-parallel-size", "-tp")
@@ -44,7 +46,7 @@ class CacheSettings(Section, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         if self.host_mb == "off":
             force_setattr(self, "host_mb", 0)
-        if str(self.disk).lower() in ("off", "no", "false", "none"):
+        if str(self.disk).lower() in _OFF:
             force_setattr(self, "disk", None)
         if str(self.disk).lower() in ("on", "yes", "true", "auto"):
             raise ValueError("disk: name a folder, such as /mnt/nvme/kv")
@@ -246,6 +248,14 @@ class ModelSettings(Section, frozen=True, kw_only=True):
     tokens_only: Annotated[
         bool, Meta(description="The replicas have no tokenizer; the gateway does that work.")
     ] = False
+    tool_parser: Annotated[
+        str,
+        Meta(
+            pattern=r"^[\w.-]+$",
+            description="vLLM's name for the parser of tool calls, or `off`. `auto` adds one where "
+            "the chat template shows which it needs.",
+        ),
+    ] = "auto"
     aliases: Annotated[
         tuple[Annotated[str, Meta(min_length=1)], ...],
         Meta(description="Other names that clients may send as `model`."),
@@ -274,6 +284,8 @@ class ModelSettings(Section, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         force_setattr(self, "urls", _base_urls(self.urls))
+        if self.tool_parser.lower() in _OFF:
+            force_setattr(self, "tool_parser", "off")
         if self.dns is not None:
             split_dns(self.dns)
         if self.replicas == 0 and not self.run_elsewhere:

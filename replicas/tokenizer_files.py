@@ -6,12 +6,14 @@
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast, get_args
 
 from prefixgate.config.engine_args import flag_is_on, flag_object, flag_value, parse_size
 from prefixgate.config.models import ModelSettings
+from prefixgate.replicas.tiers.weights import _hub_file as hub_file
+from prefixgate.routing.prompt.model_files import read_processor_template, read_templates
 from prefixgate.routing.prompt.options import ContentFormat, EngineOptions, TokenizerUnavailable
 
 if TYPE_CHECKING:
@@ -28,6 +30,7 @@ _FILES = [
     "chat_template.json",
     "additional_chat_templates/*.jinja",
 ]
+_TEMPLATE_FILES = ("tokenizer_config.json", "chat_template.jinja", "chat_template.json")
 _HUB_ID = re.compile(r"(?!.*(--|\.\.|\.git$))(\w[\w.-]*/)?\w([\w.-]{0,94}\w)?", re.ASCII)
 
 
@@ -154,6 +157,27 @@ def load_renderer(model: ModelSettings) -> "Renderer":
 
     options = engine_options(model.engine_args)
     return Renderer.from_folder(tokenizer_folder(source, _asked_revision(model)), options)
+
+
+def chat_templates(model: ModelSettings, env: Mapping[str, str], *, ask_hub: bool) -> list[str]:
+    """Return the templates that come with the tokenizer, or none if they cannot be had.
+
+    `env` is the engine's environment, which says where its cache of the hub lies.
+    """
+    source = tokenizer_source(model) or model.weights
+    folder = _local_folder(source)
+    for name in _TEMPLATE_FILES if folder is None and _HUB_ID.fullmatch(source) else ():
+        if file := hub_file(source, name, _asked_revision(model), env, ask_hub=ask_hub):
+            folder = file.parent
+        elif folder is None:
+            return []
+    try:
+        found = (
+            [*read_templates(folder).values(), read_processor_template(folder)] if folder else []
+        )
+    except TokenizerUnavailable:
+        return []
+    return list(filter(None, found))
 
 
 def _asked_revision(model: ModelSettings) -> str | None:

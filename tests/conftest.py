@@ -60,6 +60,13 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("link", ["direct", "socket"], indirect=True)
 
 
+@pytest.fixture(autouse=True)
+def _no_hub(request, monkeypatch):
+    """A launch asks the model hub for the chat template, and the quick tests use no network."""
+    if not request.node.get_closest_marker("real"):
+        monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+
+
 @pytest.fixture
 def link(request, monkeypatch):
     """With `socket`, a relay dials its core's socket even though they share a process."""

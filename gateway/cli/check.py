@@ -14,12 +14,14 @@ import msgspec
 
 from prefixgate.config.errors import SettingsError
 from prefixgate.config.loader import load_settings
+from prefixgate.config.models import ModelSettings
 from prefixgate.config.secrets import hide_logins, masked
 from prefixgate.config.settings import DEFAULT_PATH, Settings
 from prefixgate.gateway.records.usage import path_of
 from prefixgate.gateway.runtime.sockets import tls_of
 from prefixgate.replicas.launch.command import NotThisMachine
 from prefixgate.replicas.launch.gpus import GpuLedger
+from prefixgate.replicas.launch.parsers import choose_tool_parser
 from prefixgate.replicas.plan import Plan, Planner, why_not_writable
 from prefixgate.replicas.rollout import id_stem
 from prefixgate.replicas.state_store import FILE_NAME, StateStore
@@ -95,11 +97,19 @@ def _described(plans: list[Plan]) -> Iterator[str]:
         if plan.launch:
             yield f"  Each runs: {shlex.join(masked(plan.launch.outline(), 'args'))}"
             yield f"  Cache tiers: {tiers_in_words(plan.launch)}"
+            yield f"  Tool calls: {_tools_in_words(model)}"
         if plan.launch and plan.launch.transfer:
             yield f"  With NIXL, it {'hands over' if plan.prefills else 'pulls'} prompts' blocks."
         service = f"the Service {model.kubernetes.service}" if model.kubernetes else None
         for source in filter(None, (*model.urls, model.dns and f"all at {model.dns}", service)):
             yield f"  Run elsewhere: {hide_logins(source)}"
+
+
+def _tools_in_words(model: ModelSettings) -> str:
+    parser = choose_tool_parser(model, ask_hub=True)
+    if parser.problem:
+        return f"they will be refused. {parser.problem}"
+    return f"the gateway adds {shlex.join(parser.flags)}." if parser.name else "as `args` say."
 
 
 def _resolved(settings: Settings) -> Any:

@@ -11,7 +11,13 @@ from msgspec.structs import replace
 from prefixgate.config.errors import SettingsError
 from prefixgate.config.models import IdleSettings, ModelSettings
 from prefixgate.config.settings import Settings
-from prefixgate.gateway.doctor import cache_checks, openai_checks, prompt_checks, serving_checks
+from prefixgate.gateway.doctor import (
+    agent_checks,
+    cache_checks,
+    openai_checks,
+    prompt_checks,
+    serving_checks,
+)
 from prefixgate.gateway.doctor.cache_checks import DEV_MODE, may_have_tiers
 from prefixgate.gateway.doctor.engine import ExaminedEngine, FleetWatcher
 from prefixgate.gateway.doctor.findings import DoctorReport, Finding, Level, cleaned, secrets_of
@@ -44,12 +50,18 @@ _IF_IT_GENERATES: tuple[_Check, ...] = (
     prompt_checks.bos,
     prompt_checks.responses_bos,
     serving_checks.resume,
+    agent_checks.tools,
+    agent_checks.reasoning,
+    agent_checks.late_system,
 )
 _NEED_TEXT = (
     serving_checks.chat,
     prompt_checks.render,
     prompt_checks.bos,
     prompt_checks.responses_bos,
+    agent_checks.tools,
+    agent_checks.reasoning,
+    agent_checks.late_system,
 )
 
 _ANSWER_S = 5

@@ -14,6 +14,7 @@ from prefixgate.replicas.launch.adoption import RunState, Survivor, until_idle
 from prefixgate.replicas.launch.command import Launch, event_source
 from prefixgate.replicas.launch.gpus import Need
 from prefixgate.replicas.launch.output import Output
+from prefixgate.replicas.launch.parsers import ParserChoice
 from prefixgate.replicas.launch.process import EngineProcess, launch_engine
 from prefixgate.replicas.lifecycle import FleetContext, ReplicaWriter, back_off_s
 from prefixgate.replicas.replica import Replica, State
@@ -74,6 +75,7 @@ class LaunchedSupervisor(ReplicaSupervisor):
         self._kill_now = asyncio.Event()
         self._port = self._side_port = 0
         self._tiers = TierChoice(writer, context)
+        self._parser = ParserChoice()
 
     def adopt(self, survivor: Survivor) -> None:
         """Take on an engine that is running already. Call this before `start`."""
@@ -164,7 +166,11 @@ class LaunchedSupervisor(ReplicaSupervisor):
             if self.leaving:
                 return
             await self._release()
-            if self._tiers.drop_after_failure(launch, was_ready=self._ready_at is not None):
+            was_ready = self._ready_at is not None
+            exited_early = not was_ready and probe_failure.fault is not Fault.SILENT
+            if exited_early and (parser := self._parser.drop()):
+                self._report_dropped_parser(parser, probe_failure.text)
+            elif self._tiers.drop_after_failure(launch, was_ready=was_ready):
                 self._report_dropped_tier(probe_failure.text)
             else:
                 await asyncio.sleep(self._record_failure(launch, probe_failure.text))
@@ -202,12 +208,16 @@ class LaunchedSupervisor(ReplicaSupervisor):
     async def _run(self, launch: Launch) -> ProbeFailure:
         """One run of the engine. Returns how it failed."""
         try:
-            process = self._process or self._spawn(launch, await self._tiers.choose(launch))
+            process = self._process or self._spawn(
+                launch,
+                await self._parser.added_to(launch, self.replica.id),
+                await self._tiers.choose(launch),
+            )
         except (OSError, ValueError) as error:
             return ProbeFailure(Fault.UNREACHABLE, f"It could not be launched: {error}.")
         return await first(_exit(process), self._watch(process, launch))
 
-    def _spawn(self, launch: Launch, tiers: Tiers) -> EngineProcess:
+    def _spawn(self, launch: Launch, with_parser: Launch, tiers: Tiers) -> EngineProcess:
         health, replica = self._context.settings.health, self.replica
         self._port = port = self._machine.take_port(self._port)
         key = launch.model.env.get("VLLM_API_KEY") or secrets.token_hex(24)
@@ -222,7 +232,7 @@ class LaunchedSupervisor(ReplicaSupervisor):
         try:
             self._updated(state).save(run)
             run.set_orphan_s(health.orphan_s)
-            process = launch_engine(run, launch.argv(port, run, tiers), env, self._log_file)
+            process = launch_engine(run, with_parser.argv(port, run, tiers), env, self._log_file)
         except BaseException:
             run.remove()
             raise
@@ -319,6 +329,17 @@ class LaunchedSupervisor(ReplicaSupervisor):
 
     async def _told_to_kill(self) -> None:
         await self._kill_now.wait()
+
+    def _report_dropped_parser(self, parser: str, problem: str) -> None:
+        """This is not yet a failure of the settings, which did not name that parser."""
+        _log.warning(
+            "Replica %s did not start with the tool parser %s, so it tries once without. If that "
+            "works, it refuses requests with tools until `tool_parser` names another. %s %s",
+            self.replica.id,
+            parser,
+            problem,
+            self._output.explain(self._log_file) if self._output else "",
+        )
 
     def _report_dropped_tier(self, problem: str) -> None:
         """This is not yet a failure of the settings, which did not ask for that tier."""

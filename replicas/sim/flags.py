@@ -99,6 +99,7 @@ class Flags(argparse.Namespace):
     kv_transfer_config: TransferConfig
     fingerprint_mode: str
     tool_call_parser: str | None
+    enable_auto_tool_choice: bool
     reasoning_parser: str | None
     enable_force_include_usage: bool
     override_generation_config: dict[str, Any]

@@ -321,6 +321,9 @@ class Inference:
         adapter = self._adapter(params.model)
         params.check(self._flags.context_tokens)
         chat = kind is ChatParams
+        # As in vLLM, /v1/responses does not check this, and gives its calls as text.
+        if isinstance(params, ChatParams) and not exchange.target.startswith("/v1/responses"):
+            self._require_tool_parser(params)
         prompts = [self._prompts.chat(body)] if chat else self._prompts.completion(body)
         for prompt in prompts:
             self._prompts.check_length(prompt)
@@ -392,6 +395,13 @@ class Inference:
         for each in rendered:
             each["sampling_params"] |= self.quirks.default_sampling
         return rendered
+
+    def _require_tool_parser(self, params: ChatParams) -> None:
+        parses = self._flags.enable_auto_tool_choice and self._flags.tool_call_parser
+        if params.tools and params.tool_choice != "none" and not parses:
+            raise EngineError(
+                "A request with tools needs --enable-auto-tool-choice and --tool-call-parser."
+            )
 
     def _require_scale_out(self) -> None:
         if not self._flags.enable_scale_out:

@@ -28,9 +28,10 @@ class Parser:
     ) -> None:
         self.calls = 0
         self.reasoning_tokens = 0
-        self._calls_tools = bool(params.tools) and params.tool_choice != "none"
+        parses_calls = flags.tool_call_parser is not None
+        self._calls_tools = parses_calls and bool(params.tools) and params.tool_choice != "none"
         self._may_think = flags.reasoning_parser is not None
-        self.active = self._calls_tools or self._may_think or flags.tool_call_parser is not None
+        self.active = self._may_think or parses_calls
         self._hides = not params.include_reasoning
         self._field = "content"
         self._held = ""

@@ -12,9 +12,10 @@ import msgspec
 from msgspec import Meta, Struct
 
 from prefixgate.routing.prompt.conversation import Conversation, media_marker
+from prefixgate.routing.prompt.model_files import read_processor_template, read_templates
 from prefixgate.routing.prompt.options import EngineOptions, RenderError
 from prefixgate.routing.prompt.template import ChatTemplate
-from prefixgate.routing.prompt.tokenizer import Tokenizer, read_processor_template, read_templates
+from prefixgate.routing.prompt.tokenizer import Tokenizer
 
 _NO_FLAGS = EngineOptions()
 _MARKER = re.compile(media_marker("([0-9a-f]{16})"))

@@ -20,7 +20,13 @@ from benchmarks.bench.engines import SIMULATED, Launch, started_engines
 from benchmarks.bench.processes import HOST, BenchError, Program, call, free_ports, running
 
 MODEL = "simulated"
-PARSERS = ("--tool-call-parser", "hermes", "--reasoning-parser", "olmo3")
+PARSERS = (
+    "--enable-auto-tool-choice",
+    "--tool-call-parser",
+    "hermes",
+    "--reasoning-parser",
+    "olmo3",
+)
 UP = ("ready", "failing")  # One that fails is let back in by its next request.
 MIB = 1 << 20
 MEMORY_CAP = 10**9

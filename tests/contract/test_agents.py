@@ -16,7 +16,7 @@ from tests.support.agent import (
     Agent,
     body_of,
 )
-from tests.support.sim import sim_process
+from tests.support.sim import TOOLS, sim_process
 from tests.support.sim_client import CHAT, EngineClient, compact, entries, keys
 
 ENDS = {CHAT: "tool_calls", MESSAGES: "tool_use", RESPONSES: "completed"}
@@ -27,7 +27,9 @@ def agent_engine(request):
     if request.param == "vllm":
         yield request.getfixturevalue("real_agent")
     else:
-        with sim_process("--tool-call-parser", "hermes", "--reasoning-parser", "olmo3") as sim:
+        with sim_process(
+            *TOOLS, "--tool-call-parser", "hermes", "--reasoning-parser", "olmo3"
+        ) as sim:
             yield sim
 
 

@@ -24,7 +24,7 @@ from tests.support.agent import (
 )
 from tests.support.breaker import Break, breaker_before
 from tests.support.gateway import CHAT, events_of, gateway_before, read_log
-from tests.support.sim import TOKENIZER, sim_engine
+from tests.support.sim import TOKENIZER, TOOLS, sim_engine
 from tests.support.waiting import until
 
 DERENDER = f"{CHAT}/derender"
@@ -34,7 +34,7 @@ CLIENT_ERRORS = (openai.APIError, anthropic.APIError)
 
 @asynccontextmanager
 async def breakable(folder, reasoning_parser="olmo3", **sections):
-    flags = ["--tool-call-parser", "hermes"]
+    flags = [*TOOLS]
     flags += ["--reasoning-parser", reasoning_parser] if reasoning_parser else []
     async with (
         sim_engine(*flags) as sim,
@@ -239,7 +239,7 @@ async def test_a_reply_that_the_engine_aborts_is_not_passed_off_as_whole(
 ):
     body = body_of(path, WORDS * 3)
     async with (
-        sim_engine("--sim-speed", 20) as sim,
+        sim_engine(*TOOLS, "--sim-speed", 20) as sim,
         breaker_before(sim.url) as breaker,
         gateway_before(tmp_path, *breaker.replicas) as gateway,
         Agent(gateway.url, gateway.model) as agent,
@@ -255,7 +255,7 @@ async def test_a_reply_that_the_engine_aborts_is_not_passed_off_as_whole(
 
 @pytest.mark.parametrize("stream", [False, True])
 async def test_a_response_shows_its_ids_only_to_the_log(tmp_path, stream):
-    async with sim_engine() as sim, gateway_before(tmp_path, sim) as gateway:
+    async with sim_engine(*TOOLS) as sim, gateway_before(tmp_path, sim) as gateway:
         body = body_of(RESPONSES, WORDS, stream=stream)
         replies = [await gateway.post(RESPONSES, body) for _ in range(2)]
         asking = await gateway.post(RESPONSES, {**body, "enable_response_messages": True})

@@ -6,6 +6,7 @@ import re
 import pytest
 
 from tests.support.gateway import gateway_on_sims
+from tests.support.sim import TOOLS
 from tests.support.tool_loop import (
     FORMS,
     SYSTEM_FIRST,
@@ -16,7 +17,6 @@ from tests.support.tool_loop import (
     worst_forecast,
 )
 
-TOOLS = ("--enable-auto-tool-choice", "--tool-call-parser", "hermes")
 STRICT = ("--chat-template", SYSTEM_FIRST, *TOOLS)
 
 

@@ -12,9 +12,10 @@ import pytest
 
 from prefixgate.replicas.tokenizer_files import engine_options
 from prefixgate.routing.prompt.detokenizer import Detokenizer
+from prefixgate.routing.prompt.model_files import read_processor_template
 from prefixgate.routing.prompt.options import EngineOptions
 from prefixgate.routing.prompt.renderer import Renderer
-from prefixgate.routing.prompt.tokenizer import Tokenizer, read_processor_template
+from prefixgate.routing.prompt.tokenizer import Tokenizer
 from tests.support import engine_side, vllm
 from tests.support.generated_requests import TOOLS, generated_requests, text, tool_call
 from tests.support.small_tokenizers import KINDS, TOOLS_TEMPLATE, write_tokenizer

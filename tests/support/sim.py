@@ -25,6 +25,7 @@ DEFAULTS = [
     *("--port", "0", "--sim-speed", "inf"),
     *("--enable-prompt-tokens-details", "--enable-scale-out"),
 ]
+TOOLS = ("--enable-auto-tool-choice", "--tool-call-parser", "hermes")
 GENERATING = ("/v1/chat/completions", "/v1/completions", "/v1/messages", "/v1/responses")
 
 

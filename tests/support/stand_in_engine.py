@@ -4,6 +4,7 @@ It notes each start and each unanswered call in $RECORD. Flags: `--gate FILE` (l
 exists, `{gpu}` standing for its GPUs), `--fail TEXT` (print it and exit with 3), `--fail-if FILE`,
 `--child` (start a child that ignores SIGTERM; `--child-session`: in a session of its own),
 `--fail-with TEXT` (fail if that is in its `--kv-transfer-config`), `--shm` (as vLLM does),
+`--refuse-parser NAME` (fail if that is its tool parser),
 `--stubborn` (ignore SIGTERM) and `--bare` (serve only /health). `GET /set?name=value` changes it.
 """
 
@@ -129,6 +130,8 @@ def main():
     print("loading with key", os.environ.get("VLLM_API_KEY"))
     if option("--fail-with") and option("--fail-with") in option("--kv-transfer-config", ""):
         sys.exit("that connector is not supported")
+    if option("--refuse-parser") and option("--refuse-parser") == option("--tool-call-parser"):
+        sys.exit("that parser is not known")
     if option("--fail") or exists(option("--fail-if", "")):
         print(option("--fail", "told to fail"), file=sys.stderr)
         sys.exit(3)

@@ -17,7 +17,8 @@ from tests.gateway.doctor.support import (
 )
 from tests.support import sim as sim_support
 from tests.support.scripted import scripted
-from tests.support.sim import BOS, BOS_ID, sim_engine
+from tests.support.sim import BOS, BOS_ID, TOOLS, sim_engine
+from tests.support.tool_loop import SYSTEM_FIRST
 from tests.support.waiting import free_port
 
 OWN_TOKENIZER = {"tokenizer": "sim"}
@@ -27,7 +28,7 @@ RESPONSES_RENDER = "/v1/responses/render"
 
 async def test_an_engine_with_every_flag_passes_and_its_cache_is_not_reset(tmp_path_factory):
     flags = ("--enable-per-request-metrics", "--block-size", 32, "--num-gpu-blocks-override", 128)
-    async with sim_engine(*flags, *events_flag(tmp_path_factory.mktemp("e"))) as sim:
+    async with sim_engine(*flags, *TOOLS, *events_flag(tmp_path_factory.mktemp("e"))) as sim:
         findings = await findings_on(sim.url, model=OWN_TOKENIZER)
         assert not any("reset" in request.path for request in sim.received)
     assert [name for name, f in findings.items() if f.level != "ok"] == []
@@ -36,7 +37,7 @@ async def test_an_engine_with_every_flag_passes_and_its_cache_is_not_reset(tmp_p
 
 
 async def test_each_missing_flag_is_named_with_its_cost(monkeypatch):
-    monkeypatch.setattr(sim_support, "DEFAULTS", ["--port", "0", "--sim-speed", "inf"])
+    monkeypatch.setattr(sim_support, "DEFAULTS", ["--port", "0", "--sim-speed", "inf", *TOOLS])
     findings = await findings_with()
     flags = {
         "timings": "--enable-per-request-metrics",
@@ -235,3 +236,24 @@ async def test_an_engine_that_ignores_prompt_ids_is_told_its_missing_flag(ignore
     for finding in (findings["resume"], findings["responses_bos"]):
         assert finding.level == level
         assert ("--enable-prompt-token-ids" in (finding.change or "")) == ignores_ids
+
+
+async def test_an_engine_without_a_tool_parser_is_told_which_one_it_needs():
+    finding = (await findings_with(model=OWN_TOKENIZER))["tools"]
+    assert finding.level == "warning"
+    assert "--enable-auto-tool-choice --tool-call-parser hermes" in finding.change
+
+
+async def test_a_model_that_reasons_is_told_to_use_a_parser(tmp_path):
+    (tmp_path / "script").write_text("- reply: <think>So be it.</think>Ten.")
+    script = ("--sim-script", tmp_path / "script")
+    assert "--reasoning-parser" in (await findings_with(*script))["reasoning"].change
+    parsed = await findings_with(*script, "--reasoning-parser", "qwen3")
+    assert parsed["reasoning"].level == "ok"
+
+
+@pytest.mark.parametrize(("policy", "level"), [("fix", "ok"), ("warn", "warning")])
+async def test_late_system_messages_that_would_move_are_named(policy, level):
+    flags = ("--chat-template", SYSTEM_FIRST)
+    finding = (await findings_with(*flags, tokens={"late_system": policy}))["late_system"]
+    assert (finding.level, "developer or system" in finding.seen) == (level, True)

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from prefixgate.routing.prompt.tokenizer import Tokenizer
-from tests.support.sim import BOS_ID, EOS_ID, TOKENIZER, sim_process
+from tests.support.sim import BOS_ID, EOS_ID, TOKENIZER, TOOLS, sim_process
 from tests.support.sim_client import CHAT, COMPLETIONS, EngineClient, entries, user
 
 WEATHER = {
@@ -25,7 +25,7 @@ def tokenizer():
 
 @pytest.fixture(scope="module")
 def engine():
-    with sim_process("--lora-modules", "poet=/x") as sim, EngineClient(sim.url) as client:
+    with sim_process(*TOOLS, "--lora-modules", "poet=/x") as sim, EngineClient(sim.url) as client:
         yield client
 
 
