@@ -25,7 +25,7 @@ _OTHER_PARALLEL = (("--pipeline-parallel-size", "-pp"), ("--prefill-context-para
 _DATA_PARALLEL = ("--data-parallel-size", "-dp")
 _LOCAL_DATA_PARALLEL = ("--data-parallel-size-local", "-dpl")
 _ONE_RANK_A_PORT = ("--data-parallel-external-lb", "-dpe", "--data-parallel-rank", "-dpn")
-_NEED_VLLM = ("tokens_only", "prefill", "control", "adapters")
+_NEED_VLLM = ("tokens_only", "prefill", "control", "exact_turns", "adapters")
 _RANKS_IN_ARGS = "put --data-parallel-size in `args`, where the gateway counts its GPUs"
 
 
@@ -268,6 +268,10 @@ class ModelSettings(Section, frozen=True, kw_only=True):
     ] = None
     control: Annotated[
         bool, Meta(description="Allows pause, sleep and weight updates, on the admin port.")
+    ] = False
+    exact_turns: Annotated[
+        bool,
+        Meta(description="A chat goes on from the ids that were sampled, and is logged for RL."),
     ] = False
     idle: IdleSettings = field(default_factory=IdleSettings)
     adapters: Annotated[

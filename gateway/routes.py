@@ -86,6 +86,16 @@ RESPONSES = Route("/v1/responses", Kind.RESPONSES, reading.read_responses)
 _EMBEDDING = ("/v1/embeddings", "/pooling", "/classify")
 _SCORE = ("/v1/score", "/score", "/v1/rerank", "/v2/rerank", "/rerank")
 _UTILITY = ("/v1/messages/count_tokens", "/v1/responses/input_tokens", "/tokenize", "/detokenize")
+_RENDERING = (
+    *(f"{route.path}/render" for route in (CHAT, COMPLETIONS, MESSAGES, RESPONSES)),
+    *(f"{route.path}/derender" for route in (CHAT, COMPLETIONS)),
+)
+
+ABORT_REQUESTS = "/inference/v1/abort_requests"
+# /invocations takes the body of any route. Those that generate are sent to their own route.
+INVOCATIONS = "/invocations"
+POOLED_INVOCATION = Route(INVOCATIONS, Kind.EMBEDDING, reading.read_embedding)
+SCORED_INVOCATION = Route(INVOCATIONS, Kind.SCORE, reading.read_pairs)
 
 ROUTES = {
     route.path: route
@@ -93,7 +103,7 @@ ROUTES = {
         *(CHAT, COMPLETIONS, MESSAGES, RESPONSES),
         *(Route(path, Kind.EMBEDDING, reading.read_embedding) for path in _EMBEDDING),
         *(Route(path, Kind.SCORE, reading.read_pairs) for path in _SCORE),
-        *(Route(path, Kind.UTILITY) for path in _UTILITY),
+        *(Route(path, Kind.UTILITY) for path in (*_UTILITY, *_RENDERING)),
         Route("/v1/responses/compact", Kind.RESPONSES, reading.read_responses),
         Route("/v1/chat/completions/batch", Kind.BATCH, _read_chats),
         Route("/inference/v1/generate", Kind.TOKENS, _read_ids),

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, cast, get_args
 
 from prefixgate.config.engine_args import flag_is_on, flag_object, flag_value, parse_size
 from prefixgate.config.models import ModelSettings
-from prefixgate.replicas.tiers.weights import _hub_file as hub_file
+from prefixgate.replicas.tiers.weights import hub_file
 from prefixgate.routing.prompt.model_files import read_processor_template, read_templates
 from prefixgate.routing.prompt.options import ContentFormat, EngineOptions, TokenizerUnavailable
 

@@ -95,6 +95,11 @@ class SessionTracker:
     def find(self, account: str, id_: str) -> Session | None:
         return self._continued.get((account, id_)) or self._single.get((account, id_))
 
+    def finish(self, account: str, id_: str) -> None:
+        """Its client has said that it is over, so it gives up its place without going quiet."""
+        if session := self.find(account, id_):
+            session.placed = False
+
     def touch(self, session: Session, now: float) -> None:
         """Record that the session has been heard of."""
         session.last_at, name = now, (session.account, session.id)

@@ -75,7 +75,13 @@ def reload(admin_url: str, admin_key: str | None) -> None:
     click.echo(f"The settings in {applied['path']} are in force.")
 
 
-pause = steering_command("pause", "Pause a model. New requests wait.", mode_option("keep"))
+_ABORT_QUEUED = click.option(
+    "--abort-queued", is_flag=True, help="With --mode abort, queued requests return too, empty."
+)
+
+pause = steering_command(
+    "pause", "Pause a model. New requests wait.", mode_option("keep"), _ABORT_QUEUED
+)
 
 
 resume = steering_command("resume", "Let a paused model go on.")
@@ -85,6 +91,7 @@ sleep = steering_command(
     "sleep",
     "Free a model's GPU memory. New requests wait.",
     mode_option("wait"),
+    _ABORT_QUEUED,
     click.option("--level", type=click.IntRange(1, 2), help="2 drops the weights too."),
 )
 

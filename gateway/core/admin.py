@@ -11,11 +11,12 @@ from msgspec.structs import replace
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from prefixgate.gateway.body import dumps
-from prefixgate.gateway.core.control import OPERATIONS, steer
+from prefixgate.gateway.core.control import OPERATIONS, controlled_model, steer
 from prefixgate.gateway.core.core import Core
 from prefixgate.gateway.core.replica_metrics import ReplicaMetrics
 from prefixgate.gateway.core.status import Status
 from prefixgate.gateway.core.traffic import Traffic
+from prefixgate.gateway.core.trainer_routes import TRAINER_ROUTES, TrainerCall
 from prefixgate.gateway.core.usage import UsageFiles
 from prefixgate.gateway.errors import ApiError, quoted
 from prefixgate.gateway.link.messages import (
@@ -69,6 +70,7 @@ class AdminHandlers:
             ("POST", "/admin/replicas/restart"): self._restart,
             ("POST", "/admin/restart"): self._restart_all,
             **{("POST", f"/admin/{name}"): partial(self._steer, name) for name in OPERATIONS},
+            **dict.fromkeys(TRAINER_ROUTES, self._serve_trainer),
         }
 
     async def answer(self, call: AdminCall) -> AdminReply:
@@ -151,6 +153,15 @@ class AdminHandlers:
         work = _explained(steer(self._core, self._fleet, operation, call.body))
         result = await asyncio.shield(self._operations.start(work))
         return AdminReply(dumps(result), status=502 if "error" in result else 200)
+
+    async def _serve_trainer(self, call: AdminCall) -> AdminReply:
+        """vLLM's routes name no model, so they mean the only one with `control` unless told."""
+        controlled = [each.name for each in self._core.settings.models if each.control]
+        name = call.query.get("model") or (controlled[0] if len(controlled) == 1 else None)
+        asked = TrainerCall(self._core, self._fleet, controlled_model(self._core, name).name, call)
+        work = _explained(TRAINER_ROUTES[call.method, call.path](asked))
+        reply: AdminReply = await asyncio.shield(self._operations.start(work))
+        return reply
 
     def _reload_status(self, call: AdminCall) -> ReloadStatus:
         problem = call.reload_status.problem or self._fleet.problem

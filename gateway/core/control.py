@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from prefixgate.config.models import ModelSettings
 from prefixgate.gateway.core.core import Core
@@ -60,7 +61,11 @@ class _Pause(_Order):
     mode: Mode = "keep"
 
 
-class _Sleep(_Order):
+class _Halt(_Pause):
+    abort_queued: bool = False
+
+
+class _Sleep(_Halt):
     mode: Mode = "wait"
     level: Literal[1, 2] = 1
 
@@ -76,10 +81,7 @@ class _Weights(_Pause):
 
     def options(self, controller: ModelController, needs: str | None) -> UpdateOptions:
         """`needs` is the one field that this step passes to the engines."""
-        version = None if self.version is None else str(self.version)
-        if version is not None and (version == INITIAL or not VERSION.fullmatch(version)):
-            advice = f"up to 128 letters, digits and `._:+/@-`, other than `{INITIAL}`"
-            raise ApiError(400, f"`version` must be {advice}.", param="version")
+        version = checked_version(None if self.version is None else str(self.version), "version")
         known = [supervisor.replica.id for supervisor in controller.supervisors]
         if unknown := self.replicas.keys() - set(known):
             message = f"There is no replica {quoted(min(unknown))}, only {', '.join(known)}."
@@ -102,6 +104,14 @@ class _Weights(_Pause):
         )
 
 
+def checked_version(version: str | None, field: str) -> str | None:
+    """Raises ApiError unless weights may have this name."""
+    if version is not None and (version == INITIAL or not VERSION.fullmatch(version)):
+        advice = f"up to 128 letters, digits and `._:+/@-`, other than `{INITIAL}`"
+        raise ApiError(400, f"`{field}` must be {advice}.", param=field)
+    return version
+
+
 _Work = Callable[[ModelController, WeightUpdater, Any], Awaitable[Faults]]
 
 
@@ -114,11 +124,8 @@ def _step(
 def _running_again(
     work: Callable[[ModelController], Awaitable[Faults]],
 ) -> tuple[type[_Order], _Work]:
-    """A transfer that was left unfinished cannot serve, so letting the model run gives it up."""
-
     async def run(model: ModelController, updater: WeightUpdater, order: _Order) -> Faults:
-        if model.desired.orders.update and not model.desired.in_operation:
-            await updater.abort("The update was given up when the model was resumed.")
+        await updater.abort_if_unfinished()
         return await work(model)
 
     return _Order, run
@@ -126,7 +133,7 @@ def _running_again(
 
 # For each operation: the shape of its body, and its work.
 _OPERATIONS: dict[str, tuple[type[_Order], _Work]] = {
-    "pause": (_Pause, lambda model, _, order: model.pause(order.mode)),
+    "pause": (_Halt, lambda model, _, order: model.pause(order.mode)),
     "resume": _running_again(ModelController.resume),
     "sleep": (_Sleep, lambda model, _, order: model.sleep(order.mode, order.level)),
     "wake": _running_again(ModelController.wake),
@@ -150,9 +157,14 @@ async def steer(core: Core, fleet: Fleet, operation: str, body: bytes) -> dict[s
         order = msgspec.json.decode(body, type=shape)
     except (ValueError, RecursionError) as error:
         raise ApiError(400, f"The body does not suit {operation}: {error}.") from None
-    name = _model_of(core, order.model).name
+    aborts_queued = isinstance(order, _Halt) and order.abort_queued
+    if isinstance(order, _Halt) and aborts_queued and order.mode != "abort":
+        raise ApiError(400, "`abort_queued` needs the mode `abort`.", param="abort_queued")
+    name = controlled_model(core, order.model).name
     controller = fleet.controller(name)
     faults = await work(controller, fleet.updater(name), order)
+    if aborts_queued:
+        await abort_requests(core, m.AbortRequests(model=name))
     replicas = [
         {
             "id": replica.id,
@@ -171,13 +183,35 @@ async def steer(core: Core, fleet: Fleet, operation: str, body: bytes) -> dict[s
     }
     if not faults:
         return result
-    each = " ".join(f"Replica {id_} failed. {fault}" for id_, fault in faults.items())
-    others = " The others are done." * (len(faults) < len(replicas))
-    message = f"{each}{others} Repeat the call once that is put right."
+    message = describe_faults(faults, len(replicas))
     return result | {"error": {"message": message, "type": "server_error", "code": 502}}
 
 
-def _model_of(core: Core, name: str | None) -> ModelSettings:
+def describe_faults(faults: Faults, replicas: int) -> str:
+    each = " ".join(f"Replica {id_} failed. {fault}" for id_, fault in faults.items())
+    others = " The others are done." * (len(faults) < replicas)
+    return f"{each}{others} Repeat the call once that is put right."
+
+
+async def abort_requests(core: Core, order: m.AbortRequests) -> int:
+    """Have every relay abort the requests that the order names, and return their number."""
+
+    async def ask_all(question: m.Question) -> int:
+        async def ask(peer: RelayPeer) -> int:
+            with suppress(NoAnswer):
+                return int(await peer.rpc.ask(question))
+            return 0
+
+        return sum(await asyncio.gather(*map(ask, core.peers)))
+
+    # An engine aborts every request of one id, whichever key sent it.
+    if order.key and order.ids and await ask_all(m.CountOthers(order.key, order.ids)):
+        order = replace(order, at_engines=False)
+    return await ask_all(order)
+
+
+def controlled_model(core: Core, name: str | None) -> ModelSettings:
+    """Find the model of that name, or else the only one that there is. Raises ApiError."""
     models = core.settings.models
     named = [each for each in models if name is None or name in (each.name, *each.aliases)]
     if len(named) != 1:

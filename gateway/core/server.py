@@ -13,7 +13,7 @@ from prefixgate.config.changes import check_change
 from prefixgate.config.errors import SettingsError
 from prefixgate.config.settings import Settings
 from prefixgate.gateway.core.admin import AdminHandlers
-from prefixgate.gateway.core.control import Announcer
+from prefixgate.gateway.core.control import Announcer, abort_requests
 from prefixgate.gateway.core.core import Core
 from prefixgate.gateway.core.failures import FailureJudge
 from prefixgate.gateway.core.model_pool import ModelPool
@@ -165,6 +165,9 @@ class CoreServer:
             m.AttemptFailed: self._judge_failure,
             m.Locate: self._locate,
             m.Preview: self._preview,
+            m.AbortRequests: partial(abort_requests, core),
+            m.CountRequests: self._count_requests,
+            m.FinishSession: self._finish_session,
             m.AdminCall: self.admin.answer,
         }
 
@@ -219,6 +222,14 @@ class CoreServer:
 
     async def _preview(self, asked: m.Preview) -> m.Grant:
         return self.core.preview(asked)
+
+    async def _count_requests(self, asked: m.CountRequests) -> int:
+        models = filter(None, map(self.core.models.get, asked.models))
+        return sum(len(it.waiting) + sum(map(len, it.running.values())) for it in models)
+
+    async def _finish_session(self, told: m.FinishSession) -> None:
+        for model in self.core.models.values():
+            model.scheduler.sessions.finish(told.account, told.session)
 
     def _share_state(self, rows: list[StateRow]) -> None:
         if self.core.settings.cluster:

@@ -125,10 +125,19 @@ class CoreClient:
             raise answer.refusal.error()
         return answer.id
 
-    async def lease(self, model: str, job: Job, digest: int, charge: m.Charge | None) -> m.Grant:
+    async def lease(
+        self, model: str, job: Job, digest: int, charge: m.Charge | None, follows: int = 0
+    ) -> m.Grant:
         """A replica for one attempt, until `release`. Raises ApiError."""
         grant = await self._open(
-            m.Submit(id=next(self._ids), model=model, job=job, digest=digest, charge=charge)
+            m.Submit(
+                id=next(self._ids),
+                model=model,
+                job=job,
+                digest=digest,
+                charge=charge,
+                follows=follows,
+            )
         )
         assert isinstance(grant, m.Grant)
         return grant
@@ -164,6 +173,7 @@ class CoreClient:
         report: m.Report,
         charge: m.Charge | None,
         summaries: Sequence[m.RecordSummary],
+        sampled: m.SampledTurn | None = None,
     ) -> None:
         """Tell the core of a request that has ended. `lease` is the id of its last grant."""
         if self._core is None:
@@ -178,7 +188,9 @@ class CoreClient:
             del self._tickets[lease]
         try:
             self._core.send(
-                m.RequestEnded(report=report, charge=charge, done=done, summaries=summaries)
+                m.RequestEnded(
+                    report=report, charge=charge, done=done, summaries=summaries, sampled=sampled
+                )
             )
         except (OverflowError, UnicodeEncodeError):
             # The engine gave a count beyond 64 bits, or half a character. The report has neither.

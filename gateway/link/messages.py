@@ -20,7 +20,7 @@ from prefixgate.replicas.replica import AbandonCause, Replica, State, engine_id
 from prefixgate.replicas.state_store import StateRow
 from prefixgate.routing.messages import Job, Outcome
 
-VERSION = f"{version('prefixgate')}/8"  # The last part goes up with any change to the messages.
+VERSION = f"{version('prefixgate')}/9"  # The last part goes up with any change to the messages.
 
 
 class Part(Struct, frozen=True, array_like=True):
@@ -248,6 +248,19 @@ class Charge(Part, frozen=True):
     refusable: bool = False  # The later prompts of one request are not refused.
 
 
+class SampledTurn(Part, frozen=True):
+    """The ids of a request that has ended, as far as a check of its next turn needs them."""
+
+    history: int  # The next turn finds it by this digest.
+    request_id: str
+    # The JSON of the prompt's ids is cut in two: a head, known by its blocks' digests, and a tail.
+    head_bytes: int
+    head_digests: list[int]
+    tail: bytes
+    outputs: list[bytes]  # Each choice's ids, in the form of `ReplyState.output`.
+    replaces_shorter: bool  # All turns of its session have this `history`.
+
+
 class Submit(Tagged, frozen=True):
     """One attempt wants a replica."""
 
@@ -259,6 +272,7 @@ class Submit(Tagged, frozen=True):
     running_at: str | None = None  # The replica's URL, if it was placed before this core knew,
     label: str = ""  # and the label that it was sent with,
     rank: int | None = None  # to this rank.
+    follows: int = 0  # The `history` of the turn before it, if it has one.
 
 
 class Grant(Tagged, frozen=True):
@@ -272,6 +286,7 @@ class Grant(Tagged, frozen=True):
     rank: int | None = None  # If the replica has several.
     split: bool = False  # One of the job's `prefillers` should compute its prompt.
     session: str | None = None
+    earlier_turns: Sequence[SampledTurn] = ()  # Those that the request may be going on from.
 
 
 class Queued(Tagged, frozen=True):
@@ -385,6 +400,7 @@ class RequestEnded(Tagged, frozen=True):
     charge: Charge | None = None  # What the key's advance payment missed.
     done: Done | None = None
     summaries: Sequence[RecordSummary] = ()
+    sampled: SampledTurn | None = None
 
 
 Ended = RequestEnded | RecordSummary | ResponseStored | Unauthorized
@@ -428,7 +444,28 @@ class Barrier(Tagged, frozen=True):
     """The empty answer shows that the relay has handled all that was sent before."""
 
 
-ToRelay = Barrier | Prepare | Inspect | FlushUsage | ReadUsage | FindTenant
+class AbortRequests(Tagged, frozen=True):
+    """Abort the open requests that fit all the fields that are set, and give their number.
+
+    A relay asks the core, which asks every relay.
+    """
+
+    model: str | None = None
+    key: str | None = None  # A key's name, which is empty for requests that had none.
+    ids: list[str] | None = None
+    at_engines: bool = True  # An engine may be told the ids, so that it returns a partial reply.
+
+
+class CountOthers(Tagged, frozen=True):
+    """Give the number of open requests that have one of these ids, under another key's name."""
+
+    key: str
+    ids: list[str]
+
+
+ToRelay = (
+    Barrier | Prepare | Inspect | FlushUsage | ReadUsage | FindTenant | AbortRequests | CountOthers
+)
 
 
 # Questions that a relay asks the core.
@@ -500,7 +537,22 @@ class AdminReply(Part, frozen=True):
     headers: dict[str, str] = field(default_factory=dict)
 
 
-ToCore = AttemptFailed | Locate | Preview | AdminCall
+class CountRequests(Tagged, frozen=True):
+    """Give the number of these models' requests that are queued or running."""
+
+    models: list[str]
+
+
+class FinishSession(Tagged, frozen=True):
+    """The client of this session will send no more turns."""
+
+    account: str
+    session: str
+
+
+ToCore = (
+    AttemptFailed | Locate | Preview | AdminCall | AbortRequests | CountRequests | FinishSession
+)
 
 
 # Questions that one gateway of a cluster asks another.

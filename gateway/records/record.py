@@ -9,6 +9,7 @@ from typing import Any, Literal, Protocol, TypeAlias
 
 import msgspec
 from msgspec import Raw, Struct
+from msgspec.structs import replace
 
 from prefixgate.gateway.timespec import unix_time
 
@@ -47,12 +48,14 @@ class Warn(StrEnum):
     RETRIED = "retried"
     SAMPLED_OUT = "sampled_out"
     TOKENIZER_DRIFT = "tokenizer_drift"
+    TURN_DRIFT = "turn_drift"
+    TURN_NOT_EXACT = "turn_not_exact"
     UNREADABLE_PROMPT = "unreadable_prompt"
     USAGE_ESTIMATED = "usage_estimated"
 
 
 _MEANINGS: dict[str, str] = {
-    Warn.ABORTED: "An operator's pause aborted it.",
+    Warn.ABORTED: "It was aborted, by a pause or by its id.",
     Warn.CACHE_SKIPPED: (
         "It asks for the prompt's logprobs, so the engine computed all of the prompt."
     ),
@@ -80,9 +83,55 @@ _MEANINGS: dict[str, str] = {
     Warn.RETRIED: "It was sent again.",
     Warn.SAMPLED_OUT: "`token_log.sample` left its ids out.",
     Warn.TOKENIZER_DRIFT: "The gateway's tokenizer gave other ids than the engine's.",
+    Warn.TURN_DRIFT: "The prompt lacks the ids that were sampled in the turn before it.",
+    Warn.TURN_NOT_EXACT: "It does not go on from the ids of an earlier turn.",
     Warn.UNREADABLE_PROMPT: "The gateway could not read the prompt, and routed it by load alone.",
     Warn.USAGE_ESTIMATED: "The engine never reported its output, so usage counts an estimate.",
 }
+
+
+class DriftCause(StrEnum):
+    """Why a prompt lacks the ids that were sampled in the turn before it."""
+
+    TOKENIZED_OTHERWISE = "tokenized_otherwise"
+    REASONING_STRIPPED = "reasoning_stripped"
+    CALL_REWRITTEN = "call_rewritten"
+    TEXT_CHANGED = "text_changed"
+    UNKNOWN = "unknown"
+
+
+DRIFT_IN_WORDS: dict[str, str] = {
+    DriftCause.TOKENIZED_OTHERWISE: "The same text was tokenised otherwise than it was sampled.",
+    DriftCause.REASONING_STRIPPED: "The model's reasoning was stripped.",
+    DriftCause.CALL_REWRITTEN: "A tool call was written anew.",
+    DriftCause.TEXT_CHANGED: "The client or the chat template changed the text.",
+}
+
+
+class WeightSpan(Struct, frozen=True, gc=False):
+    """The output tokens from `start` up to `end` were sampled with this version of the weights."""
+
+    version: str
+    start: int
+    end: int
+
+
+class TurnLink(Struct, frozen=True, kw_only=True):
+    """The place of an exact turn in its sequence."""
+
+    id: str
+    follows: str | None = None  # The `id` of the turn that it goes on from.
+    follows_choice: int = 0
+    reused_tokens: int = 0  # So much of its prompt is that turn's prompt and that choice's output.
+
+
+class Output(Struct, frozen=True, kw_only=True):
+    """What one choice sampled. A record has the same fields for its first choice."""
+
+    output_token_ids: Raw = NULL
+    output_logprobs: list[float] | None = None
+    output_weights: list[WeightSpan] | None = None
+    finish_reason: str | None = None
 
 
 class TokenizerName(Struct, frozen=True):
@@ -136,6 +185,20 @@ class Record(Struct, kw_only=True):
     adapter_version: str | None = None  # A digest of the files of an adapter from the settings.
     session: str | None = None  # Named by the client or inferred. It is unique within `key`.
     in_time: bool | None = None  # Whether its request met the model's targets, if they apply.
+    output_logprobs: list[float] | None = None  # An exact turn has one for each id of its output.
+    output_weights: list[WeightSpan] | None = None
+    other_choices: list[Output] | None = None  # Those after the first, where output ids are kept.
+    turn: TurnLink | None = None
+
+
+def outputs_of(record: Record) -> list[Output]:
+    """Return what each of a record's choices sampled."""
+    first = Output(**{name: getattr(record, name) for name in Output.__struct_fields__})
+    return [first, *(record.other_choices or ())]
+
+
+def without_output(record: Record) -> Record:
+    return replace(record, output_token_ids=NULL, output_logprobs=None, other_choices=None)
 
 
 def without_input(error: str | None) -> str | None:
@@ -201,7 +264,7 @@ def _well_formed(value: Any) -> Any:
     return value
 
 
-def unpack_ids(raw: msgspec.Raw) -> "Ids | None":
+def unpack_ids(raw: msgspec.Raw | bytes) -> "Ids | None":
     """Return a JSON list of ids as a compact array, or None for anything else."""
     text = bytes(raw)
     if not text.startswith(b"["):
@@ -304,6 +367,9 @@ def in_words(warning: str, record: Record) -> str:
             return f"{meaning.removesuffix('.')}: {str(reason).removesuffix('.')}."
         case {"output_tokens": tokens}:
             return f"{meaning.removesuffix('.')} of {tokens} tokens."
+        case {"position": position, "cause": cause}:
+            where = f"{meaning.removesuffix('.')}, from token {position} on."
+            return f"{where} {DRIFT_IN_WORDS.get(str(cause), '')}".rstrip()
         case {"position": position}:
             return f"{meaning.removesuffix('.')}, from token {position} on."
         case {"changed_after_tokens": tokens}:

@@ -16,7 +16,13 @@ from msgspec.structs import replace
 from prefixgate.config.errors import SettingsError
 from prefixgate.config.settings import TokenLogSettings
 from prefixgate.gateway.records.reader import Segment, list_segments, prune, read_records
-from prefixgate.gateway.records.record import NULL, Record, encode_line, without_input
+from prefixgate.gateway.records.record import (
+    NULL,
+    Record,
+    encode_line,
+    without_input,
+    without_output,
+)
 
 _MAX_SEGMENT_BYTES = 64 << 20
 _MAX_LINES_A_WRITE = 1024  # IOV_MAX on Linux and macOS.
@@ -63,11 +69,13 @@ class LogFile:
         """Compress what is rotated and keep to the cap. May run in another thread than `append`."""
         if (log := self.rotates_at) is None:
             return
+        # A segment that another process adds meanwhile is not yet compressed, so it must not count.
+        segments = list_segments(log)
         try:
-            for segment in list_segments(log):
+            for segment in segments:
                 segment.compress()
         finally:
-            prune(list_segments(log), self._rotated_bytes)
+            prune(segments, self._rotated_bytes)
 
     def close(self) -> None:
         fd, self._fd = self._fd, None
@@ -332,15 +340,14 @@ def _trimmed(record: Record, settings: TokenLogSettings) -> Record:
     """`record` without the ids that the settings leave out."""
     if settings.sample < 1 and random.random() >= settings.sample:
         return replace(
-            record,
+            without_output(record),
             prompt_token_ids=NULL,
-            output_token_ids=NULL,
             ids_from=None,
             error=without_input(record.error),
             warnings=[*record.warnings, "sampled_out"],
         )
-    if not settings.output_ids and record.output_token_ids is not NULL:
-        return replace(record, output_token_ids=NULL)
+    if not (settings.output_ids or record.turn):  # An episode is made of an exact turn's output.
+        return without_output(record)
     return record
 
 

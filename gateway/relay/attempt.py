@@ -19,6 +19,7 @@ from msgspec.structs import replace
 
 from prefixgate.gateway.link.core_client import CoreClient
 from prefixgate.gateway.link.messages import Grant
+from prefixgate.gateway.relay.aborts import RequestAborted, engine_ids, was_told_to_abort
 from prefixgate.gateway.relay.editors.responses import ResponsesEditor
 from prefixgate.gateway.relay.models.model import Model
 from prefixgate.gateway.relay.prefill import PrefillLeg, Unsplit, headers_for, outcome_of
@@ -34,6 +35,7 @@ from prefixgate.gateway.relay.upstream.errors import (
     AdapterLost,
     Broken,
     Drained,
+    EngineAborted,
     ErrorReply,
     Headers,
     Refused,
@@ -41,6 +43,7 @@ from prefixgate.gateway.relay.upstream.errors import (
     UpstreamError,
 )
 from prefixgate.gateway.relay.upstream.exchange import Sink, StreamingExchange
+from prefixgate.gateway.relay.upstream.sse import ABORTED_MARK, mark_of
 from prefixgate.gateway.relay.weight_marks import WeightMarks
 from prefixgate.gateway.session_ids import SESSION_HEADER
 from prefixgate.routing.messages import Job, Outcome
@@ -49,6 +52,7 @@ _T = TypeVar("_T")
 
 # A stream with no ids is silent while a parser holds text back, so it gets this many `stall_s`.
 _PATIENCE_WITHOUT_IDS = 3
+_ABORT_S = 5  # An engine gets this long to return a reply that it was told to abort.
 _MAX_RELOADS = 3  # How often one request may find that its replica has lost the adapter.
 
 
@@ -64,6 +68,8 @@ class Placement(Struct, frozen=True, kw_only=True):
 
 class Attempt(ABC):
     """What the three kinds of attempt share: the lease, cancellation, and watching the stream."""
+
+    _aborted_by_trainer: bool | None = None  # It is None until the engine has been asked.
 
     def __init__(
         self,
@@ -96,7 +102,7 @@ class Attempt(ABC):
     async def run(self) -> Reply | None:
         """Return the whole reply, or None once the sink has had a stream.
 
-        Raises UpstreamError, or Unsplit if the request must be placed again.
+        Raises UpstreamError or RequestAborted, or Unsplit if the request must be placed again.
         """
         try:
             if self.model.adapters and self.progress.adapter in self.model.adapters:
@@ -108,10 +114,12 @@ class Attempt(ABC):
                 reply = await self._finish_response(editor, reply)
         except UpstreamError as failure:
             self._failed = True
-            if not self._marks:
-                raise
-            self._marks.end_if_aborted(failure)
-            return None
+            if await self._comes_of_an_abort(failure):
+                raise RequestAborted from None
+            paused = self._marks and self.model.hold.held
+            if paused and failure.reply and failure.reply.status == 503:
+                raise Drained from None  # It came just after the pause, and waits like the others.
+            raise
         finally:
             # These refer back to the attempt, which would leave work for the garbage collector.
             self._stream = self._interrupt = None
@@ -119,7 +127,25 @@ class Attempt(ABC):
         self._completed = good and not editor.aborted
         if self._marks:
             self._marks.finish(reply.headers if reply else None)
+        if editor.aborted and reply:
+            reply.headers.append(ABORTED_MARK)
+        elif editor.aborted:
+            self._sink.write(mark_of(ABORTED_MARK))
         return reply
+
+    def abort(self, *, at_engine: bool) -> list[str]:
+        """End the attempt as aborted, or return the ids by which its engine must be told to.
+
+        Only the engine has the output of a reply that the client has had nothing of yet.
+        """
+        if self._editor:
+            self._editor.expect_abort()
+            if at_engine and not self._sink.committed and (ids := engine_ids(self.progress)):
+                # The engine may get the order before the request, and then does nothing.
+                asyncio.get_running_loop().call_later(_ABORT_S, self.cancel, Drained())
+                return ids
+        self.cancel(Drained())
+        return []
 
     def cancel(self, error: UpstreamError) -> None:
         """Stop whatever the attempt is waiting for, and make it fail with `error`."""
@@ -251,6 +277,23 @@ class Attempt(ABC):
         """The engine is silent because the gateway itself has paused it or is calling it."""
         return self.model.hold.held or self.endpoint.halted
 
+    async def _comes_of_an_abort(self, failure: UpstreamError) -> bool:
+        """Whether someone wanted the request aborted, so that it must not be tried again."""
+        if self.progress.abort_asked:
+            return True
+        if not self._marks or isinstance(failure, Drained):
+            return False
+        if self._sink.committed and self._marks.wants_abort():
+            return True
+        return isinstance(failure, EngineAborted) and await self._was_aborted_by_trainer()
+
+    async def _was_aborted_by_trainer(self) -> bool:
+        """Only a replica that someone else runs takes orders from a trainer directly."""
+        if self._aborted_by_trainer is None:
+            is_open = self.model.settings.control and not self._replica.launched
+            self._aborted_by_trainer = is_open and await was_told_to_abort(self.endpoint)
+        return self._aborted_by_trainer
+
     def _as_seen_from_here(self, error: UpstreamError) -> UpstreamError:
         """A replica that was lost before it got the request did not die of that request."""
         return Refused(str(error)) if error.lost and self._editor is None else error
@@ -317,7 +360,14 @@ class PlainAttempt(Attempt):
         if exchange.streamed:
             return None
         if reply.status == 200:
-            reply = Reply(200, reply.headers, editor.whole(reply.body))
+            try:
+                edited = editor.whole(reply.body)
+            except EngineAborted:
+                if not await self._was_aborted_by_trainer():
+                    raise
+                editor.expect_abort()
+                edited = editor.whole(reply.body)
+            reply = Reply(200, reply.headers, edited)
         reply.headers.extend(headers_of(self.grant))
         if reply.status != 200:
             self._raise_if_worth_retrying(reply)

@@ -24,9 +24,16 @@ from prefixgate.gateway.errors import (
 )
 from prefixgate.gateway.keys import Client
 from prefixgate.gateway.link.core_client import CoreClient
-from prefixgate.gateway.link.messages import Charge, Grant
+from prefixgate.gateway.link.messages import AbortRequests, Charge, CountOthers, Grant
 from prefixgate.gateway.records.record import CLIENT_LEFT, Warn
 from prefixgate.gateway.relay import guards
+from prefixgate.gateway.relay.aborts import (
+    RequestAborted,
+    abort_attempts,
+    end_as_aborted,
+    ids_of,
+    named_by,
+)
 from prefixgate.gateway.relay.attempt import (
     Attempt,
     DisaggregatedAttempt,
@@ -41,12 +48,17 @@ from prefixgate.gateway.relay.models.catalog import AdapterFinder, Catalog, Targ
 from prefixgate.gateway.relay.models.keying import find_keys
 from prefixgate.gateway.relay.models.late_system import check_late_system
 from prefixgate.gateway.relay.models.model import Model
+from prefixgate.gateway.relay.models.repair import Check
 from prefixgate.gateway.relay.prefill import Unsplit, prefillers_for
 from prefixgate.gateway.relay.progress import Progress, Result
 from prefixgate.gateway.relay.recorder import Recorder
 from prefixgate.gateway.relay.request import Request
 from prefixgate.gateway.relay.response_owners import ResponseOwners
 from prefixgate.gateway.relay.retry import RetryHistory, check_resumable
+from prefixgate.gateway.relay.turn_sinks import follow_reply
+from prefixgate.gateway.relay.turns.drift import history_keys
+from prefixgate.gateway.relay.turns.exact import ExactTurns, Turn
+from prefixgate.gateway.relay.turns.store import TurnStore
 from prefixgate.gateway.relay.upstream.adapters import UnmarkingSink
 from prefixgate.gateway.relay.upstream.endpoint import Endpoint
 from prefixgate.gateway.relay.upstream.errors import Broken, Drained, Reply, UpstreamError
@@ -76,7 +88,7 @@ class RequestHandler:
         recorder: Recorder,
     ) -> None:
         self.attempts: set[Attempt] = set()
-        self.open_calls = 0
+        self.exact_turns = ExactTurns(TurnStore(lambda: settings().server.state_path))
         self.idle = asyncio.Event()
         self.idle.set()
         self.owners = ResponseOwners(core, recorder.ledger)
@@ -88,14 +100,28 @@ class RequestHandler:
         self._adapters = AdapterFinder(models)
         self._migrator = DrainMigrator(models, self._tasks)
         self._in_background: dict[Progress, Attempt] = {}
+        self._open: dict[Progress, Job | None] = {}  # Each has the job that it last asked with.
         self._cut_off = False
 
-    async def serve(self, progress: Progress, sink: Sink, refusal: ApiError | None = None) -> None:
+    @property
+    def open_calls(self) -> int:
+        return len(self._open)
+
+    async def serve(
+        self,
+        progress: Progress,
+        sink: Sink,
+        refusal: ApiError | None = None,
+        *,
+        aborted: bool = False,
+    ) -> None:
         """Give the sink a reply or an error, and record the request however it ends.
 
         A request that the guards did not pass comes with its `refusal`, and gets only that.
+        One that was `aborted` before its turn came gets a reply with no output.
         """
-        self.open_calls += 1
+        progress.abort_asked = aborted
+        self._open[progress] = None
         self.idle.clear()
         result = None
         try:
@@ -166,6 +192,30 @@ class RequestHandler:
                 broken = Broken("The engine stopped working.", lost=True)
                 attempt.leave(url, Drained() if cause is AbandonCause.DRAIN else broken)
 
+    async def abort(self, order: AbortRequests) -> int:
+        """Have the requests that the order names return what they have, and count them."""
+        chosen = {
+            progress
+            for progress in self._named(order.ids)
+            if order.model in (None, progress.model) and order.key in (None, _key_name(progress))
+        }
+        chosen -= self._in_background.keys()
+        for progress in chosen:
+            progress.abort_asked = True
+        jobs = {self._open[progress] for progress in chosen}
+        for model in {progress.model for progress in chosen if progress.model}:
+            self._core.refuse_waiting(stranded(), model, jobs.__contains__)
+        running = [attempt for attempt in self.attempts if attempt.progress in chosen]
+        await abort_attempts(running, at_engines=order.at_engines)
+        return len(chosen)
+
+    async def count_others(self, asked: CountOthers) -> int:
+        return sum(_key_name(progress) != asked.key for progress in self._named(asked.ids))
+
+    def _named(self, ids: list[str] | None) -> list[Progress]:
+        names = named_by(ids or ())
+        return [it for it in self._open if ids is None or not names.isdisjoint(ids_of(it.request))]
+
     def growth(self) -> list[tuple[int, int]]:
         """Return the ticket and the length of each stream that has grown since the last call."""
         grown = ((attempt.grant.id, attempt.growth()) for attempt in self.attempts)
@@ -221,9 +271,9 @@ class RequestHandler:
             if endpoint and not model.bos.known:
                 await model.bos.learn(endpoint)
             if endpoint is None and request.route.kind in _ASKING_KINDS:
-                endpoint = model.least_busy(progress.only)
+                endpoint = model.answering(progress.only)
             progress.repaired = True
-            for check in (check_late_system, model.bos.check):
+            for check in (check_late_system, model.bos.check, *self._turn_check(progress, prompts)):
                 repair = await check(request, prompts, settings.tokens, endpoint)
                 if repair is None:  # A later step may depend on what this one will change.
                     progress.repaired = False
@@ -235,24 +285,39 @@ class RequestHandler:
                     request = _edit_body(progress, repair.changes)
                     prompts = _read_prompts(request)
                 prompts, ids = repair.prompts or prompts, repair.ids or ids
+                changed |= repair.ids is not None
             if progress.keys and not changed:
                 return
             if model.settings.tokens_only:
                 ids = await tokens_only.tokenise(request, prompts, model)
             keys = progress.keys = await find_keys(request, prompts, ids, target, settings.routing)
+            logged = settings.token_log.enabled
+            progress.history = history_keys(request, prompts, model.name) if logged else None
             if keys.problem:
                 _warn(progress, *keys.problem)
         finally:
             # The texts are as large as the body, and are no longer needed.
             progress.prompts = [replace(p, text=b"") for p in prompts]
 
+    def _turn_check(self, progress: Progress, prompts: Sequence[Prompt]) -> tuple[Check, ...]:
+        """Return the repair that makes its turn exact, if its model has `exact_turns`."""
+        request, target = progress.request, progress.target
+        is_served = request.route.generates and request.request_id  # A preview has no id.
+        if not (target and target.model.settings.exact_turns and is_served):
+            return ()
+        progress.turn = progress.turn or Turn(self.exact_turns, request, prompts, target)
+        return (progress.turn.check,)
+
     async def _deliver(self, progress: Progress, model: Model, sink: Sink) -> Reply | None:
         """Make attempts until one succeeds. Return the whole reply, or None after a stream."""
         history = RetryHistory()
         while True:
-            placement = await self._place(progress, model, history, resumed=sink.committed)
             try:
+                placement = await self._place(progress, model, history, resumed=sink.committed)
                 return await self._attempt(progress, placement, sink)
+            except RequestAborted:
+                progress.editor = progress.editor or new_editor(progress)
+                return await end_as_aborted(progress, sink)
             except Unsplit as failure:
                 history.record_unsplit(failure)
                 if failure.reason:
@@ -266,11 +331,14 @@ class RequestHandler:
     ) -> Placement:
         """Wait for a replica. The attempt that gets the placement must release its lease."""
         while not self._cut_off:
+            if progress.abort_asked:
+                raise RequestAborted
             if model.retired:
                 raise model_removed(model.name)
             if progress.only is not None and not model.will_serve(progress.only):
                 await self._wait_for_holders(progress, model)
             job = _job_of(progress, model, avoid=history.avoid, resumed=resumed)
+            self._open[progress] = job
             if model.prefillers and history.may_split and not resumed:
                 job.prefillers = prefillers_for(progress, model) - history.failed_prefillers
             try:
@@ -279,7 +347,8 @@ class RequestHandler:
                 if error.cause != STRANDED:
                     raise
                 continue
-            if (endpoint := model.endpoints.get(grant.replica)) and not self._cut_off:
+            wanted = not (self._cut_off or progress.abort_asked)
+            if (endpoint := model.endpoints.get(grant.replica)) and wanted:
                 return Placement(
                     model=model,
                     endpoint=endpoint,
@@ -306,8 +375,10 @@ class RequestHandler:
     async def _lease(self, progress: Progress, model: Model, job: Job) -> Grant:
         request, keys = progress.request, progress.keys
         assert keys is not None
-        if request.route.utility and (endpoint := model.least_busy(job.only, job.avoid)):
-            return Grant(_NO_TICKET, endpoint.replica.id)
+        if request.route.utility:  # A paused replica can answer, unless it must load an adapter.
+            choose = model.least_busy if job.adapter else model.answering
+            if endpoint := choose(job.only, job.avoid):
+                return Grant(_NO_TICKET, endpoint.replica.id)
         if request.planned and not progress.attempts:
             _follow_plan(job, request.planned, model)
         # The prompt is paid for at once, or a burst would pass the limit before any of it ended.
@@ -317,7 +388,13 @@ class RequestHandler:
             charge = Charge(client.account, tokens, refusable=not request.first_index)
         asked = monotonic()
         try:
-            return await self._core.lease(model.name, job, keys.digest, charge)
+            return await self._core.lease(
+                model.name,
+                job,
+                keys.digest,
+                charge,
+                progress.history.earlier if progress.history else 0,
+            )
         except ApiError as error:
             if error.cause == "rate_limited":
                 charge = None
@@ -393,8 +470,8 @@ class RequestHandler:
         attempt.release()
 
     def _exit(self, progress: Progress) -> None:
-        self.open_calls -= 1
-        if not self.open_calls:
+        del self._open[progress]
+        if not self._open:
             self.idle.set()
         self._recorder.record(progress)
 
@@ -403,6 +480,10 @@ def _edit_body(progress: Progress, changes: Mapping[str, object]) -> Request:
     """Put a request with these changes in the place of the present one, and return it."""
     progress.request = replace(progress.request, body=progress.request.body.edited(changes))
     return progress.request
+
+
+def _key_name(progress: Progress) -> str:
+    return progress.request.client.name if progress.request.client else ""
 
 
 def _restrict(progress: Progress, replicas: frozenset[str] | None) -> None:
@@ -433,6 +514,9 @@ def _adapt_sink(progress: Progress, model: Model, sink: Sink) -> Sink:
     """Wrap the sink where the engine is asked for something other than the client asked for."""
     if model.adapters and progress.adapter in model.adapters:
         sink = UnmarkingSink(sink)
+    if (turn := progress.turn) and turn.possible:
+        changes, sink = follow_reply(progress, turn, sink)
+        _edit_body(progress, changes)
     if model.settings.tokens_only:
         ids = progress.keys.ids if progress.keys else None
         changes, sink = tokens_only.ask_for_ids(

@@ -1,22 +1,27 @@
-"""Asks a replica for the ids that a reply did not carry, off the request's path."""
+"""Asks a replica for what a record lacks, off the request's path: ids, or the cause of a drift."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
 
 from msgspec import Struct, field
 
 from prefixgate.gateway.body import Body, dumps
 from prefixgate.gateway.errors import ApiError
+from prefixgate.gateway.records.record import DriftCause
 from prefixgate.gateway.relay.models.model import Model
 from prefixgate.gateway.relay.models.tokenizing import render_here
 from prefixgate.gateway.relay.progress import Progress
 from prefixgate.gateway.relay.request import Request
+from prefixgate.gateway.relay.turns.drift import Drift, cause_of
 from prefixgate.gateway.relay.upstream.endpoint import Endpoint
 from prefixgate.gateway.relay.upstream.errors import Declined, UpstreamError
 from prefixgate.gateway.routes import CHAT, Kind
 from prefixgate.replicas.tasks import Tasks
 from prefixgate.routing.prompt.options import RenderError
 from prefixgate.routing.prompt.reading import split_prompts
+
+_T = TypeVar("_T")
 
 _REFUSED = "the gateway refused the request"
 _AT_ONCE = 4
@@ -48,21 +53,46 @@ class LateIds:
 
     def obstacle(self, progress: Progress) -> str | None:
         """Return the reason why this request's ids cannot be looked up now, if there is one."""
-        size = len(progress.request.body.raw)
-        full = len(self._tasks) >= _MAX_WAITING or self._bytes + size > _MAX_WAITING_BYTES
+        full = not self.has_room(progress)
         return _why_not(progress) or ("too many look-ups were waiting" if full else None)
+
+    def has_room(self, progress: Progress) -> bool:
+        size = len(progress.request.body.raw)
+        return len(self._tasks) < _MAX_WAITING and self._bytes + size <= _MAX_WAITING_BYTES
 
     def look_up(self, progress: Progress, deliver: Callable[[Lookup], None]) -> None:
         """Call `deliver` exactly once, later. The request must have no `obstacle`."""
         assert progress.target is not None
+        work = self._render(progress, progress.target.model)
+        self._start(progress, work, deliver, Lookup(problem="the gateway stopped"))
+
+    def find_cause(
+        self, progress: Progress, drift: Drift, deliver: Callable[[DriftCause], None]
+    ) -> None:
+        """Call `deliver` exactly once, later. There must be room for the request."""
+
+        async def work() -> DriftCause:
+            assert progress.target is not None
+            async with self._turns:
+                return await cause_of(drift, progress.request, progress.target.model.answering())
+
+        self._start(progress, work(), deliver, DriftCause.UNKNOWN)
+
+    def _start(
+        self,
+        progress: Progress,
+        work: Coroutine[Any, Any, _T],
+        deliver: Callable[[_T], None],
+        if_stopped: _T,
+    ) -> None:
         size = len(progress.request.body.raw)
 
-        def finish(task: asyncio.Task[Lookup]) -> None:
+        def finish(task: asyncio.Task[_T]) -> None:
             self._bytes -= size
-            deliver(Lookup(problem="the gateway stopped") if task.cancelled() else task.result())
+            deliver(if_stopped if task.cancelled() else task.result())
 
         self._bytes += size
-        self._tasks.start(self._render(progress, progress.target.model)).add_done_callback(finish)
+        self._tasks.start(work).add_done_callback(finish)
 
     async def close(self, grace_s: float) -> None:
         if self._tasks:

@@ -5,15 +5,18 @@ as the attempts, the recorder and the spans, only reads it.
 """
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 from msgspec import Struct, field
 
 from prefixgate.gateway.errors import ApiError
 from prefixgate.gateway.link.messages import Grant
-from prefixgate.gateway.records.record import Warn
+from prefixgate.gateway.records.record import Warn, WeightSpan
 from prefixgate.gateway.relay.models.catalog import Target
 from prefixgate.gateway.relay.request import PromptKeys, Request
+from prefixgate.gateway.relay.turns.drift import HistoryKeys
+from prefixgate.gateway.relay.turns.exact import Turn
 from prefixgate.gateway.relay.upstream.chunks import ReplyState
 from prefixgate.gateway.relay.upstream.editor import Editor
 from prefixgate.routing.prompt.reading import UNREADABLE, Prompt
@@ -31,11 +34,21 @@ class AttemptReport(Struct, frozen=True, kw_only=True):
     adapter_version: str | None = None
     halted_s: float = 0.0  # The time for which the replica was paused or asleep meanwhile.
     weights: tuple[str, ...] = ()  # The versions that made the reply, in their order.
-    weights_changed_after: tuple[int | None, ...] = ()  # The output's length at each change.
+    # At each change, how many tokens each choice had, if that is known.
+    weights_changed_after: tuple[dict[int, int] | None, ...] = ()
     prefill_grant: Grant | None = None  # Set if a prefill replica computed the prompt.
     prefill_s: float = 0.0
     prefill_queue_s: float = 0.0
     from_text: bool = False  # A stream was resumed from its text, for lack of its ids.
+
+    def weight_spans(self, choice: int, length: int) -> list[WeightSpan] | None:
+        """Return the spans of a choice's first `length` tokens, or None if they are not known."""
+        known = [each for each in self.weights_changed_after if each is not None]
+        if len(known) != len(self.weights) - 1:
+            return None
+        cuts = (min(lengths.get(choice, 0), length) for lengths in known)
+        spans = zip(self.weights, pairwise([0, *cuts, length]), strict=True)
+        return [WeightSpan(version, start, end) for version, (start, end) in spans if start < end]
 
 
 class Result(Struct, frozen=True, kw_only=True):
@@ -64,6 +77,8 @@ class Progress(Struct, eq=False, weakref=True):
     prompts: Sequence[Prompt] = (UNREADABLE,)
     repaired: bool = False  # Every repair has had its say, with a replica if it needed one.
     keys: PromptKeys | None = None
+    history: HistoryKeys | None = None
+    turn: Turn | None = None  # It is set if the model has `exact_turns`.
 
     # These are set as it is placed and sent.
     charged: int = 0  # The tokens that its key has paid for in advance.
@@ -74,6 +89,7 @@ class Progress(Struct, eq=False, weakref=True):
     report: AttemptReport | None = None  # From the latest attempt that has ended.
     retries: int = 0
     failovers: int = 0
+    abort_asked: bool = False  # Someone has asked for this very request to be aborted.
 
     result: Result = _UNFINISHED
     warnings: dict[Warn, Any] = field(default_factory=dict)  # Each has its details, or None.
@@ -112,10 +128,12 @@ class Progress(Struct, eq=False, weakref=True):
         warnings = {warning.value: details for warning, details in self.warnings.items()}
         result, report = self.result, self.report
         if report and report.weights_changed_after:
-            changes = list(report.weights_changed_after)
+            changes = [each and each.get(0, 0) for each in report.weights_changed_after]
             warnings[Warn.MIXED_WEIGHTS.value] = {"changed_after_tokens": changes}
         if self.editor and self.editor.aborted:
             warnings[Warn.ABORTED.value] = None
+        if (turn := self.turn) and turn.problem and result.status == 200:
+            warnings[Warn.TURN_NOT_EXACT.value] = {"reason": turn.problem}
         if result.engine_status:
             warnings[Warn.ENGINE_ERROR.value] = {"status": result.engine_status}
         if result.refusal:

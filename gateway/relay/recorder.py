@@ -18,16 +18,19 @@ from xxhash import xxh3_64_hexdigest
 
 from prefixgate.config.settings import TokenLogSettings
 from prefixgate.gateway.link.core_client import CoreClient
-from prefixgate.gateway.link.messages import Charge, RecordSummary, Report
+from prefixgate.gateway.link.messages import Charge, RecordSummary, Report, SampledTurn
 from prefixgate.gateway.records.record import (
     CLIENT_LEFT,
     NULL,
+    DriftCause,
     Ending,
     IdsFrom,
+    Output,
     Record,
     Warn,
     ending_of,
     without_input,
+    without_output,
 )
 from prefixgate.gateway.records.usage import Counts, UsageLedger
 from prefixgate.gateway.records.writer import TokenLog
@@ -36,8 +39,9 @@ from prefixgate.gateway.relay.models.tokenizing import first_difference
 from prefixgate.gateway.relay.progress import AttemptReport, Progress
 from prefixgate.gateway.relay.request import Request
 from prefixgate.gateway.relay.targets import in_time
+from prefixgate.gateway.relay.turns.drift import Drift, find_drift, sampled_turn
 from prefixgate.gateway.relay.upstream.chunks import ReplyState, count_ids, count_output
-from prefixgate.gateway.routes import Route
+from prefixgate.gateway.routes import Kind, Route
 from prefixgate.routing.prompt.hashing import LazyIds
 
 _MAX_RECORDS = 500  # Of each ending, so that failures outlast the successes around them.
@@ -62,7 +66,7 @@ class _RecordRing:
 
     def add(self, record: Record, with_prompt: bool) -> None:
         if with_prompt and len(record.prompt_token_ids) <= self._max_bytes // 2:
-            kept = replace(record, output_token_ids=NULL, media_digests=[])
+            kept = replace(without_output(record), media_digests=[])
         else:
             kept = _without_prompt(record)
         self.records.append(kept)
@@ -110,9 +114,8 @@ def _share_kept(settings: TokenLogSettings) -> float:
 def _without_prompt(record: Record) -> Record:
     """A warning's details may quote the request."""
     return replace(
-        record,
+        without_output(record),
         prompt_token_ids=NULL,
-        output_token_ids=NULL,
         media_digests=[],
         details={},
         error=without_input(record.error),
@@ -127,7 +130,7 @@ class Recorder:
         self.ledger = ledger
         self.late_ids = LateIds()
         self.listeners: list[Callable[[Progress, Record], None]] = []  # They must be quick.
-        self._enabled = settings.enabled
+        self._enabled, self._keeps_output = settings.enabled, settings.output_ids
         self._core = core
         self._run = os.urandom(5).hex()
         self._serial = count()
@@ -136,7 +139,7 @@ class Recorder:
         """Raises SettingsError, and changes nothing, for a bad path."""
         self.log.configure(settings)
         self.recent.configure(settings)
-        self._enabled = settings.enabled
+        self._enabled, self._keeps_output = settings.enabled, settings.output_ids
 
     def record(self, progress: Progress) -> None:
         """Count the request's usage, report it to the core, and write its records."""
@@ -160,10 +163,14 @@ class Recorder:
             warnings[Warn.USAGE_ESTIMATED.value] = {"output_tokens": estimate}
         self._count(progress, used)
         summaries: Sequence[RecordSummary] = ()
+        sampled = None
         try:
             if progress.request.route.utility:
                 return
-            if used.prompt_tokens and len(reply_state.prompt_ids) >= len(progress.prompts):
+            sampled, drift = _follow_turn(progress, reply_state)
+            if drift:
+                summaries = self._write_drifted(progress, reply_state, drift, warnings, total_s)
+            elif used.prompt_tokens and len(reply_state.prompt_ids) >= len(progress.prompts):
                 summaries = self._write(progress, reply_state, warnings, _NO_LOOKUP, total_s)
             else:
                 summaries = self._write_or_look_up(progress, reply_state, used, warnings, total_s)
@@ -173,7 +180,31 @@ class Recorder:
                 report=_report(progress, reply_state, used, total_s),
                 charge=_settlement(progress, used) if progress.charged else None,
                 summaries=summaries,
+                sampled=sampled,
             )
+
+    def _write_drifted(
+        self,
+        progress: Progress,
+        reply_state: ReplyState,
+        drift: Drift,
+        warnings: dict[str, Any],
+        total_s: float,
+    ) -> list[RecordSummary]:
+        """Write the record once the drift's cause is known. The result is as for a look-up."""
+
+        def write(cause: DriftCause) -> list[RecordSummary]:
+            warnings[Warn.TURN_DRIFT.value] = drift.details(cause)
+            return self._write(progress, reply_state, warnings, _NO_LOOKUP, total_s)
+
+        def write_late(cause: DriftCause) -> None:
+            for summary in write(cause):
+                self._core.send(summary)
+
+        if not self.late_ids.has_room(progress):
+            return write(DriftCause.UNKNOWN)
+        self.late_ids.find_cause(progress, drift, write_late)
+        return []
 
     def _write_or_look_up(
         self,
@@ -296,6 +327,8 @@ class Recorder:
             record.output_tokens = reply_state.output_count(
                 range(first_choice, first_choice + seen)
             )
+        if progress.turn or self._keeps_output:
+            _describe_outputs(record, progress, first_choice)
         _describe_sender(record, request)
         if media := progress.prompts[index].media:
             record.media_digests = list(media)
@@ -307,6 +340,46 @@ class Recorder:
         if progress.report:
             _describe_attempt(record, progress.report, request.route, first_prompt=not index)
         return record
+
+
+def _follow_turn(
+    progress: Progress, reply_state: ReplyState
+) -> tuple[SampledTurn | None, Drift | None]:
+    """Return what its next turn is checked against, and where it has left the turn before it."""
+    keys, grant = progress.history, progress.grant
+    if not (keys and grant and any(reply_state.output.values())):
+        return None, None
+    prompt = reply_state.prompt_ids.get(0)
+    if prompt is None and progress.request.route.kind is Kind.TOKENS:
+        prompt = _best_ids(progress, 0, None)[0]
+    if prompt is None:
+        return None, None
+    drift = find_drift(grant.earlier_turns, prompt) if grant.earlier_turns else None
+    return sampled_turn(progress.request, keys, prompt, reply_state), drift
+
+
+def _describe_outputs(record: Record, progress: Progress, first_choice: int) -> None:
+    """Add what each choice sampled. `n` may be any number that the engine has refused."""
+    reply_state, report, turn = progress.reply_state, progress.report, progress.turn
+    replies = turn.replies if turn and turn.link else []
+    outputs = []
+    for offset in range(min(progress.n, len(reply_state.output))):
+        choice = first_choice + offset
+        length = reply_state.output_count(range(choice, choice + 1)) or 0
+        spans = report.weight_spans(choice, length) if report else None
+        outputs.append(
+            Output(
+                output_token_ids=Raw(reply_state.output_ids(choice) or b"null"),
+                output_logprobs=replies[offset].logprobs if replies else None,
+                output_weights=spans or (reply_state.weight_spans or {}).get(choice),
+                finish_reason=reply_state.finish_reasons.get(choice),
+            )
+        )
+    if outputs:
+        first, *others = outputs
+        record.output_logprobs, record.output_weights = first.output_logprobs, first.output_weights
+        record.other_choices = others or None
+    record.turn = turn.link if turn else None
 
 
 def _describe_sender(record: Record, request: Request) -> None:

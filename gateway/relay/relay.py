@@ -89,6 +89,7 @@ class Relay:
         self._commit(apply=True)
         self._tasks.keep_running(self.core.run)
         self._tasks.keep_running(self._keep_sweeping)
+        self._tasks.keep_running(self.handler.exact_turns.keep_tidying)
         self._tasks.keep_running(self.ledger.keep_writing)
 
     async def call_core(self, call: m.AdminCall) -> m.AdminReply:
@@ -129,6 +130,7 @@ class Relay:
             self._tasks.cancel()
             self.core.close()
             self.models.close()
+            self.handler.exact_turns.store.close()
             self.recorder.log.close()
             await self.ledger.close()
             await self.tracing.close()
@@ -144,6 +146,8 @@ class Relay:
             m.Prepare: self._prepare_for_core,
             m.Commit: lambda commit: self._commit(apply=commit.apply),
             m.Barrier: self._pass_barrier,
+            m.AbortRequests: lambda order: self.handler.abort(order),
+            m.CountOthers: lambda asked: self.handler.count_others(asked),
             m.Inspect: self._inspect,
             m.FlushUsage: lambda _: _usage_explained(self.ledger.identity()),
             m.ReadUsage: self._read_usage,

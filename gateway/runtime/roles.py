@@ -153,9 +153,10 @@ class RelayRole:
             self._api.handle, self._idle_s, boot.sockets["port"], tls, connection_counts
         )
         self._admin = web.AppRunner(
-            AdminApi(relay).application(),
+            AdminApi(relay, self._api).application(),
             handler_cancellation=True,
             access_log=None,
+            auto_decompress=False,  # A request that generates is read as on the main port.
             logger=http_log,
             shutdown_timeout=0.1,
         )
@@ -195,7 +196,7 @@ class RelayRole:
         for listener in self._listeners:
             listener.close()
         await self.batches.stop()
-        while self._main.listener.connections:
+        while self._main.listener.connections or api.open_requests:
             quiet = not api.open_requests and monotonic() > api.busy_at + _QUIET_S
             if quiet or monotonic() > began + self.relay.settings.health.drain_timeout_s:
                 return

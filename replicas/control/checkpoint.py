@@ -6,32 +6,35 @@ a checkpoint that is still being written, it would serve a mixture of two versio
 
 import json
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
 from prefixgate.replicas.replica import Conflict
+from prefixgate.replicas.tiers.weights import is_on_hub
 
 _SHARD = re.compile(r"(?P<stem>.*)-(?P<number>\d{1,6})-of-(?P<count>\d{1,6})(?P<suffix>\.\w+)")
 _TENSORS = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
-def check_checkpoint(path: str, vouched_for: bool) -> None:
+def check_checkpoint(path: str, vouched_for: bool, env: Mapping[str, str]) -> None:
     """Raises Conflict unless the checkpoint is known to be whole.
 
-    The caller may vouch for a checkpoint that only the engines can see. One on the model hub needs
-    no check, since the hub publishes all the files of a commit at once.
+    The caller may vouch for a checkpoint that only the engines can see. One on the model hub need
+    only exist, since the hub publishes all the files of a commit at once. `env` is the engines'.
     """
     try:
         if Path(path).exists():
             missing = _missing_files(Path(path))
-        elif vouched_for or _HUB_ID.fullmatch(path):
+        elif vouched_for or (_HUB_ID.fullmatch(path) and is_on_hub(path, env)):
             return
         else:
             raise Conflict(
-                f"The gateway finds nothing at {path}, so it cannot check that the checkpoint is "
-                "whole. If only the engines can see that path, and all of its files have been "
-                'written, repeat the call with "complete": true (or --complete).'
+                f"The gateway finds nothing at {path}, here or on the model hub, so it cannot "
+                "check that the checkpoint is whole. If only the engines can see it, and all of "
+                'its files have been written, repeat the call with "complete": true '
+                "(or --complete)."
             )
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
         if vouched_for and isinstance(error, PermissionError):

@@ -107,6 +107,11 @@ class ModelController:
         kept_out = ((each.replica.id, _why_kept_out(each)) for each in self.supervisors)
         return {name: reason for name, reason in kept_out if reason} | faults
 
+    async def wake_weights(self) -> Faults:
+        """Give a sleeping model the memory for its weights alone, so that it can be updated."""
+        async with self.desired.operation():
+            return await self.each(self.reachable, lambda each: each.engine.wake_weights())
+
     async def reset_cache(self) -> Faults:
         """The engines pause for it, or running requests would write old blocks to the disk."""
 

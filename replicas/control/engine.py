@@ -12,8 +12,10 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from enum import Enum, auto
 
+from msgspec import json
+
 from prefixgate.replicas.control.desired import INCOMPLETE, INITIAL, HaltReason, LoadedWeights, Mode
-from prefixgate.replicas.health.probe import NO_ROUTE, Fault, Probe, ProbeFailure
+from prefixgate.replicas.health.probe import NO_ROUTE, Fault, Probe, ProbeFailure, ProbeReply
 from prefixgate.replicas.lifecycle import FleetContext, ReplicaWriter
 from prefixgate.replicas.replica import State
 from prefixgate.replicas.tasks import first
@@ -243,6 +245,21 @@ class EngineControl:
             within_s = min(within_s, _DOUBTFUL_S)
         if failure := await first(self._probe.order(path, body, within_s), self._until_given_up()):
             raise ControlError(failure.text)
+
+    async def ask(self, path: str, body: object = None) -> ProbeReply:
+        """Return the engine's own reply to a POST, or without a body to a GET.
+
+        Raises ControlError if there is none.
+        """
+        health = self._context.settings.health
+        if body is None:
+            reply = await self._probe.call(path, health.stall_s)
+        else:
+            posting = self._probe.call(path, health.start_timeout_s, json.encode(body))
+            reply = await first(posting, self._until_given_up())
+        if isinstance(reply, ProbeFailure):
+            raise ControlError(reply.text)
+        return reply
 
     async def _set_label(self, label: str) -> None:
         await self.call("/update_weight_version", {"new_version": label})

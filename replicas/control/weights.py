@@ -26,6 +26,7 @@ from prefixgate.replicas.control.checkpoint import check_checkpoint, weight_file
 from prefixgate.replicas.control.controller import Faults, ModelController
 from prefixgate.replicas.control.desired import INITIAL, Mode, PendingUpdate
 from prefixgate.replicas.control.engine import ControlError, Observed
+from prefixgate.replicas.launch.command import environment
 from prefixgate.replicas.replica import Conflict, FleetError
 from prefixgate.replicas.supervisor import ReplicaSupervisor, Weights
 from prefixgate.replicas.tasks import Tasks, cancel, in_thread
@@ -39,6 +40,14 @@ _FIRST_CHECKS_S = 5  # How long a new core waits to hear from the replicas befor
 Json = dict[str, Any]
 
 
+class EngineCall(NamedTuple):
+    route: str
+    body: Json | None = None
+
+
+_FINISH = EngineCall("/finish_weight_update", {})
+
+
 @dataclass(slots=True, frozen=True)
 class UpdateOptions:
     """What the caller has said. Each step uses only some of it."""
@@ -49,6 +58,7 @@ class UpdateOptions:
     complete: bool = False  # The caller vouches for a checkpoint that the gateway cannot see.
     body: Json = field(default_factory=dict)  # For the engines.
     own: dict[str, Json] = field(default_factory=dict)  # By replica, laid over `body`.
+    route: str | None = None  # A trainer's own route for this step, in the place of vLLM's.
 
     def body_for(self, supervisor: ReplicaSupervisor) -> Json:
         return _merged(self.body, self.own.get(supervisor.replica.id, {}))
@@ -75,6 +85,7 @@ class _Receipt:
 class _Transfer:
     """An update whose weights a trainer sends, in parts that each engine must get."""
 
+    opening: EngineCall  # This makes an engine ready for the parts.
     parts: set[int] = field(default_factory=set)  # Digests of the calls that carried them.
     receipts: dict[ReplicaSupervisor, _Receipt] = field(default_factory=dict)
     committed: bool = False  # It stays open only so that the replicas that failed can be repaired.
@@ -102,8 +113,17 @@ class WeightUpdater:
         """Go back to the model's `source` or, given a version, to one that replicas have."""
         return await self._run(self._choose(options.version) if options.version else self._reset())
 
+    async def update_at_once(self, call: EngineCall) -> Faults:
+        """Make a trainer's own call, with which each engine replaces its weights."""
+        return await self._run(self._update_at_once(call))
+
+    async def rename(self, version: str) -> Faults:
+        """Make the engines' present weights a new version, since a trainer has changed them."""
+        return await self._run(self._rename(version))
+
     async def connect(self, options: UpdateOptions) -> Faults:
-        return await self._run(self._pass_on("/init_weight_transfer_engine", options, wake=True))
+        route = options.route or "/init_weight_transfer_engine"
+        return await self._run(self._pass_on(route, options, wake=True))
 
     async def disconnect(self, options: UpdateOptions) -> Faults:
         return await self._run(self._pass_on("/shutdown_weight_transfer_engine", options))
@@ -125,6 +145,11 @@ class WeightUpdater:
         await self._steps.close()
         async with self._desired.operation():
             return await self._end()
+
+    async def abort_if_unfinished(self) -> None:
+        """A transfer that was left unfinished cannot serve, so letting the model run ends it."""
+        if self._desired.orders.update and not self._desired.in_operation:
+            await self.abort("The update was given up when the model was resumed.")
 
     def recover(self) -> None:
         """Finish or roll back an update that the stored orders show, and that is not ours."""
@@ -175,7 +200,7 @@ class WeightUpdater:
 
         for path in filter(None, paths):  # Before anything is paused, or any model is woken.
             checked[path] = await in_thread(weight_files, path)
-            await in_thread(check_checkpoint, path, options.complete)
+            await in_thread(check_checkpoint, path, options.complete, environment(controller.model))
         async with controller.awake(), self._desired.operation():
             await self._check_replicas(options)
             await self._begin(options.mode, PendingUpdate(version=options.version, path=shared))
@@ -214,6 +239,34 @@ class WeightUpdater:
             faults = await self._commit(await self._load(holders, self._empty_caches), version)
             return await self._end() | faults
 
+    async def _update_at_once(self, call: EngineCall) -> Faults:
+        controller = self._controller
+
+        async def load(supervisor: ReplicaSupervisor) -> None:
+            await self._begin_loading(supervisor)
+            await supervisor.engine.call(*call, slow=True)
+
+        async with controller.awake(), self._desired.operation():
+            await self._check_replicas(UpdateOptions())
+            await self._begin("keep", PendingUpdate())
+            self._transfer = None
+            self._set_deadline(False)
+            faults = await self._commit(await self._load(controller.reachable, load), None)
+            return await self._end() | faults
+
+    async def _rename(self, version: str) -> Faults:
+        controller = self._controller
+        async with controller.awake(), self._desired.operation():
+            if self._desired.orders.update:
+                raise Conflict(f"An update of {controller.model.name} is open. Finish it first.")
+            await self._check_replicas(UpdateOptions())
+            holders = [each for each in controller.reachable if each.weights is Weights.CURRENT]
+            if not holders:
+                raise Conflict(f"No replica of {controller.model.name} has its present weights.")
+            await self._begin("keep", PendingUpdate())
+            faults = await self._commit(await self._load(holders, self._empty_caches), version)
+            return await self._end() | faults
+
     async def _recover(self, update: PendingUpdate) -> None:
         controller, name = self._controller, self._controller.model.name
         with suppress(TimeoutError):
@@ -246,14 +299,16 @@ class WeightUpdater:
         async with controller.awake(), self._desired.operation():
             await self._check_replicas(options)
             await self._begin(options.mode, PendingUpdate())
-            transfer = self._transfer = _Transfer()
+            transfer = self._transfer = _Transfer(
+                EngineCall(options.route or "/start_weight_update", options.body or None)
+            )
             faults = await controller.each(controller.reachable, partial(self._listen, transfer))
             self._set_deadline(True)
             return controller.still_starting() | faults
 
     async def _listen(self, transfer: _Transfer, supervisor: ReplicaSupervisor) -> _Receipt:
         await self._begin_loading(supervisor, transfer=True)
-        await supervisor.engine.call("/start_weight_update", slow=True)
+        await supervisor.engine.call(*transfer.opening, slow=True)
         receipt = transfer.receipts[supervisor] = _Receipt(supervisor.engine.label)
         return receipt
 
@@ -266,7 +321,8 @@ class WeightUpdater:
             if not (receipt and receipt.open):
                 receipt = await self._listen(transfer, supervisor)
             del transfer.receipts[supervisor]  # If the call fails, the engine drops the transfer.
-            await supervisor.engine.call("/update_weights", options.body_for(supervisor), slow=True)
+            route = options.route or "/update_weights"
+            await supervisor.engine.call(route, options.body_for(supervisor), slow=True)
             receipt.parts.add(part)
             transfer.receipts[supervisor] = receipt
 
@@ -287,7 +343,8 @@ class WeightUpdater:
             if not (receipt and transfer.parts and receipt.parts >= transfer.parts):
                 raise ControlError("It has not had every part of the update, so send them again.")
             if receipt.open:
-                await supervisor.engine.call("/finish_weight_update", {}, slow=True)
+                closing = EngineCall(options.route, options.body) if options.route else _FINISH
+                await supervisor.engine.call(*closing, slow=True)
                 receipt.open = False
             if transfer.committed:
                 orders = self._desired.orders

@@ -225,7 +225,7 @@ class Probe:
         """An OpenAI server is well if it answers at all, with anything but an error of its own."""
         openai = self._replica.openai
         path = "/v1/models" if openai else "/health"
-        reply = await self._call(path, within_s)
+        reply = await self.call(path, within_s)
         if isinstance(reply, ProbeFailure):
             return reply
         if 200 <= reply.status < 300 or (openai and reply.status in _ALIVE):
@@ -237,12 +237,12 @@ class Probe:
         return None if page is None else parse_metrics(page)
 
     async def metrics_page(self, within_s: float) -> bytes | None:
-        reply = await self._call("/metrics", within_s)
+        reply = await self.call("/metrics", within_s)
         return None if isinstance(reply, ProbeFailure) or reply.status != 200 else reply.body
 
     async def models(self, within_s: float) -> list[dict[str, Any]] | ProbeFailure | None:
         """What it serves, or None if it has no list. A wrong key shows here, unlike on /health."""
-        reply = await self._call("/v1/models", within_s)
+        reply = await self.call("/v1/models", within_s)
         if isinstance(reply, ProbeFailure):
             return reply if reply.fault is Fault.KEY else None
         match reply.json():
@@ -251,18 +251,18 @@ class Probe:
         return None
 
     async def event_sources(self, within_s: float) -> object:
-        reply = await self._call("/kv_event_sources", within_s)
+        reply = await self.call("/kv_event_sources", within_s)
         return None if isinstance(reply, ProbeFailure) else reply.json()
 
     async def read(self, path: str, within_s: float) -> Any:
         """Its JSON, or NO_ROUTE. None on any other failure."""
-        reply = await self._call(path, within_s)
+        reply = await self.call(path, within_s)
         if isinstance(reply, ProbeFailure):
             return None
         return NO_ROUTE if 400 <= reply.status < 500 else reply.json()
 
     async def order(self, path: str, body: object, within_s: float) -> ProbeFailure | None:
-        reply = await self._call(path, within_s, b"" if body is None else msgspec.json.encode(body))
+        reply = await self.call(path, within_s, b"" if body is None else msgspec.json.encode(body))
         if isinstance(reply, ProbeFailure):
             return reply
         if reply.status in (404, 405):
@@ -273,7 +273,7 @@ class Probe:
 
     async def generates(self, within_s: float) -> bool:
         """Whether the engine's loop still turns, which /health does not show."""
-        reply = await self._call(f"/health_generate?timeout_s={within_s:g}", within_s)
+        reply = await self.call(f"/health_generate?timeout_s={within_s:g}", within_s)
         if isinstance(reply, ProbeReply) and reply.status in (404, 405, 501):
             # A prompt of ids, since the engine may have no tokenizer.
             path, body = "/v1/completions", {"model": self._replica.model, "prompt": [1]}
@@ -281,13 +281,13 @@ class Probe:
                 name = next((entry["id"] for entry in self._replica.served), self._replica.model)
                 chat = [{"role": "user", "content": "a"}]
                 path, body = "/v1/chat/completions", {"model": name, "messages": chat}
-            reply = await self._call(path, within_s, msgspec.json.encode(body | {"max_tokens": 1}))
+            reply = await self.call(path, within_s, msgspec.json.encode(body | {"max_tokens": 1}))
         if isinstance(reply, ProbeFailure):
             return reply.fault in (Fault.OURS, Fault.KEY)
         # A refusal of the request, as from a model that only embeds, is no proof of a hang.
         return reply.status < 500 or reply.status == 501
 
-    async def _call(
+    async def call(
         self, path: str, within_s: float, body: bytes | None = None
     ) -> ProbeReply | ProbeFailure:
         route, replica = path.partition("?")[0], self._replica

@@ -147,6 +147,7 @@ class Launch:
             ("--served-model-name", model.name),
             ("--enable-prompt-tokens-details",),
             ("--enable-scale-out",),
+            ("--enable-tokenizer-info-endpoint",),
         ]
         if flag_values(model.engine_args, "--disable-log-stats") is None:
             flags.append(("--enable-per-request-metrics",))

@@ -19,6 +19,8 @@ def as_completion(body: Body, context_tokens: int) -> Body:
 
 
 class TokensWire(Wire[CompletionParams]):
+    WHOLE = CHUNK = ""  # Its replies do not say what kind of object they are.
+
     def _set_up(self) -> None:
         self._model_name = self._head["model"]
         self._head = {"request_id": self._head["id"]}

@@ -85,9 +85,15 @@ def weights_bytes(model: ModelSettings, env: Mapping[str, str]) -> int:
         if listed:
             return _one_copy(listed)
     for name in ("config.json", "params.json"):  # Mistral's own format has only the second.
-        if file := _hub_file(model.weights, name, revision, env, ask_hub=False):
+        if file := hub_file(model.weights, name, revision, env, ask_hub=False):
             return _one_copy({name: size for name, size, _ in _files(file.parent)})
     return 0
+
+
+def is_on_hub(repo: str, env: Mapping[str, str]) -> bool:
+    """Whether an engine with this environment would find the model on the hub, or in its cache."""
+    names = ("config.json", "params.json")
+    return any(hub_file(repo, name, None, env, ask_hub=True) for name in names)
 
 
 def _one_copy(sizes: Mapping[str, int]) -> int:
@@ -134,7 +140,7 @@ def _identify(
 ) -> object:
     if os.path.exists(source):  # noqa: PTH110
         return [os.path.realpath(source), *_files(Path(source))]
-    cached = _hub_file(source, file, revision, env, ask_hub=ask_hub)
+    cached = hub_file(source, file, revision, env, ask_hub=ask_hub)
     return cached and cached.parent.name  # The commit.
 
 
@@ -147,7 +153,7 @@ def _files(path: Path) -> Iterator[tuple[str, int, int]]:
                 yield file.name, facts.st_size, facts.st_mtime_ns
 
 
-def _hub_file(
+def hub_file(
     repo: str, file: str, revision: str | None, env: Mapping[str, str], *, ask_hub: bool
 ) -> Path | None:
     """Find a file in the engine's cache. Asking the hub updates it, as the engine's start would."""
@@ -168,4 +174,4 @@ def _hub_file(
             )
         )
     except Exception:  # noqa: BLE001  # Its HTTP library's errors pass through, and that varies.
-        return _hub_file(repo, file, revision, env, ask_hub=False) if ask_hub else None
+        return hub_file(repo, file, revision, env, ask_hub=False) if ask_hub else None

@@ -122,7 +122,7 @@ async def test_the_next_replica_gets_the_ids_so_far_and_the_remaining_budget(gat
         (CHAT, {"presence_penalty": 0.5, "logprobs": True}),
         (CHAT, {"response_format": {"type": "json_object"}, "return_token_ids": True}),
         (COMPLETIONS, {"echo": True}),
-        (COMPLETIONS, {"logprobs": 1}),
+        (COMPLETIONS, {"logprobs": 1, "seed": 3}),
     ],
 )
 async def test_a_stream_with_state_in_the_engine_is_generated_again(gateway, path, stateful):

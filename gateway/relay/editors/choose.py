@@ -21,17 +21,21 @@ _HELD_FROM = {
 
 def new_editor(progress: Progress, hold_back: str = "nothing") -> Editor:
     route, fields, n = progress.request.route, progress.request.body.fields, progress.n
-    if route.returns_ids:
-        prompts = len(progress.prompts)
-        if progress.target and progress.target.model.openai:
+    if (tokens := route.kind is Kind.TOKENS) or route.returns_ids:
+        prompts, model = len(progress.prompts), progress.target.model if progress.target else None
+        if model and model.openai:
             additions = NOTHING_ADDED
         else:
-            additions = plan_additions(fields, chat=route.chat, choices=prompts * n)
-        return CompletionEditor(additions, chat=route.chat, prompts=prompts, n=n)
+            additions = plan_additions(
+                fields,
+                chat=route.chat,
+                choices=prompts * n,
+                tokens=tokens,
+                spans=bool(model and model.settings.control),
+            )
+        return CompletionEditor(additions, chat=route.chat, prompts=prompts, n=n, tokens=tokens)
     if route.kind is Kind.RESPONSES:
         return ResponsesEditor(fields, _HELD_FROM[hold_back])
     if route.kind is Kind.MESSAGES:
         return MessagesEditor(_HELD_FROM[hold_back])
-    if route.kind is Kind.TOKENS:
-        return CompletionEditor(NOTHING_ADDED, chat=False, prompts=1, n=n)
     return Editor()

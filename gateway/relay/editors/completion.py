@@ -39,6 +39,9 @@ _SHAPE = re.compile(
 _QUOTE, _NEWLINE = b'"\n'  # `in` is several times quicker with a number than with bytes.
 _NEXT_MEMBER = b',"'  # No text holds this, since its quotes are escaped.
 _HAS_LOGPROBS = re.compile(rb'"logprobs"\s*:\s*\{')
+_WEIGHT_SPANS = re.compile(
+    rb'(?<="weight_versions":)\[(?:\{"version":"(?:[^"\\]|\\.)*"[^{}]*\},?)*\]'
+)
 _finish_reason = attrgetter("finish_reason")
 
 
@@ -49,17 +52,31 @@ class Additions(Struct, frozen=True):
     ids: bool  # We asked for ids and the client did not, so they come out of the reply.
     usage: bool  # The same, for a stream's usage chunk.
     client_usage: bool  # The client asked for that chunk itself.
+    spans: bool = False  # We asked for the spans of the weights' versions, and the client did not.
 
 
 NOTHING_ADDED = Additions({}, ids=False, usage=False, client_usage=False)
 
 
-def plan_additions(fields: Mapping[str, Any], *, chat: bool, choices: int) -> Additions:
-    """A value that is neither absent nor false is left for the engine to read or refuse."""
+def plan_additions(
+    fields: Mapping[str, Any],
+    *,
+    chat: bool,
+    choices: int,
+    tokens: bool = False,
+    spans: bool = False,
+) -> Additions:
+    """A value that is neither absent nor false is left for the engine to read or refuse.
+
+    With `tokens`, the route gives ids and spans unasked. With `spans`, the weights may change.
+    """
     added: dict[str, Any] = {}
     # Asking a completion for ids empties the text that it echoes.
-    if _unset(fields.get("return_token_ids")) and (chat or _unset(fields.get("echo"))):
+    lacks_ids = not tokens and _unset(fields.get("return_token_ids"))
+    if lacks_ids and (chat or _unset(fields.get("echo"))):
         added["return_token_ids"] = True
+    if spans := spans and not tokens and _unset(fields.get("return_weight_versions")):
+        added["return_weight_versions"] = True
 
     # Asking for usage moves the fingerprint from each finish chunk to the usage chunk. Putting it
     # back means holding a finish chunk until then, which only the last choice can afford.
@@ -70,7 +87,7 @@ def plan_additions(fields: Mapping[str, Any], *, chat: bool, choices: int) -> Ad
         added["stream_options"] = {**options, "include_usage": True}
         added["stream_options"].pop("continuous_usage_stats", None)  # Idle until now.
     asked = isinstance(options, dict) and bool(options.get("include_usage"))
-    return Additions(added, "return_token_ids" in added, "stream_options" in added, asked)
+    return Additions(added, "return_token_ids" in added, "stream_options" in added, asked, spans)
 
 
 def _unset(value: Any) -> bool:
@@ -87,8 +104,12 @@ class CompletionEditor(Editor):
     _text: bytearray
     _output: bytearray
 
-    def __init__(self, additions: Additions, *, chat: bool, prompts: int, n: int) -> None:
+    def __init__(
+        self, additions: Additions, *, chat: bool, prompts: int, n: int, tokens: bool = False
+    ) -> None:
+        """`tokens` means that the reply is one of /inference/v1/generate."""
         super().__init__()
+        self._tokens = tokens
         self.added = additions.fields
         self.first: Chunk | None = None  # It has the reply's id and time.
         self.additions = additions
@@ -115,7 +136,7 @@ class CompletionEditor(Editor):
             if _aborted(chunk):
                 self.record_abort()
             self._record(chunk, lifted.arrays)
-        return lifted.nulled() if self._strips_ids else body
+        return self._without_spans(lifted.nulled() if self._strips_ids else body)
 
     def feed(self, data: bytes) -> bytes:
         if edited := self.quickly(data):
@@ -197,7 +218,9 @@ class CompletionEditor(Editor):
         return b"".join(self._ending(index, "", "abort") for index in open_)
 
     def _ending(self, index: int, text: str, reason: str) -> bytes:
-        said = {"delta": {CONTENT: text}} if self._chat else {"text": text}
+        said: dict[str, Any] = {"delta": {CONTENT: text}} if self._chat else {"text": text}
+        if self._tokens:
+            said = {"token_ids": []}
         return self._compose([{"index": index, **said, "logprobs": None, "finish_reason": reason}])
 
     def _checkpoint(self, index: int, prompt: list[int] | None) -> Checkpoint:
@@ -243,8 +266,12 @@ class CompletionEditor(Editor):
                 elif not pieces:
                     self._end = end
         self.reply_state.events += 1
-        event = lifted.nulled() if self._strips_ids else event
+        event = self._without_spans(lifted.nulled() if self._strips_ids else event)
         return self._undo(chunk, event) if chunk else self._release() + event
+
+    def _without_spans(self, text: bytes) -> bytes:
+        has_ours = self.additions.spans and self.reply_state.weight_spans is not None
+        return _WEIGHT_SPANS.sub(b"null", text) if has_ours else text
 
     def _check(self, chunk: Chunk, payload: bytes) -> None:
         if _aborted(chunk):
@@ -297,7 +324,7 @@ class CompletionEditor(Editor):
     def _record(self, chunk: Chunk, arrays: list[bytes]) -> None:
         reply_state = self.reply_state
         self.first = self.first or chunk
-        reply_state.reply_id = self.first.id
+        reply_state.reply_id = self.first.id or self.first.request_id
         if (ids := _array(arrays, chunk.prompt_token_ids)) is not None:
             reply_state.prompt_ids.setdefault(0, ids)
         for choice in chunk.choices:
@@ -307,6 +334,9 @@ class CompletionEditor(Editor):
                 reply_state.add_output(choice.index, ids)
             if choice.finish_reason:
                 reply_state.finish_reasons[choice.index] = choice.finish_reason
+            if choice.weight_versions is not None:
+                reply_state.weight_spans = reply_state.weight_spans or {}
+                reply_state.weight_spans[choice.index] = choice.weight_versions
         if usage := chunk.usage:
             reply_state.prompt_tokens, reply_state.output_tokens = (
                 usage.prompt_tokens,
@@ -326,7 +356,8 @@ class CompletionEditor(Editor):
 
     def _compose(self, choices: list[Any], **more: Any) -> bytes:
         first = self.first or Chunk()
-        identity = {name: getattr(first, name) for name in ("id", "object", "created", "model")}
+        names = ("request_id",) if self._tokens else ("id", "object", "created", "model")
+        identity = {name: getattr(first, name) for name in names}
         return event_of(dumps({**identity, "choices": choices, **more}))
 
 

@@ -13,6 +13,7 @@ from prefixgate.gateway.body import Body, dumps
 from prefixgate.gateway.errors import ApiError, quoted
 from prefixgate.gateway.keys import offers
 from prefixgate.gateway.link.messages import AdminCall, AdminReply
+from prefixgate.gateway.relay.http.api import ApiHandler, serves_generation
 from prefixgate.gateway.relay.relay import Relay
 from prefixgate.gateway.routes import is_set
 
@@ -63,8 +64,9 @@ async def _protect(request: web.Request, response: web.StreamResponse) -> None:
 class AdminApi:
     """Any relay takes the call and checks its key. The core has the table of routes."""
 
-    def __init__(self, relay: Relay) -> None:
-        self._relay = relay
+    def __init__(self, relay: Relay, api: ApiHandler) -> None:
+        """`api` serves the requests of a trainer that has only this port's URL."""
+        self._relay, self._api = relay, api
 
     def application(self) -> web.Application:
         app = web.Application(
@@ -79,6 +81,8 @@ class AdminApi:
         app.router.add_post("/admin/route", self._route)
         app.router.add_post("/admin/replicas/{id}/{operation:drain|restart}", self._post_replica)
         app.router.add_post("/admin/{operation:.*}", self._post)
+        app.router.add_get("/{path:.+}", self._for_trainer)
+        app.router.add_post("/{path:.+}", self._for_trainer)
         return app
 
     @web.middleware
@@ -124,6 +128,23 @@ class AdminApi:
     async def _post_replica(self, request: web.Request) -> web.Response:
         query = _query(request) | {"id": _text(request.match_info["id"])}
         call = AdminCall("POST", f"/admin/replicas/{request.match_info['operation']}", query)
+        return _response(await self._relay.call_core(call))
+
+    async def _for_trainer(self, request: web.Request) -> web.StreamResponse:
+        """Serve vLLM's own routes, for the model that the path starts with or that has control."""
+        models = [each.name for each in self._relay.settings.models if each.control]
+        path, query = request.path, _query(request)
+        for name in sorted(models, key=len, reverse=True):
+            if path.startswith(f"/models/{name}/"):
+                path, models, query["model"] = path.removeprefix(f"/models/{name}"), [name], name
+                break
+        if models and serves_generation(path):
+            url = request.rel_url.with_path(path, keep_query=True)
+            return await self._api.handle(request.clone(rel_url=url), trained=models)
+        if request.method != "POST":
+            return _response(await self._relay.call_core(AdminCall("GET", _text(path), query)))
+        fields = Body((await request.read()).strip() or b"{}").fields
+        call = AdminCall("POST", _text(path), query, dumps(fields))
         return _response(await self._relay.call_core(call))
 
     async def _route(self, request: web.Request) -> web.Response:

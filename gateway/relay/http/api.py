@@ -1,11 +1,12 @@
 """The main port's handler. Only the routes named here exist; nothing else reaches an engine."""
 
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING
+from urllib.parse import unquote
 
 from aiohttp import web
 from msgspec.structs import replace
@@ -18,6 +19,7 @@ from prefixgate.gateway.keys import Client
 from prefixgate.gateway.link.messages import Unauthorized
 from prefixgate.gateway.records.record import CLIENT_LEFT
 from prefixgate.gateway.relay import guards
+from prefixgate.gateway.relay.http import vllm_routes
 from prefixgate.gateway.relay.http.body_reader import (
     BodyReader,
     check_size,
@@ -33,13 +35,17 @@ from prefixgate.gateway.relay.request import Request
 from prefixgate.gateway.relay.upstream.errors import JSON_TYPE, Headers, Reply
 from prefixgate.gateway.relay.vetting import tenant_of, vet
 from prefixgate.gateway.routes import (
+    ABORT_REQUESTS,
     AUDIO_ROUTES,
     COMPLETIONS,
+    INVOCATIONS,
+    POOLED_INVOCATION,
     ROUTES,
     Kind,
     is_set,
     speaks_anthropic,
 )
+from prefixgate.gateway.session_ids import SESSION_HEADER, session_id
 
 if TYPE_CHECKING:
     from prefixgate.gateway.relay.spans import Trace
@@ -66,7 +72,11 @@ _METRICS_TYPE = ("content-type", CONTENT_TYPE_PLAIN_0_0_4)
 
 _NOTHING = nullcontext()
 _GENERATE = "/generate"
-_ROUTES = {**ROUTES, **AUDIO_ROUTES, _GENERATE: COMPLETIONS}
+_ROUTES = {**ROUTES, **AUDIO_ROUTES, _GENERATE: COMPLETIONS, INVOCATIONS: POOLED_INVOCATION}
+_ABOUT_MODEL = ("/tokenizer_info", "/inference/v1/render_fingerprint")
+_SMALL_GETS = (*_ABOUT_MODEL, "/version", "/load")
+_SMALL_ROUTES = (*_SMALL_GETS, "/finish_session")
+_IN_SESSION = "/sessions/"
 
 
 # Answers a request if it knows the path, and says whether it did.
@@ -108,6 +118,16 @@ def cors_headers(request: web.BaseRequest, origins: tuple[str, ...]) -> Headers:
     ]
 
 
+def serves_generation(path: str) -> bool:
+    """Whether a trainer's port passes this path on to the main port's handler."""
+    others = ("/ping", ABORT_REQUESTS, *_SMALL_ROUTES)
+    return (
+        path in _ROUTES
+        or path in others
+        or path.startswith((_IN_SESSION, "/v1/models", "/v1/responses/"))
+    )
+
+
 class ApiHandler:
     """Answers the main port: it identifies the client, finds the route, and applies the guards."""
 
@@ -123,13 +143,19 @@ class ApiHandler:
         self._exposed = not is_loopback(relay.settings.server.host)
         self._open_pages: dict[str, Callable[[web.BaseRequest], Awaitable[Reply]]] = {
             "/health": self._health,
+            "/ping": self._ping,
             "/ready": self._ready,
             "/metrics": self._metrics,
             "/metrics/replicas": self._metrics,
         }
 
-    async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
+    async def handle(
+        self, request: web.BaseRequest, trained: Sequence[str] = ()
+    ) -> web.StreamResponse:
+        """A request from the admin port needs no API key, and may use only the `trained` models."""
         server = self._relay.settings.server
+        if request.path.startswith(_IN_SESSION):
+            request = _with_session_from_path(request)
         request_id = request_id_of(request)
         headers = [("x-request-id", request_id), *cors_headers(request, server.cors_origins)]
         if speaks_anthropic(request.path):
@@ -137,7 +163,7 @@ class ApiHandler:
         sink = HttpSink(request, headers, server.write_timeout_s, self._is_leaving)
         self.open_requests += 1
         try:
-            await self._answer(request, request_id, sink)
+            await self._answer(request, request_id, sink, trained)
         except Exception as error:
             if sink.committed and not isinstance(error, ApiError | ConnectionError):
                 raise  # aiohttp logs it and cuts the connection, which clients notice.
@@ -153,41 +179,66 @@ class ApiHandler:
     def _is_leaving(self) -> bool:
         return self.retiring or self._relay.draining
 
-    async def _answer(self, request: web.BaseRequest, request_id: str, sink: HttpSink) -> None:
+    async def _answer(
+        self, request: web.BaseRequest, request_id: str, sink: HttpSink, trained: Sequence[str]
+    ) -> None:
         path = request.path
         if request.method == "OPTIONS":  # A browser asks this before it will send a key.
             return await sink.send(Reply(204, [], b""))
         if page := self._open_pages.get(path):
-            _expect(request, "GET", "HEAD")
+            _expect(request, "GET", "HEAD", *["POST"] * (path == "/ping"))
             return await sink.send(await page(request))
-        client = self._identify(request)
+        client = None if trained else self._identify(request)
         tenant = tenant_of(client, self._relay.keyring)
         if route := _ROUTES.get(path):
             _expect(request, "POST")
             asked = Request(
                 route=route, path=path, request_id=request_id, client=client, tenant=tenant
             )
-            return await self._infer(request, asked, sink)
-        if path == "/v1/models":
+            return await self._infer(request, asked, sink, trained)
+        if path == "/v1/models" or path.startswith("/v1/models/"):
             _expect(request, "GET", "HEAD")
-            entries = [target.entry for target in self._relay.models.open_to(client).values()]
-            return await sink.send(_json(200, {"object": "list", "data": entries}))
-        if path.startswith("/v1/models/"):
-            _expect(request, "GET", "HEAD")
-            return await sink.send(await self._model(path.removeprefix("/v1/models/"), client))
-        if path == "/version":
-            _expect(request, "GET")
-            return await self._within_limits(
-                client, sink, partial(relay_version, self._relay, sink)
-            )
+            return await sink.send(await self._models(path, client, trained))
+        if path == ABORT_REQUESTS:
+            return await self._abort(request, client, sink)
+        if path in _SMALL_ROUTES:
+            answering = partial(self._answer_small, request, client, sink, trained)
+            return await self._within_limits(client, sink, answering)
         if stored := STORED_PATH.fullmatch(path):
             _expect(request, "POST" if stored["cancel"] else "GET")
             asking = partial(relay_stored, self._relay, request, stored["id"], tenant, sink)
             return await self._within_limits(client, sink, asking)
-        if await self._batch_api(request, client, sink):
+        if not trained and await self._batch_api(request, client, sink):
             return None
         known = ", ".join([*_ROUTES, "/v1/models", "/v1/files", "/v1/batches"])
         raise ApiError(404, f"There is no route {quoted(path)}. Use one of: {known}.")
+
+    async def _answer_small(
+        self, http: web.BaseRequest, client: Client | None, sink: HttpSink, trained: Sequence[str]
+    ) -> None:
+        relay, path = self._relay, http.path
+        _expect(http, "GET" if path in _SMALL_GETS else "POST")
+        if path == "/version":
+            return await relay_version(relay, sink)
+        if path in _ABOUT_MODEL:
+            name = http.query.get("model") or (trained[0] if len(trained) == 1 else None)
+            reply = await vllm_routes.describe_model(relay, path, name, client)
+        elif path == "/load":
+            reply = await vllm_routes.server_load(relay, client)
+        else:
+            reply = await vllm_routes.finish_session(relay, http.query.get("session_id"), client)
+        return await sink.send(reply)
+
+    async def _abort(self, http: web.BaseRequest, client: Client | None, sink: HttpSink) -> None:
+        """A key that is over its limits is refused only if the call has aborted nothing."""
+        _expect(http, "POST")
+        raw = await self._body_reader.read(http, self._relay.settings.server)
+        try:
+            aborted = await vllm_routes.abort_own_requests(self._relay, Body(raw), client)
+        finally:
+            self._body_reader.open_bytes -= len(raw)
+        answer = partial(sink.send, Reply(200, [], b""))
+        await (answer() if aborted else self._within_limits(client, sink, answer))
 
     def _identify(self, request: web.BaseRequest) -> Client | None:
         try:
@@ -214,7 +265,9 @@ class ApiHandler:
             if admission is not None:
                 self._relay.core.release(admission)
 
-    async def _infer(self, http: web.BaseRequest, request: Request, sink: HttpSink) -> None:
+    async def _infer(
+        self, http: web.BaseRequest, request: Request, sink: HttpSink, trained: Sequence[str]
+    ) -> None:
         """Admit the request, read its body, and give it to the handler, even if it is refused."""
         relay = self._relay
         admission, raw = None, b""
@@ -227,6 +280,11 @@ class ApiHandler:
                 admission = await self._admit(request.client, sink, http.path)
             raw = await self._body_reader.read(http, relay.settings.server)
             body = _body_of(raw, http, request.route.kind)
+            if request.path == INVOCATIONS:
+                route, body = await vllm_routes.read_invocation(relay, http, body, request.client)
+                request = replace(request, route=route)
+            if trained:
+                body = await vllm_routes.for_trained_model(relay, body, trained)
             request = replace(request, body=body, headers=headers_to_send_on(http))
             if request.path == _GENERATE:
                 await self._generate(request, http, sink, trace)
@@ -270,7 +328,12 @@ class ApiHandler:
         request = vet(request, http.headers, self._relay.settings.server, exposed=self._exposed)
         return trace.follow(request) if trace else Progress(request)
 
-    async def _model(self, name: str, client: Client | None) -> Reply:
+    async def _models(self, path: str, client: Client | None, trained: Sequence[str]) -> Reply:
+        if path == "/v1/models":
+            targets = self._relay.models.open_to(client).values()
+            entries = [it.entry for it in targets if not trained or it.model.name in trained]
+            return _json(200, {"object": "list", "data": entries})
+        name = path.removeprefix("/v1/models/")
         entry = (await self._relay.handler.find(name, client)).entry
         if entry["id"] != name:
             raise ApiError(404, f"The model {quoted(name)} is not listed.", param="model")
@@ -278,6 +341,11 @@ class ApiHandler:
 
     async def _health(self, request: web.BaseRequest) -> Reply:
         return _json(200, {"status": "ok"})
+
+    async def _ping(self, request: web.BaseRequest) -> Reply:
+        """This is SageMaker's health check, which comes with no key."""
+        serves = any(model.ready for model in self._relay.models.serving)
+        return Reply(200 if serves and not self._relay.draining else 503, [], b"")
 
     async def _ready(self, request: web.BaseRequest) -> Reply:
         """Check every model, or those that `model` names. With `any`, one ready model is enough."""
@@ -295,6 +363,17 @@ class ApiHandler:
     async def _metrics(self, request: web.BaseRequest) -> Reply:
         page = await self._relay.metrics_page(of_replicas=request.path != "/metrics")
         return Reply(200, [_METRICS_TYPE], page)
+
+
+def _with_session_from_path(request: web.BaseRequest) -> web.BaseRequest:
+    """Treat /sessions/ID/PATH as a request for PATH with a header that names the session."""
+    name, _, path = request.rel_url.raw_path.removeprefix(_IN_SESSION).partition("/")
+    if not (name and path):
+        return request
+    headers = request.headers.copy()
+    headers[SESSION_HEADER] = session_id(unquote(name))
+    url = request.rel_url.with_path(f"/{path}", encoded=True, keep_query=True)
+    return request.clone(rel_url=url, headers=headers)
 
 
 def _body_of(raw: bytes, request: web.BaseRequest, kind: Kind) -> Body:

@@ -22,6 +22,7 @@ _NOT_SENT_ON = frozenset(
     b"authorization x-api-key cookie proxy-authorization "  # Meant for us.
     b"host connection keep-alive proxy-connection te trailer transfer-encoding upgrade expect "
     b"content-length content-type content-encoding accept-encoding x-request-id origin "
+    b"x-amzn-sagemaker-adapter-identifier x-amzn-sagemaker-session-id "
     b"x-data-parallel-rank x-vllm-priority".split()  # These steer the engine's internals.
 )
 

@@ -318,11 +318,13 @@ async def generate(
     for progress, item in zip(prompts, request.items, strict=True):
         parts.append(_Part(request, item, progress, position, client))
         position += item.n
-    unsent = iter(parts)
+    unsent, aborted = iter(parts), False
 
     async def send_some() -> None:
-        for part in unsent:
-            await part.run(handler)
+        nonlocal aborted
+        for part in unsent:  # An abort of the request holds for the prompts not sent yet, too.
+            if await part.run(handler, aborted=aborted):
+                aborted = True
 
     tasks = [asyncio.create_task(send_some()) for _ in range(min(len(parts), _at_once(model)))]
     try:
@@ -386,10 +388,12 @@ class _Part:
         self._last: int | None = None  # The last choice to finish waits for the usage.
         self._error: Reply | None = None
 
-    async def run(self, handler: RequestHandler) -> None:
-        await handler.serve(self._progress, self)
+    async def run(self, handler: RequestHandler, *, aborted: bool) -> bool:
+        """Return whether someone has asked for its abort."""
+        await handler.serve(self._progress, self, aborted=aborted)
         if self._error:
             raise _PartFailed(self._error)
+        return self._progress.abort_asked
 
     async def send(self, reply: Reply) -> None:
         if reply.status != 200:

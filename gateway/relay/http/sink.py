@@ -23,14 +23,13 @@ from prefixgate.gateway.relay.upstream.chunks import read_as
 from prefixgate.gateway.relay.upstream.editor import Editor
 from prefixgate.gateway.relay.upstream.errors import Headers, Reply
 from prefixgate.gateway.relay.upstream.exchange import Flow
-from prefixgate.gateway.relay.upstream.sse import DONE, WEIGHTS, mark_of
+from prefixgate.gateway.relay.upstream.sse import DONE, EVENTS_TYPE, WEIGHTS, mark_of
 from prefixgate.gateway.routes import MESSAGES, RESPONSES
 from prefixgate.replicas.tasks import Tasks
 
 _ERRORS = frozenset(status for status in HTTPStatus if status >= 400)
 
 _UNPAUSED_BYTES = 1 << 16  # A transport takes this much without making its writer wait.
-_EVENTS = ("content-type", "text/event-stream; charset=utf-8")
 _UNBUFFERED = ("x-accel-buffering", "no")  # Else nginx collects a stream's events.
 
 _LOOKS = 8  # How often the streams are looked at in each `keepalive_s`.
@@ -105,7 +104,7 @@ class HttpSink:
     async def keep_alive(self, headers: Headers) -> None:
         """Unlike an event, this leaves the request free to be started afresh."""
         if self._streams or self.response is None:
-            await self._start_stream([_EVENTS, *headers])
+            await self._start_stream([EVENTS_TYPE, *headers])
             self.write(b": keep-alive\n\n")
             self._wrote, self._wrote_at = False, monotonic()
 

@@ -156,6 +156,19 @@ class Model:
         able = self.routable(only)
         return min(able, key=lambda e: (e.replica.id in avoid, e.open_attempts), default=None)
 
+    def answering(
+        self, only: frozenset[str] | None = None, avoid: frozenset[str] = frozenset()
+    ) -> Endpoint | None:
+        """Choose as `least_busy` does, or else a replica that is paused, which still tokenises."""
+        if endpoint := self.least_busy(only, avoid):
+            return endpoint
+        resting = (
+            endpoint
+            for id_, endpoint in self.endpoints.items()
+            if endpoint.replica.state.resting and (only is None or id_ in only)
+        )
+        return min(resting, key=lambda each: each.replica.id in avoid, default=None)
+
     def update(self, replica: ReplicaView) -> None:
         pool = self.prefillers if replica.prefills else self.endpoints
         if endpoint := pool.get(replica.id):

@@ -3,12 +3,15 @@
 Each is learned from the engine, recorded as a warning, and hashed as the engine will see it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from msgspec import Struct
 
+from prefixgate.config.settings import TokenSettings
 from prefixgate.gateway.records.record import Warn
+from prefixgate.gateway.relay.request import Request
+from prefixgate.gateway.relay.upstream.endpoint import Endpoint
 from prefixgate.routing.prompt.reading import Prompt
 
 
@@ -24,3 +27,7 @@ class Repair(Struct, frozen=True, kw_only=True):
 
 
 NO_REPAIR = Repair()
+
+Check = Callable[
+    [Request, Sequence[Prompt], TokenSettings, Endpoint | None], Awaitable[Repair | None]
+]

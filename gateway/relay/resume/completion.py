@@ -20,12 +20,12 @@ from prefixgate.gateway.relay.resume.stream import (
     with_ids,
 )
 from prefixgate.gateway.relay.upstream.chunks import read_as
-from prefixgate.gateway.relay.upstream.editor import ABORTED
-from prefixgate.gateway.relay.upstream.errors import Broken, Declined
+from prefixgate.gateway.relay.upstream.errors import Declined, EngineAborted
 from prefixgate.gateway.relay.upstream.sse import event_of
 from prefixgate.routing.prompt.reading import split_prompts
 
 _COMPLETION_DEFAULT_TOKENS = 16
+_IDENTITY = ("id", "request_id", "created")
 
 
 class ChunkSplice(ABC):
@@ -60,7 +60,7 @@ class ChunkSplice(ABC):
 
     async def _join_other(self, chunk: Json, payload: bytes) -> None:
         if chunk.get("choices"):
-            raise Broken(ABORTED)
+            raise EngineAborted
         if chunk.get("error"):
             await self._stream.emit(event_of(payload))
         elif chunk.get("usage") and self._editor.complete and not self._editor.usage_seen:
@@ -68,7 +68,7 @@ class ChunkSplice(ABC):
 
     async def _send(self, chunks: list[Json]) -> None:
         first = self._editor.first
-        identity = {"id": first.id, "created": first.created} if first else {}
+        identity = {name: getattr(first, name) for name in _IDENTITY} if first else {}
         for chunk in chunks:
             chunk |= {name: value for name, value in identity.items() if name in chunk}
             if chunk.get("usage"):
@@ -87,7 +87,8 @@ def without_opening(chunk: Json) -> bool:
 
 def ids_are_seen(fields: Mapping[str, Any], editor: CompletionEditor) -> bool:
     """Then the client must not get any twice, even those that have had no text."""
-    return not editor.additions.ids or bool(fields.get("logprobs"))
+    logprobs = fields.get("logprobs")  # A completion asks for them with a number, which may be 0.
+    return not editor.additions.ids or not (logprobs is None or logprobs is False)
 
 
 class Again(ChunkSplice):
@@ -198,6 +199,8 @@ class _FromIds(ChunkSplice):
         self._already_sent = AlreadySent(unrepeated, {CONTENT: cut.unrepeated}, {})
         self._open_ids = cut.kept[self._kept - cut.open_ids :]
         self._before_open = (point.prompt or []) + cut.kept[: self._kept - cut.open_ids]
+        # The new request counts its offsets from the start of its own text.
+        self._offset = len(point.texts.get(CONTENT, "")) + len(cut.unsent) - len(cut.unrepeated)
         self._parsers = Parsers(stream, point, cut.kept) if stream.route.chat else None
 
     @property
@@ -228,6 +231,9 @@ class _FromIds(ChunkSplice):
         for chunk in chunks:
             choice = chunk["choices"][0]
             choice["index"] = self._point.index
+            self._stream.extend_weight_spans(choice, self._kept)
+            if offsets := (choice.get("logprobs") or {}).get("text_offset"):
+                offsets[:] = [offset + self._offset for offset in offsets]
             if self._open_ids:
                 await self._finish_character(choice)
             if self._unsent:
@@ -244,6 +250,7 @@ class _FromIds(ChunkSplice):
             text = await self._stream.text_of(self._open_ids, after=self._before_open)
             if not choice["text"].endswith(text):
                 raise Diverged("The engine did not finish the character that was begun.")
+            self._offset -= len(choice["text"]) - len(text)
             choice["text"], self._open_ids = text, []
 
     def _correct(self, usage: Json, *, last: bool) -> None:

@@ -94,6 +94,7 @@ class Resumption:
         self.strategy: Strategy | None = None
         self._progress, self._editor, self._sink = progress, progress.editor, sink
         self._headers, self._extra, self._on_first_event = headers, extra, on_first_event
+        report = progress.report
         self._stream = Stream(
             route=progress.request.route,
             body=progress.request.body,
@@ -101,6 +102,7 @@ class Resumption:
             tokens_only=tokens_only,
             endpoint=endpoint,
             emit=self._emit,
+            weight_spans=report.weight_spans if report and report.weights else None,
         )
         self._free = asyncio.Semaphore(_LEGS_AT_ONCE)
         self._begun = False

@@ -18,9 +18,10 @@ from prefixgate.gateway.relay.resume.stream import (
     offers_tools,
     stateful_field,
 )
+from prefixgate.gateway.relay.resume.tokens import can_continue, continue_tokens
 from prefixgate.gateway.relay.upstream import traits
 from prefixgate.gateway.relay.upstream.endpoint import Endpoint
-from prefixgate.gateway.routes import CHAT, COMPLETIONS, RESPONSES
+from prefixgate.gateway.routes import CHAT, COMPLETIONS, RESPONSES, Kind
 
 Leg = Callable[[Stream], Awaitable[Splice | None]]  # Prepares one request, if it is needed.
 
@@ -44,9 +45,10 @@ def strategies(progress: Progress) -> list[Strategy]:
     try:
         if isinstance(editor, CompletionEditor):
             going = [point for point in editor.checkpoint() if not point.finished]
-            exact = progress.request.route.returns_ids and all(
-                _has_ids(progress, point) for point in going
-            )
+            if progress.request.route.kind is Kind.TOKENS:
+                exact = can_continue(fields)
+            else:
+                exact = all(_has_ids(progress, point) for point in going)
             return [Strategy.FROM_IDS, Strategy.AGAIN] if exact else [Strategy.AGAIN]
         if not isinstance(editor, BlockEditor) or (blocks := editor.checkpoint()) is None:
             raise NotResumable("Its events are of a kind that the gateway does not know.")
@@ -59,11 +61,7 @@ def strategies(progress: Progress) -> list[Strategy]:
     if fields.get("previous_response_id") or fields.get("background"):
         raise NotResumable("It depends on what that replica had stored.")
     hidden = fields.get("include_reasoning") is False or progress.prompts[0].media
-    if (
-        only_text
-        and texts[0]
-        and not (hidden or stateful_field(progress.request.route, fields, called=False))
-    ):
+    if only_text and texts[0] and not (hidden or stateful_field(fields, called=False)):
         return [Strategy.FROM_TEXT, Strategy.AGAIN]
     return [Strategy.AGAIN]
 
@@ -77,9 +75,7 @@ def legs(strategy: Strategy, editor: Any) -> list[Leg]:
 
 def _has_ids(progress: Progress, point: Checkpoint) -> bool:
     fields = progress.request.body.fields
-    if point.chunks is None or stateful_field(
-        progress.request.route, fields, called=_may_have_called(progress, point)
-    ):
+    if point.chunks is None or stateful_field(fields, called=_may_have_called(progress, point)):
         return False
     if stop_strings(fields) and point.texts.keys() - {CONTENT}:
         return False
@@ -95,6 +91,8 @@ def _may_have_called(progress: Progress, point: Checkpoint) -> bool:
 
 
 async def _from_ids(editor: CompletionEditor, point: Checkpoint, stream: Stream) -> Splice | None:
+    if stream.route.kind is Kind.TOKENS:
+        return await continue_tokens(editor, point, stream)
     return await continue_choice(stream, editor, point)
 
 
@@ -145,6 +143,8 @@ def needs_to_continue(progress: Progress) -> dict[Trait, str]:
     """
     request, editor = progress.request, progress.editor
     fields = request.body.fields
+    if request.route.kind is Kind.TOKENS:  # Its sampling takes no defaults from the model.
+        return {}
     needs = {
         trait: f"The model's generation config may set `{trait.value}`, which would start afresh."
         for trait in (Trait.NO_PRESENCE_PENALTY, Trait.NO_FREQUENCY_PENALTY)
@@ -165,8 +165,11 @@ def needs_to_move(progress: Progress, *, tokens_only: bool) -> set[Need] | None:
         strategy = strategies(progress)[0]
     except NotResumable:
         return None
-    if strategy is Strategy.AGAIN or progress.prompts[0].media or stop_strings(fields):
+    stops = stop_strings(progress.request.sampling)
+    if strategy is Strategy.AGAIN or progress.prompts[0].media or stops:
         return None
+    if route.kind is Kind.TOKENS:
+        return set()
     needs: set[Need] = {*needs_to_continue(progress)}
     if route is not COMPLETIONS:
         needs.add(Trait.TAKES_IDS)

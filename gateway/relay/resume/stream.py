@@ -4,12 +4,14 @@ from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from msgspec import Struct
+from msgspec import Struct, to_builtins
 
 from prefixgate.gateway.body import Body
+from prefixgate.gateway.records.record import WeightSpan
 from prefixgate.gateway.relay.upstream.endpoint import Endpoint
 from prefixgate.gateway.relay.upstream.errors import UpstreamError
-from prefixgate.gateway.routes import Kind, Route
+from prefixgate.gateway.routes import Route
+from prefixgate.replicas.control.desired import INITIAL
 
 TAIL_IDS = 8  # Enough to hold the whole of the last character.
 UNFINISHED = "\ufffd"
@@ -18,7 +20,7 @@ IDS_IGNORED = (
     "vLLM 0.36 ignores the ids without --enable-prompt-token-ids."
 )
 
-_HELP_S = 30
+HELP_S = 30
 
 _STATEFUL = (
     "structured_outputs",
@@ -78,6 +80,8 @@ class Stream:
     tokens_only: bool
     endpoint: Endpoint
     emit: Callable[[bytes], Awaitable[None]]  # Takes whole events, for the editor and the client.
+    # For a choice and a length, the weights that made so much of it, where the model has `control`.
+    weight_spans: Callable[[int, int], list[WeightSpan] | None] | None = None
 
     @property
     def fields(self) -> Mapping[str, Any]:
@@ -88,7 +92,7 @@ class Stream:
 
     async def ask(self, suffix: str, body: bytes, shape: Any) -> Any:
         """Call a helper of this stream's route, such as /render. Raises UpstreamError."""
-        return await self.endpoint.post(self.route.path + suffix, body, shape, _HELP_S)
+        return await self.endpoint.post(self.route.path + suffix, body, shape, HELP_S)
 
     async def render(self, changes: Mapping[str, Any]) -> RenderedRequest:
         reply = await self.ask(
@@ -98,6 +102,22 @@ class Stream:
             (reply or [RenderedRequest()])[0] if isinstance(reply, list) else reply
         )
         return rendered
+
+    def extend_weight_spans(self, choice: dict[str, Any], kept: int) -> None:
+        """Make the spans that a new request reports cover the `kept` tokens before it too."""
+        if not (kept and (later := choice.get("weight_versions"))):
+            return
+        if self.weight_spans:
+            spans = to_builtins(self.weight_spans(choice["index"], kept))
+        else:  # Only weights that nobody has named can be taken for those of the old replica.
+            unnamed = later[0]["version"] == INITIAL
+            spans = [{"version": INITIAL, "start": 0, "end": kept}] if unnamed else None
+        for span in later if spans else ():
+            if span["version"] == spans[-1]["version"]:
+                spans[-1]["end"] = span["end"] + kept
+            else:
+                spans.append(span | {"start": span["start"] + kept, "end": span["end"] + kept})
+        choice["weight_versions"] = spans
 
     async def text_of(self, ids: list[int], after: list[int]) -> str:
         """A decoder treats the start of a text specially, so it is given some of what is before."""
@@ -123,7 +143,7 @@ def less(limit: Any, generated: int) -> int:
     return int(float(limit)) - generated  # The engine has accepted it, perhaps as text.
 
 
-def stateful_field(route: Route, fields: Mapping[str, Any], *, called: bool) -> str | None:
+def stateful_field(fields: Mapping[str, Any], *, called: bool) -> str | None:
     """Return a field that makes the engine keep a state which a new request would lack.
 
     `called` means that a tool call has begun. Until then a strict tool's grammar is at its start.
@@ -138,8 +158,6 @@ def stateful_field(route: Route, fields: Mapping[str, Any], *, called: bool) -> 
         used.append("strict")
     if called and fields.get("parallel_tool_calls") is False:  # A grammar counts the calls.
         used.append("parallel_tool_calls")
-    if route.kind is Kind.COMPLETION and fields.get("logprobs") is not None:
-        used.append("logprobs")  # Their offsets would start again.
     return used[0] if used else None
 
 

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 from msgspec import Struct, field
 
 from prefixgate.gateway.body import decode
+from prefixgate.gateway.records.record import WeightSpan
 
 _Shape = TypeVar("_Shape")
 
@@ -35,10 +36,12 @@ class Choice(Struct, gc=False):
     finish_reason: str | None = None
     token_ids: int | None = None  # These two are positions in `Lifted.arrays`.
     prompt_token_ids: int | None = None
+    weight_versions: list[WeightSpan] | None = None
 
 
 class Chunk(Struct, gc=False):
     id: Any = None
+    request_id: Any = None  # /inference/v1/generate has this in the place of `id`.
     object: Any = None
     created: Any = None
     model: Any = None
@@ -106,6 +109,7 @@ class ReplyState(Struct):
     error_status: int | None = None  # Of a client's error that came inside a stream.
     error_event: bytes = b""  # Its JSON.
     reply_id: object = None  # As the client was given it.
+    weight_spans: dict[int, list[WeightSpan]] | None = None  # By choice, if the engine gave them.
 
     def output_ids(self, choice: int) -> bytes | None:
         ids = self.output.get(choice)

@@ -10,10 +10,8 @@ from msgspec import Struct
 
 from prefixgate.gateway.errors import ApiError
 from prefixgate.gateway.relay.upstream.chunks import ReplyState, Usage, read_as
-from prefixgate.gateway.relay.upstream.errors import Broken, UpstreamError
+from prefixgate.gateway.relay.upstream.errors import EngineAborted, UpstreamError
 from prefixgate.gateway.relay.upstream.sse import Framer, data_of, event_of
-
-ABORTED = "The engine aborted the request."
 
 
 class _Choice(Struct):
@@ -92,10 +90,14 @@ class Editor:
         """Further events come from another replica. What the client has not had is dropped."""
         self.failure, self._framer = None, Framer()
 
+    def expect_abort(self) -> None:
+        """Someone has asked for this request to be aborted, so that is no failure."""
+        self.wants_abort = lambda: True
+
     def record_abort(self) -> None:
-        """Raises Broken, unless the abort was asked for."""
+        """Raises EngineAborted, unless the abort was asked for."""
         if not (self.wants_abort and self.wants_abort()):
-            raise Broken(ABORTED)
+            raise EngineAborted
         self.aborted = True
 
     def precedes_prefill(self, payload: bytes) -> bool:

@@ -53,6 +53,13 @@ class Broken(UpstreamError):
         self.lost = lost
 
 
+class EngineAborted(Broken):
+    """The engine ended the request as aborted, which the gateway had not asked for."""
+
+    def __init__(self) -> None:
+        super().__init__("The engine aborted the request.")
+
+
 class Drained(UpstreamError):
     """The gateway took the request off a replica that it is stopping, which is nobody's fault."""
 

@@ -7,6 +7,7 @@ from prefixgate.gateway.body import loads
 
 WEIGHTS = "x-prefixgate-weights"
 ABORTED_MARK = ("x-prefixgate-aborted", "true")
+EVENTS_TYPE = ("content-type", "text/event-stream; charset=utf-8")
 DONE = b"data: [DONE]\n\n"
 
 _SHORT_BYTES = 16384  # Beyond this, looking for single bytes is quicker than splitting.

@@ -128,6 +128,27 @@ async def stores_responses(endpoint: Endpoint) -> bool:
     return reply.status == 404 and UNKNOWN_RESPONSE.encode() in reply.body
 
 
+@_once
+async def serves_chats(endpoint: Endpoint) -> bool:
+    """A model that only pools has no route for them."""
+    return await has_route(endpoint, CHAT.path)
+
+
+@_once
+async def gives_weight_spans(endpoint: Endpoint) -> bool:
+    """Whether a chat can say which weights made each token, as it can since vLLM 0.35.
+
+    An engine that knows the field which asks for that refuses a wrong value for it.
+    """
+    chat = {
+        "model": endpoint.served_name,
+        "messages": [{"role": "user", "content": "a"}],
+        "return_weight_versions": "wrong",
+    }
+    reply = await endpoint.call(f"{CHAT.path}/render", dumps(chat), _ASKING_S)
+    return reply.status == 400 and b"return_weight_versions" in reply.body
+
+
 async def has_route(endpoint: Endpoint, path: str) -> bool:
     """An engine that has the route refuses this body as incomplete."""
     try:

@@ -1,0 +1,172 @@
+"""Joins the exact turns of a token log into whole sequences, for a trainer."""
+
+from array import array
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
+from xxhash import xxh3_128, xxh3_128_digest
+
+from prefixgate.gateway.records.record import (
+    NULL,
+    Ids,
+    Output,
+    Record,
+    TurnLink,
+    Warn,
+    WeightSpan,
+    outputs_of,
+    unpack_ids,
+    without_output,
+)
+
+
+class Episode(Struct, frozen=True, kw_only=True):
+    """One sequence. Its four lists have an entry for each token."""
+
+    session: str | None
+    model: str | None
+    adapter: str | None
+    key: str | None
+    records: list[str]  # The id of each turn's record, in order.
+    finish_reason: str | None  # How its last reply ended.
+    restarted: (
+        str | None
+    )  # Why its first turn did not go on from an earlier one, if it should have.
+    token_ids: list[int]
+    loss_mask: list[int]  # It is 1 for a token that the model sampled.
+    logprobs: list[float | None]
+    weights: list[str | None]
+
+
+class Incomplete(Struct, frozen=True, kw_only=True):
+    """A sequence that the log does not hold whole."""
+
+    session: str | None
+    record: str  # That of its last turn.
+    reason: str
+
+
+@dataclass(slots=True, frozen=True)
+class _Reply:
+    ids: Ids
+    logprobs: "array[float] | None"
+    spans: Sequence[WeightSpan]
+    finish_reason: str | None
+
+
+@dataclass(slots=True, frozen=True)
+class _Turn:
+    """A record without the ids that its earlier turns hold, so memory grows with the episodes."""
+
+    record: Record
+    link: TurnLink
+    reused_digest: bytes
+    new_ids: Ids | None
+    replies: list[_Reply | None]
+
+
+class _NotWhole(Exception):
+    """The message says what the log lacks."""
+
+
+def find_episodes(records: Iterable[Record]) -> Iterator[tuple[Record, Episode | Incomplete]]:
+    """Yield each sequence that no later turn continues, with the record of its last turn."""
+    turns = {link.id: _read(record, link) for record in records if (link := record.turn)}
+    continued: defaultdict[str | None, set[int]] = defaultdict(set)
+    for turn in turns.values():
+        continued[turn.link.follows].add(turn.link.follows_choice)
+    for id_, turn in turns.items():
+        for choice in sorted({*range(len(turn.replies))} - continued[id_]):
+            try:
+                yield turn.record, _join(_path_to(turn, choice, turns))
+            except _NotWhole as reason:
+                session, record = turn.record.session, turn.record.id
+                yield turn.record, Incomplete(session=session, record=record, reason=str(reason))
+
+
+def _read(record: Record, link: TurnLink) -> _Turn:
+    prompt, reused = unpack_ids(record.prompt_token_ids), max(link.reused_tokens, 0)
+    light = replace(without_output(record), prompt_token_ids=NULL, decision={})
+    return _Turn(
+        record=light,
+        link=link,
+        reused_digest=xxh3_128_digest(prompt[:reused].tobytes() if prompt else b""),
+        new_ids=None if prompt is None else prompt[reused:],
+        replies=[_read_reply(output) for output in outputs_of(record)],
+    )
+
+
+def _read_reply(output: Output) -> _Reply | None:
+    if (ids := unpack_ids(output.output_token_ids)) is None:
+        return None
+    given = output.output_logprobs
+    logprobs = array("d", given) if given is not None and len(given) == len(ids) else None
+    return _Reply(ids, logprobs, output.output_weights or (), output.finish_reason)
+
+
+def _path_to(last: _Turn, choice: int, turns: dict[str, _Turn]) -> list[tuple[_Turn, int]]:
+    """Return each turn of a sequence from the first on, with the choice that it went on from."""
+    path = [(last, choice)]
+    while (link := path[-1][0].link).follows is not None:
+        if link.follows not in turns:
+            raise _NotWhole(f"the log has no record of the turn before {path[-1][0].record.id}")
+        if len(path) > len(turns):
+            raise _NotWhole("its turns follow each other in a circle")
+        path.append((turns[link.follows], link.follows_choice))
+    return path[::-1]
+
+
+def _join(path: list[tuple[_Turn, int]]) -> Episode:
+    ids, digest = array("I"), xxh3_128()
+    mask: list[int] = []
+    logprobs: list[float | None] = []
+    weights: list[str | None] = []
+    for turn, choice in path:
+        new, reply = _whole(turn, choice)
+        if digest.digest() != turn.reused_digest:
+            raise _NotWhole(f"the prompt of {turn.record.id} does not start with its earlier turns")
+        added, sampled = new + reply.ids, len(reply.ids)
+        ids += added
+        digest.update(added.tobytes())
+        mask += [0] * len(new) + [1] * sampled
+        logprobs += [None] * len(new)
+        logprobs += [None] * sampled if reply.logprobs is None else reply.logprobs
+        weights += [None] * len(new)
+        weights += _versions(reply.spans, sampled)
+    first, last = path[0][0].record, path[-1][0].record
+    restart: Any = first.details.get(Warn.TURN_NOT_EXACT)
+    return Episode(
+        session=last.session,
+        model=last.model,
+        adapter=last.adapter,
+        key=last.key,
+        records=[turn.record.id for turn, _ in path],
+        finish_reason=reply.finish_reason,
+        restarted=str(restart.get("reason")) if isinstance(restart, dict) else None,
+        token_ids=ids.tolist(),
+        loss_mask=mask,
+        logprobs=logprobs,
+        weights=weights,
+    )
+
+
+def _whole(turn: _Turn, choice: int) -> tuple[Ids, _Reply]:
+    if Warn.SAMPLED_OUT in turn.record.warnings:
+        raise _NotWhole(f"`token_log.sample` left out the ids of {turn.record.id}")
+    reply = turn.replies[choice] if 0 <= choice < len(turn.replies) else None
+    if turn.new_ids is None or reply is None:
+        raise _NotWhole(f"the record {turn.record.id} lacks ids")
+    return turn.new_ids, reply
+
+
+def _versions(spans: Sequence[WeightSpan], length: int) -> list[str | None]:
+    versions: list[str | None] = [None] * length
+    for span in spans:
+        start, end = max(span.start, 0), min(span.end, length)
+        if start < end:
+            versions[start:end] = [span.version] * (end - start)
+    return versions

@@ -1,0 +1,1 @@
+"""Follows a conversation from turn to turn: notices drift, and keeps turns exact."""

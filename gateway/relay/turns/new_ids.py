@@ -1,0 +1,122 @@
+"""Finds the ids that follow a reply in a conversation, as the engine's own template writes them.
+
+The engine renders the conversation twice, with a different stand-in for the reply each time. What
+the two have in common at their end is then exactly what follows the reply: the close of its turn,
+the new messages, and the opening of the next reply. No knowledge of the template is needed.
+"""
+
+import asyncio
+import json
+from array import array
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+
+from prefixgate.gateway.body import REMOVE, Body, dumps
+from prefixgate.gateway.records.record import Ids, common_length
+from prefixgate.gateway.relay.request import Request
+from prefixgate.gateway.relay.turns.history import Json, LastReply, Said, is_call_item, turns_of
+from prefixgate.gateway.relay.upstream.endpoint import Endpoint
+from prefixgate.gateway.relay.upstream.errors import Declined
+from prefixgate.gateway.routes import CHAT, Route
+
+_STAND_INS = ("1", "2")  # Tokenizers do not join a digit with the marks that follow it.
+_TEMPLATE_FIELDS = ("model", "chat_template", "chat_template_kwargs")
+
+
+async def ids_after_reply(
+    endpoint: Endpoint, request: Request, reply: LastReply, last_id: int, *, ends_turn: bool
+) -> list[int]:
+    """Return what must follow the sampled ids, of which `last_id` is the last.
+
+    With `ends_turn`, the model ended its turn with that id. Otherwise the template's own end of a
+    turn comes first. Raises UpstreamError.
+    """
+    after = await _after_reply(endpoint, request, reply)
+    calls = reply.said.calls
+    if calls or after[:1] != array("I", [last_id]):
+        closing = await _closing(endpoint, request, reply.said)
+        closed_at = common_length(after, closing)
+        # Some models end their turn with the id that opens the next message.
+        if ends_turn and last_id in after[: closed_at + 1]:
+            after = after[after.index(last_id) :]
+        elif calls:  # The close of the last call is among the sampled ids, or was never written.
+            end = (await _closing(endpoint, request, Said()))[:1]
+            if end and end[0] in after[:closed_at]:
+                after = after[after.index(end[0]) :]
+            elif closing and closed_at == len(closing) and not end:
+                after = after[closed_at:]
+            else:
+                raise Declined("The chat template does not show where a tool call's turn ends.")
+    return after[after[:1] == array("I", [last_id]) :].tolist()
+
+
+async def _after_reply(endpoint: Endpoint, request: Request, reply: LastReply) -> Ids:
+    route, place = request.route, reply.place
+    turns = turns_of(route, request.body.fields)
+
+    def body_with(stand_in: str) -> Body:
+        items = [_message(reply.said, stand_in)] if route.chat else _items(turns[place], stand_in)
+        changed = [*turns[: place.start], *items, *turns[place.stop :]]
+        name = "messages" if route.chat else "input"
+        return request.body.edited({name: changed, "kv_transfer_params": REMOVE})
+
+    return await _common_end(endpoint, route, body_with)
+
+
+async def _closing(endpoint: Endpoint, request: Request, said: Said) -> Ids:
+    """Return what the template writes after such a reply when nothing follows it."""
+    fields = request.body.fields
+    shared = {name: fields[name] for name in _TEMPLATE_FIELDS if name in fields}
+
+    def body_with(stand_in: str) -> Body:
+        messages = [{"role": "user", "content": "a"}, _message(said, stand_in)]
+        chat = {"messages": messages, "add_generation_prompt": False, "max_tokens": 1}
+        return Body(dumps(shared | chat))
+
+    try:
+        return await _common_end(endpoint, CHAT, body_with)
+    except Declined:  # Some templates refuse a conversation that ends with a reply.
+        return array("I")
+
+
+async def _common_end(endpoint: Endpoint, route: Route, body_with: Callable[[str], Body]) -> Ids:
+    renderings = (endpoint.render(route, body_with(stand_in)) for stand_in in _STAND_INS)
+    ids = []
+    for rendered in await asyncio.gather(*renderings, return_exceptions=True):
+        if isinstance(rendered, BaseException):
+            raise rendered
+        try:
+            ids.append(array("I", msgspec.json.decode(rendered[0], type=list[int])))
+        except (ValueError, LookupError, OverflowError):
+            raise Declined("The engine rendered ids in an unknown form.") from None
+    one, other = ids
+    if one == other:
+        raise Declined("The chat template leaves the last reply out.")
+    return one[len(one) - common_length(one[::-1], other[::-1]) :]
+
+
+def _message(said: Said, stand_in: str) -> Json:
+    """The calls stay, since a template may need their names to write their results."""
+    message: Json = {"role": "assistant", "content": stand_in}
+    if said.calls:
+        arguments = _arguments(stand_in)
+        message["tool_calls"] = [
+            {"id": id_, "type": "function", "function": {"name": name, "arguments": arguments}}
+            for id_, name, _ in said.calls
+        ]
+    return message
+
+
+def _items(reply: list[Json], stand_in: str) -> list[Any]:
+    calls = [
+        item | ({"input": stand_in} if "input" in item else {"arguments": _arguments(stand_in)})
+        for item in reply
+        if is_call_item(item)
+    ]
+    return [{"role": "assistant", "content": stand_in}, *calls]
+
+
+def _arguments(stand_in: str) -> str:
+    return json.dumps({"a": stand_in})
