@@ -9,6 +9,8 @@ from math import ceil
 from prefixgate.replicas.tasks import ExpectedError
 
 STRANDED = "stranded"
+FALLS_BACK = "falls_back"
+NO_REPLICA = "it had no replica"  # This is one of the reasons to fall back.
 
 _TYPES = {
     400: "BadRequestError",
@@ -103,6 +105,11 @@ def shortage_advice(error: OSError) -> str:
         f"the gateway cannot open another connection ({os.strerror(error.errno or 0)}). The "
         "operator should raise its limit of open files (`ulimit -n`, or systemd's LimitNOFILE)"
     )
+
+
+def falls_back(reason: str) -> ApiError:
+    """Return the error that sends a request to its model's fallback. No client sees it."""
+    return ApiError(503, reason, cause=FALLS_BACK)
 
 
 def stranded() -> ApiError:

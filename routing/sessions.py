@@ -37,6 +37,7 @@ class Session(Struct, gc=False, eq=False):
     engine: str | None = None  # Its latest job went here.
     running: int = 0
     placed: bool = False  # It has a place among the sessions that the tiers hold.
+    fallback: str | None = None  # This model serves it in the place of its own.
     opening_keys: int = 0  # Its first prompt had this many keys.
     latest: int = 0  # This is a hash of its latest prompt.
     marks: list[int] = []

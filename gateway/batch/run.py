@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
+from functools import partial
 from time import monotonic
 
 from msgspec.structs import replace
@@ -25,6 +26,7 @@ from prefixgate.gateway.relay.models.model import Model
 from prefixgate.gateway.relay.progress import Progress
 from prefixgate.gateway.relay.relay import Relay
 from prefixgate.gateway.relay.request import Request
+from prefixgate.gateway.relay.vetting import FLEX
 from prefixgate.replicas.replica import State
 
 _SHORTEST_PAUSE_S = 0.1
@@ -42,13 +44,16 @@ async def send(
     line: StoredLine,
     lane: str | None,
     may_wait: Callable[[float], bool] = lambda pause_s: False,
+    *,
+    flex: bool = False,
 ) -> tuple[Progress, BatchResponse, BatchFailure | None]:
     """Serve one line, and turn its reply into a result.
 
-    A busy server is asked again after its `Retry-After`, while `may_wait` allows.
+    A busy server is asked again after its `Retry-After`, while `may_wait` allows. With `flex`,
+    a gateway that stands in the place of a replica serves the line as background work.
     """
     while True:
-        progress, sink = await send_once(handler, line, lane, _vet)
+        progress, sink = await send_once(handler, line, lane, partial(_vet, flex=flex))
         busy = progress.result.engine_status in (429, 503)
         pause_s = retry_after_s(sink.headers) if busy else None
         if pause_s is None or not may_wait(pause_s := max(_SHORTEST_PAUSE_S, pause_s)):
@@ -57,7 +62,7 @@ async def send(
     return progress, *result_of(progress, sink)
 
 
-def _vet(request: Request) -> Request:
+def _vet(request: Request, *, flex: bool) -> Request:
     fields = request.body.fields
     guards.refuse_internals(fields)
     # The engine names its reply after this header, in preference to the body's field.
@@ -65,6 +70,8 @@ def _vet(request: Request) -> Request:
         b"" if "request_id" in fields else b"X-Request-Id: %b\r\n" % request.request_id.encode()
     )
     body, priority = guards.cap_priority(request.body, {}, None)
+    if flex and "service_tier" not in fields and not request.route.utility:
+        body = body.edited({"service_tier": FLEX})
     return replace(request, body=body, headers=headers, priority=priority)
 
 
@@ -175,9 +182,11 @@ class BatchRun:
 
     async def _feed(self, relay: Relay, model: Model, lanes: Lanes) -> None:
         freed = asyncio.Event()
+        # vLLM ignores the field, but a hosted API would refuse it or change its price.
+        flex = model.settings.run_elsewhere and not model.openai
 
         async def take(turn: Turn, request: StoredLine) -> None:
-            await self._send(relay, request, turn.replica)
+            await self._send(relay, request, turn.replica, flex=flex)
             lanes.done(turn)
             freed.set()
 
@@ -192,7 +201,9 @@ class BatchRun:
                 with suppress(TimeoutError):  # A replica may have joined meanwhile.
                     await asyncio.wait_for(freed.wait(), _TICK_S)
 
-    async def _send(self, relay: Relay, request: StoredLine, lane: str | None = None) -> None:
+    async def _send(
+        self, relay: Relay, request: StoredLine, lane: str | None = None, *, flex: bool = False
+    ) -> None:
         """A busy server is waited for, unless it has answered nothing for `queue_timeout_s`."""
         began = monotonic()
 
@@ -200,7 +211,7 @@ class BatchRun:
             stuck_s = monotonic() - max(began, self._answered_at)
             return stuck_s + pause_s <= relay.settings.routing.queue_timeout_s
 
-        sent, response, failure = await send(relay.handler, request, lane, may_wait)
+        sent, response, failure = await send(relay.handler, request, lane, may_wait, flex=flex)
         if failure is None:
             self._answered_at = monotonic()
         self._record(request.line, request.custom_id, request.digest, response, failure)

@@ -17,10 +17,26 @@ from prefixgate.gateway.cli.log_options import (
     records_of,
     selecting,
 )
+from prefixgate.gateway.records.analysis.canaries import CanaryComparison
 from prefixgate.gateway.records.analysis.edits import EXPLANATIONS, Cause
 from prefixgate.gateway.records.analysis.misses import TIER_SIZES, Misses, find_misses
 from prefixgate.gateway.records.reader import BadLines, Selection, read_records
 from prefixgate.gateway.timespec import iso_time, seconds_in
+
+_CANARY_ROWS = {
+    "requests": ("Requests", ","),
+    "sessions": ("Sessions", ","),
+    "failed": ("Failed", ".1%"),
+    "refused": ("Refused", ".1%"),
+    "fell_back": ("Served by a fallback", ".1%"),
+    "in_time": ("In time", ".1%"),
+    "cut_short": ("Cut off at the token limit", ".1%"),
+    "hit_rate": ("Hit rate", ".1%"),
+    "mean_output_tokens": ("Output tokens, mean", ",.0f"),
+    "p50_first_token_ms": ("First token in ms, median", ",.0f"),
+    "p95_first_token_ms": ("First token in ms, p95", ",.0f"),
+    "p50_total_ms": ("Whole reply in ms, median", ",.0f"),
+}
 
 
 @click.command("report")
@@ -54,10 +70,11 @@ def command(
     earlier = None if compare is None else _earlier(chosen, compare)
     texts, bad, ordered = Texts(tokenizer), BadLines(), sorted(set(sizes))
     find = partial(find_misses, decode=texts.text, tier_sizes=ordered)
-    misses = find(records_of(log, bad), counted=chosen)
+    canaries = CanaryComparison()
+    misses = find(canaries.watching(records_of(log, bad), chosen), counted=chosen)
     before = earlier and find(read_records(log), counted=earlier)
     if as_json:
-        data = _as_data(misses, ordered) | {"bad_lines": bad.count}
+        data = _as_data(misses, ordered) | {"bad_lines": bad.count, "canaries": canaries.as_data()}
         if before:
             data |= {"before": _as_data(before, ordered), "changes": _changes(before, misses)}
         print_json(data)
@@ -67,8 +84,18 @@ def command(
         _print_changes(before, misses)
     else:
         _print(misses, _savings(misses, ordered))
+    for comparison in () if as_json else canaries.as_data():
+        _print_canary(**comparison)
     if not misses.records and chosen != Selection():
         note("No record matches. Times are of arrival, in UTC; --model and --key take whole names.")
+
+
+def _print_canary(baseline: dict[str, Any], canary: dict[str, Any]) -> None:
+    click.echo(f"\n{one_line(baseline['model'])} has the canary {one_line(canary['model'])}.")
+    click.echo(f"{'':<30}{'Baseline':>12}{'Canary':>12}")
+    for name, (title, form) in _CANARY_ROWS.items():
+        cells = ("" if arm[name] is None else format(arm[name], form) for arm in (baseline, canary))
+        click.echo(f"{title:<30}" + "".join(cell.rjust(12) for cell in cells))
 
 
 def _earlier(chosen: Selection, span: str) -> Selection:

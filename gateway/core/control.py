@@ -45,7 +45,7 @@ class Announcer:
         await asyncio.gather(*map(_confirm, self._core.peers))
 
     def waiting(self, model: str) -> int:
-        return len(self._core.models[model].waiting)
+        return self._core.models[model].demand(monotonic())
 
 
 async def _confirm(peer: RelayPeer) -> None:

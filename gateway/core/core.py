@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from prefixgate.config.settings import Settings
 from prefixgate.gateway.core.failures import Quarantine, RetryBudget
+from prefixgate.gateway.core.fallbacks import Fallbacks
 from prefixgate.gateway.core.model_pool import ModelPool, refuse
 from prefixgate.gateway.core.peer import RelayPeer, Ticket
 from prefixgate.gateway.core.quotas import Quotas
@@ -72,6 +73,7 @@ class Core:
         self.quarantine = Quarantine()
         self.retry_budget = RetryBudget()
         self.stored = StoredResponses()
+        self._fallbacks = Fallbacks(lambda: self.models, wake_at)
         self._clock, self._wake_at = clock, wake_at
         self._progress: Counter[str] = Counter()
         self._unsure_until = 0.0
@@ -158,6 +160,7 @@ class Core:
     def start_due(self, now: float) -> None:
         for model in self.models.values():
             model.start_due(now)
+        self._fallbacks.send_due(now)
 
     # The relays' messages.
 
@@ -187,12 +190,20 @@ class Core:
                 model.adopt(ticket, now)
                 return
             self.quarantine.check(submit.digest, now)
-            model.submit(ticket, now)
+            if submit.fallback:
+                self._fallbacks.submit(model, ticket, submit.fallback, now)
+            else:
+                model.submit(ticket, now)
         except ApiError as error:
             refuse(ticket, error)
             return
         if submit.charge and ticket.lease is None:
             peer.link.send(m.Queued(submit.id))
+
+    async def identify_session(self, asked: m.IdentifySession) -> str | None:
+        model, job = self.models.get(asked.model), replace(asked.job)
+        session = model.scheduler.sessions.identify(job, self._clock()) if model else None
+        return session.id if session else None
 
     def preview(self, preview: m.Preview) -> m.Grant:
         """Raises ApiError."""

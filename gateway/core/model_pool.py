@@ -8,9 +8,9 @@ from prefixgate.config.engine_args import flag_values
 from prefixgate.config.models import ModelSettings
 from prefixgate.config.routing import RoutingSettings
 from prefixgate.gateway.core.failures import OutlierDetector
-from prefixgate.gateway.core.peer import Ticket
+from prefixgate.gateway.core.peer import RelayPeer, Ticket
 from prefixgate.gateway.errors import ApiError, model_removed, stranded, waited_too_long
-from prefixgate.gateway.link.messages import Grant, Hold, Refusal, Refuse
+from prefixgate.gateway.link.messages import Grant, Hold, Preempt, Refusal, Refuse
 from prefixgate.replicas.replica import Engine, Replica, State, engine_id
 from prefixgate.routing.demand import NO_LOAD, Wanted
 from prefixgate.routing.messages import Job, Lease, Outcome, QueueFull, ReplicaInfo
@@ -88,6 +88,9 @@ class ModelPool:
         self.replicas: dict[str, Replica] = {}  # Decoders and prefill replicas alike.
         self.engines = Engines()
         self.waiting: dict[Job, Ticket] = {}
+        self.granted = 0  # It counts the online tickets that have got a replica.
+        self._background: dict[Lease, Ticket] = {}
+        self.scheduler.background.targets = model.targets
         self.running: defaultdict[str, set[Ticket]] = defaultdict(set)  # By replica.
         self.outliers = OutlierDetector()
         self.hold = Hold(model.name)
@@ -102,7 +105,13 @@ class ModelPool:
 
     @property
     def replicas_wanted(self) -> int:
-        return max(self.wanted.replicas, bool(self.waiting) or not self.model.idles)
+        return max(self.wanted.replicas, bool(self.demand(monotonic())) or not self.model.idles)
+
+    def demand(self, now: float) -> int:
+        """Count the tickets that would wake it. Background work does so only near its deadline."""
+        background = self.scheduler.background
+        online = len(self.waiting) - len(background.waiting)
+        return online or int(background.is_overdue(now))
 
     def measure(self, start_s: float, now: float) -> None:
         """Work out how many replicas its load wants. A start of one takes `start_s`."""
@@ -125,6 +134,8 @@ class ModelPool:
         self.hold = hold
         for scheduler in self.schedulers:
             scheduler.hold(hold.held, now)
+        if hold.held and not (hold.orders.rest or hold.orders.update):  # It is giving up its GPUs.
+            self.scheduler.background.stop_all()
         self.start_due(now)
 
     def scheduler_of(self, replica: Replica) -> Scheduler:
@@ -139,6 +150,7 @@ class ModelPool:
         self.model, self.routing, self.retired = fresh.model, fresh.routing, False
         self._args = fresh._args  # They apply to each replica when it next changes.
         self.scheduler.take_settings(fresh.scheduler)
+        self.scheduler.background.targets = fresh.model.targets
         self._unused_prefill = fresh._unused_prefill or self._unused_prefill
         if self.prefill and fresh._unused_prefill:
             self.prefill.take_settings(fresh._unused_prefill)
@@ -193,6 +205,7 @@ class ModelPool:
         job = ticket.job
         if lease := ticket.lease:
             self.running[ticket.replica].discard(ticket)
+            self._background.pop(lease, None)
             if outcome and (outcome.completed or (outcome.prefilled and job.resumed)):
                 self.outliers.served(ticket.replica, ticket.submit.digest, now)
             self._scheduler(job.first_leg).done(lease, outcome or _NOTHING, now)
@@ -205,6 +218,16 @@ class ModelPool:
         if self.waiting:
             for scheduler in self.schedulers:
                 self._start_due(scheduler, now)
+        if self._background:
+            self._preempt()
+
+    def _preempt(self) -> None:
+        by_peer = defaultdict[RelayPeer, list[int]](list)
+        for lease in self.scheduler.background.take_preempted():
+            if ticket := self._background.get(lease):
+                by_peer[ticket.peer].append(ticket.submit.id)
+        for peer, ids in by_peer.items():
+            peer.link.send(Preempt(ids))
 
     def _start_due(self, scheduler: Scheduler, now: float) -> None:
         for result in scheduler.due(now):
@@ -253,10 +276,16 @@ class ModelPool:
     def _hold(self, ticket: Ticket, lease: Lease) -> None:
         ticket.lease, ticket.replica = lease, self.engines.by_id[lease.replica].replica.id
         self.running[ticket.replica].add(ticket)
+        if lease.job.background:
+            self._background[lease] = ticket
 
     def _grant(self, ticket: Ticket, lease: Lease, now: float) -> None:
         self._hold(ticket, lease)
         self.outliers.granted(ticket.replica, now)
+        if not lease.job.background:
+            self.granted += 1
+            if self._background:  # They go first, so that the engine finds their room free.
+                self._preempt()
         ticket.peer.link.send(self._grant_of(ticket.submit.id, lease))
 
     def _grant_of(self, id_: int, lease: Lease) -> Grant:
@@ -272,6 +301,7 @@ class ModelPool:
             rank=engine.rank,
             split=lease.split,
             session=lease.job.session,
+            gpu_only=lease.job.gpu_only and bool(engine.replica.host_tokens or engine.replica.disk),
         )
 
     def _refuse_waiting(self, error: ApiError) -> None:

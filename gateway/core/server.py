@@ -167,6 +167,7 @@ class CoreServer:
             m.Preview: self._preview,
             m.AbortRequests: partial(abort_requests, core),
             m.CountRequests: self._count_requests,
+            m.IdentifySession: core.identify_session,
             m.FinishSession: self._finish_session,
             m.AdminCall: self.admin.answer,
         }

@@ -14,7 +14,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 from xxhash import xxh3_64_intdigest
 
-from prefixgate.gateway.errors import ApiError, stranded, waited_too_long
+from prefixgate.gateway.errors import NO_REPLICA, ApiError, falls_back, stranded, waited_too_long
 from prefixgate.gateway.link import messages as m
 from prefixgate.gateway.link.quota import Account, RelayQuotas
 from prefixgate.gateway.link.rpc import Handlers, NoAnswer, Rpc
@@ -126,7 +126,13 @@ class CoreClient:
         return answer.id
 
     async def lease(
-        self, model: str, job: Job, digest: int, charge: m.Charge | None, follows: int = 0
+        self,
+        model: str,
+        job: Job,
+        digest: int,
+        charge: m.Charge | None,
+        follows: int = 0,
+        fallback: m.Fallback | None = None,
     ) -> m.Grant:
         """A replica for one attempt, until `release`. Raises ApiError."""
         grant = await self._open(
@@ -137,6 +143,7 @@ class CoreClient:
                 digest=digest,
                 charge=charge,
                 follows=follows,
+                fallback=fallback,
             )
         )
         assert isinstance(grant, m.Grant)
@@ -344,9 +351,17 @@ class CoreClient:
                 self._refused(m.Refuse(message.id, m.Refusal.of(error)))
             return
         self._pay_alone(ticket, now)
+        self._place_ticket_alone(ticket, message, now)
+
+    def _place_ticket_alone(self, ticket: _Ticket, message: m.Submit, now: float) -> None:
+        # Only a core knows what is spare, so background work waits for one.
+        loads = {} if message.job.background else self._relay.loads(message.model)
+        fallback = message.fallback
         if message.job.first_leg:  # Its decoder will serve alone.
             ticket.waiter.set_result(stranded())
-        elif replica := place(message.job, self._relay.loads(message.model)):
+        elif fallback and (fallback.unreachable or not loads) and self._relay.loads(fallback.model):
+            ticket.waiter.set_result(falls_back(NO_REPLICA))
+        elif replica := place(message.job, loads):
             decision, session = {"policy": "no_core"}, message.job.session
             self._granted(m.Grant(message.id, replica, decision=decision, session=session))
         elif now - ticket.since >= self._relay.queue_timeout_s(message.model):

@@ -20,7 +20,7 @@ from prefixgate.replicas.replica import AbandonCause, Replica, State, engine_id
 from prefixgate.replicas.state_store import StateRow
 from prefixgate.routing.messages import Job, Outcome
 
-VERSION = f"{version('prefixgate')}/9"  # The last part goes up with any change to the messages.
+VERSION = f"{version('prefixgate')}/10"  # The last part goes up with any change to the messages.
 
 
 class Part(Struct, frozen=True, array_like=True):
@@ -261,6 +261,14 @@ class SampledTurn(Part, frozen=True):
     replaces_shorter: bool  # All turns of its session have this `history`.
 
 
+class Fallback(Part, frozen=True):
+    """Where a request may go if its own model has no replica, or keeps it waiting."""
+
+    model: str
+    after_s: float
+    unreachable: bool = False  # The relay could reach no replica of its own model.
+
+
 class Submit(Tagged, frozen=True):
     """One attempt wants a replica."""
 
@@ -273,6 +281,7 @@ class Submit(Tagged, frozen=True):
     label: str = ""  # and the label that it was sent with,
     rank: int | None = None  # to this rank.
     follows: int = 0  # The `history` of the turn before it, if it has one.
+    fallback: Fallback | None = None
 
 
 class Grant(Tagged, frozen=True):
@@ -287,6 +296,11 @@ class Grant(Tagged, frozen=True):
     split: bool = False  # One of the job's `prefillers` should compute its prompt.
     session: str | None = None
     earlier_turns: Sequence[SampledTurn] = ()  # Those that the request may be going on from.
+    gpu_only: bool = False  # The engine has lower tiers, which this request must stay out of.
+
+    @property
+    def engine(self) -> str:
+        return engine_id(self.replica, self.rank)
 
 
 class Queued(Tagged, frozen=True):
@@ -298,6 +312,12 @@ class Queued(Tagged, frozen=True):
 class Refuse(Tagged, frozen=True):
     id: int
     refusal: Refusal
+
+
+class Preempt(Tagged, frozen=True):
+    """These background tickets should give way. One that cannot may go on."""
+
+    ids: list[int]
 
 
 class FirstToken(Tagged, frozen=True):
@@ -312,7 +332,7 @@ class Done(Tagged, frozen=True):
 
 
 OfQuota = Debts | SpentAlone | Admit | Admitted
-OfTicket = Submit | Grant | Queued | Refuse | FirstToken | Done
+OfTicket = Submit | Grant | Queued | Refuse | Preempt | FirstToken | Done
 
 
 # What a relay tells the core of requests that have ended.
@@ -505,6 +525,13 @@ class Preview(Tagged, frozen=True):
     job: Job
 
 
+class IdentifySession(Tagged, frozen=True):
+    """Give the id of this job's session among the model's, or None if it has none."""
+
+    model: str
+    job: Job
+
+
 class ReloadStatus(Part, frozen=True):
     """The state of one gateway's settings file."""
 
@@ -551,7 +578,14 @@ class FinishSession(Tagged, frozen=True):
 
 
 ToCore = (
-    AttemptFailed | Locate | Preview | AdminCall | AbortRequests | CountRequests | FinishSession
+    AttemptFailed
+    | Locate
+    | Preview
+    | AdminCall
+    | AbortRequests
+    | CountRequests
+    | FinishSession
+    | IdentifySession
 )
 
 

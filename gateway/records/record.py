@@ -35,6 +35,7 @@ class Warn(StrEnum):
     DOUBLE_BOS = "double_bos"
     DOUBLE_BOS_FIXED = "double_bos_fixed"
     ENGINE_ERROR = "engine_error"
+    FELL_BACK = "fell_back"
     IDS_UNAVAILABLE = "ids_unavailable"
     INCOMPLETE = "incomplete"
     LATE_SYSTEM = "late_system"
@@ -42,6 +43,7 @@ class Warn(StrEnum):
     MISSING_BOS = "missing_bos"
     MIXED_WEIGHTS = "mixed_weights"
     NOT_TOKENIZED = "not_tokenized"
+    PREEMPTED = "preempted"
     PREFILL_FAILED = "prefill_failed"
     RESUMED = "resumed"
     RESUMED_FROM_TEXT = "resumed_from_text"
@@ -65,6 +67,7 @@ _MEANINGS: dict[str, str] = {
     ),
     Warn.DOUBLE_BOS_FIXED: "The prompt had its own BOS token, so the engine was told to add none.",
     Warn.ENGINE_ERROR: "The error came from the engine, not from the gateway.",
+    Warn.FELL_BACK: "The model that it asked for left it to a fallback.",
     Warn.IDS_UNAVAILABLE: "The prompt's ids are not known.",
     Warn.INCOMPLETE: "The stream broke off after it had begun.",
     Warn.LATE_SYSTEM: (
@@ -75,6 +78,7 @@ _MEANINGS: dict[str, str] = {
     Warn.MISSING_BOS: "The prompt does not begin with the BOS token that this model expects.",
     Warn.MIXED_WEIGHTS: "The model's weights changed while it ran.",
     Warn.NOT_TOKENIZED: "The gateway could not tokenise the prompt, and routed it without its ids.",
+    Warn.PREEMPTED: "It is background work, and gave way to an online request for a while.",
     Warn.PREFILL_FAILED: "It was served without that prefill.",
     Warn.RESUMED: "The stream went on at another replica.",
     Warn.RESUMED_FROM_TEXT: (
@@ -134,6 +138,13 @@ class Output(Struct, frozen=True, kw_only=True):
     finish_reason: str | None = None
 
 
+class CanaryDraw(Struct, frozen=True):
+    """Whether a request that could have gone to this canary was chosen for it."""
+
+    model: str
+    chosen: bool
+
+
 class TokenizerName(Struct, frozen=True):
     source: str  # Hub id or folder; "sim" for the simulated engine's embedded tokenizer.
     revision: str | None = None
@@ -189,6 +200,9 @@ class Record(Struct, kw_only=True):
     output_weights: list[WeightSpan] | None = None
     other_choices: list[Output] | None = None  # Those after the first, where output ids are kept.
     turn: TurnLink | None = None
+    asked_model: str | None = None  # It is set if another model served in that one's place.
+    canary: CanaryDraw | None = None
+    background: bool = False
 
 
 def outputs_of(record: Record) -> list[Output]:

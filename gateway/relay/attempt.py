@@ -10,9 +10,10 @@ import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
 from time import monotonic
 from typing import Any, TypeVar
+from urllib.parse import quote
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -212,6 +213,10 @@ class Attempt(ABC):
     # The handler calls these while the attempt runs.
 
     @property
+    def committed(self) -> bool:
+        return self._sink.committed
+
+    @property
     def flowing(self) -> bool:
         """The client is getting a stream from this replica, and the end is not yet in sight."""
         begun = self._expects_events and self._sink.committed
@@ -262,7 +267,9 @@ class Attempt(ABC):
         self._core.first_token(self.grant.id)
 
     def reply_headers(self) -> Headers:
-        return headers_of(self.grant) + (self._marks.stream_headers() if self._marks else [])
+        return headers_of(self.grant, self.model.name) + (
+            self._marks.stream_headers() if self._marks else []
+        )
 
     @abstractmethod
     async def _send(self) -> Reply | None:
@@ -368,7 +375,7 @@ class PlainAttempt(Attempt):
                 editor.expect_abort()
                 edited = editor.whole(reply.body)
             reply = Reply(200, reply.headers, edited)
-        reply.headers.extend(headers_of(self.grant))
+        reply.headers.extend(headers_of(self.grant, self.model.name))
         if reply.status != 200:
             self._raise_if_worth_retrying(reply)
         return reply
@@ -528,8 +535,14 @@ class ResumedAttempt(Attempt):
         return Outcome(prefilled=self._completed)  # Its counts and times mix two replicas' work.
 
 
-def headers_of(grant: Grant) -> Headers:
+@lru_cache(1024)
+def _model_header(model: str) -> tuple[str, str]:
+    return "x-prefixgate-model", quote(model, safe="/:@+=,", errors="replace")
+
+
+def headers_of(grant: Grant, model: str) -> Headers:
     headers = [
+        _model_header(model),
         ("x-prefixgate-replica", grant.replica),
         ("x-prefixgate-match", f"{grant.match:.3f}"),
     ]

@@ -6,6 +6,7 @@ replica answers it. However it ends, it leaves through `_exit`, which records it
 
 import asyncio
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from time import monotonic
 
 from msgspec.structs import replace
@@ -13,6 +14,7 @@ from msgspec.structs import replace
 from prefixgate.config.settings import Settings
 from prefixgate.gateway.body import Body
 from prefixgate.gateway.errors import (
+    FALLS_BACK,
     STRANDED,
     ApiError,
     gateway_fault,
@@ -24,9 +26,16 @@ from prefixgate.gateway.errors import (
 )
 from prefixgate.gateway.keys import Client
 from prefixgate.gateway.link.core_client import CoreClient
-from prefixgate.gateway.link.messages import AbortRequests, Charge, CountOthers, Grant
-from prefixgate.gateway.records.record import CLIENT_LEFT, Warn
-from prefixgate.gateway.relay import guards
+from prefixgate.gateway.link.messages import (
+    AbortRequests,
+    Charge,
+    CountOthers,
+    Grant,
+    IdentifySession,
+)
+from prefixgate.gateway.link.rpc import NoAnswer
+from prefixgate.gateway.records.record import CLIENT_LEFT, CanaryDraw, Warn
+from prefixgate.gateway.relay import background, guards
 from prefixgate.gateway.relay.aborts import (
     RequestAborted,
     abort_attempts,
@@ -41,9 +50,10 @@ from prefixgate.gateway.relay.attempt import (
     PlainAttempt,
     ResumedAttempt,
 )
+from prefixgate.gateway.relay.background import JoiningSink, Preempted, Preemptor
 from prefixgate.gateway.relay.editors.choose import new_editor
 from prefixgate.gateway.relay.migration import DrainMigrator
-from prefixgate.gateway.relay.models import tokens_only
+from prefixgate.gateway.relay.models import stand_ins, tokens_only
 from prefixgate.gateway.relay.models.catalog import AdapterFinder, Catalog, Target
 from prefixgate.gateway.relay.models.keying import find_keys
 from prefixgate.gateway.relay.models.late_system import check_late_system
@@ -71,6 +81,7 @@ from prefixgate.routing.prompt.reading import UNREADABLE, Prompt
 
 _NO_TICKET = -1
 _HOLDERS_S = 0.5  # The pause between two looks for a replica that has a request's adapter.
+_FOR_A_CORE_S = 2.0  # A canary waits this long for a core to say which session a request is of.
 _SERVED = Result(status=200)
 
 # Only on routes of these kinds may a repair have to ask a replica.
@@ -99,6 +110,7 @@ class RequestHandler:
         self._tasks = Tasks()
         self._adapters = AdapterFinder(models)
         self._migrator = DrainMigrator(models, self._tasks)
+        self._preemptor = Preemptor(self._tasks)
         self._in_background: dict[Progress, Attempt] = {}
         self._open: dict[Progress, Job | None] = {}  # Each has the job that it last asked with.
         self._cut_off = False
@@ -129,9 +141,18 @@ class RequestHandler:
                 if refusal:
                     raise refusal
                 model = await self._resolve(progress)
-                await self._prepare(progress, model)
-                sink = _adapt_sink(progress, model, sink)
-                reply = await self._deliver(progress, model, sink)
+                asked, client = progress.request, sink
+                if model.settings.canary or model.settings.fallback:
+                    model = await self._choose_model(progress, model)
+                while True:
+                    if progress.keys is None:
+                        await self._prepare(progress, model)
+                    sink = _adapt_sink(progress, model, client)
+                    try:
+                        reply = await self._deliver(progress, model, sink)
+                        break
+                    except ApiError as error:
+                        model = await self._fall_back(progress, asked, error)
                 result = _result_of(progress, reply)
                 await (sink.send(reply) if reply else sink.close())
             except ApiError as error:
@@ -139,7 +160,7 @@ class RequestHandler:
                     status=error.status,
                     error=error.message,
                     refusal=error.with_traceback(None),
-                    incomplete=sink.committed,
+                    incomplete=sink.committed and not isinstance(sink, JoiningSink),
                 )
                 await _send_error(progress, sink, error)
         except (asyncio.CancelledError, ConnectionError):
@@ -216,6 +237,15 @@ class RequestHandler:
         names = named_by(ids or ())
         return [it for it in self._open if ids is None or not names.isdisjoint(ids_of(it.request))]
 
+    def preempt(self, tickets: list[int]) -> None:
+        """Stop these background attempts. One whose grant has only just come exists by then."""
+        wanted = set(tickets)
+
+        def stop() -> None:
+            self._preemptor.stop([it for it in self.attempts if it.grant.id in wanted])
+
+        asyncio.get_running_loop().call_soon(stop)
+
     def growth(self) -> list[tuple[int, int]]:
         """Return the ticket and the length of each stream that has grown since the last call."""
         grown = ((attempt.grant.id, attempt.growth()) for attempt in self.attempts)
@@ -252,10 +282,62 @@ class RequestHandler:
             await self.owners.check_free(fields.get("request_id"), request.tenant)
             if previous := request.previous_response:
                 holder = await self.owners.holder_of(previous, request.tenant)
+                if other := stand_ins.holding(self._models, model, holder, request):
+                    return await self._switch_model(progress, request, other.name)
                 if holder in (endpoint.replica.id for endpoint in model.routable(only)):
                     only = frozenset({holder})
         _restrict(progress, only)
         return model
+
+    async def _choose_model(self, progress: Progress, model: Model) -> Model:
+        """Give the request to its model's canary if its session is drawn, and note its fallback."""
+        asked, models, canary = progress.request, self._models, model.settings.canary
+        assert progress.target is not None
+        if not stand_ins.may_cross(asked, progress.target):
+            return model
+        other = stand_ins.stand_in(models, canary.model, asked) if canary else None
+        if canary and other and other.ready and not other.hold.orders.rest:
+            session = asked.session or await self._infer_session(progress, model)
+            progress.canary = CanaryDraw(other.name, stand_ins.in_canary(canary, asked, session))
+            if progress.canary.chosen:
+                await self._switch_model(progress, replace(asked, session=session), other.name)
+                progress.fallback = stand_ins.fallback_of(models, other, asked, model)
+                return other
+            progress.request = replace(progress.request, session=session)
+        progress.fallback = stand_ins.fallback_of(models, model, asked)
+        return model
+
+    async def _infer_session(self, progress: Progress, model: Model) -> str | None:
+        """Ask the core, which knows a session by the model that was asked for, whichever serves."""
+        await self._prepare(progress, model)
+        question = IdentifySession(model.name, _job_of(progress, model))
+        with suppress(NoAnswer):
+            session: str | None = await self._core.ask(question, str | None, _FOR_A_CORE_S)
+            return session
+        return None
+
+    async def _fall_back(self, progress: Progress, asked: Request, error: ApiError) -> Model:
+        """Turn to the fallback if the error says so, and otherwise raise the error."""
+        fallback, progress.fallback = progress.fallback, None
+        if fallback is None or error.cause != FALLS_BACK:
+            raise error
+        model = await self._switch_model(
+            progress, replace(asked, session=progress.session), fallback.model
+        )
+        _warn(progress, Warn.FELL_BACK, {"reason": error.message})
+        return model
+
+    async def _switch_model(self, progress: Progress, asked: Request, name: str) -> Model:
+        """Begin again from what the client sent, so that no model gets another's repairs."""
+        first = progress.asked_model or progress.model
+        progress.asked_model = None if first == name else first
+        progress.request = replace(asked, body=asked.body.edited({"model": name}))
+        progress.keys = progress.history = progress.turn = progress.grant = None
+        progress.repaired = False
+        progress.warnings = {
+            it: more for it, more in progress.warnings.items() if it is Warn.RETRIED
+        }
+        return await self._resolve(progress)
 
     async def _prepare(
         self, progress: Progress, model: Model, endpoint: Endpoint | None = None
@@ -314,6 +396,8 @@ class RequestHandler:
         while True:
             try:
                 placement = await self._place(progress, model, history, resumed=sink.committed)
+                if isinstance(sink, JoiningSink) and sink.committed:
+                    sink.start_afresh_unless_exact(progress, placement.endpoint)
                 return await self._attempt(progress, placement, sink)
             except RequestAborted:
                 progress.editor = progress.editor or new_editor(progress)
@@ -322,6 +406,8 @@ class RequestHandler:
                 history.record_unsplit(failure)
                 if failure.reason:
                     _warn_again(progress, Warn.PREFILL_FAILED, failure.reason)
+            except Preempted:
+                _warn(progress, Warn.PREEMPTED)
             except UpstreamError as failure:
                 if not await self._recover(progress, model, sink, failure, history):
                     return failure.reply
@@ -339,12 +425,14 @@ class RequestHandler:
                 await self._wait_for_holders(progress, model)
             job = _job_of(progress, model, avoid=history.avoid, resumed=resumed)
             self._open[progress] = job
-            if model.prefillers and history.may_split and not resumed:
+            if model.prefillers and history.may_split and not (resumed or job.background):
                 job.prefillers = prefillers_for(progress, model) - history.failed_prefillers
             try:
                 grant = await self._lease(progress, model, job)
             except ApiError as error:
-                if error.cause != STRANDED:
+                deadline = progress.request.deadline
+                waits_on = error.cause == "queue_timeout" and deadline and monotonic() < deadline
+                if error.cause != STRANDED and not waits_on:
                     raise
                 continue
             wanted = not (self._cut_off or progress.abort_asked)
@@ -379,7 +467,7 @@ class RequestHandler:
             choose = model.least_busy if job.adapter else model.answering
             if endpoint := choose(job.only, job.avoid):
                 return Grant(_NO_TICKET, endpoint.replica.id)
-        if request.planned and not progress.attempts:
+        if request.planned and not (progress.attempts or request.background):
             _follow_plan(job, request.planned, model)
         # The prompt is paid for at once, or a burst would pass the limit before any of it ended.
         charge, client = None, request.client
@@ -394,6 +482,7 @@ class RequestHandler:
                 keys.digest,
                 charge,
                 progress.history.earlier if progress.history else 0,
+                None if job.resumed else progress.fallback,
             )
         except ApiError as error:
             if error.cause == "rate_limited":
@@ -417,6 +506,8 @@ class RequestHandler:
                 progress.editor = new_editor(progress, self._settings().retry.hold_back)
             if not progress.repaired:
                 await attempt.step(self._prepare(progress, placement.model, placement.endpoint))
+            if placement.grant.gpu_only:
+                _edit_body(progress, background.staying_on_gpu(progress.request.body.fields))
             return await attempt.run()
         finally:
             report = progress.report = attempt.report()
@@ -442,7 +533,27 @@ class RequestHandler:
             raise shutting_down()
         assert progress.grant is not None
         what, settings = failure.at(progress.grant.replica), self._settings().retry
-        allowed = await history.may_retry(progress, model, failure, self._core, settings)
+        keepalive_s = self._settings().server.keepalive_s
+        if progress.streamed and 0 < keepalive_s <= monotonic() - progress.request.arrived:
+            progress.fallback = None  # A keep-alive may have sent headers that name this model.
+        if isinstance(sink, JoiningSink) and sink.committed:
+            if not failure.retryable:  # It could not go on, and has not been seen by its client.
+                sink.start_afresh(always=True)
+                return True
+            sink.start_afresh_unless_exact(progress, None)
+        try:
+            allowed = await history.may_retry(progress, model, failure, self._core, settings)
+        except ApiError as error:
+            fallback = progress.fallback
+            if (
+                error.cause != "no_replica"
+                or not fallback
+                or fallback.unreachable
+                or sink.committed
+            ):
+                raise
+            progress.fallback = replace(fallback, unreachable=True)
+            return True
         if sink.committed:
             spent = failure.retryable and history.deliveries >= settings.max_attempts
             check_resumable(progress, what, allowed=allowed, spent=spent)
@@ -523,6 +634,10 @@ def _adapt_sink(progress: Progress, model: Model, sink: Sink) -> Sink:
             progress.request, ids, model, sink, lambda: progress.reply_state
         )
         _edit_body(progress, changes)
+    if progress.request.background and background.can_be_joined(progress, model):
+        tier = progress.request.body.fields.get("service_tier")
+        sink = JoiningSink(sink, chat=progress.request.route.chat, service_tier=tier)
+        _edit_body(progress, background.AS_STREAM)
     return sink
 
 
@@ -532,7 +647,7 @@ def _job_of(
     request, keys = progress.request, progress.keys
     assert keys is not None
     fields, client, adapter = request.body.fields, request.client, progress.adapter
-    return Job(
+    job = Job(
         prefix=keys.prefix,
         streamed=fields.get("stream") is True,
         max_output=request.max_output,
@@ -540,7 +655,7 @@ def _job_of(
         priority=request.priority,
         session=progress.session,
         lineage=keys.lineage,
-        conversational=request.route.generates and not request.planned,
+        conversational=request.route.generates and not (request.planned or request.background),
         avoid=avoid,
         only=progress.only,
         body_bytes=len(request.body.raw),
@@ -551,6 +666,12 @@ def _job_of(
         account=client.name if client else "",
         weight=client.key.weight if client else 1,
     )
+    if request.background:
+        job.background, job.gpu_only = True, background.can_stay_on_gpu(progress, model)
+        # One that was stopped has its prompt cached where it ran.
+        job.planned = progress.grant.engine if progress.grant else request.planned
+        job.deadline_s = request.deadline and request.deadline - monotonic()
+    return job
 
 
 def _follow_plan(job: Job, engine: str, model: Model) -> None:
@@ -575,6 +696,8 @@ def _fault(request: Request) -> Result:
 
 
 async def _send_error(progress: Progress, sink: Sink, error: ApiError) -> None:
+    if isinstance(sink, JoiningSink):
+        sink.start_afresh()
     if sink.committed and progress.editor:
         sink.write(progress.editor.fail(error))
         await sink.close()

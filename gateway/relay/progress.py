@@ -11,8 +11,8 @@ from typing import Any
 from msgspec import Struct, field
 
 from prefixgate.gateway.errors import ApiError
-from prefixgate.gateway.link.messages import Grant
-from prefixgate.gateway.records.record import Warn, WeightSpan
+from prefixgate.gateway.link.messages import Fallback, Grant
+from prefixgate.gateway.records.record import CanaryDraw, Warn, WeightSpan
 from prefixgate.gateway.relay.models.catalog import Target
 from prefixgate.gateway.relay.request import PromptKeys, Request
 from prefixgate.gateway.relay.turns.drift import HistoryKeys
@@ -79,6 +79,9 @@ class Progress(Struct, eq=False, weakref=True):
     keys: PromptKeys | None = None
     history: HistoryKeys | None = None
     turn: Turn | None = None  # It is set if the model has `exact_turns`.
+    asked_model: str | None = None  # It is set once another model has taken that one's place.
+    canary: CanaryDraw | None = None
+    fallback: Fallback | None = None  # It may still go there.
 
     # These are set as it is placed and sent.
     charged: int = 0  # The tokens that its key has paid for in advance.

@@ -315,6 +315,9 @@ class Recorder:
             attempts=progress.attempts,
             reply_id=_name(reply_state.reply_id),
             session=progress.session,
+            asked_model=progress.asked_model,
+            canary=progress.canary,
+            background=request.background,
             in_time=in_time(progress, reply_state, total_s),
         )
         # Of several prompts, the engine reports the hit of one, and does not say which.

@@ -143,6 +143,7 @@ class Relay:
             m.ReplicaRemoved: self._replica_removed,
             m.Abandon: lambda news: self.handler.abandon_at(news.model, news.url, news.cause),
             m.Hold: self._hold,
+            m.Preempt: lambda order: self.handler.preempt(order.ids),
             m.Prepare: self._prepare_for_core,
             m.Commit: lambda commit: self._commit(apply=commit.apply),
             m.Barrier: self._pass_barrier,

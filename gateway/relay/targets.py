@@ -7,7 +7,7 @@ from prefixgate.gateway.relay.upstream.chunks import ReplyState, count_output
 
 def in_time(progress: Progress, reply_state: ReplyState, total_s: float) -> bool | None:
     """Return None if the request says nothing about how quickly its model serves."""
-    if progress.target is None or progress.request.route.utility:
+    if progress.target is None or progress.request.route.utility or progress.request.background:
         return None
     targets, result = progress.target.model.settings.targets, progress.result
     if result.status == CLIENT_LEFT:

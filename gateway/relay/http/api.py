@@ -58,7 +58,10 @@ _EVERY_S = 60
 _EXPOSED = ", ".join(
     [
         *("x-request-id", "request-id", "retry-after"),
-        *(f"x-prefixgate-{name}" for name in ("replica", "match", "session", "weights", "aborted")),
+        *(
+            f"x-prefixgate-{name}"
+            for name in ("model", "replica", "match", "session", "weights", "aborted")
+        ),
         *(
             name
             for what in ("limit", "remaining", "reset")

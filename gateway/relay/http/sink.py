@@ -174,8 +174,8 @@ class KeepAlive:
             await asyncio.sleep(min(settings.keepalive_s / _LOOKS or 1, 1))
             for sink, parts in list(self._streams.items()) if settings.keepalive_s else ():
                 if sink in self._streams and sink.silent_s() >= settings.keepalive_s:
-                    grant = next((each.grant for each in parts if each.grant), None)
-                    if grant or settings.keepalive_in_queue:
+                    placed = (headers_of(it.grant, it.model or "") for it in parts if it.grant)
+                    if (headers := next(placed, [])) or settings.keepalive_in_queue:
                         with suppress(ConnectionError):
-                            await sink.keep_alive(headers_of(grant) if grant else [])
+                            await sink.keep_alive(headers)
         self._looking = False

@@ -28,6 +28,7 @@ _NOT_RELAYED = frozenset(
     b"x-prefixgate-replica",
     b"x-prefixgate-match",
     b"x-prefixgate-session",
+    b"x-prefixgate-model",
 }
 
 
