@@ -190,6 +190,7 @@ def _three_models(day: Day) -> Iterator[list[str]]:
     """Find the fewest GPUs with which every hour of every model holds, fixed and then shared."""
     offsets = (0, 8, 16)
     share = day.fewest(max(map(day.agents, range(0, 24 * HOUR_S, HOUR_S))))
+    share = max(1, share - 1)  # The peak is short, so one fewer than it would need for good may do.
     while True:
         usages = day.run(lambda runs: lambda now: None, offsets, share)
         yield _row(f"three models, {share} GPUs each", usages)

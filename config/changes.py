@@ -63,6 +63,8 @@ def check_change(old: Settings, new: Settings) -> None:
     ]
     if old.cluster != new.cluster:
         refusals.append("cluster cannot change: the links between gateways are already open")
+    if (old.ray and old.ray.address) != (new.ray and new.ray.address):
+        refusals.append("ray.address cannot change: the replicas already have their GPUs")
     was_bare = {model.name: model.tokens_only for model in old.models}
     refusals += [
         f"`tokens_only` of {model.name} cannot change: old and new replicas would need "

@@ -131,9 +131,32 @@ class TracingSettings(Section, frozen=True, kw_only=True):
                 raise ValueError("endpoint: give a URL, as in http://127.0.0.1:4318.")
 
 
+class RaySettings(Section, frozen=True, kw_only=True):
+    address: Annotated[
+        str,
+        Meta(
+            min_length=1,
+            description="The head's HOST:PORT, or `auto` for the cluster that this machine is in.",
+        ),
+    ] = "auto"
+    trusted_network: Annotated[
+        bool,
+        Meta(description="Allows `prefill` and other engine ports that ask nobody for a key."),
+    ] = False
+
+    def __post_init__(self) -> None:
+        host, _, port = self.address.rpartition(":")
+        if self.address != "auto" and not (host and "/" not in host and port.isdecimal()):
+            raise ValueError(
+                "address: write `auto`, or the head's HOST:PORT as `ray start` prints it. The "
+                "gateway must run on a node of the cluster."
+            )
+
+
 class Settings(Section, frozen=True, kw_only=True):
     server: ServerSettings = field(default_factory=ServerSettings)
     cluster: ClusterSettings | None = None
+    ray: RaySettings | None = None
     models: Annotated[tuple[ModelSettings, ...], Meta(min_length=1)]
     routing: RoutingSettings = field(default_factory=RoutingSettings)
     health: HealthSettings = field(default_factory=HealthSettings)
@@ -146,6 +169,10 @@ class Settings(Section, frozen=True, kw_only=True):
     tracing: TracingSettings = field(default_factory=TracingSettings)
 
     def __post_init__(self) -> None:
+        if self.cluster and self.ray:
+            raise ValueError(
+                "ray: a `cluster` of gateways launches no replicas, so use one or the other."
+            )
         names: set[str] = set()
         for position, model in enumerate(self.models):
             keys = {"name": [model.name], "aliases": model.aliases, "adapters": model.adapters}

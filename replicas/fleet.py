@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -24,10 +25,20 @@ from prefixgate.replicas.control.scaling import Demand, start_s_of
 from prefixgate.replicas.control.weights import WeightUpdater
 from prefixgate.replicas.health.probe import ProbeClient
 from prefixgate.replicas.launch.adoption import dismiss, find_survivors
-from prefixgate.replicas.launch.gpus import Need
+from prefixgate.replicas.launch.gpus import Need, host_of
+from prefixgate.replicas.launch.launcher import LocalLauncher
 from prefixgate.replicas.launch.machine import Machine
 from prefixgate.replicas.lifecycle import FleetContext
-from prefixgate.replicas.plan import Plan, Planner, disk_caps, memory_demand, why_not_writable
+from prefixgate.replicas.plan import (
+    Plan,
+    Planner,
+    disk_caps,
+    memory_demand,
+    share_gpus,
+    unused_settings,
+    why_not_writable,
+)
+from prefixgate.replicas.ray.cluster import RayCluster
 from prefixgate.replicas.replica import (
     FleetError,
     LastReplica,
@@ -87,13 +98,19 @@ class Fleet:
         self._supervisors: dict[str, ReplicaSupervisor] = {}  # By the id of each one's replica.
         self.replicas: Mapping[str, Replica] = _Replicas(self._supervisors)
         self._changes, self._store = Changes(), store or StateStore()
+        machine, cluster = Machine(runtime_dir), None
+        if settings.ray:
+            cluster = RayCluster(settings.ray, machine.name, machine.gpus, self._ray_log)
+        launcher = LocalLauncher(machine)
         self._context = FleetContext(
             settings=settings,
             observer=observer,
             requests=requests or NoRequests(),
             client=ProbeClient(),
-            machine=Machine(runtime_dir),
-            disks=Disks(observer),
+            machine=machine,
+            launcher=launcher,
+            cluster=cluster,
+            disks=Disks(observer, launcher),
             changes=self._changes,
             store=self._store,
             replica_orders=ReplicaOrders(self._store),
@@ -102,6 +119,7 @@ class Fleet:
         self._stored_orders: dict[str, Orders] = {}  # By model, until that model is served.
         self._stored_rollbacks: dict[str, Rollback] = {}  # By pool, likewise.
         self._planner = Planner()
+        self._plans: dict[Pool, Plan] = {}
         self._rollouts: dict[Pool, Rollout] = {}
         self._first_rollouts: list[Rollout] = []
         self._restarting = asyncio.Lock()
@@ -177,6 +195,11 @@ class Fleet:
     async def prepare(self, settings: Settings) -> Prepared:
         """All that can fail, with a SettingsError. It changes nothing."""
         plans = {plan.pool: plan for plan in await self._planner.plan(settings)}
+        for note in filter(None, map(unused_settings, settings.models)):
+            _log.warning("%s", note)
+        if cluster := self._context.cluster:
+            # Engines that are running must be adopted even while the head is down.
+            await cluster.look(must_answer=not self._context.machine.earlier_runs())
         log_dir = settings.health.log_dir
         if reason := await in_thread(why_not_writable, Path(log_dir)):
             problem = f"health.log_dir: {log_dir} cannot be written ({reason})."
@@ -192,8 +215,11 @@ class Fleet:
             return
         self._context.settings = prepared.settings
         self._configure_models(prepared.settings)
+        self._plans, cluster = prepared.plans, self._context.cluster
+        if cluster:
+            self._share_cluster(cluster)
         self._context.machine.memory.demand = memory_demand(prepared.plans.values())
-        self._context.disks.follow(disk_caps(prepared.plans.values()))
+        self._context.disks.follow(disk_caps(prepared.plans.values()), here=not cluster)
         for pool, rollout in self._rollouts.items():
             if pool not in prepared.plans:
                 rollout.follow(None)
@@ -205,7 +231,35 @@ class Fleet:
         if not self._stepper:
             self._stepper.keep_running(lambda: self._changes.until(self._step))
             self._stepper.keep_running(self._keep_store)
+            if cluster:
+                cluster.start()
+                self._stepper.keep_running(lambda: self._follow_cluster(cluster))
         self._changes.notify()
+
+    def _ray_log(self) -> Path:
+        return Path(self._context.settings.health.log_dir, "ray.log")
+
+    def _share_cluster(self, cluster: RayCluster) -> None:
+        plans = list(self._plans.values())
+        for plan in plans:
+            plan.among = cluster.gpus
+        share_gpus(plans)
+        for plan in plans:
+            if plan.model.replicas is None and not cluster.settled and plan.pool in self._rollouts:
+                plan.count = max(plan.count, self._rollouts[plan.pool].launched_count)
+        cluster.spread = all(plan.need.amount <= 1 for plan in plans)
+
+    async def _follow_cluster(self, cluster: RayCluster) -> None:
+        """The models that take all the GPUs there are grow and shrink as nodes come and go."""
+        shared = None
+        while True:
+            if shared != (shared := (cluster.settled, Counter(map(host_of, cluster.gpus)))):
+                self._share_cluster(cluster)
+                for pool, plan in self._plans.items():
+                    if plan.launch and plan.model.replicas is None and not self._ending.is_set():
+                        self._rollout(pool).follow(plan)
+            self._changes.notify()
+            await cluster.changes.next()
 
     async def _keep_store(self) -> None:
         """The orders must be on disk when the core is lost, even if their folder was deleted."""
@@ -236,6 +290,8 @@ class Fleet:
                 supervisor.shut_down(now=now)
         await self._close_once()
         await self._context.disks.finished()
+        if self._context.cluster:
+            await self._context.cluster.close(release=not self._detached)
         self._context.machine.close()
 
     async def detach(self) -> None:
@@ -255,6 +311,8 @@ class Fleet:
         await self._control_loop.finished()
         await self._stepper.close()
         if self._detached:
+            if self._context.cluster:  # From now on, only the successor may give GPUs back.
+                await self._context.cluster.close(release=False)
             await asyncio.gather(
                 self._dismissals.close(), *(o.detach() for o in self._supervisors.values())
             )
@@ -280,6 +338,11 @@ class Fleet:
     def problem(self) -> str | None:
         """Why the replicas do not run as the settings say."""
         return " ".join(filter(None, (each.problem for each in self._rollouts.values()))) or None
+
+    @property
+    def cluster_problems(self) -> list[str] | None:
+        """What the operator should know of the Ray cluster, or None if there is none."""
+        return self._context.cluster.problems if self._context.cluster else None
 
     def model_problem(self, model: str) -> str | None:
         """Why a model cannot serve until the operator steps in."""

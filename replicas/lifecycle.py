@@ -10,7 +10,11 @@ from typing import Any
 from prefixgate.config.settings import Settings
 from prefixgate.replicas.control.desired import DesiredState, ReplicaOrders, RequestSource
 from prefixgate.replicas.health.probe import ProbeClient
+from prefixgate.replicas.launch.command import Launch
+from prefixgate.replicas.launch.gpus import Need
+from prefixgate.replicas.launch.launcher import LocalLauncher
 from prefixgate.replicas.launch.machine import Machine
+from prefixgate.replicas.ray.cluster import RayCluster
 from prefixgate.replicas.replica import Engine, Observer, Replica, ReplicaFailure, State
 from prefixgate.replicas.state_store import StateStore
 from prefixgate.replicas.tasks import Changes
@@ -67,6 +71,8 @@ class FleetContext:
     requests: RequestSource
     client: ProbeClient
     machine: Machine
+    launcher: LocalLauncher
+    cluster: RayCluster | None
     disks: Disks
     changes: Changes  # Notified whenever a replica changes.
     store: StateStore
@@ -75,6 +81,12 @@ class FleetContext:
 
     def desired(self, model: str) -> DesiredState:
         return self.desired_states[model]
+
+    def need_of(self, launch: Launch) -> Need:
+        """On Ray, the GPUs to choose among change with the cluster."""
+        return (
+            self.cluster.need(launch.need.amount) if self.cluster and launch.on_ray else launch.need
+        )
 
 
 class ReplicaWriter:

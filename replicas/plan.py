@@ -1,5 +1,6 @@
 """Works out from the settings which replicas should exist. Nothing is started here."""
 
+import dataclasses
 import logging
 import os
 from collections.abc import Iterable
@@ -13,7 +14,7 @@ from prefixgate.config.engine_args import flag_values
 from prefixgate.config.errors import SettingsError
 from prefixgate.config.models import CacheSettings, ModelSettings
 from prefixgate.config.server import is_loopback
-from prefixgate.config.settings import Settings
+from prefixgate.config.settings import RaySettings, Settings
 from prefixgate.replicas.discovery.sources import check_access
 from prefixgate.replicas.launch.command import (
     Launch,
@@ -28,16 +29,17 @@ from prefixgate.replicas.launch.guard import can_be_guarded, has_control_routes
 from prefixgate.replicas.replica import Pool
 from prefixgate.replicas.tasks import in_thread
 from prefixgate.replicas.tiers.choice import engines_of, shares_memory
-from prefixgate.replicas.tiers.flags import NIXL_PORT, has_own_tiers, refuse_fixed_ports
+from prefixgate.replicas.tiers.flags import NIXL_PORT, has_own_tiers, refuse_fixed_ports, uses_nixl
 from prefixgate.replicas.tiers.memory import Demand
 
 _log = logging.getLogger(__name__)
 _DEFAULT_SIMULATED = 2
+_ONLY_FOR_LAUNCHING = ("cache", "command", "env", "tool_parser")
 _NOT_OF_THE_ENGINE = {  # Settings whose change restarts no replica, and their defaults.
     name: getattr(ModelSettings(name="any"), name)
     for name in (
         *("replicas", "urls", "dns", "kubernetes", "api_key", "aliases", "routing"),
-        *("prefill", "idle", "targets", "adapters"),
+        *("prefill", "idle", "targets", "adapters", "fallback", "canary"),
     )
 }
 
@@ -52,6 +54,7 @@ class Plan:
     prefills: bool = False
     most: int = 0  # If it follows its load, it may have from `count` to this many.
     fair: int = 0  # It would have this many if every model took all that it may.
+    among: tuple[str, ...] | None = None  # On Ray, these are the GPUs that the cluster offers now.
 
     @property
     def pool(self) -> Pool:
@@ -59,7 +62,8 @@ class Plan:
 
     @property
     def need(self) -> Need:
-        return self.launch.need if self.launch else Need()
+        need = self.launch.need if self.launch else Need()
+        return need if self.among is None else Need(need.amount, self.among)
 
 
 class Planner:
@@ -76,7 +80,9 @@ class Planner:
             for pool in filter(None, (model, model.prefill_pool))
         ]
         plans.sort(key=lambda plan: (plan.model.idles, len(plan.need.among), -plan.need.amount))
-        _share_gpus(plans)
+        if not settings.ray:  # Nodes come and go, so there a replica waits for its GPUs.
+            _check_fit(plans)
+        share_gpus(plans)
         for plan in plans:
             # A prefill pool inherits its model's `env`, a fixed port included.
             port = environment(plan.model).get(NIXL_PORT)
@@ -108,9 +114,14 @@ class Planner:
                 "control routes ask for a key. Remove VLLM_USE_RUST_FRONTEND from `env`."
             )
         simulated = model.engine == "sim"
-        command = find_command(model) if here or simulated else model.command
-        need = Need()
-        if model.gpus_per_replica and not simulated:
+        command, need = model.command, Need()
+        if settings.ray:  # Each node finds the program and the folders for itself.
+            _refuse_open_ports(model, transfer, settings.ray)
+            need, here = Need(model.gpus_per_replica), False
+            transfer = transfer and dataclasses.replace(transfer, local=False)
+        elif here or simulated:
+            command = find_command(model)
+        if model.gpus_per_replica and not (simulated or settings.ray):
             need = Need(model.gpus_per_replica, await self._list_gpus(model, command[0]))
         own_events = flag_values(model.engine_args, "--kv-events-config") is not None
         cache = await in_thread(_cache_of, model, here)
@@ -123,6 +134,7 @@ class Planner:
             lora=bool(model.adapters),
             guards_control=has_control_routes(model),
             idles=model.idles,
+            on_ray=settings.ray is not None,
             follows_redirects=is_loopback(settings.server.host)
             or not settings.server.media_domains,
         )
@@ -149,6 +161,47 @@ class Planner:
                 "to run on the CPU, or `engine: sim` to try the gateway with simulated replicas."
             )
         return self._gpus[key]
+
+
+def _refuse_open_ports(model: ModelSettings, transfer: Transfer | None, ray: RaySettings) -> None:
+    """On a node, an engine listens on the network, so whatever it offers must ask for a key."""
+    if not can_be_guarded(model):
+        raise SettingsError(
+            f"Model {model.name}: vLLM's Rust front end cannot load the guard that keeps its "
+            "routes from being open to the network. Remove VLLM_USE_RUST_FRONTEND from `env`."
+        )
+    if visible_gpus(model.env) is not None:
+        raise SettingsError(
+            f"Model {model.name}: Ray chooses the GPUs, so remove CUDA_VISIBLE_DEVICES from `env`. "
+            "Set it for `ray start` to keep GPUs out of the cluster."
+        )
+    if flag_values(model.engine_args, "--kv-events-config") is not None:
+        opened = "--kv-events-config would let anyone on the network read prompts"
+    elif transfer or uses_nixl(model):
+        opened = "NIXL would let anyone on the network read its cache"
+    else:
+        return
+    if not ray.trusted_network:
+        raise SettingsError(
+            f"Model {model.name}: on Ray, {opened}. If only the cluster's own machines can reach "
+            "its nodes, set `ray.trusted_network: true`."
+        )
+
+
+def unused_settings(model: ModelSettings) -> str | None:
+    """Say which of the model's settings have no effect, if the gateway launches none of it."""
+    if any(it.replicas or not it.run_elsewhere for it in (model, model.prefill_pool) if it):
+        return None
+    default = ModelSettings(name="any")
+    # `args` still tell the gateway how the replicas were started, and `gpus_per_replica` follows.
+    keys = (*_ONLY_FOR_LAUNCHING, *(() if model.args else ("gpus_per_replica",)))
+    unused = [f"`{key}`" for key in keys if getattr(model, key) != getattr(default, key)]
+    if not unused:
+        return None
+    return (
+        f"{', '.join(unused)} {'has' if len(unused) == 1 else 'have'} no effect, since the gateway "
+        f"launches no replica of {model.name}. Give them their own flags, or set `replicas`."
+    )
 
 
 def _cache_of(model: ModelSettings, here: bool) -> CacheSettings:
@@ -201,8 +254,7 @@ def why_not_writable(folder: Path) -> str | None:
     return None
 
 
-def _share_gpus(plans: list[Plan]) -> None:
-    """Check that all fit; the models with no fixed number then take turns at what is left."""
+def _check_fit(plans: list[Plan]) -> None:
     if misfit := _misfit(plans):
         need = misfit.need
         others = [str(p.pool) for p in plans if p is not misfit and {*p.need.among} & {*need.among}]
@@ -213,6 +265,13 @@ def _share_gpus(plans: list[Plan]) -> None:
             "Lower `replicas` or `gpus_per_replica`; a fraction shares a GPU, "
             "and models with `idle.after_s` take turns."
         )
+
+
+def share_gpus(plans: list[Plan]) -> None:
+    """Have the models with no fixed number take turns at the GPUs that the others leave."""
+    for plan in plans:
+        if plan.need.amount and plan.model.replicas is None:
+            plan.count = 1
     least = [plan.count for plan in plans]
     growing = [it for it in plans if it.most or (it.need.amount and it.model.replicas is None)]
     while growing:

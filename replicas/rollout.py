@@ -63,7 +63,7 @@ class Rollout:
         if self._rollback and self._rollback.launch != _digest(self._target):
             self._set_rollback(None)
         # A pool that follows its load keeps the size that it has, as far as its range allows.
-        wanted = max(plan.count, min(len(self._launched()), plan.most)) if plan else 0
+        wanted = max(plan.count, min(self.launched_count, plan.most)) if plan else 0
         self._scale(wanted, idles=bool(plan and plan.model.idles))
         self._api_key = plan.model.api_key if plan else None
         self.sources.follow(plan.model if plan else None)
@@ -88,7 +88,7 @@ class Rollout:
     @property
     def need(self) -> Need:
         """The GPUs that a further replica would need."""
-        return self._target.need if self._target else Need()
+        return self._context.need_of(self._target) if self._target else Need()
 
     def add(self) -> ReplicaSupervisor:
         """Add a replica that stays stopped until it is woken."""
@@ -153,6 +153,10 @@ class Rollout:
 
     def _launched(self) -> list[LaunchedSupervisor]:
         return [each for each in self._staying() if isinstance(each, LaunchedSupervisor)]
+
+    @property
+    def launched_count(self) -> int:
+        return len(self._launched())
 
     def ready(self) -> list[ReplicaSupervisor]:
         return [each for each in self.supervisors if each.replica.state is State.READY]
@@ -219,8 +223,20 @@ class Rollout:
         for supervisor in [each for each in self.supervisors if each.retiring]:
             self._retire(supervisor)
         if self._target:
+            self._leave_stopped_nodes()
             self._fall_back(self._target)
             self._roll(self._target)
+
+    def _leave_stopped_nodes(self) -> None:
+        for supervisor in self._launched() if self._context.cluster else ():
+            if supervisor.on_stopped_node and not supervisor.leaving:
+                _log.info(
+                    "Replica %s leaves its node, which Ray has let go.", supervisor.replica.id
+                )
+                if supervisor.idle:
+                    supervisor.scale_to_zero()
+                else:
+                    self.restart(supervisor)
 
     def _retire(self, supervisor: ReplicaSupervisor) -> None:
         replica = supervisor.replica

@@ -79,6 +79,9 @@ class Changes:
         self._event.set()
         self._event = asyncio.Event()
 
+    async def next(self) -> None:
+        await self._event.wait()
+
     async def until(self, condition: Callable[[], object]) -> None:
         while not condition():
             await self._event.wait()

@@ -22,7 +22,7 @@ from prefixgate.gateway.runtime.sockets import tls_of
 from prefixgate.replicas.launch.command import NotThisMachine
 from prefixgate.replicas.launch.gpus import GpuLedger
 from prefixgate.replicas.launch.parsers import choose_tool_parser
-from prefixgate.replicas.plan import Plan, Planner, why_not_writable
+from prefixgate.replicas.plan import Plan, Planner, unused_settings, why_not_writable
 from prefixgate.replicas.rollout import id_stem
 from prefixgate.replicas.state_store import FILE_NAME, StateStore
 from prefixgate.replicas.tiers.choice import tiers_in_words
@@ -87,11 +87,9 @@ def _described(plans: list[Plan]) -> Iterator[str]:
         for _ in range(plan.count):
             name = next(it for n in count() if (it := f"{id_stem(*plan.pool)}-{n}") not in ids)
             ids.add(name)
-            gpus = ledger.take(name, plan.need)
-            place = "simulated" if model.engine == "sim" else "on the CPU"
-            if gpus is None:
-                place = "idle until a request gets it GPUs"
-            yield f"  {name}: {'on GPU ' + ','.join(gpus) if gpus else place}"
+            yield f"  {name}: {_place(plan, ledger.take(name, plan.need))}"
+        if plan.launch and plan.launch.on_ray and plan.need.amount and model.replicas is None:
+            yield "  It gets more for as long as the cluster has GPUs free."
         if plan.most > plan.count:
             yield f"  It grows with its load to at most {plan.most}, as far as GPUs can be had."
         if plan.launch:
@@ -103,6 +101,18 @@ def _described(plans: list[Plan]) -> Iterator[str]:
         service = f"the Service {model.kubernetes.service}" if model.kubernetes else None
         for source in filter(None, (*model.urls, model.dns and f"all at {model.dns}", service)):
             yield f"  Run elsewhere: {hide_logins(source)}"
+        if not plan.prefills and (unused := unused_settings(model)):
+            yield f"  {unused}"
+
+
+def _place(plan: Plan, gpus: tuple[str, ...] | None) -> str:
+    if plan.launch and plan.launch.on_ray:
+        return f"on a node of the Ray cluster, with {plan.need.amount:g} GPU(s)"
+    if gpus is None:
+        return "idle until a request gets it GPUs"
+    if gpus:
+        return f"on GPU {','.join(gpus)}"
+    return "simulated" if plan.model.engine == "sim" else "on the CPU"
 
 
 def _tools_in_words(model: ModelSettings) -> str:

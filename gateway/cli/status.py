@@ -138,6 +138,11 @@ def _notes(status: dict[str, Any]) -> Iterator[Text]:
     for model in status["models"]:
         if model.get("problem"):
             yield _text(model["problem"], "red")
+    warnings = [
+        *(status.get("ray_problems") or ()),
+        *(it.get("unused_settings") for it in status["models"]),
+    ]
+    yield from (_text(each, "yellow") for each in warnings if each)
     yield from (_text(_wanted(it)) for it in status["models"] if "replicas_wanted" in it)
     for replica in status["replicas"]:
         if replica["problem"]:

@@ -25,6 +25,7 @@ from prefixgate.gateway.link.shared_page import SharedPage
 from prefixgate.gateway.records.record import ending_of
 from prefixgate.gateway.timespec import iso_time
 from prefixgate.replicas.fleet import Fleet
+from prefixgate.replicas.plan import unused_settings
 from prefixgate.replicas.replica import Engine, Replica, ReplicaFailure
 from prefixgate.replicas.tasks import in_thread
 
@@ -75,6 +76,7 @@ class Status:
             ],
             "replicas": self.replicas(),
             "gateways": self.gateways(),
+            "ray_problems": self._fleet.cluster_problems,
         }
         return await in_thread(_with_traffic, overview, self._activity.window(now))
 
@@ -159,6 +161,7 @@ def _model(model: ModelPool, problem: str | None, limit: str | None) -> dict[str
         "policy": model.routing.policy,
         "queued": model.scheduler.waiting,
         "problem": problem,
+        "unused_settings": unused_settings(model.model),
         "targets": asdict(model.model.targets),
         "replicas_wanted": model.replicas_wanted,
         "why_wanted": " ".join(filter(None, (model.wanted.why, limit))),

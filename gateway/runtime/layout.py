@@ -22,7 +22,7 @@ class Layout(NamedTuple):
 
 
 async def choose_layout(settings: Settings) -> Layout:
-    """A fleet that is discovered may grow to any size, so it is split from the start.
+    """A fleet that is discovered, or on Ray, may grow to any size, so it is split from the start.
 
     Raises SettingsError.
     """
@@ -34,7 +34,7 @@ async def choose_layout(settings: Settings) -> Layout:
         plans = await Planner().plan(settings)
         engines = sum(len(plan.model.urls) + plan.count * plan.model.ranks for plan in plans)
     relays = relays_for(settings, engines)
-    discovers = any(pool.dns or pool.kubernetes for pool in pools)
+    discovers = bool(settings.ray) or any(pool.dns or pool.kubernetes for pool in pools)
     return Layout(relays=relays, apart=relays > 1 or (auto and discovers))
 
 

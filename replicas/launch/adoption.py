@@ -13,8 +13,9 @@ from prefixgate.replicas.control.desired import Orders
 from prefixgate.replicas.health.probe import Probe
 from prefixgate.replicas.launch.command import Launch
 from prefixgate.replicas.launch.process import EngineProcess
-from prefixgate.replicas.launch.runtime_dir import RunDir
+from prefixgate.replicas.launch.runtime_dir import LOOPBACK, RunDir
 from prefixgate.replicas.lifecycle import FleetContext
+from prefixgate.replicas.ray.node import Node
 from prefixgate.replicas.replica import Pool, Replica, ReplicaFailure
 from prefixgate.replicas.tasks import first
 from prefixgate.replicas.tiers.flags import Tiers
@@ -45,10 +46,11 @@ class RunState(msgspec.Struct, kw_only=True):
     orders: Orders = Orders()  # Only read, and moved to the state store, which now has them.
     emptied_at: float | None = None
     start_s: float | None = None  # It took this long to become ready.
+    node: Node | None = None  # It runs on this node of a Ray cluster.
 
     @property
     def url(self) -> str:
-        return f"http://127.0.0.1:{self.port}"
+        return f"http://{self.node.host if self.node else LOOPBACK}:{self.port}"
 
     def save(self, run: RunDir) -> None:
         with suppress(OSError):  # It serves all the same, and a successor would replace it.
@@ -77,7 +79,8 @@ def find_survivors(
     survivors: dict[str, Survivor] = {}
     strays = []
     for run in context.machine.earlier_runs():
-        process, state = EngineProcess(run), read_state(run)
+        state = read_state(run)
+        process = state.node.process(run) if state and state.node else EngineProcess(run)
         wanted = state and state.launch.pool in pools and state.id not in survivors
         if state and wanted and not process.ending:
             survivors[state.id] = Survivor(process, state)
@@ -85,6 +88,8 @@ def find_survivors(
             strays.append(process)
         if state:
             context.machine.gpus.keep(process, state.gpus, state.launch.need)
+        if state and state.node and context.cluster and not process.ending:
+            context.cluster.occupy(process, state.node, state.gpus)
     in_order = sorted(survivors, key=lambda name: (len(name), name))
     return [survivors[name] for name in in_order], strays
 
@@ -100,6 +105,8 @@ async def dismiss(process: EngineProcess, context: FleetContext, hurry: asyncio.
         await process.kill()
         process.run.remove()
         context.machine.gpus.release(process)
+        if context.cluster:
+            context.cluster.vacate(process)
     finally:
         process.let_go()
 

@@ -15,7 +15,7 @@ from prefixgate.config.models import DEFAULT_COMMAND, ModelSettings
 from prefixgate.replicas.kv_events.subscriber import EventSource
 from prefixgate.replicas.launch.gpus import Need
 from prefixgate.replicas.launch.guard import DEV_MODE, GUARD, PLUGINS, RUST_FRONTEND, can_be_guarded
-from prefixgate.replicas.launch.runtime_dir import RunDir
+from prefixgate.replicas.launch.runtime_dir import LOOPBACK, RunDir
 from prefixgate.replicas.launch.versions import flags_for
 from prefixgate.replicas.replica import Pool
 from prefixgate.replicas.tiers.flags import Tiers, args_with_tiers, uses_nixl
@@ -29,6 +29,8 @@ _NOT_INHERITED = (
 )
 # How many adapters fit in host memory and in one batch. vLLM's default of 1 makes them take turns.
 ADAPTER_LIMITS = {"--max-cpu-loras": 16, "--max-loras": 4}
+# A replica lies within one node, so its processes need not talk to each other over the network.
+_PRIVATE_PORTS = {"VLLM_HOST_IP": LOOPBACK, "GLOO_SOCKET_IFNAME": "lo"}
 _STORES = "VLLM_ENABLE_RESPONSES_API_STORE"
 _KEEP_ALIVE_S = 120  # Far above the gateway's idle limit, so that the gateway always closes first.
 # The part of its share that an engine may use on a GPU that it does not have to itself. The rest
@@ -60,9 +62,9 @@ class Transfer:
             "kv_connector_extra_config": {"kv_lease_duration": self.lease_s},
         } | ({"kv_buffer_device": "cpu"} if on_cpu else {})
 
-    def env(self, *, on_cpu: bool) -> dict[str, str]:
-        """Keep the side channel and UCX on loopback, since neither asks who connects."""
-        env = {"VLLM_NIXL_SIDE_CHANNEL_HOST": "127.0.0.1"}
+    def env(self, host: str, *, on_cpu: bool) -> dict[str, str]:
+        """Keep the side channel and UCX on loopback if possible, as neither asks who connects."""
+        env = {"VLLM_NIXL_SIDE_CHANNEL_HOST": host}
         if self.local:
             env["UCX_NET_DEVICES"] = "lo"
         return env | ({"UCX_TLS": "tcp,self"} if on_cpu and self.local else {})
@@ -94,6 +96,8 @@ class Launch:
     idles: bool = field(default=False, compare=False)
     # Whether it may follow a media URL's redirect, which would get round `server.media_domains`.
     follows_redirects: bool = True
+    # Whether it runs on a node of a Ray cluster. That node then finds `command` and the GPUs.
+    on_ray: bool = False
     # What the `--config` file in `args` held. Left out, it is what that file holds now.
     file_flags: tuple[str, ...] | None = None
 
@@ -110,10 +114,10 @@ class Launch:
         """The number of consecutive ports that NIXL needs."""
         return self.model.ranks if self.transfer or uses_nixl(self.model) else 0
 
-    def argv(self, port: int, run: RunDir, tiers: Tiers) -> list[str]:
+    def argv(self, port: int, run: RunDir, tiers: Tiers, host: str = LOOPBACK) -> list[str]:
         """Return the command line for one run. The model's `args` come last, and so win."""
         model = self.model
-        flags = ["--host", "127.0.0.1", "--port", str(port), *self._added_flags()]
+        flags = ["--host", host, "--port", str(port), *self._added_flags()]
         flags += flags_for(tiers.engine_version)
         if self.kv_events:
             events = event_source(run, model)
@@ -170,13 +174,16 @@ class Launch:
             flags += [(flag, str(most)) for flag, most in ADAPTER_LIMITS.items()]
         return flags
 
-    def env(self, gpus: Sequence[str], key: str, start_timeout_s: float) -> dict[str, str]:
+    def env(
+        self, gpus: Sequence[str], key: str, start_timeout_s: float, host: str = LOOPBACK
+    ) -> dict[str, str]:
         """Return the environment for one run, on these GPUs and with this API key."""
         env = {
             "PYTHONUNBUFFERED": "1",
             RUST_FRONTEND: "0",
             "VLLM_ENGINE_READY_TIMEOUT_S": f"{start_timeout_s + 1:.0f}",
-            **(self.transfer.env(on_cpu=not self.need.amount) if self.transfer else {}),
+            **(self.transfer.env(host, on_cpu=not self.need.amount) if self.transfer else {}),
+            **(_PRIVATE_PORTS if self.on_ray else {}),
             **({DEV_MODE: "1"} if self.model.control else {}),
             **({"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"} if self.lora else {}),
             **({} if self.follows_redirects else {"VLLM_MEDIA_URL_ALLOW_REDIRECTS": "0"}),

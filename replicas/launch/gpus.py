@@ -105,6 +105,15 @@ async def _output_of(argv: Sequence[str], env: Mapping[str, str]) -> str:
             await process.wait()
 
 
+def host_of(gpu: str) -> str:
+    """A GPU on a Ray node is named `DEVICE@HOST`. One on this machine has no host."""
+    return gpu.partition("@")[2]
+
+
+def device_of(gpu: str) -> str:
+    return gpu.partition("@")[0]
+
+
 @dataclass(slots=True, frozen=True)
 class Need:
     """What one replica needs: so many GPUs, or a fraction of one, among these."""
@@ -146,9 +155,15 @@ class GpuLedger:
         share, count = min(need.amount, 1), max(int(need.amount), 1) if need.amount else 0
         fitting = [gpu for gpu in need.among if used[gpu] + share <= 1 + 1e-9]
         fitting.sort(key=lambda gpu: (gpu not in prefer, -used[gpu]))
-        return (
-            tuple(sorted(fitting[:count], key=need.among.index)) if len(fitting) >= count else None
-        )
+        by_host: defaultdict[str, list[str]] = defaultdict(list)  # All must be on one machine.
+        for gpu in fitting:
+            (chosen := by_host[host_of(gpu)]).append(gpu)
+            if len(chosen) == count:
+                return tuple(sorted(chosen, key=need.among.index))
+        return None if count else ()
+
+    def in_use(self) -> set[str]:
+        return {gpu for gpus, _ in self._held.values() for gpu in gpus}
 
     def held(self, holder: object) -> tuple[str, ...]:
         return self._held.get(holder, ((), 0))[0]

@@ -10,7 +10,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -28,6 +28,16 @@ def launch_engine(
     run: RunDir, argv: Sequence[str], env: Mapping[str, str], log: Path
 ) -> "EngineProcess":
     """Start an engine under a shim of its own, which lets it outlive this gateway."""
+    return start_shim(run, argv, env, log, EngineProcess)
+
+
+def start_shim(
+    run: RunDir,
+    argv: Sequence[str],
+    env: Mapping[str, str],
+    log: Path,
+    watcher: Callable[[RunDir], "EngineProcess"],
+) -> "EngineProcess":
     order = {"argv": argv, "env": env, "log": str(log.absolute()), "key": env["VLLM_API_KEY"]}
     os.mkfifo(run.notify_fifo, 0o600)
     with (
@@ -36,7 +46,7 @@ def launch_engine(
     ):
         text.write(json.dumps(order).encode())
         text.seek(0)
-        process = EngineProcess(run)
+        process = watcher(run)
         try:  # Not asyncio's subprocess: that one is killed when its loop closes.
             shim = subprocess.Popen(
                 [*_SHIM, run.folder],
@@ -94,6 +104,11 @@ class EngineProcess:
             os.close(self._notify_fifo)
             self._notify_fifo = None
 
+    @property
+    def engine_pid(self) -> int | None:
+        """The engine's pid on the machine where it runs."""
+        return self.pid
+
     async def started(self) -> None:
         await self._changes.until(lambda: self.pid or self.ending)
 
@@ -110,13 +125,16 @@ class EngineProcess:
         self.pid = pid or self.pid
         return pid is not None
 
+    def ask_to_stop(self) -> None:
+        if self.pid and not self.ending:
+            process_tree.send(self.pid, signal.SIGTERM)
+
     async def terminate(self, grace_s: float) -> None:
         """Ask it to stop, and give it some time. Only `kill` makes sure."""
         with suppress(TimeoutError):
             async with asyncio.timeout(grace_s):
                 await self.started()
-                if self.pid and not self.ending:
-                    process_tree.send(self.pid, signal.SIGTERM)
+                self.ask_to_stop()
                 await self.exit()
 
     async def kill(self) -> None:

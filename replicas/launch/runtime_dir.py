@@ -13,6 +13,7 @@ from pathlib import Path
 
 _MAX_PARENT_BYTES = 30  # The whole path of a Unix socket must fit in about 100.
 
+LOOPBACK = "127.0.0.1"
 SHARED_MEMORY = Path("/dev/shm")
 _PREFIX = "run-"
 
@@ -73,6 +74,8 @@ class RunDir:
         # The shim writes a byte to this pipe for each new status. It closes when the shim ends.
         self.notify_fifo = folder / "bell"
         self.tail = folder / "output"
+        # These two are for an engine on a Ray node: to its tunnel, and from its tunnel.
+        self.tunnel_order, self.tunnel_news = folder / "tunnel_order", folder / "tunnel_news"
 
     @classmethod
     def make(cls, runtime_dir: Path) -> "RunDir":

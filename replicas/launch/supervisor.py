@@ -13,15 +13,16 @@ from prefixgate.replicas.health.probe import Fault, Probe, ProbeFailure
 from prefixgate.replicas.launch.adoption import RunState, Survivor, until_idle
 from prefixgate.replicas.launch.command import Launch, event_source
 from prefixgate.replicas.launch.gpus import Need
+from prefixgate.replicas.launch.launcher import Launcher, RunSpec
 from prefixgate.replicas.launch.output import Output
 from prefixgate.replicas.launch.parsers import ParserChoice
-from prefixgate.replicas.launch.process import EngineProcess, launch_engine
+from prefixgate.replicas.launch.process import EngineProcess
 from prefixgate.replicas.lifecycle import FleetContext, ReplicaWriter, back_off_s
+from prefixgate.replicas.ray.node import Node
 from prefixgate.replicas.replica import Replica, State
 from prefixgate.replicas.supervisor import Desired, ReplicaSupervisor
 from prefixgate.replicas.tasks import first
-from prefixgate.replicas.tiers.choice import TierChoice
-from prefixgate.replicas.tiers.flags import NIXL_PORT, Tiers
+from prefixgate.replicas.tiers.hold import TierHold
 
 _log = logging.getLogger(__name__)
 _PROGRESS_S = 15  # The time between two reports on a slow start.
@@ -74,7 +75,8 @@ class LaunchedSupervisor(ReplicaSupervisor):
         self._streak = 0  # Failures in a row.
         self._kill_now = asyncio.Event()
         self._port = self._side_port = 0
-        self._tiers = TierChoice(writer, context)
+        self._tiers = TierHold(writer, context)
+        self._node: Node | None = None  # Its engine runs there, if that is not this machine.
         self._parser = ParserChoice()
 
     def adopt(self, survivor: Survivor) -> None:
@@ -85,15 +87,18 @@ class LaunchedSupervisor(ReplicaSupervisor):
         self._machine.gpus.keep(self, state.gpus, state.launch.need)
         self._machine.gpus.release(process)
         self._model.migrate(state.orders, state.launch.model.weights)
-        self._tiers.take(state.launch, state.tiers)
+        self.writer.update(gpus=state.gpus)
+        self._occupy(state.node)
+        if cluster := self._context.cluster:
+            cluster.vacate(process)
+        self._tiers.take(self._launcher, state.launch, state.tiers)
         if state.ready:
             self._tiers.mark_allocated()
             self.proven, self._ready_at, self.start_s = state.launch, monotonic(), state.start_s
         self.writer.update(
             url=state.url,
             api_key=state.key,
-            gpus=state.gpus,
-            pid=process.pid,
+            pid=process.engine_pid,
             generation=state.generation,
             restarts=state.restarts,
             last_failure=state.last_failure,
@@ -122,7 +127,7 @@ class LaunchedSupervisor(ReplicaSupervisor):
 
     @property
     def need(self) -> Need:
-        return self.launch.need
+        return self._context.need_of(self.launch)
 
     def settings_changed(self) -> None:
         super().settings_changed()
@@ -181,18 +186,44 @@ class LaunchedSupervisor(ReplicaSupervisor):
             self._start_again()
 
     async def _take_gpus(self, launch: Launch) -> None:
-        ledger = self._machine.gpus
+        ledger, cluster = self._machine.gpus, self._context.cluster if launch.on_ray else None
 
         def taken() -> bool:
-            gpus = ledger.take(self, launch.need)
+            gpus = ledger.take(self, self._context.need_of(launch))
             self.has_gpus = gpus is not None
-            self.writer.update(gpus=gpus or ())
+            self.writer.update(gpus=() if cluster else gpus or ())  # Ray has the last word.
             return self.has_gpus
 
-        if not taken():
-            _log.info("Replica %s waits for other replicas to free its GPUs.", self.replica.id)
-            self.writer.update(problem="It waits for other replicas to free its GPUs.")
-            await ledger.changes.until(taken)
+        while True:
+            if not taken():
+                why = "GPUs in the Ray cluster" if cluster else "other replicas to free its GPUs"
+                _log.info("Replica %s waits for %s.", self.replica.id, why)
+                self.writer.update(problem=f"It waits for {why}.")
+                await ledger.changes.until(taken)
+            if cluster is None:
+                return
+            self.writer.update(problem="It waits for Ray to place it.")
+            if node := await cluster.place(self, launch.need.amount):
+                self.writer.update(gpus=ledger.held(self), problem="It is starting.")
+                self._occupy(node)
+                return
+
+    def _occupy(self, node: Node | None) -> None:
+        self._node, cluster = node, self._context.cluster
+        if cluster and node:
+            cluster.occupy(self, node, self.replica.gpus)
+        elif cluster:
+            cluster.vacate(self)
+
+    @property
+    def _launcher(self) -> Launcher:
+        return self._node or self._context.launcher
+
+    @property
+    def on_stopped_node(self) -> bool:
+        """Someone has taken its node out of the Ray cluster."""
+        cluster = self._context.cluster
+        return bool(cluster and self._node and cluster.has_left(self._node.host))
 
     async def _take_turn(self) -> None:
         if self._turn is None:
@@ -208,39 +239,55 @@ class LaunchedSupervisor(ReplicaSupervisor):
     async def _run(self, launch: Launch) -> ProbeFailure:
         """One run of the engine. Returns how it failed."""
         try:
-            process = self._process or self._spawn(
-                launch,
-                await self._parser.added_to(launch, self.replica.id),
-                await self._tiers.choose(launch),
-            )
+            process = self._process or await self._spawn(launch)
         except (OSError, ValueError) as error:
             return ProbeFailure(Fault.UNREACHABLE, f"It could not be launched: {error}.")
         return await first(_exit(process), self._watch(process, launch))
 
-    def _spawn(self, launch: Launch, with_parser: Launch, tiers: Tiers) -> EngineProcess:
-        health, replica = self._context.settings.health, self.replica
-        self._port = port = self._machine.take_port(self._port)
+    async def _spawn(self, launch: Launch) -> EngineProcess:
+        replica, launcher = self.replica, self._launcher
+        with_parser = await self._parser.added_to(launch, replica.id)
+        self._port = self._machine.take_port(self._port)
+        if launch.side_ports:
+            self._side_port = self._machine.take_port(self._side_port, launch.side_ports)
+        side_port = self._side_port if launch.side_ports else 0
+        choice = await self._tiers.choose(launcher, launch, self._port, side_port)
+        self._machine.release_port(self._port)
+        self._port, tiers = self._machine.keep_port(choice.port), choice.tiers
+        health = self._context.settings.health
         key = launch.model.env.get("VLLM_API_KEY") or secrets.token_hex(24)
         state = RunState(
-            id=replica.id, launch=launch, port=port, key=key, gpus=replica.gpus, tiers=tiers
+            id=replica.id,
+            launch=launch,
+            port=self._port,
+            key=key,
+            gpus=replica.gpus,
+            tiers=tiers,
+            node=self._node,
         )
-        env = launch.env(replica.gpus, key, health.start_timeout_s)
-        if launch.side_ports and NIXL_PORT not in env:
-            self._side_port = self._machine.take_port(self._side_port, launch.side_ports)
-            env[NIXL_PORT] = str(self._side_port)
+        spec = RunSpec(
+            launch=with_parser,
+            tiers=tiers,
+            port=self._port,
+            side_port=choice.side_port,
+            key=key,
+            gpus=replica.gpus,
+            start_timeout_s=health.start_timeout_s,
+        )
         run = self._machine.new_run()
         try:
             self._updated(state).save(run)
             run.set_orphan_s(health.orphan_s)
-            process = launch_engine(run, with_parser.argv(port, run, tiers), env, self._log_file)
+            process = launcher.start(run, spec, self._log_file)
         except BaseException:
             run.remove()
             raise
         self._process, self._state = process, state
-        self._tiers.take(launch, tiers)
+        self._tiers.take(launcher, launch, tiers)
         self.writer.update(url=state.url, api_key=key, **self._tiers.facts(launch))
         kind = "simulated replica" if launch.model.engine == "sim" else "replica"
-        where = f" on GPU {','.join(replica.gpus)}" if replica.gpus else ""
+        where = f" on {self._node.host}" if self._node else ""
+        where = f" on GPU {','.join(replica.gpus)}" if replica.gpus else where
         message = "Starting %s %s%s%s; its output is in %s."
         _log.info(message, kind, replica.id, where, tiers.in_words(), self._log_file)
         return process
@@ -262,7 +309,7 @@ class LaunchedSupervisor(ReplicaSupervisor):
     async def _watch(self, process: EngineProcess, launch: Launch) -> ProbeFailure:
         began = monotonic()
         await process.started()
-        self.writer.update(pid=process.pid)
+        self.writer.update(pid=process.engine_pid)
         if self._ready_at is not None:  # Adopted: its checks will tell whether it still is.
             await process.listens_on(self._port)
         elif not await comes_up(self.replica, process, self._port, self._context):
@@ -270,9 +317,11 @@ class LaunchedSupervisor(ReplicaSupervisor):
             return ProbeFailure(
                 Fault.SILENT, f"It was not ready within `start_timeout_s` ({limit:g} s)."
             )
-        elif await self._tiers.weights_changed(launch):
-            return ProbeFailure(Fault.SILENT, "It was loading while its weights changed.")
-        self.writer.update(pid=process.pid)  # Behind a wrapper, only now is it known which listens.
+        elif problem := await self._doubt_of_weights(launch):
+            return ProbeFailure(Fault.SILENT, problem)
+        self.writer.update(
+            pid=process.engine_pid
+        )  # Behind a wrapper, only now is it known which listens.
         events = event_source(process.run, launch.model) if launch.kv_events else None
         self.writer.set_engines(range(launch.model.ranks))
         self._monitor = monitor = Monitor(
@@ -280,6 +329,8 @@ class LaunchedSupervisor(ReplicaSupervisor):
         )
         while True:
             lost = await monitor.check()
+            if self._node and not self.replica.pid:  # Its tunnel had yet to hear it.
+                self.writer.update(pid=process.engine_pid)
             if self._ready_at is None and self.replica.state.up:
                 self._ready_at, self.proven, self.failed = monotonic(), launch, None
                 self.start_s = self.start_s if self._adopted else self._ready_at - began
@@ -293,6 +344,13 @@ class LaunchedSupervisor(ReplicaSupervisor):
             if monitor.probe_failure and (lost or never_ready):
                 return monitor.probe_failure
             await monitor.wait_for_next_check()
+
+    async def _doubt_of_weights(self, launch: Launch) -> str | None:
+        try:
+            changed = await self._tiers.weights_changed(self._launcher, launch)
+        except OSError as error:
+            return f"Its weights could not be checked: {error}."
+        return "It was loading while its weights changed." if changed else None
 
     async def _drained(self) -> None:
         await self.writer.changes.until(lambda: self.leaving)
@@ -317,6 +375,7 @@ class LaunchedSupervisor(ReplicaSupervisor):
             self._process, self._state, self._adopted = None, None, False
             self.writer.update(pid=None)
             self.engine.record_halt(None)
+        self._occupy(None)
         await self._end_turn()
         if not self.wanted:
             self._machine.gpus.release(self)

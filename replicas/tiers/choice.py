@@ -1,26 +1,22 @@
-"""Which tiers each run of a launched replica gets, and its hold on their memory and folder."""
+"""Which tiers each run of a launched replica gets."""
 
 import logging
 import math
-import secrets
 from collections.abc import Iterable
 from pathlib import Path
-from time import monotonic
-from typing import Any
+
+from msgspec import Struct
 
 from prefixgate.config.engine_args import flag_value, flag_values, parse_size
 from prefixgate.config.models import ModelSettings
 from prefixgate.replicas.launch.command import Launch, environment
 from prefixgate.replicas.launch.gpus import engine_version, gpu_bytes
-from prefixgate.replicas.lifecycle import FleetContext, ReplicaWriter
 from prefixgate.replicas.tasks import in_thread
 from prefixgate.replicas.tiers.durability import drop_unsynced_blocks
 from prefixgate.replicas.tiers.flags import Tiers, has_own_tiers
 from prefixgate.replicas.tiers.folder import make_private, own_name
-from prefixgate.replicas.tiers.memory import GIB
+from prefixgate.replicas.tiers.memory import GIB, MemoryLedger
 from prefixgate.replicas.tiers.weights import settings_name, weights_bytes, weights_name
-
-_log = logging.getLogger(__name__)
 
 # A tier holds copies of what the GPU has, so it must be this much larger to be worth having.
 _WORTH = 1.5
@@ -30,11 +26,7 @@ _MOST_PER_GPU_BYTE = 4  # Pinning more than this slows the start, for few hits.
 _MOST_PER_WEIGHT_BYTE = 16
 _GPU_USED = 0.9
 _PASSAGE_BYTES = 2 * GIB  # For a disk's blocks to pass through, if nothing else sets the size.
-# An automatic tier is dropped once a serving engine has crashed this often within this time.
-_MOST_CRASHES = 3
-_CRASH_WINDOW_S = 3600
 _HOW_TO_HAVE_ONE = "Set `cache.host_mb` to have one anyway"
-_THIS_GATEWAY = secrets.token_hex(8)
 
 
 def shares_memory(launch: Launch) -> bool:
@@ -80,21 +72,29 @@ def tiers_in_words(launch: Launch) -> str:
     return f"{host}, and {cache.disk}" if cache.disk else host
 
 
-class TierChoice:
-    """Chooses the tiers for each run of one replica, and holds their memory and folder."""
+class TierRequest(Struct, frozen=True, kw_only=True):
+    """What the gateway knows that bears on a run's tiers."""
 
-    def __init__(self, writer: ReplicaWriter, context: FleetContext) -> None:
-        self.failed_with: Launch | None = None  # This launch starts with no automatic tier.
-        self._writer, self._replica = writer, writer.replica
-        self._memory, self._disks = context.machine.memory, context.disks
-        self._desired = context.desired(writer.replica.model)
-        self._tiers = Tiers()
-        self._crashed_at: list[float] = []
+    replica: str
+    automatic: bool  # It may have a tier that nobody asked for.
+    gateway: str  # This names the folder of weights that cannot be identified.
+    mark: str  # These two are its model's: see `own_name`.
+    folders: list[str]
+    sleepers: tuple[ModelSettings, ...]  # This is the same as in `Demand`.
 
-    async def choose(self, launch: Launch) -> Tiers:
-        """Decide the tiers for a run that is about to start. Raises OSError."""
+
+class TierChooser:
+    """Chooses the tiers for one run, on the machine where that will be."""
+
+    def __init__(self, launch: Launch, request: TierRequest, memory: MemoryLedger) -> None:
+        self.notes: list[tuple[int, str]] = []  # These are for the log, each with its level.
+        self._launch, self._request, self._memory = launch, request, memory
+
+    async def choose(self) -> Tiers:
+        """Raises OSError."""
+        launch = self._launch
         model, cache = launch.model, launch.model.cache
-        self._tiers, version, disk = Tiers(), "", None
+        version, disk = "", None
         if model.engine == "vllm" or cache.disk:
             version = await engine_version(launch.command[0], environment(model))
         if has_own_tiers(model):
@@ -102,7 +102,7 @@ class TierChoice:
         if cache.disk:
             disk = str(await in_thread(self._folder, launch, version, True))
             await in_thread(drop_unsynced_blocks, Path(cache.disk))
-        automatic = shares_memory(launch) and (disk or self.failed_with != launch)
+        automatic = shares_memory(launch) and (disk or self._request.automatic)
         host = await self._automatic(launch) if automatic else _stated_bytes(launch)
         return Tiers(
             host_bytes=host,
@@ -112,20 +112,9 @@ class TierChoice:
             engine_version=version,
         )
 
-    def drop_after_failure(self, launch: Launch, *, was_ready: bool) -> bool:
-        """Note that the last run failed, and return whether the next goes without its tier.
-
-        Only an automatic tier is dropped: at once if the engine did not start with it, and after
-        repeated crashes if it did.
-        """
-        if not self._tiers.automatic:
-            return False
-        now = monotonic()
-        self._crashed_at = [at for at in self._crashed_at if now - at < _CRASH_WINDOW_S] + [now]
-        if was_ready and len(self._crashed_at) < _MOST_CRASHES:
-            return False
-        self.failed_with, self._crashed_at = launch, []
-        return True
+    async def weights_changed(self, tiers: Tiers) -> bool:
+        folder = await in_thread(self._folder, self._launch, tiers.engine_version, False)
+        return str(folder) != tiers.disk
 
     async def _automatic(self, launch: Launch) -> int:
         """Size a host tier that the settings leave to the gateway. 0 means that there is none."""
@@ -158,7 +147,8 @@ class TierChoice:
         return share
 
     def _no_tier(self, reason: str) -> int:
-        _log.info("Replica %s has no cache tier in host memory: %s.", self._replica.id, reason)
+        note = f"Replica {self._request.replica} has no cache tier in host memory: {reason}."
+        self.notes.append((logging.INFO, note))
         return 0
 
     def _folder(self, launch: Launch, version: str, ask_hub: bool) -> Path:
@@ -166,52 +156,11 @@ class TierChoice:
         model, env = launch.model, environment(launch.model)
         name = weights_name(model, env, version, ask_hub=ask_hub)
         if name is None and ask_hub:
-            message = "The weights of %s cannot be identified, so its disk tier starts empty."
-            _log.warning(message, model.name)
-        name = name or settings_name(model, env, _THIS_GATEWAY)
+            note = (
+                f"The weights of {model.name} cannot be identified, so its disk tier starts empty."
+            )
+            self.notes.append((logging.WARNING, note))
+        name = name or settings_name(model, env, self._request.gateway)
         if model.control:
-            name = own_name(name, self._desired.mark, self._desired.folders)
+            name = own_name(name, self._request.mark, [*map(Path, self._request.folders)])
         return make_private(Path(str(model.cache.disk)), name)
-
-    def take(self, launch: Launch, tiers: Tiers) -> None:
-        """Claim the memory and the folder of a run that is starting or being adopted."""
-        self._tiers = tiers
-        self._memory.take(self, engines_of(launch), tiers.host_bytes, shared=shares_memory(launch))
-        if tiers.disk and launch.model.control:
-            self._desired.folders.add(Path(tiers.disk))
-        if tiers.disk:
-            self._disks.attach(self._replica, Path(tiers.disk), self._writer.update, self._sized)
-        else:
-            self._disks.detach(self._replica)
-
-    def facts(self, launch: Launch) -> dict[str, Any]:
-        """Return what is known of the tiers before the engine runs, as fields of its `Replica`."""
-        tiers = self._tiers
-        return {
-            "host_tokens": None if tiers.host_bytes or has_own_tiers(launch.model) else 0,
-            "disk": Path(tiers.disk).name if tiers.disk else None,
-            "disk_tokens": self._replica.disk_tokens if tiers.disk else None,
-        }
-
-    def _sized(self, token_bytes: float) -> None:
-        if self._replica.host_tokens is None and self._tiers.disk:  # Not all engines report it.
-            each_bytes = self._tiers.host_bytes / self._replica.ranks
-            self._writer.update(host_tokens=int(each_bytes / token_bytes))
-
-    async def weights_changed(self, launch: Launch) -> bool:
-        """Whether the weights changed while the engine loaded, so nobody knows which it has."""
-        if not (self._tiers.disk and self._tiers.engine_version):
-            return False
-        folder = await in_thread(self._folder, launch, self._tiers.engine_version, False)
-        return str(folder) != self._tiers.disk
-
-    def mark_allocated(self) -> None:
-        self._memory.mark_allocated(self)
-
-    def release(self) -> None:
-        """Give back the memory of a run that has ended. The folder stays in use until `leave`."""
-        self._memory.release(self)
-        self._disks.cleared(self._replica)
-
-    def leave(self) -> None:
-        self._disks.detach(self._replica)

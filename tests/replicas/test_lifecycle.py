@@ -50,6 +50,7 @@ class PretendEngine:
         self.port = int(argv[argv.index("--port") + 1])
         self.gpus = env["CUDA_VISIBLE_DEVICES"].split(",")
         self.share = 0.5 if "--gpu-memory-utilization" in argv else 1
+        self.engine_pid = self.pid
         self.loading, self.hung, self.holds_gpus = True, False, True
         self.exited = asyncio.Event()
         asyncio.get_running_loop().call_later(
@@ -88,8 +89,8 @@ class FleetMachine(RuleBasedStateMachine):
         self.patch = pytest.MonkeyPatch()
         for module in "launch.supervisor", "health.monitor", "supervisor":
             self.patch.setattr(f"prefixgate.replicas.{module}.monotonic", self.loop.time)
-        self.patch.setattr("prefixgate.replicas.launch.supervisor.launch_engine", self.launch)
-        for module in "fleet", "plan":
+        self.patch.setattr("prefixgate.replicas.launch.launcher.launch_engine", self.launch)
+        for module in "fleet", "plan", "launch.parsers":
             self.patch.setattr(f"prefixgate.replicas.{module}.in_thread", at_once)
         self.patch.setattr("prefixgate.replicas.supervisor._log.exception", self.faults.append)
         self.patch.setattr(

@@ -13,6 +13,7 @@ let failuresShown = "";
 export function showFleet(status) {
   $("#models").textContent = status.models
     .map((model) => `${model.name}: policy ${model.policy}, ${count(model.queued)} queued`
+      + `, ${count(model.replicas_wanted)} replica(s) wanted`
       + (model.problem ? `. ${model.problem}` : ""))
     .join(" · ");
   showReplicas(status);

@@ -31,7 +31,7 @@ function showFreshness() {
   $("#state").hidden = stale;
 }
 
-function showHead({ state, version, uptime_s, hashing, models, settings, token_log: log }) {
+function showHead({ state, version, uptime_s, hashing, models, settings, token_log: log, ray_problems }) {
   const simulated = models.some((model) => model.simulated);
   $("#state").replaceChildren(stateBadge(state), simulated ? el("span", "badge", "simulated") : "");
   $("#about").textContent = `${version} · up ${duration(uptime_s)} · ${hashing} hashing`;
@@ -39,6 +39,8 @@ function showHead({ state, version, uptime_s, hashing, models, settings, token_l
   const reach = Number.isNaN(age) ? "" : `the token log reaches back ${duration(age)}`;
   $("#log").textContent = log.enabled ? reach : "the token log is off";
   showProblems([
+    ...(ray_problems ?? []),
+    ...models.map((model) => model.unused_settings),
     settings.problem && `${settings.path} is not in force: ${settings.problem}`,
     settings.differing_files?.length &&
       `Gateways whose files are not in force: ${settings.differing_files.join(", ")}.`,

@@ -1,0 +1,1 @@
+"""Launching replicas on the nodes of a Ray cluster. Only `driver.py` imports Ray."""
