@@ -134,7 +134,8 @@ async def test_an_abort_spares_another_keys_request_of_the_same_id(tmp_path):
         await gateway.post(ABORT, {"request_ids": ["same"]}, headers=ANNA)
         assert (await annas).json()["choices"][0]["finish_reason"] == "abort"
         await until(lambda: gateway.engines[0].in_flight == 1)
-        assert not bens.done()
+        so_far = gateway.engines[0].driver.metrics._generated
+        await until(lambda: gateway.engines[0].driver.metrics._generated > so_far + 5)
         await gateway.post(ABORT, {"request_ids": ["same"]}, headers=BEN)
         assert (await bens).json()["choices"][0]["text"]
         assert len(gateway.engines[0].requests) == 2
