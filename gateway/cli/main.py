@@ -53,6 +53,10 @@ COMMANDS = {
         "Rank the causes of missed cache in a token log, or compare two of its periods.",
     ),
     "key": ("key:command", "Make an API key, and print its entry for the settings."),
+    "episodes": (
+        "episodes:command",
+        "Export the episodes of a model with `exact_turns`, as a line of JSON each.",
+    ),
     "usage": ("usage:command", "Show requests and tokens by key."),
     "batch": ("batch:command", "Launch the replicas and run an OpenAI batch file."),
     "simulate": (

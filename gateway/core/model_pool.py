@@ -9,6 +9,7 @@ from prefixgate.config.models import ModelSettings
 from prefixgate.config.routing import RoutingSettings
 from prefixgate.gateway.core.failures import OutlierDetector
 from prefixgate.gateway.core.peer import RelayPeer, Ticket
+from prefixgate.gateway.core.sampled_turns import SampledTurns
 from prefixgate.gateway.errors import ApiError, model_removed, stranded, waited_too_long
 from prefixgate.gateway.link.messages import Grant, Hold, Preempt, Refusal, Refuse
 from prefixgate.replicas.replica import Engine, Replica, State, engine_id
@@ -93,6 +94,7 @@ class ModelPool:
         self.scheduler.background.targets = model.targets
         self.running: defaultdict[str, set[Ticket]] = defaultdict(set)  # By replica.
         self.outliers = OutlierDetector()
+        self.sampled_turns = SampledTurns()
         self.hold = Hold(model.name)
         self.wanted = self.prefill_wanted = NO_LOAD  # These are in replicas.
         self._args = _engine_args(model)
@@ -286,9 +288,9 @@ class ModelPool:
             self.granted += 1
             if self._background:  # They go first, so that the engine finds their room free.
                 self._preempt()
-        ticket.peer.link.send(self._grant_of(ticket.submit.id, lease))
+        ticket.peer.link.send(self._grant_of(ticket.submit.id, lease, ticket.submit.follows))
 
-    def _grant_of(self, id_: int, lease: Lease) -> Grant:
+    def _grant_of(self, id_: int, lease: Lease, follows: int = 0) -> Grant:
         engine = self.engines.by_id[lease.replica]
         return Grant(
             id=id_,
@@ -301,6 +303,7 @@ class ModelPool:
             rank=engine.rank,
             split=lease.split,
             session=lease.job.session,
+            earlier_turns=self.sampled_turns.before(follows) if follows else (),
             gpu_only=lease.job.gpu_only and bool(engine.replica.host_tokens or engine.replica.disk),
         )
 

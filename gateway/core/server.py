@@ -189,6 +189,8 @@ class CoreServer:
         self.core.drop(peer)
 
     def _end_request(self, peer: RelayPeer, ended: m.RequestEnded) -> None:
+        if ended.sampled and (model := self.core.models.get(ended.report.model)):
+            model.sampled_turns.add(ended.sampled)
         if ended.done:
             self.core.done(peer, ended.done)
         now = monotonic()

@@ -53,7 +53,7 @@ class Incomplete(Struct, frozen=True, kw_only=True):
 @dataclass(slots=True, frozen=True)
 class _Reply:
     ids: Ids
-    logprobs: "array[float] | None"
+    logprobs: Sequence[float] | None
     spans: Sequence[WeightSpan]
     finish_reason: str | None
 
@@ -65,7 +65,7 @@ class _Turn:
     record: Record
     link: TurnLink
     reused_digest: bytes
-    new_ids: Ids | None
+    new_ids: "Ids | None"
     replies: list[_Reply | None]
 
 
@@ -77,12 +77,18 @@ def find_episodes(records: Iterable[Record]) -> Iterator[tuple[Record, Episode |
     """Yield each sequence that no later turn continues, with the record of its last turn."""
     turns = {link.id: _read(record, link) for record in records if (link := record.turn)}
     continued: defaultdict[str | None, set[int]] = defaultdict(set)
-    for turn in turns.values():
-        continued[turn.link.follows].add(turn.link.follows_choice)
+    gaps: dict[str, int] = {}  # By sequence, the tokens up to the end of its latest missing turn.
+    for link in (turn.link for turn in turns.values()):
+        continued[link.follows].add(link.follows_choice)
+        if link.follows is not None and link.follows not in turns:
+            gaps[link.sequence] = max(gaps.get(link.sequence, 0), link.reused_tokens)
     for id_, turn in turns.items():
         for choice in sorted({*range(len(turn.replies))} - continued[id_]):
             try:
-                yield turn.record, _join(_path_to(turn, choice, turns))
+                episode = _join(_path_to(turn, choice, turns))
+                if len(episode.token_ids) < gaps.get(turn.link.sequence, 0):
+                    raise _NotWhole("a turn that may have followed it is missing from the log")
+                yield turn.record, episode
             except _NotWhole as reason:
                 session, record = turn.record.session, turn.record.id
                 yield turn.record, Incomplete(session=session, record=record, reason=str(reason))

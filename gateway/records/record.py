@@ -124,6 +124,7 @@ class TurnLink(Struct, frozen=True, kw_only=True):
     """The place of an exact turn in its sequence."""
 
     id: str
+    sequence: str  # The `id` of the first turn that leads to it.
     follows: str | None = None  # The `id` of the turn that it goes on from.
     follows_choice: int = 0
     reused_tokens: int = 0  # So much of its prompt is that turn's prompt and that choice's output.

@@ -54,7 +54,7 @@ class ResponseOwners:
 def no_such_response(response: str) -> ApiError:
     return ApiError(
         404,
-        f"No replica holds the response {quoted(response)}. Replicas store responses only with "
+        f"Response with id {quoted(response)} not found. Replicas store responses only with "
         "VLLM_ENABLE_RESPONSES_API_STORE=1, and only until they restart.",
         param="response_id",
     )

@@ -120,7 +120,8 @@ class _Choice:
     def as_whole(self) -> Json:
         logprobs = {"content": self.logprobs} if self.logprobs else None
         ending = {name: value for name, value in self.last.items() if name != "delta"}
-        return {**ending, "message": self.message, "logprobs": logprobs, "token_ids": self.ids}
+        whole = {"message": self.message, "logprobs": logprobs, "token_ids": self.ids}
+        return {"routed_experts": None, **ending, **whole}
 
 
 class _ChatSink(_TurnSink):

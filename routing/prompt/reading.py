@@ -171,8 +171,13 @@ def lineage_of(prompt: Prompt) -> Lineage | None:
     if not prompt.options.startswith(b"chat"):
         return None
     text, start = memoryview(prompt.text), max(0, prompt.text.find(_USER))
-    before = text[start : max(0, prompt.text.rfind(_REPLY))]
+    before = text[start : start_of_last_reply(prompt)]
     return Lineage(xxh3_64_intdigest(text[start:]), xxh3_64_intdigest(before) if before else 0)
+
+
+def start_of_last_reply(prompt: Prompt) -> int:
+    """Return the length of a transcript before its last reply, or 0 if it has none."""
+    return max(0, prompt.text.rfind(_REPLY))
 
 
 def read_chat(fields: Fields) -> list[Prompt]:

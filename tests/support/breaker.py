@@ -67,7 +67,10 @@ class Breaker:
         self.paths.append(request.path)
         if request.path.endswith(self.hidden):
             return web.Response(status=404)
-        if request.path in GENERATING and UNKNOWN_RESPONSE.encode() not in body:
+        if (
+            request.path in (*GENERATING, "/inference/v1/generate")
+            and UNKNOWN_RESPONSE.encode() not in body
+        ):
             self.sent.append(json.loads(body))
             body = json.dumps(self.sent[-1] | self._changes.get(name, {}))
             if self.plans[name]:

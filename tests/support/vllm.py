@@ -144,9 +144,7 @@ def scripted_vllm(folder, tool_parser, reasoning_parser, markers=()):
 
     Each of `markers` becomes a single token.
     """
-    tokenizer = write_bos_tokenizer(folder / "tokenizer")
-    for name in ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"):
-        _with_markers(tokenizer / name, dict(zip(_SPARE_TOKENS, markers, strict=False)))
+    tokenizer = write_marker_tokenizer(folder / "tokenizer", markers)
     with serving(
         folder,
         *("--tokenizer", str(tokenizer), "--logits-processors", "scripted_model:Scripted"),
@@ -160,6 +158,13 @@ def scripted_vllm(folder, tool_parser, reasoning_parser, markers=()):
         },
     ) as url:
         yield RunningVllm(url, tokenizer, pid=int((folder / "vllm.pid").read_text()))
+
+
+def write_marker_tokenizer(folder, markers):
+    tokenizer = write_bos_tokenizer(folder)
+    for name in ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"):
+        _with_markers(tokenizer / name, dict(zip(_SPARE_TOKENS, markers, strict=False)))
+    return tokenizer
 
 
 def _alone_in(folder):

@@ -27,6 +27,9 @@ class Cause(StrEnum):
     REORDERED = "reordered_tools"
     REWRITTEN = "rewritten_history"
     DOUBLE_BOS = "double_bos"
+    TOKENIZED_OTHERWISE = "tokenized_otherwise"  # These three are causes of a turn's drift.
+    REASONING_STRIPPED = "reasoning_stripped"
+    CALL_REWRITTEN = "call_rewritten"
     NEW = "new_content"
     PARTIAL_BLOCK = "partial_block"
     SKIPPED = "cache_skipped"
@@ -70,6 +73,18 @@ EXPLANATIONS = {
     Cause.DOUBLE_BOS: (
         "Prefix changed early: a doubled BOS in one prompt of the two",
         "Set `tokens.double_bos: fix`, or send `add_special_tokens: false`.",
+    ),
+    Cause.TOKENIZED_OTHERWISE: (
+        "Turn drift: the last reply's text was tokenised otherwise than it was sampled",
+        "`exact_turns: true` sends the sampled ids again.",
+    ),
+    Cause.REASONING_STRIPPED: (
+        "Turn drift: the model's reasoning was stripped from an earlier reply",
+        "`exact_turns: true` keeps it, at the cost of a longer context.",
+    ),
+    Cause.CALL_REWRITTEN: (
+        "Turn drift: a tool call was written anew, and not as the model wrote it",
+        "`exact_turns: true` sends the sampled ids again.",
     ),
     Cause.NEW: ("New content: not seen earlier in the log", "No cache can save these."),
     Cause.PARTIAL_BLOCK: (

@@ -24,6 +24,7 @@ from prefixgate.gateway.records.record import (
     Ids,
     Record,
     TokenizerName,
+    Warn,
     common_length,
     prefilled_by,
     sent_at,
@@ -46,6 +47,7 @@ _TURNS_KEPT = 3  # An agent may send other prompts between two turns, such as on
 _CLOCK = re.compile(
     r"\d:\d\d|\d{4}[-/]\d\d?[-/]\d|\d\d?[/.]\d\d?[/.]\d{4}|\b1\d{9}(\d{3})?\b|(-[0-9a-f]{4}){3}-"
 )
+_DRIFTS = (Cause.TOKENIZED_OTHERWISE, Cause.REASONING_STRIPPED, Cause.CALL_REWRITTEN)
 _SAVED_BY = {  # A host tier is its replica's own, and goes with it.
     Cause.EVICTED: ("host", "disk"),
     Cause.RESTARTED: ("disk",),
@@ -319,7 +321,7 @@ class _Analysis:
     def _blame_unseen(self, record: Record, ids: Ids, path: list[HistoryNode], start: int) -> None:
         ends = accumulate(len(node.ids) for node in path)
         forks = {end for end, node in zip(ends, path, strict=True) if len(node.children) > 1}
-        best, earlier = None, None
+        best, earlier, start = None, None, self._blame_drift(record, path, start, len(ids))
         own = self._earlier_turn(record, ids)
         for node in [own] if own else self.history.resembling(ids, start):
             # A log of an earlier release has no sessions, so any prompt may be the turn before.
@@ -332,6 +334,18 @@ class _Analysis:
             self._blame_edit(record, best, earlier)
             new -= best.kept
         self._lose(Cause.NEW, Example(path[-1].record if path else earlier, record.id, None, new))
+
+    def _blame_drift(self, record: Record, path: list[HistoryNode], start: int, total: int) -> int:
+        """Account for what the engine had computed under other ids, and return where that ends."""
+        match record.details.get(Warn.TURN_DRIFT):
+            case {"cause": str(cause), "position": int(at), "until": int(until)} if (
+                cause in _DRIFTS
+            ):
+                end = max(start, min(until, total))
+                earlier = path[-1].record if path else None
+                self._lose(Cause(cause), Example(earlier, record.id, at, end - start))
+                return end
+        return start
 
     def _earlier_turn(self, record: Record, ids: Ids) -> HistoryNode | None:
         """Return the end of the recent prompt in its own session that it repeats furthest."""

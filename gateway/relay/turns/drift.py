@@ -22,7 +22,7 @@ from prefixgate.gateway.relay.upstream.chunks import ReplyState
 from prefixgate.gateway.relay.upstream.endpoint import Endpoint
 from prefixgate.gateway.relay.upstream.errors import UpstreamError
 from prefixgate.gateway.routes import Kind
-from prefixgate.routing.prompt.reading import Prompt, Transcript
+from prefixgate.routing.prompt.reading import Prompt, start_of_last_reply
 
 _TAIL_BYTES = 2048  # So much of a prompt's end is kept as it is, which is about 400 ids.
 _BLOCKS = 32  # The rest is kept as the digests of this many blocks at most,
@@ -53,14 +53,10 @@ def history_keys(request: Request, prompts: Sequence[Prompt], model: str) -> His
         return HistoryKeys(own=key, earlier=key) if len(prompts) == 1 else None
     if not (text := memoryview(prompt.text)):
         return None
-    turns, earlier, cut = turns_of(route, fields), 0, 0
+    cut = 0 if fields.get("continue_final_message") else start_of_last_reply(prompt)
     hasher.update(prompt.options)
-    if (reply := last_reply_in(route, turns)) and not fields.get("continue_final_message"):
-        rest = Transcript()
-        rest.add_messages(turns[reply.start :])
-        cut = max(len(text) - len(rest.encode()), 0)
-        hasher.update(text[:cut])
-        earlier = hasher.intdigest()
+    hasher.update(text[:cut])
+    earlier = hasher.intdigest() if cut else 0
     hasher.update(text[cut:])
     return HistoryKeys(own=hasher.intdigest(), earlier=earlier)
 

@@ -127,8 +127,10 @@ class Turn:
             self.problem = "the engine did not use the ids that it was given"
         parent = self._parent if prompt == self._prompt else None
         self.replies, start = replies, len(self._reused) if parent else 0
+        id_ = secrets.token_hex(8)
         self.link = link = TurnLink(
-            id=secrets.token_hex(8),
+            id=id_,
+            sequence=parent.reply.sequence if parent else id_,
             follows=parent.reply.turn if parent else None,
             follows_choice=parent.reply.choice if parent else 0,
             reused_tokens=start,
@@ -152,6 +154,7 @@ class Turn:
                 ids=reply.ids,
                 reply=ServedReply(
                     turn=link.id,
+                    sequence=link.sequence,
                     choice=choice,
                     digest=blake2b(prompt_digest + packed(reply.ids), digest_size=16).digest(),
                     ends_turn=reply.ends_turn,

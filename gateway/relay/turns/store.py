@@ -57,6 +57,7 @@ class ServedReply(Struct, frozen=True, kw_only=True):
     """What is kept of a reply beside its ids. This is a stored format."""
 
     turn: str  # The turn's id in the token log.
+    sequence: str  # The id of the conversation's first turn.
     choice: int
     digest: bytes  # It covers all the ids up to the reply's end.
     ends_turn: bool  # Its last id is one with which the model itself ends a turn.
