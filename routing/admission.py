@@ -2,20 +2,40 @@
 
 Once the sessions outgrow the cache tiers, each evicts the others, and the fleet spends its time on
 computing the same prompts again. With `routing.protect_sessions`, a session therefore needs a
-place. It keeps that until it goes quiet, and its turns then wait only for an engine.
+place. It keeps that until it goes quiet, and its turns meanwhile wait only for an engine.
 """
 
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from math import exp, inf
 
 from prefixgate.config.routing import RoutingSettings
-from prefixgate.routing import tuning
 from prefixgate.routing.fair_queue import Waiter
-from prefixgate.routing.messages import Expired, Lease, QueueFull
+from prefixgate.routing.messages import Expired, Job, Lease, QueueFull
 from prefixgate.routing.picker import Picker
 from prefixgate.routing.sessions import Session, SessionTracker
 from prefixgate.routing.waiting_room import WaitingRoom
+
+# These were chosen in the simulator, on agents with no tier, with a host tier and with a disk.
+# Sessions are let in until they fill the tiers. Once this many wait for each engine, the overload
+# will last, and they are let in only up to TIER_SHARE, which leaves room for their growth.
+LONG_LINE, TIER_SHARE = 2, 0.9
+BACKLOG = 0.6  # None is let in while more jobs than this wait for each engine.
+BUSY = 0.75  # While fewer of the engines than this have work, a miss harms nobody.
+PACE = 1.25  # The prompts of new sessions get at most one in this many of the fleet's seconds.
+PROBING = 0.0005  # After a backlog, the sessions may grow by this share in each second,
+QUICKER = 10  # or this many times faster if the backlog is as many times below its limit.
+YOUNG_TURNS = 12  # A session has room set aside for what it will grow by until this turn.
+GROWTH_RATE = 0.005  # One turn has this weight in the mean growth.
+# These were set by reasoning.
+LOOK_S = 0.5  # The fleet and the sessions are counted this often.
+LOAD_WINDOW_S = 10.0  # The fleet's load is averaged over about this time.
+BURST_S = 5.0  # A fleet that is not busy takes in at once what the pace allows in this time.
+SMALL_SHARE = 0.01  # A prompt under this share of one GPU's cache needs no place.
+# An account is not held if at least ENOUGH of its recent sessions ended after one turn, and fewer
+# than RETURNING times as many went past two. Such requests have no cache to come back to.
+RETURNING, ENOUGH = 0.2, 20
 
 
 class Admission(WaitingRoom):
@@ -29,103 +49,156 @@ class Admission(WaitingRoom):
         """`send_on` gives an admitted job to the queue for engines."""
         super().__init__(settings)
         self._sessions, self._picker, self._send_on = sessions, picker, send_on
+        self._growth = 0.0  # A young session grows by this many tokens in a turn.
+        self._turns = 0
+        self._next_at = -inf  # The pace allows the next session then.
+        # `_look` brings the rest up to date.
         self._looked_at = -inf
         self._capacity = self._small = 0.0
         self._held = Counter[str]()  # The sessions of each account take this many tokens.
-        self._typical = 0.0  # A session's own context comes to this size, averaged over its turns.
-        self._turns = 0
-        # These two are averages over the last moments, for one engine.
-        self._backlog = 0.0  # This many jobs waited for it.
-        self._busy = 0.0  # It had a job for this share of the time.
-        self._next_at = -inf  # No session is let in before then, once the fleet is busy.
+        self._single_turns: set[str] = set()  # These accounts' requests have no second turn.
+        self._backlog = self._busy = 0.0
+        self._sustained = inf  # One engine keeps up with sessions of this many tokens in all.
 
     def holds(self, waiter: Waiter, now: float) -> bool:
         """Keep the job if its session must wait for a place. Raises QueueFull."""
         session, job = waiter.session, waiter.job
-        if session is None:
+        if session is None or job.first_leg:
             return False
         self._look(now)
-        tokens = job.prefix.size * self._picker.index.sizes.per_unit(job.prefix)
-        if session.placed:
+        tokens = int(job.prefix.size * self._picker.index.sizes.per_unit(job.prefix))
+        if session.placed and session.turns <= YOUNG_TURNS and tokens > session.tokens:
             self._turns += 1
-            own = tokens - session.shared_tokens
-            self._typical += max(tuning.TYPICAL_RATE, 1 / self._turns) * (own - self._typical)
-        if session.placed or tokens < self._small or job.resumed or job.first_leg:
+            more = tokens - session.tokens + self._picker.fleet.output
+            self._growth += max(GROWTH_RATE, 1 / self._turns) * (more - self._growth)
+        if session.placed or tokens < self._small:
             return False
-        session.tokens = int(tokens)
-        if not self.settings.protect_sessions or (not self.waiting and self._has_room(now)):
-            self._place(session, now)
-            return False
-        self._make_room(waiter, now)
-        self.waiting.add(waiter)
-        self._check_at = min(self._check_at, now + tuning.ADMISSION_S)
-        return True
+        session.tokens = tokens
+        if job.resumed or self._is_exempt(job):
+            session.placed = True
+        elif not self.waiting and self._has_room(now):
+            self._place(waiter, now)
+        else:
+            self._make_room(waiter, now)
+            self.waiting.add(waiter)
+            self._check_at = min(self._check_at, now + LOOK_S)
+        return not session.placed
+
+    def withdraw(self, job: Job, now: float) -> None:
+        if (waiter := self.waiting.discard(job)) and waiter.session:
+            waiter.session.turned_away = True
+        super().withdraw(job, now)
+
+    def due(self, now: float) -> list[Lease | Expired]:
+        left = super().due(now)
+        return [replace(it, without_place=True) if isinstance(it, Expired) else it for it in left]
 
     def _release(self, now: float) -> list[Lease | Expired]:
         self._look(now)
+        while self._has_room(now) and (held := [it for it in self.waiting if not _is_placed(it)]):
+            self._place(min(held, key=self._turn), now)
         out: list[Lease | Expired] = []
-        protects = self.settings.protect_sessions
-        while self.waiting and (not protects or self._has_room(now)):
-            first = min(self.waiting, key=self._turn) if protects else self.waiting.oldest
-            assert first is not None
-            assert first.session is not None
-            self._place(first.session, now)
-            together = [each for each in self.waiting if each.session is first.session]
-            for waiter in together if protects else [first]:
-                self.waiting.discard(waiter.job)
-                waiter.arrival = now
-                try:
-                    out += filter(None, [self._send_on(waiter, now)])
-                except QueueFull as full:
-                    out.append(Expired(waiter.job, retry_after_s=full.retry_after_s))
-        self._check_at = now + tuning.ADMISSION_S if self.waiting else inf
+        for waiter in [it for it in self.waiting if _is_placed(it) or self._is_exempt(it.job)]:
+            self.waiting.discard(waiter.job)
+            _session_of(waiter).placed = True
+            waiter.arrival, waiter.place_wait_s = now, now - waiter.arrival
+            try:
+                out += filter(None, [self._send_on(waiter, now)])
+            except QueueFull as full:
+                out.append(Expired(waiter.job, retry_after_s=full.retry_after_s))
+        self._check_at = now + LOOK_S if self.waiting else inf
         return out
+
+    def _is_exempt(self, job: Job) -> bool:
+        return not self.settings.protect_sessions or job.account in self._single_turns
 
     def _turn(self, waiter: Waiter) -> tuple[float, int, float]:
         """The account that holds least of its share goes first, and then its oldest session."""
-        assert waiter.session is not None
         job = waiter.job
-        return self._held[job.account] / job.weight, job.priority, waiter.session.first_at
+        return self._held[job.account] / job.weight, job.priority, _session_of(waiter).first_at
 
     def _has_room(self, now: float) -> bool:
-        if self._busy < tuning.BUSY:
-            return now >= self._next_at - tuning.IDLE_BURST_S
-        fits = self._held.total() + self._typical <= self._capacity * tuning.TIER_SHARE
-        return fits and self._backlog < tuning.BACKLOG and now >= self._next_at
+        if not self._picker.ready:
+            return False
+        if self._busy < BUSY and self._busy_now() < BUSY:
+            return now >= self._next_at - BURST_S
+        room, engines = self._capacity, len(self._picker.ready)
+        if len(self.waiting) > LONG_LINE * engines:
+            room = min(room * TIER_SHARE, self._sustained * engines)
+        fits = self._held.total() < room
+        paced = now >= self._next_at - (BURST_S if self._busy < BUSY else LOOK_S)
+        return fits and paced and self._backlog < BACKLOG
 
-    def _place(self, session: Session, now: float) -> None:
+    def _place(self, waiter: Waiter, now: float) -> None:
+        session, choice = _session_of(waiter), self._picker.choose(waiter.job, now)
         session.placed = True
+        if choice and session.engine is None:
+            session.shared_tokens = choice.match.tokens
         self._sessions.touch(session, now)
         self._held[session.account] += self._reserved(session)
-        prefill_s = session.tokens * self._picker.fleet.costs[0]
-        self._next_at = max(self._next_at, now) + tuning.PACE * prefill_s / max(
-            1, len(self._picker.ready)
-        )
+        prefill_s = choice.work * self._picker.fleet.costs[0] if choice else 0
+        self._next_at = max(self._next_at, now) + PACE * prefill_s / len(self._picker.ready)
 
     def _reserved(self, session: Session) -> int:
-        """A young session will grow, so it counts as at least a typical one."""
-        return int(max(session.tokens - session.shared_tokens, self._typical * tuning.YOUNG))
+        to_come = self._growth * max(0, YOUNG_TURNS - session.turns)
+        return int(max(0, session.tokens - session.shared_tokens) + to_come)
+
+    def _busy_now(self) -> float:
+        engines = self._picker.ready.values()
+        return sum(engine.running > 0 for engine in engines) / len(engines)
 
     def _look(self, now: float) -> None:
         """Take stock of the fleet and of the sessions, unless that was done a moment ago."""
-        if (since_s := now - self._looked_at) < tuning.ADMISSION_S:
+        engines, since_s = self._picker.ready.values(), now - self._looked_at
+        if since_s < LOOK_S or not engines:
             return
-        self._looked_at, engines = now, self._picker.ready.values()
-        if not engines:
-            return
-        infos = [engine.info for engine in engines]
-        # A host tier has a copy of what its GPU holds, and a disk of what the host tiers hold.
-        own = sum(max(it.cache_tokens or inf, it.host_tokens or 0) for it in infos)
-        self._capacity = max(own, sum({it.disk: it.disk_tokens or 0 for it in infos}.values()))
-        self._small = tuning.SMALL_SHARE * max(it.cache_tokens or 0 for it in infos)
+        self._looked_at, infos = now, [engine.info for engine in engines]
+        self._small = SMALL_SHARE * max(info.cache_tokens or 0 for info in infos)
         if not self.settings.protect_sessions:
             return
-        weight = 1 - exp(-since_s / tuning.LOAD_WINDOW_S)
-        backlog = sum(engine.queued for engine in engines) / len(engines)
+        # A host tier has a copy of what its GPU holds, and a disk of what the host tiers hold.
+        own = sum(max(info.cache_tokens or inf, info.host_tokens or 0) for info in infos)
+        self._capacity = max(own, sum({it.disk: it.disk_tokens or 0 for it in infos}.values()))
+        weight = 1 - exp(-since_s / LOAD_WINDOW_S)
+        # Until sessions have had several turns, a backlog delays nobody whom we protect.
+        under_way = self._count_sessions(now) >= len(engines)
+        backlog = sum(engine.queued for engine in engines) / len(engines) if under_way else 0
         self._backlog += weight * (backlog - self._backlog)
-        busy = sum(engine.running > 0 for engine in engines) / len(engines)
-        self._busy += weight * (busy - self._busy)
+        self._busy += weight * (self._busy_now() - self._busy)
+        # A backlog follows new sessions only as they grow, so it alone would let in far too many.
+        if self._backlog > BACKLOG:
+            self._sustained = min(self._sustained, self._held.total() / len(engines))
+        else:
+            rate = PROBING * (QUICKER if self._backlog < BACKLOG / QUICKER else 1)
+            self._sustained = max(self._sustained, self._small, 1) * (1 + rate * since_s)
+
+    def _count_sessions(self, now: float) -> int:
+        """Sum up what each account holds, and return how many sessions are under way."""
+        placed = [session for session in self._sessions.active(now) if session.placed]
+        # A session that has been answered a while ago has had its chance to come back.
+        answered_by = now - self._sessions.quiet_s / 3
+        single = Counter(
+            it.account
+            for it in placed
+            if it.turns == 1 and it.last_at < answered_by and not it.running
+        )
+        continued = Counter(it.account for it in placed if it.turns > 2)
+        self._single_turns = {
+            account
+            for account, count in single.items()
+            if count >= ENOUGH and continued[account] < RETURNING * count
+        }
         self._held.clear()
-        for session in self._sessions.active(now):
-            if session.placed:
+        for session in placed:
+            if session.turns > 1 or session.account not in self._single_turns:
                 self._held[session.account] += self._reserved(session)
+        return continued.total()
+
+
+def _session_of(waiter: Waiter) -> Session:
+    assert waiter.session is not None  # No job without one is held.
+    return waiter.session
+
+
+def _is_placed(waiter: Waiter) -> bool:
+    return _session_of(waiter).placed

@@ -77,6 +77,7 @@ class Waiter(Struct, eq=False):
     account: Share
     arrival: float
     session: Session | None = None
+    place_wait_s: float = 0  # Before `arrival`, its session waited this long for a place.
     # Within an account the lowest goes first. The second number makes it unique.
     order: tuple[float, int] = (inf, 0)
     urgency_s: float = 0  # Its priority is worth this much against other accounts.

@@ -74,6 +74,7 @@ class Expired:
     stranded: bool = False  # It left early, because every engine that its `only` names is gone.
     # This is set if a full queue gave its place to another account.
     retry_after_s: float | None = None
+    without_place: bool = False  # Its session was still waiting for a place.
 
 
 class QueueFull(Exception):

@@ -63,6 +63,7 @@ class EngineProfile:
     step_tokens: int = 8192  # This is vLLM's `--max-num-batched-tokens`,
     max_sequences: int = 256  # and this its `--max-num-seqs`.
     tokens_per_step: float = 1.0  # A sequence gains this many in a step. Speculation raises it.
+    drafts: int = 0  # A step verifies this many for each sequence, while the batch is small.
     cache_tokens: int = 430_000
     host_tokens: int = 0
     disk_tokens: int = 0  # All of a model's engines share these.

@@ -304,6 +304,8 @@ class Scheduler:
         job, engine, match = waiter.job, choice.engine, choice.match
         entry = self._index.sent(job, engine.id, match, choice.tokens, choice.path, now, label)
         lease = choice.lease(job, entry.label)
+        if waiter.place_wait_s:
+            lease.decision["place_wait_s"] = round(waiter.place_wait_s, 3)
         if not job.background:
             self._picker.commit(job, choice)
         tokens = choice.tokens + choice.other_tokens

@@ -38,6 +38,7 @@ class Session(Struct, gc=False, eq=False):
     running: int = 0
     placed: bool = False  # It has a place among the sessions that the tiers hold.
     fallback: str | None = None  # This model serves it in the place of its own.
+    turned_away: bool = False  # It stopped waiting for one, and may send the same prompt again.
     opening_keys: int = 0  # Its first prompt had this many keys.
     latest: int = 0  # This is a hash of its latest prompt.
     marks: list[int] = []
@@ -152,11 +153,11 @@ class SessionTracker:
 def _infer(job: Job, keys: "memoryview[int]", marks: _Marks) -> Session | None:
     """Find the session of the longest earlier prompt that this one extends or repeats."""
     if lineage := job.lineage:
-        if isinstance(repeated := marks.get(lineage.prompt), Session):
-            return repeated
+        mark = marks.get(lineage.prompt)
+        if session := _retry(mark) if isinstance(mark, _Opening) else mark:
+            return session
         mark = marks.get(lineage.before_reply)
-        session = _continue(mark) if isinstance(mark, _Opening) else mark
-        if isinstance(session, Session):
+        if session := _continue(mark) if isinstance(mark, _Opening) else mark:
             return session
     key = next(filter(marks.__contains__, reversed(keys)), None)
     if key is None:
@@ -164,7 +165,15 @@ def _infer(job: Job, keys: "memoryview[int]", marks: _Marks) -> Session | None:
     mark = marks[key]
     if isinstance(mark, Session):
         return mark
-    return None if key == keys[-1] else _continue(mark)
+    return _retry(mark) if key == keys[-1] else _continue(mark)
+
+
+def _retry(opening: _Opening) -> Session | None:
+    """The same first prompt begins another session, unless the oldest one never got in."""
+    if opening.waiting and (session := opening.waiting[0]).turned_away:
+        session.turned_away = False
+        return session
+    return None
 
 
 def _continue(opening: _Opening) -> Session | None:

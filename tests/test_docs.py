@@ -12,17 +12,19 @@ import shlex
 import shutil
 import subprocess
 import sys
+import tomllib
 from collections import namedtuple
 from importlib import import_module
 from pathlib import Path
 
 import click
+import msgspec
 import pytest
 import yaml
 
 from prefixgate.config.loader import load_settings
 from prefixgate.gateway.cli.main import main
-from prefixgate.replicas.sim.flags import parse_flags
+from prefixgate.replicas.sim.flags import ScriptedReply, parse_flags
 from tests.support.gateway import gateway_on_sims, served
 from tests.support.sim import sim_engine
 
@@ -65,10 +67,14 @@ def parse(command, arguments):
 
 
 def test_every_block_is_of_a_kind_that_is_checked():
-    assert {block.language for block in BLOCKS} <= {"sh", "yaml", "python", "json", "text"}
+    assert {block.language for block in BLOCKS} <= {"sh", "yaml", "python", "json", "toml", "text"}
     known = {"prefixgate", "make", "curl", "python", "python3", "pip", "locust", "pytest"}
     known |= {"echo", "cat", ".", "jq", "duckdb"}
     assert {Path(words[0]).name or "." for words in COMMANDS} <= known | OUTSIDE
+
+
+def test_the_toml_blocks_load():
+    assert all(tomllib.loads(block.text) for block in BLOCKS if block.language == "toml")
 
 
 def has_only_keys_of(values, defaults):
@@ -81,6 +87,9 @@ def has_only_keys_of(values, defaults):
 @pytest.mark.parametrize("block", [b for b in BLOCKS if b.language == "yaml"], ids=lambda b: b.page)
 def test_a_yaml_block_loads(block, tmp_path, monkeypatch):
     data = yaml.safe_load(block.text)
+    if isinstance(data, list):
+        assert msgspec.convert(data, list[ScriptedReply])
+        return
     if "gateway" in data:
         chart = yaml.safe_load((ROOT / "deploy/helm/prefixgate/values.yaml").read_text())
         assert has_only_keys_of(data, chart)

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
-from random import Random
 
 import msgspec
 import uvloop
@@ -25,7 +24,6 @@ from prefixgate.loadtest.client.summary import Sample, hit_rate, summarise
 from prefixgate.loadtest.simulator.engines import FleetSpec
 from prefixgate.loadtest.simulator.run import Scenario, simulate
 from prefixgate.loadtest.simulator.workload import Sessions, Timeline, Workload, chained
-from prefixgate.replicas.sim.engine import EngineConfig
 
 _HOPELESS = 0.7  # A stage that serves less than this share in time ends the sweep.
 _DRAIN_S = 15.0
@@ -42,11 +40,6 @@ _ENGINES = Launch(
 
 
 # The hit rate that the fleet simulator gives for the requests that a trial sent.
-
-
-class _Fleet(FleetSpec):
-    def config(self, replica: int, block: int, rng: Random) -> EngineConfig:
-        return replace(super().config(replica, block, rng), step_tokens=plan.STEP_TOKENS)
 
 
 def predicted_hit_rate(samples: Sequence[Sample], block: int, trial: plan.Trial) -> float | None:
@@ -70,8 +63,12 @@ def predicted_hit_rate(samples: Sequence[Sample], block: int, trial: plan.Trial)
         )
         for sample in samples
     ]
-    fleet = _Fleet(
-        trial.engines, plan.CACHE_TOKENS, speed=1 / plan.SHRINK, host_tokens=trial.host_tokens
+    fleet = FleetSpec(
+        trial.engines,
+        plan.CACHE_TOKENS,
+        speed=1 / plan.SHRINK,
+        host_tokens=trial.host_tokens,
+        step_tokens=plan.STEP_TOKENS,
     )
     scenario = Scenario(Timeline("sent", block, calls), 1, fleet)
     return simulate(scenario, modelled).hit_rate
@@ -93,7 +90,7 @@ def run_sweep(
         with starting:
             workload = shrunk(load_workload(trial.traffic, trial.seed), plan.SHRINK)
             urls = stack.enter_context(
-                started_engines(_engines(trial), folder, tcp_events=contender.needs_tcp_events)
+                started_engines(engines_for(trial), folder, tcp_events=contender.needs_tcp_events)
             )
             backend = Backend(_ENGINES.model, urls, plan.BLOCK_SIZE, "sim")
             first, *others = cluster_sections(contender.gateways)
@@ -125,7 +122,7 @@ def run_sweep(
     )
 
 
-def _engines(trial: Trial) -> Launch:
+def engines_for(trial: Trial) -> Launch:
     ranks = trial.contender.ranks
     args = [*_ENGINES.args, "--data-parallel-size", str(ranks)]
     launch = replace(_ENGINES, count=trial.engines // ranks, args=args)
@@ -142,11 +139,11 @@ async def _climb(
 ) -> list[_Stage]:
     """The first stage only warms the caches, at the load of the second."""
     stages: list[_Stage] = []
-    late_before = await asyncio.to_thread(_late_s, engines)
+    late_before = await asyncio.to_thread(late_s, engines)
     async with replaying(target, workload, trial.seed) as replayer:
         for load in (trial.loads[0], *trial.loads):
             samples = await replayer.stage(load, trial.stage_s)
-            late = await asyncio.to_thread(_late_s, engines)
+            late = await asyncio.to_thread(late_s, engines)
             worst = max(after - before for before, after in zip(late_before, late, strict=True))
             stages.append(_Stage(load, samples, worst / trial.stage_s))
             late_before = late
@@ -156,7 +153,7 @@ async def _climb(
     return stages
 
 
-def _late_s(engines: list[str]) -> list[float]:
+def late_s(engines: list[str]) -> list[float]:
     return [metric(f"{url}/metrics", "sim:late_seconds_total") for url in engines]
 
 

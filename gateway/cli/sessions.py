@@ -117,6 +117,8 @@ def _show(records: list[Record], texts: Texts, *, as_json: bool) -> None:
 
 def _described(turn: Turn, texts: Texts) -> dict[str, Any]:
     record, remarks = turn.record, []
+    if waited_s := record.decision.get("place_wait_s"):
+        remarks.append(f"The session waited {waited_s} s for a place, as the fleet was full.")
     if turn.moved_from:
         remarks.append(f"It moved from {turn.moved_from}. `prefixgate explain` shows why.")
     if (broke := turn.broke) and turn.ids:

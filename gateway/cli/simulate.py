@@ -62,7 +62,10 @@ _FILE = click.Path(dir_okay=False, path_type=Path)
 _OF_ENGINES = (
     "cache_tokens host_tokens disk_tokens disk_speed transfer_speed engine sliding_window speed"
 )
-_HEADINGS = "router,replicas,load,requests,in time,refused,hit rate,latency,p50 first,p99 first"
+_HEADINGS = (
+    "router,replicas,load,requests,in time,refused,hit rate,latency,p50 first,p99 first,"
+    "turns an hour,worst wait"
+)
 
 
 @dataclass(slots=True)
@@ -382,6 +385,7 @@ def _print(
             cells += [f"{load:g}", f"{r.requests:,.0f}"]
             cells += [f"{r.in_time:.1%}", f"{r.refused:,.0f}", f"{r.hit_rate:.1%}"]
             cells += [f"{seconds:.2f} s" for seconds in times]
+            cells += [f"{r.turns_per_hour:,.0f}", f"{r.worst_session_wait_s:,.0f} s"]
             found = "not found" if one.capacity is None else f"{one.capacity:.3g}"
             table.add_row(*cells, *[found] * capacity)
     Console(width=200, markup=False, highlight=False).print(table)  # Figures are never cut short.

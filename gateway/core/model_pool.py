@@ -238,6 +238,8 @@ class ModelPool:
                 self._grant(ticket, result, now)
             elif result.retry_after_s is not None:
                 refuse(ticket, _queue_full(result.retry_after_s))
+            elif result.without_place:
+                refuse(ticket, _no_place())
             else:
                 refuse(ticket, stranded() if result.stranded else waited_too_long())
         if (due := scheduler.next_due) is not None:
@@ -316,6 +318,14 @@ class ModelPool:
 
 def refuse(ticket: Ticket, error: ApiError) -> None:
     ticket.peer.link.send(Refuse(ticket.submit.id, Refusal.of(error)))
+
+
+def _no_place() -> ApiError:
+    message = (
+        "The model is serving as many sessions as it can, and no place came free within the "
+        "queue's time limit. Send the request again, and the session keeps its turn."
+    )
+    return ApiError(503, message, retry_after_s=5, cause="queue_timeout")
 
 
 def _queue_full(retry_after_s: float) -> ApiError:

@@ -18,7 +18,7 @@ from xxhash import xxh3_64_hexdigest
 
 from prefixgate.config.settings import TokenLogSettings
 from prefixgate.gateway.link.core_client import CoreClient
-from prefixgate.gateway.link.messages import Charge, RecordSummary, Report, SampledTurn
+from prefixgate.gateway.link.messages import Charge, Grant, RecordSummary, Report, SampledTurn
 from prefixgate.gateway.records.record import (
     CLIENT_LEFT,
     NULL,
@@ -410,8 +410,18 @@ def _describe_attempt(
     if leg := report.prefill_grant:
         record.prefill_replica, record.prefill_rank = leg.replica, leg.rank
     if first_prompt:
-        record.expected_cached_tokens = grant.expected_cached_tokens
-        record.expected_tiers = grant.expected_tiers
+        expected = record.expected_cached_tokens = _forecast(grant, record.prompt_tokens)
+        tiers = record.expected_tiers = grant.expected_tiers
+        if tiers and expected != grant.expected_cached_tokens:
+            scale = expected / grant.expected_cached_tokens
+            record.expected_tiers = {tier: int(tokens * scale) for tier, tokens in tiers.items()}
+
+
+def _forecast(grant: Grant, prompt_tokens: int | None) -> int:
+    """A text's tokens are only estimated. If that came out too high, the share still holds."""
+    if prompt_tokens and grant.expected_cached_tokens >= prompt_tokens:
+        return int(min(grant.match, 1) * (prompt_tokens - 1))
+    return grant.expected_cached_tokens
 
 
 def _tokens_only(progress: Progress) -> bool:
@@ -498,7 +508,7 @@ def _report(progress: Progress, reply_state: ReplyState, used: Counts, total_s: 
         prompt_tokens=used.prompt_tokens,
         cached_tokens=None if reply_state.cached_tokens is None else used.cached_tokens,
         output_tokens=used.output_tokens,
-        expected_cached_tokens=grant.expected_cached_tokens if grant else 0,
+        expected_cached_tokens=_forecast(grant, used.prompt_tokens) if grant else 0,
         key=client.name if client and any(used) else "",
         requests=used.requests,
         in_time=in_time(progress, reply_state, total_s),

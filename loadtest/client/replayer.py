@@ -202,7 +202,13 @@ class Replayer:
         body = chat_body(self._model, messages, call.output_tokens, call.streamed)
         try:
             sample.lateness_s = time.monotonic() - reply.sent_at
-            async with self._session.post(next(self._urls), data=body) as response:
+            # Real agents name their sessions.
+            named = (
+                {"x-session-id": f"{self._seed}/{sample.salt}".replace(" ", "/")}
+                if sample.salt
+                else {}
+            )
+            async with self._session.post(next(self._urls), data=body, headers=named) as response:
                 if response.status != 200:
                     check_status(response.status, await response.read())
                 async for data in response.content.iter_any():

@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from random import Random
 from typing import Literal, Protocol
 
@@ -12,7 +12,7 @@ from prefixgate.replicas.sim.engine import EngineConfig, SimEngine
 from prefixgate.replicas.sim.tiers import PULL_TOKEN_S, LruStore, SimTiers
 from prefixgate.replicas.sim.work import SimRequest, StepResult
 from prefixgate.routing.messages import EngineLoad
-from prefixgate.routing.profile import Batch, EngineProfile
+from prefixgate.routing.profile import Batch, EngineProfile, LinearStepTime
 
 _WINDOW_TOKENS = 4096
 _WINDOW_SHARE = 0.5  # This share of the cache's size is kept beside it for windows.
@@ -29,6 +29,10 @@ class FleetSpec:
     speed: float = 1.0  # It multiplies the speed of every engine.
     slow_replicas: int = 0  # This many run at a third of that speed.
     slots: int | None = None  # If set, engines run this many sequences, and the gateway is told.
+    step_tokens: int | None = None  # If set, this is the most that a step computes.
+    step_time: LinearStepTime = field(default_factory=LinearStepTime)  # This is before `speed`.
+    tokens_per_step: float = 1.0
+    drafts: int = 0
     host_tokens: int = 0  # Each replica has a host tier of this size.
     disk_tokens: int = 0  # All replicas share a disk of this size.
     disk_speed: float = 1.0
@@ -50,10 +54,12 @@ class FleetSpec:
         """That of each engine. A disk is read through host memory, so it brings a host tier."""
         usual, linear = EngineProfile(), self.engine == "linear"
         return EngineProfile(
-            step_time=usual.step_time.faster(prefill=self.speed, decode=self.speed),
+            step_time=self.step_time.faster(prefill=self.speed, decode=self.speed),
             host_token_s=usual.host_token_s / self.speed,
             disk_token_s=usual.disk_token_s / (self.speed * self.disk_speed),
-            step_tokens=usual.step_tokens if linear else 2048,
+            step_tokens=self.step_tokens or (usual.step_tokens if linear else 2048),
+            tokens_per_step=self.tokens_per_step,
+            drafts=self.drafts,
             max_sequences=self.slots or (usual.max_sequences if linear else 24),
             cache_tokens=self.cache_tokens,
             host_tokens=self.host_tokens or (self.cache_tokens if self.disk_tokens else 0),

@@ -151,6 +151,7 @@ class GatewayRouter:
         job = Job(self._prefix(flight), call.streamed, account=call.account, weight=call.weight)
         job.background = job.gpu_only = call.background
         job.resumed, job.conversational = flight.resumed, not call.background
+        job.session = f"{flight.salt}" if flight.salt else None  # Real agents name their sessions.
         if may_split and not call.background:
             job.prefillers = self._prefillers
         self._ask(flight, job, now)

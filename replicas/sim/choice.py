@@ -208,7 +208,8 @@ class SimChoice:
         self.index = index
         self.prompt = prompt
         self.ids = prompt.ids.copy()  # The output is appended.
-        self.new_text = ""  # Of the last token.
+        self.new_ids: list[int] = []  # These two are from the last step.
+        self.new_text = ""
         self.text_length = 0  # Of the output before that.
         self.pieces: list[str] = []
         self.finish_reason: str | None = None
@@ -269,7 +270,14 @@ class SimChoice:
         """It has been given blocks that are not its prompt's."""
         self._tokens = self._model.tokens(self.ids, 1 << 20, None)
 
-    def take_token(self) -> None:
+    def take_step(self) -> None:
+        """Take the tokens that the engine's last step made, up to the first that ends the reply."""
+        self.text_length += len(self.new_text)
+        self.new_ids, self.new_text = [], ""
+        while self.output_tokens < self.request.generated and not self.finish_reason:
+            self._take_token()
+
+    def _take_token(self) -> None:
         token = next(self._tokens)
         if not self._versions or self._versions[-1][0] != self._model.version:
             self._versions.append((self._model.version, self.output_tokens))
@@ -277,9 +285,10 @@ class SimChoice:
         if token in self._stop_ids and not stopped and len(self.ids) >= self._stops_from:
             stopped, self.stop_reason = True, token
         self.ids.append(token)
+        self.new_ids.append(token)
         if stopped:
             self.finish_reason = "stop"
-        elif self.request.generated == self.request.output_tokens:
+        elif self.output_tokens == self.request.output_tokens:
             self.finish_reason = "length"
         if self._detokenizer:
             self._detokenize(self._detokenizer, token, stopped)
@@ -304,8 +313,7 @@ class SimChoice:
             text += detokenizer.finish()
         if text and self._leak:
             text, self._leak = self._leak + text, ""
-        self.text_length += len(self.new_text)
-        self.new_text = text
+        self.new_text += text
         self.pieces.append(text)
 
     def _primed(self, model: SimModel, params: Params) -> Detokenizer:

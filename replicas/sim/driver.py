@@ -132,7 +132,8 @@ class Driver:
             metrics.record_first_token(request.tag, now)
         for request in step.emitted:
             choice = request.tag
-            choice.take_token()
+            choice.take_step()
+            metrics.record_drafts(len(choice.new_ids) - 1)
             if choice.finish_reason:
                 self.engine.remove(request, now)
                 metrics.record_finish(choice, choice.finish_reason, now)

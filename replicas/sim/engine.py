@@ -14,7 +14,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain, count, islice, takewhile
-from math import inf, nextafter
+from math import ceil, inf, nextafter
 from operator import attrgetter, is_not
 from typing import Generic, cast
 
@@ -28,6 +28,7 @@ from prefixgate.replicas.sim.work import (
     Tag,
 )
 from prefixgate.routing.profile import Batch, EngineProfile, LinearStepTime, StepTime
+from prefixgate.routing.speculation import Drafting
 
 _unmatchable = count(-1, -1)  # One for all engines, whose blocks must not seem alike.
 
@@ -136,6 +137,8 @@ class EngineConfig:
     # Up to this many steps that only decode are taken in one go. `step_time` is asked for the first
     # and the last of them, and their cache events come together at the end.
     max_run_steps: int = 256
+    drafting: Drafting = field(default_factory=Drafting)
+    offloads_output: bool = False  # Replies go to the tiers too, and not only prompts.
 
     @classmethod
     def of(cls, profile: EngineProfile, *, block_size: int, max_run_steps: int) -> "EngineConfig":
@@ -146,6 +149,7 @@ class EngineConfig:
             max_sequences=profile.max_sequences,
             step_time=profile.step_time,
             max_run_steps=max_run_steps,
+            drafting=Drafting.giving(profile.tokens_per_step, profile.drafts),
         )
 
 
@@ -153,6 +157,7 @@ class SimEngine(Generic[Tag]):
     def __init__(self, config: EngineConfig, tiers: SimTiers | None = None) -> None:
         self.tiers = tiers
         self.config = config
+        self._speculates = bool(config.drafting.schedule)
         self.cache = BlockCache(config.cache_tokens // config.block_size)
         self.waiting: deque[SimRequest[Tag]] = deque()
         self.reading: deque[SimRequest[Tag]] = deque()  # From the disk to the host; then they wait.
@@ -162,6 +167,9 @@ class SimEngine(Generic[Tag]):
         self._time = float("-inf")  # When the last step ended.
         self._pulled_at = float("-inf")  # Transfers take turns.
         self._run: DecodeRun | None = None
+        # In that run, a sequence that decodes verifies this many drafts a step and gains this many
+        # tokens. The fraction of a token that is left over goes to the next step.
+        self._drafts, self._gain, self._left_over = 0, 1.0, 0.0
         self._batch: list[
             tuple[SimRequest[Tag], int]
         ] = []  # The run's requests, with their tokens.
@@ -234,6 +242,7 @@ class SimEngine(Generic[Tag]):
 
     def _schedule(self, now: float) -> DecodeRun:
         self._batch = []
+        self._drafts, self._gain = self.config.drafting.at(len(self.running))
         preemptions = self.preemptions
         budget = self._schedule_running()
         calm = preemptions == self.preemptions
@@ -249,21 +258,28 @@ class SimEngine(Generic[Tag]):
 
         context = prefill = positions = 0
         for request, tokens in self._batch:
-            if tokens == 1 and request.computed >= request.prompt_tokens:
+            if _decodes(request, tokens):
                 context += request.computed + 1
             else:
                 prefill += tokens
                 positions += tokens * (2 * request.computed + tokens)
         size = len(self._batch)
-        run = DecodeRun(now, 1, self.config.step_time(Batch(size, context, prefill, positions / 2)))
+        run = DecodeRun(now, 1, self._step_s(context, prefill, positions / 2))
         if calm and not prefill and not (self.waiting and self.waiting[0].arrived_at > now):
             run.steps = self._quiet_steps()
         if run.steps > 1:
-            last = self.config.step_time(Batch(size, context + size * (run.steps - 1), 0, 0))
+            last = self._step_s(context + int(size * (run.steps - 1) * self._gain), 0, 0)
             run.growth_s = (last - run.first_s) / (run.steps - 1)
             if now < loaded_at < inf:
                 run.cut(loaded_at)
         return run
+
+    def _step_s(self, context: int, prefill: int, positions: float) -> float:
+        """Each draft is charged as a token of prefill at the end of its sequence."""
+        if self._drafts:
+            prefill += self._drafts * sum(_decodes(*each) for each in self._batch)
+            positions += self._drafts * context
+        return self.config.step_time(Batch(len(self._batch), context, prefill, positions))
 
     def _schedule_running(self) -> int:
         """Returns what is left of the step's budget."""
@@ -274,10 +290,14 @@ class SimEngine(Generic[Tag]):
             if tokens > budget:
                 tokens = budget
             # A lone token in the middle of a block needs nothing from the cache.
-            if tokens > 1 or (request.computed + 1) % block < 2:
-                if not self._make_room(request, request.computed + tokens):
+            if tokens > 1 or (request.computed + 1) % block < 2 or self._speculates:
+                length = most = request.computed + tokens
+                if self._drafts and _decodes(request, tokens):
+                    most += min(self._drafts, request.output_tokens - request.generated - 1)
+                if not self._make_room(request, most):
                     break
-                self._grow(request, request.computed + tokens)
+                self._reserve(request, most)
+                self._grow(request, length)
             self._batch.append((request, tokens))
             budget -= tokens
             if not budget:
@@ -389,15 +409,22 @@ class SimEngine(Generic[Tag]):
         # After a preemption, a request may still be recomputing what it had generated.
         if any(r.computed + 1 < r.prompt_tokens + r.generated for r, _ in self._batch):
             return 1
-        return min(left, room, self.config.max_run_steps)
+        steps = min(
+            ceil((left - self._left_over) / self._gain), int(room / self._gain) - self._speculates
+        )
+        return max(1, min(steps, self.config.max_run_steps))
 
     def _complete(self, steps: int, now: float) -> StepResult[Tag]:
-        step = StepResult(now, steps, [], [], [], self._events)
+        gained, self._left_over = divmod(self._left_over + steps * self._gain, 1)
+        step = StepResult(now, int(gained), [], [], [], self._events)
         block = self.config.block_size
         for request, tokens in self._batch:
             if request.finished_at is not None:
                 continue
-            request.computed += tokens * steps
+            more = 1
+            if _decodes(request, tokens):
+                tokens = more = min(step.tokens, request.output_tokens - request.generated)
+            request.computed += tokens
             if steps > 1 and request.computed >= request.held * block:
                 self._grow(request, request.computed)
             if request.computed < request.prompt_tokens + request.generated:
@@ -406,7 +433,8 @@ class SimEngine(Generic[Tag]):
                 self._offload(request)
                 request.first_token_at = now
                 step.started.append(request)
-            request.generated += steps
+            request.generated += more
+            request.steps += steps
             step.emitted.append(request)
             if request.generated >= request.output_tokens:
                 step.finished.append(request)
@@ -417,7 +445,8 @@ class SimEngine(Generic[Tag]):
 
     def _offload(self, request: SimRequest[Tag]) -> None:
         if self.tiers is not None:
-            tokens = min(request.computed, request.prompt_tokens)
+            most = request.computed if self.config.offloads_output else request.prompt_tokens
+            tokens = min(request.computed, most)
             if request.max_offload_tokens is not None:
                 tokens = min(tokens, request.max_offload_tokens)
             blocks = tokens // self.config.block_size
@@ -452,3 +481,13 @@ class SimEngine(Generic[Tag]):
 
     def _blocks(self, tokens: int) -> int:
         return -(-tokens // self.config.block_size)
+
+
+def _decodes(request: SimRequest[Tag], tokens: int) -> bool:
+    """Whether a step that computes this many of its tokens only adds to its output."""
+    return (
+        tokens == 1
+        and request.computed + 1
+        == request.prompt_tokens + request.generated
+        > request.prompt_tokens
+    )

@@ -18,6 +18,7 @@ from prefixgate.replicas.sim.tiers import TransferConfig
 from prefixgate.replicas.tokenizer_files import engine_options
 from prefixgate.routing.profile import LinearStepTime
 from prefixgate.routing.prompt.options import EngineOptions, TokenizerUnavailable
+from prefixgate.routing.speculation import Drafting, Schedule
 
 Cut = Literal["reset", "close", "error", "abort", "stall"]
 
@@ -84,6 +85,17 @@ class EventsConfig(msgspec.Struct, forbid_unknown_fields=True):
     topic: str = ""
 
 
+class SpeculativeConfig(Struct):
+    """Whichever the method, its drafts are accepted with the chance of `--sim-acceptance`."""
+
+    num_speculative_tokens: Annotated[int, Meta(ge=1)]
+    num_speculative_tokens_per_batch_size: Schedule = ()
+
+    def schedule(self, max_sequences: int) -> Schedule:
+        fixed = ((1, max_sequences, self.num_speculative_tokens),)
+        return self.num_speculative_tokens_per_batch_size or fixed
+
+
 class Flags(argparse.Namespace):
     source: str
     host: str
@@ -97,6 +109,8 @@ class Flags(argparse.Namespace):
     max_cpu_loras: int | None
     kv_events_config: EventsConfig
     kv_transfer_config: TransferConfig
+    speculative_config: SpeculativeConfig | None
+    per_request_spec_decode_metrics: str
     fingerprint_mode: str
     tool_call_parser: str | None
     enable_auto_tool_choice: bool
@@ -195,6 +209,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--max-loras", type=count, default=1)
     add("--max-cpu-loras", type=count)
     add("--override-generation-config", type=_json(dict[str, Any]), default={}, metavar="JSON")
+    add("--speculative-config", type=_json(SpeculativeConfig), metavar="JSON")
+    add("--per-request-spec-decode-metrics", default="none")
     add("--fingerprint-mode", default="full")
     for flag in (*_RENDERING, "--tool-call-parser", "--reasoning-parser"):
         add(flag)
@@ -204,6 +220,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--sim-prefill-speed", type=speed, default=1.0, help="a further factor, for prefill")
     add("--sim-decode-speed", type=speed, default=1.0, help="a further factor, for decoding")
     add("--sim-transfer-speed", type=speed, default=1.0, help="a further factor, for transfers")
+    add("--sim-acceptance", type=_share, default=0.5, help="the chance that a draft is accepted")
     add("--sim-reads-expired", action="store_true", help="as vLLM before 0.35: wrong text")
     add("--sim-cache-tokens", type=count, default=_DEFAULT.cache_tokens)
     add("--sim-token-bytes", type=count, default=131_072, help="of KV cache, to size the tiers")
@@ -223,6 +240,9 @@ def _engine(flags: Flags) -> EngineConfig:
         prefill=flags.sim_speed * flags.sim_prefill_speed,
         decode=flags.sim_speed * flags.sim_decode_speed,
     )
+    speculation, transfer = flags.speculative_config, flags.kv_transfer_config
+    schedule = speculation.schedule(flags.max_num_seqs) if speculation else ()
+    offloading = transfer.part("OffloadingConnector") or transfer
     return EngineConfig(
         cache_tokens=blocks * flags.block_size,
         block_size=flags.block_size,
@@ -230,6 +250,8 @@ def _engine(flags: Flags) -> EngineConfig:
         max_sequences=flags.max_num_seqs,
         step_time=step_time,
         max_run_steps=1,
+        drafting=Drafting(schedule, flags.sim_acceptance),
+        offloads_output=not offloading.extra.offload_prompt_only,
     )
 
 
@@ -255,6 +277,12 @@ def _positive(kind: type[int] | type[float]) -> Callable[[str], float]:
         return value
 
     return number
+
+
+def _share(text: str) -> float:
+    if not 0 <= (value := float(text)) <= 1:
+        raise argparse.ArgumentTypeError(f"must be from 0 to 1, not {text}")
+    return value
 
 
 def _json(kind: type[_T]) -> Callable[[str], _T]:

@@ -114,7 +114,7 @@ class Generation:
         if self._silent:
             return
         if self._streams:
-            self._send(self._wire.chunks(choice, choice.ids[-1:]))
+            self._send(self._wire.chunks(choice, choice.new_ids))
         self._tokens += 1
         if choice.finish_reason:
             self._unfinished -= 1

@@ -48,7 +48,7 @@ class SimMetrics:
         self._labels = {"engine": str(rank), "model_name": flags.served_model_name[0]}
         self._running = self._waiting = self._preemptions = 0
         self._usage = 0.0
-        self._prompt_tokens = self._queried = self._cached = self._generated = 0
+        self._prompt_tokens = self._queried = self._cached = self._generated = self._accepted = 0
         self._finished: Counter[str] = Counter(dict.fromkeys(_FINISH_REASONS, 0))
         self._first_token, self._between_tokens = _Histogram(), _Histogram()
         self._queue, self._prefill, self._whole = _Histogram(), _Histogram(), _Histogram()
@@ -65,6 +65,10 @@ class SimMetrics:
     def record_tokens(self, first: int, later: int, step_s: float) -> None:
         self._generated += first + later
         self._between_tokens.observe(step_s, later)
+
+    def record_drafts(self, accepted: int) -> None:
+        self._generated += accepted
+        self._accepted += accepted
 
     def record_first_token(self, choice: SimChoice, now: float) -> None:
         request = choice.request
@@ -112,6 +116,8 @@ class SimMetrics:
             sizes = {str(self._host_tokens): 1}
             yield family("kv_offload_config_info", "gauge", sizes, "cpu_kv_cache_size_tokens")
         yield family("generation_tokens", "counter", self._generated)
+        if self._flags.speculative_config:
+            yield family("spec_decode_num_accepted_tokens", "counter", self._accepted)
         yield family("request_success", "counter", self._finished, "finished_reason")
         yield self._histogram("time_to_first_token_seconds", self._first_token)
         yield self._histogram("inter_token_latency_seconds", self._between_tokens)

@@ -108,6 +108,7 @@ class SecondaryTier(Struct):
 class _Extra(Struct):
     cpu_bytes_to_use: float = 0
     secondary_tiers: list[SecondaryTier] = []
+    offload_prompt_only: bool = True
     kv_lease_duration: float = 30
     connectors: list["TransferConfig"] = []
 

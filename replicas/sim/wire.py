@@ -269,7 +269,9 @@ class Wire(ABC, Generic[P]):
             "queue_time_ms": 1000 * (scheduled - request.arrived_at),
             "mean_itl_ms": 1000 * (last - first) / (tokens - 1) if tokens > 1 else None,
             "tokens_per_second": tokens / (last - scheduled) if last > scheduled else None,
-            "speculative_decoding": None,
+            "speculative_decoding": {"num_accepted_draft_tokens": max(0, tokens - request.steps)}
+            if self._flags.per_request_spec_decode_metrics != "none"
+            else None,
         }
 
 

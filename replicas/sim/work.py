@@ -32,6 +32,7 @@ class SimRequest(Generic[Tag]):
     pulled_tokens: int = field(default=0, init=False)  # Beyond `cached_tokens`.
     loaded_at: float = field(default=0.0, init=False)
     generated: int = field(default=0, init=False)
+    steps: int = field(default=0, init=False)  # That took this many, which drafts make fewer.
     computed: int = field(default=0, init=False)  # Tokens whose KV it holds.
     preemptions: int = field(default=0, init=False)
     arrived_at: float = field(default=0.0, init=False)
@@ -64,7 +65,7 @@ class StepResult(Generic[Tag]):
     """What one step did, or one run of steps that only decoded."""
 
     ended_at: float
-    tokens: int  # How many each of `emitted` gained.
+    tokens: int  # Each of `emitted` gained this many, unless it began or ended.
     emitted: list[SimRequest[Tag]]
     started: list[SimRequest[Tag]]  # Those of them whose first token this is.
     finished: list[SimRequest[Tag]]

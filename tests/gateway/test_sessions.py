@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.support.gateway import gateway_on_sims, user
+from tests.support.gateway import COMPLETIONS, gateway_on_sims, user
+from tests.support.waiting import until
 
 HEADER = "x-prefixgate-session"
 
@@ -51,3 +52,34 @@ async def test_an_inferred_session_is_in_the_reply_the_log_and_the_admin_port(tm
         assert [record["session"] for record in await gateway.records(6)] == [first, second] * 3
         listed = await gateway.admin("GET", "/admin/requests", params={"session": first})
         assert [each["session"] for each in listed.json()["requests"]] == [first] * 3
+
+
+async def test_a_new_session_waits_for_a_place_and_is_told_when_none_comes(tmp_path):
+    routing = {"protect_sessions": True, "queue_timeout_s": 1, "hashing": "token"}
+    flags = ("--sim-cache-tokens", 4000, "--sim-speed", 1, "--sim-prefill-speed", "inf")
+    async with gateway_on_sims(tmp_path, flags=flags, routing=routing) as gateway:
+
+        def turn(name, more=0):
+            prompt = [ord(name)] * (1500 + more)
+            return gateway.complete(prompt, {HEADER: name}, max_tokens=1)
+
+        endless = {"prompt": "Go", "max_tokens": 2000, "ignore_eos": True}
+        async with gateway.stream(COMPLETIONS, **endless):
+            replies = [await turn(name) for name in "abcd"]
+            assert [reply.status_code for reply in replies] == [200, 200, 200, 503]
+            assert "the session keeps its turn" in replies[-1].text
+            assert (await turn("a", more=50)).status_code == 200
+
+        async def admitted():
+            return (await turn("d")).is_success
+
+        await until(admitted, 30)  # An idle fleet holds nobody back, though its cache is full.
+
+
+async def test_a_forecast_is_never_above_its_prompt(tmp_path):
+    """Until the first reply has ended, this text's tokens are overestimated."""
+    async with gateway_on_sims(tmp_path, flags=("--sim-speed", 1)) as gateway:
+        text = " mountain" * 1000
+        async with gateway.stream(COMPLETIONS, prompt=text, max_tokens=2000, ignore_eos=True):
+            record = await gateway.record_of(await gateway.complete(text))
+    assert 0.9 < record["expected_cached_tokens"] / record["prompt_tokens"] < 1

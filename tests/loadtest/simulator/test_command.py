@@ -60,7 +60,7 @@ def test_it_compares_settings_baselines_and_fleet_sizes_in_a_table_and_a_plot(fo
     result = _run("a.yaml --trace t.jsonl --baseline smg --replicas 1 --replicas 4 --plot p.svg")
     rows = [line.split() for line in result.stdout.splitlines() if "%" in line]
     assert "simulated" in result.stdout
-    assert [(row[-13], row[-12], row[-7]) for row in rows] == [
+    assert [(row[-16], row[-15], row[-10]) for row in rows] == [
         ("least_busy", "1", "69.8%"),
         ("smg", "1", "69.8%"),
         ("least_busy", "4", "0.0%"),
