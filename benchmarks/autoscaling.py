@@ -57,7 +57,7 @@ _SHARE = 0.9
 _BLOCK = 512
 _MOST_REPLICAS = 32
 _STEADY_HOURS = 3  # A fleet's capacity is measured over this long.
-_HPA_TARGETS = (0.05, 0.1, 0.2, 0.35, 0.5, 1)  # Each is a queue length for one replica.
+_HPA_TARGETS = (0.05, 0.1, 0.25, 0.5, 1, 2, 4)  # Each is a queue length for one replica.
 _HPA_WINDOWS_S = (300, 1800)  # The first is Kubernetes' default for scaling down.
 _HEAD = ("Fleet", "GPU hours", "Most GPUs", "Starts", "In time", "In the worst hour")
 
@@ -187,7 +187,7 @@ def _hpas(day: Day) -> Iterator[list[str]]:
 
 
 def _three_models(day: Day) -> Iterator[list[str]]:
-    """Find the fewest GPUs with which every hour of every model holds, fixed and then shared."""
+    """Find the least fixed share with which every hour holds, and then share 30% fewer GPUs."""
     offsets = (0, 8, 16)
     share = day.fewest(max(map(day.agents, range(0, 24 * HOUR_S, HOUR_S))))
     share = max(1, share - 1)  # The peak is short, so one fewer than it would need for good may do.
@@ -197,11 +197,8 @@ def _three_models(day: Day) -> Iterator[list[str]]:
         if _holds(usages) or share == _MOST_REPLICAS:
             break
         share += 1
-    for gpus in range(int(3 * share * 0.7), 2, -1):
-        usages = day.run(_ours(gpus), offsets)
-        yield _row(f"three models that share {gpus} GPUs", usages, gpus)
-        if not _holds(usages):
-            break
+    gpus = 3 * share * 7 // 10
+    yield _row(f"three models that share {gpus} GPUs", day.run(_ours(gpus), offsets), gpus)
 
 
 _PARTS = {"autoscaler": _autoscaler, "future": _future, "hpa": _hpas, "three": _three_models}

@@ -18,7 +18,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from time import monotonic
 
-from msgspec import msgpack, structs
+from msgspec import DecodeError, msgpack, structs
 
 from prefixgate.config.errors import SettingsError
 from prefixgate.replicas.launch.command import Launch, find_command
@@ -120,6 +120,8 @@ class Agent:
             try:
                 request = msgpack.decode(await wire.receive(reader), type=_Request)
                 await self._dispatch(request, reader, writer)
+            except DecodeError as error:  # A model's settings may name a file that is not here.
+                wire.send(writer, node.Answer(error=str(error)))
             finally:
                 self._open -= 1
                 self._leave_at = monotonic() + _LINGER_S

@@ -79,7 +79,7 @@ class _Driver:
             if view is None or view.error:
                 await self.end()
         if view.error:
-            raise RayUnavailable(f"Ray ({address}) cannot be used: {view.error.rstrip('.')}.")
+            raise RayUnavailable(f"Ray ({address}) cannot be used. {view.error.rstrip('.')}.")
         return view
 
     async def _start(self) -> asyncio.subprocess.Process:

@@ -36,9 +36,9 @@ _NEEDS_TOKEN = (
 
 
 def _inspect() -> tuple[str | None, bool]:
-    import os
+    from ray._private.authentication.authentication_utils import is_token_auth_enabled
 
-    token = os.environ.get("RAY_AUTH_MODE", "").lower() == "token"
+    token = is_token_auth_enabled()
     try:
         from prefixgate.replicas.ray.wire import VERSION
     except ImportError:
@@ -135,6 +135,10 @@ class Driver:
             return f"The node {host} cannot run tasks: {_last_line(error)}"
         if not (token or is_loopback(host)):
             raise PermissionError(f"The node {host} runs without a token. {_NEEDS_TOKEN}")
+        if ":" in host:
+            return (
+                f"The node {host} has an IPv6 address. Give it one of IPv4 with --node-ip-address."
+            )
         if version == wire.VERSION:
             return None
         has = f"has prefixgate {version}" if version else "lacks prefixgate, or has an older one"
@@ -240,8 +244,11 @@ def _serve(address: str, gateway: str, orders: IO[bytes], answers: IO[bytes]) ->
             view = driver.sync(msgpack.decode(wire.read_frame(orders), type=Sync))
             answers.write(wire.framed(view))
     except Exception as error:  # noqa: BLE001  Ray has no common base for its errors.
+        cause = " ".join(str(error).split())
+        if "RAY_AUTH_MODE=disabled" in cause:  # That advice of Ray's would only be refused next.
+            cause = f"The gateway's token is missing or wrong, or the head has none. {_NEEDS_TOKEN}"
         with suppress(OSError):
-            answers.write(wire.framed(ClusterView(error=" ".join(str(error).split()))))
+            answers.write(wire.framed(ClusterView(error=cause)))
 
 
 def _end_with_parent(parent: int) -> None:

@@ -1,6 +1,8 @@
 """Running outside programs, with nothing of the user's own cluster or Docker in reach."""
 
 import os
+import re
+import shlex
 import subprocess
 from pathlib import Path
 
@@ -16,6 +18,20 @@ def jobs(path):
     """The path that each job in a Prometheus configuration scrapes."""
     configs = yaml.safe_load(path.read_text())["scrape_configs"]
     return {job["job_name"]: job.get("metrics_path", "/metrics") for job in configs}
+
+
+def unit_command(unit, instance="0", **env):
+    """The command line that systemd would start for a unit, and the environment that it sets."""
+    text = (DEPLOY / "systemd" / unit).read_text().replace("\\\n", " ").replace("%i", instance)
+    stated = " ".join(re.findall(r"^Environment=(.*)", text, re.MULTILINE))
+    env = dict(pair.split("=", 1) for pair in stated.split()) | env
+    command = []
+    for word in shlex.split(re.search(r"^ExecStart=(.*)", text, re.MULTILINE)[1]):
+        if re.fullmatch(r"\$\w+", word):
+            command += shlex.split(env.get(word[1:], ""))
+        else:
+            command.append(re.sub(r"\$\{(\w+)\}", lambda found: env[found[1]], word))
+    return command, env
 
 
 def run(*command, **options):

@@ -256,3 +256,42 @@ def test_prometheus_reaches_the_admin_port_with_its_key_and_the_service_does_not
     assert {"name": "PREFIXGATE_ADMIN_KEY", "valueFrom": key} in container["env"]
     assert {"port": 8001} in objects["NetworkPolicy", "prefixgate"]["spec"]["ingress"][0]["ports"]
     assert [port["name"] for port in objects["Service", "prefixgate"]["spec"]["ports"]] == ["http"]
+
+
+def scaled(**autoscaling):
+    model = {"name": "org/Large", "autoscaling": {"max": 5, **autoscaling}, "prefill": {}}
+    return {"models": [model, {"name": "fixed"}], "monitoring": {"enabled": True}}
+
+
+def test_keda_or_an_hpa_sizes_a_models_decoders_by_the_gauge(render):
+    name = "prefixgate-vllm-large"
+    labels = 'namespace="default",service="prefixgate",model="org/Large"'
+    query = f"max(prefixgate_replicas_wanted{{{labels}}})"
+    objects = render(scaled(**{"with": "keda", "prometheus": "http://prometheus:9090"}))
+    keda = objects["ScaledObject", name]["spec"]
+    assert (keda["scaleTargetRef"]["name"], keda["maxReplicaCount"]) == (name, 5)
+    assert keda["triggers"][0]["metadata"]["query"] == query
+    sizes = {
+        n: it["spec"].get("replicas") for (kind, n), it in objects.items() if kind == "Deployment"
+    }
+    assert sizes == {name: None, f"{name}-prefill": 1, "prefixgate-vllm-fixed": 2}
+
+    objects = render(scaled(**{"with": "hpa"}))
+    [rule] = objects["PrometheusRule", name]["spec"]["groups"][0]["rules"]
+    [metric] = objects["HorizontalPodAutoscaler", name]["spec"]["metrics"]
+    asked = metric["external"]["metric"]
+    assert (rule["expr"], rule["record"]) == (query, asked["name"])
+    assert asked["selector"]["matchLabels"].items() <= rule["labels"].items()
+
+
+@pytest.mark.parametrize(
+    ("values", "complaint"),
+    [
+        (scaled(**{"with": "keda"}), "needs the address"),
+        (scaled(**{"with": "hpa", "min": 6}), "above its `max`"),
+        (scaled(**{"with": "hpa"}) | {"monitoring": {}}, "monitoring.enabled"),
+    ],
+)
+def test_autoscaling_that_could_not_work_is_refused(render, values, complaint):
+    with pytest.raises(AssertionError, match=complaint):
+        render(values)

@@ -6,7 +6,6 @@ enough of its dependencies for the parser.
 
 import json
 import os
-import re
 import shlex
 import subprocess
 import sys
@@ -24,7 +23,7 @@ from prefixgate.replicas.launch.runtime_dir import RunDir
 from prefixgate.replicas.plan import Planner
 from prefixgate.replicas.tiers.flags import Tiers
 from prefixgate.replicas.tokenizer_files import engine_options
-from tests.deploy.programs import CHART, DEPLOY, ROOT, run
+from tests.deploy.programs import CHART, DEPLOY, ROOT, run, unit_command
 from tests.support import vllm
 
 pytestmark = pytest.mark.real
@@ -137,9 +136,8 @@ def test_the_cpu_plug_in_has_every_method_that_vllm_asks_for(in_vllm):
 
 
 def test_the_command_lines_in_deploy_pass(parse, tools):
-    unit = (DEPLOY / "systemd/prefixgate-replica@.service").read_text().replace("\\\n", " ")
-    started = re.search(r"^ExecStart=\S+ (.*)\$VLLM_ARGS", unit, re.MULTILINE)[1]
-    lines = [shlex.split(started.replace("%i", "0"))]
+    units = "prefixgate-replica@.service", "prefixgate-remote-replica@.service"
+    lines = [unit_command(unit, MODEL="m")[0][1:] for unit in units]
 
     compose = yaml.safe_load((DEPLOY / "compose/compose.yaml").read_text())
     script = f"printf '%s\\n' {compose['services']['vllm-0']['command']}"
@@ -157,5 +155,5 @@ def test_the_command_lines_in_deploy_pass(parse, tools):
     for each in filter(None, yaml.safe_load_all(rendered)):
         if each["kind"] == "Deployment" and "-vllm-" in each["metadata"]["name"]:
             lines.append(["serve", *each["spec"]["template"]["spec"]["containers"][0]["args"]])
-    assert len(lines) == 2 + 5
+    assert len(lines) == 3 + 5
     assert_accepted(lines, parse(lines))

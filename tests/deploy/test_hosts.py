@@ -72,12 +72,13 @@ def test_the_units_verify_without_a_warning(tmp_path):
         pytest.skip("systemd-analyze is not installed")
     for name in ("prefixgate", "vllm"):  # It insists that the programs exist.
         write_program(tmp_path / "opt" / name / "bin" / name, "#!/bin/sh\n")
+    write_program(tmp_path / "opt/prefixgate/bin/ray", "#!/bin/sh\n")
     units = []
     for unit in (DEPLOY / "systemd").glob("*.service"):
         (tmp_path / unit.name).write_text(unit.read_text().replace("/opt/", f"{tmp_path}/opt/"))
         units.append(tmp_path / unit.name.replace("@", "@0"))
     result = subprocess.run(["systemd-analyze", "verify", *units], capture_output=True, text=True)
-    assert len(units) == 3
+    assert len(units) == 5
     assert result.returncode == 0, result.stderr
     assert "prefixgate" not in result.stderr  # A bad key is only a warning.
 

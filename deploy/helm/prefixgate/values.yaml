@@ -10,7 +10,14 @@ models:
 
 engine:
   image: vllm/vllm-openai:v0.36.0
-  replicas: 2              # null leaves the number to an autoscaler.
+  replicas: 2              # null leaves the number to an autoscaler of your own.
+  # Follows the gauge prefixgate_replicas_wanted, in place of `replicas`. It needs `monitoring`.
+  autoscaling:
+    with: ""               # keda, or hpa if an adapter serves Prometheus' series as external metrics.
+    min: 1
+    max: 8
+    prometheus: ""         # For KEDA: the address, such as http://prometheus-operated.monitoring:9090.
+    shrinkSeconds: 600     # A pod is kept this long after the load last wanted it.
   gpus: 1                  # For each pod. Tensor parallel, over what `args` leave of them.
   gpuResource: nvidia.com/gpu
   args: []                 # A list of strings: quote numbers.

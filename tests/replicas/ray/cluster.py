@@ -20,7 +20,7 @@ from tests.deploy.programs import run
 from tests.support.gateway import is_gone
 from tests.support.waiting import wait_until
 
-RAY = str(Path(sys.executable).with_name("ray"))
+RAY_PROGRAM = str(Path(sys.executable).with_name("ray"))
 HEAD = "192.0.2.1"
 _MARK = "PREFIXGATE_TEST_NODE"  # Every process of a node inherits it.
 
@@ -33,6 +33,7 @@ class Cluster:
     def __init__(self, folder, cleanup):
         self._name, self._cleanup = f"prefixgate-test-{secrets.token_hex(4)}", cleanup
         self._folder, self._inside = folder, {1: []}
+        self._started = []
         # Its path must be short, since it holds sockets.
         self.tmp = Path(cleanup.enter_context(tempfile.TemporaryDirectory(dir="/tmp")))
         self.env = {
@@ -64,22 +65,36 @@ class Cluster:
                 run(*inside, "ip", "link", "set", device, "up")
         return self._inside[number]
 
-    def start(self, number, gpus=1, **env):
+    def start(self, number, gpus=1, cpus=2, **env):
         """Runs `ray start` on that machine. The first one is the head."""
         role = (
             ["--head", "--include-dashboard=false"] if number == 1 else [f"--address={HEAD}:6379"]
         )
-        command = [*self.machine(number), RAY, "start", *role, f"--num-gpus={gpus}"]
-        command += [f"--node-ip-address={host(number)}", "--num-cpus=2", "--disable-usage-stats"]
+        command = [RAY_PROGRAM, "start", *role, f"--num-gpus={gpus}"]
+        command += [
+            f"--node-ip-address={host(number)}",
+            f"--num-cpus={cpus}",
+            "--disable-usage-stats",
+        ]
         command += ["--object-store-memory=80000000"]
-        self.tmp_of(number).mkdir(exist_ok=True)
-        own = {_MARK: f"{self._name} {number}", "TMPDIR": str(self.tmp_of(number))}
-        own |= {"HOME": str(self.tmp_of(number))}
         output = self._folder / f"ray-{number}-{secrets.token_hex(2)}.out"
+        assert self.run_on(number, command, output, **env).wait() == 0, output.read_text()
+
+    def run_on(self, number, command, output, **env):
+        """Starts a program there. It and all that it starts are killed with the machine."""
+        (home := self.tmp_of(number)).mkdir(exist_ok=True)
+        own = {_MARK: f"{self._name} {number}", "TMPDIR": str(home), "HOME": str(home)}
         with output.open("wb") as file:
-            options = {"stdout": file, "stderr": file, "start_new_session": True, "cwd": self.tmp}
-            done = subprocess.run(command, env=os.environ | self.env | own | env, **options)
-        assert done.returncode == 0, output.read_text()
+            process = subprocess.Popen(
+                [*self.machine(number), *command],
+                env=os.environ | self.env | own | env,
+                stdout=file,
+                stderr=file,
+                start_new_session=True,
+                cwd=self.tmp,
+            )
+        self._started.append(process)
+        return process
 
     def tmp_of(self, number):
         return self.tmp / str(number)
@@ -96,7 +111,7 @@ class Cluster:
 
     def ours(self, number=None):
         """The agents, shims, janitors and engines among them, and the actors."""
-        return self._matching(number, "prefixgate.replicas", "vllm") + self.actors(number)
+        return self._matching(number, "prefixgate.replicas", "vllm", "VLLM::") + self.actors(number)
 
     def actors(self, number=None):
         return self._matching(number, "ray::GpuHolder")
@@ -141,6 +156,8 @@ class Cluster:
     def _kill(self, number):
         while processes := self.processes(number):
             self._end(processes)
+        for process in self._started:
+            process.poll()
 
     def _end(self, processes):
         for process in processes:

@@ -4,17 +4,34 @@ import asyncio
 import os
 import re
 import signal
+import subprocess
 import sys
 from collections import Counter
-from contextlib import ExitStack, asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 from itertools import count
 
+import psutil
 import pytest
+import yaml
 from yarl import URL
 
-from tests.deploy.programs import run
-from tests.replicas.ray.cluster import HEAD, host, ray_cluster
-from tests.support.gateway import PROGRAM, events_of, gateway_process, served
+from prefixgate.replicas.launch.guard import PLUGINS
+from prefixgate.replicas.launch.runtime_dir import SHARED_MEMORY
+from tests.deploy.programs import run, unit_command
+from tests.gateway.control.support import order, until_another_core
+from tests.gateway.control.test_scaling import elastic, until_ready, users
+from tests.replicas.ray.cluster import HEAD, RAY_PROGRAM, host, ray_cluster
+from tests.support import vllm
+from tests.support.gateway import (
+    PROGRAM,
+    Client,
+    events_of,
+    gateway_process,
+    served,
+    settings_data,
+    text_of,
+)
+from tests.support.gateways import pids
 from tests.support.texts import prose
 from tests.support.waiting import until
 
@@ -181,3 +198,253 @@ async def test_no_request_is_lost_whatever_happens_to_the_cluster(cluster, tmp_p
         last_step.close()
         assert "Traceback" not in gateway.running.output + running.output
     await until(lambda: not cluster.leftovers(1) + cluster.leftovers(2), 30)
+
+
+def refusal(folder, **env):
+    """What `serve` says before it exits, as it does for settings that cannot be met."""
+    config = folder / "refused.yaml"
+    config.write_text(
+        yaml.safe_dump(settings_data(folder, [{"name": "m", "engine": "sim"}], ray=RAY))
+    )
+    done = subprocess.run(
+        [*PROGRAM, "serve", config], env=os.environ | env, capture_output=True, text=True
+    )
+    assert done.returncode == 2, done.stderr
+    assert "Traceback" not in done.stderr
+    print(done.stderr)
+    return done.stderr
+
+
+@pytest.mark.long
+@pytest.mark.timeout(400)
+async def test_a_cluster_that_cannot_be_used_is_refused_with_the_reason(cluster, tmp_path):
+    assert "Check that it runs" in refusal(tmp_path)
+
+    cluster.start(1, RAY_AUTH_MODE="disabled")
+    assert "RAY_AUTH_MODE=token" in refusal(tmp_path)
+    assert "runs without a token" in refusal(tmp_path, RAY_AUTH_MODE="disabled")
+    cluster.stop_ray(1)
+
+    (other := tmp_path / "other/prefixgate-9.9.dist-info").mkdir(parents=True)
+    (other / "METADATA").write_text("Name: prefixgate\nVersion: 9.9\n")
+    cluster.start(1, PYTHONPATH=str(other.parent))
+    assert f"The node {HEAD} has prefixgate 9.9" in refusal(tmp_path)
+    assert "token" in refusal(tmp_path, RAY_AUTH_TOKEN="another").lower()
+
+    cluster.start(2)
+    async with served(tmp_path, [{"name": "m", "engine": "sim"}], ray=RAY) as gateway:
+        await until_serving(gateway, 2)
+        await until_problems(gateway, lambda text: "has prefixgate 9.9" in text)
+        cluster.set_cable(2, "down")  # A node that is cut off ends its engines by itself.
+        await until(lambda: not cluster.leftovers(2), 90)
+
+
+_OTHER_JOB = """
+import sys, ray
+ray.init(sys.argv[1])
+class Job:
+    def gpus(self):
+        return ray.get_gpu_ids()
+actor = ray.remote(num_gpus=1, num_cpus=0)(Job).remote()
+print("has", *ray.get(actor.gpus.remote()), flush=True)
+sys.stdin.read()
+"""
+
+
+@contextmanager
+def another_job():
+    """It holds one GPU of the cluster, whose number this gives."""
+    command = [sys.executable, "-c", _OTHER_JOB, RAY["address"]]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as job:
+        yield next(line for line in job.stdout if line.startswith("has ")).split()[1]
+
+
+def devices(replica):
+    return psutil.Process(replica["pid"]).environ()["CUDA_VISIBLE_DEVICES"]
+
+
+@pytest.mark.long
+@pytest.mark.timeout(400)
+async def test_gpus_are_shared_with_other_jobs_and_the_same_ones_are_held_again(cluster, tmp_path):
+    cluster.start(1, gpus=0)
+    cluster.start(2, gpus=4)
+    models = [
+        {"name": "wide", "engine": "sim", "replicas": 1, "gpus_per_replica": 2},
+        {"name": "half", "engine": "sim", "replicas": 2, "gpus_per_replica": 0.5},
+        {"name": "cpu", "engine": "sim", "replicas": 1, "gpus_per_replica": 0},
+    ]
+    with ExitStack() as job:
+        taken = job.enter_context(another_job())
+        async with served(tmp_path, models, ray=RAY, health={"orphan_s": 300}) as gateway:
+            before = await gateway.replicas()
+            wide, half, other_half, cpu = map(devices, before)
+            assert (half, cpu) == (other_half, "")
+            assert sorted([taken, half, *wide.split(",")]) == ["0", "1", "2", "3"]
+            job.close()
+
+            cluster.stop_ray(1)
+            cluster.stop_ray(2)
+            for process in [
+                *gateway.running.descendants(),
+                psutil.Process(gateway.running.process.pid),
+            ]:
+                with suppress(psutil.Error):
+                    if not any(
+                        "replicas.launch" in it or "tunnel" in it for it in process.cmdline()
+                    ):
+                        process.kill()
+            (folder := tmp_path / "next").mkdir()
+            command = [*PROGRAM, "serve", str(gateway.config)]
+            with gateway_process(folder, command) as running:  # The head is still down.
+                gateway.admin_url, gateway.http.base_url = running.admin_url, running.url
+                await until(gateway.all_ready)
+                assert {it["pid"] for it in await gateway.replicas()} == {
+                    it["pid"] for it in before
+                }
+                cluster.start(1, gpus=0)
+                cluster.start(2, gpus=4)
+                await until_problems(gateway, lambda text: not text)
+                await until(lambda: len(cluster.actors()) == 3)
+                with another_job() as free:
+                    assert free == taken
+    await until(lambda: not cluster.leftovers())
+
+
+@pytest.mark.timeout(400)
+async def test_models_scale_roll_sleep_and_take_weights_and_a_killed_gateway_leaves_nothing(
+    cluster, tmp_path
+):
+    cluster.start(1, gpus=0)
+    cluster.start(2, gpus=2)
+    cache = {"host_mb": 64, "disk": str(tmp_path / "kv")}
+    models = [
+        {"name": "a", "engine": "sim", "control": True, "cache": cache, **elastic(1, 2, 600)},
+        {"name": "b", "engine": "sim", "replicas": 1, "idle": {"after_s": 1}},
+    ]
+    async with served_unready(tmp_path, models) as gateway:
+        await until_ready(gateway, a=1, b=0)
+        async with users(gateway, 12):
+            await until_ready(gateway, a=2, b=0)
+            assert (await gateway.complete("Once", model="b")).status_code == 200
+            await until_ready(gateway, a=2, b=0)
+
+            [core] = await pids(gateway, "core")
+            os.kill(core, signal.SIGKILL)
+            await until_another_core(gateway, core)
+            await until_ready(gateway, a=2)
+
+            models[0]["args"] = [*models[0]["args"], "--seed", "7"]
+            data = yaml.safe_load(gateway.config.read_text()) | {"models": models}
+            gateway.config.write_text(yaml.safe_dump(data))
+
+            async def rolled():
+                replicas = [it for it in await gateway.replicas() if it["model"] == "a"]
+                with suppress(psutil.Error):
+                    lines = [it["pid"] and psutil.Process(it["pid"]).cmdline() for it in replicas]
+                    return all("--seed" in (line or ()) for line in lines)
+
+            await until(rolled, 90)
+            await until_ready(gateway, a=2)
+
+        def blocks():
+            return list((tmp_path / "kv").rglob("*.bin"))
+
+        await gateway.complete(prose(1, 900))
+        await until(blocks)
+        await order(gateway, "weights/reload", model="a", path=str(tmp_path), version="v1")
+        assert blocks() == []
+        assert len(cluster.actors()) == 2
+        gateway.running.process.kill()
+        await until(lambda: not cluster.leftovers(), 60)
+        assert "Traceback" not in gateway.running.output
+
+
+@asynccontextmanager
+async def served_unready(folder, models):
+    """`served`, for models of which some go idle at once."""
+    config = folder / "prefixgate.yaml"
+    data = settings_data(folder, models, ray=RAY, server={"workers": 2})
+    config.write_text(yaml.safe_dump(data))
+    with gateway_process(folder, [*PROGRAM, "serve", str(config)]) as running:
+        client = Client(
+            running.url, running.admin_url, data["token_log"]["path"], models[0]["name"]
+        )
+        client.running, client.config = running, config
+        async with client.http:
+            yield client
+
+
+@pytest.fixture
+def weights():
+    """It must come before `cluster`, whose machines reach nothing else."""
+    return str(vllm.download(vllm.MODEL))
+
+
+@pytest.mark.timeout(vllm.START_S)
+async def test_real_vllm_serves_through_ray_with_a_host_tier(weights, cluster, tmp_path):
+    cluster.start(1, cpus=0)
+    cluster.start(2)
+    model = {
+        "name": "m",
+        "source": weights,
+        "gpus_per_replica": 0,
+        "command": [vllm.program(), "serve"],
+        "args": [*vllm.ARGS, "--num-gpu-blocks-override", 16, "--max-model-len", 448],
+        "env": {
+            k: v for k, v in vllm.ENV.items() if k not in ("VLLM_HOST_IP", "GLOO_SOCKET_IFNAME")
+        },
+        "cache": {"host_mb": 56},
+    }
+    shared_memory = set(SHARED_MEMORY.glob("vllm_*"))
+    async with served(tmp_path, [model], vllm.START_S, ray=RAY) as gateway:
+        [replica] = (await until_serving(gateway, 2)).values()
+        assert replica["host_tokens"] > replica["cache_tokens"]
+        greedy = {"max_tokens": 4, "temperature": 0}
+        first, *_, again = [await gateway.chat(prose(n, 270), **greedy) for n in (1, 2, 3, 1)]
+        assert text_of(again) == text_of(first)
+        record = await gateway.record_of(again)
+        assert record["expected_tiers"]["host"] > 0
+        assert record["cached_tokens"] >= record["prompt_tokens"] - vllm.BLOCK_SIZE
+
+        async def counted():
+            return await gateway.metric("prefixgate_tier_cached_tokens_total", tier="host")
+
+        await until(counted)
+        await asyncio.to_thread(check_closed_to_others, cluster, replica)
+    await until(lambda: not cluster.leftovers())
+    await until(lambda: set(SHARED_MEMORY.glob("vllm_*")) <= shared_memory)
+
+
+@pytest.mark.long
+@pytest.mark.timeout(300)
+async def test_the_recipe_for_systemd_forms_a_cluster_that_doctor_passes(cluster, tmp_path):
+    for number, role in ((1, "--head"), (2, f"--address={HEAD}:6379")):
+        own = f"{role} --node-ip-address={host(number)} --num-gpus=1"
+        command, _ = unit_command("prefixgate-ray.service", RAY_ARGS=own)
+        cluster.run_on(number, [RAY_PROGRAM, *command[1:]], tmp_path / f"unit-{number}.out")
+        await until(lambda n=number: cluster.has_raylet(n), 60)
+    models = [{"name": "m", "engine": "sim", "gpus_per_replica": 1}]
+    async with served(tmp_path, models, ray={"address": "auto"}) as gateway:
+        await until_serving(gateway, 1, 2)
+    await until(lambda: not cluster.leftovers())
+    run(*PROGRAM, "doctor", gateway.config)  # It exits with 0 only if nothing is broken.
+    await until(lambda: not cluster.leftovers())
+
+
+@pytest.mark.timeout(120)
+@pytest.mark.parametrize("events", ["false", "true"])
+async def test_the_unit_for_a_replica_on_another_machine_serves(cluster, tmp_path, events):
+    stated = {"MODEL": "m", "LISTEN": host(2), "VLLM_API_KEY": "secret", "KV_EVENTS": events}
+    command, env = unit_command("prefixgate-remote-replica@.service", "3", **stated)
+    env |= {"PYTHONPATH": str(PLUGINS), "HOME": str(tmp_path), "PATH": os.environ["PATH"]}
+    simulated = [sys.executable, "-m", "prefixgate.replicas.sim", *command[1:]]
+    cluster.run_on(2, simulated, tmp_path / "unit.out", **env)
+    url = f"http://{host(2)}:8103"
+    model = {"name": "m", "urls": [url], "api_key": "secret", "tokenizer": "sim"}
+    async with served(tmp_path, [model]) as gateway:
+        *_, again = [await gateway.chat(prose(1, 300)) for _ in range(2)]
+        assert (await gateway.record_of(again))["expected_cached_tokens"] > 0
+        assert (await gateway.http.post(f"{url}/tokenize", json={})).status_code == 401
+        assert {*listening(cluster, 2)} == {8103, *((15300, 15350) if events == "true" else ())}
+        if events == "true":
+            await until_serving(gateway, 2)

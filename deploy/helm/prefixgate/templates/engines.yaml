@@ -26,7 +26,8 @@ metadata:
   name: {{ .service }}
   labels: {{- $labels | nindent 4 }}
 spec:
-  {{- if not (kindIs "invalid" .replicas) }}
+  {{- $scales := and (dig "autoscaling" "with" "" .) (ne (default "" .kvRole) "kv_producer") }}
+  {{- if not (or $scales (kindIs "invalid" .replicas)) }}
   replicas: {{ .replicas }}
   {{- end }}
   strategy: {{ ternary (pick .strategy "type") .strategy (eq .strategy.type "Recreate") | toJson }}
