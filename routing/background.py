@@ -6,7 +6,8 @@ that was meant for it, or else one that was meant for none or has waited long en
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
-from itertools import islice
+from heapq import heappop, heappush
+from itertools import count, islice
 from math import inf
 
 from prefixgate.config.models import Targets
@@ -43,6 +44,8 @@ class BackgroundQueue(WaitingRoom):
         self._homes: dict[Job, tuple[Waiter, str | None]] = {}
         self._wakes_at: dict[Job, float] = {}
         self._spares: dict[EngineState, Spare] = {}
+        self._checks: list[tuple[float, int, Spare]] = []  # A heap of when to look at each engine.
+        self._serials = count()
         self._leases: dict[RunningJob, Lease] = {}
         self._running = Counter[str]()  # By account.
         self._preempted: list[Lease] = []
@@ -68,17 +71,17 @@ class BackgroundQueue(WaitingRoom):
         self._homes[job] = waiter, home
         patience_s = self.settings.queue_timeout_s if job.deadline_s is None else job.deadline_s
         self._wakes_at[job] = now + tuning.WAKE_SHARE * patience_s
-        lane = self._lanes.setdefault(home, {})
+        lane, ready = self._lanes.setdefault(home, {}), self._picker.ready
         if job.account not in lane:
-            ready = self._picker.ready
-            for engine in [ready[home]] if home in ready else ready.values():
+            # While any job waits, each engine has a next look, at which it may help another.
+            alone = len(self.waiting) == 1
+            for engine in [ready[home]] if home in ready and not alone else ready.values():
                 self.recheck(engine, now)
         waiters = lane.setdefault(job.account, {})
         if job.resumed:  # Its prompt is still cached, and its output takes the relay's memory.
             lane[job.account] = {waiter: None, **waiters}
         else:
             waiters[waiter] = None
-        self._check_at = min(self._check_at, now + tuning.RESCORE_S)
 
     def withdraw(self, job: Job, now: float) -> None:
         super().withdraw(job, now)
@@ -98,7 +101,7 @@ class BackgroundQueue(WaitingRoom):
 
     def recheck(self, engine: EngineState, now: float) -> None:
         if self.waiting:
-            self._spare(engine).check_at = self._check_at = now
+            self._check(self._spare(engine), now)
 
     def forget(self, engine: EngineState) -> None:
         self._spares.pop(engine, None)
@@ -182,21 +185,30 @@ class BackgroundQueue(WaitingRoom):
 
     def _release(self, now: float) -> list[Lease]:
         leases: list[Lease] = []
-        self._check_at = inf
-        if not self.waiting:
-            return leases
-        self._take_stock(now)
-        for engine in list(self._picker.ready.values()):
-            spare = self._spare(engine)
-            while spare.check_at <= now and len(leases) < _AT_ONCE:
-                opens_at = spare.opens_at(self.settings.queue_threshold_s, now)
-                if opens_at <= now and (lease := self._send_next(spare, now)):
-                    leases.append(lease)
-                else:
-                    later = now + tuning.RESCORE_S
-                    spare.check_at = min(opens_at, later) if opens_at > now else later
-            self._check_at = min(self._check_at, max(spare.check_at, now))
+        checks, ready = self._checks, self._picker.ready
+        if self.waiting:
+            self._take_stock(now)
+        while checks and checks[0][0] <= now and len(leases) < _AT_ONCE:
+            at, _, spare = heappop(checks)
+            if at != spare.check_at:  # An earlier look has taken the place of this one.
+                continue
+            spare.check_at = inf
+            if not self.waiting or ready.get(spare.engine.id) is not spare.engine:
+                continue
+            opens_at = spare.opens_at(self.settings.queue_threshold_s, now)
+            if opens_at <= now and (lease := self._send_next(spare, now)):
+                leases.append(lease)
+                self._check(spare, now)
+            else:
+                later = now + tuning.RESCORE_S
+                self._check(spare, min(opens_at, later) if opens_at > now else later)
+        self._check_at = max(now, checks[0][0]) if checks else inf
         return leases
+
+    def _check(self, spare: Spare, at: float) -> None:
+        if at < spare.check_at:
+            spare.check_at, self._check_at = at, min(self._check_at, at)
+            heappush(self._checks, (at, next(self._serials), spare))
 
     def _send_next(self, spare: Spare, now: float) -> Lease | None:
         engine = spare.engine
@@ -240,7 +252,6 @@ class BackgroundQueue(WaitingRoom):
     def _spare(self, engine: EngineState) -> Spare:
         if (spare := self._spares.get(engine)) is None:
             spare = self._spares[engine] = Spare(engine)
-            spare.check_at = -inf
         return spare
 
     def _take_stock(self, now: float) -> None:

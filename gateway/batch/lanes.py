@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from math import inf
 
 from msgspec.structs import replace
 
@@ -28,6 +29,7 @@ class _Lane:
     rest: range = range(0)
     fresh: bool = True  # The next request does not follow its neighbour in the order.
     open_requests: int = 0
+    waiting_requests: int = 0  # These are the open ones that `started` has not been told of.
     open_new_bytes: int = 0
     open_body_bytes: int = 0
 
@@ -43,7 +45,8 @@ class Turn:
 class Lanes:
     def __init__(self, order: PrefixOrder, concurrency: int) -> None:
         self._order = order
-        self.concurrency = concurrency
+        self.most_waiting = inf  # For each replica.
+        self._concurrency = concurrency
         self._lanes: dict[str | None, _Lane] = {None: _Lane(range(len(order)))}
 
     @property
@@ -62,6 +65,9 @@ class Lanes:
             for replica in hungry:
                 yield self._take(replica)
 
+    def started(self, turn: Turn) -> None:
+        self._lanes[turn.replica].waiting_requests -= 1
+
     def done(self, turn: Turn) -> None:
         lane = self._lanes[turn.replica]
         lane.open_requests -= 1
@@ -70,10 +76,12 @@ class Lanes:
 
     def _has_room(self, lane: _Lane, cache_tokens: int | None) -> bool:
         """Prompts beyond what the cache holds would only wait there, or evict one another."""
+        if lane.waiting_requests >= self.most_waiting:
+            return False
         fits = not cache_tokens or lane.open_new_bytes < cache_tokens * _BYTES_PER_TOKEN
         if fits and lane.open_body_bytes < _OPEN_BODY_BYTES:
-            return lane.open_requests < self.concurrency
-        return lane.open_requests < min(self.concurrency, _ALWAYS_OPEN)
+            return lane.open_requests < self._concurrency
+        return lane.open_requests < min(self._concurrency, _ALWAYS_OPEN)
 
     def _take(self, replica: str) -> Turn:
         lane = self._lanes[replica]
@@ -81,6 +89,7 @@ class Lanes:
         new_bytes = entry.prompt_bytes - (0 if lane.fresh else entry.shared_bytes)
         lane.fresh = False
         lane.open_requests += 1
+        lane.waiting_requests += 1
         lane.open_new_bytes += new_bytes
         lane.open_body_bytes += entry.body_bytes
         return Turn(entry.line, replica, new_bytes, entry.body_bytes)

@@ -14,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
 from functools import partial
 from io import FileIO
+from math import inf
 from os import fsencode
 from pathlib import Path
 from time import monotonic, time
@@ -45,6 +46,8 @@ from prefixgate.gateway.batch.survey import (
 )
 from prefixgate.gateway.errors import ApiError
 from prefixgate.gateway.keys import Client
+from prefixgate.gateway.link.quota import Account
+from prefixgate.gateway.relay.progress import Progress
 from prefixgate.gateway.relay.relay import Relay
 from prefixgate.gateway.relay.request import Request
 from prefixgate.gateway.relay.upstream.chunks import read_as
@@ -63,8 +66,9 @@ _MEASURE_S = 5  # The owner's stored bytes are counted this often.
 _SURVEYS_AT_ONCE = 2
 _SURVEY_TRIES = 3
 _LINE_TRIES = 3  # For errors of a server. A line that is only told to wait does so without limit.
-_OPEN_LINES = 512  # For each engine. The batches of one model share them.
-_FEWEST_OPEN_LINES = 4
+_ROUND_S = 0.01  # Lines are sent in rounds, at least this far apart.
+_OPEN_LINES = 1024  # For each engine.
+_WAITING_LINES = 64  # So many of them may wait in the core. The batches of a model share these.
 _MAX_UNSAVED = 1000
 _BUSY = (429, 503)
 _DISK_ERRORS = (OSError, BatchStopped, CannotOpen, sqlite3.OperationalError)
@@ -95,6 +99,7 @@ class BatchRunner:
         self.relay = relay
         self.root = store.root_of(relay.settings)
         self.surveys = asyncio.Semaphore(_SURVEYS_AT_ONCE)
+        self.admitting = asyncio.Lock()
         self.feeding: Counter[str | None] = Counter()  # How many batches want each model.
         self._running: set[Path] = set()
         self._added = asyncio.Event()
@@ -165,8 +170,7 @@ class _Run:
         self._changed = False  # The description on the disk is out of date.
         self._obstacles: set[Obstacle] = set()
         self._unsynced = False  # Results have been written that a power cut would lose.
-        self._admitted = 0  # This many lines count against their key's limits, or are about to.
-        self._admissions: set[int] = set()
+        self._admissions: set[int] = set()  # These count against the key's limits.
 
     async def run(self) -> None:
         try:
@@ -286,9 +290,17 @@ class _Run:
 
     async def _feed(self, model: str | None, order: PrefixOrder) -> None:
         lanes, freed, feeding = Lanes(order, _OPEN_LINES), asyncio.Event(), self._runner.feeding
+        waiting: dict[Turn, Progress | None] = {}  # These have had no replica yet.
 
         async def take(turn: Turn, line: StoredLine, admission: int | None) -> None:
-            await self._serve(line, turn.replica or None, admission)
+            def follow(progress: Progress) -> None:
+                if turn in waiting:
+                    waiting[turn] = progress
+
+            await self._serve(line, turn.replica or None, admission, follow)
+            if turn in waiting:
+                del waiting[turn]
+                lanes.started(turn)
             lanes.done(turn)
             freed.set()
 
@@ -297,14 +309,26 @@ class _Run:
             async with asyncio.TaskGroup() as tasks:
                 while lanes.unsent:
                     freed.clear()
-                    lanes.concurrency = max(_FEWEST_OPEN_LINES, _OPEN_LINES // feeding[model])
-                    for turn in lanes.turns(self._caches(model)):
-                        line = await self._on_disk(partial(self._backlog.fetch, turn.line))
+                    for turn in [turn for turn, it in waiting.items() if it and it.grant]:
+                        del waiting[turn]
+                        lanes.started(turn)
+                    caches = self._caches(model)
+                    # Half of the background queue is left to flex requests and to other relays.
+                    room = self._relay.settings.routing.max_queue / 2 / len(caches)
+                    lanes.most_waiting = max(1, min(room, _WAITING_LINES) // feeding[model])
+                    turns = list(lanes.turns(caches))
+                    lines = await self._on_disk(partial(self._fetch, turns)) if turns else ()
+                    for turn, line in zip(turns, lines, strict=True):
+                        waiting[turn] = None
                         tasks.create_task(take(turn, line, await self._admit()))
-                    with suppress(TimeoutError):  # A replica may have joined meanwhile.
-                        await asyncio.wait_for(freed.wait(), _TICK_S)
+                    await asyncio.sleep(_ROUND_S)
+                    with suppress(TimeoutError):  # Lines may have started, or a replica joined.
+                        await asyncio.wait_for(freed.wait(), _ROUND_S if turns else _TICK_S)
         finally:
             feeding[model] -= 1
+
+    def _fetch(self, turns: list[Turn]) -> list[StoredLine]:
+        return [self._backlog.fetch(turn.line) for turn in turns]
 
     def _caches(self, name: str | None) -> dict[str, int | None]:
         """With no engine, lines are sent all the same, so that their deadline can wake one."""
@@ -312,12 +336,18 @@ class _Run:
         replicas = [endpoint.replica for endpoint in model.routable()] if model else []
         return {id_: each.cache_tokens for each in replicas for id_ in each.engines} or {"": None}
 
-    async def _serve(self, line: StoredLine, lane: str | None, admission: int | None) -> None:
+    async def _serve(
+        self,
+        line: StoredLine,
+        lane: str | None,
+        admission: int | None,
+        follow: Callable[[Progress], None],
+    ) -> None:
         """Send a line until it has a reply that a later try would not improve on."""
         failures = 0
         while True:
             try:
-                progress, sink = await send_once(self._relay.handler, line, lane, self._vet)
+                progress, sink = await send_once(self._relay.handler, line, lane, self._vet, follow)
             finally:
                 self._release(admission)
             response, failure = result_of(progress, sink)
@@ -373,35 +403,25 @@ class _Run:
 
     async def _admit(self) -> int | None:
         """Wait until nothing stands in a line's way, and count it against its key's limits."""
+        core = self._relay.core
         while True:
             pause_s = _TICK_S
-            try:
+            with suppress(ApiError):
                 client = self._client()
                 if not self._obstacles and len(self._unsaved) < _MAX_UNSAVED:
                     if client is None or not client.limited:
                         return None
-                    # Half of what the key may have open is left for its other requests.
-                    if self._admitted < max(1, (client.key.max_concurrent or 1 << 30) // 2):
-                        return await self._admit_at_core(client)
-                    pause_s = _TICK_S / 25
-            except ApiError as refusal:  # A reload may raise the limit, so it asks again soon.
-                pause_s = min(refusal.retry_after_s or _TICK_S, _SCAN_S)
+                    async with self._runner.admitting:
+                        account = core.quotas.accounts.get(client.account)
+                        if account is None or _has_half_left(account):
+                            self._admissions.add(admission := await core.admit(client.account, []))
+                            return admission
+                    pause_s = _ROUND_S
             await asyncio.sleep(pause_s)
 
-    async def _admit_at_core(self, client: Client) -> int:
-        self._admitted += 1
-        try:
-            admission = await self._relay.core.admit(client.account, [])
-        except BaseException:
-            self._admitted -= 1
-            raise
-        self._admissions.add(admission)
-        return admission
-
     def _release(self, admission: int | None) -> None:
-        if admission is not None and admission in self._admissions:
-            self._admissions.remove(admission)
-            self._admitted -= 1
+        if admission is not None:
+            self._admissions.discard(admission)
             self._relay.core.release(admission)
 
     # Its disk.
@@ -468,3 +488,13 @@ class _Run:
         with self._lock, self._files, suppress(*_DISK_ERRORS):
             if self._unsaved:
                 self._save()
+
+
+def _has_half_left(account: Account) -> bool:
+    """Batches leave half of each of a key's limits to its online requests."""
+    key, debt = account.client.key, account.debt(monotonic())
+    return (
+        account.open_requests < max(1, (key.max_concurrent or inf) / 2 - 0.5)
+        and debt.requests < (key.requests_per_minute or inf) / 2
+        and debt.tokens < (key.tokens_per_minute or inf) / 2
+    )

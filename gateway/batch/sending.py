@@ -51,7 +51,11 @@ class Collector:
 
 
 async def send_once(
-    handler: RequestHandler, line: StoredLine, lane: str | None, vet: Callable[[Request], Request]
+    handler: RequestHandler,
+    line: StoredLine,
+    lane: str | None,
+    vet: Callable[[Request], Request],
+    on_begin: Callable[[Progress], None] = lambda progress: None,
 ) -> tuple[Progress, Collector]:
     """`vet` applies the guards. If it raises ApiError, that is the reply."""
     request = Request(
@@ -70,7 +74,7 @@ async def send_once(
         request = vet(request)
     except ApiError as error:
         refusal = error
-    progress = Progress(request)
+    on_begin(progress := Progress(request))
     await handler.serve(progress, sink, refusal)
     return progress, sink
 

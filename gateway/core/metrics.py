@@ -143,6 +143,7 @@ class ModelState(NamedTuple):
     retired: bool
     ready: bool
     queued: int
+    background_queued: int
     index_blocks: int
     replicas_wanted: int
 
@@ -176,8 +177,12 @@ _OF_REPLICA: dict[str, tuple[str, Callable[[Replica], float]]] = {
 _OF_MODEL: dict[str, tuple[str, Callable[[ModelState], float]]] = {
     "model_ready": ("1 if the model has a ready replica, else 0.", lambda model: model.ready),
     "queued_requests": (
-        "Requests that wait in the gateway for a replica.",
+        "Online requests that wait in the gateway for a replica.",
         lambda model: model.queued,
+    ),
+    "queued_background_requests": (
+        "Batch lines and flex requests that wait in the gateway for spare capacity.",
+        lambda model: model.background_queued,
     ),
     "replicas_wanted": (
         "Replicas that would meet the model's targets. All gateways of a cluster give the same.",
@@ -355,14 +360,9 @@ class Metrics:
         if not report.replica:
             return
         families, output = self._of_replica, report.output_tokens
-        families["queue_wait_seconds"].add(key, report.queue_s)
-        families["request_duration_seconds"].add(key, report.total_s)
         families["output_tokens"].add(key, output)
-        if report.first_token_s is not None:
-            families["time_to_first_token_seconds"].add(key, report.first_token_s)
-            if output > 1:
-                per_token = max(report.total_s - report.first_token_s, 0) / (output - 1)
-                families["time_per_output_token_seconds"].add(key, per_token)
+        if not report.background:  # It waits by design, and must set off no alert.
+            self._observe_times(key, report)
         if prompt := report.prompt_tokens:
             expected = report.expected_cached_tokens
             families["prompt_tokens"].add(key, prompt)
@@ -370,6 +370,16 @@ class Metrics:
             if (cached := report.cached_tokens) is not None:
                 families["cached_tokens"].add(key, max(cached, 0))
                 families["cache_prediction_error_ratio"].add(key, abs(expected - cached) / prompt)
+
+    def _observe_times(self, key: tuple[str, str], report: Report) -> None:
+        families, output = self._of_replica, report.output_tokens
+        families["queue_wait_seconds"].add(key, report.queue_s)
+        families["request_duration_seconds"].add(key, report.total_s)
+        if report.first_token_s is not None:
+            families["time_to_first_token_seconds"].add(key, report.first_token_s)
+            if output > 1:
+                per_token = max(report.total_s - report.first_token_s, 0) / (output - 1)
+                families["time_per_output_token_seconds"].add(key, per_token)
 
     def warn(self, model: str, summary: RecordSummary) -> None:
         for warning in summary.warnings:

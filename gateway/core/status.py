@@ -160,6 +160,7 @@ def _model(model: ModelPool, problem: str | None, limit: str | None) -> dict[str
         "simulated": model.model.engine == "sim",
         "policy": model.routing.policy,
         "queued": model.scheduler.waiting,
+        "queued_background": len(model.scheduler.background.waiting),
         "problem": problem,
         "unused_settings": unused_settings(model.model),
         "targets": asdict(model.model.targets),

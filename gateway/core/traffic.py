@@ -77,7 +77,7 @@ class Activity:
         if record.in_time is not None:
             tally.judged += 1
             tally.in_time += record.in_time
-        if record.first_token_ms is not None:
+        if record.first_token_ms is not None and not record.background:
             tally.timed += 1
             if tally.timed <= _MAX_SAMPLES:
                 tally.first_token_ms.append(record.first_token_ms)
@@ -256,13 +256,14 @@ class Traffic:
         core = self._core
         peers = [peer for peer in core.peers if peer.hello.gateway == reload_status.gateway]
         tickets = [ticket for peer in peers for ticket in peer.tickets.values()]
-        queued = Counter(ticket.submit.model for ticket in tickets if not ticket.lease)
+        queued = Counter((it.submit.model, it.job.background) for it in tickets if not it.lease)
         models = [
             ModelState(
                 name=name,
                 retired=it.retired,
                 ready=it.ready,
-                queued=queued[name],
+                queued=queued[name, False],
+                background_queued=queued[name, True],
                 index_blocks=it.scheduler.indexed_blocks(),
                 replicas_wanted=it.replicas_wanted,
             )

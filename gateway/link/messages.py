@@ -20,7 +20,7 @@ from prefixgate.replicas.replica import AbandonCause, Replica, State, engine_id
 from prefixgate.replicas.state_store import StateRow
 from prefixgate.routing.messages import Job, Outcome
 
-VERSION = f"{version('prefixgate')}/10"  # The last part goes up with any change to the messages.
+VERSION = f"{version('prefixgate')}/11"  # The last part goes up with any change to the messages.
 
 
 class Part(Struct, frozen=True, array_like=True):
@@ -369,6 +369,7 @@ class Report(Part, frozen=True):
     key: str  # Its name, if it had one and counts as usage.
     requests: int  # For that: 0 for the later prompts of one request.
     in_time: bool | None = None  # It is None if the model's targets say nothing about it.
+    background: bool = False
 
 
 class Unauthorized(Tagged, frozen=True):
@@ -405,6 +406,7 @@ class RecordSummary(Tagged, frozen=True):
     prefill_replica: str | None = None
     session: str | None = None
     in_time: bool | None = None
+    background: bool = False
 
 
 class RequestEnded(Tagged, frozen=True):

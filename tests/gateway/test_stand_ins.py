@@ -4,7 +4,7 @@ import asyncio
 import json
 import os
 import signal
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
 from itertools import cycle
 from time import monotonic
 
@@ -23,7 +23,7 @@ from prefixgate.gateway.relay.request import Request
 from prefixgate.gateway.routes import ROUTES
 from tests.support.agent import APIS, MESSAGES, RESPONSES
 from tests.support.gateway import CHAT, COMPLETIONS, events_of, gateway_with, served, user
-from tests.support.gateways import connections_to, has_relays, pids
+from tests.support.gateways import connections_to, has_relays, pids, successor
 from tests.support.sim import sim_engine
 from tests.support.texts import prose
 from tests.support.waiting import until
@@ -114,6 +114,25 @@ async def test_a_fallback_serves_while_the_model_is_full_or_gone_and_sessions_st
             assert await ask(next(turn), CHAT, "Hello") == "other"
         usage = (await gateway.admin("GET", "/admin/usage?by=model")).json()
         assert {row["model"]: row["requests"] for row in usage} == {"main": 7, "other": 19}
+
+
+async def test_a_session_stays_on_its_fallback_through_a_take_over(tmp_path):
+    async with busy_main(tmp_path, served) as gateway:
+        async with gateway.stream(CHAT, **ENDLESS):
+            assert await ask(gateway, CHAT, conversation("moved", 1)) == "other"
+        with ExitStack() as stack:
+            new = successor(tmp_path, gateway.config, "--take-over")
+            await asyncio.to_thread(stack.enter_context, new)
+            await until(lambda: gateway.running.process.poll() == 0)
+            assert await ask(gateway, CHAT, conversation("moved", 2)) == "other"
+            assert await ask(gateway, CHAT, conversation("new", 1)) == "main"
+
+
+async def test_a_short_chat_with_no_name_stays_with_one_model(tmp_path):
+    async with two_models(tmp_path, own={"canary": {"model": "other", "share": 0.5}}) as gateway:
+        for n in range(12):
+            said = [user(f"Hi {n}"), {"role": "assistant", "content": "Yes?"}, user(prose(n, 99))]
+            assert await ask(gateway, CHAT, said[:1]) == await ask(gateway, CHAT, said)
 
 
 async def test_new_sessions_go_first(tmp_path):
