@@ -120,7 +120,8 @@ class Scheduler:
     def wanted(self, targets: Targets, start_s: float, now: float) -> Wanted:
         """Sample the load, and return the engines that it needs. Call this every few seconds."""
         engines, ready = self._engines.values(), self._picker.ready.values()
-        load = self._meter.read(self.waiting, engines, self.sessions.active(now), start_s, now)
+        queued = self.waiting if ready else 0  # A wait for a start or a pause shows no overload.
+        load = self._meter.read(queued, engines, self.sessions.active(now), start_s, now)
         profile = learned_profile(self._picker.fleet, ready or engines)
         return engines_wanted(load, profile, targets, len(ready))
 

@@ -19,6 +19,7 @@ from prefixgate.replicas.launch.parsers import ParserChoice
 from prefixgate.replicas.launch.process import EngineProcess
 from prefixgate.replicas.lifecycle import FleetContext, ReplicaWriter, back_off_s
 from prefixgate.replicas.ray.node import Node
+from prefixgate.replicas.ray.wire import LOST
 from prefixgate.replicas.replica import Replica, State
 from prefixgate.replicas.supervisor import Desired, ReplicaSupervisor
 from prefixgate.replicas.tasks import first
@@ -172,10 +173,12 @@ class LaunchedSupervisor(ReplicaSupervisor):
                 return
             await self._release()
             was_ready = self._ready_at is not None
-            exited_early = not was_ready and probe_failure.fault is not Fault.SILENT
+            # An engine that never ran, or went with its node, says nothing about its flags.
+            to_blame = self._output is not None and LOST not in probe_failure.text
+            exited_early = to_blame and not was_ready and probe_failure.fault is not Fault.SILENT
             if exited_early and (parser := self._parser.drop()):
                 self._report_dropped_parser(parser, probe_failure.text)
-            elif self._tiers.drop_after_failure(launch, was_ready=was_ready):
+            elif to_blame and self._tiers.drop_after_failure(launch, was_ready=was_ready):
                 self._report_dropped_tier(probe_failure.text)
             else:
                 await asyncio.sleep(self._record_failure(launch, probe_failure.text))

@@ -36,9 +36,8 @@ _RETRY_S = 2.0
 _LOOK_S = 20  # The driver has this long for an answer,
 _WORK_S = 75  # and this long if it has actors to start.
 _FAREWELL_S = 5
-_LEFT_S = (
-    10  # A node that is stopped for less than this, as for a restart of Ray, keeps its engines.
-)
+# A node that is stopped for less than this, as for a restart of Ray, keeps its engines.
+_LEFT_S = 30
 _AVOID_S = 15  # No replica is placed for this long on a node whose agent could not be reached.
 
 

@@ -32,7 +32,8 @@ _HOW_TO_HAVE_ONE = "Set `cache.host_mb` to have one anyway"
 def shares_memory(launch: Launch) -> bool:
     """Whether its host tier, if it gets one, is a share of the free memory."""
     model = launch.model
-    return bool(launch.need.amount) and model.cache.host_mb == "auto" and not has_own_tiers(model)
+    on_gpus = bool(launch.need.amount) and model.engine != "sim"
+    return on_gpus and model.cache.host_mb == "auto" and not has_own_tiers(model)
 
 
 def engines_of(launch: Launch) -> int:

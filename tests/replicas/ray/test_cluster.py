@@ -171,6 +171,10 @@ async def test_no_request_is_lost_whatever_happens_to_the_cluster(cluster, tmp_p
             await asyncio.to_thread(cluster.stop_ray, 1)
             await until(lambda: not (cluster.actors() or any(map(cluster.has_raylet, (2, 4)))), 120)
             await until_problems(gateway, lambda text: "Running replicas keep serving" in text)
+            os.kill(again["pid"], signal.SIGKILL)  # A restart needs no head.
+            await until(lambda: gateway.running.output.count("signal 9") == 2)
+            before, engines = engines, pids_of(await until_serving(gateway, 1, 2, 4))
+            assert before - engines == {again["pid"]}
             await hit_rate_returns()
 
             for number in (1, 2, 4):

@@ -22,11 +22,16 @@ from prefixgate.replicas.launch.launcher import RunSpec
 from prefixgate.replicas.launch.machine import Machine
 from prefixgate.replicas.plan import Planner, unused_settings
 from prefixgate.replicas.ray import wire
-from prefixgate.replicas.ray.node import Node
+from prefixgate.replicas.ray.agent import Agent
+from prefixgate.replicas.ray.node import Choose, Node
+from prefixgate.replicas.tiers import memory
 from prefixgate.replicas.tiers.choice import TierRequest
+from prefixgate.replicas.tiers.memory import GIB
 from tests.support.fleet import Recorder, write_program
 from tests.support.gateway import is_gone
 from tests.support.waiting import free_port, until
+
+REQUEST = TierRequest(replica="m-0", automatic=True, gateway="", mark="", folders=[], sleepers=())
 
 
 def settings(ray=True, **fields):
@@ -113,10 +118,7 @@ async def agent():
 async def start(node, machine, folder, script):
     program = write_program(folder / "engine", f"#!/bin/sh\n{script}\n")
     [plan] = await Planner().plan(settings(command=[str(program)], gpus_per_replica=0))
-    request = TierRequest(
-        replica="m-0", automatic=True, gateway="", mark="", folders=[], sleepers=()
-    )
-    choice = await node.choose(plan.launch, request, free_port(), 0)
+    choice = await node.choose(plan.launch, REQUEST, free_port(), 0)
     spec = RunSpec(
         launch=plan.launch,
         tiers=choice.tiers,
@@ -151,3 +153,15 @@ async def test_an_agent_runs_engines_for_its_gateway_alone_and_leaves_nothing(tm
         with pytest.raises(ConnectionError):
             await stranger.empty(tmp_path)
     machine.close()
+
+
+@pytest.mark.parametrize(
+    ("gpus", "gib"), [(2, (600 - 2 * 6) * 0.8 / 2), (4, (600 - 4 * 6) * 0.8 / 4)]
+)
+async def test_a_host_tier_is_a_share_of_its_own_nodes_memory(tmp_path, monkeypatch, gpus, gib):
+    monkeypatch.setattr(memory, "free_bytes", lambda: (600 * GIB, 1000 * GIB))
+    write_program(tmp_path / "nvidia-smi", "#!/bin/sh\necho 65536\n")
+    fields = {"command": ["/bin/true"], "env": {"PATH": str(tmp_path), "HF_HUB_OFFLINE": "1"}}
+    [plan] = await Planner().plan(settings(replicas=100, **fields))
+    choice = await Agent("127.0.0.1", gpus)._choose(Choose(plan.launch, REQUEST, free_port(), 0))
+    assert choice.tiers.host_bytes == pytest.approx(gib * GIB)
