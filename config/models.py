@@ -20,6 +20,7 @@ _OFF = ("off", "no", "false", "none")
 
 DEFAULT_COMMAND = ("vllm", "serve")
 _RESERVED_FLAGS = ("--host", "--port", "--uds", "--api-key")
+SPECULATIVE_FLAGS = ("--speculative-config", "-sc", "--spec-method")
 _TENSOR_PARALLEL = ("--tensor-parallel-size", "-tp")
 _OTHER_PARALLEL = (("--pipeline-parallel-size", "-pp"), ("--prefill-context-parallel-size", "-pcp"))
 _DATA_PARALLEL = ("--data-parallel-size", "-dp")
@@ -42,6 +43,9 @@ class CacheSettings(Section, frozen=True, kw_only=True):
         Annotated[int, Meta(gt=0)] | Literal["auto"],
         Meta(description="The most that the folder may hold. `auto`: what the disk can spare."),
     ] = "auto"
+    replies: Annotated[
+        bool, Meta(description="Replies go to the tiers too, and not only prompts.")
+    ] = False
 
     def __post_init__(self) -> None:
         if self.host_mb == "off":
@@ -104,6 +108,24 @@ class IdleSettings(Section, frozen=True, kw_only=True):
         Literal["sleep", "stop"],
         Meta(description="`sleep` keeps the weights in host memory, and implies `control`."),
     ] = "sleep"
+
+
+SpeculationMethod = Literal["suffix", "ngram", "mtp"]
+
+
+class Speculation(Section, frozen=True, kw_only=True):
+    method: Annotated[
+        SpeculationMethod,
+        Meta(description="`suffix` and `ngram` copy from the context. `mtp` uses a model's heads."),
+    ]
+    tokens: Annotated[
+        Annotated[int, Meta(ge=1, le=32)] | None,
+        Meta(description="Drafts in a step, while the batch is small. Default: 4, or 1 for `mtp`."),
+    ] = None
+
+    @property
+    def drafts(self) -> int:
+        return self.tokens or (1 if self.method == "mtp" else 4)
 
 
 class ReplicaRange(Section, frozen=True, kw_only=True):
@@ -260,6 +282,10 @@ class ModelSettings(Section, frozen=True, kw_only=True):
         tuple[Annotated[str, Meta(min_length=1)], ...],
         Meta(description="Other names that clients may send as `model`."),
     ] = ()
+    speculation: Annotated[
+        Literal["off"] | SpeculationMethod | Speculation,
+        Meta(description="Speculative decoding: `off`, a method, or a method with its `tokens`."),
+    ] = "off"
     targets: Targets = field(default_factory=Targets)
     cache: CacheSettings = field(default_factory=CacheSettings)
     routing: ModelRouting = field(default_factory=ModelRouting)
@@ -360,6 +386,8 @@ class ModelSettings(Section, frozen=True, kw_only=True):
                         f"args: the gateway sets {reserved} for each replica; remove it. "
                         "The gateway's own address and keys are under `server`"
                     )
+        if self.drafting and flag_values(self.engine_args, *SPECULATIVE_FLAGS) is not None:
+            raise ValueError("speculation: `args` set that up too. Keep only one of the two")
         names = flag_values(self.args, "--served-model-name")
         if names is not None and self.name not in names:
             raise ValueError(f"args: --served-model-name must include the name {self.name!r}")
@@ -388,6 +416,13 @@ class ModelSettings(Section, frozen=True, kw_only=True):
         """The models that may serve its requests, by the setting that names each."""
         sections = {"canary": self.canary, "fallback": self.fallback}
         return {key: section.model for key, section in sections.items() if section}
+
+    @property
+    def drafting(self) -> Speculation | None:
+        """Its `speculation` in the long form, or None if that is off."""
+        if isinstance(given := self.speculation, Speculation):
+            return given
+        return None if given == "off" else Speculation(method=given)
 
     @property
     def idles(self) -> bool:

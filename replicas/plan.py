@@ -34,7 +34,7 @@ from prefixgate.replicas.tiers.memory import Demand
 
 _log = logging.getLogger(__name__)
 _DEFAULT_SIMULATED = 2
-_ONLY_FOR_LAUNCHING = ("cache", "command", "env", "tool_parser")
+_ONLY_FOR_LAUNCHING = ("cache", "command", "env", "tool_parser", "speculation")
 _NOT_OF_THE_ENGINE = {  # Settings whose change restarts no replica, and their defaults.
     name: getattr(ModelSettings(name="any"), name)
     for name in (
@@ -214,7 +214,7 @@ def _cache_of(model: ModelSettings, here: bool) -> CacheSettings:
     disk = cache.disk and os.path.abspath(os.path.expanduser(cache.disk))  # noqa: PTH100, PTH111
     if disk and here and (reason := why_not_writable(Path(disk))):
         raise SettingsError(f"Model {model.name}: cache.disk: {disk} cannot be written ({reason}).")
-    return CacheSettings(host_mb=cache.host_mb, disk=disk)
+    return CacheSettings(host_mb=cache.host_mb, disk=disk, replies=cache.replies)
 
 
 def memory_demand(plans: Iterable[Plan]) -> Demand:

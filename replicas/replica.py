@@ -62,6 +62,32 @@ class EventCounts:
     skipped: int = 0  # Events, or whole batches, that were malformed or of an unknown type.
 
 
+class DraftCounts:
+    """Follows how many tokens a sequence gains in a step. Changes are not announced."""
+
+    _HALF_LIFE_TOKENS = 20_000
+
+    def __init__(self) -> None:
+        self._read = 0.0, 0.0
+        self._tokens = self._steps = 0.0
+
+    @property
+    def tokens_per_step(self) -> float | None:
+        """It is None unless the engine speculates, and has generated something."""
+        return self._tokens / self._steps if self._steps > 0 else None
+
+    def update(self, generated: float, accepted: float | None) -> None:
+        """Take the engine's counters. Each step gives one token that was not a draft."""
+        if accepted is None or generated < self._read[0]:  # It may have restarted without drafts.
+            self._read, self._tokens, self._steps = (0, 0), 0, 0
+        if accepted is not None:
+            tokens, drafts = generated - self._read[0], accepted - self._read[1]
+            kept = 0.5 ** (tokens / self._HALF_LIFE_TOKENS)
+            self._tokens = self._tokens * kept + tokens
+            self._steps = self._steps * kept + tokens - drafts
+            self._read = generated, accepted
+
+
 class EventRewind:
     """Asks an engine's follower to tell its events again, for an index that was restored."""
 
@@ -129,6 +155,7 @@ class Replica:
     tier_hits: Counter[str] = field(default_factory=Counter)
     events: bool = False  # The KV events of all its engines are being followed.
     event_counts: EventCounts = field(default_factory=EventCounts)
+    drafts: DraftCounts = field(default_factory=DraftCounts)
     gpus: tuple[str, ...] = ()  # As CUDA_VISIBLE_DEVICES names them.
     served: list[dict[str, Any]] = field(default_factory=list)  # The entries of its /v1/models.
     prefills: bool = False  # It is of its model's `prefill` pool.

@@ -81,11 +81,14 @@ class Waiter(Struct, eq=False):
     # Within an account the lowest goes first. The second number makes it unique.
     order: tuple[float, int] = (inf, 0)
     urgency_s: float = 0  # Its priority is worth this much against other accounts.
+    yielded: bool = False  # It has been put back, as it could no longer be in time.
     # The remaining fields date from when it was last scored.
     target: EngineState | None = None
     work: float = 0
     tokens: int = 0
     seconds: float = 0  # Its prefill will take this long.
+    load_s: float = 0  # Before that, loading from the tiers will take this long,
+    disk_s: float = 0  # and this much of that is the disk's.
     decode_s: float = 0  # Its context will add this much to the engine's steps.
     split: bool = False  # A prefill engine will compute its prompt.
     scored_at: float = 0
@@ -155,6 +158,13 @@ class WaitingJobs:
             yields_s = max(yields_s, place**tuning.LONGEST_FEW * min(1, excess) * sixth / 3)
         self._count += 1
         waiter.order = waiter.arrival + min(yields_s, sixth) + waiter.urgency_s, self._count
+
+    def put_back(self, waiter: Waiter, timeout_s: float) -> None:
+        """Let the jobs that come soon after this one pass it. That happens to a job only once."""
+        self.unfile(waiter)
+        waiter.order = waiter.order[0] + min(tuning.LATE_YIELDS_S, timeout_s / 30), waiter.order[1]
+        waiter.yielded = True
+        self.file(waiter)
 
     def add(self, waiter: Waiter) -> None:
         if (queue := self._queues.get(waiter.account)) is None:

@@ -48,8 +48,11 @@ def slots_full(waiter: Waiter, engine: EngineState) -> float:
 
 
 def memory_full(waiter: Waiter, engine: EngineState) -> float:
-    """Hold a job while running requests leave no room for it."""
-    return inf if engine.room_s(waiter.tokens) else -inf
+    """Hold a job while running requests leave no room for it.
+
+    A read from the disk takes no GPU memory, so it may begin if there will be room when it ends.
+    """
+    return inf if engine.room_s(waiter.tokens) > waiter.disk_s else -inf
 
 
 def light_account_active(waiter: Waiter, engine: EngineState) -> float:

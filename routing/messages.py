@@ -7,6 +7,7 @@ data-parallel ranks, that is the id of one rank.
 from array import array
 from dataclasses import dataclass
 from enum import Enum
+from math import inf
 from typing import Any
 
 from msgspec import Raw, Struct, msgpack
@@ -36,6 +37,7 @@ class Job(Struct, eq=False):
     # These engines failed it, so they are used only if no other is ready.
     avoid: frozenset[str] = frozenset()
     only: frozenset[str] | None = None  # If this is set, no other engine can serve it.
+    in_time_s: float = inf  # Its first token is late if it comes more than this after its arrival.
     body_bytes: int = 0  # The request holds this much memory while it waits.
     other_size: int = 0  # This is the size of all prompts after the first, in the prefix's unit.
     labelled: bool = True  # The engine will copy the lease's label into its KV events.

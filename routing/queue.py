@@ -108,6 +108,11 @@ class Queue(WaitingRoom):
             waiter.work, waiter.tokens = choice.work, choice.tokens + choice.other_tokens
             waiter.seconds, waiter.decode_s = choice.work * engine.speed.prefill_s, choice.decode_s
             waiter.split = choice.pulled > 0
+            host, disk = choice.match.host, choice.match.disk
+            waiter.load_s, waiter.disk_s = (
+                engine.speed.load_s(host, disk),
+                engine.speed.load_s(0, disk),
+            )
         return choice
 
     def _release(self, now: float) -> list[Lease]:
@@ -121,7 +126,11 @@ class Queue(WaitingRoom):
             open_ = [r for r in ready if r.free_at <= until and r.running < r.slots.limit]
             looking, tries = False, tries - 1
             for waiter in self._candidates(open_, stale_before, now):
-                if lease := self._try(waiter, stale_before, now):
+                if waiter.target and len(waiting) > 1 and _is_newly_late(waiter, now):
+                    waiting.put_back(waiter, self.settings.queue_timeout_s)
+                    self.recheck(waiter.target, now)
+                    looking = True
+                elif lease := self._try(waiter, stale_before, now):
                     leases.append(lease)
                     looking = True
                     if waiting.has_several_accounts:  # The accounts' order has changed.
@@ -181,3 +190,9 @@ class Queue(WaitingRoom):
             engine.check_at = min(engine.check_at, opens_at)
             return True
         return self._is_behind(waiter, engine, now)
+
+
+def _is_newly_late(waiter: Waiter, now: float) -> bool:
+    """Whether it would miss its target even if it went now, while others may still meet theirs."""
+    first_token_s = waiter.place_wait_s + now - waiter.arrival + waiter.load_s + waiter.seconds
+    return first_token_s > waiter.job.in_time_s and not (waiter.yielded or waiter.job.resumed)

@@ -1,7 +1,7 @@
 """Speculative decoding as a model: how many drafts a step verifies, and what it gains by them."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 # Up to about this many tokens, a data-centre GPU's step is bound by memory traffic, so verifying a
 # draft costs little. Beyond it, drafts take compute from other sequences.
@@ -11,6 +11,17 @@ _BISECTIONS = 40
 
 # Each entry has the smallest and the largest batch of a range, and the drafts for it.
 Schedule = tuple[tuple[int, int, int], ...]
+
+
+class Lookup(NamedTuple):
+    """A rule that drafts what followed the longest earlier copy of the context's last tokens."""
+
+    shortest: int  # A copy must have at least this many tokens,
+    longest: int  # and no more than this many are compared.
+
+
+SUFFIX = Lookup(1, 24)  # These are vLLM's own limits.
+NGRAM = Lookup(2, 5)  # The gateway sets these. By itself vLLM wants five, which drafts too rarely.
 
 
 def draft_schedule(drafts: int) -> Schedule:

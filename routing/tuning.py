@@ -44,6 +44,7 @@ TRIVIAL_TOKENS = 128  # A match this short, like a default system prompt, is not
 # The queue (simulated)
 
 OVERTAKE = 20  # A job yields to later ones for this many times the engine time that it needs.
+LATE_YIELDS_S = 20.0  # A job that can no longer be in time yields to later ones for this long.
 # With more jobs than this for each engine, they are scored again only if an engine is idle.
 SHORT_QUEUE = 4
 # From this many jobs for each engine, the longest prefills yield for longer; at twice it, in full.
@@ -122,15 +123,3 @@ REUSE_RATE = 0.25  # One reply has this weight in the share of outputs that next
 
 GAUGES_STALE_S = 10.0  # An engine's gauges count for this long.
 LASTING_S = 30.0  # Outside load is no passing probe once the gauges have shown it for this long.
-
-# Places for sessions
-ADMISSION_S = 0.5
-TYPICAL_RATE = 0.002
-BUSY = 0.9
-IDLE_BURST_S = 5.0
-TIER_SHARE = 0.9
-BACKLOG = 0.5
-PACE = 4
-YOUNG = 1.0
-SMALL_SHARE = 0.01
-LOAD_WINDOW_S = 10.0

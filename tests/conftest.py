@@ -1,5 +1,6 @@
 import os
 
+import huggingface_hub.constants  # noqa: F401  # It reads its environment once, before `_no_hub`.
 import pytest
 import uvloop
 from hypothesis import HealthCheck, settings

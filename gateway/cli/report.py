@@ -18,6 +18,7 @@ from prefixgate.gateway.cli.log_options import (
     selecting,
 )
 from prefixgate.gateway.records.analysis.canaries import CanaryComparison
+from prefixgate.gateway.records.analysis.drafts import DRAFT_COUNTS, DraftEstimate, ReplySample
 from prefixgate.gateway.records.analysis.edits import EXPLANATIONS, Cause
 from prefixgate.gateway.records.analysis.misses import TIER_SIZES, Misses, find_misses
 from prefixgate.gateway.records.reader import BadLines, Selection, read_records
@@ -71,10 +72,14 @@ def command(
     texts, bad, ordered = Texts(tokenizer), BadLines(), sorted(set(sizes))
     find = partial(find_misses, decode=texts.text, tier_sizes=ordered)
     canaries = CanaryComparison()
-    misses = find(canaries.watching(records_of(log, bad), chosen), counted=chosen)
+    replies = ReplySample()
+    records = replies.watching(canaries.watching(records_of(log, bad), chosen), chosen)
+    misses = find(records, counted=chosen)
+    drafts = replies.estimate()
     before = earlier and find(read_records(log), counted=earlier)
     if as_json:
         data = _as_data(misses, ordered) | {"bad_lines": bad.count, "canaries": canaries.as_data()}
+        data["speculation"] = drafts and asdict(drafts)
         if before:
             data |= {"before": _as_data(before, ordered), "changes": _changes(before, misses)}
         print_json(data)
@@ -84,10 +89,24 @@ def command(
         _print_changes(before, misses)
     else:
         _print(misses, _savings(misses, ordered))
+        if drafts:
+            _print_drafts(drafts)
     for comparison in () if as_json else canaries.as_data():
         _print_canary(**comparison)
     if not misses.records and chosen != Selection():
         note("No record matches. Times are of arrival, in UTC; --model and --key take whole names.")
+
+
+def _print_drafts(drafts: DraftEstimate) -> None:
+    click.echo(
+        f"\nTokens a step that `speculation` would give, by {drafts.replies:,} of the replies:"
+    )
+    click.echo(f"{'Method':<10}" + "".join(f"{count} drafts".rjust(12) for count in DRAFT_COUNTS))
+    for method, gains in drafts.tokens_per_step.items():
+        click.echo(f"{method:<10}" + "".join(f"{gain:>12.2f}" for gain in gains.values()))
+    click.echo(
+        "Drafts also cost compute. `prefixgate tune` measures whether they pay on your GPUs."
+    )
 
 
 def _print_canary(baseline: dict[str, Any], canary: dict[str, Any]) -> None:

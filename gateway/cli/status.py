@@ -20,6 +20,7 @@ from prefixgate.gateway.admin_key import page_link
 from prefixgate.gateway.cli.admin_client import admin_options, call_admin, find_key
 from prefixgate.routing.prompt.detokenizer import printable
 
+_PER_STEP = "TOKENS A STEP"
 _EVERY_S = 1
 _PIPE_COLUMNS = 200  # Nothing is folded for a program that reads the table.
 _STYLES = {
@@ -96,7 +97,9 @@ def _report(status: dict[str, Any]) -> RenderableType:
 
 def _replicas(replicas: list[dict[str, Any]]) -> Table:
     traits = [_traits(replica) for replica in replicas]
-    used = [name for name in ("POOL", "WEIGHTS", "BY RANK") if any(it[name] for it in traits)]
+    used = [
+        name for name in ("POOL", "WEIGHTS", "BY RANK", _PER_STEP) if any(it[name] for it in traits)
+    ]
     table = _table(("REPLICA", "STATE", *used), ("IN FLIGHT", "RESTARTS", *_TRAFFIC))
     for replica, own in zip(replicas, traits, strict=True):
         figures = (replica["in_flight"], replica["restarts"], *_traffic(replica["traffic"]))
@@ -110,6 +113,7 @@ def _traits(replica: dict[str, Any]) -> dict[str, str | None]:
     return {
         "POOL": None if replica.get("role") == "both" else replica.get("role"),
         "WEIGHTS": replica.get("weights"),
+        _PER_STEP: (per_step := replica.get("tokens_per_step")) and f"{per_step:.2f}",
         "BY RANK": "+".join(str(rank["in_flight"]) for rank in replica.get("ranks", ())),
     }
 

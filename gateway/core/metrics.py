@@ -231,6 +231,12 @@ class StateCollector(Collector):
             },
         )
         yield _family(
+            "tokens_per_step",
+            "The tokens that a sequence has lately gained in a step, if the replica speculates.",
+            labels,
+            {key: n for key, r in replicas.items() if (n := r.drafts.tokens_per_step)},
+        )
+        yield _family(
             "tier_cached_tokens_total",
             "Cached tokens by the tier that held them, as the engine counts them.",
             (*labels, "tier"),

@@ -145,6 +145,7 @@ class Status:
             "disk_tokens": replica.disk_tokens,
             "cached_tokens_by_tier": dict(replica.tier_hits),
             "kv_events": replica.events,
+            "tokens_per_step": replica.drafts.tokens_per_step,
             "gpus": replica.gpus,
             "role": "prefill" if replica.prefills else "decode" if model.model.prefill else "both",
             "ranks": [_rank(model, each) for each in replica.engines if each.rank is not None],

@@ -245,7 +245,7 @@ class Attempt(ABC):
         if reply_state.error_status or reply_state.events <= self._events_told:
             return None
         self._events_told = reply_state.events
-        return self._events_told
+        return self.model.pace.tokens_in(self._events_told)
 
     def check_stall(self, now: float, stall_s: float) -> None:
         """Give up on a stream that has fallen silent, even if its replica serves others."""

@@ -658,6 +658,7 @@ def _job_of(
         conversational=request.route.generates and not (request.planned or request.background),
         avoid=avoid,
         only=progress.only,
+        in_time_s=model.settings.targets.first_token_s - progress.queue_s,
         body_bytes=len(request.body.raw),
         other_size=keys.other_size,
         labelled=not fields.get("session_id"),

@@ -158,6 +158,7 @@ class Recorder:
             model.pace.observe(
                 used.output_tokens / outputs, total_s - report.sent_s - report.halted_s
             )
+            model.pace.observe_stream(reply_state.output_tokens or 0, reply_state.events)
         elif estimate := _unseen_output(progress, total_s) or _uncounted_events(progress):
             used = used._replace(output_tokens=estimate)
             warnings[Warn.USAGE_ESTIMATED.value] = {"output_tokens": estimate}
@@ -332,6 +333,11 @@ class Recorder:
             )
         if progress.turn or self._keeps_output:
             _describe_outputs(record, progress, first_choice)
+        timings, tokens = reply_state.timings, record.output_tokens
+        # The engine's count covers only the last attempt.
+        if timings and timings.speculative_decoding and tokens and not progress.failovers:
+            steps = tokens - timings.speculative_decoding.num_accepted_draft_tokens
+            record.tokens_per_step = round(tokens / max(1, steps), 3)
         _describe_sender(record, request)
         if media := progress.prompts[index].media:
             record.media_digests = list(media)
@@ -440,8 +446,8 @@ def _reported_usage(progress: Progress, reply_state: ReplyState) -> Counts:
         return Counts()
     prompt = reply_state.prompt_tokens or sum(map(count_ids, reply_state.prompt_ids.values()))
     output = reply_state.output_tokens or sum(map(count_output, reply_state.output.values()))
-    if not (output or request.route.returns_ids or status == 200):
-        output = reply_state.events
+    if not (output or request.route.returns_ids or status == 200) and progress.target:
+        output = progress.target.model.pace.tokens_in(reply_state.events)
     if not output and (status not in (200, CLIENT_LEFT) or reply_state.error_status):
         return Counts()
     tokens = [prompt, reply_state.cached_tokens or 0, output]

@@ -10,6 +10,7 @@ from math import inf
 from msgspec import Raw, msgpack
 from msgspec.structs import replace
 
+from prefixgate.config.models import Targets
 from prefixgate.config.routing import RoutingSettings
 from prefixgate.loadtest.simulator.engines import FleetSpec, Flight, SimReplica, Verdict
 from prefixgate.replicas.sim.tiers import LruStore, Moved
@@ -55,8 +56,10 @@ class GatewayRouter:
         settings: RoutingSettings,
         replicas: list[SimReplica],
         fleet: FleetSpec,
+        targets: Targets,
         gauges_s: float,
     ) -> None:
+        self._targets = targets
         block = self._block = replicas[0].engine.config.block_size
         # A trace tells prompts apart by whole blocks, so smaller units would show nothing more.
         sizes = {"block_tokens": block, "chunk_bytes": block * _BYTES_PER_TOKEN}
@@ -152,6 +155,7 @@ class GatewayRouter:
         job.background = job.gpu_only = call.background
         job.resumed, job.conversational = flight.resumed, not call.background
         job.session = f"{flight.salt}" if flight.salt else None  # Real agents name their sessions.
+        job.in_time_s = self._targets.first_token_s
         if may_split and not call.background:
             job.prefillers = self._prefillers
         self._ask(flight, job, now)

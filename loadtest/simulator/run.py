@@ -68,7 +68,9 @@ class Run:
             rule, rng = BASELINES[contender], Random(scenario.seed)
             self._router = RuleRouter(rule, self._replicas, rng, blind=scenario.blind)
         else:
-            self._router = GatewayRouter(contender, self._replicas, scenario.fleet, _GAUGES_S)
+            self._router = GatewayRouter(
+                contender, self._replicas, scenario.fleet, scenario.limits, _GAUGES_S
+            )
         self._end = inf
         self._wakes = [inf] * len(self._replicas)
         self._arrivals: list[tuple[float, int, TraceCall, Iterator[TraceCall] | None, int]] = []

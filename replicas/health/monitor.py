@@ -199,6 +199,7 @@ class Monitor:
         if metrics.host_tokens or not self._replica.launched:
             self._writer.update(host_tokens=metrics.host_tokens)
         self._count_hits(metrics.hits)
+        self._replica.drafts.update(metrics.generated, metrics.accepted)
         if load := metrics.load:
             # A long prefill counts no tokens until it ends, but it fills the cache as it goes.
             self._health.observe(monotonic(), "cache", load.kv_usage)

@@ -21,7 +21,8 @@ from prefixgate.routing.messages import EngineLoad
 # The page has a thousand lines and is read every few seconds, so only these are parsed.
 _SAMPLE = re.compile(
     rb"\nvllm:(num_requests_running|num_requests_waiting|(?:kv|gpu)_cache_usage_perc|"
-    rb"(?:prompt|generation)_tokens_total|(?:external_)?prefix_cache_queries_total)"
+    rb"(?:prompt|generation|spec_decode_num_accepted)_tokens_total|"
+    rb"(?:external_)?prefix_cache_queries_total)"
     rb"(?:\{.*\})? +(\S+)"
 )
 _GAUGE_OF_RANK = re.compile(
@@ -57,6 +58,8 @@ class EngineMetrics:
     host_tokens: int | None = None
     hits: dict[str, int] = field(default_factory=dict)  # Cached tokens so far, by tier.
     ranks: dict[int, EngineLoad] = field(default_factory=dict)  # By number, if there are several.
+    generated: float = 0  # It has generated this many tokens since it started,
+    accepted: float | None = None  # and this many of them were drafts, if it speculates.
 
     @property
     def busy(self) -> bool:
@@ -86,7 +89,18 @@ def parse_metrics(page: bytes) -> EngineMetrics:
     for source, counts in _by_name(_BY_TIER.findall(page)).items():
         hits[_TIER_NAMES.get(source, "remote")] += int(sum(counts))
     total = sum(tokens) if tokens else None
-    return EngineMetrics(load, total, block or None, capacity or None, host, dict(hits), ranks)
+    accepted = samples[b"spec_decode_num_accepted_tokens_total"]
+    return EngineMetrics(
+        load=load,
+        tokens=total,
+        block_size=block or None,
+        cache_tokens=capacity or None,
+        host_tokens=host,
+        hits=dict(hits),
+        ranks=ranks,
+        generated=sum(samples[b"generation_tokens_total"]),
+        accepted=sum(accepted) if accepted else None,
+    )
 
 
 def _load(samples: defaultdict[bytes, list[float]]) -> EngineLoad | None:

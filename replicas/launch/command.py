@@ -11,7 +11,7 @@ from typing import Any, Self
 
 from prefixgate.config.engine_args import config_file_flags, flag_values
 from prefixgate.config.errors import SettingsError
-from prefixgate.config.models import DEFAULT_COMMAND, ModelSettings
+from prefixgate.config.models import DEFAULT_COMMAND, ModelSettings, Speculation
 from prefixgate.replicas.kv_events.subscriber import EventSource
 from prefixgate.replicas.launch.gpus import Need
 from prefixgate.replicas.launch.guard import DEV_MODE, GUARD, PLUGINS, RUST_FRONTEND, can_be_guarded
@@ -19,6 +19,7 @@ from prefixgate.replicas.launch.runtime_dir import LOOPBACK, RunDir
 from prefixgate.replicas.launch.versions import flags_for
 from prefixgate.replicas.replica import Pool
 from prefixgate.replicas.tiers.flags import Tiers, args_with_tiers, uses_nixl
+from prefixgate.routing.speculation import NGRAM, draft_schedule
 
 _NOT_INHERITED = (
     "VLLM_DP_SIZE",
@@ -157,6 +158,7 @@ class Launch:
             flags.append(("--enable-per-request-metrics",))
         if model.tokenizer and model.tokenizer.lower() != "none":
             flags.append(("--tokenizer", model.tokenizer))
+        flags += _speculation_flags(model)
         if model.tokens_only:
             flags.append(("--tokens-only",))
         if gpus and model.tensor_parallel > 1 and flag_values(model.engine_args, "-tp") is None:
@@ -195,6 +197,25 @@ class Launch:
         folders = [env.get("PATH", os.defpath), str(Path(self.command[0]).parent)]
         modules = filter(None, (env.get("PYTHONPATH"), str(PLUGINS)))
         return env | {"PATH": os.pathsep.join(folders), "PYTHONPATH": os.pathsep.join(modules)}
+
+
+def _speculation_flags(model: ModelSettings) -> Iterator[tuple[str, ...]]:
+    if drafting := model.drafting:
+        yield "--speculative-config", json.dumps(_speculative_config(drafting))
+        if flag_values(model.engine_args, "--disable-log-stats") is None:
+            yield "--per-request-spec-decode-metrics", "summary"
+
+
+def _speculative_config(speculation: Speculation) -> dict[str, Any]:
+    config = {
+        "method": speculation.method,
+        "num_speculative_tokens": speculation.drafts,
+        "num_speculative_tokens_per_batch_size": draft_schedule(speculation.drafts),
+    }
+    if speculation.method == "ngram":
+        return config | {"prompt_lookup_min": NGRAM.shortest, "prompt_lookup_max": NGRAM.longest}
+    # Drafts from other requests' replies would show in timing, across tenants and cache salts.
+    return config | ({"suffix_decoding_corpus_tokens": 0} if speculation.method == "suffix" else {})
 
 
 def event_source(run: RunDir, model: ModelSettings) -> EventSource:

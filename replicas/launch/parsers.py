@@ -7,6 +7,7 @@ template shows the form in which its model writes a call, which often settles th
 import logging
 import re
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from msgspec import structs
@@ -106,7 +107,9 @@ def choose_tool_parser(model: ModelSettings, *, ask_hub: bool) -> ToolParser:
         return ToolParser(problem="Its `args` name the `hf` parser, so set `tool_parser: hf`.")
     if flag_values(args, "--chat-template") is not None:
         return ToolParser(problem=f"Its `args` name a chat template of your own. {advice}")
-    if not (templates := chat_templates(model, environment(model), ask_hub=ask_hub)):
+    find = partial(chat_templates, model, environment(model))
+    # The cache comes first, because a hub that is out of reach takes long to fail.
+    if not (templates := find(ask_hub=False) or (find(ask_hub=True) if ask_hub else [])):
         return ToolParser(problem=f"No chat template of it was found. {advice}")
     if name := tool_parser_for(templates):
         return ToolParser(name)

@@ -25,8 +25,10 @@ class Tiers:
     on_cpu: bool = False  # vLLM's CPU build needs our plug-in to copy blocks.
     engine_version: str = ""  # The version that was installed when they were chosen.
 
-    def config(self, ranks: int) -> dict[str, Any]:
-        extra: dict[str, Any] = {"cpu_bytes_to_use": self.host_bytes // ranks}
+    def config(self, model: ModelSettings) -> dict[str, Any]:
+        extra: dict[str, Any] = {"cpu_bytes_to_use": self.host_bytes // model.ranks}
+        if model.cache.replies:
+            extra["offload_prompt_only"] = False
         if self.disk:
             folder = {"type": "fs", "root_dir": self.disk, "enable_kv_events": True}
             extra |= {"spec_name": "TieringOffloadingSpec", "secondary_tiers": [folder]}
@@ -92,7 +94,7 @@ def args_with_tiers(
     Two engines with one id would share their host tier's file. The id is also how that file is
     found and deleted afterwards.
     """
-    ours = [each for each in (nixl, tiers.host_bytes and tiers.config(model.ranks)) if each]
+    ours = [each for each in (nixl, tiers.host_bytes and tiers.config(model)) if each]
     if ours and not has_own_tiers(model):
         config = ours[0] if len(ours) == 1 else _together(ours)
         return [TRANSFER, json.dumps(config | {"engine_id": f"prefixgate-{mark}"}), *model.args]

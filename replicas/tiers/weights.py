@@ -46,7 +46,9 @@ def weights_name(
         weights = weights or model.weights
     if weights is None:
         return None
-    return settings_name(model, env, [version, weights])
+    # The model's own drafting heads have a layer of cache too.
+    heads = ["mtp"] if model.drafting and model.drafting.method == "mtp" else []
+    return settings_name(model, env, [version, weights, *heads])
 
 
 def settings_name(model: ModelSettings, env: Mapping[str, str], more: object) -> str:

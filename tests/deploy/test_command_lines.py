@@ -35,6 +35,8 @@ MODELS = {
     "tensor parallel": {"gpus_per_replica": 2},
     "CPU": {"gpus_per_replica": 0},
     "control": {"control": True},
+    "suffix": {"speculation": "suffix"},
+    "ngram": {"speculation": {"method": "ngram", "tokens": 8}},
     "idle": {"idle": {"after_s": 60}},
     "adapters": {"adapters": {"poet": "/adapters/poet"}},
     "prefill pool": {"prefill": {"replicas": 1}},

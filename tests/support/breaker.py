@@ -107,8 +107,10 @@ class Breaker:
 
 
 @asynccontextmanager
-async def breaker_before(engine_url):
-    async with aiohttp.ClientSession() as session:
+async def breaker_before(engine_url, key=None):
+    async with aiohttp.ClientSession(
+        headers={"authorization": f"Bearer {key}"} if key else {},
+    ) as session:
         breaker = Breaker(engine_url, session)
         async with scripted(handler=breaker.forward) as a, scripted(handler=breaker.forward) as b:
             breaker.replicas = [a, b]

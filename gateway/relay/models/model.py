@@ -40,7 +40,19 @@ class OutputPace:
 
     def __init__(self) -> None:
         self.token_s = 0.02  # Until a reply has been timed, this is a usual pace for a GPU.
+        self.tokens_per_event = 1.0  # An engine that speculates streams several at once.
         self._timed = False
+        self._streams = 0
+
+    def observe_stream(self, tokens: int, events: int) -> None:
+        if tokens >= self._MIN_TOKENS and events:
+            self._streams += 1
+            weight = max(self._WEIGHT, 1 / self._streams)
+            self.tokens_per_event += weight * (max(1, tokens / events) - self.tokens_per_event)
+
+    def tokens_in(self, events: int) -> int:
+        """Estimate the output of a stream that has not stated it."""
+        return int(events * self.tokens_per_event)
 
     def observe(self, tokens: float, seconds: float) -> None:
         if tokens >= self._MIN_TOKENS and seconds > 0:

@@ -23,10 +23,15 @@ class Usage(Struct, gc=False):
     prompt_tokens_details: Details | None = None
 
 
+class Drafts(Struct, gc=False):
+    num_accepted_draft_tokens: int = 0
+
+
 class Timings(Struct, gc=False):
     queue_time_ms: float | None = None
     time_to_first_token_ms: float | None = None
     mean_itl_ms: float | None = None
+    speculative_decoding: Drafts | None = None
 
 
 class Choice(Struct, gc=False):
@@ -105,7 +110,7 @@ class ReplyState(Struct):
     cached_tokens: int | None = None
     output_tokens: int | None = None
     timings: Timings | None = None
-    events: int = 0  # Of a stream; about one for each token.
+    events: int = 0  # Of a stream; about one for each step, which drafts make several tokens.
     error_status: int | None = None  # Of a client's error that came inside a stream.
     error_event: bytes = b""  # Its JSON.
     reply_id: object = None  # As the client was given it.
