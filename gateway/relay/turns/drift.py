@@ -17,7 +17,7 @@ from xxhash import xxh3_64, xxh3_64_intdigest
 from prefixgate.gateway.link.messages import SampledTurn
 from prefixgate.gateway.records.record import DriftCause, Ids, common_length, unpack_ids
 from prefixgate.gateway.relay.request import Request
-from prefixgate.gateway.relay.turns.history import last_reply_in, said_in, turns_of
+from prefixgate.gateway.relay.turns.history import Said, last_reply_in, said_in, turns_of
 from prefixgate.gateway.relay.upstream.chunks import ReplyState
 from prefixgate.gateway.relay.upstream.endpoint import Endpoint
 from prefixgate.gateway.relay.upstream.errors import UpstreamError
@@ -128,12 +128,15 @@ def _cause_in(sampled: str, sent: str, drift: Drift, request: Request) -> DriftC
     shorter, longer = sorted((sampled.rstrip("\ufffd"), sent.rstrip("\ufffd")), key=len)
     if drift.sent and longer.startswith(shorter):
         return DriftCause.TOKENIZED_OTHERWISE
-    if _REASONING.search(sampled):
-        return DriftCause.REASONING_STRIPPED
     route = request.route
     turns = turns_of(route, request.body.fields) if route.renders else []
     reply = last_reply_in(route, turns)
-    if drift.sent and reply and said_in(route, turns[reply]).calls:
+    said = said_in(route, turns[reply]) if reply else Said()
+    # Some models reason from their first token on, with no mark before it.
+    opening = said.reasoning.strip()[:_WINDOW]
+    if _REASONING.search(sampled) or (opening in sampled and opening not in sent):
+        return DriftCause.REASONING_STRIPPED
+    if drift.sent and said.calls:
         return DriftCause.CALL_REWRITTEN
     return DriftCause.TEXT_CHANGED
 

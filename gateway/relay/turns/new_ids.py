@@ -45,7 +45,9 @@ async def ids_after_reply(
             end = (await _closing(endpoint, request, Said()))[:1]
             if end and end[0] in after[:closed_at]:
                 after = after[after.index(end[0]) :]
-            elif closing and closed_at == len(closing) and not end:
+            elif (
+                closing and closing[closed_at : closed_at + 1] == end
+            ):  # A last turn ends otherwise.
                 after = after[closed_at:]
             else:
                 raise Declined("The chat template does not show where a tool call's turn ends.")
@@ -56,13 +58,15 @@ async def _after_reply(endpoint: Endpoint, request: Request, reply: LastReply) -
     route, place = request.route, reply.place
     turns = turns_of(route, request.body.fields)
 
-    def body_with(stand_in: str) -> Body:
-        items = [_message(reply.said, stand_in)] if route.chat else _items(turns[place], stand_in)
+    def body_with(text: str, value: str) -> Body:
+        items = (
+            [_message(reply.said, text, value)] if route.chat else _items(turns[place], text, value)
+        )
         changed = [*turns[: place.start], *items, *turns[place.stop :]]
         name = "messages" if route.chat else "input"
         return request.body.edited({name: changed, "kv_transfer_params": REMOVE})
 
-    return await _common_end(endpoint, route, body_with)
+    return await _common_end(endpoint, route, reply.said, body_with)
 
 
 async def _closing(endpoint: Endpoint, request: Request, said: Said) -> Ids:
@@ -70,19 +74,35 @@ async def _closing(endpoint: Endpoint, request: Request, said: Said) -> Ids:
     fields = request.body.fields
     shared = {name: fields[name] for name in _TEMPLATE_FIELDS if name in fields}
 
-    def body_with(stand_in: str) -> Body:
-        messages = [{"role": "user", "content": "a"}, _message(said, stand_in)]
+    def body_with(text: str, value: str) -> Body:
+        messages = [{"role": "user", "content": "a"}, _message(said, text, value)]
         chat = {"messages": messages, "add_generation_prompt": False, "max_tokens": 1}
         return Body(dumps(shared | chat))
 
     try:
-        return await _common_end(endpoint, CHAT, body_with)
+        return await _common_end(endpoint, CHAT, said, body_with)
     except Declined:  # Some templates refuse a conversation that ends with a reply.
         return array("I")
 
 
-async def _common_end(endpoint: Endpoint, route: Route, body_with: Callable[[str], Body]) -> Ids:
-    renderings = (endpoint.render(route, body_with(stand_in)) for stand_in in _STAND_INS)
+async def _common_end(
+    endpoint: Endpoint, route: Route, said: Said, body_with: Callable[[str, str], Body]
+) -> Ids:
+    """`body_with` takes the reply's text, and the value that its calls have as their argument.
+
+    A reply with calls gets no text unless the template leaves calls out, since some templates write
+    that text after the calls' results.
+    """
+    for with_text in (False, True) if said.calls else (True,):
+        bodies = [body_with(stand_in if with_text else "", stand_in) for stand_in in _STAND_INS]
+        one, other = await _rendered(endpoint, route, bodies)
+        if one != other:
+            return one[len(one) - common_length(one[::-1], other[::-1]) :]
+    raise Declined("The chat template leaves the last reply out.")
+
+
+async def _rendered(endpoint: Endpoint, route: Route, bodies: list[Body]) -> list[Ids]:
+    renderings = (endpoint.render(route, body) for body in bodies)
     ids = []
     for rendered in await asyncio.gather(*renderings, return_exceptions=True):
         if isinstance(rendered, BaseException):
@@ -91,17 +111,14 @@ async def _common_end(endpoint: Endpoint, route: Route, body_with: Callable[[str
             ids.append(array("I", msgspec.json.decode(rendered[0], type=list[int])))
         except (ValueError, LookupError, OverflowError):
             raise Declined("The engine rendered ids in an unknown form.") from None
-    one, other = ids
-    if one == other:
-        raise Declined("The chat template leaves the last reply out.")
-    return one[len(one) - common_length(one[::-1], other[::-1]) :]
+    return ids
 
 
-def _message(said: Said, stand_in: str) -> Json:
+def _message(said: Said, text: str, value: str) -> Json:
     """The calls stay, since a template may need their names to write their results."""
-    message: Json = {"role": "assistant", "content": stand_in}
+    message: Json = {"role": "assistant", "content": text}
     if said.calls:
-        arguments = _arguments(stand_in)
+        arguments = _arguments(value)
         message["tool_calls"] = [
             {"id": id_, "type": "function", "function": {"name": name, "arguments": arguments}}
             for id_, name, _ in said.calls
@@ -109,14 +126,14 @@ def _message(said: Said, stand_in: str) -> Json:
     return message
 
 
-def _items(reply: list[Json], stand_in: str) -> list[Any]:
+def _items(reply: list[Json], text: str, value: str) -> list[Any]:
     calls = [
-        item | ({"input": stand_in} if "input" in item else {"arguments": _arguments(stand_in)})
+        item | ({"input": value} if "input" in item else {"arguments": _arguments(value)})
         for item in reply
         if is_call_item(item)
     ]
-    return [{"role": "assistant", "content": stand_in}, *calls]
+    return [{"role": "assistant", "content": text}, *calls] if text else calls
 
 
-def _arguments(stand_in: str) -> str:
-    return json.dumps({"a": stand_in})
+def _arguments(value: str) -> str:
+    return json.dumps({"a": value})

@@ -94,6 +94,15 @@ async def test_a_retry_an_edit_and_another_key_are_no_drift_but_a_changed_reply_
         assert changed["turn_drift"]["cause"] == "text_changed"
 
 
+async def test_reasoning_that_has_no_mark_is_known_by_its_text(tmp_path):
+    async with gateway_on_sims(tmp_path) as gateway:
+        agent = ChatAgent(gateway, "Is it?")
+        await agent.turn("Perhaps it is")
+        agent.messages[1] = {"role": "assistant", "content": "", "reasoning": "Perhaps it is"}
+        record = await gateway.record_of(await agent.turn("Yes."))
+        assert record["details"]["turn_drift"]["cause"] == "reasoning_stripped"
+
+
 async def test_a_response_that_drops_its_reasoning_drifts(tmp_path):
     async with gateway_on_sims(tmp_path, 1, PARSERS) as gateway:
         items, causes = [user("Is it?")], []
