@@ -9,6 +9,7 @@ import asyncio
 import json
 from array import array
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -45,10 +46,8 @@ async def ids_after_reply(
             end = (await _closing(endpoint, request, Said()))[:1]
             if end and end[0] in after[:closed_at]:
                 after = after[after.index(end[0]) :]
-            elif (
-                closing and closing[closed_at : closed_at + 1] == end
-            ):  # A last turn ends otherwise.
-                after = after[closed_at:]
+            elif closing and closing[closed_at : closed_at + 1] == end:
+                after = after[closed_at:]  # The last turn has another end, or turns have none.
             else:
                 raise Declined("The chat template does not show where a tool call's turn ends.")
     return after[after[:1] == array("I", [last_id]) :].tolist()
@@ -56,17 +55,29 @@ async def ids_after_reply(
 
 async def _after_reply(endpoint: Endpoint, request: Request, reply: LastReply) -> Ids:
     route, place = request.route, reply.place
-    turns = turns_of(route, request.body.fields)
+    said, turns = reply.said, turns_of(route, request.body.fields)
+    new = turns[place.stop :]
 
-    def body_with(text: str, value: str) -> Body:
-        items = (
-            [_message(reply.said, text, value)] if route.chat else _items(turns[place], text, value)
-        )
-        changed = [*turns[: place.start], *items, *turns[place.stop :]]
+    def body_with(following: list[Any], text: str, value: str) -> Body:
+        items = [_message(said, text, value)] if route.chat else _items(turns[place], text, value)
+        changed = [*turns[: place.start], *items, *following]
         name = "messages" if route.chat else "input"
         return request.body.edited({name: changed, "kv_transfer_params": REMOVE})
 
-    return await _common_end(endpoint, route, reply.said, body_with)
+    after = await _common_end(endpoint, route, said, partial(body_with, new))
+    # Some templates move instructions to the top, where the model would never get to see them.
+    for role in ("system", "developer"):
+        other = [_reworded(turn, role) for turn in new]
+        if other != new and after == await _common_end(
+            endpoint, route, said, partial(body_with, other)
+        ):
+            raise Declined(f"The chat template does not keep a new {role} message in its place.")
+    return after
+
+
+def _reworded(turn: Any, role: str) -> Any:
+    has_role = isinstance(turn, dict) and turn.get("role") == role
+    return turn | {"content": _STAND_INS[0]} if has_role else turn
 
 
 async def _closing(endpoint: Endpoint, request: Request, said: Said) -> Ids:

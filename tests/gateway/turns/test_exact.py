@@ -19,6 +19,7 @@ from prefixgate.replicas.tokenizer_files import tokenizer_folder
 from prefixgate.routing.prompt.tokenizer import Tokenizer
 from tests.gateway.control.support import checkpoint, controlled, order, until_another_core
 from tests.gateway.turns.test_drift import PARSERS
+from tests.support.agent import RESPONSES
 from tests.support.episodes import (
     TOOLS,
     ChatAgent,
@@ -28,9 +29,10 @@ from tests.support.episodes import (
     run,
     sequence_of,
 )
-from tests.support.gateway import CHAT, events_of, gateway_on_sims, served, user
+from tests.support.gateway import CHAT, events_of, gateway_on_sims, gateway_with, served, user
 from tests.support.gateways import connections_to, has_relays, pids, successor
-from tests.support.sim import EOS_ID, MODEL
+from tests.support.sim import EOS_ID, MODEL, sim_engine
+from tests.support.tool_loop import SYSTEM_FIRST
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.usefixtures("odd_tokens")
@@ -288,6 +290,47 @@ async def test_responses_are_exact_too(tmp_path, stream):
     assert [episode["token_ids"] for episode in episodes_in(gateway.log)] == [
         sequence_of(records[-1])
     ]
+
+
+@pytest.mark.parametrize(
+    ("path", "role", "moves", "is_exact"),
+    [
+        (CHAT, "system", False, True),
+        (CHAT, "developer", True, False),
+        (RESPONSES, "developer", True, True),  # The gateway keeps it in its place there.
+    ],
+)
+async def test_the_model_sees_a_new_instruction(tmp_path, path, role, moves, is_exact):
+    async with exact(tmp_path, 1, ("--chat-template", SYSTEM_FIRST) if moves else ()) as gateway:
+        name, script = "messages" if path == CHAT else "input", {"vllm_xargs": {"script": "Yes."}}
+        await gateway.post(path, {name: [user("Is it?")], **script})
+        new = [{"role": "assistant", "content": "Yes."}, user("Why?")]
+        new.append({"role": role, "content": "Be brief."})
+        reply = await gateway.post(path, {name: [user("Is it?"), *new], **script})
+        record = await gateway.record_of(reply)
+    assert "Be brief." in TOKENIZER.decode(record["prompt_token_ids"], False)
+    assert bool(record["turn"]["follows"]) == is_exact
+    assert is_exact or "in its place" in reason_of(record)
+
+
+async def test_flex_work_and_a_canarys_sessions_are_exact(tmp_path):
+    async with sim_engine(*PARSERS, model="a") as one, sim_engine(*PARSERS, model="b") as other:
+        models = [
+            {"name": "a", "urls": [one.url], "canary": {"model": "b", "share": 0.5}},
+            {"name": "b", "urls": [other.url]},
+        ]
+        async with gateway_with(tmp_path, [it | {"exact_turns": True} for it in models]) as gateway:
+            served_by = set()
+            for number in range(6):
+                fields = {"service_tier": "flex"} if number == 5 else {}
+                agent = ChatAgent(
+                    gateway, "Look.", f"/sessions/{number}{CHAT}", model="a", **fields
+                )
+                await agent.turn(SPLIT)
+                await agent.turn(SPLIT)
+                assert_one_sequence(records := await agent.records())
+                served_by.add(records[-1]["model"])
+    assert served_by == {"a", "b"}
 
 
 @pytest.mark.parametrize("stream", [False, True])
