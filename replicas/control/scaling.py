@@ -199,8 +199,8 @@ class Scaling:
         """With `only_if_used` nothing but time and requests has changed, so most can be skipped."""
         models = [it for it in self._models if not (only_if_used and it.at_rest) or it.asked_for]
         for model in models:
-            model.autoscaler.count = len(model.running)
             self._observe(model, now)
+            model.autoscaler.count = len(model.running)
             self._shrink(model, now)
         claimed: set[str] = set()  # The GPUs that someone waits for, which later claims must leave.
         for controller in self._others:

@@ -159,6 +159,19 @@ async def test_a_minimum_of_0_stops_an_unused_model_and_a_request_brings_it_back
 
 
 @pytest.mark.slow
+async def test_a_range_that_sleeps_keeps_its_spare_replicas_ready_to_wake(tmp_path):
+    model = simulated(0, 2, idle={"after_s": 1})
+    async with gateway_with(tmp_path, [model], wait=False) as gateway:
+        engines = []
+        for _ in range(2):
+            async with users(gateway, 12):
+                await until_ready(gateway, m=2)
+            await until_states(gateway, "asleep", "asleep")
+            engines.append({each["pid"] for each in await gateway.replicas()})
+        assert engines[0] == engines[1]
+
+
+@pytest.mark.slow
 async def test_a_paused_model_keeps_its_size_and_a_new_replica_gets_the_weights(tmp_path):
     async with gateway_with(tmp_path, [simulated(1, 2, control=True)]) as gateway:
         await order(gateway, "weights/reload", path=str(tmp_path), version="v1")

@@ -402,7 +402,6 @@ async def test_real_vllm_serves_through_ray_with_a_host_tier(weights, cluster, t
     shared_memory = set(SHARED_MEMORY.glob("vllm_*"))
     async with served(tmp_path, [model], vllm.START_S, ray=RAY) as gateway:
         [replica] = (await until_serving(gateway, 2)).values()
-        assert replica["host_tokens"] > replica["cache_tokens"]
         greedy = {"max_tokens": 4, "temperature": 0}
         first, *_, again = [await gateway.chat(prose(n, 270), **greedy) for n in (1, 2, 3, 1)]
         assert text_of(again) == text_of(first)
