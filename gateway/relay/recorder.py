@@ -166,7 +166,7 @@ class Recorder:
         summaries: Sequence[RecordSummary] = ()
         sampled = None
         try:
-            if progress.request.route.utility:
+            if progress.request.route.utility or _is_unsent_line(progress):
                 return
             sampled, drift = _follow_turn(progress, reply_state)
             if drift:
@@ -351,6 +351,12 @@ class Recorder:
         return record
 
 
+def _is_unsent_line(progress: Progress) -> bool:
+    """A batch takes back its waiting lines when it stops, and may send them again later."""
+    taken_back = progress.result.status == CLIENT_LEFT and not progress.attempts
+    return taken_back and bool(progress.request.deadline)
+
+
 def _follow_turn(
     progress: Progress, reply_state: ReplyState
 ) -> tuple[SampledTurn | None, Drift | None]:
@@ -518,6 +524,7 @@ def _report(progress: Progress, reply_state: ReplyState, used: Counts, total_s: 
         key=client.name if client and any(used) else "",
         requests=used.requests,
         in_time=in_time(progress, reply_state, total_s),
+        background=progress.request.background,
     )
 
 

@@ -71,6 +71,7 @@ async def test_it_gives_way_and_goes_on_from_its_ids(tmp_path, path, stream):
         assert last["max_tokens"] <= LONG["max_tokens"] - 19
         assert (record["warnings"], record["output_tokens"]) == (["preempted"], LONG["max_tokens"])
         assert (record["background"], record["session"], record["in_time"]) == (True, None, None)
+        assert await gateway.metric("prefixgate_request_duration_seconds_count") == 2
 
 
 @pytest.mark.parametrize(
@@ -138,6 +139,8 @@ async def test_with_every_slot_wanted_by_a_batch_an_online_request_waits_for_no_
         replies = await asyncio.gather(*(gateway.chat(f"Hello {n}") for n in range(4)))
         assert [reply.status_code for reply in replies] == [200] * 4
         assert not any(record["background"] for record in read_log(gateway.log))
+        assert await gateway.metric("prefixgate_queued_requests") == 0
+        assert await gateway.metric("prefixgate_queued_background_requests") >= 17
         await until(lambda: len(engine.running) == 3)
 
 
