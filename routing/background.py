@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from heapq import heappop, heappush
 from itertools import count, islice
 from math import inf
+from operator import attrgetter
 
 from prefixgate.config.models import Targets
 from prefixgate.config.routing import RoutingSettings
@@ -128,7 +129,7 @@ class BackgroundQueue(WaitingRoom):
         if session:
             self._continued += tuning.CONTINUED_RATE * ((session.turns > 1) - self._continued)
         if self._spares:
-            self._spare(engine).online_sent(task, new_tokens if session else 0, self.targets)
+            self._spare(engine).online_sent(task, session, new_tokens, self.targets)
             self.give_way(engine, task.sent_at)
 
     def give_way(self, engine: EngineState, now: float) -> None:
@@ -157,16 +158,18 @@ class BackgroundQueue(WaitingRoom):
         spares = [self._spare(engine) for engine in ready.values()]
         if any(each.has_lower_tier or not each.engine.info.cache_tokens for each in spares):
             return frozenset()
-        spares.sort(key=lambda each: -each.warm_tokens)
-        tokens = job.prefix.size * self._picker.index.sizes.per_unit(job.prefix)
-        tokens += sum(each.warm_tokens for each in spares)
-        kept = 0
-        while tokens > 0 and kept < len(spares):
-            tokens -= (spares[kept].engine.info.cache_tokens or 0) * tuning.PACKED_FILL
-            kept += 1
-        while kept < len(spares) and not any(self._is_free(it, now) for it in spares[:kept]):
-            kept += 1
-        return frozenset(each.engine.id for each in spares[kept:])
+        # Sessions grow, so each counts as at least the mean of those that are there now.
+        typical = sum(it.warm_tokens for it in spares) / max(1, sum(it.sessions for it in spares))
+        tokens = max(typical, job.prefix.size * self._picker.index.sizes.per_unit(job.prefix))
+
+        def has_room(spare: Spare) -> bool:
+            taken = max(spare.warm_tokens, spare.sessions * typical)
+            return taken + tokens <= (spare.engine.info.cache_tokens or 0) * tuning.PACKED_FILL
+
+        able = [each for each in spares if has_room(each) and self._is_free(each, now)]
+        if not able:
+            return frozenset()
+        return frozenset(ready.keys() - {max(able, key=attrgetter("warm_tokens")).engine.id})
 
     def _is_free(self, spare: Spare, now: float) -> bool:
         engine = spare.engine

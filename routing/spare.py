@@ -28,6 +28,7 @@ class Spare:
         self.check_at = inf  # A background job may next be able to go there then.
         self.online_at = -inf  # An online job last went there then.
         self.warm_tokens = 0  # The sessions that may come back have this much in its cache.
+        self.sessions = 0  # There are this many of them.
         self._paced_until = -inf
         self._since = inf  # The session that has been silent longest was last heard of then.
         self._newer_tokens = 0  # Other prompts have put this much into the cache since.
@@ -46,9 +47,10 @@ class Spare:
         self, warm: Iterable[Session], others: Iterable[Session], horizon: float
     ) -> None:
         """Count its sessions anew. Those in `others` take room, but are unlikely to come back."""
-        self.warm_tokens = shared = 0
+        self.warm_tokens = self.sessions = shared = 0
         self._since = inf
         for session in warm:
+            self.sessions += 1
             self.warm_tokens += max(0, session.tokens - session.shared_tokens)
             shared = max(shared, min(session.tokens, session.shared_tokens))
             if not session.running:
@@ -60,9 +62,13 @@ class Spare:
         newer += [max(0, s.tokens - s.shared_tokens) for s in others if s.last_at >= self._since]
         self._newer_tokens = sum(newer)
 
-    def online_sent(self, task: RunningJob, warm_tokens: int, targets: Targets) -> None:
+    def online_sent(
+        self, task: RunningJob, session: Session | None, new_tokens: int, targets: Targets
+    ) -> None:
         self.online_at = task.sent_at
-        self.warm_tokens += warm_tokens
+        if session:  # Until the next count, this keeps a burst of sessions from going unseen.
+            self.warm_tokens += new_tokens
+            self.sessions += task.job.last_engine != self.engine.id
         if self.engine.in_flight > 1:
             self._pace(task, targets)
 

@@ -91,10 +91,10 @@ YIELD_STEPS = 2  # A prefill that would keep an online job waiting for more step
 YIELD_S = 0.5  # A job that can be stopped is gone by then. Judged.
 OVERDUE = 2  # A first token is overdue after this many times its expected wait. Judged.
 OVERDUE_JOBS = 2  # So many may wait in an engine, whose gauges then show its limit of slots.
-SESSION_FILL = 0.95  # Warm sessions, and all that is newer, may fill this share of a cache.
+SESSION_FILL = 0.85  # Warm sessions, and all that is newer, may fill this share of a cache.
 # New sessions are packed onto engines up to this share of their caches, unless a step there takes
 # this share of the target, or a prefill has this many seconds to go.
-PACKED_FILL, PACKED_SHARE, PACKED_WAIT_S = 0.65, 0.5, 0.5
+PACKED_FILL, PACKED_SHARE, PACKED_WAIT_S = 0.75, 0.5, 0.5
 STOCK_S = 0.5  # The sessions are counted this often.
 # First turns are kept warm while this share of online turns continues a session. One turn has
 # this weight in that share. Judged.
