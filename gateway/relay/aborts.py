@@ -165,6 +165,8 @@ def _empty_reply(progress: Progress, *, streams: bool) -> _Json:
         head["object"] = "chat.completion.chunk" if streams else "chat.completion"
     elif kind is Kind.COMPLETION:
         head["object"] = "text_completion"
+    else:
+        head["output_mode"] = request.body.fields.get("output_mode", "tokens")
     usage = None if streams else {"prompt_tokens": 0, "total_tokens": 0, "completion_tokens": 0}
     return {**head, "created": created, "model": model, "choices": choices, "usage": usage}
 
@@ -183,6 +185,8 @@ def _empty_output(request: Request, *, streams: bool) -> _Json:
         }
     else:
         output["sampling_mask"] = None
+        if request.body.fields.get("output_mode") == "text":
+            output["text"] = ""
     wants_logprobs = asked.get("logprobs") is not None and asked["logprobs"] is not False
     wants_ids = kind is Kind.TOKENS or asked.get("return_token_ids")
     return output | {

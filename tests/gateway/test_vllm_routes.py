@@ -113,10 +113,10 @@ async def test_a_caller_aborts_its_own_request_and_gets_the_output_so_far(
         assert await gateway.in_flight() == 1
         assert (await gateway.post(ABORT, ids, headers=ANNA)).status_code == 200
         reply = await task
-        choices = [
-            c for it in (events_of(reply.text) if stream else [reply.json()]) for c in it["choices"]
-        ]
+        chunks = events_of(reply.text) if stream else [reply.json()]
+        choices = [choice for chunk in chunks for choice in chunk["choices"]]
         assert choices[-1]["finish_reason"] == "abort"
+        assert chunks[-1].get("output_mode") == chunks[0].get("output_mode")
         assert sum(len(choice.get("token_ids") or ()) for choice in choices) > 3
         assert "x-prefixgate-aborted" in (reply.text if stream else reply.headers)
         record = await gateway.record_of(reply)

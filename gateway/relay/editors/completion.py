@@ -43,6 +43,7 @@ _WEIGHT_SPANS = re.compile(
     rb'(?<="weight_versions":)\[(?:\{"version":"(?:[^"\\]|\\.)*"[^{}]*\},?)*\]'
 )
 _finish_reason = attrgetter("finish_reason")
+_IDENTITY, _TOKENS_IDENTITY = ("id", "object", "created", "model"), ("request_id", "output_mode")
 
 
 class Additions(Struct, frozen=True):
@@ -220,7 +221,8 @@ class CompletionEditor(Editor):
     def _ending(self, index: int, text: str, reason: str) -> bytes:
         said: dict[str, Any] = {"delta": {CONTENT: text}} if self._chat else {"text": text}
         if self._tokens:
-            said = {"token_ids": []}
+            has_text = self.first and self.first.output_mode == "text"
+            said = {"token_ids": [], **(said if has_text else {})}
         return self._compose([{"index": index, **said, "logprobs": None, "finish_reason": reason}])
 
     def _checkpoint(self, index: int, prompt: list[int] | None) -> Checkpoint:
@@ -356,7 +358,7 @@ class CompletionEditor(Editor):
 
     def _compose(self, choices: list[Any], **more: Any) -> bytes:
         first = self.first or Chunk()
-        names = ("request_id",) if self._tokens else ("id", "object", "created", "model")
+        names = _TOKENS_IDENTITY if self._tokens else _IDENTITY
         identity = {name: getattr(first, name) for name in names}
         return event_of(dumps({**identity, "choices": choices, **more}))
 

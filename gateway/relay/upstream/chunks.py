@@ -47,6 +47,7 @@ class Choice(Struct, gc=False):
 class Chunk(Struct, gc=False):
     id: Any = None
     request_id: Any = None  # /inference/v1/generate has this in the place of `id`.
+    output_mode: Any = None  # And this in the place of `object`.
     object: Any = None
     created: Any = None
     model: Any = None
