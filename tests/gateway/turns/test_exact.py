@@ -451,6 +451,7 @@ async def test_the_store_drops_whole_conversations_that_are_old_or_do_not_fit(
     turns.close()
 
 
+@pytest.mark.slow
 async def test_turns_pass_between_relays_and_outlast_a_core_and_a_take_over(tmp_path):
     models = [
         {
