@@ -26,6 +26,7 @@ import psutil
 from benchmarks.bench.engines import SIMULATED
 from benchmarks.bench.processes import HOST, BenchError, free_ports, running
 from prefixgate.loadtest.client.reply import words
+from tests.chaos import stand_ins
 from tests.chaos.stage import AS_ADMIN, Finding, admin_settings, comes_true, session
 
 MODELS = ("launched", "listed", "stops", "sleeps", "scales")
@@ -92,6 +93,7 @@ class Site:
                     "replicas": {"min": 1, "max": 3, "shrink_after_s": 2},
                     "args": ["--max-num-seqs", "1", "--sim-speed", "1"],
                 },
+                *stand_ins.models(),
             ],
         }
 
@@ -608,14 +610,17 @@ async def mixed(folder, events, seed, say):
             await site.start_gateway()
             storm = Storm(site, seed, say)
             await asyncio.gather(*map(storm.verify, MODELS))
-            sending = asyncio.create_task(storm.send(Random(seed)))
+            others = stand_ins.StandIns(site)
+            sending = [asyncio.create_task(it.send(Random(seed))) for it in (storm, others)]
             try:
                 while storm.events.total() < events:
                     await storm.round()
                 await storm.until_scaled()
             finally:
-                sending.cancel()
+                for task in sending:
+                    task.cancel()
             await storm.finish()
+            of_stand_ins = await others.findings()
             replies = storm.replies + storm.limited
             served = [each for each in replies if each.status == 200]
             wrong = await _wrong_texts(site, storm.operator.sources, served)
@@ -644,5 +649,6 @@ async def mixed(folder, events, seed, say):
             [f"one for {each.model} did not" for each in replies if each.status == "unended"],
         ),
         _finding(f"/ready told the truth, {storm.stuck_models} times of a stuck model", storm.lies),
+        *of_stand_ins,
         _finding("no gateway logged an exception", site.exceptions()),
     ]
