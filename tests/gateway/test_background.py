@@ -144,6 +144,28 @@ async def test_with_every_slot_wanted_by_a_batch_an_online_request_waits_for_no_
         await until(lambda: len(engine.running) == 3)
 
 
+@pytest.mark.slow
+async def test_with_every_slot_wanted_a_first_token_takes_at_most_two_more_steps(tmp_path):
+    flags = ("--max-num-seqs", "4", "--sim-speed", "0.02")  # Steps dwarf the machine's delays.
+    model = {"args": flags[:2], "targets": {"per_token_s": 5}}
+    async with gateway_on_sims(tmp_path, flags=flags, model=model) as gateway:
+
+        async def burst(name):
+            asking = (gateway.chat(f"{name} {n}", stream=True, max_tokens=5) for n in range(3))
+            return [await gateway.record_of(reply) for reply in await asyncio.gather(*asking)]
+
+        alone = await burst("Alone")
+        step_ms = max((it["total_ms"] - it["first_token_ms"]) / 4 for it in alone)
+        allowed_ms = min(it["first_token_ms"] for it in alone) + 2 * step_ms
+        engine = gateway.engines[0].driver.engine
+        await start(sdk(gateway), [line(n, max_tokens=30_000, ignore_eos=True) for n in range(20)])
+        for number in range(5):
+            await until(lambda: len(engine.running) == 3)
+            await asyncio.sleep((2 + number / 5) * step_ms / 1000)
+            got = [it["first_token_ms"] for it in await burst(f"Burst {number}")]
+            assert max(got) <= allowed_ms
+
+
 async def test_a_batch_leaves_a_warm_session_in_the_host_tier(tmp_path):
     args = ["--sim-speed", "inf", "--num-gpu-blocks-override", "128"]
     model = {"name": MODEL, "engine": "sim", "replicas": 1, "args": args, "cache": {"host_mb": 600}}
