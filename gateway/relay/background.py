@@ -55,7 +55,8 @@ def can_be_joined(progress: Progress, model: Model) -> bool:
     route, fields = progress.request.route, progress.request.body.fields
     return (
         route.returns_ids
-        and not (model.openai or model.settings.tokens_only or progress.turn)
+        and not (model.openai or model.settings.tokens_only)
+        and not (progress.turn and progress.turn.possible)
         and all(fields.get(name) is None or fields[name] is False for name in _NOT_JOINED)
         and not any(prompt.media for prompt in progress.prompts)
         and not stateful_field(fields, called=False)

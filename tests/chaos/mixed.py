@@ -27,6 +27,7 @@ from benchmarks.bench.engines import SIMULATED
 from benchmarks.bench.processes import HOST, BenchError, free_ports, running
 from prefixgate.loadtest.client.reply import words
 from tests.chaos import stand_ins
+from tests.chaos.episodes import Agents
 from tests.chaos.stage import AS_ADMIN, Finding, admin_settings, comes_true, session
 
 MODELS = ("launched", "listed", "stops", "sleeps", "scales")
@@ -74,6 +75,7 @@ class Site:
                     **sim,
                     "name": LAUNCHED,
                     "replicas": 2,
+                    "exact_turns": True,
                     "args": ["--data-parallel-size", "2"],
                     "prefill": {"replicas": 1, "split": "always"},
                     "cache": {"host_mb": 256, "disk": str(self.folder / "kv")},
@@ -81,6 +83,7 @@ class Site:
                 {
                     "name": LISTED,
                     "urls": self.listed,
+                    "exact_turns": True,
                     "tokenizer": "sim",
                     "control": True,
                     "adapters": {ADAPTER: str(self.folder / "adapter")},
@@ -103,7 +106,8 @@ class Site:
 
     def start_engine(self, url):
         port = url.rpartition(":")[2]
-        command = [*SIMULATED, "serve", LISTED, "--port", port, "--enable-lora"]
+        command = [*SIMULATED, "serve", LISTED, "--port", port]
+        command += ["--enable-lora", "--enable-scale-out"]
         env = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
         self.engines[url] = self._run(command, "engine", env)
 
@@ -227,6 +231,17 @@ class Operator:
         if finish:
             await self._update(model, version, "weights/finish")
 
+    async def transfer_as_a_trainer(self, model):
+        version, base = f"v{len(self.sources)}", f"/models/{model}"
+        self.sources[version] = part = {"names": [version]}
+        for path, body in (("start_weight_update", {}), ("update_weights", {"update_info": part})):
+            if (await self.site.admin("POST", f"{base}/{path}", **body))[0] not in (200, 502):
+                return
+        self.ledger[model].may_get(version)
+        path = f"{base}/finish_weight_update"
+        if (await self.site.admin("POST", path, weight_version=version))[0] == 200:
+            self.ledger[model].has(version)
+
     async def abandon_transfer(self, model):
         await self.transfer(model, finish=False)
 
@@ -244,6 +259,7 @@ class Operator:
 ORDERS = [
     *[Operator.pause, Operator.drain, Operator.load_weights] * 2,
     *(Operator.reset_cache, Operator.transfer, Operator.abandon_transfer),
+    Operator.transfer_as_a_trainer,
 ]
 
 
@@ -612,6 +628,8 @@ async def mixed(folder, events, seed, say):
             await asyncio.gather(*map(storm.verify, MODELS))
             others = stand_ins.StandIns(site)
             sending = [asyncio.create_task(it.send(Random(seed))) for it in (storm, others)]
+            agents = Agents(site, TIME_LIMIT_S)
+            sending += map(asyncio.create_task, map(agents.play, (LAUNCHED, LISTED, ADAPTER)))
             try:
                 while storm.events.total() < events:
                     await storm.round()
@@ -650,5 +668,6 @@ async def mixed(folder, events, seed, say):
         ),
         _finding(f"/ready told the truth, {storm.stuck_models} times of a stuck model", storm.lies),
         *of_stand_ins,
+        agents.finding(folder / "tokens.jsonl"),
         _finding("no gateway logged an exception", site.exceptions()),
     ]

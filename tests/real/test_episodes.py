@@ -78,15 +78,16 @@ def before(folder, engine, *replicas, **model):
 async def play(gateway, number, *, reasons):
     """Several episodes share each task, and every other one is streamed."""
     rng, task = random.Random(number), f"Tell me about {THINGS[number // 2 % len(THINGS)]}."
-    fields = {"temperature": 1, "stream": number % 2 == 1, "seed": number}
+    # A seed would crash vLLM's CPU build as soon as it splits a prompt between two steps.
+    fields = {"temperature": 1, "stream": number % 2 == 1}
     path = f"/sessions/{number}/v1/chat/completions"
     agent = ChatAgent(gateway, task, path, **fields, **({"tools": TOOLS} if reasons else {}))
     for _ in range(3 + (number % 5 == 0)):
         if reasons:
             form = {"regex": rng.choice((ANSWER, CALL))}
             await agent.turn(structured_outputs=form, max_tokens=rng.choice((150,) * 7 + (6,)))
-        else:  # The bias makes about half of the replies end by themselves.
-            await agent.turn(max_tokens=12, logit_bias={"2": 9})
+        else:  # The bias makes more of the replies end by themselves.
+            await agent.turn(max_tokens=32, logit_bias={"2": 3})
     return await agent.records()
 
 
