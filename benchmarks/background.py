@@ -173,6 +173,7 @@ async def _over_http(scenario: Scenario, capacity: float, seconds: float) -> lis
 
 async def _measure(scenario: Scenario, agents: int, batch: bool, seconds: float) -> _Measured:
     """The agents join during a first stage, which is not measured."""
+    assert isinstance(scenario.workload, Sessions)
     async with (
         _gateway(scenario.fleet) as url,
         aiohttp.ClientSession(url, raise_for_status=True, headers={"Connection": "close"}) as http,

@@ -22,7 +22,7 @@ from prefixgate.loadtest.client.summary import (
     percent,
     summarise,
 )
-from prefixgate.loadtest.simulator.workload import Sessions, TraceError, Workload
+from prefixgate.loadtest.simulator.workload import Sessions, Trace, TraceError
 
 _ERRORS_SHOWN = 5
 _LIMITS = Targets()
@@ -92,7 +92,7 @@ def main(
 
 async def _replay(
     target: ReplayTarget,
-    workload: Workload,
+    workload: Trace,
     seed: int,
     loads: Sequence[float],
     seconds: float,

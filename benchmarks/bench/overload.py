@@ -21,7 +21,7 @@ from benchmarks.bench.routers import Backend, Contender, check_installed, starte
 from benchmarks.bench.sweep import engines_for, late_s
 from prefixgate.loadtest.client.replayer import ReplayTarget, load_workload, replaying, shrunk
 from prefixgate.loadtest.client.summary import Sample, hit_rate, markdown, percent
-from prefixgate.loadtest.simulator.workload import Workload
+from prefixgate.loadtest.simulator.workload import Trace
 
 _JOINING_S = 180.0  # This is the length of the first stage, in whose first third the agents join.
 _DRAIN_S = 15.0
@@ -92,7 +92,7 @@ def _run(trial: Trial, peers: Path) -> list[str]:
     return [trial.contender.label, f"{trial.loads[0]:g}", *_figures(sent, trial.stage_s)]
 
 
-async def _send(trial: Trial, workload: Workload, target: ReplayTarget, urls: list[str]) -> _Sent:
+async def _send(trial: Trial, workload: Trace, target: ReplayTarget, urls: list[str]) -> _Sent:
     async with replaying(target, workload, trial.seed) as replayer:
         await replayer.stage(trial.loads[0], _JOINING_S)
         await replayer.stage(trial.loads[0], trial.stage_s - _JOINING_S)

@@ -23,7 +23,7 @@ from prefixgate.loadtest.client.replayer import ReplayTarget, load_workload, rep
 from prefixgate.loadtest.client.summary import Sample, hit_rate, summarise
 from prefixgate.loadtest.simulator.engines import FleetSpec
 from prefixgate.loadtest.simulator.run import Scenario, simulate
-from prefixgate.loadtest.simulator.workload import Sessions, Timeline, Workload, chained
+from prefixgate.loadtest.simulator.workload import Sessions, Timeline, Trace, chained
 
 _HOPELESS = 0.7  # A stage that serves less than this share in time ends the sweep.
 _DRAIN_S = 15.0
@@ -135,7 +135,7 @@ def engines_for(trial: Trial) -> Launch:
 
 
 async def _climb(
-    trial: Trial, workload: Workload, target: ReplayTarget, engines: list[str]
+    trial: Trial, workload: Trace, target: ReplayTarget, engines: list[str]
 ) -> list[_Stage]:
     """The first stage only warms the caches, at the load of the second."""
     stages: list[_Stage] = []
@@ -162,7 +162,7 @@ def _is_hopeless(samples: Sequence[Sample], now: float) -> bool:
     return sum(sample.in_time(LIMITS) for sample in decided) < _HOPELESS * len(decided)
 
 
-def _offered(workload: Workload, load: float) -> float:
+def _offered(workload: Trace, load: float) -> float:
     """Agents, or requests a second."""
     if isinstance(workload, Sessions):
         return load

@@ -63,6 +63,7 @@ COMMANDS = {
         "simulate:command",
         "Run the real scheduler before simulated engines, and compare.",
     ),
+    "plan": ("plan:command", "Say how many replicas would serve a multiple of a log's users."),
     "loadtest": ("loadtest:command", "Run locust with chat, RAG and agent users."),
 }
 

@@ -10,6 +10,7 @@ import click
 import msgspec
 
 from prefixgate.config.loader import build_settings, load_settings
+from prefixgate.config.models import ModelSettings
 from prefixgate.config.settings import Settings
 from prefixgate.routing.policies import load_policy
 
@@ -83,6 +84,15 @@ def settings_loader(
     """
     given = {name: value for name, value in flags.items() if value not in (None, ())}
     return partial(_settings, config, given, ctx.meta[_ENGINE_ARGS])
+
+
+def model_named(settings: Settings, name: str | None) -> ModelSettings:
+    """Return the model that clients reach by this name, or the only one that there is."""
+    for model in settings.models:
+        if len(settings.models) == 1 or name in (model.name, *model.aliases, *model.adapters):
+            return model
+    names = ", ".join(model.name for model in settings.models)
+    raise click.UsageError(f"The settings have several models, so name one of them: {names}.")
 
 
 def _settings(

@@ -1,15 +1,13 @@
 """`prefixgate simulate`: try settings, policies and fleet sizes on traffic, with no GPU."""
 
 import json
-from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, replace
 from importlib.util import find_spec
 from itertools import product
-from math import isnan
 from pathlib import Path
 from random import Random
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Any
 
 import click
 import msgspec
@@ -21,19 +19,25 @@ from prefixgate.config.errors import SettingsError
 from prefixgate.config.loader import load_settings
 from prefixgate.config.models import ModelSettings, Targets
 from prefixgate.config.routing import RoutingSettings
-from prefixgate.gateway.records.reader import BadLines, read_records
-from prefixgate.gateway.records.record import Record
-from prefixgate.gateway.timespec import unix_time
+from prefixgate.gateway.capacity.traffic import Traffic, read_traffic
+from prefixgate.gateway.cli.engine_options import (
+    Positive,
+    engine_options,
+    engines_of,
+    fits,
+    why_no_fit,
+)
 from prefixgate.loadtest.simulator.builtin import BUILT_IN
 from prefixgate.loadtest.simulator.engines import FleetSpec
 from prefixgate.loadtest.simulator.peers import BASELINES
+from prefixgate.loadtest.simulator.recorded import recorded
 from prefixgate.loadtest.simulator.run import Contender, Scenario, Series
 from prefixgate.loadtest.simulator.traces import read_trace
-from prefixgate.loadtest.simulator.workload import Logged, TraceError, Workload, coarsened, replay
+from prefixgate.loadtest.simulator.workload import TraceError, Workload, coarsened
 from prefixgate.routing.policies import load_policy
-from prefixgate.routing.prompt.hashing import root_key
 
-_IDS = msgspec.json.Decoder(list[Annotated[int, msgspec.Meta(ge=0, lt=2**32)]] | None)
+if TYPE_CHECKING:
+    from prefixgate.loadtest.simulator.fit import Fit
 
 _MOST_RATIOS = 6
 _WORTH = 1.05  # A smaller gain is within what a seed changes.
@@ -59,74 +63,10 @@ _OPTIONS = (
 )
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
-_OF_ENGINES = (
-    "cache_tokens host_tokens disk_tokens disk_speed transfer_speed engine sliding_window speed"
-)
 _HEADINGS = (
     "router,replicas,load,requests,in time,refused,hit rate,latency,p50 first,p99 first,"
     "turns an hour,worst wait"
 )
-
-
-@dataclass(slots=True)
-class Seen:
-    """What really happened, to set beside the simulation."""
-
-    replicas: set[str] = field(default_factory=set)
-    prompt_tokens: int = 0
-    cached_tokens: int = 0
-
-    def add(self, record: Record) -> None:
-        self.replicas.update(filter(None, [record.replica]))
-        if record.prompt_tokens and record.cached_tokens is not None:
-            self.prompt_tokens += record.prompt_tokens
-            self.cached_tokens += record.cached_tokens
-
-    @property
-    def hit_rate(self) -> float | None:
-        return self.cached_tokens / self.prompt_tokens if self.prompt_tokens else None
-
-
-def logged(log: Path, model: str | None, seen: Seen) -> Iterator[Logged]:
-    bad, models, skipped, blind = BadLines(), Counter[str | None](), 0, 0
-    try:
-        for record in read_records(log, bad):
-            request = _request(record)
-            models[record.model] += request is not None
-            if model not in (None, record.model):
-                continue
-            skipped += request is None
-            if request is not None:
-                blind += request.ids is None
-                seen.add(record)
-                yield request
-    except OSError as error:
-        raise TraceError(f"{log} cannot be read: {error.strerror}") from error
-    for count, what in [
-        (bad.count, f"lines cannot be read, such as {''.join(bad.examples[:1])}"),
-        (skipped, "records are left out: they were rejected, or lack a time or a length"),
-        (blind, "records have no ids, and are replayed as prompts that match nothing"),
-    ]:
-        if count:
-            click.echo(f"warning: {count} {what}", err=True)
-    if models.total() and (len(+models) > 1 if model is None else not models[model]):
-        raise TraceError(f"choose a model with --model: {', '.join(map(str, +models))}")
-
-
-def _request(record: Record) -> Logged | None:
-    try:
-        ids = _IDS.decode(record.prompt_token_ids)
-    except msgspec.DecodeError:
-        return None
-    tokens = len(ids) if ids else record.prompt_tokens or 0
-    if (
-        (time := unix_time(record.time)) is None
-        or tokens < 1
-        or (400 <= record.status < 499 and record.status != 429)
-    ):
-        return None
-    root = root_key(record.adapter or "", repr((record.salt_digest, record.media_digests)))
-    return Logged(time, ids or None, root, tokens, record.output_tokens or 1, record.stream)
 
 
 def split_options(command: Callable[..., None]) -> Callable[..., None]:
@@ -173,16 +113,6 @@ def verdicts(series: list[Series]) -> Iterator[str]:
         )
 
 
-class _Positive(click.FloatRange):
-    def __init__(self) -> None:
-        super().__init__(1e-4, 1e5)
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        if isnan(number := super().convert(value, param, ctx)):
-            self.fail("give a number", param, ctx)
-        return number
-
-
 @click.command("simulate", context_settings={"show_default": True})
 @click.argument("configs", nargs=-1, type=_FILE, metavar="[CONFIG]...")
 @click.option(
@@ -190,6 +120,7 @@ class _Positive(click.FloatRange):
 )
 @click.option("--trace", type=_FILE, help="Traffic from a trace file.")
 @click.option("--log", type=_FILE, help="Traffic from a token log.")
+@click.option("--fit", type=_FILE, help="Fit the engines to this token log. Default: to --log.")
 @click.option("--model", help="The model to take from a log that has several.")
 @click.option(
     "--policy", "policies", multiple=True, help="In place of the settings' own. Repeatable."
@@ -208,30 +139,19 @@ class _Positive(click.FloatRange):
     help="Repeatable. Default: as the settings say, else 8.",
 )
 @split_options
-@click.option("--transfer-speed", type=_Positive(), default=1.0, help="Multiplies their 25 GB/s.")
+@click.option("--transfer-speed", type=Positive(), default=1.0, help="Multiplies their 25 GB/s.")
 @click.option(
     "--load",
     "loads",
     multiple=True,
-    type=_Positive(),
-    help="Times the recorded speed; for sessions, the number of agents. Repeatable.",
+    type=Positive(),
+    help="Times the speed; for agents, their number; for a log, times its users. Repeatable.",
 )
 @click.option("--capacity", is_flag=True, help="Sweep for the load at which 90% are in time.")
-@click.option("--cache-tokens", type=click.IntRange(1), default=430_000, help="Of each replica.")
-@click.option("--host-tokens", type=click.IntRange(0), default=0, help="Each one's host tier.")
-@click.option("--disk-tokens", type=click.IntRange(0), default=0, help="A disk that they share.")
-@click.option("--disk-speed", type=_Positive(), default=1.0, help="Multiplies its 5 GB/s.")
+@engine_options
 @click.option("--blind", is_flag=True, help="Baselines know nothing of those two tiers.")
-@click.option(
-    "--engine",
-    type=click.Choice(["linear", "roofline"]),
-    default="linear",
-    help="Model of step time.",
-)
-@click.option("--speed", type=_Positive(), default=1.0, help="Multiplies the engines' speed.")
-@click.option("--sliding-window", is_flag=True, help="Hits must end where a window was kept.")
-@click.option("--first-token-s", type=_Positive(), default=5.0, help="Limit for being in time.")
-@click.option("--per-token-s", type=_Positive(), default=0.05, help="Limit for being in time.")
+@click.option("--first-token-s", type=Positive(), default=5.0, help="Limit for being in time.")
+@click.option("--per-token-s", type=Positive(), default=0.05, help="Limit for being in time.")
 @click.option("--block-tokens", type=click.IntRange(1), help="Larger blocks, for a quicker run.")
 @click.option("--seeds", type=click.IntRange(1, 100), default=1, help="Runs to average.")
 @click.option("--plot", type=_FILE, help="Draw the share in time against load: .png, .svg or .pdf.")
@@ -248,13 +168,19 @@ def command(**options: Any) -> None:
     contenders = _contenders(
         *(options[key] for key in ("configs", "policies", "baselines", "model"))
     )
-    seen = Seen()
     options["capacity"] |= options["best_split"]
     try:
-        workload = _workload(seen, *(options[key] for key in ("workload", "trace", "log", "model")))
+        logs = {
+            path: _read(path, options["model"]) for path in {options["log"], options["fit"]} if path
+        }
+        seen = logs.get(options["log"])
+        workload = _workload(options, seen)
+        engines, fit = engines_of(options, logs.get(options["fit"]) or seen)
+        if logs and fits(options) and fit is None:
+            click.echo(f"The engines have their shipped speeds. {why_no_fit(options)}", err=True)
         workload = coarsened(workload, options["block_tokens"] or 1)
         loads = options["loads"] or (workload.load,)
-        series = list(_plan(workload, contenders, options))
+        series = list(_plan(workload, engines, contenders, options))
         for one in series:
             for load in loads:
                 one.at(load)
@@ -264,18 +190,22 @@ def command(**options: Any) -> None:
         raise SettingsError(str(error)) from error
     if options["as_json"]:
         rows = [_as_data(one, load) for load in loads for one in series]
-        data = {"simulated": True, "workload": workload.name, "logged_hit_rate": seen.hit_rate}
-        click.echo(json.dumps(data | {"runs": rows}))
+        data = {"simulated": True, "workload": workload.name, "fit": fit and fit.as_data()}
+        click.echo(json.dumps(data | {"logged_hit_rate": seen and seen.hit_rate, "runs": rows}))
     else:
         _print(workload, series, loads, capacity=options["capacity"])
-        for verdict in verdicts(series) if options["best_split"] else ():
-            click.echo(verdict)
-        if seen.hit_rate is not None:
-            click.echo(
-                f"The log's real hit rate: {seen.hit_rate:.1%}, on {len(seen.replicas)} replica(s)."
-            )
+        for line in _remarks(series if options["best_split"] else [], fit, seen):
+            click.echo(line)
     if options["plot"]:
         _plot(series, options["plot"])
+
+
+def _remarks(splits: list[Series], fit: "Fit | None", seen: Traffic | None) -> Iterator[str]:
+    yield from verdicts(splits)
+    if fit:
+        yield fit.in_words()
+    if seen and seen.hit_rate is not None:
+        yield f"The log's real hit rate: {seen.hit_rate:.1%}, on {len(seen.replicas)} replica(s)."
 
 
 def _contenders(
@@ -323,16 +253,24 @@ def _count(pool: ModelSettings | None) -> int:
 
 
 def _plan(
-    workload: Workload, contenders: dict[str, Contender], options: dict[str, Any]
+    workload: Workload,
+    engines: FleetSpec,
+    contenders: dict[str, Contender],
+    options: dict[str, Any],
 ) -> Iterator[Series]:
     limits = Targets(options["first_token_s"], options["per_token_s"])
-    engines = {key: options[key] for key in _OF_ENGINES.split()}
     stated = {str(path): _stated(path, options["model"]) for path in options["configs"]}
     usual = next(filter(None, stated.values()), FleetSpec())
     scenario = Scenario(workload, workload.load, limits=limits, blind=options["blind"])
     for replicas, (name, contender) in product(options["replicas"] or [None], contenders.items()):
         fleet = stated.get(name.rpartition(": ")[0]) or usual
-        fleet = replace(fleet, replicas=replicas or fleet.replicas, **engines)
+        fleet = replace(
+            engines,
+            replicas=replicas or fleet.replicas,
+            prefill_replicas=fleet.prefill_replicas,
+            split=fleet.split,
+            transfer_speed=options["transfer_speed"],
+        )
         if options["best_split"] and fleet.size < 2:
             raise click.UsageError("--best-split needs at least 2 replicas to divide")
         fleets = divisions(fleet, options)
@@ -343,18 +281,20 @@ def _plan(
             yield Series(name, contender, each, options["seeds"])
 
 
-def _workload(
-    seen: Seen, name: str | None, trace: Path | None, log: Path | None, model: str | None
-) -> Workload:
-    if (name is not None) + (trace is not None) + (log is not None) > 1:
+def _read(log: Path, model: str | None) -> Traffic:
+    return read_traffic(log, model, lambda text: click.echo(f"warning: {text}", err=True))
+
+
+def _workload(options: dict[str, Any], logged: Traffic | None) -> Workload:
+    if sum(options[name] is not None for name in ("workload", "trace", "log")) > 1:
         raise click.UsageError("give only one of --workload, --trace and --log")
-    if model is not None and log is None:
+    if options["model"] and not (options["log"] or options["fit"]):
         raise click.UsageError("--model chooses among the models of a --log")
-    if trace is not None:
-        return read_trace(trace)
-    if log is not None:
-        return replay(log.name, logged(log, model, seen))
-    return BUILT_IN[name or "chat"](Random(0))
+    if options["trace"]:
+        return read_trace(options["trace"])
+    if logged:
+        return recorded(logged.name, logged.requests)
+    return BUILT_IN[options["workload"] or "chat"](Random(0))
 
 
 def _as_data(series: Series, load: float) -> dict[str, Any]:

@@ -20,7 +20,7 @@ from prefixgate.replicas.replica import AbandonCause, Replica, State, engine_id
 from prefixgate.replicas.state_store import StateRow
 from prefixgate.routing.messages import Job, Outcome
 
-VERSION = f"{version('prefixgate')}/11"  # The last part goes up with any change to the messages.
+VERSION = f"{version('prefixgate')}/12"  # The last part goes up with any change to the messages.
 
 
 class Part(Struct, frozen=True, array_like=True):
@@ -75,6 +75,8 @@ class ReplicaView(Part, frozen=True):
     emptied_at: float | None = None
     excused: bool = False
     launched: bool = False
+    host_tokens: int | None = None
+    disk_tokens: int | None = None
 
     @classmethod
     def of(cls, replica: Replica) -> Self:

@@ -196,6 +196,7 @@ class Record(Struct, kw_only=True):
     emptied_at: float | None = None  # Unix time at which that one's cache was last empty.
     adapter_version: str | None = None  # A digest of the files of an adapter from the settings.
     session: str | None = None  # Named by the client or inferred. It is unique within `key`.
+    cache_sizes: dict[str, int] | None = None  # Those of `replica`, in tokens by tier.
     tokens_per_step: float | None = None  # Only an engine that speculates may report this.
     in_time: bool | None = None  # Whether its request met the model's targets, if they apply.
     output_logprobs: list[float] | None = None  # An exact turn has one for each id of its output.

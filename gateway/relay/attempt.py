@@ -179,6 +179,7 @@ class Attempt(ABC):
             emptied_at=self._replica.emptied_at,
             delivered=self._editor is not None and not self._failed,
             first_token_s=None if self._first_token_at is None else self._first_token_at - arrived,
+            cache_sizes=self.endpoint.cache_sizes,
             adapter_version=self._adapter_version,
             halted_s=self.endpoint.halted_s() - self._halted_before_s if marks else 0.0,
             weights=marks.versions if marks else (),

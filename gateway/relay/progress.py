@@ -31,6 +31,7 @@ class AttemptReport(Struct, frozen=True, kw_only=True):
     emptied_at: float | None  # When that replica's cache was last empty.
     delivered: bool  # The replica was sent the request itself.
     first_token_s: float | None = None
+    cache_sizes: dict[str, int] | None = None
     adapter_version: str | None = None
     halted_s: float = 0.0  # The time for which the replica was paused or asleep meanwhile.
     weights: tuple[str, ...] = ()  # The versions that made the reply, in their order.

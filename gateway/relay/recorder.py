@@ -416,7 +416,7 @@ def _describe_attempt(
     record.replica_generation = report.generation
     if report.weights:
         record.weights = ",".join(report.weights)
-    record.adapter_version = report.adapter_version
+    record.adapter_version, record.cache_sizes = report.adapter_version, report.cache_sizes
     record.sent_ms, record.emptied_at = _ms(report.sent_s), report.emptied_at
     record.rank = None if route.pooling else grant.rank  # There vLLM chooses.
     if leg := report.prefill_grant:

@@ -14,9 +14,10 @@ import aiohttp
 
 from prefixgate.loadtest.client.reply import (
     CHAT,
+    COMPLETIONS,
     MeasuredReply,
     ReplyError,
-    chat_body,
+    body_of,
     check_status,
     first_model,
     headers_for,
@@ -28,9 +29,10 @@ from prefixgate.loadtest.simulator.traces import read_trace
 from prefixgate.loadtest.simulator.workload import (
     Sessions,
     Timeline,
+    Trace,
     TraceCall,
     TraceError,
-    Workload,
+    with_calls,
 )
 
 _MIN_BLOCK = 16  # vLLM's default.
@@ -44,7 +46,7 @@ _JOINING_SHARE = 1 / 3  # Of a stage, during which its new agents start.
 # The simulator's workloads as traffic to send: found by name, made smaller, and put in words.
 
 
-def load_workload(name: str, seed: int) -> Workload:
+def load_workload(name: str, seed: int) -> Trace:
     """A built-in workload, or the trace at that path. Raises TraceError."""
     if name in BUILT_IN:
         return BUILT_IN[name](Random(seed))
@@ -53,7 +55,7 @@ def load_workload(name: str, seed: int) -> Workload:
     return read_trace(Path(name))
 
 
-def shrunk(workload: Workload, factor: int) -> Workload:
+def shrunk(workload: Trace, factor: int) -> Trace:
     """Every prompt and reply `factor` times shorter, sharing the same prefixes."""
     old = workload.block
     stride = next(n for n in count(1) if n * old % factor == 0 and n * old >= _MIN_BLOCK * factor)
@@ -67,10 +69,7 @@ def shrunk(workload: Workload, factor: int) -> Workload:
             output_tokens=max(1, round(call.output_tokens / factor)),
         )
 
-    if isinstance(workload, Sessions):
-        sessions = [list(map(shrink, calls)) for calls in workload.sessions]
-        return replace(workload, block=block, sessions=sessions)
-    return replace(workload, block=block, calls=list(map(shrink, workload.calls)))
+    return with_calls(workload, shrink, block)
 
 
 def prompt_text(call: TraceCall, block: int, salt: str, filler: object) -> str:
@@ -90,9 +89,7 @@ class ReplayTarget:
 
 
 @asynccontextmanager
-async def replaying(
-    target: ReplayTarget, workload: Workload, seed: int
-) -> AsyncIterator["Replayer"]:
+async def replaying(target: ReplayTarget, workload: Trace, seed: int) -> AsyncIterator["Replayer"]:
     """Raises ReplyError if the model cannot be found. Leaving it cancels what is in flight."""
     url, *more = (each.rstrip("/").removesuffix("/v1") for each in (target.url, *target.more_urls))
     async with aiohttp.ClientSession(
@@ -101,7 +98,7 @@ async def replaying(
         headers=headers_for(target.api_key),
     ) as session:
         model = target.model or await _find_model(session, url)
-        replayer = Replayer(session, url + CHAT, model, workload, seed, [u + CHAT for u in more])
+        replayer = Replayer(session, url, model, workload, seed, more)
         try:
             yield replayer
         finally:
@@ -126,7 +123,7 @@ class Replayer:
         session: aiohttp.ClientSession,
         url: str,
         model: str,
-        workload: Workload,
+        workload: Trace,
         seed: int,
         more_urls: Sequence[str] = (),
     ) -> None:
@@ -197,9 +194,16 @@ class Replayer:
 
     async def _send(self, sample: Sample, number: int) -> None:
         call, reply = sample.call, sample.reply
-        text = prompt_text(call, self._workload.block, f"{self._seed} {sample.salt}", number)
-        messages = [{"role": "user", "content": text}]
-        body = chat_body(self._model, messages, call.output_tokens, call.streamed)
+        salt, asked = f"{self._seed} {sample.salt}", dict[str, Any]()
+        if call.ids:  # The salt keeps two replays of one session from sharing a cache.
+            path, asked = COMPLETIONS, {"prompt": call.ids.tolist(), "cache_salt": salt}
+        else:
+            text = prompt_text(call, self._workload.block, salt, number)
+            path, asked = CHAT, {"messages": [{"role": "user", "content": text}]}
+        url, body = (
+            next(self._urls) + path,
+            body_of(self._model, asked, call.output_tokens, call.streamed),
+        )
         try:
             sample.lateness_s = time.monotonic() - reply.sent_at
             # Real agents name their sessions.
@@ -208,7 +212,7 @@ class Replayer:
                 if sample.salt
                 else {}
             )
-            async with self._session.post(next(self._urls), data=body, headers=named) as response:
+            async with self._session.post(url, data=body, headers=named) as response:
                 if response.status != 200:
                     check_status(response.status, await response.read())
                 async for data in response.content.iter_any():

@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+COMPLETIONS = "/v1/completions"
 CHAT = "/v1/chat/completions"
 _QUOTED = 200  # Characters of an error that are kept.
 
@@ -38,6 +39,7 @@ class _Text(Struct):
 class _Choice(Struct):
     delta: _Text | None = None
     message: _Text | None = None
+    text: str | None = None
     finish_reason: str | None = None
 
 
@@ -69,7 +71,12 @@ _decode_event = msgspec.json.Decoder(_Event).decode
 
 
 def chat_body(model: str, messages: list[Message], output_tokens: int, streamed: bool) -> bytes:
-    body = {"model": model, "messages": messages, "max_tokens": output_tokens, "ignore_eos": True}
+    return body_of(model, {"messages": messages}, output_tokens, streamed)
+
+
+def body_of(model: str, prompt: dict[str, Any], output_tokens: int, streamed: bool) -> bytes:
+    """Ask for exactly this many tokens. `prompt` has the fields that say what to continue."""
+    body = {"model": model, **prompt, "max_tokens": output_tokens, "ignore_eos": True}
     if streamed:
         body |= {"stream": True, "stream_options": {"include_usage": True}}
     return msgspec.json.encode(body)
@@ -144,7 +151,7 @@ class MeasuredReply:
         if event.error is not None:
             raise ReplyError(f"error inside the reply: {str(event.error)[:_QUOTED]}")
         for choice in event.choices:
-            part = choice.delta or choice.message or _Text()
+            part = choice.delta or choice.message or _Text(choice.text)
             self.text += part.content or ""
             self._finish_reason = choice.finish_reason or self._finish_reason
             # A chunk with the role alone can come before any token does.

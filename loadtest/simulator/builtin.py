@@ -4,7 +4,7 @@ from array import array
 from collections.abc import Callable, Iterator
 from random import Random
 
-from prefixgate.loadtest.simulator.workload import Sessions, Timeline, TraceCall, Workload, chained
+from prefixgate.loadtest.simulator.workload import Sessions, Timeline, Trace, TraceCall, chained
 
 _BLOCK = 64
 _DURATION_S = 300.0
@@ -99,7 +99,7 @@ def _agents(rng: Random) -> Sessions:
     return Sessions("agents", _BLOCK, sessions, load=64, duration_s=600)
 
 
-BUILT_IN: dict[str, Callable[[Random], Workload]] = {
+BUILT_IN: dict[str, Callable[[Random], Trace]] = {
     "chat": _chat,
     "rag": _rag,
     "agents": _agents,

@@ -36,6 +36,8 @@ class FleetSpec:
     host_tokens: int = 0  # Each replica has a host tier of this size.
     disk_tokens: int = 0  # All replicas share a disk of this size.
     disk_speed: float = 1.0
+    load_speed: float = 1.0  # It multiplies the speed of both tiers.
+    replies_in_tiers: bool = False
     # These come on top of `replicas` and are built alike. A baseline uses them like any other.
     prefill_replicas: int = 0
     split: Literal["auto", "always"] = "auto"
@@ -55,8 +57,8 @@ class FleetSpec:
         usual, linear = EngineProfile(), self.engine == "linear"
         return EngineProfile(
             step_time=self.step_time.faster(prefill=self.speed, decode=self.speed),
-            host_token_s=usual.host_token_s / self.speed,
-            disk_token_s=usual.disk_token_s / (self.speed * self.disk_speed),
+            host_token_s=usual.host_token_s / (self.speed * self.load_speed),
+            disk_token_s=usual.disk_token_s / (self.speed * self.load_speed * self.disk_speed),
             step_tokens=self.step_tokens or (usual.step_tokens if linear else 2048),
             tokens_per_step=self.tokens_per_step,
             drafts=self.drafts,
@@ -79,6 +81,7 @@ class FleetSpec:
     def config(self, replica: int, block: int, rng: Random) -> EngineConfig:
         fleet = replace(self, speed=self.speed / 3) if replica < self.slow_replicas else self
         config = EngineConfig.of(fleet.profile, block_size=block, max_run_steps=64)
+        config = replace(config, offloads_output=self.replies_in_tiers)
         if self.engine == "linear":
             return config
         return replace(config, step_time=_Roofline(fleet.speed, rng), max_run_steps=16)
@@ -135,6 +138,7 @@ class Flight:
     # If this is set, the request only computes that one's prompt.
     second_leg: "Flight | None" = None
     remote_hit: int | None = None  # If it had a first leg, that found this many tokens cached.
+    replica: int | None = None  # It is the number of the last one that took it.
     resumed: bool = False  # It goes on from where a background request was stopped.
 
 
@@ -161,7 +165,7 @@ class SimReplica:
         return blocks * self._block
 
     def add(self, flight: Flight, now: float) -> SimRequest[Flight]:
-        call = flight.call
+        call, flight.replica = flight.call, self.number
         request = SimRequest(flight.keys, call.prompt_tokens, call.output_tokens, flight)
         if call.background:
             request.max_offload_tokens = 0

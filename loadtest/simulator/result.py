@@ -54,6 +54,8 @@ class Tally:
         self._end = 0.0
 
     def refused(self, flight: Flight, now: float) -> None:
+        if not flight.call.counted:
+            return
         self._latencies.append(now - flight.arrival)
         self._first_tokens.append(now - flight.arrival)
         self._later += flight.salt in self._opening_waits
@@ -64,6 +66,8 @@ class Tally:
 
     def served(self, request: SimRequest[Flight], replica: int) -> None:
         flight, first, last = request.tag, request.first_token_at or 0.0, request.finished_at or 0.0
+        if not flight.call.counted:
+            return
         late = first - flight.arrival > self._limits.first_token_s
         slow = last - first > self._limits.per_token_s * (request.generated - 1)
         self._good += not (late or slow)

@@ -20,7 +20,14 @@ from prefixgate.loadtest.simulator.engines import (
 from prefixgate.loadtest.simulator.gateway import GatewayRouter
 from prefixgate.loadtest.simulator.peers import BASELINES, POOLED, RuleRouter
 from prefixgate.loadtest.simulator.result import Result, Tally, mean_of
-from prefixgate.loadtest.simulator.workload import Sessions, TraceCall, TraceError, Workload
+from prefixgate.loadtest.simulator.workload import (
+    Recorded,
+    Sessions,
+    TraceCall,
+    TraceError,
+    Workload,
+    threads_of,
+)
 from prefixgate.replicas.sim.engine import BlockCache, SimEngine
 from prefixgate.replicas.sim.work import SimRequest
 from prefixgate.routing.prompt.hashing import chain
@@ -34,7 +41,7 @@ Watch = Callable[[SimRequest[Flight]], None]  # It is called with each request t
 
 # Capacity is the load at which this share is in time. A sweep changes the load by a factor of
 # `_STEP`.
-_SHARE = 0.9
+IN_TIME = 0.9
 _STEP = 1.15
 _MAX_STEPS = 30
 
@@ -99,11 +106,19 @@ class Run:
     def _plan(self, rng: Random) -> None:
         workload, load, pace = self._scenario.workload, self._scenario.load, self._scenario.pace
         if isinstance(workload, Sessions):
-            self._sessions = cycle(rng.sample(workload.sessions, len(workload.sessions)))
+            self._sessions: Iterator[list[TraceCall]] = cycle(
+                rng.sample(workload.sessions, len(workload.sessions))
+            )
             self._end = workload.duration_s / pace
             for _ in range(max(1, round(load))):
                 start = rng.uniform(0, min(_STAGGER_S / pace, self._end / 10))
                 self._plan_next_call(iter(()), 0, start)
+            return
+        if isinstance(workload, Recorded):
+            self._sessions = iter(())
+            for salt, session in enumerate(workload.copies(load, rng), start=1):
+                for thread in session.threads:
+                    self._plan_next_call(iter(thread), salt, session.start / pace)
             return
         for call in workload.calls:
             # A few milliseconds of jitter make each seed order a burst differently.
@@ -113,14 +128,15 @@ class Run:
     def _plan_next_call(self, session: Iterator[TraceCall], salt: int, now: float) -> None:
         """Plan an agent's next call, and give it a new session when this one is over."""
         if (call := next(session, None)) is None:
-            session, salt = iter(next(self._sessions)), next(self._order) + 1
-            call = next(session)
-        if (time := now + call.time / self._scenario.pace) < self._end:
+            session, salt = iter(next(self._sessions, ())), next(self._order) + 1
+            call = next(session, None)
+        if call and (time := now + call.time / self._scenario.pace) < self._end:
             heappush(self._arrivals, (time, next(self._order), call, session, salt))
 
     def _arrive(self, now: float) -> None:
         _, _, call, session, salt = heappop(self._arrivals)
-        keys = chain(call.keys.tobytes(), 8, salt) if salt else call.keys.tolist()
+        shared = call.shared_keys if salt else len(call.keys)
+        keys = call.keys[:shared].tolist() + chain(call.keys[shared:].tobytes(), 8, salt)
         self._apply(self._router.arrive(Flight(call, keys, now, session, salt), now), now)
 
     def _apply(self, verdicts: list[Verdict], now: float) -> None:
@@ -158,7 +174,7 @@ class Run:
 
 def _replicas(scenario: Scenario, *, pooled: bool) -> list[SimReplica]:
     fleet, workload, rng = scenario.fleet, scenario.workload, Random(scenario.seed)
-    groups = workload.sessions if isinstance(workload, Sessions) else [workload.calls]
+    groups = threads_of(workload)
     longest = max(call.prompt_tokens + call.output_tokens for calls in groups for call in calls)
     blocks = fleet.cache_tokens // workload.block
     if longest > blocks * workload.block:
@@ -200,9 +216,9 @@ class Series:
     def sweep(self, load: float) -> float | None:
         """Step from `load` until the share in time crosses 90%, and interpolate the last step."""
         for _ in range(_MAX_STEPS):
-            margin = self.at(load).in_time - _SHARE
+            margin = self.at(load).in_time - IN_TIME
             further = load * _STEP if margin >= 0 else load / _STEP
-            beyond = self.at(further).in_time - _SHARE
+            beyond = self.at(further).in_time - IN_TIME
             if (margin >= 0) != (beyond >= 0):
                 self.capacity = load + (further - load) * margin / (margin - beyond)
                 break

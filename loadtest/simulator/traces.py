@@ -13,9 +13,9 @@ from prefixgate.config.text import open_text
 from prefixgate.loadtest.simulator.workload import (
     Sessions,
     Timeline,
+    Trace,
     TraceCall,
     TraceError,
-    Workload,
     chained,
 )
 
@@ -49,7 +49,7 @@ class _Session(Struct):
     block_size: Annotated[int, Meta(ge=2, le=65536, multiple_of=2)] = 64
 
 
-def read_trace(path: Path) -> Workload:
+def read_trace(path: Path) -> Trace:
     """Raises TraceError, naming the line, for anything that is not a trace."""
     lines = list(_lines(path))
     if not lines:

@@ -1,13 +1,14 @@
 """Traffic as the simulator knows it: times, lengths and the identity of each block."""
 
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from random import Random
+from typing import Any, TypeVar
 
-from prefixgate.routing.prompt.hashing import block_keys, chain
+from prefixgate.routing.prompt.hashing import chain
 
-_BLOCK = 64
+_MOST_SPREAD_S = 120.0
 
 
 class TraceError(Exception):
@@ -25,6 +26,9 @@ class TraceCall:
     account: str = ""
     weight: float = 1.0
     background: bool = False
+    shared_keys: int = 0  # Other sessions have this many of its keys too, and so will its copies.
+    counted: bool = True  # Otherwise it only warms the caches.
+    ids: "array[int] | None" = None  # A replay on real engines sends these, if they are known.
 
 
 @dataclass(slots=True, frozen=True)
@@ -48,52 +52,75 @@ class Sessions:
     duration_s: float = 1500.0
 
 
-Workload = Timeline | Sessions
+@dataclass(slots=True, frozen=True)
+class RecordedSession:
+    start: float
+    threads: list[list[TraceCall]]  # Within each, a call waits for the reply to the one before.
 
 
-def coarsened(workload: Workload, block: int) -> Workload:
+@dataclass(slots=True, frozen=True)
+class Recorded:
+    """Sessions that begin when they did in a log. Its load is a multiple of the log's users."""
+
+    name: str
+    block: int
+    sessions: list[RecordedSession]
+    duration_s: float
+    load: float = 1.0
+
+    def copies(self, load: float, rng: Random) -> Iterator[RecordedSession]:
+        """Yield `load` copies of each session, on average.
+
+        Further copies begin a little earlier or later. That keeps the log's busy hours, but does
+        not make all users act in the same second.
+        """
+        spread_s = min(_MOST_SPREAD_S, self.duration_s / 4)
+        owed = rng.random()
+        for session in self.sessions:
+            copies, owed = divmod(owed + load, 1)
+            for copy in range(int(copies)):
+                start = abs(session.start + (rng.uniform(-spread_s, spread_s) if copy else 0))
+                yield replace(session, start=min(start, 2 * self.duration_s - start))
+
+
+Trace = Timeline | Sessions
+Workload = Trace | Recorded
+_W = TypeVar("_W", bound=Workload)
+
+
+def threads_of(workload: Workload) -> list[list[TraceCall]]:
+    """Return all of a workload's calls, in lists."""
+    if isinstance(workload, Recorded):
+        return [thread for session in workload.sessions for thread in session.threads]
+    return workload.sessions if isinstance(workload, Sessions) else [workload.calls]
+
+
+def with_calls(workload: _W, change: Callable[[TraceCall], TraceCall], block: int) -> _W:
+    """Return the workload with each call changed, and with this size of a block."""
+
+    def changed(threads: list[list[TraceCall]]) -> list[list[TraceCall]]:
+        return [list(map(change, calls)) for calls in threads]
+
+    parts: dict[str, Any]
+    if isinstance(workload, Recorded):
+        parts = {"sessions": [replace(it, threads=changed(it.threads)) for it in workload.sessions]}
+    elif isinstance(workload, Sessions):
+        parts = {"sessions": changed(workload.sessions)}
+    else:
+        parts = {"calls": list(map(change, workload.calls))}
+    return replace(workload, block=block, **parts)
+
+
+def coarsened(workload: _W, block: int) -> _W:
     """Return the workload in blocks of up to `block` tokens, if those are larger than its own."""
     step = max(1, block // workload.block)
 
-    def thinned(calls: list[TraceCall]) -> list[TraceCall]:
-        return [replace(call, keys=call.keys[step - 1 :: step]) for call in calls]
+    def thinned(call: TraceCall) -> TraceCall:
+        return replace(call, keys=call.keys[step - 1 :: step], shared_keys=call.shared_keys // step)
 
-    if isinstance(workload, Sessions):
-        sessions = list(map(thinned, workload.sessions))
-        return replace(workload, block=step * workload.block, sessions=sessions)
-    return replace(workload, block=step * workload.block, calls=thinned(workload.calls))
+    return with_calls(workload, thinned, step * workload.block)
 
 
 def chained(ids: Iterable[int], parent: int = 0) -> "array[int]":
     """Return keys for the blocks that `ids` name. Two are equal only if all ids up to them are."""
     return array("Q", chain(array("Q", ids).tobytes(), 8, parent))
-
-
-@dataclass(frozen=True, slots=True)
-class Logged:
-    """One request from a token log."""
-
-    time: float
-    # It is None where the log was sampled, and the prompt then matches nothing.
-    ids: Sequence[int] | None
-    root: int  # This is the root key of its adapter, salt and media.
-    prompt_tokens: int
-    output_tokens: int
-    streamed: bool
-
-
-def replay(name: str, requests: Iterable[Logged]) -> Timeline:
-    rng = Random(0)
-    calls = sorted((_call(request, rng) for request in requests), key=lambda call: call.time)
-    if not calls:
-        raise TraceError(f"{name} has no request whose prompt's length is known")
-    return Timeline(name, _BLOCK, [replace(call, time=call.time - calls[0].time) for call in calls])
-
-
-def _call(request: Logged, rng: Random) -> TraceCall:
-    if request.ids is None:
-        keys = chained(range(request.prompt_tokens // _BLOCK), rng.getrandbits(64))
-    else:
-        keys = array("Q", block_keys(request.ids, _BLOCK, request.root))
-    output = max(1, request.output_tokens)
-    return TraceCall(request.time, keys, request.prompt_tokens, output, request.streamed)

@@ -362,7 +362,7 @@ class SimEngine(Generic[Tag]):
             self.waiting.popleft()
             self.cache.hold(hit)
             request.stored, request.held, request.computed = hit, len(hit), len(hit) * block
-            request.computed += host + disk
+            request.computed = max(request.computed + host + disk, min(request.known_hit, limit))
             if request.scheduled_at is None:
                 request.scheduled_at, request.cached_tokens = now, request.computed
                 request.host_tokens, request.disk_tokens = host, disk

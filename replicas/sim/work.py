@@ -20,6 +20,7 @@ class SimRequest(Generic[Tag]):
     output_tokens: int
     tag: Tag  # The caller's own.
     hit_limit: int | None = None  # The most tokens that may come from the cache.
+    known_hit: int = field(default=0, kw_only=True)  # So many are cached, whatever its keys say.
     pull_token_s: float | None = None  # What it lacks comes from another engine, at this speed.
     max_offload_tokens: int | None = None  # The lower tiers get no more of its prompt.
 

@@ -80,6 +80,12 @@ class Endpoint:
             self.connections.close()
             self.connections = ConnectionPool(replica.url, replica.api_key)
         self.replica, self.served_name = replica, _served_name(replica)
+        sizes = {
+            "gpu": replica.cache_tokens,
+            "host": replica.host_tokens,
+            "disk": replica.disk_tokens,
+        }
+        self.cache_sizes = {tier: size for tier, size in sizes.items() if size} or None
         # A launched engine gets a new key at each start, so it cannot be taken for the old one.
         self.connections.checks_weights = not (
             replica.launched or replica.weights in (None, INITIAL)

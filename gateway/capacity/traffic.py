@@ -1,0 +1,142 @@
+"""Reads one model's traffic from a token log, and what that shows of the fleet."""
+
+from array import array
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from operator import attrgetter
+from pathlib import Path
+from random import Random
+from statistics import fmean
+
+from prefixgate.gateway.records.analysis.drafts import ReplySample
+from prefixgate.gateway.records.analysis.misses import by_tier
+from prefixgate.gateway.records.reader import BadLines, Selection, read_records
+from prefixgate.gateway.records.record import (
+    CLIENT_LEFT,
+    NULL,
+    Ids,
+    Record,
+    ended_at,
+    sent_at,
+    unpack_ids,
+)
+from prefixgate.gateway.timespec import unix_time
+from prefixgate.loadtest.simulator.recorded import BLOCK, Logged, Timing
+from prefixgate.loadtest.simulator.workload import TraceError, chained
+from prefixgate.replicas.replica import engine_id
+from prefixgate.routing.prompt.hashing import block_keys, root_key
+
+_MOST_KEPT_IDS = 100_000_000  # They take 400 MB. Those of the oldest requests go first.
+
+
+@dataclass(slots=True)
+class Traffic:
+    name: str
+    model: str | None = None
+    requests: list[Logged] = field(default_factory=list)  # They are in order of arrival.
+    replies: ReplySample = field(default_factory=ReplySample)
+    cache_sizes: dict[str, int] = field(default_factory=dict)  # By tier, as last logged.
+    gains: list[float] = field(default_factory=list)  # These are the logged tokens a step.
+    replicas: set[str] = field(default_factory=set)
+    prompt_tokens: int = 0  # These two count only the prompts whose hit is known.
+    cached_tokens: int = 0
+
+    @property
+    def hit_rate(self) -> float | None:
+        return self.cached_tokens / self.prompt_tokens if self.prompt_tokens else None
+
+    @property
+    def tokens_per_step(self) -> float | None:
+        return fmean(self.gains) if self.gains else None
+
+    def add(self, record: Record, request: Logged) -> None:
+        self.model = record.model
+        self.requests.append(request)
+        if record.replica:
+            self.replicas.add(engine_id(record.replica, record.rank))
+        self.cache_sizes = record.cache_sizes or self.cache_sizes
+        self.gains += filter(None, [record.tokens_per_step])
+        if record.prompt_tokens and record.cached_tokens is not None:
+            self.prompt_tokens += record.prompt_tokens
+            self.cached_tokens += record.cached_tokens
+
+
+def read_traffic(
+    log: Path, model: str | None, warn: Callable[[str], None], *, keep_ids: bool = False
+) -> Traffic:
+    """Raises TraceError. `warn` is told of the records that are left out."""
+    traffic, bad, models = Traffic(log.name), BadLines(), Counter[str | None]()
+    random, skipped, blind, kept_ids = Random(0), 0, 0, 0
+    try:
+        for record in traffic.replies.watching(read_records(log, bad), Selection(model=model)):
+            ids = unpack_ids(record.prompt_token_ids)
+            request = _request(record, ids, random, keep_ids=keep_ids)
+            models[record.model] += request is not None
+            if model not in (None, record.model) or record.background:
+                continue
+            skipped += request is None
+            if request is not None:
+                blind += not ids
+                traffic.add(record, request)
+                kept_ids += len(request.ids or ())
+            if kept_ids > _MOST_KEPT_IDS:
+                del traffic.requests[: len(traffic.requests) // 2]
+                kept_ids = sum(len(each.ids or ()) for each in traffic.requests)
+    except OSError as error:
+        raise TraceError(f"{log} cannot be read: {error.strerror}") from error
+    for count, what in [
+        (bad.count, f"lines cannot be read, such as {''.join(bad.examples[:1])}"),
+        (skipped, "records are left out: they were rejected, or lack a time or a length"),
+        (blind, "records have no ids, and are replayed as prompts that match nothing"),
+    ]:
+        if count:
+            warn(f"{count} {what}")
+    if models.total() and (len(+models) > 1 if model is None else not models[model]):
+        raise TraceError(f"choose a model with --model: {', '.join(map(str, +models))}")
+    if not traffic.requests:
+        raise TraceError(f"{log.name} has no request whose prompt's length is known")
+    traffic.requests.sort(key=attrgetter("time"))
+    return traffic
+
+
+def _request(record: Record, ids: "Ids | None", random: Random, *, keep_ids: bool) -> Logged | None:
+    tokens, time = len(ids) if ids else record.prompt_tokens or 0, unix_time(record.time)
+    rejected = 400 <= record.status < CLIENT_LEFT and record.status != 429
+    if time is None or tokens < 1 or rejected or (ids is None and record.prompt_token_ids != NULL):
+        return None
+    if ids:
+        root = root_key(record.adapter or "", repr((record.salt_digest, record.media_digests)))
+        keys = array("Q", block_keys(ids, BLOCK, root))
+    else:
+        keys = chained(range(tokens // BLOCK), random.getrandbits(64))
+    return Logged(
+        time=time,
+        keys=keys,
+        prompt_tokens=tokens,
+        output_tokens=record.output_tokens or 1,
+        streamed=record.stream,
+        session=record.session and f"{record.key} {record.session}",
+        ended_at=None if record.total_ms is None else ended_at(record),
+        timing=_timing(record, time),
+        ids=ids if keep_ids else None,
+    )
+
+
+def _timing(record: Record, arrived_at: float) -> Timing | None:
+    served_whole = record.status == 200 and record.attempts <= 1 and not record.prefill_replica
+    if not (served_whole and record.replica and record.total_ms and record.output_tokens):
+        return None
+    first_ms, hits = (
+        record.first_token_ms,
+        by_tier(record.cached_tokens or 0, record.expected_tiers),
+    )
+    return Timing(
+        engine=engine_id(record.replica, record.rank),
+        sent_at=sent_at(record),
+        first_token_at=None if first_ms is None else arrived_at + first_ms / 1000,
+        ended_at=ended_at(record),
+        cached_tokens=record.cached_tokens,
+        host_tokens=hits["host"],
+        disk_tokens=hits["disk"],
+    )

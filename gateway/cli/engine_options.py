@@ -1,0 +1,140 @@
+"""The options that describe modelled engines, which `simulate` and `plan` share."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from importlib.util import find_spec
+from math import isnan
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from prefixgate.gateway.capacity.traffic import Traffic
+from prefixgate.loadtest.simulator.engines import FleetSpec
+
+if TYPE_CHECKING:
+    from prefixgate.loadtest.simulator.fit import Fit
+
+NEEDS_SCIPY = "Fitting the engines' speeds needs SciPy: pip install 'prefixgate[tune]'."
+
+_USUAL_DRAFTS = 4
+_USUAL = FleetSpec()
+
+
+class Positive(click.FloatRange):
+    def __init__(self) -> None:
+        super().__init__(1e-4, 1e5)
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if isnan(number := super().convert(value, param, ctx)):
+            self.fail("give a number", param, ctx)
+        return number
+
+
+_OPTIONS = (
+    click.option(
+        "--cache-tokens",
+        type=click.IntRange(1),
+        help=f"The GPU cache of each replica. Default: the log's, else {_USUAL.cache_tokens:,}.",
+    ),
+    click.option(
+        "--host-tokens",
+        type=click.IntRange(0),
+        help="The host tier of each replica. Default: the log's, else none.",
+    ),
+    click.option(
+        "--disk-tokens",
+        type=click.IntRange(0),
+        help="A disk that they share. Default: the log's, else none.",
+    ),
+    click.option("--disk-speed", type=Positive(), help="Multiplies the disk's 5 GB/s."),
+    click.option(
+        "--engine", type=click.Choice(["linear", "roofline"]), help="The model of a step's time."
+    ),
+    click.option(
+        "--speed", type=Positive(), help="Multiplies the shipped speeds, in place of fitting them."
+    ),
+    click.option("--sliding-window", is_flag=True, help="Hits must end where a window was kept."),
+    click.option(
+        "--max-num-seqs", "slots", type=click.IntRange(1), help="As in vLLM. Default: 256."
+    ),
+    click.option(
+        "--max-num-batched-tokens",
+        "step_tokens",
+        type=click.IntRange(16),
+        help="As in vLLM. Default: 8,192.",
+    ),
+    click.option(
+        "--tokens-per-step",
+        type=Positive(),
+        help="What speculation gives, as `report` estimates it. Default: the log's, else 1.",
+    ),
+    click.option(
+        "--drafts",
+        type=click.IntRange(0, 32),
+        help=f"The drafts that it takes for that. Default: {_USUAL_DRAFTS} with speculation.",
+    ),
+)
+_FIELDS = (
+    *("cache_tokens", "host_tokens", "disk_tokens", "disk_speed", "engine", "speed"),
+    *("sliding_window", "slots", "step_tokens"),
+)
+
+
+def engine_options(command: Callable[..., None]) -> Callable[..., None]:
+    for option in reversed(_OPTIONS):
+        command = option(command)
+    return command
+
+
+def engines_of(options: dict[str, Any], logged: Traffic | None) -> tuple[FleetSpec, "Fit | None"]:
+    """Return the engines that the options describe, and else the log, with the fit if one was made.
+
+    The speeds are fitted to the engines as the log shows them, so that the options can ask what
+    other tiers or speculation would change.
+    """
+    given = {name: options[name] for name in _FIELDS if options[name] is not None}
+    fleet, found = _USUAL, None
+    if logged:
+        sizes, per_step = logged.cache_sizes, logged.tokens_per_step
+        longest = max(each.prompt_tokens + each.output_tokens for each in logged.requests)
+        fleet = FleetSpec(
+            cache_tokens=sizes.get("gpu") or given.get("cache_tokens") or _USUAL.cache_tokens,
+            host_tokens=sizes.get("host", 0),
+            disk_tokens=sizes.get("disk", 0),
+            slots=options["slots"],
+            step_tokens=options["step_tokens"],
+        )
+        fleet = _with_drafts(fleet, per_step, options["drafts"] if per_step else None)
+        if fits(options) and find_spec("scipy") and longest < fleet.cache_tokens:
+            # SciPy is optional, and slow to load.
+            from prefixgate.loadtest.simulator.fit import fit
+
+            found = fit(logged.requests, fleet)
+    fleet = replace(found.fleet if found else fleet, **given)
+    per_step = options["tokens_per_step"] or (
+        None if options["drafts"] == 0 else fleet.tokens_per_step
+    )
+    return _with_drafts(fleet, per_step, options["drafts"]), found
+
+
+def fits(options: dict[str, Any]) -> bool:
+    """Whether the options leave the engines' speeds to a log."""
+    return options["speed"] is None and options["engine"] != "roofline"
+
+
+def why_no_fit(options: dict[str, Any]) -> str:
+    if not fits(options):
+        return "The options set them."
+    return "The log has too few requests with times." if find_spec("scipy") else NEEDS_SCIPY
+
+
+def _with_drafts(fleet: FleetSpec, per_step: float | None, drafts: int | None) -> FleetSpec:
+    per_step = per_step or 1.0
+    if drafts is None:
+        drafts = max(_USUAL_DRAFTS, int(per_step)) if per_step > 1 else 0
+    if not 1 <= per_step <= drafts + 1:
+        raise click.UsageError(
+            f"--tokens-per-step must be from 1 to {drafts + 1}: a step gives one token, and at "
+            "most one more for each of --drafts."
+        )
+    return replace(fleet, tokens_per_step=per_step, drafts=drafts)

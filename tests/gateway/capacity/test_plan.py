@@ -1,0 +1,116 @@
+"""Engines are fitted to a log, and `plan` answers from them."""
+
+import json
+from dataclasses import replace
+from random import Random
+
+import pytest
+from click.testing import CliRunner
+
+from prefixgate.config.routing import RoutingSettings
+from prefixgate.gateway.capacity.traffic import read_traffic
+from prefixgate.gateway.cli.main import main
+from prefixgate.loadtest.simulator.engines import FleetSpec
+from prefixgate.loadtest.simulator.fit import fit
+from prefixgate.loadtest.simulator.recorded import recorded
+from prefixgate.loadtest.simulator.run import Scenario, simulate
+from prefixgate.routing.profile import LinearStepTime
+from tests.support.simulated_log import agents, write_log
+
+HIDDEN = FleetSpec(
+    replicas=2, cache_tokens=16_000, step_time=LinearStepTime(0.02, 2e-6, 1e-3, 6e-4, 1e-8)
+)
+AGENTS = 10
+
+
+@pytest.fixture(scope="module")
+def log(tmp_path_factory):
+    path = tmp_path_factory.mktemp("plan") / "tokens.jsonl"
+    return write_log(path, Scenario(agents(), AGENTS, HIDDEN), output_token_ids=[1, 2, 3] * 9)
+
+
+def _run(*arguments):
+    return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+
+
+def _really(agent_count, replicas):
+    scenario = Scenario(agents(), agent_count, replace(HIDDEN, replicas=replicas), seed=5)
+    return simulate(scenario, RoutingSettings())
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_engines_fitted_to_light_traffic_predict_heavy_traffic(tmp_path, seed):
+    random = Random(seed)
+    times = (usual * random.uniform(0.4, 2.5) for usual in (0.02, 2e-6, 1e-3, 3e-4, 1e-8))
+    hidden = FleetSpec(replicas=1, step_time=LinearStepTime(*times))
+    path = write_log(tmp_path / "log", Scenario(agents(duration_s=80), 6, hidden))
+    found = fit(read_traffic(path, None, pytest.fail).requests, FleetSpec(replicas=1))
+    ours, real = (
+        simulate(Scenario(agents(1, duration_s=80), 18, fleet), RoutingSettings())
+        for fleet in (found.fleet, hidden)
+    )
+    assert ours.mean_latency_s == pytest.approx(real.mean_latency_s, rel=0.1)
+    assert found.reply_error < 0.03
+
+
+def test_twice_the_users_have_twice_the_working_set_and_the_same_shared_prefix(tmp_path):
+    def record(session, turn):
+        ids = [*range(640), *[1000 + session] * 640 * turn, 7]
+        return {
+            "v": 1,
+            "id": "i",
+            "request_id": "r",
+            "route": "/v1/completions",
+            "model": "m",
+            "status": 200,
+            "time": f"2026-01-05T10:0{turn}:{10 * session:02}Z",
+            "total_ms": 50,
+            "prompt_token_ids": ids,
+        }
+
+    lines = (json.dumps(record(session, turn)) for turn in (1, 2, 3) for session in range(3))
+    (path := tmp_path / "log").write_text("\n".join(lines) + "\n")
+    workload, blocks = recorded("log", read_traffic(path, None, pytest.fail).requests), set()
+    scenario = Scenario(workload, 2, FleetSpec(replicas=1))
+    result = simulate(scenario, RoutingSettings(), lambda served: blocks.update(served.keys))
+    assert (len(workload.sessions), result.requests) == (3, 18)
+    assert len(blocks) == 10 + 2 * 3 * 30
+
+
+def test_the_answer_holds_for_real_users_and_two_replicas_fewer_do_not(log):
+    result = _run("plan", "--log", log, "--users", 4, "--json")
+    answer = json.loads(result.stdout)
+    assert _really(4 * AGENTS, answer["replicas"]).in_time >= 0.9
+    assert _really(4 * AGENTS, answer["replicas"] - 2).in_time < 0.9
+    assert answer["simulated"]
+    assert answer["fit"]["reply_error"] < 0.03
+    assert [saving["replicas"] <= answer["replicas"] for saving in answer["savings"]] == [True] * 4
+    assert any("Other hours may be busier" in doubt for doubt in answer["extrapolations"])
+
+
+def test_targets_come_from_the_settings_and_hopeless_ones_are_said_to_be(log, tmp_path):
+    settings = tmp_path / "settings.yaml"
+    settings.write_text("models: [{name: a}, {name: m, targets: {per_token_s: 0.001}}]")
+    quick = "--speed", 0.1, "--host-tokens", 1, "--disk-tokens", 1, "--tokens-per-step", 2
+    result = _run("plan", settings, "--log", log, "--users", 0.2, *quick)
+    assert result.exit_code == 1
+    assert "No number of replicas" in result.stdout
+    assert "within 0.001 s" in result.stdout
+    assert "not fitted to the log. The options set them." in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--users 0", "--users"),
+        ("--users nan", "give a number"),
+        ("--model other", "choose a model with --model: m"),
+        ("--speed 1 --cache-tokens 100", "raise --cache-tokens"),
+        ("--speed 1 --tokens-per-step 4 --drafts 2", "must be from 1 to 3"),
+        ("--log missing.jsonl", "cannot be read"),
+    ],
+)
+def test_bad_input_is_refused_with_its_cause(log, arguments, message):
+    result = _run("plan", "--log", log, *arguments.split())
+    assert result.exit_code == 2
+    assert message in result.stderr
