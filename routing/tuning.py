@@ -84,7 +84,7 @@ HEADROOM = 0.1  # It leaves this share of an engine's slots and memory free.
 FULLEST = 0.98  # It is stopped when an online job takes an engine's memory beyond this share.
 # Beside it, an online reply may take this share of its target for each token, or this many times
 # its time alone if that is longer.
-TARGET_SHARE, SLOWDOWN = 0.5, 1.25
+TARGET_SHARE, SLOWDOWN = 0.45, 1.25
 DECODE_SHARE = 0.85  # Steps may take this share of that time. Prefills get the rest.
 LEAST_PREFILL_SHARE = 0.05
 YIELD_STEPS = 2  # A prefill that would keep an online job waiting for more steps is stopped.
