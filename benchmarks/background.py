@@ -7,15 +7,11 @@ on an empty fleet.
 
 import asyncio
 import json
-import sys
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
-from pathlib import Path
 from random import Random
 from statistics import fmean
-from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 import aiohttp
@@ -23,7 +19,8 @@ import click
 import uvloop
 
 from benchmarks.bench import plan
-from benchmarks.bench.processes import HOST, call, free_ports, interrupt_on_signals, running
+from benchmarks.bench.processes import interrupt_on_signals
+from benchmarks.bench.small_fleet import MODEL, small_gateway
 from prefixgate.config.routing import RoutingSettings
 from prefixgate.loadtest.client.replayer import (
     ReplayTarget,
@@ -43,8 +40,6 @@ _PROMPT_TOKENS, _OUTPUT_TOKENS = 1500, 250  # These are the medians of the batch
 _BLOCK = 512
 _ALONE_S = 200.0  # A batch alone is as steady as it will get after this long.
 _LINES_PER_S = 30  # No replica of the HTTP fleet finishes more, so the file never runs out.
-_TOKEN_BYTES = 16384
-_MODEL = "simulated"
 _START_S = 120
 
 
@@ -175,9 +170,9 @@ async def _measure(scenario: Scenario, agents: int, batch: bool, seconds: float)
     """The agents join during a first stage, which is not measured."""
     assert isinstance(scenario.workload, Sessions)
     async with (
-        _gateway(scenario.fleet) as url,
+        small_gateway(scenario.fleet) as url,
         aiohttp.ClientSession(url, raise_for_status=True, headers={"Connection": "close"}) as http,
-        replaying(ReplayTarget(url, _MODEL), scenario.workload, seed=0) as replayer,
+        replaying(ReplayTarget(url, MODEL), scenario.workload, seed=0) as replayer,
     ):
 
         async def stage(length_s: float) -> Any:
@@ -215,44 +210,6 @@ async def _start_batch(http: aiohttp.ClientSession, count: int) -> None:
         file = await reply.json()
     asked = {"input_file_id": file["id"], "endpoint": CHAT, "completion_window": "24h"}
     (await http.post("/v1/batches", json=asked)).release()
-
-
-@asynccontextmanager
-async def _gateway(fleet: FleetSpec) -> AsyncIterator[str]:
-    port, admin_port = free_ports(2)
-    flags = {
-        "--sim-speed": fleet.speed,
-        "--sim-cache-tokens": fleet.cache_tokens,
-        "--sim-token-bytes": _TOKEN_BYTES,
-        "--max-num-batched-tokens": plan.STEP_TOKENS,
-    }
-    model = {
-        "name": _MODEL,
-        "engine": "sim",
-        "replicas": fleet.replicas,
-        "args": [str(word) for pair in flags.items() for word in pair],
-        "cache": {"host_mb": fleet.host_tokens * _TOKEN_BYTES >> 20},
-        "targets": {"per_token_s": plan.LIMITS.per_token_s},
-    }
-    with TemporaryDirectory() as folder:
-        settings = {
-            "server": {"port": port, "admin_port": admin_port, "state_dir": folder, "workers": 1},
-            "models": [model],
-            "batches": {"max_lines": 10**6},
-            "health": {"log_dir": folder},
-            "token_log": {"enabled": False},
-            "usage": {"enabled": False},
-        }
-        (path := Path(folder, "settings.yaml")).write_text(json.dumps(settings))
-        command, url = (
-            [sys.executable, "-m", "prefixgate", "serve", str(path)],
-            f"http://{HOST}:{port}",
-        )
-        with running(command, Path(folder, "gateway.log"), {}) as program:
-            await asyncio.to_thread(
-                program.wait_until, lambda: call("GET", f"{url}/ready").is_success, _START_S
-            )
-            yield url
 
 
 if __name__ == "__main__":

@@ -46,7 +46,7 @@ class SettingNode:
 
 def read_document(path: Path) -> SettingNode:
     origin = str(path)
-    text = _BRACED.sub("$\ue000\\1\ue001", _read_text(path))
+    text = as_yaml(path)
     if pasted := _PASTED.search(text):
         place = SettingNode("", origin, text.count("\n", 0, pasted.start()) + 1)
         what = "a no-break space" if pasted[1].isspace() else "a curly quote"
@@ -68,6 +68,16 @@ def read_document(path: Path) -> SettingNode:
     if len(documents) > 1:
         raise documents[1].error("a second document starts here; remove the `---` before it")
     return documents[0] if documents else SettingNode({}, origin, 1)
+
+
+def as_yaml(path: Path) -> str:
+    """Return a settings file's text in a form that any YAML parser takes."""
+    return _BRACED.sub("$\ue000\\1\ue001", _read_text(path))
+
+
+def as_written(text: str) -> str:
+    """Undo what `as_yaml` did to this text."""
+    return _HIDDEN.sub(r"${\1}", text)
 
 
 def from_data(data: object, origin: str) -> SettingNode:
@@ -125,7 +135,7 @@ def _unfolded(scalar: yaml.ScalarNode) -> str | None:
     if scalar.style != ">":
         return None
     block = str(scalar.start_mark.buffer)[scalar.start_mark.index : scalar.end_mark.index]
-    return _HIDDEN.sub(r"${\1}", block.partition("\n")[2])
+    return as_written(block.partition("\n")[2])
 
 
 class _Tree:
@@ -147,7 +157,7 @@ class _Tree:
         if not source.tag.startswith("tag:yaml.org,2002:"):
             raise place.error("a value that starts with `!` needs quotes; tags are not supported")
         if isinstance(source, yaml.ScalarNode):
-            text = _HIDDEN.sub(r"${\1}", source.value)
+            text = as_written(source.value)
             return replace(place, value=text, bare=source.style is None, unfolded=_unfolded(source))
         if isinstance(source, yaml.SequenceNode):
             return replace(place, value=[self.node(item, secret) for item in source.value])

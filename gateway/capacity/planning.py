@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from math import ceil
-from statistics import fmean
 
 from prefixgate.config.models import Targets
 from prefixgate.config.routing import RoutingSettings
@@ -14,14 +13,13 @@ from prefixgate.loadtest.simulator.engines import FleetSpec, Flight
 from prefixgate.loadtest.simulator.recorded import Logged, busiest, recorded
 from prefixgate.loadtest.simulator.result import Result
 from prefixgate.loadtest.simulator.run import IN_TIME, Scenario, simulate
-from prefixgate.loadtest.simulator.workload import Recorded, coarsened, threads_of
+from prefixgate.loadtest.simulator.workload import Recorded, for_speed, threads_of
 from prefixgate.replicas.sim.work import SimRequest
 
 # These bound the time that a plan takes. A run replays about `_RUN_REQUESTS`, and small runs are
 # repeated with other seeds.
 _RUN_REQUESTS, _FEWEST_LOGGED, _MOST_SEEDS = 8000, 1000, 3
 _MOST_REPLICAS = 128
-_BLOCKS_A_PROMPT = 64
 
 _HOST_TIER, _DISK = 2, 20  # These are the sizes that are tried, in GPU caches.
 _DRAFTS = 4
@@ -72,8 +70,7 @@ def plan(
     served_by = max(1, len(traffic.replicas))
     load = min(users, max(1, min(_RUN_REQUESTS / len(window), _MOST_REPLICAS / 4 / served_by)))
     workload = recorded(traffic.name, window, warm_up)
-    block = int(fmean(each.prompt_tokens for each in window)) // _BLOCKS_A_PROMPT
-    scenario = Scenario(coarsened(workload, block), load, fleet, targets)
+    scenario = Scenario(for_speed(workload), load, fleet, targets)
     seeds = max(1, min(_MOST_SEEDS, int(_RUN_REQUESTS / (load * len(window)))))
     most = min(_MOST_REPLICAS, ceil(load) * len(threads_of(workload)))
 
@@ -188,7 +185,7 @@ def _extrapolations(
     timings = [request.timing for request in traffic.requests if request.timing]
     if fleet.profile.host_tokens and not any(it.host_tokens + it.disk_tokens for it in timings):
         yield "The log has no hit from a tier, so the time that a load takes is a usual one."
-    if fleet.drafts and not traffic.gains:
+    if fleet.drafts and not traffic.tokens_per_step:
         yield "The log shows no speculation, so the cost of drafts comes from the engine model."
     if workload.duration_s < _SHORT_LOG_S or len(workload.sessions) < _FEW_SESSIONS:
         yield (

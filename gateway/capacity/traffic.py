@@ -2,12 +2,12 @@
 
 from array import array
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from math import inf
 from operator import attrgetter
 from pathlib import Path
 from random import Random
-from statistics import fmean
 
 from prefixgate.gateway.records.analysis.drafts import ReplySample
 from prefixgate.gateway.records.analysis.misses import by_tier
@@ -37,7 +37,8 @@ class Traffic:
     requests: list[Logged] = field(default_factory=list)  # They are in order of arrival.
     replies: ReplySample = field(default_factory=ReplySample)
     cache_sizes: dict[str, int] = field(default_factory=dict)  # By tier, as last logged.
-    gains: list[float] = field(default_factory=list)  # These are the logged tokens a step.
+    drafted_tokens: int = 0  # The replies that report speculation have this many tokens,
+    drafted_steps: float = 0  # which took this many steps.
     replicas: set[str] = field(default_factory=set)
     prompt_tokens: int = 0  # These two count only the prompts whose hit is known.
     cached_tokens: int = 0
@@ -48,7 +49,7 @@ class Traffic:
 
     @property
     def tokens_per_step(self) -> float | None:
-        return fmean(self.gains) if self.gains else None
+        return self.drafted_tokens / self.drafted_steps if self.drafted_steps else None
 
     def add(self, record: Record, request: Logged) -> None:
         self.model = record.model
@@ -56,16 +57,26 @@ class Traffic:
         if record.replica:
             self.replicas.add(engine_id(record.replica, record.rank))
         self.cache_sizes = record.cache_sizes or self.cache_sizes
-        self.gains += filter(None, [record.tokens_per_step])
+        if record.tokens_per_step:
+            self.drafted_tokens += request.output_tokens
+            self.drafted_steps += request.output_tokens / record.tokens_per_step
         if record.prompt_tokens and record.cached_tokens is not None:
             self.prompt_tokens += record.prompt_tokens
             self.cached_tokens += record.cached_tokens
 
 
 def read_traffic(
-    log: Path, model: str | None, warn: Callable[[str], None], *, keep_ids: bool = False
+    log: Path,
+    model: str | None,
+    warn: Callable[[str], None],
+    *,
+    keep_ids: bool = False,
+    until: float = inf,
 ) -> Traffic:
-    """Raises TraceError. `warn` is told of the records that are left out."""
+    """Read the online requests that had ended by `until`. Raises TraceError.
+
+    Background work is left out, since it takes only what is spare. `warn` is told of any others.
+    """
     traffic, bad, models = Traffic(log.name), BadLines(), Counter[str | None]()
     random, skipped, blind, kept_ids = Random(0), 0, 0, 0
     try:
@@ -73,7 +84,7 @@ def read_traffic(
             ids = unpack_ids(record.prompt_token_ids)
             request = _request(record, ids, random, keep_ids=keep_ids)
             models[record.model] += request is not None
-            if model not in (None, record.model) or record.background:
+            if model not in (None, record.model) or record.background or ended_at(record) > until:
                 continue
             skipped += request is None
             if request is not None:
@@ -97,6 +108,15 @@ def read_traffic(
     if not traffic.requests:
         raise TraceError(f"{log.name} has no request whose prompt's length is known")
     traffic.requests.sort(key=attrgetter("time"))
+    return traffic
+
+
+def traffic_of(records: Iterable[Record]) -> Traffic:
+    """Return the lengths and times of these records, without their ids."""
+    traffic, random = Traffic(""), Random(0)
+    for record in sorted(records, key=attrgetter("time")):
+        if request := _request(record, None, random, keep_ids=False):
+            traffic.add(record, request)
     return traffic
 
 

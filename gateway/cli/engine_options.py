@@ -4,15 +4,13 @@ from collections.abc import Callable
 from dataclasses import replace
 from importlib.util import find_spec
 from math import isnan
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from prefixgate.gateway.capacity.traffic import Traffic
 from prefixgate.loadtest.simulator.engines import FleetSpec
-
-if TYPE_CHECKING:
-    from prefixgate.loadtest.simulator.fit import Fit
+from prefixgate.loadtest.simulator.fit import Fit, fit
 
 NEEDS_SCIPY = "Fitting the engines' speeds needs SciPy: pip install 'prefixgate[tune]'."
 
@@ -86,7 +84,7 @@ def engine_options(command: Callable[..., None]) -> Callable[..., None]:
     return command
 
 
-def engines_of(options: dict[str, Any], logged: Traffic | None) -> tuple[FleetSpec, "Fit | None"]:
+def engines_of(options: dict[str, Any], logged: Traffic | None) -> tuple[FleetSpec, Fit | None]:
     """Return the engines that the options describe, and else the log, with the fit if one was made.
 
     The speeds are fitted to the engines as the log shows them, so that the options can ask what
@@ -106,9 +104,6 @@ def engines_of(options: dict[str, Any], logged: Traffic | None) -> tuple[FleetSp
         )
         fleet = _with_drafts(fleet, per_step, options["drafts"] if per_step else None)
         if fits(options) and find_spec("scipy") and longest < fleet.cache_tokens:
-            # SciPy is optional, and slow to load.
-            from prefixgate.loadtest.simulator.fit import fit
-
             found = fit(logged.requests, fleet)
     fleet = replace(found.fleet if found else fleet, **given)
     per_step = options["tokens_per_step"] or (

@@ -63,6 +63,10 @@ COMMANDS = {
         "simulate:command",
         "Run the real scheduler before simulated engines, and compare.",
     ),
+    "tune": (
+        "tune:command",
+        "Try engine settings on free GPUs, and find those that serve the most.",
+    ),
     "plan": ("plan:command", "Say how many replicas would serve a multiple of a log's users."),
     "loadtest": ("loadtest:command", "Run locust with chat, RAG and agent users."),
 }

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
@@ -18,11 +18,9 @@ from prefixgate.gateway.cli.engine_options import Positive, engine_options, engi
 from prefixgate.gateway.cli.log_options import aligned, log_options, note, print_json
 from prefixgate.gateway.cli.settings_flags import model_named
 from prefixgate.loadtest.simulator.engines import FleetSpec
+from prefixgate.loadtest.simulator.fit import Fit
 from prefixgate.loadtest.simulator.run import IN_TIME
 from prefixgate.loadtest.simulator.workload import TraceError
-
-if TYPE_CHECKING:
-    from prefixgate.loadtest.simulator.fit import Fit
 
 _POOR_FIT = 0.25
 _LIMIT_HELP = "The limit for being in time. Default: CONFIG's `targets`, else {:g}."
@@ -74,7 +72,7 @@ def _wanted(options: dict[str, Any], traffic: Traffic) -> tuple[RoutingSettings,
 
 
 def _guesses(
-    options: dict[str, Any], traffic: Traffic, fleet: FleetSpec, fit: "Fit | None"
+    options: dict[str, Any], traffic: Traffic, fleet: FleetSpec, fit: Fit | None
 ) -> Iterator[str]:
     if fit is None:
         yield f"The engines' speeds are not fitted to the log. {why_no_fit(options)}"
@@ -90,7 +88,7 @@ def _guesses(
         )
 
 
-def _as_data(found: Sizing, users: float, targets: Targets, fit: "Fit | None") -> dict[str, Any]:
+def _as_data(found: Sizing, users: float, targets: Targets, fit: Fit | None) -> dict[str, Any]:
     return {
         "simulated": True,
         "replicas": found.replicas,
@@ -110,7 +108,7 @@ def _as_data(found: Sizing, users: float, targets: Targets, fit: "Fit | None") -
 
 
 def _in_words(
-    found: Sizing, users: float, targets: Targets, fit: "Fit | None", doubts: list[str]
+    found: Sizing, users: float, targets: Targets, fit: Fit | None, doubts: list[str]
 ) -> Iterator[str]:
     goal = (
         f"{IN_TIME:.0%} of the requests of {users:g} times the log's users, with a first token "

@@ -11,8 +11,12 @@ from prefixgate.gateway.logs import configure_logs
 
 
 def prepare_process(logs: LoggingSettings) -> None:
-    """Logs to standard error, and lifts the limit on open files: a request holds two sockets."""
     configure_logs(logs)
+    allow_many_files()
+
+
+def allow_many_files() -> None:
+    """Lift the limit on open files, since each request holds two sockets."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = 1 << 20 if hard == resource.RLIM_INFINITY else hard
     with suppress(ValueError, OSError):

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from itertools import product
 from pathlib import Path
 from random import Random
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 import msgspec
@@ -29,15 +29,13 @@ from prefixgate.gateway.cli.engine_options import (
 )
 from prefixgate.loadtest.simulator.builtin import BUILT_IN
 from prefixgate.loadtest.simulator.engines import FleetSpec
+from prefixgate.loadtest.simulator.fit import Fit
 from prefixgate.loadtest.simulator.peers import BASELINES
 from prefixgate.loadtest.simulator.recorded import recorded
 from prefixgate.loadtest.simulator.run import Contender, Scenario, Series
 from prefixgate.loadtest.simulator.traces import read_trace
 from prefixgate.loadtest.simulator.workload import TraceError, Workload, coarsened
 from prefixgate.routing.policies import load_policy
-
-if TYPE_CHECKING:
-    from prefixgate.loadtest.simulator.fit import Fit
 
 _MOST_RATIOS = 6
 _WORTH = 1.05  # A smaller gain is within what a seed changes.
@@ -200,7 +198,7 @@ def command(**options: Any) -> None:
         _plot(series, options["plot"])
 
 
-def _remarks(splits: list[Series], fit: "Fit | None", seen: Traffic | None) -> Iterator[str]:
+def _remarks(splits: list[Series], fit: Fit | None, seen: Traffic | None) -> Iterator[str]:
     yield from verdicts(splits)
     if fit:
         yield fit.in_words()

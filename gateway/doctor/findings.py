@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from enum import StrEnum
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -60,16 +61,18 @@ def secrets_of(settings: Settings) -> set[str]:
     return {*_hidden(data, masked(data)), *(s for s in inherited if len(s) >= _MIN_INHERITED_CHARS)}
 
 
-def cleaned(report: DoctorReport, secrets: Iterable[str]) -> DoctorReport:
+def without_secrets(line: str, secrets: Iterable[str]) -> str:
+    """Return a line of an engine's words in a form that is safe to show."""
     spellings = {form for key in secrets if key for form in (key, json.dumps(key)[1:-1])}
-    longest_first = sorted(spellings, key=len, reverse=True)
+    for secret in sorted(spellings, key=len, reverse=True):
+        line = line.replace(secret, MASK)
+    line = hide_logins(line[: 4 * _MAX_CHARS])
+    cut = "..." if len(line) > _MAX_CHARS else ""
+    return printable(line[:_MAX_CHARS], keep_newlines=False) + cut
 
-    def clean(text: str) -> str:
-        for secret in longest_first:
-            text = text.replace(secret, MASK)
-        text = hide_logins(text[: 4 * _MAX_CHARS])
-        cut = "..." if len(text) > _MAX_CHARS else ""
-        return printable(text[:_MAX_CHARS], keep_newlines=False) + cut
+
+def cleaned(report: DoctorReport, secrets: Iterable[str]) -> DoctorReport:
+    clean = partial(without_secrets, secrets=list(secrets))
 
     def clean_finding(finding: Finding) -> Finding:
         seen = clean(finding.seen.rstrip(".") + ".")

@@ -39,21 +39,34 @@ class StepFailed(Exception):
 
 
 async def small_fleet(settings: Settings, model: ModelSettings, files: ExitStack) -> Settings:
-    """Two replicas that touch nothing of a gateway in service. Raises SettingsError."""
+    """Return settings for two replicas, which share a GPU if need be. Raises SettingsError."""
+    own = apart(settings, replace(model, replicas=REPLICAS), files)
+    try:
+        await Planner().plan(own)
+    except SettingsError:
+        if model.gpus_per_replica != 1:
+            raise
+        return replace(own, models=(replace(own.models[0], gpus_per_replica=1 / REPLICAS),))
+    return own
+
+
+def apart(settings: Settings, model: ModelSettings, files: ExitStack) -> Settings:
+    """Return settings for this model alone, which touch nothing of a gateway in service."""
     folder = files.enter_context(TemporaryDirectory(prefix="prefixgate-trial-"))
     small = replace(
         model,
-        replicas=REPLICAS,
         urls=(),
         dns=None,
         kubernetes=None,
         prefill=None,
+        fallback=None,
+        canary=None,
         control=False,
         idle=IdleSettings(),
         routing=ModelRouting(),
         cache=replace(model.cache, disk=model.cache.disk and _inside(model.cache.disk, files)),
     )
-    own = replace(
+    return replace(
         settings,
         models=(small,),
         routing=settings.routing_for(model),
@@ -63,13 +76,6 @@ async def small_fleet(settings: Settings, model: ModelSettings, files: ExitStack
         usage=UsageSettings(enabled=False),
         cluster=None,
     )
-    try:
-        await Planner().plan(own)
-    except SettingsError:
-        if small.gpus_per_replica != 1:
-            raise
-        return replace(own, models=(replace(small, gpus_per_replica=1 / REPLICAS),))
-    return own
 
 
 def _inside(disk: str, files: ExitStack) -> str:
@@ -132,7 +138,7 @@ class Harness:
             ]
 
         def ready() -> bool:
-            return sum(each.state is State.READY for each in self.replicas) == REPLICAS
+            return sum(each.state is State.READY for each in self.replicas) == self.model.replicas
 
         await self.until(lambda: ready() or failures())
         if not ready():
@@ -162,7 +168,7 @@ class Harness:
         return record
 
     def _recorded(self, progress: Progress, record: Record) -> None:
-        if not (waiting := self._records.pop(record.request_id)).done():
+        if (waiting := self._records.pop(record.request_id, None)) and not waiting.done():
             waiting.set_result(record)
 
 

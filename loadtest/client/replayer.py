@@ -195,8 +195,11 @@ class Replayer:
     async def _send(self, sample: Sample, number: int) -> None:
         call, reply = sample.call, sample.reply
         salt, asked = f"{self._seed} {sample.salt}", dict[str, Any]()
-        if call.ids:  # The salt keeps two replays of one session from sharing a cache.
-            path, asked = COMPLETIONS, {"prompt": call.ids.tolist(), "cache_salt": salt}
+        if call.ids:
+            # The salt keeps two replays of one session from sharing a cache. Past its natural
+            # end a model repeats itself, which would flatter speculation.
+            path = COMPLETIONS
+            asked = {"prompt": call.ids.tolist(), "cache_salt": salt, "ignore_eos": False}
         else:
             text = prompt_text(call, self._workload.block, salt, number)
             path, asked = CHAT, {"messages": [{"role": "user", "content": text}]}

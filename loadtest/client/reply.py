@@ -75,8 +75,8 @@ def chat_body(model: str, messages: list[Message], output_tokens: int, streamed:
 
 
 def body_of(model: str, prompt: dict[str, Any], output_tokens: int, streamed: bool) -> bytes:
-    """Ask for exactly this many tokens. `prompt` has the fields that say what to continue."""
-    body = {"model": model, **prompt, "max_tokens": output_tokens, "ignore_eos": True}
+    """Ask for exactly this many tokens, unless the fields of `prompt` let the reply end sooner."""
+    body = {"model": model, "ignore_eos": True, **prompt, "max_tokens": output_tokens}
     if streamed:
         body |= {"stream": True, "stream_options": {"include_usage": True}}
     return msgspec.json.encode(body)

@@ -12,8 +12,6 @@ from operator import add, attrgetter, sub
 from statistics import fmean, median
 from typing import Any
 
-from scipy.optimize import approx_fprime, least_squares
-
 from prefixgate.loadtest.simulator.engines import FleetSpec
 from prefixgate.loadtest.simulator.recorded import BLOCK, Logged, Timing, busiest
 from prefixgate.replicas.sim.engine import EngineConfig, SimEngine
@@ -32,6 +30,7 @@ _EVALUATIONS, _INTERVAL, _LEAST_SHARE, _MOST_CHANGE = 14, 0.05, 0.002, 100
 _ENDLESS_CACHE, _COARSE_BLOCK = 1 << 40, 4096
 _USUAL = (*astuple(LinearStepTime()), 1.0)  # The last one multiplies the time of a tier's load.
 _DECODING, _PREFILLING = (0, 1, 2), (3, 4, 5)  # These are places in `_USUAL`.
+_WHOLE = slice(None)
 
 _Pairs = list[tuple[float, float]]
 
@@ -57,12 +56,16 @@ class Fit:
         )
 
 
-def fit(requests: Sequence[Logged], fleet: FleetSpec) -> Fit | None:
-    """Return None if too few requests have times. `fleet` gives the engines' limits and sizes."""
+def fit(requests: Sequence[Logged], fleet: FleetSpec, part: slice = _WHOLE) -> Fit | None:
+    """Return None if too few requests have times. `fleet` gives the engines' limits and sizes.
+
+    All requests are replayed, but only the times of `part` of them count.
+    """
     timed = [request for request in requests if request.timing]
     if len(timed) < FEWEST_REQUESTS:
         return None
-    replay = _Replay(*busiest(timed, _MOST_REQUESTS), fleet)
+    timed_part, warm_up = busiest(timed, _MOST_REQUESTS)
+    replay = _Replay(timed_part, range(warm_up, len(timed_part))[part], fleet)
 
     scales, overhead_s = _solve(replay, _first_guess(replay))
     firsts, ends = (_errors(pairs, _NOISE_S) for pairs in replay.pairs(scales, overhead_s))
@@ -81,6 +84,8 @@ def _solve(replay: "_Replay", start: list[float]) -> tuple[list[float], float]:
     those jumps do not hide the slopes, each unknown is the share of the time that its part takes,
     and slopes are measured over a wide interval.
     """
+    from scipy.optimize import approx_fprime, least_squares  # It is optional, and slow to load.
+
     shares = _shares(replay, start)
 
     def values(unknowns: Sequence[float]) -> tuple[list[float], float]:
@@ -145,8 +150,8 @@ def _first_guess(replay: "_Replay") -> list[float]:
 
 
 class _Replay:
-    def __init__(self, requests: Sequence[Logged], warm_up: int, fleet: FleetSpec) -> None:
-        self.counted = set(range(warm_up, len(requests)))
+    def __init__(self, requests: Sequence[Logged], counted: range, fleet: FleetSpec) -> None:
+        self.counted = counted
         self._requests, self._fleet = requests, fleet
         self._timings = [request.timing for request in requests if request.timing]
         self._hits_known = all(timing.cached_tokens is not None for timing in self._timings)

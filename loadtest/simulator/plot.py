@@ -5,13 +5,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from prefixgate.loadtest.simulator.run import Series
-from prefixgate.loadtest.simulator.workload import Recorded, Sessions, Timeline
-
-_UNITS = {
-    Sessions: "agents",
-    Recorded: "times the log's users",
-    Timeline: "times the recorded speed",
-}
+from prefixgate.loadtest.simulator.workload import LOAD_UNITS
 
 
 def draw(series: list[Series], path: Path) -> None:
@@ -24,7 +18,7 @@ def draw(series: list[Series], path: Path) -> None:
         shares = [100 * one.results[load].in_time for load in loads]
         colour = f"C{labels.index(_label(one))}"
         panels[workload.name].plot(loads, shares, marker=".", color=colour, label=_label(one))
-        panels[workload.name].set_xlabel(_UNITS[type(workload)])
+        panels[workload.name].set_xlabel(LOAD_UNITS[type(workload)])
     for name, axes in panels.items():
         axes.axhline(90, color="grey", linestyle=":")
         axes.set(title=f"{name}, simulated", ylabel="served in time, %")

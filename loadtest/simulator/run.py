@@ -209,7 +209,8 @@ class Series:
 
     def at(self, load: float) -> Result:
         if load not in self.results:
-            runs = (replace(self.scenario, load=load, seed=seed) for seed in range(self.seeds))
+            seeds = range(self.scenario.seed, self.scenario.seed + self.seeds)
+            runs = (replace(self.scenario, load=load, seed=seed) for seed in seeds)
             self.results[load] = mean_of([simulate(run, self.contender) for run in runs])
         return self.results[load]
 

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from prefixgate.routing.prompt.hashing import chain
 
 _MOST_SPREAD_S = 120.0
+_BLOCKS_A_PROMPT = 64
 
 
 class TraceError(Exception):
@@ -85,6 +86,11 @@ class Recorded:
 
 Trace = Timeline | Sessions
 Workload = Trace | Recorded
+LOAD_UNITS = {
+    Sessions: "agents",
+    Recorded: "times the log's users",
+    Timeline: "times the recorded speed",
+}
 _W = TypeVar("_W", bound=Workload)
 
 
@@ -119,6 +125,12 @@ def coarsened(workload: _W, block: int) -> _W:
         return replace(call, keys=call.keys[step - 1 :: step], shared_keys=call.shared_keys // step)
 
     return with_calls(workload, thinned, step * workload.block)
+
+
+def for_speed(workload: _W) -> _W:
+    """Return the workload in blocks that are as large as its prompts allow."""
+    prompts = [call.prompt_tokens for calls in threads_of(workload) for call in calls]
+    return coarsened(workload, sum(prompts) // len(prompts) // _BLOCKS_A_PROMPT)
 
 
 def chained(ids: Iterable[int], parent: int = 0) -> "array[int]":

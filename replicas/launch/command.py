@@ -161,7 +161,7 @@ class Launch:
         flags += _speculation_flags(model)
         if model.tokens_only:
             flags.append(("--tokens-only",))
-        if gpus and model.tensor_parallel > 1 and flag_values(model.engine_args, "-tp") is None:
+        if model.tensor_parallel > 1 and flag_values(model.engine_args, "-tp") is None:
             flags.append(("--tensor-parallel-size", str(model.tensor_parallel)))
         leaves_room = gpus < 1 or model.control or self.idles
         if gpus and leaves_room and flag_values(model.engine_args, *_MEMORY_LIMITS) is None:

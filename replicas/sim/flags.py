@@ -1,6 +1,7 @@
 """The command line: the flags of `vllm serve` that have a meaning here, and the `--sim-` ones."""
 
 import argparse
+import math
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -123,7 +124,10 @@ class Flags(argparse.Namespace):
     enable_per_request_metrics: bool
     skip_tokenizer_init: bool
     data_parallel_size: int
+    tensor_parallel_size: int
+    kv_cache_dtype: str
     sim_speed: float
+    sim_parallel_speed: float
     sim_transfer_speed: float
     sim_reads_expired: bool
     sim_token_bytes: int
@@ -140,6 +144,11 @@ class Flags(argparse.Namespace):
     dev_mode: bool
     loads_adapters: bool
     ignored: list[str]
+
+    @property
+    def kv_packing(self) -> int:
+        """This many tokens take the bytes that one takes in the model's own data type."""
+        return 2 if self.kv_cache_dtype.startswith("fp8") else 1
 
 
 class _Parser(argparse.ArgumentParser):
@@ -169,6 +178,7 @@ def parse_flags(argv: Sequence[str]) -> Flags:
         flags.dev_mode or os.environ.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING") == "1"
     )
     flags.engine = _engine(flags)
+    flags.sim_token_bytes = -(-flags.sim_token_bytes // flags.kv_packing)
     if flags.kv_offloading_size:
         flags.kv_transfer_config.kv_connector = "OffloadingConnector"
         flags.kv_transfer_config.extra.cpu_bytes_to_use = flags.kv_offloading_size * 2**30
@@ -201,6 +211,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--max-num-seqs", type=count, default=_DEFAULT.max_sequences)
     add("--max-num-batched-tokens", type=count, default=_DEFAULT.step_tokens)
     add("--data-parallel-size", "-dp", type=count, default=1)
+    add("--tensor-parallel-size", "-tp", type=count, default=1)
+    add("--kv-cache-dtype", default="auto")
     add("--num-gpu-blocks-override", type=count)
     add("--kv-events-config", type=_json(EventsConfig), default=EventsConfig(), metavar="JSON")
     add("--kv-transfer-config", type=_json(TransferConfig), default="{}", metavar="JSON")
@@ -219,6 +231,9 @@ def _parser() -> argparse.ArgumentParser:
     add("--sim-speed", type=speed, default=1.0, help="a factor; inf for no delay at all")
     add("--sim-prefill-speed", type=speed, default=1.0, help="a further factor, for prefill")
     add("--sim-decode-speed", type=speed, default=1.0, help="a further factor, for decoding")
+    add(
+        "--sim-parallel-speed", type=speed, default=1.0, help="a further factor, for twice the GPUs"
+    )
     add("--sim-transfer-speed", type=speed, default=1.0, help="a further factor, for transfers")
     add("--sim-acceptance", type=_share, default=0.5, help="the chance that a draft is accepted")
     add("--sim-reads-expired", action="store_true", help="as vLLM before 0.35: wrong text")
@@ -233,12 +248,14 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _engine(flags: Flags) -> EngineConfig:
-    blocks = flags.sim_cache_tokens // flags.block_size
+    gpus = flags.tensor_parallel_size
+    blocks = flags.sim_cache_tokens * gpus * flags.kv_packing // flags.block_size
     if flags.num_gpu_blocks_override:
         blocks = flags.num_gpu_blocks_override - 1  # vLLM keeps one block back.
-    step_time = LinearStepTime().faster(
-        prefill=flags.sim_speed * flags.sim_prefill_speed,
-        decode=flags.sim_speed * flags.sim_decode_speed,
+    speed = flags.sim_speed * flags.sim_parallel_speed ** math.log2(gpus)
+    usual = LinearStepTime(per_context_token=LinearStepTime().per_context_token / flags.kv_packing)
+    step_time = usual.faster(
+        prefill=speed * flags.sim_prefill_speed, decode=speed * flags.sim_decode_speed
     )
     speculation, transfer = flags.speculative_config, flags.kv_transfer_config
     schedule = speculation.schedule(flags.max_num_seqs) if speculation else ()

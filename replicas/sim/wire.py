@@ -30,7 +30,11 @@ VERSION = "0.35.0+simulated"
 class Logprobs:
     """Made-up log probabilities, in the shapes that vLLM gives them."""
 
-    def __init__(self, tokenizer: Tokenizer, rivals: Sequence[int], as_ids: bool) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, rivals: Sequence[int], as_ids: bool, rounded: bool
+    ) -> None:
+        """With `rounded` they are a little off, as with a KV cache in FP8."""
+        self._rounded = rounded
         self._tokenizer = tokenizer
         self._rivals = rivals
         self._as_ids = as_ids
@@ -82,6 +86,7 @@ class Logprobs:
     def _ranked(self, chosen: int, top: int) -> list[tuple[int, float]]:
         rivals = islice((id_ for id_ in self._rivals if id_ != chosen), max(0, top - 1))
         best = -0.5 - chosen % 16 / 32
+        best = round(best, 1) if self._rounded else best
         return [(id_, best - rank) for rank, id_ in enumerate([chosen, *rivals])]
 
     def _text(self, id_: int) -> str:
@@ -144,7 +149,7 @@ class Wire(ABC, Generic[P]):
         self._flags = flags
         self._tokenizer = model.tokenizer
         as_ids = bool(params.return_tokens_as_token_ids)
-        self._logprobs = Logprobs(model.tokenizer, model.words, as_ids)
+        self._logprobs = Logprobs(model.tokenizer, model.words, as_ids, flags.kv_packing > 1)
         name = choices[0].prompt.adapter or flags.served_model_name[0]
         self._head = {"id": reply_id, "object": self.CHUNK, "created": int(time.time())}
         self._head["model"] = name

@@ -67,7 +67,11 @@ class Site:
                 "update_timeout_s": 4,
                 "log_dir": str(self.folder / "replicas"),
             },
-            "routing": {"queue_timeout_s": 30, "reuse_weight": 8 + self.revision % 2},
+            "routing": {
+                "queue_timeout_s": 30,
+                "reuse_weight": 8 + self.revision % 2,
+                "protect_sessions": self.revision % 3 < 2,
+            },
             "token_log": {"path": str(self.folder / "tokens.jsonl")},
             "usage": {"path": str(self.folder / "usage.db")},
             "models": [
@@ -76,6 +80,7 @@ class Site:
                     "name": LAUNCHED,
                     "replicas": 2,
                     "exact_turns": True,
+                    "speculation": "suffix",
                     "args": ["--data-parallel-size", "2"],
                     "prefill": {"replicas": 1, "split": "always"},
                     "cache": {"host_mb": 256, "disk": str(self.folder / "kv")},

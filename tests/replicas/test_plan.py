@@ -134,7 +134,8 @@ async def test_the_command_is_followed_by_source_own_flags_and_args(vllm):
     assert await command_line("--seed 1", source="org/weights") == (
         f"{vllm} serve org/weights --host 127.0.0.1 --port 8100 "
         "--middleware prefixgate_guard.RequireKey --served-model-name m "
-        "--enable-prompt-tokens-details --enable-scale-out --enable-per-request-metrics --seed 1"
+        "--enable-prompt-tokens-details --enable-scale-out --enable-tokenizer-info-endpoint "
+        "--enable-per-request-metrics --seed 1"
     )
 
 
@@ -153,7 +154,8 @@ async def test_the_command_is_followed_by_source_own_flags_and_args(vllm):
         ({"args": "--disable-log-stats"}, "--disable-log-stats", "per-request"),
         ({"tokenizer": "org/t"}, "--tokenizer org/t", "--tokens-only"),
         ({"tokenizer": "none", "tokens_only": True}, "--tokens-only", "--tokenizer"),
-        ({"engine": "sim", "gpus_per_replica": 2}, "-P -m prefixgate.replicas.sim serve", "--tens"),
+        ({"engine": "sim"}, "-P -m prefixgate.replicas.sim serve", "--tens"),
+        ({"engine": "sim", "gpus_per_replica": 2}, "--tensor-parallel-size 2", "--gpu-memory"),
     ],
     ids=str,
 )

@@ -1,0 +1,318 @@
+"""Searches for the engine settings with which a fleet has the most capacity.
+
+A few minutes on one replica cannot show the capacity of a fleet whose caches are full. They do
+show how fast the engine is. So each setting is measured on one replica, an engine profile is
+fitted to that, and the simulator finds the fleet's capacity with the profile.
+"""
+
+import asyncio
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from math import inf
+from pathlib import Path
+from statistics import fmean
+from time import monotonic
+
+import msgspec
+from msgspec import structs
+
+from prefixgate.config.engine_args import flag_value, flag_values, parse_size
+from prefixgate.config.errors import SettingsError
+from prefixgate.config.models import SPECULATIVE_FLAGS, ModelSettings
+from prefixgate.config.settings import Settings
+from prefixgate.gateway.capacity.changes import KV_DTYPE, STEP_TOKENS, Change
+from prefixgate.gateway.capacity.measuring import Measurement, fitted_to, measure
+from prefixgate.gateway.doctor.harness import StepFailed
+from prefixgate.loadtest.simulator.engines import FleetSpec
+from prefixgate.loadtest.simulator.fit import Fit, fit
+from prefixgate.loadtest.simulator.run import IN_TIME, Scenario, Series
+from prefixgate.loadtest.simulator.workload import TraceError, Workload, for_speed
+
+TIE = 0.03  # A smaller difference in capacity is always called a tie.
+
+_HALVES = (slice(0, None, 2), slice(1, None, 2))
+_USUAL_STEP_TOKENS = (8192, 2048)  # vLLM chooses one of these by the GPU, and does not say which.
+_STEP_TOKENS = range(256, 32_769)
+_SIMULATED_REPLICAS, _MOST_GPUS_A_REPLICA = 2, 8
+_MOST_RUN_REQUESTS = 10_000
+_SHORTEST_S, _LONGEST_S, _USUAL_TRIES = 15.0, 600.0, 8
+_THOROUGH_S, _THOROUGH_SEEDS = 900, 3  # With this much time, a capacity is a mean over seeds.
+
+
+class Outcome(msgspec.Struct, kw_only=True):
+    """What one setting gave. It has a capacity from each half of its requests, or a failure."""
+
+    change: Change
+    capacities: list[float] = []
+    failure: str | None = None
+    step_tokens: int = 0
+    host_tokens: int = 0
+    tokens_per_step: float = 1.0
+    reply_error: float = 0.0
+    logprobs: list[float] = []
+
+    @property
+    def capacity(self) -> float:
+        return fmean(self.capacities or [0])
+
+    def beats(self, other: "Outcome") -> bool:
+        """Whether it is ahead by more than a tie, and by more than the two halves disagree."""
+        if not (self.capacity and all(other.capacities)):
+            return self.capacity > 0 and not other.capacity
+        gains = [
+            ours / theirs - 1
+            for ours, theirs in zip(self.capacities, other.capacities, strict=True)
+        ]
+        return fmean(gains) > max(TIE, max(gains) - min(gains))
+
+
+class Notes(msgspec.Struct):
+    """What a search has found so far. It is saved after each setting."""
+
+    until: float | None = None  # It uses the log up to this Unix time, however that has grown.
+    requests: int = 0  # The log had this many by then.
+    seeds: int = 1
+    outcomes: list[Outcome] = []
+
+    @classmethod
+    def read(cls, path: Path) -> "Notes":
+        try:
+            return msgspec.json.decode(path.read_bytes(), type=cls)
+        except (OSError, msgspec.MsgspecError):
+            return cls()
+
+    def save(self, path: Path) -> None:
+        try:
+            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            (new := path.with_suffix(".new")).write_bytes(msgspec.json.encode(self))
+            new.replace(path)
+        except OSError as error:
+            raise SettingsError(
+                f"The search cannot be saved in {path.parent}: {error.strerror}. "
+                "Set `server.state_dir` to a folder that can be written."
+            ) from None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Subject:
+    """What is tuned, and for which traffic."""
+
+    settings: Settings
+    model: ModelSettings
+    replicas: int  # The fleet has this many with the present settings.
+    workload: Workload
+
+
+class Search:
+    """Changes one thing at a time, and keeps each change that beats the best so far."""
+
+    def __init__(
+        self, subject: Subject, notes: Notes, save: Callable[[], None], say: Callable[[str], None]
+    ) -> None:
+        self.tried: list[Outcome] = []
+        self.best: Outcome | None = None
+        self.finished = False
+        self._subject, self._notes, self._save, self._say = subject, notes, save, say
+        self._deadline = inf
+        self._overhead_s = 0.0  # The last setting took this long apart from its replay.
+
+    async def run(self, seconds: float, *, lossy: bool) -> None:
+        """Search until the end, or until the time is up. What has been found stays either way."""
+        self._deadline = monotonic() + seconds
+        if not self._notes.outcomes:
+            self._notes.seeds = _THOROUGH_SEEDS if seconds >= _THOROUGH_S else 1
+        try:
+            async with asyncio.timeout(seconds):
+                await self._search(lossy=lossy)
+        except TimeoutError:
+            return
+        self.finished = True
+
+    async def _search(self, *, lossy: bool) -> None:
+        if (first := await self._try(Change())).failure:
+            return
+        self.best, model = first, self._subject.model
+        if flag_values(model.engine_args, *SPECULATIVE_FLAGS) is None:
+            await self._speculation()
+        if first.host_tokens:
+            await self._wins(replies=not model.cache.replies)
+        await self._step_tokens(first.step_tokens)
+        await self._parallelism()
+        if lossy and not (flag_value(model.engine_args, KV_DTYPE) or "").startswith("fp8"):
+            await self._wins(fp8=True)
+
+    async def _speculation(self) -> None:
+        if drafting := self._subject.model.drafting:
+            method, drafts = str(drafting.method), drafting.drafts
+            if await self._wins(speculation="off"):
+                return
+        else:
+            method, drafts = "suffix", 4
+            if not await self._wins(speculation=method) and self.tried[-1].failure:
+                await self._wins(speculation=(method := "ngram"))  # Older engines have only this.
+            if self.tried[-1].failure:
+                return
+        more = self._model_now().drafting and drafts <= 16
+        if not (more and await self._wins(speculation=method, drafts=2 * drafts)) and drafts > 1:
+            await self._wins(speculation=method, drafts=drafts // 2)
+
+    async def _step_tokens(self, present: int) -> None:
+        for factor in (1 / 4, 4):
+            tokens = present
+            while (tokens := int(tokens * factor)) in _STEP_TOKENS:
+                if not await self._wins(step_tokens=tokens):
+                    break
+            if self.best and self.best.change.step_tokens:
+                return
+
+    async def _parallelism(self) -> None:
+        model = self._subject.model
+        present, total = model.tensor_parallel, self._subject.replicas * model.tensor_parallel
+        if model.gpus_per_replica != present or model.prefill:
+            return  # It runs on the CPU or on a part of a GPU, or is divided in other ways too.
+        gpus = present
+        while (gpus := 2 * gpus) <= min(total, _MOST_GPUS_A_REPLICA) and await self._wins(
+            gpus=gpus
+        ):
+            pass
+        while self._model_now().tensor_parallel == present and present % 2 == 0:
+            await self._wins(gpus=(present := present // 2))
+
+    def _model_now(self) -> ModelSettings:
+        assert self.best is not None
+        return self.best.change.applied(self._subject.model)
+
+    async def _wins(self, **fields: object) -> bool:
+        assert self.best is not None
+        outcome = await self._try(structs.replace(self.best.change, **fields))
+        if outcome.beats(self.best):
+            self.best = outcome
+        return self.best is outcome
+
+    async def _try(self, change: Change) -> Outcome:
+        outcome = next((each for each in self._notes.outcomes if each.change == change), None)
+        if outcome is None:
+            outcome = await self._measured(change)
+            if self.best or not outcome.failure:  # A fault in the present settings can be mended.
+                self._notes.outcomes.append(outcome)
+                self._save()
+        self.tried.append(outcome)
+        found = "it failed" if outcome.failure else f"its capacity is {outcome.capacity:.3g}"
+        self._say(f"Setting {len(self.tried)} ({change.in_words()}): {found}.")
+        return outcome
+
+    async def _measured(self, change: Change) -> Outcome:
+        began, subject = monotonic(), self._subject
+        left_s = self._deadline - began
+        share_s = left_s / max(3, _USUAL_TRIES - len(self.tried)) - self._overhead_s
+        seconds = min(_LONGEST_S, max(_SHORTEST_S, share_s))
+        if self._overhead_s + seconds > left_s:
+            raise TimeoutError
+        self._say(
+            f"Launching a replica for setting {len(self.tried) + 1} ({change.in_words()}), to "
+            f"replay for {seconds:,.0f} s. {left_s / 60:.1f} minutes are left."
+        )
+        try:
+            model, scored = change.applied(subject.model), change.fp8 or not self.tried
+            found = await measure(subject.settings, model, subject.workload, seconds, scored=scored)
+            outcome = await self._judged(change, model, found)
+        except (StepFailed, SettingsError, TraceError) as error:
+            return Outcome(change=change, failure=str(error))
+        self._overhead_s = max(0, monotonic() - began - seconds)
+        return outcome
+
+    async def _judged(self, change: Change, model: ModelSettings, found: Measurement) -> Outcome:
+        usual = [self.tried[0].step_tokens] if self.tried else _USUAL_STEP_TOKENS
+        fleets = list(_engines(model, found, usual))
+        fits = []
+        for half in _HALVES:
+            each = [await _fitted(found, fleet, half) for fleet in fleets]
+            fits.append(
+                min(each, key=lambda it: round(it.reply_error + (it.first_token_error or 0), 2))
+            )
+            fleets = [fleets[each.index(fits[-1])]]
+        workload = for_speed(fitted_to(self._subject.workload, found.context_tokens))
+        return Outcome(
+            change=change,
+            capacities=[
+                await self._capacity(Scenario(workload, 0, it.fleet, model.targets, seed), model)
+                for seed, it in enumerate(fits)
+            ],
+            step_tokens=fleets[0].profile.step_tokens,
+            host_tokens=fleets[0].host_tokens,
+            tokens_per_step=fleets[0].tokens_per_step,
+            reply_error=fmean(it.reply_error for it in fits),
+            logprobs=found.logprobs,
+        )
+
+    async def _capacity(self, scenario: Scenario, model: ModelSettings) -> float:
+        """Simulate a few of the fleet's GPUs, and multiply their capacity for the rest."""
+        subject = self._subject
+        ratio = subject.model.tensor_parallel / model.tensor_parallel
+        replicas = max(1, int(subject.replicas * ratio))
+        simulated = max(1, int(min(subject.replicas, _SIMULATED_REPLICAS) * ratio))
+        scale, fleet = replicas / simulated, scenario.fleet
+        fleet = replace(fleet, replicas=simulated, disk_tokens=int(fleet.disk_tokens / scale))
+        seeds, routing = self._notes.seeds, subject.settings.routing_for(model)
+        scenario = replace(scenario, fleet=fleet, seed=scenario.seed * seeds)
+        series = Series("", routing, scenario, seeds)
+        known = self.best.capacity / scale if self.best else 0
+        return scale * await _sweep(series, known or scenario.workload.load, far=not known)
+
+
+def _engines(
+    model: ModelSettings, found: Measurement, usual_step_tokens: Sequence[int]
+) -> Iterator[FleetSpec]:
+    """Yield what the measured engine may be, apart from its speeds."""
+    sizes, args = found.traffic.cache_sizes, model.engine_args
+    gain = found.traffic.tokens_per_step
+    if model.drafting and gain is None:
+        raise StepFailed("The engine did not report its tokens a step. Remove --disable-log-stats.")
+    stated = parse_size(flag_value(args, STEP_TOKENS))
+    for step_tokens in [stated] if stated else usual_step_tokens:
+        yield FleetSpec(
+            cache_tokens=sizes.get("gpu") or FleetSpec().cache_tokens,
+            host_tokens=sizes.get("host", 0),
+            disk_tokens=sizes.get("disk", 0),
+            replies_in_tiers=model.cache.replies,
+            slots=parse_size(flag_value(args, "--max-num-seqs")),
+            step_tokens=step_tokens,
+            tokens_per_step=gain or 1.0 if model.drafting else 1.0,
+            drafts=model.drafting.drafts if model.drafting else 0,
+        )
+
+
+async def _fitted(found: Measurement, fleet: FleetSpec, half: slice) -> Fit:
+    if (result := await asyncio.to_thread(fit, found.traffic.requests, fleet, half)) is None:
+        raise StepFailed("Too few requests were served whole to tell the engine's speed.")
+    return result
+
+
+async def _sweep(series: Series, load: float, *, far: bool) -> float:
+    """Return the load at which 90% are in time, or 0 if even a light one has fewer.
+
+    Each run is awaited by itself, so that a signal or the end of the time is heeded soon.
+    """
+    factor, results = 2.0 if far else 1.15, series.results
+    while True:
+        result = await asyncio.to_thread(series.at, load)
+        passing = [it for it in results if results[it].in_time >= IN_TIME]
+        low = max(passing, default=0)
+        high = min((it for it in results if it > low), default=inf)
+        if high <= 1.16 * low:
+            above, below = results[low].in_time - IN_TIME, IN_TIME - results[high].in_time
+            return low + (high - low) * above / (above + below)
+        if high == inf and result.requests > _MOST_RUN_REQUESTS:
+            return load
+        if not low and (result.requests < 10 or len(results) > 10):
+            return 0
+        load = low * factor if high == inf else (low * high) ** 0.5 if low else high / factor
+        factor = min(2.0, factor**1.5)
+
+
+def logprob_shift(lossy: Outcome, exact: Outcome) -> tuple[float, float] | None:
+    """Return the mean and the largest change of a token's logprob, if both were scored."""
+    if not (lossy.change.fp8 and lossy.logprobs and len(lossy.logprobs) == len(exact.logprobs)):
+        return None
+    shifts = [abs(a - b) for a, b in zip(lossy.logprobs, exact.logprobs, strict=True)]
+    return fmean(shifts), max(shifts)
