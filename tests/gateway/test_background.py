@@ -180,6 +180,7 @@ async def test_a_batch_leaves_a_warm_session_in_the_host_tier(tmp_path):
         assert usage["prompt_tokens_details"]["cached_tokens"] > 0.9 * usage["prompt_tokens"]
 
 
+@pytest.mark.slow
 async def test_a_batch_wakes_an_idle_model_only_when_its_deadline_calls_for_it(tmp_path):
     model = {"name": MODEL, "engine": "sim", "replicas": 1, "idle": {"after_s": 0.2}}
     async with gateway_with(tmp_path, [model]) as gateway:

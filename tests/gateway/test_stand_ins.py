@@ -88,6 +88,7 @@ async def replace_core(gateway):
     await has_relays(gateway, 2)
 
 
+@pytest.mark.slow
 async def test_a_fallback_serves_while_the_model_is_full_or_gone_and_sessions_stay(tmp_path):
     async with busy_main(tmp_path, served, server={"workers": 2}) as gateway:
         await has_relays(gateway, 2)
@@ -116,6 +117,7 @@ async def test_a_fallback_serves_while_the_model_is_full_or_gone_and_sessions_st
         assert {row["model"]: row["requests"] for row in usage} == {"main": 7, "other": 19}
 
 
+@pytest.mark.slow
 async def test_a_session_stays_on_its_fallback_through_a_take_over(tmp_path):
     async with busy_main(tmp_path, served) as gateway:
         async with gateway.stream(CHAT, **ENDLESS):
@@ -188,6 +190,7 @@ async def test_a_stored_response_goes_on_where_it_was_made(tmp_path):
         assert [it.path for it in gateway.main.requests] == [CHAT]
 
 
+@pytest.mark.slow
 async def test_a_canary_gets_whole_sessions_and_a_reload_moves_the_fewest(tmp_path):
     own = {"canary": {"model": "other", "share": 0.3}}
     async with two_models(tmp_path, served, own, server={"workers": 2}) as gateway:

@@ -143,6 +143,7 @@ async def test_bad_calls_and_too_much_data_are_refused_and_leave_nothing(tmp_pat
         assert len(list(tmp_path.glob("state/batches/*/files/*"))) == 2
 
 
+@pytest.mark.slow
 async def test_files_and_batches_are_deleted_at_their_age(tmp_path):
     async with gateway_on_sims(tmp_path, batches={"keep_s": 2}) as gateway:
         client = sdk(gateway)
