@@ -5,7 +5,7 @@
 
 from collections.abc import Callable
 from itertools import islice
-from math import inf
+from math import inf, nextafter
 
 from prefixgate.config.routing import RoutingSettings
 from prefixgate.routing import gates, tuning
@@ -121,6 +121,9 @@ class Queue(WaitingRoom):
         leases: list[Lease] = []
         stale_s, until = self._stale_s(), now + self._allowed_s()
         stale_before = max(self._stale_before, now - stale_s)
+        # What this pass scores is fresh, even if the fleet changed at this very instant. Otherwise
+        # two jobs could trade engines for as long as the clock stands still.
+        self._stale_before = min(self._stale_before, nextafter(now, -inf))
         tries, looking = _WINDOW, True
         while looking and tries > 0 and waiting:
             open_ = [r for r in ready if r.free_at <= until and r.running < r.slots.limit]

@@ -219,7 +219,7 @@ async def test_a_disk_that_cannot_be_emptied_undoes_the_update(tmp_path, monkeyp
     model = {"name": MODEL, "engine": "sim", "replicas": 1, "control": True, "cache": cache}
     async with gateway_with(tmp_path, [model]) as gateway:
         before = await answer(gateway)
-        monkeypatch.setattr("prefixgate.replicas.tiers.disks.empty", refuse)
+        monkeypatch.setattr("prefixgate.replicas.tiers.folder.empty", refuse)
         await order(gateway, "weights/reload", 500, path=checkpoint(tmp_path, "a"))
         assert await asyncio.wait_for(answer(gateway), 20) == before
 
