@@ -22,6 +22,11 @@ _MAX_SINGLE, _MAX_CONTINUED = 4096, 16384
 _MAX_MARKS = 24  # A session keeps those of its first prompt, and of about its last eight.
 _EXPORTED_S = 900.0  # The next core is told of the sessions that were heard of within this time.
 _REWRITTEN_KEYS = 2  # A client or a template may write this much of a prompt's end anew.
+# A session whose history was rewritten is known by its trunk only if it began with a prompt of this
+# size, has had this many turns, and the new prompt is this many times its first.
+_TRUNK_SIZE, _TRUNK_TURNS, _TRUNK_GROWTH = 8192, 4, 1.15
+_FALSE_STARTS = 4
+_TRUNK_DEPTHS = sorted({int(2 ** (half / 2)) for half in range(8, 34)})
 
 
 class Session(Struct, gc=False, eq=False):
@@ -40,7 +45,8 @@ class Session(Struct, gc=False, eq=False):
     fallback: str | None = None  # This model serves it in the place of its own.
     turned_away: bool = False  # It stopped waiting for one, and may send the same prompt again.
     opening_keys: int = 0  # Its first prompt had this many keys.
-    latest: int = 0  # This is a hash of its latest prompt.
+    latest: int = 0  # This is a hash of its latest prompt,
+    latest_keys: int = 0  # which had this many keys.
     marks: list[int] = []
     opening_marks: int = 0  # This many of them, at the front, are those of its first prompt.
 
@@ -55,6 +61,45 @@ class _Opening(Struct, gc=False):
     waiting: list[Session]
 
 
+class _Trunks:
+    """Knows which stretches at the start of a long first prompt no other session has begun with.
+
+    An agent may rewrite most of its history, and then only such a trunk is left to know it by.
+    """
+
+    def __init__(self) -> None:
+        self._sessions: dict[int, set[Session]] = {}
+        self._names: dict[Session, list[int]] = {}
+
+    def add(self, session: Session, keys: "memoryview[int]") -> None:
+        self._names[session] = names = _trunk_names(session.account, keys)
+        for name in names:
+            self._sessions.setdefault(name, set()).add(session)
+
+    def remove(self, session: Session) -> None:
+        for name in self._names.pop(session, ()):
+            self._sessions[name].remove(session)
+            if not self._sessions[name]:
+                del self._sessions[name]
+
+    def owner(self, account: str, keys: "memoryview[int]") -> Session | None:
+        """Return the one session with this trunk, if the prompt is too long to be a first one."""
+        found = filter(None, map(self._sessions.get, reversed(_trunk_names(account, keys))))
+        if not 0 < len(sessions := next(found, ())) <= _FALSE_STARTS + 1:
+            return None
+        *earlier, session = sorted(sessions, key=attrgetter("first_at"))
+        # An agent's first prompts often differ from the next, and are then sessions of their own.
+        if any(it.turns >= _TRUNK_TURNS or it.last_at > session.first_at for it in earlier):
+            return None
+        first, grown = session.opening_keys, session.latest_keys - session.opening_keys
+        is_long = len(keys) >= max(_TRUNK_GROWTH * first, first + grown / 3)
+        return session if is_long and session.turns >= _TRUNK_TURNS else None
+
+
+def _trunk_names(account: str, keys: "memoryview[int]") -> list[int]:
+    return [hash((account, keys[depth])) for depth in _TRUNK_DEPTHS if depth < len(keys)]
+
+
 _Marks = dict[int, Session | _Opening]
 _Table = OrderedDict[tuple[str, str], Session]
 
@@ -66,6 +111,7 @@ class SessionTracker:
         self._single: _Table = OrderedDict()
         self._continued: _Table = OrderedDict()
         self._marks: dict[str, _Marks] = {}
+        self._trunks = _Trunks()
         self._serials = count()
 
     def identify(self, job: Job, now: float) -> Session | None:
@@ -80,14 +126,19 @@ class SessionTracker:
         if (marks := self._marks.get(job.account)) is None:
             marks = self._marks[job.account] = {}
         session = self.find(job.account, job.session) if job.session else _infer(job, keys, marks)
+        is_long = job.prefix.size >= _TRUNK_SIZE
+        if session is None and is_long and not job.session:
+            session = self._trunks.owner(job.account, keys)
         if session is None:
             unique = b"%d %f %d" % (prompt, now, next(self._serials))
             name = job.session or f"s-{xxh3_64_hexdigest(unique)}"
             session = Session(name, job.account, now, now, opening_keys=len(keys))
+            if is_long:
+                self._trunks.add(session, keys)
         if now - session.last_at > self.quiet_s and not session.running:
             session.placed = False
         if prompt != session.latest:
-            session.latest = prompt
+            session.latest, session.latest_keys = prompt, len(keys)
             session.turns += 1
             _leave_marks(session, job, keys, marks)
         job.session = session.id
@@ -113,6 +164,7 @@ class SessionTracker:
         table.move_to_end(name)
         if len(table) > most:
             oldest = table.popitem(last=False)[1]
+            self._trunks.remove(oldest)
             for mark in oldest.marks:
                 _remove_mark(oldest, mark, self._marks[oldest.account])
 

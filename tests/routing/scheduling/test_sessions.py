@@ -79,6 +79,21 @@ def test_a_prompt_whose_end_is_written_anew_stays_in_its_session():
     assert len({session_of(bench, it) for it in (opening, second, second[:-20] + ids(2, 500))}) == 1
 
 
+def test_an_agent_that_rewrites_its_history_is_known_by_a_start_that_no_other_has():
+    bench, shared = Bench(), ids("system", 9000)
+
+    def grown(own):
+        turns = (shared + own + ids("turns", 2000 * turn) for turn in range(5))
+        [session] = {session_of(bench, turn) for turn in turns}
+        return session
+
+    first, second = grown(ids("first", 6000)), grown(ids("second", 6000))
+    assert first != second
+    assert session_of(bench, shared + ids("first", 6000) + ids("summary", 7000)) == first
+    assert session_of(bench, shared + ids("third", 13_000)) not in (first, second)
+    assert session_of(bench, shared + ids("second", 6000) + ids("task", 50)) != second
+
+
 def test_no_key_follows_the_session_of_another():
     bench, context = Bench(), ids("own", 500)
     bench.serve(as_tokens(context), on="B", session="s", account="ann")
