@@ -43,7 +43,7 @@ _OVERDUE = 2.0  # A session that is silent for this many of its usual turns has 
 # in the simulator, over all its workloads.
 _TOKEN_MARGIN = 0.7  # The mean time for a token may be this share of the target.
 _ROOM_MARGIN = 0.6  # Running requests may hold this share of the memory and the slots, on average.
-_CACHE_MARGIN = 0.85  # The working set may fill this share of the caches.
+_CACHE_MARGIN = 0.95  # The working set may fill this share of the caches.
 _LATE_SHARE = 0.08  # This share of first tokens may wait too long for other prefills.
 _LEAST_PREFILL = 0.35  # Short prefills pass long ones, so prefill may always take this share.
 _MOST_BUSY = 0.9

@@ -50,7 +50,7 @@ AGENTS = {"per_s": 1, "cold": 150_000, "sessions": 60, "working_set": 4e6}
         ({}, {"max_sequences": 4}, Targets(), 7, "sequence slots"),
         ({}, {"cache_tokens": 20_000}, Targets(), 6, "memory"),
         ({"per_s": 2, "work": 60_000}, {}, Targets(), 9, "first tokens within 5 s"),
-        (AGENTS, {}, Targets(), 11, "60 sessions have a working set of 4,000,000"),
+        (AGENTS, {}, Targets(), 10, "60 sessions have a working set of 4,000,000"),
         (AGENTS, {"host_tokens": 2_000_000}, Targets(), 3, "caches 2,000,000"),
         (AGENTS, {"disk_tokens": 30_000_000}, Targets(), 1, "requests a second"),
         (AGENTS | {"cold": 4000}, {}, Targets(), 1, "working set"),
