@@ -47,8 +47,8 @@ async def test_a_key_is_needed_and_is_never_logged_or_sent_on(tmp_path, caplog):
 
 async def test_only_listed_routes_reach_an_engine(tmp_path):
     async with scripted() as replica, gateway_before(tmp_path, replica) as gateway:
-        blocked = ["/invocations", "/reset_prefix_cache", "/v1/load_lora_adapter", f"{CHAT}/render"]
-        blocked += ["/v1/responses/render", "/v1/responses/%2e%2e/cancel", "/admin/replicas"]
+        blocked = ["/pause", "/reset_prefix_cache", "/v1/load_lora_adapter", "/collective_rpc"]
+        blocked += ["/abort_requests", "/v1/responses/%2e%2e/cancel", "/admin/replicas"]
         for path in blocked:
             assert (await gateway.post(path, {})).status_code == 404, path
         assert (await gateway.http.get(CHAT)).status_code == 405
