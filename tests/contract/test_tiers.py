@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from prefixgate.config.models import ModelSettings
 from prefixgate.replicas.launch.command import PLUGINS
 from prefixgate.replicas.tiers import flags
 from tests.contract.test_kv_events import context, listener, source  # noqa: F401
@@ -41,7 +42,7 @@ def folder():
 )
 def engine(request, folder):
     name, host_bytes = secrets.token_hex(8), HOST_BLOCKS * vllm.BLOCK_SIZE * TOKEN_BYTES
-    tiers = flags.Tiers(host_bytes, str(folder / "kv"), on_cpu=True).config(ranks=1)
+    tiers = flags.Tiers(host_bytes, str(folder / "kv"), on_cpu=True).config(ModelSettings(name="m"))
     tiers["engine_id"] = name
     events = {
         "enable_kv_cache_events": True,

@@ -9,6 +9,7 @@ import pytest
 from tests.support.agent import APIS, WORDS, Agent, body_of
 from tests.support.gateway import CHAT, gateway_before, gateway_on_sims, user
 from tests.support.scripted import scripted
+from tests.support.sim import TOOLS
 
 COMMENT = b": keep-alive\n\n"
 QUICK = {"server": {"keepalive_s": 0.05}}
@@ -17,7 +18,7 @@ QUICK = {"server": {"keepalive_s": 0.05}}
 @pytest.mark.parametrize("path", APIS)
 async def test_a_stream_in_its_prefill_gets_comments_and_can_still_be_retried(tmp_path, path):
     async with (
-        gateway_on_sims(tmp_path, 2, **QUICK) as gateway,
+        gateway_on_sims(tmp_path, 2, TOOLS, **QUICK) as gateway,
         Agent(gateway.url, gateway.model) as agent,
     ):
         for sim in gateway.engines:
@@ -37,7 +38,7 @@ async def test_a_stream_in_its_prefill_gets_comments_and_can_still_be_retried(tm
 @pytest.mark.parametrize("path", APIS)
 async def test_a_late_failure_is_an_error_that_the_official_client_raises(tmp_path, path):
     async with (
-        gateway_on_sims(tmp_path, **QUICK, retry={"max_attempts": 1}) as gateway,
+        gateway_on_sims(tmp_path, 1, TOOLS, **QUICK, retry={"max_attempts": 1}) as gateway,
         Agent(gateway.url, gateway.model) as agent,
     ):
         [sim] = gateway.engines

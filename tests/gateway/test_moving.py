@@ -16,7 +16,7 @@ from tests.support.gateway import (
     user,
 )
 from tests.support.scripted import open_stream, scripted
-from tests.support.sim import MODEL, sim_engine
+from tests.support.sim import MODEL, TOOLS, sim_engine
 from tests.support.waiting import until
 
 SLOW = ("--sim-speed", 0.5)
@@ -36,8 +36,8 @@ async def drain(gateway, sim):
 @pytest.mark.parametrize("path", APIS)
 async def test_a_drain_moves_a_stream_and_does_not_wait_for_it(tmp_path, path):
     async with (
-        sim_engine("--sim-speed", 0.1) as slow,
-        sim_engine() as quick,
+        sim_engine("--sim-speed", 0.1, *TOOLS) as slow,
+        sim_engine(*TOOLS) as quick,
         gateway_before(
             tmp_path, slow, quick, retry={"move_after_s": 0, "max_attempts": 1}
         ) as gateway,

@@ -21,7 +21,9 @@ num_gpu_blocks="100"} 1.0
 
 def test_series_are_summed_and_capacity_falls_back_to_each_ranks_share_of_the_blocks():
     metrics = parse_metrics(PAGE)
-    assert metrics == EngineMetrics(EngineLoad(4, 2, 0.5), 1020, 16, 800, ranks=metrics.ranks)
+    assert metrics == EngineMetrics(
+        EngineLoad(4, 2, 0.5), 1020, 16, 800, ranks=metrics.ranks, generated=20
+    )
     assert {number: load.running for number, load in metrics.ranks.items()} == {0: 3, 1: 1}
 
 
