@@ -107,7 +107,8 @@ class ModelPool:
 
     @property
     def replicas_wanted(self) -> int:
-        return max(self.wanted.replicas, bool(self.demand(monotonic())) or not self.model.idles)
+        least = 1 if self.demand(monotonic()) or not self.model.idles else 0
+        return max(self.wanted.replicas, least)
 
     def demand(self, now: float) -> int:
         """Count the tickets that would wake it. Background work does so only near its deadline."""
