@@ -332,8 +332,8 @@ class _Run:
 
     def _caches(self, name: str | None) -> dict[str, int | None]:
         """With no engine, lines are sent all the same, so that their deadline can wake one."""
-        model = self._relay.models.by_name.get(name or "")
-        replicas = [endpoint.replica for endpoint in model.routable()] if model else []
+        target = self._relay.models.targets.get(name or "")  # It may have become an alias.
+        replicas = [endpoint.replica for endpoint in target.model.routable()] if target else []
         return {id_: each.cache_tokens for each in replicas for id_ in each.engines} or {"": None}
 
     async def _serve(
@@ -352,9 +352,12 @@ class _Run:
                 self._release(admission)
             response, failure = result_of(progress, sink)
             refusal = progress.result.refusal
+            # A reload took its model away while it waited, and the name may now mean another.
+            outdated = progress.target and refusal and refusal.cause == "unknown_model"
+            curable = outdated or (failure and failure.code != "request_refused")
             if sink.status in _BUSY or (refusal and refusal.cause == "unauthorized"):
                 pause_s = retry_after_s(sink.headers) or _SCAN_S
-            elif failure and failure.code != "request_refused" and failures + 1 < _LINE_TRIES:
+            elif curable and failures + 1 < _LINE_TRIES:
                 failures += 1
                 pause_s = failures * _SCAN_S
             else:

@@ -11,9 +11,9 @@ import pytest
 from prefixgate.config.loader import build_settings
 from prefixgate.gateway.batch import results as results_module
 from tests.support.batches import ended, jsonl, line, once, results, sdk, start, texts
-from tests.support.gateway import CHAT, gateway_on_sims, settings_data, text_of
+from tests.support.gateway import CHAT, gateway_on_sims, gateway_with, settings_data, text_of
 from tests.support.gateways import cluster_sections, engines_with_events, member_before
-from tests.support.sim import MODEL
+from tests.support.sim import MODEL, sim_engine
 from tests.support.waiting import until
 
 SLOW = ("--sim-speed", "1", "--max-num-seqs", "4")
@@ -204,6 +204,22 @@ async def test_a_batch_waits_while_its_key_is_revoked_and_goes_on_with_a_new_one
         await reload(gateway, tmp_path, server=keys({"key": "new", "name": "anna"}))
         batch = await ended(client, batch)
         assert (batch.request_counts.completed, batch.errors) == (5, None)
+
+
+@pytest.mark.parametrize(("aliases", "served"), [([MODEL], 3), ([], 0)])
+async def test_waiting_lines_follow_their_model_to_a_new_name(tmp_path, aliases, served):
+    one_slot = ["--max-num-seqs", "1"]
+    async with sim_engine(*one_slot, "--sim-speed", "1") as old, sim_engine(model="new") as new:
+        models = [{"name": MODEL, "urls": [old.url], "args": one_slot}]
+        async with gateway_with(tmp_path, models) as gateway:
+            client, pool = sdk(gateway), gateway.gateway.core.models[MODEL]
+            async with gateway.stream(CHAT, **line(0, **LONG | {"max_tokens": 30_000})["body"]):
+                batch = await start(client, list(map(line, range(3))))
+                await until(lambda: len(pool.waiting) == 3)
+                models = [{"name": "new", "aliases": aliases, "urls": [new.url]}]
+                await gateway.gateway.apply(build_settings(settings_data(tmp_path, models), "test"))
+            good, bad = await results(client, await ended(client, batch))
+            assert (len(good), len(bad)) == (served, 3 - served)
 
 
 async def test_a_full_disk_is_reported_and_loses_no_finished_line(tmp_path, monkeypatch):
