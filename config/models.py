@@ -15,6 +15,7 @@ from prefixgate.config.section import Section
 
 _LABEL = re.compile(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?")
 _HOST_AND_PORT = re.compile(r"((?:[\w-]{1,63}\.)*[\w-]{1,63}\.?):([0-9]{1,5})", re.ASCII)
+_VERSION = re.compile(r"/v[0-9]+(?:(?:alpha|beta)[0-9]*)?(?:/|$)")
 
 _OFF = ("off", "no", "false", "none")
 
@@ -313,7 +314,7 @@ class ModelSettings(Section, frozen=True, kw_only=True):
     ] = None
 
     def __post_init__(self) -> None:
-        force_setattr(self, "urls", _base_urls(self.urls))
+        force_setattr(self, "urls", _base_urls(self.urls, openai=self.engine == "openai"))
         if self.tool_parser.lower() in _OFF:
             force_setattr(self, "tool_parser", "off")
         if self.dns is not None:
@@ -513,15 +514,23 @@ def _size(field: str, args: Sequence[str], names: Sequence[str]) -> int | None:
     return int(values[0])
 
 
-def _base_urls(urls: Sequence[str]) -> tuple[str, ...]:
-    bases = tuple(map(_base_url, urls))
+def names_version(base: str) -> bool:
+    """Say whether an OpenAI server's URL has a version of its own, as /v1beta/openai does.
+
+    Its routes then follow that URL directly, with no /v1 before them.
+    """
+    return bool(_VERSION.search(urlsplit(base).path))
+
+
+def _base_urls(urls: Sequence[str], *, openai: bool) -> tuple[str, ...]:
+    bases = tuple(_base_url(url, openai=openai) for url in urls)
     for base in bases:
         if bases.count(base) > 1:
             raise ValueError(f"urls: {base} is listed twice")
     return bases
 
 
-def _base_url(url: str) -> str:
+def _base_url(url: str, *, openai: bool) -> str:
     if "@" in url:  # Not quoted back: it may hold a password.
         raise ValueError("urls: an address cannot hold credentials; set `api_key` instead")
     try:
@@ -532,4 +541,6 @@ def _base_url(url: str) -> str:
     if not usable or parts.query or parts.fragment or " " in parts.netloc:
         raise ValueError(f"urls: {url!r} is not an address like http://10.0.0.5:8000")
     path = parts.path.rstrip("/").removesuffix("/v1").rstrip("/")
+    if openai and _VERSION.search(path):
+        path = parts.path.rstrip("/")
     return f"{parts.scheme}://{parts.netloc.lower()}{path}"

@@ -101,7 +101,7 @@ class ExaminedEngine:
     ) -> None:
         self.replica, self.model, self.settings, self.watcher = replica, model, settings, watcher
         self.routing = settings.routing_for(model)
-        self.endpoint = Endpoint(ReplicaView.of(replica), adapters={})
+        self.endpoint = Endpoint(ReplicaView.of(replica), adapters={}, openai=replica.openai)
         self.answers: dict[tuple[Route, bool], EngineAnswer] = {}  # By route, and whether streamed.
 
     @property

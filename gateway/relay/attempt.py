@@ -18,6 +18,7 @@ from urllib.parse import quote
 from msgspec import Struct
 from msgspec.structs import replace
 
+from prefixgate.gateway.errors import ApiError
 from prefixgate.gateway.link.core_client import CoreClient
 from prefixgate.gateway.link.messages import Grant
 from prefixgate.gateway.relay.aborts import RequestAborted, engine_ids, was_told_to_abort
@@ -46,6 +47,7 @@ from prefixgate.gateway.relay.upstream.errors import (
 from prefixgate.gateway.relay.upstream.exchange import Sink, StreamingExchange
 from prefixgate.gateway.relay.upstream.sse import ABORTED_MARK, mark_of
 from prefixgate.gateway.relay.weight_marks import WeightMarks
+from prefixgate.gateway.routes import speaks_anthropic
 from prefixgate.gateway.session_ids import SESSION_HEADER
 from prefixgate.routing.messages import Job, Outcome
 
@@ -376,10 +378,24 @@ class PlainAttempt(Attempt):
                 editor.expect_abort()
                 edited = editor.whole(reply.body)
             reply = Reply(200, reply.headers, edited)
+        if refused_key := reply.status == 401:
+            reply = self._key_refused()
         reply.headers.extend(headers_of(self.grant, self.model.name))
+        if refused_key:
+            raise ErrorReply(reply, blames=False)
         if reply.status != 200:
             self._raise_if_worth_retrying(reply)
         return reply
+
+    def _key_refused(self) -> Reply:
+        """A 401 would tell the client that its own key is wrong, and may quote a part of ours."""
+        error = ApiError(
+            502,
+            f"Replica {self.grant.replica} refuses the gateway's key (401). The operator must "
+            f"check the `api_key` of {self.model.name}.",
+        )
+        body = error.body(anthropic=speaks_anthropic(self.progress.request.path))
+        return Reply(error.status, error.headers(), body)
 
     def _raise_if_worth_retrying(self, reply: Reply) -> None:
         progress = self.progress

@@ -15,6 +15,7 @@ import aiohttp
 import msgspec
 from yarl import URL
 
+from prefixgate.config.models import names_version
 from prefixgate.replicas.replica import AbandonCause, Replica
 from prefixgate.routing.messages import EngineLoad
 
@@ -307,6 +308,8 @@ class Probe:
         route, replica = path.partition("?")[0], self._replica
         if replica.openai and not route.startswith("/v1/"):
             return ProbeReply(404, b"")
+        if replica.openai and names_version(replica.url):
+            path = path.removeprefix("/v1")
         try:
             async with asyncio.timeout(within_s):
                 try:

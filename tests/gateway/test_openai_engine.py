@@ -16,14 +16,14 @@ from prefixgate.config.loader import build_settings
 from prefixgate.replicas.health.probe import client_tls
 from tests.gateway.doctor.support import findings_on, troubles
 from tests.support.gateway import CHAT, events_of, gateway_with, text_of, user
-from tests.support.openai_server import KEY, WORDS, strict_server
+from tests.support.openai_server import KEY, OWN_HEADERS, WORDS, strict_server
 from tests.support.texts import prose
 
 TEXT = "".join(WORDS)
 
 
 def entry(*servers, **more):
-    urls = [f"{server.url}/v1" for server in servers]
+    urls = [f"{server.url}{server.base}" for server in servers]
     return {"name": "hosted", "engine": "openai", "urls": urls, "api_key": KEY, **more}
 
 
@@ -67,6 +67,42 @@ async def test_clients_reach_only_the_model_that_source_names(tmp_path):
         assert (await gateway.chat("Hello", model="dear")).status_code == 404
         listed = (await gateway.http.get("/v1/models")).json()["data"]
         assert ([each["id"] for each in listed], len(server.bodies)) == (["mine"], 1)
+
+
+@pytest.mark.parametrize("base", ["/openai/v1", "/v1beta/openai", "/api/v4", "/v4/me/ai/v1"])
+async def test_a_url_is_the_one_that_an_openai_client_would_be_given(tmp_path, base):
+    async with (
+        strict_server("hosted", base=base) as server,
+        gateway_with(tmp_path, [entry(server)]) as gateway,
+    ):
+        assert text_of(await gateway.chat("Hello")) == TEXT
+        assert set(server.paths) == {f"{base}/models", f"{base}/chat/completions"}
+        model = {"name": "hosted", "api_key": KEY, "engine": "openai"}
+        assert (await findings_on(server.url + base, model=model))["chat"].level == "ok"
+
+
+async def test_headers_about_an_account_cross_in_neither_direction(tmp_path):
+    async with hosted(tmp_path) as (gateway, server):
+        theirs = {"openai-organization": "org", "openai-project": "project", "api-key": "secret"}
+        reply = await gateway.chat("Hello", theirs)
+        assert text_of(reply) == TEXT
+        assert [name for name in theirs if name in server.asked_with] == []
+        assert [name for name in OWN_HEADERS if name in reply.headers] == []
+
+
+async def test_a_refusal_of_the_gateways_key_is_not_blamed_on_the_client(tmp_path):
+    async with hosted(tmp_path) as (gateway, server):
+        server.refusal = 401
+        reply = await gateway.chat("Hello")
+        assert (reply.status_code, len(server.bodies)) == (502, 1)
+        assert "`api_key` of hosted" in reply.json()["error"]["message"]
+        assert KEY[:10] not in reply.text + json.dumps(await gateway.record_of(reply))
+
+
+async def test_an_unused_model_wants_a_number_of_replicas(tmp_path):
+    async with hosted(tmp_path) as (gateway, _):
+        (model,) = (await gateway.admin("GET", "/admin/status")).json()["models"]
+        assert str(model["replicas_wanted"]) == "1"
 
 
 async def test_a_tenants_salt_is_not_sent(tmp_path):

@@ -20,6 +20,7 @@ _SANE_ID = re.compile(r"[\w.:@/+=-]{1,128}", re.ASCII)
 
 _NOT_SENT_ON = frozenset(
     b"authorization x-api-key cookie proxy-authorization "  # Meant for us.
+    b"api-key openai-organization openai-project "  # These go with the client's key, not with ours.
     b"host connection keep-alive proxy-connection te trailer transfer-encoding upgrade expect "
     b"content-length content-type content-encoding accept-encoding x-request-id origin "
     b"x-amzn-sagemaker-adapter-identifier x-amzn-sagemaker-session-id "

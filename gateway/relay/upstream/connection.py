@@ -12,6 +12,7 @@ from typing import Any, Protocol, cast
 from httptools import HttpParserError, HttpParserUpgrade, HttpResponseParser
 from yarl import URL
 
+from prefixgate.config.models import names_version
 from prefixgate.gateway.body import Pieces
 from prefixgate.gateway.errors import shortage_advice
 from prefixgate.gateway.relay.upstream.errors import JSON_TYPE, Broken, Headers, Refused, Shortage
@@ -30,6 +31,10 @@ _NOT_RELAYED = frozenset(
     b"x-prefixgate-session",
     b"x-prefixgate-model",
 }
+# A hosted API's other headers concern the operator's account, or that API's own site.
+_ABOUT_THE_REPLY = frozenset(
+    ("content-type", "content-encoding", "retry-after", "retry-after-ms", "x-should-retry")
+)
 
 
 class Receiver(Protocol):
@@ -125,6 +130,8 @@ class Connection(asyncio.Protocol):
     def on_headers_complete(self) -> None:
         assert self._parser is not None
         headers, self._headers = self._headers, []
+        if self._connections.openai:
+            headers = [header for header in headers if header[0] in _ABOUT_THE_REPLY]
         status = self._parser.get_status_code()
         if status >= 200 and self._receiver is not None:
             self._ends_at_close = not self._framed
@@ -152,11 +159,13 @@ class Connection(asyncio.Protocol):
 class ConnectionPool:
     """One replica's address and its idle connections. There is no cap on open ones."""
 
-    def __init__(self, url: str, api_key: str | None) -> None:
+    def __init__(self, url: str, api_key: str | None, *, openai: bool = False) -> None:
+        self.openai = openai
         # The engine has been given weights that it would lose if it restarted without our notice.
         self.checks_weights = False
         self._url = URL(url)
         self._base = self._url.raw_path.rstrip("/")
+        self._own_version = openai and names_version(url)
         self._headers = f"Host: {self._url.host_port_subcomponent}\r\n"
         if api_key:
             self._headers += f"Authorization: Bearer {api_key}\r\n"
@@ -166,6 +175,8 @@ class ConnectionPool:
     def head(
         self, method: str, path: str, length: int, headers: bytes = b"", kind: str = JSON_TYPE[1]
     ) -> bytes:
+        if self._own_version and path.startswith("/v1/"):
+            path = path.removeprefix("/v1")
         start = (
             f"{method} {self._base}{path} HTTP/1.1\r\n{self._headers}"
             f"Content-Type: {kind}\r\nContent-Length: {length}\r\n"

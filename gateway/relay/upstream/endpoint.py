@@ -50,7 +50,7 @@ class Endpoint:
         """`adapters` is the model's own table of the adapters in the settings."""
         self.replica = replica
         self.openai = openai  # It gets only what clients send, and no call of the gateway's own.
-        self.connections = ConnectionPool(replica.url, replica.api_key)
+        self.connections = ConnectionPool(replica.url, replica.api_key, openai=self.openai)
         self.adapters = AdapterLoader(replica.id)
         self.open_attempts = 0  # Only this relay's are counted.
         self.served_name = _served_name(replica)  # What the replica itself calls the model.
@@ -78,7 +78,7 @@ class Endpoint:
             self.traits = {}
         if (replica.url, replica.api_key) != (self.replica.url, self.replica.api_key):
             self.connections.close()
-            self.connections = ConnectionPool(replica.url, replica.api_key)
+            self.connections = ConnectionPool(replica.url, replica.api_key, openai=self.openai)
         self.replica, self.served_name = replica, _served_name(replica)
         sizes = {
             "gpu": replica.cache_tokens,
