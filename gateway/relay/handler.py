@@ -71,7 +71,13 @@ from prefixgate.gateway.relay.turns.exact import ExactTurns, Turn
 from prefixgate.gateway.relay.turns.store import TurnStore
 from prefixgate.gateway.relay.upstream.adapters import UnmarkingSink
 from prefixgate.gateway.relay.upstream.endpoint import Endpoint
-from prefixgate.gateway.relay.upstream.errors import Broken, Drained, Reply, UpstreamError
+from prefixgate.gateway.relay.upstream.errors import (
+    Broken,
+    Drained,
+    ErrorReply,
+    Reply,
+    UpstreamError,
+)
 from prefixgate.gateway.relay.upstream.exchange import Sink
 from prefixgate.gateway.routes import CHAT, COMPLETIONS, Kind, speaks_anthropic
 from prefixgate.replicas.replica import AbandonCause
@@ -138,9 +144,7 @@ class RequestHandler:
         result = None
         try:
             try:
-                if refusal:
-                    raise refusal
-                model = await self._resolve(progress)
+                model = await self._resolve(progress, refusal)
                 asked, client = progress.request, sink
                 if model.settings.canary or model.settings.fallback:
                     model = await self._choose_model(progress, model)
@@ -150,9 +154,12 @@ class RequestHandler:
                     sink = _adapt_sink(progress, model, client)
                     try:
                         reply = await self._deliver(progress, model, sink)
-                        break
                     except ApiError as error:
                         model = await self._fall_back(progress, asked, error)
+                        continue
+                    if reply is None or not self._is_handed_back(progress, model, reply):
+                        break
+                    model = await self._take_back(progress, asked, reply)
                 result = _result_of(progress, reply)
                 await (sink.send(reply) if reply else sink.close())
             except ApiError as error:
@@ -267,8 +274,10 @@ class RequestHandler:
 
     # The phases of a request follow, in their order.
 
-    async def _resolve(self, progress: Progress) -> Model:
+    async def _resolve(self, progress: Progress, refusal: ApiError | None = None) -> Model:
         """Choose the model, and the replicas that have the adapter or the stored response."""
+        if refusal:
+            raise refusal
         request = progress.request
         fields = request.body.fields
         progress.streamed, progress.n = fields.get("stream") is True, request.choices
@@ -326,6 +335,41 @@ class RequestHandler:
         )
         _warn(progress, Warn.FELL_BACK, {"reason": error.message})
         return model
+
+    def _is_handed_back(self, progress: Progress, model: Model, reply: Reply) -> bool:
+        """Say whether the request's own model should serve what a stand-in has refused.
+
+        A fallback may have a shorter context or a rate limit, which must not fail a request that
+        could have waited. A canary's refusals are a result of its trial, unless it lacks the route.
+        """
+        if reply.status == 200 or progress.request.previous_response:
+            return False
+        own = self._models.by_name.get(progress.asked_model or "")
+        if own is None or self._may_have_sent_headers(progress):
+            return False
+        refused = Warn.FELL_BACK in progress.warnings and 400 <= reply.status < 500
+        return (refused and own.ready) or stand_ins.lacks_route(
+            model, progress.request, reply.status
+        )
+
+    async def _take_back(self, progress: Progress, asked: Request, reply: Reply) -> Model:
+        assert progress.grant is not None
+        assert progress.asked_model is not None
+        _warn_again(progress, Warn.RETRIED, ErrorReply(reply).at(progress.grant.replica))
+        fell_back = Warn.FELL_BACK in progress.warnings
+        progress.retries += 1
+        progress.report = progress.editor = None
+        if progress.canary and progress.canary.chosen:
+            progress.canary = None  # It belongs to neither side of the comparison.
+        asked = replace(asked, session=progress.session)
+        model = await self._switch_model(progress, asked, progress.asked_model)
+        progress.fallback = None if fell_back else stand_ins.fallback_of(self._models, model, asked)
+        return model
+
+    def _may_have_sent_headers(self, progress: Progress) -> bool:
+        """A keep-alive sends a stream's headers, which name the model that has it just then."""
+        keepalive_s = self._settings().server.keepalive_s
+        return progress.streamed and 0 < keepalive_s <= monotonic() - progress.request.arrived
 
     async def _switch_model(self, progress: Progress, asked: Request, name: str) -> Model:
         """Begin again from what the client sent, so that no model gets another's repairs."""
@@ -533,9 +577,8 @@ class RequestHandler:
             raise shutting_down()
         assert progress.grant is not None
         what, settings = failure.at(progress.grant.replica), self._settings().retry
-        keepalive_s = self._settings().server.keepalive_s
-        if progress.streamed and 0 < keepalive_s <= monotonic() - progress.request.arrived:
-            progress.fallback = None  # A keep-alive may have sent headers that name this model.
+        if self._may_have_sent_headers(progress):
+            progress.fallback = None
         if isinstance(sink, JoiningSink) and sink.committed:
             if not failure.retryable:  # It could not go on, and has not been seen by its client.
                 sink.start_afresh(always=True)

@@ -24,6 +24,7 @@ from prefixgate.gateway.routes import ROUTES
 from tests.support.agent import APIS, MESSAGES, RESPONSES
 from tests.support.gateway import CHAT, COMPLETIONS, events_of, gateway_with, served, user
 from tests.support.gateways import connections_to, has_relays, pids, successor
+from tests.support.openai_server import KEY, strict_server
 from tests.support.sim import sim_engine
 from tests.support.texts import prose
 from tests.support.waiting import until
@@ -147,6 +148,42 @@ async def test_new_sessions_go_first(tmp_path):
             assert await ask(gateway, CHAT, "Hello", "new") == "other"
             assert "new session" in gateway.last_record["details"]["fell_back"]["reason"]
         assert await running == "main"
+
+
+@asynccontextmanager
+async def with_hosted(folder, own, *flags):
+    async with sim_engine(*flags, model="main") as engine, strict_server("other") as server:
+        models = [
+            {"name": "main", "urls": [engine.url], "args": list(flags[:2]), **own},
+            {"name": "other", "engine": "openai", "urls": [server.url], "api_key": KEY},
+        ]
+        async with gateway_with(folder, models) as gateway:
+            yield gateway, server
+
+
+@pytest.mark.parametrize(("path", "status"), [(CHAT, 400), (CHAT, 429), (MESSAGES, 404)])
+async def test_a_request_that_its_fallback_refuses_waits_for_its_own_model(tmp_path, path, status):
+    own = {"fallback": {"model": "other", "after_s": 0.05}}
+    async with with_hosted(tmp_path, own, *ONE_SLOT, "--sim-speed", "1") as (gateway, server):
+        server.refusal, pool = status, gateway.gateway.core.models["main"]
+        async with gateway.stream(CHAT, **ENDLESS):
+            asking = asyncio.create_task(ask(gateway, path, "Hello"))
+            await until(lambda: path in server.paths and (pool.waiting or asking.done()))
+        assert await asking == "main"
+        assert gateway.last_record["warnings"] == ["retried"]
+        assert f"answered {status}" in str(gateway.last_record["details"]["retried"])
+        assert server.paths.count(path) == 1
+
+
+async def test_a_canary_keeps_its_refusals_but_not_a_route_that_it_lacks(tmp_path):
+    own = {"canary": {"model": "other", "share": 1}, "fallback": {"model": "other", "after_s": 9}}
+    async with with_hosted(tmp_path, own) as (gateway, _):
+        for path, stream in ((it, s) for it in (MESSAGES, RESPONSES) for s in (False, True)):
+            assert await ask(gateway, path, "Hello", stream=stream) == "main"
+            assert gateway.last_record["canary"] is None
+        assert await ask(gateway, CHAT, "Hello") == "other"
+        refused = await gateway.chat("Hello", top_k=3)
+        assert (refused.status_code, refused.headers["x-prefixgate-model"]) == (400, "other")
 
 
 async def test_what_belongs_to_one_model_or_is_not_the_keys_never_crosses(tmp_path):

@@ -12,7 +12,7 @@ from prefixgate.gateway.link.messages import Fallback
 from prefixgate.gateway.relay.models.catalog import Catalog, Target
 from prefixgate.gateway.relay.models.model import Model
 from prefixgate.gateway.relay.request import Request
-from prefixgate.gateway.routes import COMPLETIONS
+from prefixgate.gateway.routes import CHAT, COMPLETIONS
 from prefixgate.routing.prompt.reading import split_prompts
 
 # These fields hold ids or embeddings of one model's vocabulary, or ask for such ids.
@@ -56,6 +56,11 @@ def fallback_of(
     if settings and stand_in(models, settings.model, request):
         return Fallback(model=settings.model, after_s=settings.after_s)
     return Fallback(model=asked.name, after_s=inf) if asked else None
+
+
+def lacks_route(model: Model, request: Request, status: int) -> bool:
+    """Every OpenAI server has chats, but many have none of the other routes."""
+    return model.openai and status in (404, 405, 501) and request.route is not CHAT
 
 
 def in_canary(canary: CanarySettings, request: Request, session: str | None) -> bool:
