@@ -10,6 +10,7 @@ from heapq import heappop, heappush
 from itertools import count, islice
 from math import inf
 from operator import attrgetter
+from typing import NamedTuple
 
 from prefixgate.config.models import Targets
 from prefixgate.config.routing import RoutingSettings
@@ -23,10 +24,22 @@ from prefixgate.routing.spare import Spare
 from prefixgate.routing.speed import prefill_work
 from prefixgate.routing.waiting_room import WaitingRoom
 
-_HEADS = 4  # This many of an account's jobs are tried, so that a large one holds up no others.
+_HEADS = 4  # This many of a group's jobs are tried, so that a large one holds up no others.
 _AT_ONCE = 64  # One pass sends no more jobs than this.
 
-_Lane = dict[str, dict[Waiter, None]]  # The jobs of each account, with the next one first.
+
+class _Group(NamedTuple):
+    """An account's flex requests wait apart from its batches, whose backlog they cannot outlast."""
+
+    account: str
+    batched: bool
+
+
+_Lane = dict[_Group, dict[Waiter, None]]  # The jobs of each group, with the next one first.
+
+
+def _group_of(job: Job) -> _Group:
+    return _Group(job.account, batched=job.deadline_s is not None)
 
 
 class BackgroundQueue(WaitingRoom):
@@ -48,7 +61,7 @@ class BackgroundQueue(WaitingRoom):
         self._checks: list[tuple[float, int, Spare]] = []  # A heap of when to look at each engine.
         self._serials = count()
         self._leases: dict[RunningJob, Lease] = {}
-        self._running = Counter[str]()  # By account.
+        self._running = Counter[_Group]()
         self._preempted: list[Lease] = []
         self._output = tuning.BACKGROUND_OUTPUT  # Their replies have this many tokens on average.
         self._continued = 1.0  # This share of recent online turns continued a session.
@@ -73,14 +86,14 @@ class BackgroundQueue(WaitingRoom):
         patience_s = self.settings.queue_timeout_s if job.deadline_s is None else job.deadline_s
         self._wakes_at[job] = now + tuning.WAKE_SHARE * patience_s
         lane, ready = self._lanes.setdefault(home, {}), self._picker.ready
-        if job.account not in lane:
+        if (group := _group_of(job)) not in lane:
             # While any job waits, each engine has a next look, at which it may help another.
             alone = len(self.waiting) == 1
             for engine in [ready[home]] if home in ready and not alone else ready.values():
                 self.recheck(engine, now)
-        waiters = lane.setdefault(job.account, {})
+        waiters = lane.setdefault(group, {})
         if job.resumed:  # Its prompt is still cached, and its output takes the relay's memory.
-            lane[job.account] = {waiter: None, **waiters}
+            lane[group] = {waiter: None, **waiters}
         else:
             waiters[waiter] = None
 
@@ -89,10 +102,10 @@ class BackgroundQueue(WaitingRoom):
         if job in self._homes:
             waiter, home = self._homes.pop(job)
             del self._wakes_at[job]
-            lane = self._lanes[home]
-            del lane[job.account][waiter]
-            if not lane[job.account]:
-                del lane[job.account]
+            lane, group = self._lanes[home], _group_of(job)
+            del lane[group][waiter]
+            if not lane[group]:
+                del lane[group]
             if not lane:
                 del self._lanes[home]
 
@@ -111,12 +124,12 @@ class BackgroundQueue(WaitingRoom):
 
     def started(self, lease: Lease, task: RunningJob, choice: Pick) -> None:
         self._leases[task] = lease
-        self._running[task.job.account] += 1
+        self._running[_group_of(task.job)] += 1
         self._spare(choice.engine).started(task, self._new_tokens(task.job, choice), self.targets)
 
     def ended(self, task: RunningJob, engine: EngineState, outcome: Outcome, now: float) -> None:
         del self._leases[task]
-        self._running[task.job.account] -= 1
+        self._running[_group_of(task.job)] -= 1
         if spare := self._spares.get(engine):
             spare.ended(task, now)
         if outcome.completed and outcome.output_tokens:
@@ -235,8 +248,8 @@ class BackgroundQueue(WaitingRoom):
         """Yield the jobs that the engine may take. The account that runs fewest goes first."""
         near = [self._lanes[home] for home in (engine.id, None) if home in self._lanes]
         lanes = near or islice(self._lanes.values(), 2 * _HEADS)
-        queues = [(account, waiters) for lane in lanes for account, waiters in lane.items()]
-        queues.sort(key=lambda it: self._running[it[0]] / self._shares[it[0]].weight)
+        queues = [(group, waiters) for lane in lanes for group, waiters in lane.items()]
+        queues.sort(key=lambda it: self._turn(it[0]))
         ready = self._picker.ready
         for _, waiters in queues:
             for waiter in list(islice(waiters, _HEADS)):
@@ -247,6 +260,11 @@ class BackgroundQueue(WaitingRoom):
                 avoids = engine.id in job.avoid and not job.avoid >= ready.keys()
                 if moves and able and not avoids:
                     yield waiter
+
+    def _turn(self, group: _Group) -> tuple[float, bool]:
+        """Within an account, flex requests go first unless more of them run than of its lines."""
+        flex, lines = (self._running[_Group(group.account, batched)] for batched in (False, True))
+        return (flex + lines) / self._shares[group.account].weight, group.batched != (flex > lines)
 
     def _new_tokens(self, job: Job, choice: Pick) -> int:
         output = min(self._output, job.max_output or inf) * job.sequences

@@ -51,6 +51,14 @@ def test_it_leaves_headroom_and_the_newest_gives_way_once_that_is_used_up():
     assert (bool(bench.submit(as_tokens(ids("third", 50)))), stopped()) == (True, leases[-2:-1])
 
 
+@pytest.mark.parametrize("first", [None, 86400])
+def test_flex_requests_and_batches_of_one_key_do_not_starve_each_other(first):
+    bench = Bench("A", {"slots": 5})
+    offer(bench, 20, deadline_s=first)
+    later = offer(bench, 20, deadline_s=None if first else 86400)
+    assert [lease.job in later for lease in run(bench)].count(True) == 2
+
+
 def test_a_job_that_does_not_stop_is_passed_over():
     bench = Bench("A", {"slots": 2})
     offer(bench, 1)
