@@ -118,10 +118,14 @@ class Lanes:
 def following_lanes(settings: Settings) -> Settings:
     """A request goes to its lane's replica, and to the least busy if that one fails it.
 
-    Online policies copy a busy prefix to every replica, and the queue reorders requests.
+    Online policies copy a busy prefix to every replica, and the queue reorders requests. As in the
+    Batch API, no line goes to a fallback or a canary.
     """
     routing = replace(settings.routing, policy="least_busy", queue="off")
-    models = tuple(replace(model, routing=ModelRouting()) for model in settings.models)
+    models = tuple(
+        replace(model, routing=ModelRouting(), fallback=None, canary=None)
+        for model in settings.models
+    )
     return replace(settings, routing=routing, models=models, usage=UsageSettings(enabled=False))
 
 

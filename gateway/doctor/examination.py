@@ -193,7 +193,8 @@ async def _fleet(
 ) -> AsyncIterator[Fleet]:
     with TemporaryDirectory(prefix="prefixgate-doctor-") as folder:
         health = replace(settings.health, log_dir=folder)
-        fleet = Fleet(replace(settings, models=(model,), health=health), watcher)
+        alone = replace(model, fallback=None, canary=None)
+        fleet = Fleet(replace(settings, models=(alone,), health=health), watcher)
         try:
             await fleet.start()
             yield fleet

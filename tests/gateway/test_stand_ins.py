@@ -18,6 +18,7 @@ from prefixgate.config.errors import SettingsError
 from prefixgate.config.loader import build_settings
 from prefixgate.config.models import CanarySettings
 from prefixgate.gateway.cli.main import main
+from prefixgate.gateway.doctor.examination import examine
 from prefixgate.gateway.relay.models.stand_ins import in_canary
 from prefixgate.gateway.relay.request import Request
 from prefixgate.gateway.routes import ROUTES
@@ -184,6 +185,16 @@ async def test_a_canary_keeps_its_refusals_but_not_a_route_that_it_lacks(tmp_pat
         assert await ask(gateway, CHAT, "Hello") == "other"
         refused = await gateway.chat("Hello", top_k=3)
         assert (refused.status_code, refused.headers["x-prefixgate-model"]) == (400, "other")
+
+
+async def test_the_doctor_examines_a_model_that_has_stand_ins():
+    async with strict_server("main", "other") as server:
+        hosted = {"engine": "openai", "urls": [server.url], "api_key": KEY}
+        own = {"canary": {"model": "other", "share": 0.5}, "fallback": {"model": "other"}}
+        models = [{"name": "main", **hosted, **own}, {"name": "other", **hosted}]
+        reports = await examine(build_settings({"models": models}, "the test"))
+    chats = [it.level for report in reports for it in report.findings if it.check == "chat"]
+    assert chats == ["ok", "ok"]
 
 
 async def test_what_belongs_to_one_model_or_is_not_the_keys_never_crosses(tmp_path):

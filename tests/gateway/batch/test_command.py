@@ -69,6 +69,16 @@ def test_each_line_goes_to_its_own_model(batch, engine):
     assert "round_robin" not in str(batch.records())
 
 
+@pytest.mark.parametrize("names", [["one"], ["one", "two"]])
+def test_no_line_goes_to_a_fallback_or_a_canary(batch, engine, names):
+    models = [{"name": name, "urls": [engine.url]} for name in ("one", "two")]
+    models[0] |= {"canary": {"model": "two", "share": 1}, "fallback": {"model": "two"}}
+    batch.config.write_text(json.dumps(settings_data(batch.folder, models)))
+    batch.write([request(name, prompt="a", model=name) for name in names])
+    assert batch.run().returncode == 0
+    assert {it["custom_id"]: it["model"] for it in batch.records()} == {it: it for it in names}
+
+
 def test_a_pipe_is_read_and_a_terminal_gets_a_bar(batch):
     screen, terminal = os.openpty()
     env = {"PATH": os.environ["PATH"], "TERM": "xterm"}
