@@ -259,7 +259,8 @@ def engines_wanted(load: Load, profile: EngineProfile, targets: Targets, ready: 
     if totals.ended:
         profile = _no_slower_than_seen(profile, totals)
         # With an engine for each request, further ones would have nothing to do.
-        most = max(1.0, load.growth * (totals.ran_s + totals.waited_s) / load.seconds)
+        # It is rounded, or an error in the last digit would give one busy client two engines.
+        most = max(1.0, round(load.growth * (totals.ran_s + totals.waited_s) / load.seconds, 6))
         needs += [
             Wanted(min(it.need, most), it.why) for it in _for_requests(load, profile, targets)
         ]

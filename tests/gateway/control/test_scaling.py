@@ -140,9 +140,12 @@ async def test_the_replica_with_the_sessions_is_the_one_that_stays(tmp_path):
         data = settings_data(tmp_path, [simulated(1, 3, 0.1)])
         holder = reply.headers["x-prefixgate-replica"]
         await gateway.gateway.apply(build_settings(data, "the test"))
-        while await states(gateway) != ["ready"]:
-            turn += 1
-            await gateway.complete(prose(9, 900) + " And then?" * 99 * 3 + " So?" * turn)
+
+        async def one_is_left():
+            await gateway.complete(prose(9, 900) + " And then?" * 99 * 3)
+            return await states(gateway) == ["ready"]
+
+        await until(one_is_left)
         assert [each["id"] for each in await gateway.replicas()] == [holder]
 
 
