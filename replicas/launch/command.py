@@ -14,7 +14,14 @@ from prefixgate.config.errors import SettingsError
 from prefixgate.config.models import DEFAULT_COMMAND, ModelSettings, Speculation
 from prefixgate.replicas.kv_events.subscriber import EventSource
 from prefixgate.replicas.launch.gpus import Need
-from prefixgate.replicas.launch.guard import DEV_MODE, GUARD, PLUGINS, RUST_FRONTEND, can_be_guarded
+from prefixgate.replicas.launch.guard import (
+    DEV_MODE,
+    GUARD,
+    NAME_UPDATES,
+    PLUGINS,
+    RUST_FRONTEND,
+    can_be_guarded,
+)
 from prefixgate.replicas.launch.runtime_dir import LOOPBACK, RunDir
 from prefixgate.replicas.launch.versions import flags_for
 from prefixgate.replicas.replica import Pool
@@ -141,6 +148,9 @@ class Launch:
         """Yield the gateway's own flags, except for those that `args` already give."""
         if can_be_guarded(self.model):
             yield from ("--middleware", GUARD)  # vLLM adds those in `args` to this one.
+            # Loaded twice, it would count each update twice.
+            if self.model.control and not any(NAME_UPDATES in it for it in self.model.engine_args):
+                yield from ("--middleware", NAME_UPDATES)
         for flag, *values in self._default_flags():
             given = self.model.args if flag == "--served-model-name" else self.model.engine_args
             if flag_values(given, flag) is None:

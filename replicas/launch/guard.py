@@ -1,10 +1,11 @@
-"""Which launched engines get the guard: the middleware in `plugins/` that asks for their key."""
+"""Which launched engines get the middleware in `plugins/`, such as the guard of their key."""
 
 from pathlib import Path
 
 from prefixgate.config.models import ModelSettings
 
 GUARD = "prefixgate_guard.RequireKey"  # The value of vLLM's `--middleware`.
+NAME_UPDATES = "prefixgate_versions.NameUpdates"  # It names the weights of a direct update.
 PLUGINS = Path(__file__).with_name("plugins")  # It is on every launched engine's PYTHONPATH.
 DEV_MODE = "VLLM_SERVER_DEV_MODE"
 RUST_FRONTEND = "VLLM_USE_RUST_FRONTEND"

@@ -42,7 +42,7 @@ def test_it_serves_when_installed_from_a_git_url_and_from_a_wheel(tmp_path):
     with zipfile.ZipFile(next((tmp_path / "dist").glob("*.whl"))) as wheel:
         names = wheel.namelist()
     plugins = {Path(name).stem for name in names if "/launch/plugins/" in name}
-    assert plugins == {"prefixgate_cpu_tiers", "prefixgate_guard"}
+    assert plugins == {"prefixgate_cpu_tiers", "prefixgate_guard", "prefixgate_versions"}
     assert not [name for name in names if re.search("bench|chaos|overhead|_reference|tests/", name)]
     run(sys.executable, "-m", "venv", tmp_path / "env")
     programs = tmp_path / "env" / "bin"

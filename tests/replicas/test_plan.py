@@ -165,6 +165,15 @@ async def test_flags_follow_the_settings(fields, present, absent):
     assert absent not in line
 
 
+@pytest.mark.parametrize(
+    ("control", "args", "times"),
+    [(False, "", 0), (True, "", 1), (True, "--middleware prefixgate_versions.NameUpdates", 1)],
+)
+async def test_an_engine_with_control_names_direct_updates_once(control, args, times):
+    line = await command_line(args, control=control)
+    assert line.count("--middleware prefixgate_versions.NameUpdates") == times
+
+
 async def test_events_are_asked_for_unless_they_are_off_or_the_users_own():
     launch = (await plans(model()))["m"].launch
     assert launch.kv_events

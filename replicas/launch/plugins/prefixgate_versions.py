@@ -5,8 +5,8 @@ SkyRL, prime-rl and TRL change the weights and leave the name as it was. This na
 update ends, before the trainer can let the engine go on.
 
 This file runs in the engine's interpreter, where prefixgate may not be installed, so it uses only
-the standard library. To use it, put its folder on PYTHONPATH, and start vLLM with
-`--middleware prefixgate_versions.NameUpdates`.
+the standard library. Launched engines of a model with `control` load it. For any other, put its
+folder on PYTHONPATH, and start vLLM with `--middleware prefixgate_versions.NameUpdates`.
 """
 
 import json
