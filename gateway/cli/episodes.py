@@ -10,6 +10,7 @@ import msgspec
 from prefixgate.gateway.cli.log_options import log_options, note, records_of, selecting
 from prefixgate.gateway.records.episodes import Episode, Incomplete, find_episodes
 from prefixgate.gateway.records.reader import BadLines, Selection
+from prefixgate.gateway.records.record import Record
 from prefixgate.gateway.session_ids import session_id
 
 _MAX_NOTES = 20
@@ -28,14 +29,14 @@ def command(session: str | None, chosen: Selection, log: Path, as_json: bool) ->
     """
     wanted = session and session_id(session)
     whole = incomplete = without_logprobs = 0
-    for last, found in find_episodes(records_of(log, BadLines())):
-        if last not in chosen or wanted not in (None, last.session):
-            continue
+
+    def is_wanted(last: Record) -> bool:
+        return wanted in (None, last.session) and last in chosen
+
+    for _, found in find_episodes(records_of(log, BadLines()), is_wanted):
         if isinstance(found, Episode):
             whole += 1
-            without_logprobs += sum(found.loss_mask) > len(found.logprobs) - found.logprobs.count(
-                None
-            )
+            without_logprobs += found.logprobs.count(None) > found.loss_mask.count(0)
             sys.stdout.buffer.write(msgspec.json.encode(found) + b"\n")
         else:
             incomplete += 1
@@ -45,6 +46,8 @@ def command(session: str | None, chosen: Selection, log: Path, as_json: bool) ->
         return
     if incomplete:
         note(f"{whole:,} episode(s) were exported, and {incomplete:,} were not, being incomplete.")
+    elif not whole and (wanted or chosen != Selection()):
+        note("No episode fits these options. Leave them out to see all that the log has.")
     elif not whole:
         note("No episode was found. Only a model with `exact_turns: true` has any.")
     if without_logprobs:
@@ -55,4 +58,5 @@ def _report(found: Incomplete, number: int, as_json: bool) -> None:
     if as_json:
         click.echo(msgspec.json.encode({"incomplete": found}), err=True)
     elif number <= _MAX_NOTES:
-        note(f"The episode that ends in {found.record} is incomplete: {found.reason}.")
+        whose = f" of session {found.session}" if found.session else ""
+        note(f"The episode{whose} that ends in {found.record} is incomplete: {found.reason}.")

@@ -2,9 +2,10 @@
 
 from array import array
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -33,9 +34,7 @@ class Episode(Struct, frozen=True, kw_only=True):
     key: str | None
     records: list[str]  # The id of each turn's record, in order.
     finish_reason: str | None  # How its last reply ended.
-    restarted: (
-        str | None
-    )  # Why its first turn did not go on from an earlier one, if it should have.
+    restarted: str | None  # Why its first turn did not continue the reply in its history.
     token_ids: list[int]
     loss_mask: list[int]  # It is 1 for a token that the model sampled.
     logprobs: list[float | None]
@@ -69,29 +68,100 @@ class _Turn:
     replies: list[_Reply | None]
 
 
+class _Unlinked(NamedTuple):
+    """A request whose client got a reply, or a part of one, that is in no sequence."""
+
+    time: str
+    record: str
+    prompt_tokens: int | None
+    reason: str
+
+
+_Conversation = tuple[str | None, ...]
+
+
 class _NotWhole(Exception):
     """The message says what the log lacks."""
 
 
-def find_episodes(records: Iterable[Record]) -> Iterator[tuple[Record, Episode | Incomplete]]:
-    """Yield each sequence that no later turn continues, with the record of its last turn."""
-    turns = {link.id: _read(record, link) for record in records if (link := record.turn)}
+def find_episodes(
+    records: Iterable[Record], is_wanted: Callable[[Record], bool] = lambda _: True
+) -> Iterator[tuple[Record, Episode | Incomplete]]:
+    """Yield each sequence that no later turn continues, with the record of its last turn.
+
+    `is_wanted` chooses among them by that record.
+    """
+    turns, went_on = _read_all(records)
     continued: defaultdict[str | None, set[int]] = defaultdict(set)
     gaps: dict[str, int] = {}  # By sequence, the tokens up to the end of its latest missing turn.
     for link in (turn.link for turn in turns.values()):
-        continued[link.follows].add(link.follows_choice)
+        if not link.forks:
+            continued[link.follows].add(link.follows_choice)
         if link.follows is not None and link.follows not in turns:
             gaps[link.sequence] = max(gaps.get(link.sequence, 0), link.reused_tokens)
     for id_, turn in turns.items():
+        if not is_wanted(turn.record):
+            continue
         for choice in sorted({*range(len(turn.replies))} - continued[id_]):
             try:
+                if after := went_on.get(id_):
+                    raise _NotWhole(f"its session went on in {after.record}, {after.reason}")
                 episode = _join(_path_to(turn, choice, turns))
                 if len(episode.token_ids) < gaps.get(turn.link.sequence, 0):
                     raise _NotWhole("a turn that may have followed it is missing from the log")
                 yield turn.record, episode
             except _NotWhole as reason:
-                session, record = turn.record.session, turn.record.id
-                yield turn.record, Incomplete(session=session, record=record, reason=str(reason))
+                last = turn.record
+                yield last, Incomplete(session=last.session, record=last.id, reason=str(reason))
+
+
+def _read_all(records: Iterable[Record]) -> tuple[dict[str, _Turn], dict[str, _Unlinked]]:
+    """Return the turns by their ids, and for those whose session went on unlinked, where it did."""
+    turns: dict[str, _Turn] = {}
+    latest: dict[_Conversation, _Turn] = {}
+    unlinked: dict[_Conversation, _Unlinked] = {}  # It too has the latest of each.
+    for record in records:
+        key = _conversation_of(record)
+        if link := record.turn:
+            turn = turns[link.id] = _read(record, link)
+            latest[key] = max(turn, latest.get(key, turn), key=attrgetter("record.time"))
+        elif record.session and (lost := _as_unlinked(record)):
+            unlinked[key] = max(lost, unlinked.get(key, lost), key=attrgetter("time"))
+    went_on = {
+        turn.link.id: unlinked[key]
+        for key, turn in latest.items()
+        if key in unlinked and _comes_after(unlinked[key], turn.record)
+    }
+    return turns, went_on
+
+
+def _conversation_of(record: Record) -> _Conversation:
+    """A fallback may serve a turn, so this goes by the model that the client asked for."""
+    return record.key, record.session, record.asked_model or record.model, record.route
+
+
+def _as_unlinked(record: Record) -> _Unlinked | None:
+    if record.status != 200 and not (record.stream and record.output_tokens):
+        return None
+    if why := _why_not_exact(record):
+        reason = f"which is in no sequence because {why}"
+    elif record.finish_reason is None and record.stream:
+        reason = "whose stream was closed or broke before its end"
+    else:
+        reason = "which is in no sequence"
+    return _Unlinked(
+        time=record.time, record=record.id, prompt_tokens=record.prompt_tokens, reason=reason
+    )
+
+
+def _comes_after(unlinked: _Unlinked, record: Record) -> bool:
+    """One with a prompt of the same length is taken for another try at the same turn."""
+    return unlinked.time >= record.time and unlinked.prompt_tokens != record.prompt_tokens
+
+
+def _why_not_exact(record: Record) -> str | None:
+    details: Any = record.details.get(Warn.TURN_NOT_EXACT)
+    return str(details.get("reason")) if isinstance(details, dict) else None
 
 
 def _read(record: Record, link: TurnLink) -> _Turn:
@@ -144,7 +214,6 @@ def _join(path: list[tuple[_Turn, int]]) -> Episode:
         weights += [None] * len(new)
         weights += _versions(reply.spans, sampled)
     first, last = path[0][0].record, path[-1][0].record
-    restart: Any = first.details.get(Warn.TURN_NOT_EXACT)
     return Episode(
         session=last.session,
         model=last.model,
@@ -152,7 +221,7 @@ def _join(path: list[tuple[_Turn, int]]) -> Episode:
         key=last.key,
         records=[turn.record.id for turn, _ in path],
         finish_reason=reply.finish_reason,
-        restarted=str(restart.get("reason")) if isinstance(restart, dict) else None,
+        restarted=_why_not_exact(first),
         token_ids=ids.tolist(),
         loss_mask=mask,
         logprobs=logprobs,

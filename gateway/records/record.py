@@ -128,6 +128,7 @@ class TurnLink(Struct, frozen=True, kw_only=True):
     follows: str | None = None  # The `id` of the turn that it goes on from.
     follows_choice: int = 0
     reused_tokens: int = 0  # So much of its prompt is that turn's prompt and that choice's output.
+    forks: bool = False  # That turn is another named session's, whose sequence may end there.
 
 
 class Output(Struct, frozen=True, kw_only=True):

@@ -134,6 +134,7 @@ class Turn:
             follows=parent.reply.turn if parent else None,
             follows_choice=parent.reply.choice if parent else 0,
             reused_tokens=start,
+            forks=bool(parent and self._session and parent.session not in (None, self._session)),
         )
         earlier = parent.reply.reasoning if parent else self._history.reasoning
         try:
@@ -179,11 +180,16 @@ class Turn:
         except RecursionError:
             self.possible = False
             raise _NewSequence("its history is nested too deeply") from None
-        if history.last_reply is None:
+        store, last = self._turns.store, history.last_reply
+        if self._session:
+            try:
+                await store.note_request(history.digest, self._session)
+            except StoreError as error:
+                self._turns.report(error)
+        if last is None:
             return
-        store = self._turns.store
         try:
-            parent = _choose(await store.matches(history.last_reply.key, self._session), history)
+            parent = _choose(await store.matches(last.key, self._session, last.answers), history)
             self._reused = await store.continue_from(parent)
         except StoreError as error:
             self._turns.report(error)

@@ -79,6 +79,7 @@ class LastReply(NamedTuple):
     """The last reply in a history, which the request may continue."""
 
     key: bytes
+    answers: bytes  # The digest of the history before it.
     said: Said
     place: slice  # Where it lies among the request's messages or items.
 
@@ -100,7 +101,8 @@ def read_history(route: Route, fields: Mapping[str, Any], scope: Sequence[object
             continue
         # A message that the model is to go on with is a part of the new turn.
         if not (fields.get("continue_final_message") and place.stop == len(turns)):
-            last = LastReply(reply_key(hasher.digest(), said), said, place)
+            before = hasher.digest()
+            last = LastReply(key=reply_key(before, said), answers=before, said=said, place=place)
             reasoning.append(said.reasoning_digest)
         hasher.update(said.canonical)
     return History(digest=hasher.digest(), reasoning=reasoning, last_reply=last)

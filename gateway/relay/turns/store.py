@@ -36,12 +36,14 @@ _TABLES = (
     " ids BLOB NOT NULL)",
     "replies (segment INTEGER PRIMARY KEY, tree INTEGER NOT NULL, key BLOB NOT NULL,"
     " session TEXT, continued INTEGER NOT NULL, facts BLOB NOT NULL)",
+    "requests (tree INTEGER PRIMARY KEY, history BLOB NOT NULL, session TEXT NOT NULL)",
 )
 _INDEXES = (
     "trees_by_use ON trees (used_at)",
     "segments_by_tree ON segments (tree)",
     "replies_by_tree ON replies (tree)",
     "replies_by_key ON replies (key, session)",
+    "requests_by_history ON requests (history, session)",
 )
 _ANCESTRY = """WITH RECURSIVE chain AS (
     SELECT id, parent, ids FROM segments WHERE id = ?
@@ -68,6 +70,7 @@ class ServedReply(Struct, frozen=True, kw_only=True):
 class Match(Struct, frozen=True, kw_only=True):
     segment: int
     tree: int
+    session: str | None  # The id that its client sent.
     reply: ServedReply
 
 
@@ -86,12 +89,25 @@ class TurnStore:
         self._database: sqlite3.Connection | None = None
         self._inode: int | None = None
 
-    async def matches(self, key: bytes, session: str | None) -> list[Match]:
+    async def note_request(self, history: bytes, session: str) -> None:
+        """Remember that a session has asked for a reply to this history, whatever comes of it."""
+
+        def work(database: sqlite3.Connection) -> None:
+            row = _new_tree(database), history, session
+            database.execute("INSERT INTO requests VALUES (?, ?, ?)", row)
+            _drop_old_trees(database, self._max_bytes)
+
+        await self._run(work)
+
+    async def matches(self, key: bytes, session: str | None, history: bytes = b"") -> list[Match]:
         """Return the replies with this key: those of the session, if it has any, or else all.
+
+        A session that has itself asked for a reply to `history` gets only its own. If it has cut or
+        edited that one, another rollout's reply may well read the same.
 
         Those that have been continued least often come first, and among them the newest.
         """
-        return await self._run(lambda database: _matches(database, key, session))
+        return await self._run(lambda database: _matches(database, key, session, history))
 
     async def continue_from(self, match: Match) -> list[int]:
         """Return the ids up to the end of a reply, or none if it has been dropped meanwhile."""
@@ -172,15 +188,28 @@ def _set_up(database: sqlite3.Connection) -> None:
     database.execute("PRAGMA secure_delete = ON")
 
 
-def _matches(database: sqlite3.Connection, key: bytes, session: str | None) -> list[Match]:
-    query = "SELECT segment, tree, facts FROM replies WHERE key = ?"
+def _matches(
+    database: sqlite3.Connection, key: bytes, session: str | None, history: bytes
+) -> list[Match]:
+    query = "SELECT segment, tree, session, facts FROM replies WHERE key = ?"
     order = f" ORDER BY continued, segment DESC LIMIT {_MAX_MATCHES}"
     rows = database.execute(f"{query} AND session = ?{order}", (key, session)).fetchall()
-    rows = rows or database.execute(query + order, [key]).fetchall()
+    asked = "SELECT 1 FROM requests WHERE history = ? AND session = ? LIMIT 1"
+    if not (rows or database.execute(asked, (history, session)).fetchall()):
+        rows = database.execute(query + order, [key]).fetchall()
     return [
-        Match(segment=segment, tree=tree, reply=msgspec.msgpack.decode(facts, type=ServedReply))
-        for segment, tree, facts in rows
+        Match(
+            segment=segment,
+            tree=tree,
+            session=owner,
+            reply=msgspec.msgpack.decode(facts, type=ServedReply),
+        )
+        for segment, tree, owner, facts in rows
     ]
+
+
+def _new_tree(database: sqlite3.Connection) -> int | None:
+    return database.execute("INSERT INTO trees (used_at) VALUES (?)", [time.time()]).lastrowid
 
 
 def _continue_from(database: sqlite3.Connection, match: Match) -> list[int]:
@@ -200,7 +229,7 @@ def _save(
 ) -> None:
     now = time.time()
     if parent is None:
-        tree = database.execute("INSERT INTO trees (used_at) VALUES (?)", [now]).lastrowid
+        tree = _new_tree(database)
     elif database.execute("UPDATE trees SET used_at = ? WHERE id = ?", (now, parent.tree)).rowcount:
         tree = parent.tree
     else:  # The start of the conversation has been dropped while this turn ran.
@@ -228,6 +257,6 @@ def _drop_old_trees(database: sqlite3.Connection, max_bytes: int) -> bool:
         if used_at > time.time() - MAX_IDLE_S and database.execute(size).fetchone()[0] <= max_bytes:
             return False
         database.execute("DELETE FROM trees WHERE id = ?", [tree])
-        database.execute("DELETE FROM segments WHERE tree = ?", [tree])
-        database.execute("DELETE FROM replies WHERE tree = ?", [tree])
+        for table in ("segments", "replies", "requests"):
+            database.execute(f"DELETE FROM {table} WHERE tree = ?", [tree])
     return True

@@ -12,6 +12,7 @@ from contextlib import asynccontextmanager, closing
 from itertools import pairwise
 from pathlib import Path
 
+import httpx
 import pytest
 
 from prefixgate.gateway.relay.turns import store
@@ -224,6 +225,71 @@ async def test_replies_that_read_alike_are_told_apart_by_their_session_or_not_at
                     assert_one_sequence(records)
                 else:
                     assert "several" in reason_of(records[1])
+
+
+def in_session(gateway, name, task="Hi"):
+    return ChatAgent(gateway, task, f"/sessions/{name}{CHAT}")
+
+
+async def leave_in_mid_stream(gateway, agent):
+    """Close a stream after its first tokens, and wait for its record."""
+    for sim in gateway.engines:
+        sim.fault(cut="stall", after_chunks=12)
+    count = len(await gateway.records(0))
+    body = {"model": MODEL, "messages": agent.messages, "stream": True}
+    body["vllm_xargs"] = {"script": "Go north. " * 20}
+    url = gateway.url + agent._path
+    async with httpx.AsyncClient() as http, http.stream("POST", url, json=body) as reply:
+        async for line in reply.aiter_lines():
+            if "north" in line:
+                break
+    await gateway.records(count + 1)
+
+
+@pytest.mark.parametrize("how", ["trims its reply", "closes its stream"])
+async def test_a_rollout_never_gets_the_reply_of_another_that_reads_alike(tmp_path, how):
+    async with exact(tmp_path, 1) as gateway:
+        one, other = in_session(gateway, "one"), in_session(gateway, "other")
+        await one.turn("<think>my own idea</think>Go north.")
+        await one.records()
+        if how == "trims its reply":
+            await other.turn("<think>something else</think>Go north. That is best.")
+        else:
+            await leave_in_mid_stream(gateway, other)
+        other.messages = [user("Hi"), {"role": "assistant", "content": "Go north."}, user("And?")]
+        record = await gateway.record_of(await other.turn("Done."))
+    assert "my own idea" not in TOKENIZER.decode(record["prompt_token_ids"])
+    assert "edited" in reason_of(record)
+    assert len(episodes_in(gateway.log, "--session", "one")) == 1
+
+
+async def test_a_session_keeps_its_episode_when_another_goes_on_from_its_end(tmp_path):
+    async with exact(tmp_path, 1) as gateway:
+        parent, child = in_session(gateway, "parent"), in_session(gateway, "child")
+        await parent.turn(SPLIT)
+        child.messages = parent.messages
+        await child.turn(SPLIT)
+        assert_one_sequence([*await parent.records(), *await child.records()])
+    turns = {each["session"]: len(each["records"]) for each in episodes_in(gateway.log)}
+    assert turns == {"parent": 1, "child": 2}
+    assert "fits these options" in run("episodes", "--log", gateway.log, "--session", "x").stderr
+
+
+@pytest.mark.parametrize("how", ["truncate_prompt_tokens", "stream was closed"])
+async def test_an_episode_whose_last_turn_is_in_no_sequence_is_reported(tmp_path, how):
+    async with exact(tmp_path, 1) as gateway:
+        agent = in_session(gateway, "e1")
+        await agent.turn(SPLIT)
+        await agent.records()
+        if how == "stream was closed":
+            await leave_in_mid_stream(gateway, agent)
+        else:
+            await gateway.record_of(await agent.fork().turn(SPLIT, truncate_prompt_tokens=500))
+        result = run("episodes", "--log", gateway.log)
+        assert (result.stdout, how in result.stderr, "e1" in result.stderr) == ("", True, True)
+        await agent.turn(SPLIT)  # The agent tries that turn again.
+        await agent.records()
+    assert [len(episode["records"]) for episode in episodes_in(gateway.log)] == [2]
 
 
 async def test_rollouts_with_the_very_same_ids_each_give_one_episode(tmp_path):
