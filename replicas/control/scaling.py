@@ -11,6 +11,7 @@ use, and otherwise when it has had a turn that was worth the cost of waking it.
 This only decides. Each replica's supervisor starts, drains, wakes or stops its engine.
 """
 
+import asyncio
 import logging
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -280,7 +281,8 @@ class Scaling:
 
     def _remove(self, model: _ScaledModel, supervisor: ReplicaSupervisor) -> None:
         supervisor.retire()
-        model.controller.context.changes.notify()
+        # This may be running within the fleet's own step, which would not hear of it at once.
+        asyncio.get_running_loop().call_soon(model.controller.context.changes.notify)
 
     def _grow(self, models: list[_ScaledModel], claimed: set[str], now: float) -> None:
         """Give out the free GPUs one replica at a time, each to the model that needs it most."""
