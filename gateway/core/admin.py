@@ -80,7 +80,10 @@ class AdminHandlers:
         other = "POST" if call.method == "GET" else "GET"
         if (other, call.path) in self._routes:
             raise ApiError(405, f"{call.path} takes {other}.")
-        raise ApiError(404, f"The admin port has no route {call.method} {quoted(call.path)}.")
+        message = f"The admin port has no route {call.method} {quoted(call.path)}."
+        if call.path.startswith("/models/"):  # The relay has taken off any name that it knows.
+            message += " After /models/ must come the name of a model with `control: true`."
+        raise ApiError(404, message)
 
     def close(self) -> None:
         self._operations.cancel()

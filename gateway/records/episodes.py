@@ -143,7 +143,9 @@ def _conversation_of(record: Record) -> _Conversation:
 def _as_unlinked(record: Record) -> _Unlinked | None:
     if record.status != 200 and not (record.stream and record.output_tokens):
         return None
-    if why := _why_not_exact(record):
+    if Warn.ABORTED in record.warnings:
+        reason = "which was aborted before it had any output"
+    elif why := _why_not_exact(record):
         reason = f"which is in no sequence because {why}"
     elif record.finish_reason is None and record.stream:
         reason = "whose stream was closed or broke before its end"

@@ -262,3 +262,9 @@ async def test_a_mistyped_path_that_looks_like_a_hub_id_is_refused_first(tmp_pat
         assert "finds nothing" in result["error"]["message"]
         assert not any(bodies(sim, "/collective_rpc") for sim in gateway.engines)
         assert (await gateway.complete("Hi")).headers[WEIGHTS] == "default"
+
+
+async def test_a_wrong_model_in_the_url_is_named_as_the_fault(tmp_path):
+    async with controlled(tmp_path) as gateway:
+        reply = await gateway.admin("GET", "/models/other/is_paused")
+    assert (reply.status_code, "the name of a model" in reply.text) == (404, True)

@@ -292,6 +292,20 @@ async def test_an_episode_whose_last_turn_is_in_no_sequence_is_reported(tmp_path
     assert [len(episode["records"]) for episode in episodes_in(gateway.log)] == [2]
 
 
+async def test_an_episode_that_was_aborted_in_the_queue_is_reported(tmp_path):
+    async with exact(tmp_path, 1, ["--sim-control"], {"control": True}) as gateway:
+        agent = in_session(gateway, "e1")
+        await agent.turn(SPLIT)
+        await order(gateway, "pause")
+        waiting = asyncio.create_task(agent.turn(SPLIT))
+        async with asyncio.timeout(30):
+            while not (await asyncio.wait([waiting], timeout=0.05))[0]:
+                await order(gateway, "pause", mode="abort", abort_queued=True)
+        await agent.records()
+    result = run("episodes", "--log", gateway.log)
+    assert (result.stdout, "was aborted" in result.stderr) == ("", True)
+
+
 async def test_rollouts_with_the_very_same_ids_each_give_one_episode(tmp_path):
     async with exact(tmp_path) as gateway:
         agents = [ChatAgent(gateway, "Hi") for _ in range(3)]
