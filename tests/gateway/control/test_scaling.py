@@ -177,7 +177,8 @@ async def test_a_range_that_sleeps_keeps_its_spare_replicas_ready_to_wake(tmp_pa
 @pytest.mark.slow
 async def test_a_paused_model_keeps_its_size_and_a_new_replica_gets_the_weights(tmp_path):
     async with gateway_with(tmp_path, [simulated(1, 2, control=True)]) as gateway:
-        await order(gateway, "weights/reload", path=str(tmp_path), version="v1")
+        (checkpoint := tmp_path / "v1").mkdir()
+        await order(gateway, "weights/reload", path=str(checkpoint), version="v1")
         async with users(gateway, 12):
             await until_ready(gateway, m=2)
             assert {each["weights"] for each in await gateway.replicas()} == {"v1"}
