@@ -21,6 +21,7 @@ from benchmarks.bench.processes import interrupt_on_signals
 from benchmarks.bench.small_fleet import MODEL, small_gateway
 from prefixgate.config.models import Targets
 from prefixgate.config.routing import RoutingSettings
+from prefixgate.gateway.capacity.measuring import fitted_to
 from prefixgate.gateway.capacity.traffic import read_traffic
 from prefixgate.loadtest.client.replayer import ReplayTarget, load_workload, replaying, shrunk
 from prefixgate.loadtest.client.summary import markdown, percent, summarise
@@ -131,7 +132,7 @@ class _Setting(NamedTuple):
     gpus: int = 1
 
 
-_GPUS, _TOKEN_BYTES, _SEEDS = 4, 1024, 3
+_GPUS, _TOKEN_BYTES, _SEEDS, _SEED_NOISE = 4, 1024, 3, 0.015
 _CASES = {
     "drafts-help": _Case("agents", "--sim-acceptance 0.7", Targets(), host_tokens=1_000_000),
     "drafts-harm": _Case(
@@ -151,19 +152,24 @@ def check_tune(names: tuple[str, ...], minutes: float) -> None:
     rows = []
     for name in names or _CASES:
         case = _CASES[name]
-        chosen = _tuned(case, minutes)
-        present, ours = _capacity(case, _Setting(), 0), _capacity(case, chosen, 0)
+        chosen, guesses = _tuned(case, minutes)
+        present, ours = (
+            _capacity(case, _Setting(), guesses[0]),
+            _capacity(case, chosen, max(guesses)),
+        )
         best, most = chosen, ours
         for setting in _all_settings(case):  # One that fails at the best load so far is no better.
-            if _series(case, setting).at(most).in_time >= IN_TIME:
+            if replace(_series(case, setting), seeds=1).at(most).in_time >= IN_TIME - _SEED_NOISE:
                 found = _capacity(case, setting, most)
                 best, most = (setting, found) if found > most else (best, most)
         shares = percent(present / most), percent(ours / most)
         rows.append([name, shares[0], str(chosen), shares[1], str(best)])
+        click.echo("  ".join(rows[-1]), err=True)
     click.echo(markdown(["Case", "As it was", "Choice", "Of the best capacity", "Best"], rows))
 
 
-def _tuned(case: _Case, minutes: float) -> _Setting:
+def _tuned(case: _Case, minutes: float) -> tuple[_Setting, list[float]]:
+    """Return its choice, and the capacity that it gave each setting."""
     model = {
         "name": MODEL,
         "engine": "sim",
@@ -175,14 +181,16 @@ def _tuned(case: _Case, minutes: float) -> _Setting:
     with TemporaryDirectory() as folder:
         path = Path(folder, "settings.yaml")
         path.write_text(json.dumps({"server": {"state_dir": folder}, "models": [model]}))
-        change = _answer("tune", path, "--workload", case.workload, "--minutes", minutes)["change"]
+        answer = _answer("tune", path, "--workload", case.workload, "--minutes", minutes)
+    change = answer["change"]
     speculation = change.get("speculation", {"tokens": 0})
-    return _Setting(
+    chosen = _Setting(
         drafts=4 if isinstance(speculation, str) else speculation["tokens"],
         step_tokens=int(change.get("args", [0, _Setting().step_tokens])[1]),
         replies="cache" in change,
         gpus=change.get("gpus_per_replica", 1),
     )
+    return chosen, [each["capacity"] or 0 for each in answer["settings"]]
 
 
 def _all_settings(case: _Case) -> Iterator[_Setting]:
@@ -206,14 +214,14 @@ def _series(case: _Case, setting: _Setting) -> Series:
         host_tokens=case.host_tokens,
         replies_in_tiers=setting.replies,
     )
-    workload = for_speed(BUILT_IN[case.workload](Random(0)))
+    workload = for_speed(fitted_to(BUILT_IN[case.workload](Random(0)), flags.context_tokens))
     # These seeds are not those that `tune` uses.
     return Series("", RoutingSettings(), Scenario(workload, 0, fleet, case.targets, 100), _SEEDS)
 
 
 def _capacity(case: _Case, setting: _Setting, guess: float) -> float:
     series = _series(case, setting)
-    return series.sweep(guess or series.scenario.workload.load / 2) or 0
+    return series.sweep(guess or 1) or 0
 
 
 if __name__ == "__main__":

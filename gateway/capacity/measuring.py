@@ -44,6 +44,7 @@ from prefixgate.loadtest.simulator.workload import (
 _STAGES, _GROWTH, _KEEPING_UP, _MOST_AGENTS = 24, 1.4, 0.75, 512
 _FEWEST_REPLIES = 32
 _DRAIN_SHARE, _LEAST_DRAIN_S = 0.2, 20.0  # The last replies get this long to end.
+_MOST_CALLS = 1200  # A few replicas reach their steady state within this many.
 _LONGEST_PAUSE_S = 60.0
 _TEXT_MARGIN = 1.25  # A made-up word may be more than one token, and a chat template adds some.
 _SCORING = {"max_tokens": 1, "echo": True, "logprobs": 0}
@@ -80,9 +81,11 @@ async def measure(
 
 
 def fitted_to(workload: Workload, context_tokens: int) -> Workload:
-    """Return a built-in workload shrunk to the model's context. A log's requests fit already."""
+    """Cut a built-in workload down to the model's context. A log's requests fit already."""
     if not isinstance(workload, Sessions | Timeline):
         return workload
+    if isinstance(workload, Timeline):
+        workload = replace(workload, calls=workload.calls[:_MOST_CALLS])
     longest = max(
         it.prompt_tokens + it.output_tokens for each in threads_of(workload) for it in each
     )

@@ -400,7 +400,7 @@ class SimEngine(Generic[Tag]):
 
     def _quiet_steps(self) -> int:
         """How many steps this batch can decode with no preemption and no finish before the last."""
-        if self.config.max_run_steps == 1:
+        if self.config.max_run_steps == 1 or not self._batch:  # Others may fill a pooled cache.
             return 1
         block = self.config.block_size
         left = min([r.output_tokens - r.generated for r, _ in self._batch])

@@ -142,3 +142,11 @@ def test_the_peers_rules_turn_at_their_published_thresholds(rule, replicas, chos
         for n, (load, hit, queued) in enumerate(replicas)
     ]
     assert BASELINES[rule](views).replica.number == chosen
+
+
+def test_an_engine_waits_while_the_others_fill_a_pooled_cache():
+    calls = [TraceCall(0.01 * n, chained(range(15), n), 1000, 50) for n in range(6)]
+    fleet = FleetSpec(3, cache_tokens=1100)
+    whole = [TraceCall(0, chained(range(15), 9), 1000, 80), *calls]
+    result = simulate(Scenario(Timeline("full", 64, whole * 3), 1, fleet), "pooled-cache")
+    assert (result.requests, result.refused) == (21, 0)
