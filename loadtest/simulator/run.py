@@ -182,7 +182,7 @@ def _replicas(scenario: Scenario, *, pooled: bool) -> list[SimReplica]:
             f"{workload.name} has a request of {longest:,} tokens, which a cache of "
             f"{fleet.cache_tokens:,} cannot hold: raise --cache-tokens"
         )
-    shared = BlockCache(blocks * fleet.size)
+    shared = BlockCache(blocks * fleet.size, pooled=True)
     shared_windows = Windows(fleet.cache_tokens * fleet.size)
     replicas = []
     for number, tiers in enumerate(fleet.tiers(workload.block)):

@@ -39,8 +39,9 @@ _unmatchable = count(-1, -1)  # One for all engines, whose blocks must not seem 
 
 
 class BlockCache:
-    def __init__(self, capacity: int) -> None:
+    def __init__(self, capacity: int, *, pooled: bool = False) -> None:
         self.capacity = capacity  # In blocks.
+        self.pooled = pooled  # Several engines use it, so none can count on what is free now.
         self._blank = capacity
         self._by_key: dict[int, int] = {}
         self._copies: dict[int, list[int]] = {}  # Further blocks that hold a key of `_by_key`.
@@ -405,7 +406,7 @@ class SimEngine(Generic[Tag]):
         block = self.config.block_size
         left = min([r.output_tokens - r.generated for r, _ in self._batch])
         slack = min([r.held * block - r.computed for r, _ in self._batch])
-        room = slack + self.cache.free // len(self._batch) * block
+        room = slack + (0 if self.cache.pooled else self.cache.free // len(self._batch) * block)
         # After a preemption, a request may still be recomputing what it had generated.
         if any(r.computed + 1 < r.prompt_tokens + r.generated for r, _ in self._batch):
             return 1
