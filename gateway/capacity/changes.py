@@ -92,12 +92,8 @@ class Change(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 def _own(entry: MutableMapping[str, Any], key: str, kind: type) -> Any:
-    """Return the entry's list or mapping to edit. One that others may share is copied first."""
-    value = entry.get(key)
-    anchor = getattr(getattr(value, "anchor", None), "value", None)
-    inherited = key not in dict(getattr(entry, "non_merged_items", entry.items)())
-    if anchor or inherited or not isinstance(value, kind):
-        entry[key] = kind(value or ())
+    """Return the entry's list or mapping to edit, which may have been left out."""
+    entry[key] = kind(entry.get(key) or ())
     return entry[key]
 
 
@@ -105,7 +101,7 @@ def _set_flag(entry: MutableMapping[str, Any], names: tuple[str, ...], value: st
     if isinstance(line := entry.get("args"), str) and line.strip():
         # vLLM takes the last of two flags, so a line needs no parsing. It may end in a comment.
         gap = "\n" if "#" in line or "\n" in line else " "
-        entry["args"] = type(line)(f"{line.rstrip()}{gap}{names[0]} {value}")
+        entry["args"] = f"{line.rstrip()}{gap}{names[0]} {value}"
         return
     args = _own(entry, "args", list)
     places = [place for place, word in enumerate(args) if flag_of(str(word)) in names]

@@ -1,6 +1,5 @@
 """Makes a change in a settings file, and leaves the rest of it as it was written."""
 
-import io
 import os
 import shutil
 from collections.abc import Iterable
@@ -9,9 +8,7 @@ from tempfile import NamedTemporaryFile
 from typing import Any
 
 import msgspec
-from ruamel.yaml import YAML
-from ruamel.yaml.error import YAMLError
-from ruamel.yaml.util import load_yaml_guess_indent
+from yaml import YAMLError
 
 from prefixgate.config.document import as_written, as_yaml
 from prefixgate.config.engine_args import flag_of, flag_values
@@ -19,6 +16,7 @@ from prefixgate.config.errors import SettingsError
 from prefixgate.config.loader import load_settings
 from prefixgate.config.models import ModelSettings
 from prefixgate.gateway.capacity.changes import TENSOR_PARALLEL, Change
+from prefixgate.gateway.capacity.yaml_edits import Document, data_of
 
 
 def write_change(path: Path, name: str, change: Change) -> None:
@@ -27,7 +25,9 @@ def write_change(path: Path, name: str, change: Change) -> None:
     The file is replaced only once the new one has been read back, and differs in nothing else.
     """
     path, before = path.resolve(), load_settings(path)
-    [place] = (n for n, model in enumerate(before.models) if model.name == name)
+    place = next((n for n, model in enumerate(before.models) if model.name == name), None)
+    if place is None:
+        raise SettingsError(f"{path} was not changed, because it no longer has the model {name}.")
     try:
         text = _edited(as_yaml(path), place, before.models[place], change)
         ending = "\r\n" if b"\r" in path.read_bytes() else "\n"
@@ -48,13 +48,11 @@ def write_change(path: Path, name: str, change: Change) -> None:
 
 
 def _edited(text: str, place: int, model: ModelSettings, change: Change) -> str:
-    writer = YAML()
-    writer.preserve_quotes, writer.width = True, 1 << 20
-    document, indent, offset = load_yaml_guess_indent(text, yaml=writer)
-    writer.indent(mapping=2, sequence=max(indent or 2, (offset or 0) + 2), offset=offset or 0)
-    change.edit(document["models"][place], model)
-    writer.dump(document, edited := io.StringIO())
-    return edited.getvalue()
+    document = Document(text)
+    entry = document.item("models", place)
+    change.edit(changed := data_of(entry), model)
+    document.update(entry, changed)
+    return document.edited()
 
 
 def _meaning(models: Iterable[ModelSettings]) -> list[Any]:

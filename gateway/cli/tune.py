@@ -17,6 +17,7 @@ from xxhash import xxh3_64_hexdigest
 from prefixgate.config.errors import SettingsError
 from prefixgate.config.models import ModelSettings
 from prefixgate.config.settings import Settings
+from prefixgate.gateway.capacity.rewriting import write_change
 from prefixgate.gateway.capacity.traffic import read_traffic
 from prefixgate.gateway.capacity.tuning import Notes, Search, Subject
 from prefixgate.gateway.cli.doctor import INTERRUPTED
@@ -61,7 +62,7 @@ def command(ctx: click.Context, /, config: Path | None, **flags: Any) -> None:
     """
     own = ("log", "workload", "minutes", "lossy", "write", "afresh", "as_json")
     options = {name: flags.pop(name) for name in own}
-    if not (find_spec("scipy") and find_spec("ruamel")):
+    if not find_spec("scipy"):
         raise click.UsageError("This needs the `tune` extra: pip install 'prefixgate[tune]'.")
     if options["write"] and config is None:
         raise click.UsageError("--write needs a settings file to change.")
@@ -155,8 +156,6 @@ def _no_result(search: Search, settings: Settings, *, stopped: bool) -> Exceptio
 
 
 def _write(config: Path, model: ModelSettings, search: Search) -> None:
-    from prefixgate.gateway.capacity.rewriting import write_change  # It needs the extra.
-
     assert search.best is not None
     if search.best is search.tried[0]:
         note(f"{config} needs no change.")

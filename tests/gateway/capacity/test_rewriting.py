@@ -41,7 +41,7 @@ def test_only_the_changed_lines_differ(path, ending):
     path.chmod(0o640)
     (link := path.with_name("link.yaml")).symlink_to(path)
     write_change(link, "m", Change(step_tokens=2048))
-    expected = COMMENTED.replace("- 8192  #", "- '2048' #").replace("\n", ending)
+    expected = COMMENTED.replace("- 8192  #", "- '2048'  #").replace("\n", ending)
     assert path.read_bytes().decode() == expected
     assert (link.is_symlink(), path.stat().st_mode & 0o777) == (True, 0o640)
     assert sorted(path.parent.iterdir()) == [link, path]
@@ -90,3 +90,42 @@ def test_arguments_that_models_share_change_for_one_alone(path, name):
     else:
         write_change(path, name, Change(step_tokens=512))
         assert [it.name for it in load_settings(path).models if "512" in it.args] == [name]
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        (
+            "# Top.\n---\nmodels:\n    -   name: m  # Ours.\n\n    # The next.\n    -   name: n\n",
+            "# Top.\n---\nmodels:\n    -   name: m  # Ours.\n        speculation: ngram\n"
+            "        args: [--max-num-batched-tokens, '512']\n\n    # The next.\n    -   name: n\n",
+        ),
+        (
+            "models:\n- name: m\n  speculation:\n    # Why.\n    method: suffix  # Old.\n"
+            "    tokens: 2\n  args: [\n    --a, True,  # One.\n    # Two.\n    --b, 010,\n  ]",
+            "models:\n- name: m\n  speculation: ngram\n  # Why.\n  # Old.\n  args: [\n"
+            "    --a, True,  # One.\n    # Two.\n"
+            "    --b, 010, --max-num-batched-tokens, '512',\n  ]",
+        ),
+        (
+            "models:\n- name: m\n  args: >\n    --a 1\n    --b 2\n\n# End.\n",
+            "models:\n- name: m\n  args: >\n    --a 1\n    --b 2\n"
+            "    --max-num-batched-tokens 512\n  speculation: ngram\n\n# End.\n",
+        ),
+        (
+            '{\n "models": [\n  {"name": "m", "args": []}\n ]\n}\n',
+            '{\n "models": [\n  {"name": "m", "args": ["--max-num-batched-tokens", "512"], '
+            '"speculation": "ngram"}\n ]\n}\n',
+        ),
+    ],
+)
+def test_nothing_but_the_change_is_written(path, before, after):
+    path.write_text(before)
+    write_change(path, "m", Change(speculation="ngram", step_tokens=512))
+    assert path.read_text() == after
+
+
+def test_a_model_that_was_renamed_during_the_search_is_an_error(path):
+    path.write_text("models:\n- name: renamed\n")
+    with pytest.raises(SettingsError, match="no longer has the model m"):
+        write_change(path, "m", Change(step_tokens=512))
