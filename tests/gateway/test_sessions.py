@@ -83,3 +83,10 @@ async def test_a_forecast_is_never_above_its_prompt(tmp_path):
         async with gateway.stream(COMPLETIONS, prompt=text, max_tokens=2000, ignore_eos=True):
             record = await gateway.record_of(await gateway.complete(text))
     assert 0.9 < record["expected_cached_tokens"] / record["prompt_tokens"] < 1
+
+
+async def test_our_own_header_comes_before_the_path(tmp_path):
+    async with gateway_on_sims(tmp_path) as gateway:
+        body = {"prompt": "Hi", "max_tokens": 1}
+        reply = await gateway.post(f"/sessions/path{COMPLETIONS}", body, headers={HEADER: "header"})
+        assert reply.headers[HEADER] == "header"

@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from prefixgate.gateway.records.analysis.edits import Cause, find_edit
 from prefixgate.gateway.records.record import Ids, Record, common_length, failure_of, unpack_ids
@@ -17,7 +17,7 @@ _OPENING_TOKENS = 8
 class Summary:
     session: str
     key: str | None
-    model: str | None
+    model: str | None  # Of several, it is the one with the longest context.
     first: str  # These two are the times at which its first and its last turn arrived.
     last: str
     turns: int = 0
@@ -27,20 +27,23 @@ class Summary:
     cached_tokens: int = 0
     worst_wait_ms: float = 0
     moves: int = 0
-    engine: str | None = None
+    engines: dict[str, str] = field(default_factory=dict)  # Each model's last, by its name.
 
     def add(self, record: Record) -> None:
         self.turns += 1
         self.failed += failure_of(record) is not None
         self.first, self.last = min(self.first, record.time), max(self.last, record.time)
-        self.context_tokens = record.prompt_tokens or self.context_tokens
+        if record.prompt_tokens and (
+            record.model == self.model or record.prompt_tokens > self.context_tokens
+        ):
+            self.model, self.context_tokens = record.model, record.prompt_tokens
         self.worst_wait_ms = max(self.worst_wait_ms, record.queue_ms or 0)
         if record.prompt_tokens and record.cached_tokens is not None:
             self.prompt_tokens += record.prompt_tokens
             self.cached_tokens += record.cached_tokens
         if engine := _engine_of(record):
-            self.moves += self.engine not in (None, engine)
-            self.engine = engine
+            self.moves += self.engines.get(record.model or "", engine) != engine
+            self.engines[record.model or ""] = engine
 
 
 def summarise(records: Iterable[Record]) -> tuple[list[Summary], int]:
@@ -81,11 +84,16 @@ class Turn:
 
 
 def turns_of(records: Iterable[Record]) -> Iterator[Turn]:
-    """Go through one session's records in the order of their arrival."""
-    last_engine: str | None = None
-    earlier: tuple[str, Ids] | None = None
+    """Go through one session's records in the order of their arrival.
+
+    An agent may ask a second model for titles or summaries, so each model's turns are compared
+    only with one another.
+    """
+    engines: dict[str | None, str] = {}
+    prompts: dict[str | None, tuple[str, Ids]] = {}
     for record in sorted(records, key=lambda each: each.time):
         ids, engine = unpack_ids(record.prompt_token_ids), _engine_of(record)
+        last_engine, earlier = engines.get(record.model), prompts.get(record.model)
         yield Turn(
             record=record,
             ids=ids,
@@ -93,8 +101,10 @@ def turns_of(records: Iterable[Record]) -> Iterator[Turn]:
             moved_from=last_engine if engine not in (None, last_engine) else None,
             broke=_break_between(*earlier, ids) if earlier and ids else None,
         )
-        last_engine = engine or last_engine
-        earlier = (record.id, ids) if ids else earlier
+        if engine:
+            engines[record.model] = engine
+        if ids:
+            prompts[record.model] = record.id, ids
 
 
 def _break_between(earlier: str, old: Ids, new: Ids) -> Break | None:

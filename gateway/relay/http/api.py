@@ -374,7 +374,7 @@ def _with_session_from_path(request: web.BaseRequest) -> web.BaseRequest:
     if not (name and path):
         return request
     headers = request.headers.copy()
-    headers[SESSION_HEADER] = session_id(unquote(name))
+    headers[SESSION_HEADER] = headers.get(SESSION_HEADER) or session_id(unquote(name))
     url = request.rel_url.with_path(f"/{path}", encoded=True, keep_query=True)
     return request.clone(rel_url=url, headers=headers)
 

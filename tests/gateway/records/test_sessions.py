@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from prefixgate.gateway.records.analysis.sessions import summarise, turns_of
 from prefixgate.gateway.records.record import TokenizerName
 from tests.gateway.records.records import record, run, save
 from tests.gateway.records.test_report import TOKENIZER, fresh, losses, prose, report
@@ -91,3 +92,16 @@ def test_an_id_that_is_unknown_or_that_two_keys_have_is_explained(tmp_path):
     assert "has no session z" in run("sessions", "z", "--log", log).stderr
     assert "ann, bo. Choose with --key" in run("sessions", "a", "--log", log).stderr
     assert "Session a of bo" in run("sessions", "a", "--key", "bo", "--log", log).stdout
+
+
+def test_a_question_to_a_second_model_is_no_move_and_breaks_no_prefix():
+    records = [
+        turn("a1", fresh("title", 64), 0, 0, model="small", replica="small-0"),
+        turn("a2", SYSTEM, 0, 1, model="large", replica="large-0"),
+        turn("a3", fresh("title", 64), 0, 2, model="small", replica="small-0"),
+        turn("a4", SYSTEM + FILE, 320, 3, model="large", replica="large-1"),
+    ]
+    [summary], _ = summarise(records)
+    assert (summary.model, summary.moves, summary.context_tokens) == ("large", 1, 1920)
+    turns = [(each.moved_from, each.broke) for each in turns_of(records)]
+    assert turns == [(None, None)] * 3 + [("large-0", None)]
