@@ -20,6 +20,7 @@ from prefixgate.replicas.sim.work import SimRequest
 # repeated with other seeds.
 _RUN_REQUESTS, _FEWEST_LOGGED, _MOST_SEEDS = 8000, 1000, 3
 _MOST_REPLICAS = 128
+_FEW_REPLICAS = 10  # Below this, one replica more or less is a large part of the answer.
 
 _HOST_TIER, _DISK = 2, 20  # These are the sizes that are tried, in GPU caches.
 _DRAFTS = 4
@@ -68,17 +69,34 @@ def plan(
     """`fleet` describes each engine. Raises TraceError if a request cannot fit one's cache."""
     window, warm_up = busiest(traffic.requests, max(_FEWEST_LOGGED, int(_RUN_REQUESTS / users)))
     served_by = max(1, len(traffic.replicas))
-    load = min(users, max(1, min(_RUN_REQUESTS / len(window), _MOST_REPLICAS / 4 / served_by)))
     workload = recorded(traffic.name, window, warm_up)
-    scenario = Scenario(for_speed(workload), load, fleet, targets)
-    seeds = max(1, min(_MOST_SEEDS, int(_RUN_REQUESTS / (load * len(window)))))
-    most = min(_MOST_REPLICAS, ceil(load) * len(threads_of(workload)))
+    quick, threads = for_speed(workload), len(threads_of(workload))
+
+    def begin(load: float) -> tuple[Scenario, int, int]:
+        """Return the scenario, its number of seeds, and the most replicas that are worth a try."""
+        seeds = max(1, min(_MOST_SEEDS, int(_RUN_REQUESTS / (load * len(window)))))
+        most = min(max(_MOST_REPLICAS, 4 * served_by), ceil(load) * threads)
+        return Scenario(quick, load, fleet, targets), seeds, most
+
+    def affordable(replicas: float) -> float:
+        """Return the load to simulate, if the log's users take this many replicas."""
+        return min(users, max(1, min(_RUN_REQUESTS / len(window), _MOST_REPLICAS / 4 / replicas)))
 
     def scaled(replicas: int | None) -> int | None:
-        return replicas and ceil(replicas * users / load - 1e-9)
+        return replicas and max(1, ceil(replicas * users / load - 1e-9))
 
-    search = _Search(scenario, routing, seeds, say)
-    fewest = search.fewest(ceil(served_by * load), most)
+    # A very small part of the users would have too few sessions to judge by, or none.
+    load = max(affordable(served_by), min(1, _FEW_SESSIONS / len(workload.sessions)))
+    guess = ceil(served_by * load)
+    while True:
+        scenario, seeds, most = begin(load)
+        search = _Search(scenario, routing, seeds, say)
+        fewest = search.fewest(guess, most)
+        # If the logged fleet was mostly idle, a few replicas would be rounded up and multiplied.
+        if not fewest or (more := affordable(fewest / load)) < min(users, 2 * load) or more <= load:
+            break
+        load, guess = more, ceil(fewest * more / load / 2)
+        say(f"Trying {load:,.4g} times the users.")
     savings = []
     for change, changed in _changes(fleet, traffic):
         say(f"Trying {change}.")
@@ -194,6 +212,17 @@ def _extrapolations(
         )
     if scale > 1:
         yield (
-            f"The simulation had {scale:.3g} times fewer users, and its answer was multiplied by "
-            "that. A larger fleet evens out bursts better, so it may need a little less."
+            f"The simulation had {round(scale, 1):,g} times fewer users, and its answer was "
+            "multiplied by that. A larger fleet evens out bursts better, so it may need less."
+        )
+    if scale > 1 and chosen and chosen.replicas < _FEW_REPLICAS:
+        yield (
+            f"The simulation needed only {chosen.replicas} replica(s), and rounding up to that "
+            f"may have added {ceil(scale) - 1:,} to the answer. A log of busier hours gives a "
+            "closer one."
+        )
+    if scale < 1 and chosen and chosen.replicas > 1:
+        yield (
+            f"So few users have too few sessions to judge by. The simulation had {1 / scale:,.1f} "
+            "times more, and its answer was divided by that. A small fleet may need one more."
         )

@@ -1,9 +1,10 @@
 """Reads one model's traffic from a token log, and what that shows of the fleet."""
 
 from array import array
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import inf
 from operator import attrgetter
 from pathlib import Path
@@ -28,6 +29,10 @@ from prefixgate.replicas.replica import engine_id
 from prefixgate.routing.prompt.hashing import block_keys, root_key
 
 _MOST_KEPT_IDS = 100_000_000  # They take 400 MB. Those of the oldest requests go first.
+
+
+class NoTraffic(TraceError):
+    """The log can be read, but has nothing to replay for the model."""
 
 
 @dataclass(slots=True)
@@ -104,11 +109,37 @@ def read_traffic(
         if count:
             warn(f"{count} {what}")
     if models.total() and (len(+models) > 1 if model is None else not models[model]):
-        raise TraceError(f"choose a model with --model: {', '.join(map(str, +models))}")
+        lacking = f"{log.name} has no request for {model}. " if model else ""
+        raise NoTraffic(f"{lacking}Choose a model with --model: {', '.join(map(str, +models))}")
     if not traffic.requests:
-        raise TraceError(f"{log.name} has no request whose prompt's length is known")
+        raise NoTraffic(f"{log.name} has no request whose prompt's length is known")
     traffic.requests.sort(key=attrgetter("time"))
+    _lengthen_cut_replies(traffic, warn)
     return traffic
+
+
+def _lengthen_cut_replies(traffic: Traffic, warn: Callable[[str], None]) -> None:
+    """Give each request that got no whole reply the length of one that did.
+
+    A fleet that is too small refuses requests, and its clients give up. With the few tokens that
+    those got, it would seem large enough.
+    """
+    requests, random = traffic.requests, Random(0)
+    lengths = sorted(each.output_tokens for each in requests if not each.cut_short)
+    if not lengths:
+        raise NoTraffic(f"{traffic.name} has no whole reply, so it does not show their lengths")
+    room = traffic.cache_sizes.get("gpu") or inf
+    cut = [place for place, each in enumerate(requests) if each.cut_short]
+    for place in cut:
+        request = requests[place]
+        shorter = bisect_left(lengths, request.output_tokens)
+        fitting = bisect_left(lengths, room - request.prompt_tokens - BLOCK)
+        if shorter < fitting:
+            requests[place] = replace(
+                request, output_tokens=lengths[random.randrange(shorter, fitting)]
+            )
+    if cut:
+        warn(f"{len(cut)} requests got no whole reply, and are replayed with those of others")
 
 
 def traffic_of(records: Iterable[Record]) -> Traffic:
@@ -135,6 +166,7 @@ def _request(record: Record, ids: "Ids | None", random: Random, *, keep_ids: boo
         keys=keys,
         prompt_tokens=tokens,
         output_tokens=record.output_tokens or 1,
+        cut_short=record.status != 200,
         streamed=record.stream,
         session=record.session and f"{record.key} {record.session}",
         ended_at=None if record.total_ms is None else ended_at(record),

@@ -8,10 +8,12 @@ from typing import Any
 
 import click
 
+from prefixgate.config.engine_args import flag_value, parse_size
 from prefixgate.config.errors import SettingsError
 from prefixgate.config.loader import load_settings
 from prefixgate.config.models import Targets
 from prefixgate.config.routing import RoutingSettings
+from prefixgate.config.settings import Settings
 from prefixgate.gateway.capacity.planning import Sizing, plan
 from prefixgate.gateway.capacity.traffic import Traffic, read_traffic
 from prefixgate.gateway.cli.engine_options import Positive, engine_options, engines_of, why_no_fit
@@ -23,6 +25,7 @@ from prefixgate.loadtest.simulator.run import IN_TIME
 from prefixgate.loadtest.simulator.workload import TraceError
 
 _POOR_FIT = 0.25
+_STEP_LIMITS = {"slots": "--max-num-seqs", "step_tokens": "--max-num-batched-tokens"}
 _LIMIT_HELP = "The limit for being in time. Default: CONFIG's `targets`, else {:g}."
 
 
@@ -41,12 +44,18 @@ def command(ctx: click.Context, /, **options: Any) -> None:
     """Say how many replicas would serve a multiple of a log's users.
 
     It fits the engines' speeds to the log, copies the sessions of its busiest stretch, and
-    simulates fleets of several sizes. CONFIG gives the routing settings and the targets. Exits
-    with 1 if no number of replicas would meet the targets.
+    simulates fleets of several sizes. CONFIG gives the routing settings, the targets and the
+    limits of a step. Exits with 1 if no number of replicas would meet the targets.
     """
+    settings = load_settings(options["config"]) if options["config"] else None
     try:
-        traffic = read_traffic(options["log"], options["model"], note)
-        routing, targets = _wanted(options, traffic)
+        traffic = read_traffic(options["log"], _logged_name(settings, options["model"]), note)
+        model = model_named(settings, traffic.model) if settings else None
+        routing = settings.routing_for(model) if settings and model else RoutingSettings()
+        targets = _targets(options, model.targets if model else Targets())
+        args = model.engine_args if model else ()
+        for option, flag in _STEP_LIMITS.items():
+            options[option] = options[option] or parse_size(flag_value(args, flag))
         fleet, fit = engines_of(options, traffic)
         found = plan(traffic, options["users"], fleet, routing, targets, note)
     except TraceError as error:
@@ -59,13 +68,14 @@ def command(ctx: click.Context, /, **options: Any) -> None:
     ctx.exit(0 if found.replicas else 1)
 
 
-def _wanted(options: dict[str, Any], traffic: Traffic) -> tuple[RoutingSettings, Targets]:
-    routing, stated = RoutingSettings(), Targets()
-    if options["config"]:
-        settings = load_settings(options["config"])
-        model = model_named(settings, traffic.model)
-        routing, stated = settings.routing_for(model), model.targets
-    return routing, Targets(
+def _logged_name(settings: Settings | None, name: str | None) -> str | None:
+    """The log has a model's own name, where the user may give an alias."""
+    models = settings.models if settings else ()
+    return next((model.name for model in models if name in model.aliases), name)
+
+
+def _targets(options: dict[str, Any], stated: Targets) -> Targets:
+    return Targets(
         first_token_s=options["first_token_s"] or stated.first_token_s,
         per_token_s=options["per_token_s"] or stated.per_token_s,
     )

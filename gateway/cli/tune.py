@@ -18,7 +18,7 @@ from prefixgate.config.errors import SettingsError
 from prefixgate.config.models import ModelSettings
 from prefixgate.config.settings import Settings
 from prefixgate.gateway.capacity.rewriting import write_change
-from prefixgate.gateway.capacity.traffic import read_traffic
+from prefixgate.gateway.capacity.traffic import NoTraffic, read_traffic
 from prefixgate.gateway.capacity.tuning import Notes, Search, Subject
 from prefixgate.gateway.cli.doctor import INTERRUPTED
 from prefixgate.gateway.cli.engine_options import Positive
@@ -40,7 +40,7 @@ _FAILURE_LINES = 12
 @click.option(
     "--log",
     type=click.Path(dir_okay=False, path_type=Path),
-    help="The token log to replay. Default: that of the settings, if it exists.",
+    help="The token log to replay. Default: that of the settings, if the model is in it.",
 )
 @click.option(
     "--workload",
@@ -71,8 +71,6 @@ def command(ctx: click.Context, /, config: Path | None, **flags: Any) -> None:
     name = flags.pop("name") if config else None
     settings = settings_loader(ctx, config, flags)()
     model = _model(settings, name)
-    if not (options["log"] or options["workload"]) and Path(settings.token_log.path).is_file():
-        options["log"] = Path(settings.token_log.path)
     logging.getLogger("prefixgate").addHandler(logging.NullHandler())
     allow_many_files()
     subject, search, stopped = uvloop.run(_run(settings, model, options))
@@ -105,17 +103,26 @@ async def _run(
     settings: Settings, model: ModelSettings, options: dict[str, Any]
 ) -> tuple[Subject, Search, bool]:
     """Return the search, and whether a signal has stopped it."""
-    log = options["log"]
     plans = await Planner().plan(settings)
     replicas = next(max(1, it.count, it.most) for it in plans if it.model.name == model.name)
-    source = str(log.resolve()) if log else options["workload"] or "agents"
-    basis = msgspec.json.encode([model, settings.routing, replicas, source])
-    path = settings.server.state_path / f"tune-{xxh3_64_hexdigest(basis)}.json"
-    notes = Notes() if options["afresh"] else Notes.read(path)
-    try:
-        workload = _logged(log, model, notes) if log else BUILT_IN[source](Random(0))
-    except TraceError as error:
-        raise SettingsError(str(error)) from None
+
+    def notes_on(source: str) -> tuple[Path, Notes]:
+        basis = msgspec.json.encode([model, settings.routing, replicas, source])
+        path = settings.server.state_path / f"tune-{xxh3_64_hexdigest(basis)}.json"
+        return path, Notes() if options["afresh"] else Notes.read(path)
+
+    log, workload = options["log"] or Path(settings.token_log.path), None
+    if options["log"] or (not options["workload"] and log.is_file()):
+        path, notes = notes_on(str(log.resolve()))
+        try:
+            workload = _logged(log, model, notes)
+        except TraceError as error:
+            if options["log"] or not isinstance(error, NoTraffic):
+                raise SettingsError(str(error)) from None
+            note(f"{log} has nothing to replay for {model.name}, so built-in agents are used.")
+    if workload is None:
+        path, notes = notes_on(source := options["workload"] or "agents")
+        workload = BUILT_IN[source](Random(0))
     notes.save(path)
     if notes.outcomes:
         note(f"Going on after {len(notes.outcomes)} setting(s) from before. --afresh forgets them.")

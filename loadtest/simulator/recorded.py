@@ -40,6 +40,7 @@ class Logged:
     prompt_tokens: int
     output_tokens: int
     streamed: bool
+    cut_short: bool = False  # It failed, was refused for lack of room, or its client left.
     session: str | None = None  # It is unique in the log. Earlier releases logged none.
     ended_at: float | None = None
     timing: Timing | None = None  # It is None unless one engine served it whole, at the first try.

@@ -104,7 +104,7 @@ def test_targets_come_from_the_settings_and_hopeless_ones_are_said_to_be(log, tm
     [
         ("--users 0", "--users"),
         ("--users nan", "give a number"),
-        ("--model other", "choose a model with --model: m"),
+        ("--model other", "no request for other. Choose a model with --model: m"),
         ("--speed 1 --cache-tokens 100", "raise --cache-tokens"),
         ("--speed 1 --tokens-per-step 4 --drafts 2", "must be from 1 to 3"),
         ("--log missing.jsonl", "cannot be read"),
@@ -114,3 +114,51 @@ def test_bad_input_is_refused_with_its_cause(log, arguments, message):
     result = _run("plan", "--log", log, *arguments.split())
     assert result.exit_code == 2
     assert message in result.stderr
+
+
+QUICK = "--speed", 1, "--host-tokens", 1, "--disk-tokens", 1, "--tokens-per-step", 1.1, "--json"
+
+
+def _small_log(tmp_path, count=4, changes=lambda number: {}):
+    records = (
+        {"v": 1, "id": f"{n}", "request_id": "r", "route": "/v1/completions", "model": "m"}
+        | {"time": f"2026-01-05T10:00:{n % 60:02}Z", "status": 200, "total_ms": 50, "stream": True}
+        | {"prompt_token_ids": [n] * 70, "output_tokens": 30, "replica": "m-0"}
+        | changes(n)
+        for n in range(count)
+    )
+    (path := tmp_path / "log").write_text("".join(f"{json.dumps(it)}\n" for it in records))
+    return path
+
+
+@pytest.mark.parametrize(("status", "tokens"), [(503, None), (429, None), (499, 3), (502, 9)])
+def test_a_request_without_a_whole_reply_is_replayed_with_one(tmp_path, status, tokens):
+    failure = {"status": status, "output_tokens": tokens}
+    path, warnings = _small_log(tmp_path, changes=lambda n: failure if n else {}), []
+    requests = read_traffic(path, None, warnings.append).requests
+    assert [each.output_tokens for each in requests] == [30] * 4
+    assert "3 requests got no whole reply" in warnings[0]
+    result = _run("plan", "--log", _small_log(tmp_path, changes=lambda n: failure))
+    assert "has no whole reply" in result.stderr
+
+
+def test_a_tiny_share_of_the_users_needs_one_replica(tmp_path):
+    result = _run("plan", "--log", _small_log(tmp_path), "--users", 0.001, *QUICK)
+    assert json.loads(result.stdout)["replicas"] == 1
+
+
+def test_idle_replicas_in_the_log_do_not_multiply_the_answer(tmp_path):
+    path = _small_log(tmp_path, 32, lambda n: {"replica": f"m-{n}"})
+    assert json.loads(_run("plan", "--log", path, "--users", 5, *QUICK).stdout)["replicas"] == 1
+
+
+def test_the_settings_give_aliases_and_the_limits_of_a_step(tmp_path):
+    path = _small_log(tmp_path, changes=lambda n: {"time": "2026-01-05T10:00:00Z"})
+    settings, answers = tmp_path / "settings.yaml", []
+    for slots in (1, 4):
+        settings.write_text(f"models: [{{name: m, aliases: [a], args: --max-num-seqs {slots}}}]")
+        result = _run(
+            "plan", settings, "--log", path, "--model", "a", "--first-token-s", 0.05, *QUICK
+        )
+        answers.append(json.loads(result.stdout)["replicas"])
+    assert answers == [4, 1]

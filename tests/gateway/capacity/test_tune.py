@@ -163,3 +163,13 @@ def test_it_runs_to_its_end_on_real_vllm(tmp_path):
     present, *others = result["settings"]
     assert present["capacity"] > 0
     assert any("ngram" in each["setting"] and each["capacity"] for each in others)
+
+
+def test_a_model_with_no_traffic_yet_is_tuned_on_built_in_agents(tmp_path):
+    (tmp_path / "logs").mkdir()
+    (tmp_path / "logs/tokens.jsonl").touch()
+    (tmp_path / "s.yaml").write_text("server: {state_dir: state}\nmodels: [{name: m, engine: sim}]")
+    command = [*TUNE, "s.yaml", "--minutes", "0.001"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert "nothing to replay for m, so built-in agents are used" in done.stderr
+    assert "Give more --minutes" in done.stderr
