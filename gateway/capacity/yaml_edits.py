@@ -25,10 +25,11 @@ class _Composer(yaml.SafeLoader):
         super().__init__(text)
         self.aliases = defaultdict[Node, list[_Alias]](list)
 
-    def compose_node(self, parent: Node | None, index: int) -> Node | None:
-        event = self.peek_event()  # type: ignore[no-untyped-call]
+    def compose_node(self, parent: Node | None, index: Node | int | None) -> Node:
+        event: Any = self.peek_event()  # type: ignore[no-untyped-call]
+        is_alias = isinstance(event, yaml.AliasEvent)
         node = super().compose_node(parent, index)
-        if node is None or not isinstance(event, yaml.AliasEvent):
+        if not is_alias:
             return node
         self.aliases[node].append(alias := _Alias("", node, event.start_mark, event.end_mark))
         return alias
@@ -69,7 +70,7 @@ class Document:
         self._edits: list[tuple[int, int, str]] = []
         composer = _Composer(text)
         self._root: Any = None
-        while not isinstance(self._root, MappingNode) and composer.check_node():  # type: ignore[no-untyped-call]
+        while not isinstance(self._root, MappingNode) and composer.check_node():
             self._root = composer.get_node()
         self._aliases = composer.aliases
 
