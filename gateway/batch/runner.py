@@ -62,7 +62,10 @@ _MIB = 1 << 20
 _SCAN_S = 1.0  # A batch that has lost its relay waits at most this long for another.
 _SWEEP_S = 600
 _TICK_S = 0.25  # Counts are saved, and a cancellation is noticed, this often.
-_MEASURE_S = 5  # The owner's stored bytes are counted this often.
+_MEASURE_S = 5  # The owner's stored bytes are counted this often, and when results fill the room.
+_RESULT_FRAME_BYTES = 200  # A result's line is about this much longer than its reply and its id.
+_RETRY_S = 1.0  # A failed line or write waits this long before its next try.
+_AFTER_FAULT_S = 5  # A failed survey or run waits this long, since it is costly to repeat.
 _SURVEYS_AT_ONCE = 2
 _SURVEY_TRIES = 3
 _LINE_TRIES = 3  # For errors of a server. A line that is only told to wait does so without limit.
@@ -141,7 +144,7 @@ class BatchRunner:
             await _Run(self, batch, lock).run()
         except Exception:  # noqa: BLE001  The results are safe, and the next scan tries again.
             _log.exception("The batch in %s met a fault in the gateway.", batch.folder)
-            await asyncio.sleep(_MEASURE_S)
+            await asyncio.sleep(_AFTER_FAULT_S)
         finally:
             self._running.discard(batch.folder)
 
@@ -171,6 +174,9 @@ class _Run:
         self._obstacles: set[Obstacle] = set()
         self._unsynced = False  # Results have been written that a power cut would lose.
         self._admissions: set[int] = set()  # These count against the key's limits.
+        self._result_bytes = 0  # This run's results take about this much room.
+        self._allowed_bytes = inf  # With more of them, the owner is over its limit on storage.
+        self._measured_at = -inf
 
     async def run(self) -> None:
         try:
@@ -202,6 +208,7 @@ class _Run:
         batch.reach("in_progress", time())
         self._take_counts(found)
         await self._persist(self._open_files)
+        await self._measure_storage()  # The survey has added the backlog.
         await self._relay.core.joined.wait()
         async with asyncio.TaskGroup() as tasks:
             for model, order in (await self._orders(found)).items():
@@ -210,7 +217,6 @@ class _Run:
 
     async def _watch(self) -> Status:
         """Keep the disk up to date, and return once the batch must end early."""
-        measured_at = -float(_MEASURE_S)
         while True:
             if cancelled_at := await self._on_disk(self._folder.cancelled_at):
                 self._batch.reached.setdefault("cancelling", int(cancelled_at))
@@ -219,11 +225,9 @@ class _Run:
                 return "expired"
             await self._try(self._save)
             await self._set_obstacle("key_invalid", self._key_is_invalid())
-            if monotonic() - measured_at >= _MEASURE_S:
-                measured_at = monotonic()
-                used, _ = await self._on_disk(self._folder.owner.usage)
-                limit = self._relay.settings.batches.max_stored_mb * _MIB
-                await self._set_obstacle("storage_limit", used > limit)
+            just_filled = not (self._has_storage or self._obstacles)
+            if just_filled or monotonic() - self._measured_at >= _MEASURE_S:
+                await self._measure_storage()
             await asyncio.sleep(_TICK_S)
 
     async def _answer_all(self) -> Status:
@@ -263,7 +267,7 @@ class _Run:
                 await self._set_obstacle("disk_full", bool(found.disk_error), found.disk_error)
                 if not found.disk_error:
                     return found
-            await asyncio.sleep(_MEASURE_S)
+            await asyncio.sleep(_AFTER_FAULT_S)
 
     def _take_counts(self, found: Survey) -> None:
         batch = self._batch
@@ -356,10 +360,10 @@ class _Run:
             outdated = progress.target and refusal and refusal.cause == "unknown_model"
             curable = outdated or (failure and failure.code != "request_refused")
             if sink.status in _BUSY or (refusal and refusal.cause == "unauthorized"):
-                pause_s = retry_after_s(sink.headers) or _SCAN_S
+                pause_s = retry_after_s(sink.headers) or _RETRY_S
             elif curable and failures + 1 < _LINE_TRIES:
                 failures += 1
-                pause_s = failures * _SCAN_S
+                pause_s = failures * _RETRY_S
             else:
                 break
             await asyncio.sleep(max(pause_s, _TICK_S))
@@ -367,6 +371,7 @@ class _Run:
         if failure:
             failure = BatchFailure(failure.code, f"line {line.line}: {failure.message}")
         self._unsaved.append(_Result(line.digest, line.custom_id, response, failure))
+        self._result_bytes += len(sink.body) + len(line.custom_id) + _RESULT_FRAME_BYTES
 
     def _vet(self, request: Request) -> Request:
         """Make a line into the request that its key would have sent. Raises ApiError."""
@@ -411,7 +416,7 @@ class _Run:
             pause_s = _TICK_S
             with suppress(ApiError):
                 client = self._client()
-                if not self._obstacles and len(self._unsaved) < _MAX_UNSAVED:
+                if self._has_storage and not self._obstacles and len(self._unsaved) < _MAX_UNSAVED:
                     if client is None or not client.limited:
                         return None
                     async with self._runner.admitting:
@@ -445,7 +450,19 @@ class _Run:
 
     async def _persist(self, work: Callable[[], object]) -> None:
         while not await self._try(work):  # noqa: ASYNC110  Nothing announces room on a disk.
-            await asyncio.sleep(_SCAN_S)
+            await asyncio.sleep(_RETRY_S)
+
+    @property
+    def _has_storage(self) -> bool:
+        return self._result_bytes <= self._allowed_bytes
+
+    async def _measure_storage(self) -> None:
+        """Count what the owner stores, and so how many more bytes of results it has room for."""
+        self._measured_at, counted = monotonic(), self._result_bytes
+        used, _ = await self._on_disk(self._folder.owner.usage)
+        room = self._relay.settings.batches.max_stored_mb * _MIB - used
+        self._allowed_bytes = counted + room
+        await self._set_obstacle("storage_limit", room < 0)
 
     async def _set_obstacle(self, name: Obstacle, holds: bool, cause: str | None = None) -> None:
         if holds == (name in self._obstacles):

@@ -245,6 +245,24 @@ async def test_a_full_disk_is_reported_and_loses_no_finished_line(tmp_path, monk
         assert (len(good), bad, len(gateway.engines[0].requests)) == (40, {}, 40)
 
 
+async def test_a_quick_batch_stops_at_the_storage_limit_until_there_is_room(tmp_path, monkeypatch):
+    measure_s = "prefixgate.gateway.batch.runner._MEASURE_S"
+    monkeypatch.setattr(measure_s, 3600)  # So the regular count cannot be what stops it.
+    lines = [line(n, max_tokens=100, ignore_eos=True) for n in range(400)]
+    flags = ["--max-num-seqs", "4"]
+    sections = {"batches": {"max_stored_mb": 0.3}, "routing": {"max_queue": 16}}
+    async with gateway_on_sims(tmp_path, flags=flags, **sections) as gateway:
+        client = sdk(gateway)
+        batch = await start(client, lines)
+        batch = await once(client, batch, lambda it: it.errors or it.completed_at)
+        assert (batch.status, batch.errors.data[0].code) == ("in_progress", "storage_limit")
+        assert 0 < batch.request_counts.completed <= len(gateway.engines[0].requests) < 300
+        await reload(gateway, tmp_path)
+        monkeypatch.setattr(measure_s, 0)
+        good, bad = await results(client, await ended(client, batch))
+        assert (len(good), bad) == (400, {})
+
+
 @pytest.mark.parametrize("shared", [False, True])
 async def test_in_a_cluster_any_gateway_answers_or_says_what_it_needs(tmp_path, shared):
     sections = {"batches": {"shared_dir": str(tmp_path / "mount")}} if shared else {}
