@@ -23,6 +23,7 @@ _Json = dict[str, Any]
 
 _ASKING_S = 5
 _SHUTDOWN_S = 0.3  # An engine that aborts because it is shutting down stops answering by then.
+_MAX_EMPTY_CHOICES = 16_384  # This is vLLM's default limit on `n`.
 # What vLLM puts before a request's id. It also puts a prompt's number after that of a completion.
 _PREFIXES = {Kind.CHAT: "chatcmpl-", Kind.COMPLETION: "cmpl-", Kind.TOKENS: "generate-tokens-"}
 _ENGINE_ID = re.compile(r"(?:chatcmpl|cmpl|generate-tokens)-((.*?)(?:-\d+)?)", re.DOTALL)
@@ -156,10 +157,11 @@ def _empty_reply(progress: Progress, *, streams: bool) -> _Json:
             "usage": None,
         }
         return {"id": f"resp_{name}", "created_at": created, "model": model, **response}
-    if kind not in _PREFIXES:
+    count = len(progress.prompts) * progress.n  # No engine has checked it, so it may be billions.
+    if kind not in _PREFIXES or count > _MAX_EMPTY_CHOICES:
         raise _aborted()
     choice = {**_empty_output(request, streams=streams), "finish_reason": "abort"}
-    choices = [{"index": index, **choice} for index in range(len(progress.prompts) * progress.n)]
+    choices = [{"index": index, **choice} for index in range(count)]
     head = {"request_id" if kind is Kind.TOKENS else "id": _PREFIXES[kind] + name}
     if kind is Kind.CHAT:
         head["object"] = "chat.completion.chunk" if streams else "chat.completion"

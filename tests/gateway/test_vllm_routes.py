@@ -124,6 +124,18 @@ async def test_a_caller_aborts_its_own_request_and_gets_the_output_so_far(
         await until(lambda: not any(sim.in_flight for sim in gateway.engines))
 
 
+@pytest.mark.parametrize(("n", "status"), [(3, 200), (100_000, 409)])
+async def test_a_queued_request_is_aborted_at_a_bounded_cost_whatever_its_n(tmp_path, n, status):
+    async with controlled(tmp_path, 1) as gateway:
+        await order(gateway, "pause")
+        task = asyncio.create_task(gateway.complete("Hi", {"x-request-id": "a"}, n=n))
+        await until(lambda: gateway.gateway.core.models[MODEL].waiting)
+        await gateway.post(ABORT, {"request_ids": ["a"]})
+        reply = await task
+        assert reply.status_code == status
+        assert len(reply.json().get("choices", ())) == (n if status == 200 else 0)
+
+
 async def test_an_abort_spares_another_keys_request_of_the_same_id(tmp_path):
     async with gateway_on_sims(tmp_path, 1, SLOW, server=KEYS) as gateway:
         annas, bens = (
