@@ -27,7 +27,7 @@ from prefixgate.gateway.batch.store import (
     StoredFile,
     new_id,
 )
-from prefixgate.gateway.batch.upload import check_room, kept_for, receive_file
+from prefixgate.gateway.batch.upload import check_room, disk_full, kept_for, receive_file
 from prefixgate.gateway.body import dumps
 from prefixgate.gateway.errors import ApiError, quoted, shutting_down
 from prefixgate.gateway.keys import Client
@@ -117,8 +117,7 @@ class BatchApi:
     def _disk_error(self, error: OSError) -> ApiError:
         _log.error("The Batch API cannot use %s: %s", self._runner.root, error)
         if error.errno in _FULL:
-            message = "The gateway's disk is full. Delete some files, or tell the operator."
-            return ApiError(507, message)
+            return disk_full()
         return ApiError(500, f"The gateway cannot use its folder for batches: {error.strerror}.")
 
     def _not_found(self, kind: str, id_: str, param: str = "id") -> ApiError:

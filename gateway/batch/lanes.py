@@ -35,7 +35,9 @@ class _Lane:
 
 
 @dataclass(slots=True, frozen=True)
-class Turn:
+class Assignment:
+    """One line of the input, and the replica whose lane it is in."""
+
     line: int
     replica: str
     new_bytes: int  # Of its prompt, beyond what the replica has just been sent.
@@ -45,7 +47,7 @@ class Turn:
 class Lanes:
     def __init__(self, order: PrefixOrder, concurrency: int) -> None:
         self._order = order
-        self.most_waiting = inf  # For each replica.
+        self.most_waiting = inf  # Each replica may have this many lines that have not started.
         self._concurrency = concurrency
         self._lanes: dict[str | None, _Lane] = {None: _Lane(range(len(order)))}
 
@@ -53,8 +55,8 @@ class Lanes:
     def unsent(self) -> int:
         return sum(len(lane.rest) for lane in self._lanes.values())
 
-    def turns(self, cache_tokens: Mapping[str, int | None]) -> Iterator[Turn]:
-        """What these replicas, the ones that can serve now, have room for: one each in turn."""
+    def assign(self, cache_tokens: Mapping[str, int | None]) -> Iterator[Assignment]:
+        """Yield as many lines as these replicas have room for, going round them one at a time."""
         lanes = {replica: self._lanes.setdefault(replica, _Lane()) for replica in cache_tokens}
         hungry = list(lanes)
         while hungry := [r for r in hungry if self._has_room(lanes[r], cache_tokens[r])]:
@@ -65,14 +67,14 @@ class Lanes:
             for replica in hungry:
                 yield self._take(replica)
 
-    def started(self, turn: Turn) -> None:
-        self._lanes[turn.replica].waiting_requests -= 1
+    def started(self, assignment: Assignment) -> None:
+        self._lanes[assignment.replica].waiting_requests -= 1
 
-    def done(self, turn: Turn) -> None:
-        lane = self._lanes[turn.replica]
+    def done(self, assignment: Assignment) -> None:
+        lane = self._lanes[assignment.replica]
         lane.open_requests -= 1
-        lane.open_new_bytes -= turn.new_bytes
-        lane.open_body_bytes -= turn.body_bytes
+        lane.open_new_bytes -= assignment.new_bytes
+        lane.open_body_bytes -= assignment.body_bytes
 
     def _has_room(self, lane: _Lane, cache_tokens: int | None) -> bool:
         """Prompts beyond what the cache holds would only wait there, or evict one another."""
@@ -83,7 +85,7 @@ class Lanes:
             return lane.open_requests < self._concurrency
         return lane.open_requests < min(self._concurrency, _ALWAYS_OPEN)
 
-    def _take(self, replica: str) -> Turn:
+    def _take(self, replica: str) -> Assignment:
         lane = self._lanes[replica]
         entry, lane.rest = self._order[lane.rest[0]], lane.rest[1:]
         new_bytes = entry.prompt_bytes - (0 if lane.fresh else entry.shared_bytes)
@@ -92,7 +94,7 @@ class Lanes:
         lane.waiting_requests += 1
         lane.open_new_bytes += new_bytes
         lane.open_body_bytes += entry.body_bytes
-        return Turn(entry.line, replica, new_bytes, entry.body_bytes)
+        return Assignment(entry.line, replica, new_bytes, entry.body_bytes)
 
     def _refill(self, lane: _Lane, serving: Mapping[str, object]) -> None:
         lane.fresh = True

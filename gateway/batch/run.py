@@ -15,7 +15,7 @@ from rich import progress as rich
 from rich.console import Console
 
 from prefixgate.gateway.batch.backlog import Backlog, PrefixOrder, StoredLine
-from prefixgate.gateway.batch.lanes import Lanes, Turn
+from prefixgate.gateway.batch.lanes import Assignment, Lanes
 from prefixgate.gateway.batch.lines import BatchStopped
 from prefixgate.gateway.batch.results import BatchFailure, BatchResponse, Results
 from prefixgate.gateway.batch.sending import result_of, retry_after_s, send_once
@@ -185,9 +185,9 @@ class BatchRun:
         # vLLM ignores the field, but a hosted API would refuse it or change its price.
         flex = model.settings.run_elsewhere and not model.openai
 
-        async def take(turn: Turn, request: StoredLine) -> None:
-            await self._send(relay, request, turn.replica, flex=flex)
-            lanes.done(turn)
+        async def take(assignment: Assignment, request: StoredLine) -> None:
+            await self._send(relay, request, assignment.replica, flex=flex)
+            lanes.done(assignment)
             freed.set()
 
         async with asyncio.TaskGroup() as tasks:
@@ -195,8 +195,8 @@ class BatchRun:
                 await _until_served(relay, model)
                 replicas = (endpoint.replica for endpoint in model.routable())
                 caches = {id_: each.cache_tokens for each in replicas for id_ in each.engines}
-                for turn in lanes.turns(caches):
-                    tasks.create_task(take(turn, self._backlog.fetch(turn.line)))
+                for assignment in lanes.assign(caches):
+                    tasks.create_task(take(assignment, self._backlog.fetch(assignment.line)))
                 freed.clear()
                 with suppress(TimeoutError):  # A replica may have joined meanwhile.
                     await asyncio.wait_for(freed.wait(), _TICK_S)

@@ -7,7 +7,6 @@ answer is sent again.
 
 import asyncio
 import logging
-import sqlite3
 from collections import Counter, deque
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -25,9 +24,9 @@ from msgspec.structs import replace
 
 from prefixgate.gateway.batch import store
 from prefixgate.gateway.batch.backlog import Backlog, PrefixOrder, StoredLine
-from prefixgate.gateway.batch.lanes import Lanes, Turn
-from prefixgate.gateway.batch.lines import BatchStopped
-from prefixgate.gateway.batch.results import BatchFailure, BatchResponse, CannotOpen, Results
+from prefixgate.gateway.batch.creator_key import client_for, has_half_left
+from prefixgate.gateway.batch.lanes import Assignment, Lanes
+from prefixgate.gateway.batch.results import BatchFailure, BatchResponse, Results
 from prefixgate.gateway.batch.sending import result_of, retry_after_s, send_once
 from prefixgate.gateway.batch.store import (
     OBSTACLES,
@@ -38,15 +37,15 @@ from prefixgate.gateway.batch.store import (
     StoredBatch,
 )
 from prefixgate.gateway.batch.survey import (
+    DISK_ERRORS,
     Survey,
     SurveyCrashed,
-    SurveyOrder,
+    SurveyRequest,
     count_tokens,
     survey,
 )
 from prefixgate.gateway.errors import ApiError
 from prefixgate.gateway.keys import Client
-from prefixgate.gateway.link.quota import Account
 from prefixgate.gateway.relay.progress import Progress
 from prefixgate.gateway.relay.relay import Relay
 from prefixgate.gateway.relay.request import Request
@@ -68,13 +67,12 @@ _RETRY_S = 1.0  # A failed line or write waits this long before its next try.
 _AFTER_FAULT_S = 5  # A failed survey or run waits this long, since it is costly to repeat.
 _SURVEYS_AT_ONCE = 2
 _SURVEY_TRIES = 3
-_LINE_TRIES = 3  # For errors of a server. A line that is only told to wait does so without limit.
+_LINE_TRIES = 3  # A try that is only told to wait, with 429 or 503, does not count.
 _ROUND_S = 0.01  # Lines are sent in rounds, at least this far apart.
-_OPEN_LINES = 1024  # For each engine.
-_WAITING_LINES = 64  # So many of them may wait in the core. The batches of a model share these.
-_MAX_UNSAVED = 1000
+_MAX_OPEN_LINES = 1024  # A batch has at most this many lines under way for each engine.
+_MAX_WAITING_LINES = 64  # This many may wait in the core, for all of a model's batches together.
+_MAX_UNSAVED = 1000  # No line is sent while this many results wait for the disk.
 _BUSY = (429, 503)
-_DISK_ERRORS = (OSError, BatchStopped, CannotOpen, sqlite3.OperationalError)
 
 _GIVE_UP = {
     "expired": BatchFailure(
@@ -124,7 +122,7 @@ class BatchRunner:
         while True:
             self._added.clear()
             try:
-                for batch, lock in await asyncio.to_thread(self._lock_free_batches):
+                for batch, lock in await asyncio.to_thread(self._lock_unattended_batches):
                     self._running.add(batch.folder)
                     self._tasks.start(self._run(batch, lock))
             except OSError as error:
@@ -134,7 +132,7 @@ class BatchRunner:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._added.wait(), _SCAN_S)
 
-    def _lock_free_batches(self) -> list[tuple[OpenBatch, FileIO]]:
+    def _lock_unattended_batches(self) -> list[tuple[OpenBatch, FileIO]]:
         batches = store.open_batches(self.root) if self.relay.settings.batches.enabled else ()
         locks = ((batch, batch.lock()) for batch in batches if batch.folder not in self._running)
         return [(batch, lock) for batch, lock in locks if lock]
@@ -197,9 +195,10 @@ class _Run:
             self._thread.shutdown(wait=False)
             await asyncio.shield(asyncio.wrap_future(closed))
 
-    # The batch's course.
+    # The course of the batch.
 
     async def _work(self) -> Status:
+        """Check the input and send every line that has no result yet."""
         batch = self._batch
         found = await self._survey()
         if found.problems:
@@ -246,7 +245,7 @@ class _Run:
 
     async def _survey(self, give_up: BatchFailure | None = None) -> Survey:
         settings = self._relay.settings
-        order = SurveyOrder(
+        asked = SurveyRequest(
             folder=fsencode(self._folder.folder.absolute()),
             endpoint=self._batch.endpoint,
             max_lines=settings.batches.max_lines,
@@ -258,7 +257,7 @@ class _Run:
         while True:
             try:
                 async with self._runner.surveys:
-                    found = await survey(order, self._lock)
+                    found = await survey(asked, self._lock)
             except SurveyCrashed as crash:
                 if (crashes := crashes + 1) >= _SURVEY_TRIES:
                     message = f"The batch could not be read: {crash}. The gateway's log has more."
@@ -293,19 +292,20 @@ class _Run:
         return orders
 
     async def _feed(self, model: str | None, order: PrefixOrder) -> None:
-        lanes, freed, feeding = Lanes(order, _OPEN_LINES), asyncio.Event(), self._runner.feeding
-        waiting: dict[Turn, Progress | None] = {}  # These have had no replica yet.
+        """Send one model's lines as its engines have room, until each has its result."""
+        lanes, freed, feeding = Lanes(order, _MAX_OPEN_LINES), asyncio.Event(), self._runner.feeding
+        waiting: dict[Assignment, Progress | None] = {}  # No replica has these lines yet.
 
-        async def take(turn: Turn, line: StoredLine, admission: int | None) -> None:
+        async def take(assignment: Assignment, line: StoredLine, admission: int | None) -> None:
             def follow(progress: Progress) -> None:
-                if turn in waiting:
-                    waiting[turn] = progress
+                if assignment in waiting:
+                    waiting[assignment] = progress
 
-            await self._serve(line, turn.replica or None, admission, follow)
-            if turn in waiting:
-                del waiting[turn]
-                lanes.started(turn)
-            lanes.done(turn)
+            await self._serve(line, assignment.replica or None, admission, follow)
+            if assignment in waiting:
+                del waiting[assignment]
+                lanes.started(assignment)
+            lanes.done(assignment)
             freed.set()
 
         feeding[model] += 1
@@ -313,29 +313,39 @@ class _Run:
             async with asyncio.TaskGroup() as tasks:
                 while lanes.unsent:
                     freed.clear()
-                    for turn in [turn for turn, it in waiting.items() if it and it.grant]:
-                        del waiting[turn]
-                        lanes.started(turn)
+                    granted = [
+                        each for each, progress in waiting.items() if progress and progress.grant
+                    ]
+                    for assignment in granted:
+                        del waiting[assignment]
+                        lanes.started(assignment)
                     caches = self._caches(model)
                     # Half of the background queue is left to flex requests and to other relays.
                     room = self._relay.settings.routing.max_queue / 2 / len(caches)
-                    lanes.most_waiting = max(1, min(room, _WAITING_LINES) // feeding[model])
-                    turns = list(lanes.turns(caches))
-                    lines = await self._on_disk(partial(self._fetch, turns)) if turns else ()
-                    for turn, line in zip(turns, lines, strict=True):
-                        waiting[turn] = None
-                        tasks.create_task(take(turn, line, await self._admit()))
+                    lanes.most_waiting = max(1, min(room, _MAX_WAITING_LINES) // feeding[model])
+                    assignments = list(lanes.assign(caches))
+                    lines = (
+                        await self._on_disk(partial(self._fetch, assignments))
+                        if assignments
+                        else ()
+                    )
+                    for assignment, line in zip(assignments, lines, strict=True):
+                        waiting[assignment] = None
+                        tasks.create_task(take(assignment, line, await self._admit()))
                     await asyncio.sleep(_ROUND_S)
                     with suppress(TimeoutError):  # Lines may have started, or a replica joined.
-                        await asyncio.wait_for(freed.wait(), _ROUND_S if turns else _TICK_S)
+                        await asyncio.wait_for(freed.wait(), _ROUND_S if assignments else _TICK_S)
         finally:
             feeding[model] -= 1
 
-    def _fetch(self, turns: list[Turn]) -> list[StoredLine]:
-        return [self._backlog.fetch(turn.line) for turn in turns]
+    def _fetch(self, assignments: list[Assignment]) -> list[StoredLine]:
+        return [self._backlog.fetch(assignment.line) for assignment in assignments]
 
     def _caches(self, name: str | None) -> dict[str, int | None]:
-        """With no engine, lines are sent all the same, so that their deadline can wake one."""
+        """Return the size of each engine's cache in tokens, by the engine's id.
+
+        A model with no engine gets one with no name, so that its lines can wait and wake it.
+        """
         target = self._relay.models.targets.get(name or "")  # It may have become an alias.
         replicas = [endpoint.replica for endpoint in target.model.routable()] if target else []
         return {id_: each.cache_tokens for each in replicas for id_ in each.engines} or {"": None}
@@ -388,19 +398,7 @@ class _Run:
     # Its key.
 
     def _client(self) -> Client | None:
-        """Find a key that may still do what the batch's creator could. Raises ApiError."""
-        creator, keyring = self._batch.creator, self._relay.keyring
-        if creator.account is None and not keyring.clients:
-            return None
-        allowed = None if creator.models is None else set(creator.models)
-        for client in keyring.valid_clients_of(creator.account):
-            key = client.key
-            if key.tenant == creator.tenant:
-                if allowed is None or (key.models is not None and allowed >= set(key.models)):
-                    return client
-                models = allowed if key.models is None else allowed & set(key.models)
-                return client._replace(key=replace(key, models=tuple(models)))
-        raise ApiError(401, "The batch's key is no longer valid.", cause="unauthorized")
+        return client_for(self._batch.creator, self._relay.keyring)
 
     def _key_is_invalid(self) -> bool:
         try:
@@ -421,7 +419,7 @@ class _Run:
                         return None
                     async with self._runner.admitting:
                         account = core.quotas.accounts.get(client.account)
-                        if account is None or _has_half_left(account):
+                        if account is None or has_half_left(account):
                             self._admissions.add(admission := await core.admit(client.account, []))
                             return admission
                     pause_s = _ROUND_S
@@ -438,10 +436,13 @@ class _Run:
         return asyncio.wrap_future(self._thread.submit(work))
 
     async def _try(self, work: Callable[[], object]) -> bool:
-        """Return whether the disk took it. If not, no further line is sent until it does."""
+        """Return whether a write succeeded. After a failure, no line is sent until one does.
+
+        `work` returns False if it had nothing to write, which says nothing about the disk.
+        """
         try:
             wrote = await self._on_disk(work) is not False
-        except _DISK_ERRORS as error:
+        except DISK_ERRORS as error:
             await self._set_obstacle("disk_full", True, str(error))
             return False
         if wrote:
@@ -449,6 +450,7 @@ class _Run:
         return True
 
     async def _persist(self, work: Callable[[], object]) -> None:
+        """Repeat a write until it succeeds."""
         while not await self._try(work):  # noqa: ASYNC110  Nothing announces room on a disk.
             await asyncio.sleep(_RETRY_S)
 
@@ -505,16 +507,6 @@ class _Run:
         return True
 
     def _close(self) -> None:
-        with self._lock, self._files, suppress(*_DISK_ERRORS):
+        with self._lock, self._files, suppress(*DISK_ERRORS):
             if self._unsaved:
                 self._save()
-
-
-def _has_half_left(account: Account) -> bool:
-    """Batches leave half of each of a key's limits to its online requests."""
-    key, debt = account.client.key, account.debt(monotonic())
-    return (
-        account.open_requests < max(1, (key.max_concurrent or inf) / 2 - 0.5)
-        and debt.requests < (key.requests_per_minute or inf) / 2
-        and debt.tokens < (key.tokens_per_minute or inf) / 2
-    )

@@ -147,6 +147,7 @@ class OpenBatch:
         self.folder = folder
         self.description = folder / "batch.json"
         self.input, self.backlog = folder / "input", folder / "backlog.db"
+        self.partial_backlog = self.backlog.with_suffix(_PARTIAL)  # A survey is still writing it.
         self.output, self.errors = folder / "output", folder / "errors"
 
     @property
@@ -206,7 +207,7 @@ class OpenBatch:
             batch.result_ids = batch.result_ids or {name: new_id("file-") for name in names}
             batch.reach("finalizing", now)
             self.save(batch)
-        for path in (self.input, self.backlog, self.backlog.with_suffix(_PARTIAL)):
+        for path in (self.input, self.backlog, self.partial_backlog):
             path.unlink(missing_ok=True)
         for path in (self.output, self.errors):
             if path.exists() and (size := path.stat().st_size):

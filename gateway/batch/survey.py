@@ -32,13 +32,15 @@ from prefixgate.gateway.batch.store import OpenBatch, Problem, RequestCounts, To
 from prefixgate.gateway.errors import quoted
 from prefixgate.gateway.records.reader import GZIP_ERRORS, unzipped
 
+DISK_ERRORS = (OSError, sqlite3.OperationalError, BatchStopped, CannotOpen)
+
 _MODULE = "prefixgate.gateway.batch.survey"
 _MAX_PROBLEMS = 100
 _NICENESS = 10
 _PIECE_BYTES = 1 << 20
 
 
-class SurveyOrder(Struct, frozen=True, kw_only=True):
+class SurveyRequest(Struct, frozen=True, kw_only=True):
     folder: bytes
     endpoint: str
     max_lines: int
@@ -52,7 +54,7 @@ class Survey(Struct, kw_only=True):
     disk_error: str | None = None  # The survey must be repeated once the disk has room.
     counts: RequestCounts = field(default_factory=RequestCounts)
     tokens: TokenCounts = field(default_factory=TokenCounts)
-    model: str | None = None  # It is set if all the lines name the same.
+    model: str | None = None  # It is set if all the lines name the same model.
     # For each model's name, the remaining lines in order, as `PrefixOrder.to_bytes` gives them.
     orders: list[tuple[str | None, bytes]] = []
 
@@ -61,7 +63,7 @@ class SurveyCrashed(Exception):
     """The process was killed, or has met a fault that its standard error shows."""
 
 
-async def survey(order: SurveyOrder, lock: FileIO) -> Survey:
+async def survey(asked: SurveyRequest, lock: FileIO) -> Survey:
     """The process shares the batch's `lock`, so nobody else starts while it outlives its relay."""
     process = await asyncio.create_subprocess_exec(
         *(sys.executable, "-P", "-m", _MODULE),
@@ -71,7 +73,7 @@ async def survey(order: SurveyOrder, lock: FileIO) -> Survey:
         start_new_session=True,  # A Ctrl-C is for the gateway, which then ends this process.
     )
     try:
-        output, _ = await process.communicate(msgspec.msgpack.encode(order))
+        output, _ = await process.communicate(msgspec.msgpack.encode(asked))
     finally:
         with suppress(ProcessLookupError):
             process.kill()
@@ -98,9 +100,9 @@ def count_tokens(tokens: TokenCounts, usage: Any) -> None:
         tokens.reasoning += number(details, "reasoning_tokens")
 
 
-def _survey(order: SurveyOrder) -> Survey:
-    batch = OpenBatch(Path(os.fsdecode(order.folder)))
-    if not batch.backlog.exists() and (problems := _make_backlog(batch, order)):
+def _survey(asked: SurveyRequest) -> Survey:
+    batch = OpenBatch(Path(os.fsdecode(asked.folder)))
+    if not batch.backlog.exists() and (problems := _make_backlog(batch, asked)):
         return Survey(problems=problems)
     batch.input.unlink(missing_ok=True)
     with (
@@ -119,14 +121,14 @@ def _survey(order: SurveyOrder) -> Survey:
 
         output.resume(backlog.settle, on_result=count)
         errors.resume(backlog.settle, keep_failures=True)
-        if order.give_up:
+        if asked.give_up:
             for _, entry in list(backlog.by_prefix()):
                 line = backlog.fetch(entry.line)
-                errors.add(line.digest, line.custom_id, None, order.give_up)
+                errors.add(line.digest, line.custom_id, None, asked.give_up)
             errors.sync()
         else:
             found.orders = _orders(backlog.by_prefix())
-        left = 0 if order.give_up else backlog.pending
+        left = 0 if asked.give_up else backlog.pending
         found.counts.total = backlog.total
         found.counts.failed = backlog.total - found.counts.completed - left
     return found
@@ -143,18 +145,18 @@ def _printable(text: str | None) -> str | None:
     return text and text[:1000].encode(errors="replace").decode()
 
 
-def _make_backlog(batch: OpenBatch, order: SurveyOrder) -> list[Problem]:
+def _make_backlog(batch: OpenBatch, asked: SurveyRequest) -> list[Problem]:
     """As at OpenAI, a batch with any line that is malformed does not start."""
-    if _unpacked_bytes(batch.input, order.max_file_bytes) > order.max_file_bytes:
+    if _unpacked_bytes(batch.input, asked.max_file_bytes) > asked.max_file_bytes:
         message = "Unpacked, the file is larger than `batches.max_file_mb` allows. Split it up."
         return [Problem(code="file_too_large", message=message)]
-    partial = batch.backlog.with_suffix(".part")
+    partial = batch.partial_backlog
     partial.unlink(missing_ok=True)
     try:
         with batch.input.open("rb") as file, closing(Backlog(partial)) as backlog:
-            lines = _at_endpoint(read_lines(file, order.max_line_bytes), order.endpoint)
-            backlog.load(islice(lines, order.max_lines + 1))
-            if problems := _problems_of(backlog, order.max_lines):
+            lines = _at_endpoint(read_lines(file, asked.max_line_bytes), asked.endpoint)
+            backlog.load(islice(lines, asked.max_lines + 1))
+            if problems := _problems_of(backlog, asked.max_lines):
                 return problems
             backlog.save()
         partial.rename(batch.backlog)
@@ -198,13 +200,13 @@ def _problems_of(backlog: Backlog, max_lines: int) -> list[Problem]:
 def _main() -> None:
     os.nice(_NICENESS)
     os.umask(0o077)
-    order = msgspec.msgpack.decode(sys.stdin.buffer.read(), type=SurveyOrder)
+    asked = msgspec.msgpack.decode(sys.stdin.buffer.read(), type=SurveyRequest)
     try:
-        found = _survey(order)
-    except (OSError, sqlite3.OperationalError, BatchStopped, CannotOpen) as error:
+        found = _survey(asked)
+    except DISK_ERRORS as error:
         found = Survey(disk_error=_printable(str(error)))
     except (BadBatchFiles, sqlite3.DatabaseError) as error:
-        message = str(error).replace(os.fsdecode(order.folder), "The batch's folder")
+        message = str(error).replace(os.fsdecode(asked.folder), "The batch's folder")
         found = Survey(problems=[Problem(code="damaged_file", message=_printable(message) or "")])
     sys.stdout.buffer.write(msgspec.msgpack.encode(found))
 

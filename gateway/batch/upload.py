@@ -30,6 +30,10 @@ _LIFETIMES_S = range(3600, 30 * 86400 + 1)  # OpenAI allows these.
 _FORM = "This route takes multipart/form-data, with `file` and `purpose`."
 
 
+def disk_full() -> ApiError:
+    return ApiError(507, "The gateway's disk is full. Delete some files, or tell the operator.")
+
+
 def kept_for(seconds: int | None, settings: Settings, param: str) -> float:
     """Return how long to keep a file whose client asked for `seconds`. Raises ApiError."""
     if seconds is not None and seconds not in _LIFETIMES_S:
@@ -54,7 +58,7 @@ def check_room(owner: OwnerStore, settings: Settings, more_bytes: int) -> None:
         if limit := excess():
             raise ApiError(413, f"This key may store no more than {limit}. Delete some files.")
     if shutil.disk_usage(owner.folder).free < more_bytes + _RESERVE_BYTES:
-        raise ApiError(507, "The gateway's disk is full. Delete some files, or tell the operator.")
+        raise disk_full()
 
 
 async def receive_file(http: web.BaseRequest, owner: OwnerStore, settings: Settings) -> StoredFile:
@@ -132,6 +136,7 @@ class _Upload:
             if self._size - checked >= _CHECK_BYTES:
                 checked = self._size
                 await asyncio.to_thread(check_room, self._owner, self._settings, 0)
+            # The upload times out if it stalls, or if it falls behind the slowest allowed rate.
             earned = self._began + self._size / _SLOWEST_BYTES_PER_S
             self._deadline.reschedule(
                 min(loop.time(), earned) + self._settings.server.read_timeout_s

@@ -22,7 +22,7 @@ def all_turns(lanes, replicas):
     """Requests end in the order that they were sent."""
     turns, running = [], deque()
     while lanes.unsent:
-        new = list(lanes.turns(replicas))
+        new = list(lanes.assign(replicas))
         turns += new
         running += new
         lanes.done(running.popleft())
@@ -31,7 +31,7 @@ def all_turns(lanes, replicas):
 
 @pytest.mark.parametrize("groups", [[400], [1] * 400], ids=["one prefix", "none shared"])
 def test_every_replica_is_filled_and_gets_an_even_share(groups):
-    first = Counter(turn.replica for turn in Lanes(order_of(groups), 8).turns(FOUR))
+    first = Counter(turn.replica for turn in Lanes(order_of(groups), 8).assign(FOUR))
     whole = Counter(turn.replica for turn in all_turns(Lanes(order_of(groups), 8), FOUR))
     assert first == dict.fromkeys(FOUR, 8)
     assert all(90 <= count <= 110 for count in whole.values())
@@ -44,12 +44,12 @@ def test_few_prefixes_are_split_between_replicas():
 
 def test_new_text_in_flight_is_held_to_the_cache_but_a_shared_prefix_counts_once():
     cache = {"a": 10_000}
-    assert len(list(Lanes(order_of([1] * 500), 256).turns(cache))) == 10
-    assert len(list(Lanes(order_of([500]), 256).turns(cache))) == 256
+    assert len(list(Lanes(order_of([1] * 500), 256).assign(cache))) == 10
+    assert len(list(Lanes(order_of([500]), 256).assign(cache))) == 256
 
 
 def test_large_bodies_are_sent_few_at_a_time():
-    assert len(list(Lanes(order_of([500], body=4 << 20), 256).turns({"a": None}))) == 4
+    assert len(list(Lanes(order_of([500], body=4 << 20), 256).assign({"a": None}))) == 4
 
 
 @given(
@@ -60,7 +60,7 @@ def test_large_bodies_are_sent_few_at_a_time():
 def test_each_request_is_sent_once_while_replicas_come_and_go(groups, fleets, concurrency):
     lanes, sent = Lanes(order_of(groups), concurrency), []
     for fleet in fleets:
-        turns = list(lanes.turns(dict.fromkeys(sorted(fleet))))
+        turns = list(lanes.assign(dict.fromkeys(sorted(fleet))))
         assert {turn.replica for turn in turns} <= fleet
         for turn in turns:
             lanes.done(turn)
