@@ -29,13 +29,14 @@ _AT_ONCE = 64  # One pass sends no more jobs than this.
 
 
 class _Group(NamedTuple):
-    """An account's flex requests wait apart from its batches, whose backlog they cannot outlast."""
+    """An account's flex requests wait apart from its batches, so as not to time out behind them."""
 
     account: str
     batched: bool
 
 
-_Lane = dict[_Group, dict[Waiter, None]]  # The jobs of each group, with the next one first.
+# The jobs that are meant for one engine, their home, by group and with the next one first.
+_Lane = dict[_Group, dict[Waiter, None]]
 
 
 def _group_of(job: Job) -> _Group:
@@ -65,7 +66,7 @@ class BackgroundQueue(WaitingRoom):
         self._preempted: list[Lease] = []
         self._output = tuning.BACKGROUND_OUTPUT  # Their replies have this many tokens on average.
         self._continued = 1.0  # This share of recent online turns continued a session.
-        self._stock_at = -inf
+        self._counted_at = -inf
 
     def waiter(self, job: Job, now: float) -> Waiter:
         """Background work has shares of its own, so it costs a key none of its online share."""
@@ -87,7 +88,8 @@ class BackgroundQueue(WaitingRoom):
         self._wakes_at[job] = now + tuning.WAKE_SHARE * patience_s
         lane, ready = self._lanes.setdefault(home, {}), self._picker.ready
         if (group := _group_of(job)) not in lane:
-            # While any job waits, each engine has a next look, at which it may help another.
+            # While any job waits, every engine has a check scheduled, since it may take the job
+            # of another. So the first job schedules them all, and later ones only their own.
             alone = len(self.waiting) == 1
             for engine in [ready[home]] if home in ready and not alone else ready.values():
                 self.recheck(engine, now)
@@ -115,7 +117,7 @@ class BackgroundQueue(WaitingRoom):
 
     def recheck(self, engine: EngineState, now: float) -> None:
         if self.waiting:
-            self._check(self._spare(engine), now)
+            self._schedule_check(self._spare(engine), now)
 
     def forget(self, engine: EngineState) -> None:
         self._spares.pop(engine, None)
@@ -167,7 +169,7 @@ class BackgroundQueue(WaitingRoom):
         ready = self._picker.ready
         if not self.waiting or len(ready) < 2 or job.last_engine in ready or job.only:
             return frozenset()
-        self._take_stock(now)
+        self._count_sessions(now)
         spares = [self._spare(engine) for engine in ready.values()]
         if any(each.has_lower_tier or not each.engine.info.cache_tokens for each in spares):
             return frozenset()
@@ -185,6 +187,7 @@ class BackgroundQueue(WaitingRoom):
         return frozenset(ready.keys() - {max(able, key=attrgetter("warm_tokens")).engine.id})
 
     def _is_free(self, spare: Spare, now: float) -> bool:
+        """Say whether a new session would start at once on the engine, and decode quickly."""
         engine = spare.engine
         quick = (
             engine.speed.step_s(engine.kv_tokens) < tuning.PACKED_SHARE * self.targets.per_token_s
@@ -203,10 +206,10 @@ class BackgroundQueue(WaitingRoom):
         leases: list[Lease] = []
         checks, ready = self._checks, self._picker.ready
         if self.waiting:
-            self._take_stock(now)
+            self._count_sessions(now)
         while checks and checks[0][0] <= now and len(leases) < _AT_ONCE:
             at, _, spare = heappop(checks)
-            if at != spare.check_at:  # An earlier look has taken the place of this one.
+            if at != spare.check_at:  # An earlier check has taken the place of this one.
                 continue
             spare.check_at = inf
             if not self.waiting or ready.get(spare.engine.id) is not spare.engine:
@@ -214,14 +217,14 @@ class BackgroundQueue(WaitingRoom):
             opens_at = spare.opens_at(self.settings.queue_threshold_s, now)
             if opens_at <= now and (lease := self._send_next(spare, now)):
                 leases.append(lease)
-                self._check(spare, now)
+                self._schedule_check(spare, now)
             else:
                 later = now + tuning.RESCORE_S
-                self._check(spare, min(opens_at, later) if opens_at > now else later)
+                self._schedule_check(spare, min(opens_at, later) if opens_at > now else later)
         self._check_at = max(now, checks[0][0]) if checks else inf
         return leases
 
-    def _check(self, spare: Spare, at: float) -> None:
+    def _schedule_check(self, spare: Spare, at: float) -> None:
         if at < spare.check_at:
             spare.check_at, self._check_at = at, min(self._check_at, at)
             heappush(self._checks, (at, next(self._serials), spare))
@@ -235,33 +238,34 @@ class BackgroundQueue(WaitingRoom):
             assert choice is not None
             tokens, new_tokens = choice.tokens + choice.other_tokens, self._new_tokens(job, choice)
             if spare.fits(job.sequences, tokens, new_tokens, self.targets) and (
-                spare.spares_sessions(new_tokens, gpu_only=job.gpu_only)
+                spare.keeps_sessions_cached(new_tokens, gpu_only=job.gpu_only)
             ):
                 self.withdraw(job, now)
                 return self._send(waiter, choice, now)
         return None
 
     def _has_cache_room(self, spare: Spare) -> bool:
-        return spare.spares_sessions(int(self._output), gpu_only=True)
+        return spare.keeps_sessions_cached(int(self._output), gpu_only=True)
 
     def _candidates(self, engine: EngineState, now: float) -> Iterator[Waiter]:
         """Yield the jobs that the engine may take. The account that runs fewest goes first."""
         near = [self._lanes[home] for home in (engine.id, None) if home in self._lanes]
         lanes = near or islice(self._lanes.values(), 2 * _HEADS)
         queues = [(group, waiters) for lane in lanes for group, waiters in lane.items()]
-        queues.sort(key=lambda it: self._turn(it[0]))
+        queues.sort(key=lambda it: self._rank(it[0]))
         ready = self._picker.ready
         for _, waiters in queues:
             for waiter in list(islice(waiters, _HEADS)):
                 job = waiter.job
-                # Elsewhere it would compute what its own engine has, so it waits that long first.
+                # Away from its home, a job's prompt must be computed again. So it moves only once
+                # it has waited for as long as that takes.
                 moves = near or now - waiter.arrival >= waiter.seconds
                 able = job.only is None or engine.id in job.only
                 avoids = engine.id in job.avoid and not job.avoid >= ready.keys()
                 if moves and able and not avoids:
                     yield waiter
 
-    def _turn(self, group: _Group) -> tuple[float, bool]:
+    def _rank(self, group: _Group) -> tuple[float, bool]:
         """Within an account, flex requests go first unless more of them run than of its lines."""
         flex, lines = (self._running[_Group(group.account, batched)] for batched in (False, True))
         return (flex + lines) / self._shares[group.account].weight, group.batched != (flex > lines)
@@ -275,10 +279,10 @@ class BackgroundQueue(WaitingRoom):
             spare = self._spares[engine] = Spare(engine)
         return spare
 
-    def _take_stock(self, now: float) -> None:
-        if now - self._stock_at < tuning.STOCK_S:
+    def _count_sessions(self, now: float) -> None:
+        if now - self._counted_at < tuning.STOCK_S:
             return
-        self._stock_at = now
+        self._counted_at = now
         # A first turn may be all there is, as with most traffic that is not a conversation.
         least_turns = 1 if self._continued >= tuning.CONTINUED_SHARE else 2
         by_engine = defaultdict[tuple[str | None, bool], list[Session]](list)
@@ -286,4 +290,6 @@ class BackgroundQueue(WaitingRoom):
             by_engine[session.engine, session.turns >= least_turns].append(session)
         horizon = now - self._sessions.quiet_s
         for name, engine in self._picker.ready.items():
-            self._spare(engine).take_stock(by_engine[name, True], by_engine[name, False], horizon)
+            self._spare(engine).count_sessions(
+                by_engine[name, True], by_engine[name, False], horizon
+            )

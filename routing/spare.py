@@ -25,12 +25,12 @@ class Spare:
 
     def __init__(self, engine: EngineState) -> None:
         self.engine = engine
-        self.check_at = inf  # A background job may next be able to go there then.
-        self.online_at = -inf  # An online job last went there then.
+        self.check_at = inf  # The queue next checks at this time whether a job can go there.
+        self.online_at = -inf  # This is when it was last sent an online job.
         self.warm_tokens = 0  # The sessions that may come back have this much in its cache.
         self.sessions = 0  # There are this many of them.
-        self._paced_until = -inf
-        self._since = inf  # The session that has been silent longest was last heard of then.
+        self._paced_until = -inf  # Beside online jobs, no background job starts before this time.
+        self._since = inf  # This is when the longest-silent warm session was last used.
         self._newer_tokens = 0  # Other prompts have put this much into the cache since.
         self._held: dict[RunningJob, int] = {}  # What each running job will have added to it.
         self._held_tokens = 0
@@ -39,11 +39,11 @@ class Spare:
 
     @property
     def has_lower_tier(self) -> bool:
-        """A tier that background prompts stay out of keeps what they push out of the GPU."""
+        """Say whether a lower tier can keep all that background prompts push out of the GPU."""
         info = self.engine.info
         return max(info.host_tokens or 0, info.disk_tokens or 0) >= (info.cache_tokens or inf)
 
-    def take_stock(
+    def count_sessions(
         self, warm: Iterable[Session], others: Iterable[Session], horizon: float
     ) -> None:
         """Count its sessions anew. Those in `others` take room, but are unlikely to come back."""
@@ -114,7 +114,7 @@ class Spare:
         step_s = self._step_s(engine.background_tokens + tokens)
         return not engine.in_flight or step_s <= tuning.DECODE_SHARE * self._token_s(targets)
 
-    def spares_sessions(self, new_tokens: int, *, gpu_only: bool) -> bool:
+    def keeps_sessions_cached(self, new_tokens: int, *, gpu_only: bool) -> bool:
         """Say whether the sessions here would outlast a job, in a cache that evicts the oldest."""
         if not self.warm_tokens or (gpu_only and self.has_lower_tier):
             return True
@@ -122,9 +122,9 @@ class Spare:
         return tokens <= (self.engine.info.cache_tokens or inf) * tuning.SESSION_FILL
 
     def victims(self, targets: Targets, now: float) -> Iterator[RunningJob]:
-        """Yield the jobs to stop for the online jobs here, and take them for stopped."""
+        """Yield the jobs that must stop for the online jobs here, and count them as stopped."""
         engine = self.engine
-        # A job that has not stopped by now cannot, as when its client could not be given the rest.
+        # A job that still runs after `YIELD_S` is one that cannot be resumed, so it counts again.
         leaving = [task for task, at in self._yielding.items() if now < at + tuning.YIELD_S]
         sequences = engine.background_sequences - sum(task.job.sequences for task in leaving)
         tokens = engine.background_tokens - sum(task.tokens for task in leaving)

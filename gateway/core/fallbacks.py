@@ -18,10 +18,12 @@ from prefixgate.routing.sessions import Session
 
 _LOOK_S = 0.1  # Waiting tickets are looked at this often, and at their own time.
 _EVIDENCE = 0.5  # A queue's pace is judged once a ticket has waited for this share of `after_s`.
-_FORGOTTEN_S = 900.0  # A client may use one name for ever, so a session this silent comes home.
+_FORGOTTEN_S = 900.0  # A named session that is silent for this long returns to its own model.
 
 
 class _Watched(NamedTuple):
+    """What is kept of a waiting ticket that may yet go to its fallback."""
+
     fallback: Fallback
     session: Session | None
     since: float
@@ -88,6 +90,7 @@ class Fallbacks:
     def _may_leave(
         self, watched: _Watched, ready: bool, quick: dict[Fallback, bool], now: float
     ) -> bool:
+        """`quick` keeps the answers of `_is_quick` for one pass over a model's tickets."""
         fallback = watched.fallback
         if not ready:
             return self._serving(fallback.model) is not None
@@ -118,6 +121,7 @@ class Fallbacks:
 
 
 def _move(watched: _Watched, reason: str) -> ApiError:
+    """Tie the ticket's session to the fallback, and return the refusal that sends it there."""
     if session := watched.session:
         # It no longer takes room in its own model's caches.
         session.fallback, session.engine, session.tokens = watched.fallback.model, None, 0

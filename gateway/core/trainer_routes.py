@@ -98,16 +98,17 @@ class TrainerCall:
     async def weight_info(self) -> AdminReply:
         return _json({"weight_version": self._controller.desired.orders.weights})
 
-    async def server_info(self) -> AdminReply:
+    async def ask_one(self) -> AdminReply:
+        """Pass the GET on to one replica, for what is the same on all of them."""
         query = {name: value for name, value in self._call.query.items() if name != "model"}
         async with self._controller.awake():
             first = self._engines()[:1]
-            return _as_one(await self._ask(first, f"{self._call.path}?{urlencode(query)}"))
+            return _as_one(await self._get_from(first, f"{self._call.path}?{urlencode(query)}"))
 
     async def world_size(self) -> AdminReply:
         if self._query(_WorldSize).include_dp:
             return _json({"world_size": sum((await self._world_sizes()).values())})
-        return await self.server_info()
+        return await self.ask_one()  # Without `include_dp`, the question is about one engine.
 
     # Pausing, sleeping and caches.
 
@@ -125,8 +126,10 @@ class TrainerCall:
 
     async def sleep(self) -> AdminReply:
         asked, controller = self._query(_Sleep), self._controller
-        halting = controller.sleep(asked.mode, asked.level) if asked.level else None
-        faults = await (halting or controller.pause(asked.mode))
+        if asked.level == 0:  # In vLLM, this level only pauses.
+            faults = await controller.pause(asked.mode)
+        else:
+            faults = await controller.sleep(asked.mode, asked.level)
         await self._abort_queued(asked.mode)
         return self._done(faults, {"status": "sleeping", "level": asked.level})
 
@@ -148,7 +151,7 @@ class TrainerCall:
 
     async def pass_on(self) -> AdminReply:
         """Make the same call to every engine, for what the gateway keeps no account of."""
-        return _as_one(await self._ask_all(self._call.path, self._body))
+        return _as_one(await self._post_to_all(self._call.path, self._body))
 
     # Weights.
 
@@ -222,7 +225,7 @@ class TrainerCall:
             case "skyrl_finish_weight_update", _:
                 faults = await updater.finish(options)
             case _:
-                return _joined_results(await self._ask_all(_RPC, self._body))
+                return _joined_results(await self._post_to_all(_RPC, self._body))
         return self._done(faults, {"results": []})
 
     # What the routes share.
@@ -239,9 +242,12 @@ class TrainerCall:
         except msgspec.ValidationError as error:
             raise ApiError(400, f"The {what} does not suit {self._call.path}: {error}.") from None
 
-    def _done(self, faults: Faults, reply: Json) -> AdminReply:
+    def _check(self, faults: Faults) -> None:
         if faults:
             raise ApiError(502, describe_faults(faults, len(self._controller.supervisors)))
+
+    def _done(self, faults: Faults, reply: Json) -> AdminReply:
+        self._check(faults)
         return _json(reply)
 
     async def _abort_queued(self, mode: Mode) -> None:
@@ -255,7 +261,7 @@ class TrainerCall:
             raise ApiError(503, message, retry_after_s=2)
         return reachable
 
-    async def _ask_all(self, path: str, body: Json) -> dict[str, ProbeReply]:
+    async def _post_to_all(self, path: str, body: Json) -> dict[str, ProbeReply]:
         controller, replies = self._controller, {}
 
         async def call(supervisor: ReplicaSupervisor) -> None:
@@ -263,10 +269,10 @@ class TrainerCall:
 
         async with controller.awake(), controller.desired.operation():
             engines = self._engines()
-            self._done(await controller.each(engines, call), {})
+            self._check(await controller.each(engines, call))
         return {each.replica.id: replies[each.replica.id] for each in engines}
 
-    async def _ask(self, engines: list[ReplicaSupervisor], path: str) -> dict[str, ProbeReply]:
+    async def _get_from(self, engines: list[ReplicaSupervisor], path: str) -> dict[str, ProbeReply]:
         """Make a GET, which need not wait for the operations that are under way."""
 
         async def get(supervisor: ReplicaSupervisor) -> tuple[str, ProbeReply]:
@@ -281,7 +287,7 @@ class TrainerCall:
         """Return each replica's number of workers, in the order in which they get their ranks."""
         async with self._controller.awake():
             await self.health()
-            replies = await self._ask(self._engines(), "/get_world_size")
+            replies = await self._get_from(self._engines(), "/get_world_size")
         sizes = {}
         for id_, reply in replies.items():
             match reply.json():
@@ -347,7 +353,7 @@ TRAINER_ROUTES: dict[tuple[str, str], Callable[[TrainerCall], Awaitable[AdminRep
     ("GET", "/is_paused"): TrainerCall.is_paused,
     ("GET", "/is_sleeping"): TrainerCall.is_sleeping,
     ("GET", "/weight_info"): TrainerCall.weight_info,
-    ("GET", "/server_info"): TrainerCall.server_info,
+    ("GET", "/server_info"): TrainerCall.ask_one,
     ("GET", "/get_world_size"): TrainerCall.world_size,
     ("POST", "/pause"): TrainerCall.pause,
     ("POST", "/resume"): TrainerCall.resume,

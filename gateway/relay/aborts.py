@@ -96,6 +96,7 @@ async def was_told_to_abort(endpoint: Endpoint) -> bool:
 
     vLLM has only one other reason, which is that it is shutting down.
     """
+    # A paused engine was told to. So was one that still answers after a shutdown would have ended.
     for wait_s in (0, _SHUTDOWN_S):
         await asyncio.sleep(wait_s)
         try:

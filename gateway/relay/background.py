@@ -86,7 +86,10 @@ class JoiningSink:
         self._texts = defaultdict[int, defaultdict[str, list[str]]](lambda: defaultdict(list))
 
     def start_afresh(self, *, always: bool = False) -> None:
-        """Drop the output so far, of which the client has seen nothing."""
+        """Drop the output so far, of which the client has seen nothing.
+
+        With `always`, no later attempt tries to continue the output of an earlier one either.
+        """
         self.committed = False
         self._continues &= not always
 

@@ -87,7 +87,7 @@ from prefixgate.routing.prompt.reading import UNREADABLE, Prompt
 
 _NO_TICKET = -1
 _HOLDERS_S = 0.5  # The pause between two looks for a replica that has a request's adapter.
-_FOR_A_CORE_S = 2.0  # A canary waits this long for a core to say which session a request is of.
+_FOR_A_CORE_S = 2.0  # The draw for a canary waits this long for a core to name the session.
 _SERVED = Result(status=200)
 
 # Only on routes of these kinds may a repair have to ask a replica.
@@ -117,7 +117,8 @@ class RequestHandler:
         self._adapters = AdapterFinder(models)
         self._migrator = DrainMigrator(models, self._tasks)
         self._preemptor = Preemptor(self._tasks)
-        self._in_background: dict[Progress, Attempt] = {}
+        # These are responses with `background: true`, which are unrelated to background work.
+        self._background_responses: dict[Progress, Attempt] = {}
         self._open: dict[Progress, Job | None] = {}  # Each has the job that it last asked with.
         self._cut_off = False
 
@@ -179,7 +180,7 @@ class RequestHandler:
             raise
         finally:
             progress.result = result or _fault(progress.request)
-            if attempt := self._in_background.pop(progress, None):
+            if attempt := self._background_responses.pop(progress, None):
                 self._tasks.start(self._follow_background(progress, attempt))
             else:
                 self._exit(progress)
@@ -225,9 +226,10 @@ class RequestHandler:
         chosen = {
             progress
             for progress in self._named(order.ids)
-            if order.model in (None, progress.model) and order.key in (None, _key_name(progress))
+            if order.model in (None, progress.model)
+            and order.key in (None, progress.request.key_name)
         }
-        chosen -= self._in_background.keys()
+        chosen -= self._background_responses.keys()
         for progress in chosen:
             progress.abort_asked = True
         jobs = {self._open[progress] for progress in chosen}
@@ -238,14 +240,15 @@ class RequestHandler:
         return len(chosen)
 
     async def count_others(self, asked: CountOthers) -> int:
-        return sum(_key_name(progress) != asked.key for progress in self._named(asked.ids))
+        """Count the requests that have one of these ids and belong to another key name."""
+        return sum(progress.request.key_name != asked.key for progress in self._named(asked.ids))
 
     def _named(self, ids: list[str] | None) -> list[Progress]:
         names = named_by(ids or ())
         return [it for it in self._open if ids is None or not names.isdisjoint(ids_of(it.request))]
 
     def preempt(self, tickets: list[int]) -> None:
-        """Stop these background attempts. One whose grant has only just come exists by then."""
+        """Stop these background attempts, after any that was just granted has had time to start."""
         wanted = set(tickets)
 
         def stop() -> None:
@@ -560,7 +563,7 @@ class RequestHandler:
             if report.from_text:
                 _warn(progress, Warn.RESUMED_FROM_TEXT)
             if attempt.background_id:
-                self._in_background[progress] = attempt
+                self._background_responses[progress] = attempt
             else:
                 self._release(attempt)
 
@@ -636,10 +639,6 @@ def _edit_body(progress: Progress, changes: Mapping[str, object]) -> Request:
     return progress.request
 
 
-def _key_name(progress: Progress) -> str:
-    return progress.request.client.name if progress.request.client else ""
-
-
 def _restrict(progress: Progress, replicas: frozenset[str] | None) -> None:
     progress.only = replicas
 
@@ -707,7 +706,7 @@ def _job_of(
         labelled=not fields.get("session_id"),
         resumed=resumed,
         adapter=model.engine_name(adapter) if adapter and progress.only is None else None,
-        account=client.name if client else "",
+        account=request.key_name,
         weight=client.key.weight if client else 1,
     )
     if request.background:

@@ -39,6 +39,11 @@ class Request(Struct, frozen=True, kw_only=True, eq=False):
     wall_time: float = field(default_factory=time)
 
     @property
+    def key_name(self) -> str:
+        """The name of its API key, which is empty if the gateway asks for no key."""
+        return self.client.name if self.client else ""
+
+    @property
     def sampling(self) -> dict[str, Any]:
         """The fields that control generation, which one route keeps in an object of their own."""
         if self.route.kind is not Kind.TOKENS:

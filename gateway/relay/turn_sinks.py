@@ -1,4 +1,4 @@
-"""Reads the reply of an exact turn on its way to the client, and takes out what we asked for.
+"""Reads an exact turn's reply on its way to the client, and removes what only the gateway wanted.
 
 The end of the reply waits until the turn is stored, since the client's next request may reach
 another relay at once.
@@ -125,13 +125,14 @@ class _Choice:
 
 
 class _ChatSink(_TurnSink):
+    """Asks for ids, logprobs and reasoning, and hides those that the client did not ask for."""
+
     def __init__(self, progress: Progress, turn: Turn, client: Sink) -> None:
         super().__init__(progress, turn, client)
         asked = self._asked
         self._hides_ids = asked.get("return_token_ids") in (None, False)
-        self._hides_logprobs = asked.get("logprobs") in (None, False) and not asked.get(
-            "top_logprobs"
-        )
+        wants_logprobs = asked.get("logprobs") not in (None, False) or asked.get("top_logprobs")
+        self._hides_logprobs = not wants_logprobs
         # The engine would hide the ids and the logprobs along with the reasoning.
         hides_all = self._hides_ids and self._hides_logprobs
         self._hides_reasoning = hides_all and asked.get("include_reasoning") is False

@@ -39,9 +39,8 @@ async def read_invocation(
         return CHAT, body
     if "prompt" in fields or "prompt_embeds" in fields:
         return COMPLETIONS, body
-    return POOLED_INVOCATION if fields.keys().isdisjoint(
-        PAIR_FIELDS[0]
-    ) else SCORED_INVOCATION, body
+    has_pairs = not fields.keys().isdisjoint(PAIR_FIELDS[0])
+    return (SCORED_INVOCATION if has_pairs else POOLED_INVOCATION), body
 
 
 async def describe_model(relay: Relay, path: str, name: str | None, client: Client | None) -> Reply:

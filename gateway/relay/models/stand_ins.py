@@ -65,8 +65,7 @@ def lacks_route(model: Model, request: Request, status: int) -> bool:
 
 def in_canary(canary: CanarySettings, request: Request, session: str | None) -> bool:
     """Each session has a fixed place between 0 and 1, so a new share moves only those it must."""
-    owner = request.client.name if request.client else ""
-    name = "\n".join((canary.model, owner, session or request.request_id))
+    name = "\n".join((canary.model, request.key_name, session or request.request_id))
     return xxh3_64_intdigest(name.encode(errors="replace")) < canary.share * 2**64
 
 

@@ -25,15 +25,15 @@ from prefixgate.gateway.routes import Kind
 from prefixgate.routing.prompt.reading import Prompt, start_of_last_reply
 
 _TAIL_BYTES = 2048  # So much of a prompt's end is kept as it is, which is about 400 ids.
-_BLOCKS = 32  # The rest is kept as the digests of this many blocks at most,
-_MIN_BLOCK_BYTES = 1024  # each of at least this size.
+_BLOCKS = 32  # The rest of it, the head, is kept as the digests of at most this many blocks.
+_MIN_BLOCK_BYTES = 1024
 _CONTEXT, _WINDOW = 3, 8  # The ids before and after a difference whose text shows its cause.
 _BRACKET_AS_COMMA = bytes.maketrans(b"[", b",")
 _REASONING = re.compile(r"[<\[][/|\w:]*(think|thought|reason)|>(analysis|thought)", re.IGNORECASE)
 
 
 class HistoryKeys(NamedTuple):
-    own: int
+    own: int  # The digest of the request's whole history.
     earlier: int  # That of the history before the last reply, or 0 if there is no reply.
 
 
@@ -46,7 +46,7 @@ def history_keys(request: Request, prompts: Sequence[Prompt], model: str) -> His
     is_conversation = route.kind in (Kind.CHAT, Kind.RESPONSES)
     if not (is_conversation or (request.session and route.kind in (Kind.COMPLETION, Kind.TOKENS))):
         return None
-    scope = f"{model}\0{request.client.name if request.client else ''}\0{request.session}"
+    scope = f"{model}\0{request.key_name}\0{request.session}"
     hasher = xxh3_64(scope.encode(errors="surrogatepass"))
     if not is_conversation:
         key = hasher.intdigest()

@@ -57,7 +57,7 @@ class _NewSequence(Exception):
 
 
 class ExactTurns:
-    """What a relay's exact turns share: the store, and how often its faults are logged."""
+    """Holds a relay's turn store, keeps it tidy, and logs its faults at most once a minute."""
 
     def __init__(self, store: TurnStore) -> None:
         self.store = store
@@ -74,7 +74,7 @@ class ExactTurns:
     def report(self, error: StoreError) -> None:
         if monotonic() >= self._quiet_until:
             self._quiet_until = monotonic() + _WARN_EVERY_S
-            _log.error("Turns are not exact while %s. The file may safely be deleted.", error)
+            _log.error("Turns are not exact, because %s. The file may safely be deleted.", error)
 
 
 class Turn:
@@ -168,8 +168,9 @@ class Turn:
         ]
 
     async def _find_parent(self, request: Request) -> None:
-        model, client = self._target.model.settings, request.client
-        scope = [client.name if client else "", model.name, self._target.adapter]
+        """Read the history, and find the stored reply that it ends in. Raises _NewSequence."""
+        model = self._target.model.settings
+        scope = [request.key_name, model.name, self._target.adapter]
         scope += [model.weights, model.tokenizer]  # Ids mean nothing to another tokenizer.
         asked = request.route, request.body.fields, scope
         try:
@@ -199,7 +200,7 @@ class Turn:
         self._parent = parent
 
     async def _ask_replicas(self, request: Request, endpoint: Endpoint | None) -> bool:
-        """Return whether one of them has answered."""
+        """Try `_ask` on a few replicas, and return whether one of them has answered."""
         target, tried = self._target, frozenset[str]()
         for _ in range(_MAX_REPLICAS_ASKED):
             endpoint = endpoint or target.model.answering(target.only, avoid=tried)
@@ -212,6 +213,7 @@ class Turn:
         return False
 
     async def _ask(self, request: Request, endpoint: Endpoint) -> None:
+        """Learn whether the engine reports weight versions, and have it render what is new."""
         if self._target.model.settings.control:
             self.engine_gives_spans = await gives_weight_spans(endpoint)
         parent, history = self._parent, self._history
@@ -245,7 +247,7 @@ def _obstacle(request: Request, prompts: Sequence[Prompt]) -> str | None:
 def _choose(matches: list[Match], history: History) -> Match:
     """Pick the reply that the history means. Raises _NewSequence unless its ids are certain."""
     assert history.last_reply is not None
-    matches = [match for match in matches if _shows_only(history, match.reply.reasoning)]
+    matches = [match for match in matches if _has_same_reasoning(history, match.reply.reasoning)]
     if not matches:
         raise _NewSequence("its history was edited, or its last reply is not one that is kept")
     call_ids = [call.id for call in history.last_reply.said.calls]
@@ -255,7 +257,7 @@ def _choose(matches: list[Match], history: History) -> Match:
     return matches[0]
 
 
-def _shows_only(history: History, reasoning: list[bytes]) -> bool:
+def _has_same_reasoning(history: History, reasoning: list[bytes]) -> bool:
     """A client may leave out any reply's reasoning, but what it shows must be what was sampled."""
     pairs = zip(reversed(history.reasoning), reversed(reasoning), strict=False)
     return all(shown in (b"", sampled) for shown, sampled in pairs)

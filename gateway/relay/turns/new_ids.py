@@ -1,8 +1,8 @@
 """Finds the ids that follow a reply in a conversation, as the engine's own template writes them.
 
-The engine renders the conversation twice, with a different stand-in for the reply each time. What
-the two have in common at their end is then exactly what follows the reply: the close of its turn,
-the new messages, and the opening of the next reply. No knowledge of the template is needed.
+The engine renders the conversation twice, with a different placeholder for the reply each time.
+What the two have in common at their end is then exactly what follows the reply: the close of its
+turn, the new messages, and the opening of the next reply. No knowledge of the template is needed.
 """
 
 import asyncio
@@ -22,7 +22,7 @@ from prefixgate.gateway.relay.upstream.endpoint import Endpoint
 from prefixgate.gateway.relay.upstream.errors import Declined
 from prefixgate.gateway.routes import CHAT, Route
 
-_STAND_INS = ("1", "2")  # Tokenizers do not join a digit with the marks that follow it.
+_PLACEHOLDERS = ("1", "2")  # Tokenizers do not join a digit with the marks that follow it.
 _TEMPLATE_FIELDS = ("model", "chat_template", "chat_template_kwargs")
 
 
@@ -50,7 +50,8 @@ async def ids_after_reply(
                 after = after[closed_at:]  # The last turn has another end, or turns have none.
             else:
                 raise Declined("The chat template does not show where a tool call's turn ends.")
-    return after[after[:1] == array("I", [last_id]) :].tolist()
+    repeats_last = after[:1] == array("I", [last_id])
+    return (after[1:] if repeats_last else after).tolist()
 
 
 async def _after_reply(endpoint: Endpoint, request: Request, reply: LastReply) -> Ids:
@@ -77,7 +78,7 @@ async def _after_reply(endpoint: Endpoint, request: Request, reply: LastReply) -
 
 def _reworded(turn: Any, role: str) -> Any:
     has_role = isinstance(turn, dict) and turn.get("role") == role
-    return turn | {"content": _STAND_INS[0]} if has_role else turn
+    return turn | {"content": _PLACEHOLDERS[0]} if has_role else turn
 
 
 async def _closing(endpoint: Endpoint, request: Request, said: Said) -> Ids:
@@ -105,7 +106,10 @@ async def _common_end(
     that text after the calls' results.
     """
     for with_text in (False, True) if said.calls else (True,):
-        bodies = [body_with(stand_in if with_text else "", stand_in) for stand_in in _STAND_INS]
+        bodies = [
+            body_with(placeholder if with_text else "", placeholder)
+            for placeholder in _PLACEHOLDERS
+        ]
         one, other = await _rendered(endpoint, route, bodies)
         if one != other:
             return one[len(one) - common_length(one[::-1], other[::-1]) :]

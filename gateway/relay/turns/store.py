@@ -26,10 +26,11 @@ MAX_BYTES = 1 << 30
 MAX_IDLE_S = 24 * 3600
 
 _T = TypeVar("_T")
-_VERSION = 1
-_BUSY_S = 5
+_VERSION = 1  # This is the version of the file's format.
+_BUSY_S = 5  # A relay waits this long for another that is writing.
 _TREES_AT_ONCE = 64  # So many are dropped for each turn at most, which bounds its time.
 _MAX_MATCHES = 1024
+# A row of `requests` has a tree of its own, with no segments, so that it expires like the others.
 _TABLES = (
     "trees (id INTEGER PRIMARY KEY AUTOINCREMENT, used_at REAL NOT NULL)",
     "segments (id INTEGER PRIMARY KEY AUTOINCREMENT, tree INTEGER NOT NULL, parent INTEGER,"
@@ -243,7 +244,7 @@ def _save(
 
 
 def _drop_old_trees(database: sqlite3.Connection, max_bytes: int) -> bool:
-    """Return whether more may be due."""
+    """Drop trees that have expired or do not fit, and return whether more may be left to drop."""
     size = (
         "SELECT (page_count - freelist_count) * page_size"
         " FROM pragma_page_count, pragma_freelist_count, pragma_page_size"
