@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, NoReturn, TypeVar
 
 import msgspec
+import yaml
 from msgspec import Meta, Struct
 
 from prefixgate.config.engine_args import flag_of, with_config_file
@@ -314,8 +315,10 @@ def _json(kind: type[_T]) -> Callable[[str], _T]:
 
 def _script(path: str) -> list[ScriptedReply]:
     try:
-        return msgspec.yaml.decode(decode_text(Path(path).read_bytes()), type=list[ScriptedReply])
-    except (OSError, ValueError) as error:
+        # This loader keeps every value as text, so that `when: 404` and `reply: no` are words.
+        entries = yaml.load(decode_text(Path(path).read_bytes()), yaml.BaseLoader)
+        return msgspec.convert(entries, list[ScriptedReply])
+    except (OSError, ValueError, yaml.YAMLError) as error:
         message = f"{path} must be a list of entries with `reply` and `when`: {error}"
         raise argparse.ArgumentTypeError(message) from error
 
