@@ -1,7 +1,7 @@
 """`prefixgate simulate`: try settings, policies and fleet sizes on traffic, with no GPU."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, replace
 from importlib.util import find_spec
 from itertools import product
@@ -34,8 +34,16 @@ from prefixgate.loadtest.simulator.peers import BASELINES
 from prefixgate.loadtest.simulator.recorded import recorded
 from prefixgate.loadtest.simulator.run import Contender, Scenario, Series
 from prefixgate.loadtest.simulator.traces import read_trace
-from prefixgate.loadtest.simulator.workload import TraceError, Workload, coarsened
+from prefixgate.loadtest.simulator.workload import (
+    Recorded,
+    TraceError,
+    Workload,
+    coarsened,
+    threads_of,
+)
 from prefixgate.routing.policies import load_policy
+
+_MOST_COPIED = 5_000_000
 
 _MOST_RATIOS = 6
 _WORTH = 1.05  # A smaller gain is within what a seed changes.
@@ -178,6 +186,7 @@ def command(**options: Any) -> None:
             click.echo(f"The engines have their shipped speeds. {why_no_fit(options)}", err=True)
         workload = coarsened(workload, options["block_tokens"] or 1)
         loads = options["loads"] or (workload.load,)
+        _check_loads(workload, loads)
         series = list(_plan(workload, engines, contenders, options))
         for one in series:
             for load in loads:
@@ -196,6 +205,23 @@ def command(**options: Any) -> None:
             click.echo(line)
     if options["plot"]:
         _plot(series, options["plot"])
+
+
+def _check_loads(workload: Workload, loads: Iterable[float]) -> None:
+    """A log's sessions are copied, so a load may leave none of them or make far too many."""
+    if not isinstance(workload, Recorded):
+        return
+    requests, sessions = sum(map(len, threads_of(workload))), len(workload.sessions)
+    for load in loads:
+        if load * sessions < 1:
+            raise click.UsageError(
+                f"--load {load:g} leaves less than one of the log's {sessions:,} session(s)"
+            )
+        if load > 1 and load * requests > _MOST_COPIED:
+            raise click.UsageError(
+                f"--load {load:g} makes over {_MOST_COPIED:,} requests of this log. "
+                "`prefixgate plan --users` answers for so many."
+            )
 
 
 def _remarks(splits: list[Series], fit: Fit | None, seen: Traffic | None) -> Iterator[str]:

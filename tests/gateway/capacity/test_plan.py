@@ -162,3 +162,9 @@ def test_the_settings_give_aliases_and_the_limits_of_a_step(tmp_path):
         )
         answers.append(json.loads(result.stdout)["replicas"])
     assert answers == [4, 1]
+
+
+@pytest.mark.parametrize(("load", "message"), [(0.001, "less than one"), (1e5, "plan --users")])
+def test_simulate_refuses_a_load_with_no_session_or_far_too_many(tmp_path, load, message):
+    result = _run("simulate", "--log", _small_log(tmp_path, 60), "--load", load, "--speed", 1)
+    assert (result.exit_code, message in result.stderr) == (2, True)
