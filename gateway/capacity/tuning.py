@@ -26,7 +26,13 @@ from prefixgate.gateway.doctor.harness import StepFailed
 from prefixgate.loadtest.simulator.engines import FleetSpec
 from prefixgate.loadtest.simulator.fit import Fit, fit
 from prefixgate.loadtest.simulator.run import IN_TIME, Scenario, Series
-from prefixgate.loadtest.simulator.workload import TraceError, Workload, for_speed
+from prefixgate.loadtest.simulator.workload import (
+    Recorded,
+    TraceError,
+    Workload,
+    for_speed,
+    hastened,
+)
 
 TIE = 0.03  # A smaller difference in capacity is always called a tie.
 
@@ -35,6 +41,9 @@ _USUAL_STEP_TOKENS = (8192, 2048)  # vLLM chooses one of these by the GPU, and d
 _STEP_TOKENS = range(256, 32_769)
 _SIMULATED_REPLICAS, _MOST_GPUS_A_REPLICA = 2, 8
 _MOST_RUN_REQUESTS = 10_000
+_HEADROOM = 2  # A setting can show this many times the best capacity, however long its runs get.
+# A log that is too quiet to fill the fleet is sped up in steps of this size, down to this length.
+_HASTE_STEP, _SHORTEST_LOG_S = 8.0, 60.0
 _SHORTEST_S, _LONGEST_S, _USUAL_TRIES = 15.0, 600.0, 8
 _THOROUGH_S, _THOROUGH_SEEDS = 900, 3  # With this much time, a capacity is a mean over seeds.
 
@@ -55,6 +64,10 @@ class Outcome(msgspec.Struct, kw_only=True):
     def capacity(self) -> float:
         return fmean(self.capacities or [0])
 
+    @property
+    def capacity_text(self) -> str:
+        return f"{self.capacity:,.0f}" if self.capacity >= 100 else f"{self.capacity:.3g}"
+
     def beats(self, other: "Outcome") -> bool:
         """Whether it is ahead by more than a tie, and by more than the two halves disagree."""
         if not (self.capacity and all(other.capacities)):
@@ -72,6 +85,8 @@ class Notes(msgspec.Struct):
     until: float | None = None  # It uses the log up to this Unix time, however that has grown.
     requests: int = 0  # The log had this many by then.
     seeds: int = 1
+    filled: bool = True  # Whether the traffic could fill the fleet with the present settings.
+    haste: float = 1.0  # The log is simulated this many times faster than it was recorded.
     outcomes: list[Outcome] = []
 
     @classmethod
@@ -121,6 +136,7 @@ class Search:
         self._deadline = monotonic() + seconds
         if not self._notes.outcomes:
             self._notes.seeds = _THOROUGH_SEEDS if seconds >= _THOROUGH_S else 1
+            self._notes.haste, self._notes.filled = 1.0, True
         try:
             async with asyncio.timeout(seconds):
                 await self._search(lossy=lossy)
@@ -197,7 +213,7 @@ class Search:
                 self._notes.outcomes.append(outcome)
                 self._save()
         self.tried.append(outcome)
-        found = "it failed" if outcome.failure else f"its capacity is {outcome.capacity:.3g}"
+        found = "it failed" if outcome.failure else f"its capacity is {outcome.capacity_text}"
         self._say(f"Setting {len(self.tried)} ({change.in_words()}): {found}.")
         return outcome
 
@@ -255,9 +271,25 @@ class Search:
         fleet = replace(fleet, replicas=simulated, disk_tokens=int(fleet.disk_tokens / scale))
         seeds, routing = self._notes.seeds, subject.settings.routing_for(model)
         scenario = replace(scenario, fleet=fleet, seed=scenario.seed * seeds)
-        series = Series("", routing, scenario, seeds)
-        known = self.best.capacity / scale if self.best else 0
-        return scale * await _sweep(series, known or scenario.workload.load, far=not known)
+        notes, logged = self._notes, scenario.workload
+        known = self.best.capacity / scale / notes.haste if self.best else 0
+        load, least = known or logged.load, _HEADROOM * known if notes.filled else 0
+        while True:
+            workload = hastened(logged, notes.haste) if isinstance(logged, Recorded) else logged
+            series = Series("", routing, replace(scenario, workload=workload), seeds)
+            load = await _sweep(series, load, far=not known, least=least)
+            if any(result.in_time < IN_TIME for result in series.results.values()):
+                break
+            # The first figure of all sets the speed, so that the others can be compared with it.
+            length_s = workload.duration_s if isinstance(workload, Recorded) else 0
+            step = min(_HASTE_STEP, length_s / _SHORTEST_LOG_S)
+            if self.best or scenario.seed or step < 2:
+                notes.filled &= self.best is not None
+                self._say("This traffic is too light to fill the fleet, so its capacity is higher.")
+                break
+            notes.haste, load = notes.haste * step, load / 2
+            self._say(f"The log is too quiet, so it is simulated {notes.haste:,.0f} times faster.")
+        return scale * notes.haste * load
 
 
 def _engines(
@@ -288,9 +320,10 @@ async def _fitted(found: Measurement, fleet: FleetSpec, half: slice) -> Fit:
     return result
 
 
-async def _sweep(series: Series, load: float, *, far: bool) -> float:
+async def _sweep(series: Series, load: float, *, far: bool, least: float) -> float:
     """Return the load at which 90% are in time, or 0 if even a light one has fewer.
 
+    It gives up on runs with too many requests, but only once the load is above `least`.
     Each run is awaited by itself, so that a signal or the end of the time is heeded soon.
     """
     factor, results = 2.0 if far else 1.15, series.results
@@ -302,7 +335,7 @@ async def _sweep(series: Series, load: float, *, far: bool) -> float:
         if high <= 1.16 * low:
             above, below = results[low].in_time - IN_TIME, IN_TIME - results[high].in_time
             return low + (high - low) * above / (above + below)
-        if high == inf and result.requests > _MOST_RUN_REQUESTS:
+        if high == inf and result.requests > _MOST_RUN_REQUESTS and load > least:
             return load
         if not low and (result.requests < 10 or len(results) > 10):
             return 0

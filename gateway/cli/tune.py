@@ -165,7 +165,7 @@ def _no_result(search: Search, settings: Settings, *, stopped: bool) -> Exceptio
 def _write(config: Path, model: ModelSettings, search: Search) -> None:
     assert search.best is not None
     if search.best is search.tried[0]:
-        note(f"{config} needs no change.")
+        note(f"{config} needs no change." if search.finished else f"{config} is left as it is.")
         return
     write_change(config, model.name, search.best.change)
     note(f"{config} has been changed. A gateway that runs on it restarts its replicas in turn.")

@@ -72,7 +72,7 @@ def in_words(subject: Subject, search: Search) -> Iterator[str]:
             noise = (max(outcome.capacities) - outcome.capacity) / (outcome.capacity or 1)
             bar = "#" * round(_BAR_WIDTH * outcome.capacity / most)
             figures = [
-                f"{outcome.capacity:.3g}",
+                outcome.capacity_text,
                 bar,
                 f"{noise:.0%}",
                 f"{outcome.tokens_per_step:.2f}",

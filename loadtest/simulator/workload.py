@@ -117,6 +117,15 @@ def with_calls(workload: _W, change: Callable[[TraceCall], TraceCall], block: in
     return replace(workload, block=block, **parts)
 
 
+def hastened(workload: Recorded, factor: float) -> Recorded:
+    """Return the workload with its starts and its pauses this many times closer together."""
+    quick = with_calls(
+        workload, lambda call: replace(call, time=call.time / factor), workload.block
+    )
+    sessions = [replace(each, start=each.start / factor) for each in quick.sessions]
+    return replace(quick, sessions=sessions, duration_s=quick.duration_s / factor)
+
+
 def coarsened(workload: _W, block: int) -> _W:
     """Return the workload in blocks of up to `block` tokens, if those are larger than its own."""
     step = max(1, block // workload.block)

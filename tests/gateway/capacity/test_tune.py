@@ -15,6 +15,7 @@ from prefixgate.gateway.capacity.tuning import Notes, Outcome, Search, Subject
 from prefixgate.gateway.cli.main import main
 from prefixgate.loadtest.simulator.engines import FleetSpec
 from prefixgate.loadtest.simulator.run import Scenario
+from prefixgate.loadtest.simulator.workload import Recorded, RecordedSession, TraceCall, chained
 from tests.support import vllm
 from tests.support.simulated_log import agents, write_log
 
@@ -173,3 +174,22 @@ def test_a_model_with_no_traffic_yet_is_tuned_on_built_in_agents(tmp_path):
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert "nothing to replay for m, so built-in agents are used" in done.stderr
     assert "Give more --minutes" in done.stderr
+
+
+@pytest.mark.parametrize("most", [100, 200, 400])
+async def test_a_quiet_log_still_tells_a_fast_engine_from_a_slow_one(monkeypatch, most):
+    monkeypatch.setattr("prefixgate.gateway.capacity.tuning._MOST_RUN_REQUESTS", most)
+    call = TraceCall(time=0, keys=chained([]), prompt_tokens=2000, output_tokens=50)
+    hours = [RecordedSession(900.0 * number, [[call]]) for number in range(50)]
+    workload = Recorded("log", 64, hours, duration_s=hours[-1].start)
+    settings = build_settings({"models": [{"name": "m"}]}, "test")
+    [model] = settings.models
+    subject = Subject(settings=settings, model=model, replicas=1, workload=workload)
+    search = Search(subject, Notes(), lambda: None, lambda text: None)
+
+    async def outcome(speed):
+        scenario = Scenario(workload, 0, FleetSpec(speed=speed), model.targets)
+        return Outcome(change=Change(), capacities=[await search._capacity(scenario, model)])
+
+    search.best = await outcome(0.18)
+    assert (await outcome(0.36)).beats(search.best)
