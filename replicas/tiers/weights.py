@@ -162,6 +162,7 @@ def hub_file(
     from huggingface_hub import hf_hub_download
 
     home = env.get("HF_HOME")
+    ask_hub = ask_hub and not _is_offline(env) and _hub_answers(repo, file, revision, env)
     try:
         return Path(
             hf_hub_download(
@@ -172,8 +173,21 @@ def hub_file(
                 token=env.get("HF_TOKEN"),
                 endpoint=env.get("HF_ENDPOINT"),
                 etag_timeout=_HUB_S,
-                local_files_only=_is_offline(env) or not ask_hub,
+                local_files_only=not ask_hub,
             )
         )
     except Exception:  # noqa: BLE001  # Its HTTP library's errors pass through, and that varies.
         return hub_file(repo, file, revision, env, ask_hub=False) if ask_hub else None
+
+
+def _hub_answers(repo: str, file: str, revision: str | None, env: Mapping[str, str]) -> bool:
+    """Whether the hub can be reached. If not, a download would keep trying for up to minutes."""
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url
+    from huggingface_hub.errors import HfHubHTTPError
+
+    try:
+        url = hf_hub_url(repo, file, revision=revision, endpoint=env.get("HF_ENDPOINT"))
+        get_hf_file_metadata(url, token=env.get("HF_TOKEN"), timeout=_HUB_S)
+    except Exception as error:  # noqa: BLE001  # Its HTTP library's errors pass through.
+        return isinstance(error, HfHubHTTPError)
+    return True

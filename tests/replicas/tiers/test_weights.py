@@ -8,7 +8,7 @@ from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
 from prefixgate.config.models import ModelSettings
-from prefixgate.replicas.tiers.weights import weights_bytes, weights_name
+from prefixgate.replicas.tiers.weights import hub_file, weights_bytes, weights_name
 from tests.support.fleet import write_program
 
 
@@ -84,3 +84,19 @@ async def test_weights_have_the_same_size_before_and_after_their_download(tmp_pa
     for name, size in sizes.items():
         write_program(tmp_path / "model" / name, "x" * size)
     assert weights_bytes(ModelSettings(name=str(tmp_path / "model")), {}) == 7
+
+
+@pytest.mark.parametrize("reachable", [False, True])
+async def test_a_hub_is_asked_only_once_if_it_cannot_be_reached(tmp_path, reachable):
+    asked = []
+
+    async def hub(request):
+        asked.append(request.path)
+        if not reachable:
+            request.transport.close()
+        return web.Response(text="{}", headers={"ETag": '"1"', "X-Repo-Commit": "a" * 40})
+
+    async with RawTestServer(hub) as server:
+        env = {"HF_ENDPOINT": f"http://127.0.0.1:{server.port}", "HF_HOME": str(tmp_path)}
+        file = await asyncio.to_thread(hub_file, "org/m", "config.json", None, env, ask_hub=True)
+    assert file.read_text() == "{}" if reachable else (file, len(asked)) == (None, 1)
