@@ -184,6 +184,9 @@ class Scaling:
                 return "It keeps its size while it is paused or has weights that a trainer sent."
             if model.short:
                 return "It finds no GPUs for more, and no other model can spare any."
+            drained = [each.replica.id for each in model.scaled if each.desired is Desired.STOP]
+            if autoscaler.lacking and drained and len(model.scaled) >= autoscaler.most:
+                return f"Drained replicas count towards `replicas.max`: {', '.join(drained)}."
             if autoscaler.need > autoscaler.most:
                 return f"`replicas.max` allows {autoscaler.most}."
         return None
@@ -307,7 +310,8 @@ class Scaling:
         if len(scaled) + leaving < autoscaler.most:
             need = self._pools.need_of(name)
             if self._ledger.fit(need.besides(claimed)) is not None:
-                _log.info("The load of %s wants %.1f replicas, so it grows.", name, autoscaler.need)
+                wanted = autoscaler.count + autoscaler.lacking
+                _log.info("%s should have %d replica(s), so it grows.", name, wanted)
                 return self._begin_waking(self._pools.add_replica(name), claimed)
         elif idle:
             need = _need_of(idle[0])

@@ -219,3 +219,13 @@ async def test_gpus_move_to_the_model_that_needs_them_and_each_keeps_its_minimum
         async with users(gateway, 12, model="b"):
             await until_ready(gateway, a=1, b=2)
     assert set(counts) == {(0, 1), (0, 2)}
+
+
+async def test_status_says_when_a_drained_replica_keeps_a_model_from_growing(tmp_path):
+    async with gateway_with(tmp_path, [simulated(2, 2)]) as gateway:
+        assert (await gateway.admin("POST", "/admin/replicas/m-0/drain")).is_success
+
+        async def explained():
+            return "count towards `replicas.max`: m-0" in await why(gateway, "m")
+
+        await until(explained)
