@@ -19,7 +19,7 @@ from prefixgate.replicas.launch.supervisor import LaunchedSupervisor
 from prefixgate.replicas.lifecycle import FleetContext, ReplicaWriter
 from prefixgate.replicas.plan import Plan
 from prefixgate.replicas.replica import Pool, Replica, State
-from prefixgate.replicas.supervisor import ListedSupervisor, ReplicaSupervisor, Weights
+from prefixgate.replicas.supervisor import Desired, ListedSupervisor, ReplicaSupervisor, Weights
 
 _log = logging.getLogger(__name__)
 
@@ -73,7 +73,11 @@ class Rollout:
         """New replicas of a model that `idles` start only once they have been given GPUs."""
         launched = sorted(
             self._launched(),
-            key=lambda each: (self._will_roll(each), each.replica.state is not State.READY),
+            key=lambda each: (
+                each.desired is Desired.STOP,
+                self._will_roll(each),
+                each.replica.state is not State.READY,
+            ),
         )
         for supervisor in launched[wanted:]:
             supervisor.retire()

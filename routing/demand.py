@@ -255,7 +255,7 @@ def engines_wanted(load: Load, profile: EngineProfile, targets: Targets, ready: 
     totals = load.totals
     if not (totals.arrived or totals.ended or load.running or load.waiting):
         return NO_LOAD
-    needs = [Wanted(0.01, "It is in use.")]
+    needs = [Wanted(0.01, "It has had requests lately.")]
     if totals.ended:
         profile = _no_slower_than_seen(profile, totals)
         # With an engine for each request, further ones would have nothing to do.

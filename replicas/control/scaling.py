@@ -184,6 +184,8 @@ class Scaling:
                 return "It keeps its size while it is paused or has weights that a trainer sent."
             if model.short:
                 return "It finds no GPUs for more, and no other model can spare any."
+            if autoscaler.lacking and model.controller.all_idle and not model.asked_for:
+                return "That load has ended, so it is idle until its next request."
             drained = [each.replica.id for each in model.scaled if each.desired is Desired.STOP]
             if autoscaler.lacking and drained and len(model.scaled) >= autoscaler.most:
                 return f"Drained replicas count towards `replicas.max`: {', '.join(drained)}."
@@ -256,12 +258,9 @@ class Scaling:
         model.wanted_at = min(model.wanted_at, now) if waits else inf
 
     def _shrink(self, model: _ScaledModel, now: float) -> None:
-        autoscaler, scaled = model.autoscaler, model.scaled
-        stopped = [each for each in scaled if each.desired is Desired.SCALE_TO_ZERO]
-        # Of the stopped ones, one is kept while there is no other, to be woken.
-        spare = stopped[len(stopped) == len(scaled) :] if model.controller.model.idles else []
-        for each in spare:
-            self._remove(model, each)
+        autoscaler = model.autoscaler
+        if model.controller.model.idles:
+            self._keep_one_to_wake(model)
         if model.steady:
             return
         for each in model.running:
@@ -269,6 +268,16 @@ class Scaling:
                 self._shed(model, each, "finds no GPUs", now)
         if autoscaler.count and autoscaler.should_shrink(now):
             self._shed(model, model.cheapest_first()[0], "is not needed", now)
+
+    def _keep_one_to_wake(self, model: _ScaledModel) -> None:
+        """A stopped replica is needed only while no other could serve. A drained one cannot."""
+        scaled = model.scaled
+        stopped = [each for each in scaled if each.desired is Desired.SCALE_TO_ZERO]
+        has_other = any(each.wanted for each in scaled)
+        for each in stopped if has_other else stopped[1:]:
+            self._remove(model, each)
+        if not (stopped or has_other) and 0 < len(scaled) < model.autoscaler.most:
+            self._pools.add_replica(model.controller.model.name)
 
     def _shed(
         self, model: _ScaledModel, supervisor: ReplicaSupervisor, why: str, now: float

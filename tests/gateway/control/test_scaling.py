@@ -229,3 +229,24 @@ async def test_status_says_when_a_drained_replica_keeps_a_model_from_growing(tmp
             return "count towards `replicas.max`: m-0" in await why(gateway, "m")
 
         await until(explained)
+
+
+@pytest.mark.parametrize("at_first", [1, 2])
+async def test_a_model_with_a_minimum_of_0_still_wakes_after_a_drain(tmp_path, at_first):
+    async with gateway_with(tmp_path, [simulated(at_first, 2)]) as gateway:
+        assert (await gateway.admin("POST", "/admin/replicas/m-0/drain?force&wait")).is_success
+        data = settings_data(tmp_path, [simulated(0, 2, 0.2)])
+        await gateway.gateway.apply(build_settings(data, "the test"))
+        for _ in range(2):
+
+            async def all_stopped():
+                return {*await states(gateway)} == {"stopped"}
+
+            await until(all_stopped)
+            assert (await asyncio.wait_for(gateway.complete("Hello"), 20)).status_code == 200
+        await until(all_stopped)
+        assert "idle until its next request" in await why(gateway, "m")
+        assert len(await gateway.replicas()) == 2
+        data = settings_data(tmp_path, [simulated(0, 1, 0.2)])
+        await gateway.gateway.apply(build_settings(data, "the test"))
+        assert (await asyncio.wait_for(gateway.complete("Hello"), 20)).status_code == 200
