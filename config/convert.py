@@ -70,7 +70,9 @@ class _Converter:
 
     def value(self, spot: Location, kind: inspect.Type) -> Any:
         kinds = [option for option in options(kind) if not isinstance(option, inspect.NoneType)]
-        if spot.node.is_null and len(kinds) < len(options(kind)):
+        # In a file, `ray:` alone turns it on with its defaults.
+        turned_on = spot.path == ("ray",) and spot.node.line is not None and not spot.node.value
+        if spot.node.is_null and len(kinds) < len(options(kind)) and not turned_on:
             return None
         simple = [option for option in kinds if not isinstance(option, _CONTAINERS)]
         if simple and isinstance(spot.node.value, str):

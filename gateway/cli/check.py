@@ -7,6 +7,7 @@ import shlex
 from collections.abc import Iterator
 from itertools import count
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import click
@@ -16,13 +17,14 @@ from prefixgate.config.errors import SettingsError
 from prefixgate.config.loader import load_settings
 from prefixgate.config.models import ModelSettings
 from prefixgate.config.secrets import hide_logins, masked
-from prefixgate.config.settings import DEFAULT_PATH, Settings
+from prefixgate.config.settings import DEFAULT_PATH, RaySettings, Settings
 from prefixgate.gateway.records.usage import path_of
 from prefixgate.gateway.runtime.sockets import tls_of
 from prefixgate.replicas.launch.command import NotThisMachine
 from prefixgate.replicas.launch.gpus import GpuLedger
 from prefixgate.replicas.launch.parsers import choose_tool_parser
 from prefixgate.replicas.plan import Plan, Planner, unused_settings, why_not_writable
+from prefixgate.replicas.ray.cluster import RayCluster
 from prefixgate.replicas.rollout import id_stem
 from prefixgate.replicas.state_store import FILE_NAME, StateStore
 from prefixgate.replicas.tiers.choice import tiers_in_words
@@ -45,7 +47,10 @@ def command(config: Path, gpus: int | None, as_json: bool) -> None:
     if gpus is None:
         _check_files(settings)
     try:
-        lines = list(_described(asyncio.run(Planner(gpus).plan(settings))))
+        plans = asyncio.run(Planner(gpus).plan(settings))
+        lines = list(_described(plans))
+        if settings.ray and gpus is None and not as_json:
+            lines += ["", *asyncio.run(_cluster_in_words(settings.ray, plans))]
     except NotThisMachine as error:
         if gpus is not None:
             raise
@@ -103,6 +108,28 @@ def _described(plans: list[Plan]) -> Iterator[str]:
             yield f"  Run elsewhere: {hide_logins(source)}"
         if not plan.prefills and (unused := unused_settings(model)):
             yield f"  {unused}"
+
+
+async def _cluster_in_words(ray: RaySettings, plans: list[Plan]) -> list[str]:
+    """Look at the Ray cluster as `serve` does before it launches anything."""
+    with TemporaryDirectory() as folder:
+        cluster = RayCluster(ray, "check", GpuLedger(), lambda: Path(folder, "ray.log"))
+        try:
+            await cluster.look(must_answer=True)
+        except NotThisMachine as error:
+            return [f"This machine cannot serve it. {error}"]
+        finally:
+            await cluster.close(release=False)
+    nodes = cluster.usable_nodes
+    total, free = sum(node.gpus for node in nodes), sum(node.free for node in nodes)
+    lines = [f"The Ray cluster has {total} GPU(s) on {len(nodes)} node(s), with {free} free."]
+    for plan in plans:
+        if why := cluster.why_no_room(plan.need.amount):
+            lines.append(f"{plan.pool} cannot start until another node joins. {why}")
+    least = sum(plan.count * plan.need.amount for plan in plans if not plan.model.idles)
+    if least > total:
+        lines.append(f"The models need at least {least:g} GPU(s), so some replicas will wait.")
+    return lines + cluster.problems
 
 
 def _place(plan: Plan, gpus: tuple[str, ...] | None) -> str:

@@ -191,17 +191,23 @@ class LaunchedSupervisor(ReplicaSupervisor):
     async def _take_gpus(self, launch: Launch) -> None:
         ledger, cluster = self._machine.gpus, self._context.cluster if launch.on_ray else None
 
+        def waiting() -> str:
+            if cluster is None:
+                return "waits for other replicas to free its GPUs."
+            why = cluster.why_no_room(launch.need.amount) or ""
+            return f"waits for GPUs in the Ray cluster. {why}".rstrip()
+
         def taken() -> bool:
             gpus = ledger.take(self, self._context.need_of(launch))
             self.has_gpus = gpus is not None
             self.writer.update(gpus=() if cluster else gpus or ())  # Ray has the last word.
+            if not self.has_gpus:
+                self.writer.update(problem=f"It {waiting()}")
             return self.has_gpus
 
         while True:
             if not taken():
-                why = "GPUs in the Ray cluster" if cluster else "other replicas to free its GPUs"
-                _log.info("Replica %s waits for %s.", self.replica.id, why)
-                self.writer.update(problem=f"It waits for {why}.")
+                _log.info("Replica %s %s", self.replica.id, waiting())
                 await ledger.changes.until(taken)
             if cluster is None:
                 return

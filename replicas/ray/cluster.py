@@ -24,7 +24,7 @@ from prefixgate.replicas.launch.command import NotThisMachine
 from prefixgate.replicas.launch.gpus import GpuLedger, Need, host_of
 from prefixgate.replicas.ray import wire
 from prefixgate.replicas.ray.node import Node
-from prefixgate.replicas.ray.orders import ClusterView, Reserve, Sync, gpu_name
+from prefixgate.replicas.ray.orders import ClusterView, NodeView, Reserve, Sync, gpu_name
 from prefixgate.replicas.tasks import Changes, Tasks, first
 
 _log = logging.getLogger(__name__)
@@ -194,9 +194,22 @@ class RayCluster:
     def vacate(self, holder: object) -> None:
         self._engines.pop(holder, None)
 
+    def why_no_room(self, amount: float) -> str | None:
+        """Say so if a replica would find no node even if all GPUs were free."""
+        largest = max((node.gpus for node in self.usable_nodes), default=amount)
+        if amount <= largest:
+            return None
+        if not largest:
+            return "No node that can be used has a GPU."
+        return f"A replica needs {amount:g} GPUs on one node, and the largest has {largest}."
+
     def has_left(self, host: str) -> bool:
         """Whether the node was taken out of the cluster on purpose, so its engines must go."""
         return monotonic() - self._stopped_at.get(host, float("inf")) >= _LEFT_S
+
+    @property
+    def usable_nodes(self) -> list[NodeView]:
+        return [node for node in self._view.nodes if not node.problem]
 
     @property
     def settled(self) -> bool:
@@ -254,8 +267,7 @@ class RayCluster:
         return None, None
 
     def _usable_hosts(self) -> list[str]:
-        hosts = (node.host for node in self._view.nodes if not node.problem)
-        return [host for host in hosts if host not in self._unreachable]
+        return [node.host for node in self.usable_nodes if node.host not in self._unreachable]
 
     def _take_view(self, view: ClusterView, holder: object = None) -> None:
         now, in_use = monotonic(), self._in_use()

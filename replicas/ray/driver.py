@@ -95,7 +95,15 @@ class Driver:
         }
         free = self._free()
         return ClusterView(
-            nodes=[NodeView(host, free[host], problems[host]) for host in sorted(self._nodes)],
+            nodes=[
+                NodeView(
+                    host=host,
+                    free=free[host],
+                    problem=problems[host],
+                    gpus=int(node["Resources"].get("GPU", 0)),
+                )
+                for host, node in sorted(self._nodes.items())
+            ],
             stopped=[host for host in last if host not in self._nodes],
             held=self._held(),
             reserved=reserved,
@@ -247,6 +255,8 @@ def _serve(address: str, gateway: str, orders: IO[bytes], answers: IO[bytes]) ->
         cause = " ".join(str(error).split())
         if "RAY_AUTH_MODE=disabled" in cause:  # That advice of Ray's would only be refused next.
             cause = f"The gateway's token is missing or wrong, or the head has none. {_NEEDS_TOKEN}"
+        elif "any running Ray instance" in cause:  # Ray's advice names a flag that we do not have.
+            cause = "Ray does not run on this machine. Start it, or join a head, with `ray start`."
         with suppress(OSError):
             answers.write(wire.framed(ClusterView(error=cause)))
 

@@ -22,6 +22,7 @@ class NodeView(Struct, frozen=True):
     host: str
     free: int = 0  # Nobody in the cluster holds this many of its GPUs.
     problem: str | None = None  # It says why the node cannot be used.
+    gpus: int = 0  # It has this many in all.
 
 
 class Reserved(Struct, frozen=True):

@@ -1,5 +1,6 @@
 import json
 import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -117,3 +118,12 @@ def test_a_machine_without_vllm_says_so_and_accepts_a_file_for_another(check, mo
     result = check("models: [{name: m, replicas: 8}]")
     assert result.exit_code == 0
     assert "This machine cannot serve it. Model m: the program 'vllm'" in result.stdout
+
+
+@pytest.mark.parametrize(("value", "on_ray"), [("", True), ("{}", True), ("null", False)])
+def test_ray_alone_turns_it_on_and_check_says_that_it_is_missing(check, monkeypatch, value, on_ray):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    text = f"ray: {value}\nmodels: [{{name: m, engine: sim}}]"
+    result = check(text)
+    assert (result.exit_code, "Ray is not installed" in result.stdout) == (0, on_ray)
+    assert "not installed" not in check(text, "--gpus", "1").stdout

@@ -451,3 +451,25 @@ async def test_the_unit_for_a_replica_on_another_machine_serves(cluster, tmp_pat
         assert {*listening(cluster, 2)} == {8103, *((15300, 15350) if events == "true" else ())}
         if events == "true":
             await until_serving(gateway, 2)
+
+
+@pytest.mark.timeout(180)
+async def test_check_and_status_say_what_the_cluster_lacks(cluster, tmp_path):
+    def check():
+        done = subprocess.run([*PROGRAM, "check", config], capture_output=True, check=True)
+        return done.stdout.decode()
+
+    config, too_large = tmp_path / "check.yaml", "needs 4 GPUs on one node, and the largest has 2"
+    models = [{"name": "m", "engine": "sim", "gpus_per_replica": 4}]
+    config.write_text(yaml.safe_dump(settings_data(tmp_path, models, ray={})))
+    assert re.search("This machine cannot serve it.* with `ray start`", check())
+    config.write_text(yaml.safe_dump(settings_data(tmp_path, models, ray=RAY)))
+    cluster.start(1, gpus=2)
+    for said in "2 GPU(s) on 1 node(s), with 2 free", too_large, "at least 4 GPU(s)":
+        assert said in check()
+    async with served_unready(tmp_path, models) as gateway:
+
+        async def explained():
+            return any(too_large in each["problem"] for each in await gateway.replicas())
+
+        await until(explained, 60)
