@@ -15,6 +15,7 @@ import sys
 from collections.abc import Awaitable
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from time import monotonic
 
@@ -32,12 +33,12 @@ from prefixgate.replicas.tiers.choice import engines_of, shares_memory
 from prefixgate.replicas.tiers.memory import Demand
 
 _FIRST_S = 30  # The gateway has this long to connect, once an actor has asked for the agent.
-_LINGER_S = 3
-_KEY_S = 5
+_LINGER_S = 3  # The agent ends this long after the last connection has closed.
+_KEY_S = 5  # A connection has this long to show the key.
 _POLL_S = 0.2
 _CHUNK_BYTES = 1 << 16
 _MOST_UNSENT_BYTES = 4 << 20  # Beyond this, output is dropped, so that it cannot block the engine.
-_GRACE_S = 3
+_GRACE_S = 3  # An engine that has lost its tunnel is killed if it has not stopped by then.
 
 _Request = (
     wire.Run
@@ -70,7 +71,7 @@ class Agent:
         self._connections, self._changes = Tasks(), Changes()
         self._open = 0  # This many connections have shown the key.
         self._leave_at = monotonic() + _FIRST_S
-        self._actors: list[asyncio.StreamWriter] = []
+        self._actors = Tasks()  # Each holds the connection of one actor.
 
     async def serve(self, local: socket.socket) -> None:
         """Serve the gateway on a free port, and tell that port to the actors that ask `local`."""
@@ -79,32 +80,36 @@ class Agent:
         stopping = asyncio.Event()
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stopping.set)
         server = await asyncio.start_server(self._accept, self._host, port)
-        actors = await asyncio.start_unix_server(
-            lambda _, writer: self._greet_actor(writer, address), sock=local
-        )
+        actors = await asyncio.start_unix_server(partial(self._accept_actor, address), sock=local)
         try:
-            await first(self._until_alone(), stopping.wait())
+            await first(self._until_unused(), stopping.wait())
         finally:
             server.close()
             actors.close()
             await self._connections.close()
             await asyncio.gather(*(each.gone.wait() for each in list(self._engines.values())))
             self._machine.close()
+            await self._actors.close()  # They hold the GPUs until the engines have gone.
 
-    async def _until_alone(self) -> bool:
+    async def _until_unused(self) -> bool:
         while self._open or monotonic() < self._leave_at:  # noqa: ASYNC110
             await asyncio.sleep(_POLL_S)
         return True
 
-    def _greet_actor(self, writer: asyncio.StreamWriter, address: wire.AgentAddress) -> None:
+    def _accept_actor(
+        self, address: wire.AgentAddress, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    ) -> None:
+        self._actors.start(self._greet_actor(address, reader, writer))
+
+    async def _greet_actor(
+        self, address: wire.AgentAddress, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    ) -> None:
         """The connection stays open, so that the actor notices when this process ends."""
-        self._actors = [each for each in self._actors if not each.is_closing()]
-        if wire.peer_uid(writer.get_extra_info("socket")) != os.getuid():
-            writer.close()
-            return
-        self._actors.append(writer)
-        self._leave_at = monotonic() + _FIRST_S
-        wire.send(writer, address)
+        with closing(writer), suppress(OSError):
+            if wire.peer_uid(writer.get_extra_info("socket")) == os.getuid():
+                self._leave_at = monotonic() + _FIRST_S
+                wire.send(writer, address)
+                await reader.read(1)  # An actor sends nothing, so this returns when it has ended.
 
     def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._connections.start(self._handle(reader, writer))
@@ -131,7 +136,13 @@ class Agent:
     ) -> None:
         match request:
             case wire.Run(id_, spec):
-                await self._run(id_, msgpack.decode(spec, type=RunSpec), reader, writer)
+                try:
+                    ending = await self._run(
+                        id_, msgpack.decode(spec, type=RunSpec), reader, writer
+                    )
+                except (OSError, ValueError, DecodeError, SettingsError) as error:
+                    ending = f"could not be launched on the node {self._host}: {error}"
+                wire.send(writer, wire.RunNews(ending=ending))
             case wire.Events(id_, name) if id_ in self._engines:
                 path = self._engines[id_].run.folder / Path(name).name
                 await wire.join((reader, writer), await asyncio.open_unix_connection(path))
@@ -167,7 +178,11 @@ class Agent:
         return structs.replace(choice, port=port, side_port=side_port)
 
     def _demand(self, launch: Launch, asked: node.Choose) -> Demand:
-        """Any replica may come to each GPU that has none with a tier of a stated size."""
+        """Return what may come to need this node's memory.
+
+        Ray may yet put a replica on any GPU here. So every GPU counts for a share, apart from those
+        whose engines have a host tier of a stated size.
+        """
         specs = [each.spec for each in self._engines.values()]
         fixed = [each for each in specs if not shares_memory(each.launch)]
         engines = engines_of(launch) + sum(engines_of(each.launch) for each in specs)
@@ -185,30 +200,34 @@ class Agent:
 
     async def _run(
         self, id_: str, spec: RunSpec, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
-    ) -> None:
+    ) -> str:
+        """Run an engine until it exits or its tunnel has gone, and return how it ended."""
         for other in list(self._engines.values()):
             if other.ending and not {*other.spec.gpus}.isdisjoint(spec.gpus):
                 await other.gone.wait()  # It was given up while this node was cut off.
         run = self._machine.new_run()
-        run.state.touch()  # So that the shim leaves the status here to be read.
+        try:
+            run.state.touch()  # The shim then leaves the exit status here to be read.
+            os.mkfifo(log := run.folder / "log", 0o600)
+            output = os.open(log, os.O_RDWR | os.O_NONBLOCK)
+        except OSError:
+            run.remove()
+            raise
         engine = self._engines[id_] = _Engine(spec, run)
-        os.mkfifo(log := run.folder / "log", 0o600)
-        output, loop = os.open(log, os.O_RDWR | os.O_NONBLOCK), asyncio.get_running_loop()
-        loop.add_reader(output, _pass_output, output, writer)
+        asyncio.get_running_loop().add_reader(output, _pass_output, output, writer)
         launch, memory, process = spec.launch, self._machine.memory, None
         memory.take(id_, engines_of(launch), spec.tiers.host_bytes, shared=shares_memory(launch))
         try:
             found = structs.replace(spec, launch=_found_here(launch))
             process = self._launcher.start(run, found, log)
-            ending = await first(
-                process.exit(), _obey(reader, process), self._announce(id_, process, writer)
+            return await first(
+                process.exit(),
+                _pass_stops_on(reader, process),
+                self._announce(id_, process, writer),
             )
-        except (OSError, ValueError, SettingsError) as error:
-            ending = f"could not be launched on the node {self._host}: {error}"
         finally:
             engine.ending = True
             await asyncio.shield(self._clear_up(id_, engine, process, output, writer))
-        wire.send(writer, wire.RunNews(ending=ending))
 
     async def _announce(
         self, id_: str, process: EngineProcess, writer: asyncio.StreamWriter
@@ -219,7 +238,7 @@ class Agent:
         while not await process.listens_on(self._engines[id_].spec.port):  # noqa: ASYNC110
             await asyncio.sleep(_POLL_S)
         self._machine.memory.mark_allocated(id_)
-        process.run.free_memory()  # All have mapped it, so now it goes when they do.
+        process.run.free_memory()  # Its processes have mapped the memory, so it ends with them.
         wire.send(writer, wire.RunNews(pid=process.pid, listens=True))
         return await process.exit()
 
@@ -246,7 +265,7 @@ class Agent:
             self._changes.notify()
 
 
-async def _obey(reader: asyncio.StreamReader, process: EngineProcess) -> str:
+async def _pass_stops_on(reader: asyncio.StreamReader, process: EngineProcess) -> str:
     """Pass each request to stop on, until the tunnel has gone."""
     await process.started()
     with suppress(OSError):
