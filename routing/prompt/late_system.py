@@ -42,15 +42,19 @@ def kept_in_place(turns: list[Turn], roles: Collection[str], text_type: str) -> 
     kept = turns[:opening]
     made = None  # This is the user's turn that we last made up.
     for turn in turns[opening:]:
-        if turn.get("role") not in roles or (text := _text_of(turn)) is None:
+        if not _has_role(turn, roles) or (text := _text_of(turn)) is None:
             # Some templates refuse two user turns in a row.
-            joins = kept and kept[-1] is made
-            joined = _prepended(turn, kept[-1]["content"], text_type) if joins else None
-            kept[len(kept) - bool(joined) :] = [joined or turn]
+            follows_made = kept and kept[-1] is made
+            if follows_made and (joined := _prepended(turn, kept[-1]["content"], text_type)):
+                kept[-1] = joined
+            else:
+                kept.append(turn)
         elif not text:
             continue
         elif longer := _appended(kept[-1], text, text_type, results=turn["role"] == "system"):
-            made, kept[-1] = longer if kept[-1] is made else made, longer
+            if kept[-1] is made:
+                made = longer
+            kept[-1] = longer
         else:
             kept.append(made := {"role": "user", "content": text})
     return kept
@@ -59,7 +63,13 @@ def kept_in_place(turns: list[Turn], roles: Collection[str], text_type: str) -> 
 def moved_to_top(turns: list[Turn], roles: Collection[str]) -> list[Turn]:
     """Return the turns in the order in which the engine renders them."""
     opening = _opening_length(turns)
-    return turns[:opening] + sorted(turns[opening:], key=lambda turn: turn.get("role") not in roles)
+    return turns[:opening] + sorted(turns[opening:], key=lambda turn: not _has_role(turn, roles))
+
+
+def _has_role(turn: Turn, roles: Collection[str]) -> bool:
+    """Nobody has checked the request yet, so its role may be a list, which no set can look up."""
+    role = turn.get("role")
+    return isinstance(role, str) and role in roles
 
 
 def _opening_length(turns: list[Turn]) -> int:

@@ -90,3 +90,14 @@ async def test_the_other_routes_of_responses_get_the_engines_answer(tmp_path, na
     async with gateway_on_sims(tmp_path) as gateway:
         reply = await gateway.post(f"/v1/responses/{name}", {"input": "Hi"})
     assert (reply.status_code, reply.json()) == (404, {"detail": "Not Found"})
+
+
+@pytest.mark.parametrize("path", FORMS)
+@pytest.mark.parametrize("setting", ["fix", "warn"])
+async def test_a_role_that_is_no_text_gets_the_engines_answer(tmp_path, path, setting):
+    body = FORMS[path]("a task", 2)
+    body["messages" if "messages" in body else "input"].append({"role": [], "content": "Hi"})
+    async with gateway_on_sims(tmp_path, 1, STRICT, tokens={"late_system": setting}) as gateway:
+        reply = await gateway.post(path, body)
+        assert reply.status_code < 500
+        assert json.loads(gateway.engines[0].requests[-1].body)
