@@ -184,7 +184,8 @@ class SessionTracker:
         known = list(self._since(-inf))
         for session in exported:
             if newer := self.find(session.account, session.id):
-                newer.first_at, newer.placed = session.first_at + now, session.placed
+                newer.first_at = session.first_at + now
+                newer.placed |= session.placed
                 continue
             session.first_at += now
             session.last_at += now

@@ -126,3 +126,12 @@ def test_single_requests_push_out_no_conversation_and_leave_nothing_behind():
 def test_an_embedding_has_no_session():
     job = Job(as_tokens(ids(1, 100)))
     assert SessionTracker(90).identify(replace(job, conversational=False), 0) is None
+
+
+def test_an_older_snapshot_does_not_take_a_sessions_place_away():
+    old, new = SessionTracker(90), SessionTracker(90)
+    old.identify(Job(as_tokens(ids(1, 100)), session="s"), 0)
+    session = new.identify(Job(as_tokens(ids(1, 100)), session="s"), 5)
+    session.placed = True  # The new core has adopted its running request.
+    new.restore(old.export(1), 5)
+    assert (session.placed, session.first_at) == (True, 4)
