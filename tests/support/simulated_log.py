@@ -33,7 +33,7 @@ def write_log(path, scenario, **more):
 
         def write(served):
             flight = served.tag
-            ids = [(key >> place % 48) & 0x3FFF for key in flight.keys for place in range(BLOCK)]
+            ids = [(key >> place % 48) & 0x7FF for key in flight.keys for place in range(BLOCK)]
             record = {
                 "v": 1,
                 "id": f"{flight.salt}-{flight.arrival}",
