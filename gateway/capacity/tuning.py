@@ -70,8 +70,15 @@ class Outcome(msgspec.Struct, kw_only=True):
 
     def beats(self, other: "Outcome") -> bool:
         """Whether it is ahead by more than a tie, and by more than the two halves disagree."""
-        if not (self.capacity and all(other.capacities)):
-            return self.capacity > 0 and not other.capacity
+        if not (self.capacity and other.capacity):
+            return self.capacity > 0
+        # Gains over a capacity near zero disagree wildly, so a clear gap decides by itself.
+        gap = min(self.capacities) - max(other.capacities)
+        spreads = (max(it.capacities) - min(it.capacities) for it in (self, other))
+        if gap > max(TIE * other.capacity, *spreads):
+            return True
+        if not all(other.capacities):
+            return False
         gains = [
             ours / theirs - 1
             for ours, theirs in zip(self.capacities, other.capacities, strict=True)

@@ -193,3 +193,10 @@ async def test_a_quiet_log_still_tells_a_fast_engine_from_a_slow_one(monkeypatch
 
     search.best = await outcome(0.18)
     assert (await outcome(0.36)).beats(search.best)
+
+
+@pytest.mark.parametrize("present", [[0.45, 0], [0.45, 0.05]])
+def test_a_large_gain_over_a_capacity_near_zero_is_no_tie(present):
+    poor, good = (Outcome(change=Change(), capacities=it) for it in (present, [5.8, 6.2]))
+    assert (good.beats(poor), poor.beats(good)) == (True, False)
+    assert not Outcome(change=Change(), capacities=[0.5, 0.1]).beats(poor)
