@@ -22,7 +22,7 @@ _OFF = ("off", "no", "false", "none")
 DEFAULT_COMMAND = ("vllm", "serve")
 _RESERVED_FLAGS = ("--host", "--port", "--uds", "--api-key")
 SPECULATIVE_FLAGS = ("--speculative-config", "-sc", "--spec-method")
-_TENSOR_PARALLEL = ("--tensor-parallel-size", "-tp")
+TENSOR_PARALLEL = ("--tensor-parallel-size", "-tp")
 _OTHER_PARALLEL = (("--pipeline-parallel-size", "-pp"), ("--prefill-context-parallel-size", "-pcp"))
 _DATA_PARALLEL = ("--data-parallel-size", "-dp")
 _LOCAL_DATA_PARALLEL = ("--data-parallel-size-local", "-dpl")
@@ -111,6 +111,8 @@ class IdleSettings(Section, frozen=True, kw_only=True):
     ] = "sleep"
 
 
+USUAL_DRAFTS, MOST_DRAFTS = 4, 32  # A step verifies this many for each sequence.
+
 SpeculationMethod = Literal["suffix", "ngram", "mtp"]
 
 
@@ -120,13 +122,13 @@ class Speculation(Section, frozen=True, kw_only=True):
         Meta(description="`suffix` and `ngram` copy from the context. `mtp` uses a model's heads."),
     ]
     tokens: Annotated[
-        Annotated[int, Meta(ge=1, le=32)] | None,
+        Annotated[int, Meta(ge=1, le=MOST_DRAFTS)] | None,
         Meta(description="Drafts in a step, while the batch is small. Default: 4, or 1 for `mtp`."),
     ] = None
 
     @property
     def drafts(self) -> int:
-        return self.tokens or (1 if self.method == "mtp" else 4)
+        return self.tokens or (1 if self.method == "mtp" else USUAL_DRAFTS)
 
 
 class ReplicaRange(Section, frozen=True, kw_only=True):
@@ -395,7 +397,7 @@ class ModelSettings(Section, frozen=True, kw_only=True):
 
     def _settle_gpus(self) -> None:
         """Left at 1, `gpus_per_replica` follows the parallel sizes in `args`."""
-        gpus, tensor = self.gpus_per_replica, _size("args", self.engine_args, _TENSOR_PARALLEL)
+        gpus, tensor = self.gpus_per_replica, _size("args", self.engine_args, TENSOR_PARALLEL)
         if gpus > 1 and not float(gpus).is_integer():
             raise ValueError("gpus_per_replica: above 1, it must be a whole number")
         asked = (tensor or 1) * self._stages
@@ -462,7 +464,7 @@ class ModelSettings(Section, frozen=True, kw_only=True):
         elsewhere = own.urls or own.dns or own.kubernetes
         if own.replicas == 0 and not elsewhere:
             return None
-        gpus, sizes = self.gpus_per_replica, (_TENSOR_PARALLEL, _DATA_PARALLEL, *_OTHER_PARALLEL)
+        gpus, sizes = self.gpus_per_replica, (TENSOR_PARALLEL, _DATA_PARALLEL, *_OTHER_PARALLEL)
         if own.gpus_per_replica is not None:
             gpus = own.gpus_per_replica
         elif gpus and any(flag_values(with_config_file(own.args), *names) for names in sizes):

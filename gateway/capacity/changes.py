@@ -8,11 +8,10 @@ import msgspec
 
 from prefixgate.config.engine_args import flag_of, flag_values
 from prefixgate.config.errors import SettingsError
-from prefixgate.config.models import ModelSettings
+from prefixgate.config.models import TENSOR_PARALLEL, ModelSettings
 
 STEP_TOKENS = "--max-num-batched-tokens"
 KV_DTYPE = "--kv-cache-dtype"
-TENSOR_PARALLEL = ("--tensor-parallel-size", "-tp")
 
 
 class Change(msgspec.Struct, frozen=True, omit_defaults=True):

@@ -3,6 +3,7 @@
 import os
 import shutil
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 from typing import Any
@@ -14,8 +15,8 @@ from prefixgate.config.document import as_written, as_yaml
 from prefixgate.config.engine_args import flag_of, flag_values
 from prefixgate.config.errors import SettingsError
 from prefixgate.config.loader import load_settings
-from prefixgate.config.models import ModelSettings
-from prefixgate.gateway.capacity.changes import TENSOR_PARALLEL, Change
+from prefixgate.config.models import TENSOR_PARALLEL, ModelSettings
+from prefixgate.gateway.capacity.changes import Change
 from prefixgate.gateway.capacity.yaml_edits import Document, data_of
 
 
@@ -34,6 +35,7 @@ def write_change(path: Path, name: str, change: Change) -> None:
         with NamedTemporaryFile("w", dir=path.parent, encoding="utf-8", newline=ending) as new:
             new.write(as_written(text))
             new.flush()
+            os.fsync(new.fileno())  # Otherwise a power cut could leave an empty file in its place.
             models = list(before.models)
             models[place] = change.applied(models[place])
             if _meaning(load_settings(new.name).models) != _meaning(models):
@@ -70,9 +72,13 @@ def _flags_of(model: ModelSettings) -> set[str]:
 
 def _replace(path: Path, new: Path) -> None:
     """Put a copy in place in one step, since a running gateway may read the file at any moment."""
-    final = Path(f"{new}.done")
-    os.link(new, final)
-    shutil.copymode(path, final)
-    if os.geteuid() == 0:
-        shutil.chown(final, path.stat().st_uid, path.stat().st_gid)
-    final.replace(path)
+    old, link = path.stat(), Path(f"{new}.done")
+    # The gateway may be able to read the file only through its group. Only root can set the owner.
+    with suppress(PermissionError):
+        os.chown(new, old.st_uid if os.geteuid() == 0 else -1, old.st_gid)
+    shutil.copymode(path, new)
+    os.link(new, link)  # The temporary file deletes its own name when it is closed.
+    try:
+        link.replace(path)
+    finally:
+        link.unlink(missing_ok=True)

@@ -1,5 +1,7 @@
 """`tune --write` changes one model, and leaves the rest of the file as it was."""
 
+import errno
+
 import pytest
 
 from prefixgate.config.engine_args import flag_value
@@ -129,3 +131,14 @@ def test_a_model_that_was_renamed_during_the_search_is_an_error(path):
     path.write_text("models:\n- name: renamed\n")
     with pytest.raises(SettingsError, match="no longer has the model m"):
         write_change(path, "m", Change(step_tokens=512))
+
+
+def test_a_file_that_cannot_be_replaced_leaves_no_copy_of_its_keys(path, monkeypatch):
+    def mounted_alone(*_):
+        raise OSError(errno.EBUSY, "Device or resource busy")
+
+    path.write_text(COMMENTED)
+    monkeypatch.setattr("pathlib.Path.replace", mounted_alone)
+    with pytest.raises(SettingsError, match="was not changed: Device or resource busy"):
+        write_change(path, "m", EVERYTHING)
+    assert list(path.parent.iterdir()) == [path]
