@@ -46,7 +46,7 @@ _ROOM_MARGIN = 0.6  # Running requests may hold this share of the memory and the
 _CACHE_MARGIN = 0.95  # The working set may fill this share of the caches.
 _LATE_SHARE = 0.08  # This share of first tokens may wait too long for other prefills.
 _LEAST_PREFILL = 0.35  # Short prefills pass long ones, so prefill may always take this share.
-_MOST_BUSY = 0.9
+_MOST_BUSY = 0.9  # Prefill and the reading of contexts may take this share of an engine's time.
 _LONG_WAIT = 0.5  # A queue counts once its mean wait is this share of the first token's target.
 _BUSY_IF_UNREACHABLE = 0.5  # More replicas would not meet the target, so they are kept this busy.
 
@@ -152,7 +152,7 @@ class LoadMeter:
         seconds = max(now - first.time, _LEAST_WINDOW_S)
         return Load(
             seconds=seconds,
-            totals=Totals(*map(_minus, astuple(totals), astuple(first.totals))),
+            totals=Totals(*map(_increase, astuple(totals), astuple(first.totals))),
             growth=self._growth(seconds, start_s, now),
             waiting=(totals.waited_s - lately.totals.waited_s) / lately_s,
             running=(totals.ran_s - lately.totals.ran_s) / lately_s,
@@ -201,11 +201,12 @@ class LoadMeter:
         return min(_MOST_GROWTH, 1 + rise / new * (start_s + window_s / 2) / span_s)
 
 
-def _minus(later: float, earlier: float) -> float:
+def _increase(later: float, earlier: float) -> float:
     return max(0.0, later - earlier)
 
 
 def _goes_on(session: Session, now: float) -> bool:
+    """Whether a further turn is to be expected, going by the session's own pace."""
     if session.turns < 2:
         return False
     turn_s = (session.last_at - session.first_at) / (session.turns - 1)
@@ -327,7 +328,8 @@ def _prefill_share(totals: Totals, token_s: float, first_token_s: float) -> floa
     spare_s = first_token_s - totals.work / totals.ended * token_s
     if spare_s <= 0 or not totals.work:
         return _BUSY_IF_UNREACHABLE
-    residual_s = totals.work_squared / totals.work * token_s / 2
+    # The squares of a few small prefills can be lost in the rounding of a sum that has grown large.
+    residual_s = (totals.work_squared or totals.work) / totals.work * token_s / 2
     low, high = _LEAST_PREFILL, _MOST_BUSY
     for _ in range(10):
         share = (low + high) / 2

@@ -82,6 +82,12 @@ def test_more_load_never_wants_fewer(per_s, work, output, context, first_s, toke
     assert 0 < need(1) <= need(2) * (1 + 1e-9)
 
 
+def test_tiny_prefills_after_months_of_long_ones_still_give_a_number():
+    traffic = load(per_s=0.1, work=1)
+    traffic.totals.work_squared = (1e18 + traffic.totals.work_squared) - 1e18
+    assert engines_wanted(traffic, EngineProfile(), Targets(), 1).replicas == 1
+
+
 def read_after(rates, start_s=60):
     meter = LoadMeter()
     for second, rate in enumerate(rates):
