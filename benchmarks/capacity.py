@@ -21,7 +21,7 @@ from benchmarks.bench.processes import interrupt_on_signals
 from benchmarks.bench.small_fleet import MODEL, small_gateway
 from prefixgate.config.models import Targets
 from prefixgate.config.routing import RoutingSettings
-from prefixgate.gateway.capacity.measuring import fitted_to
+from prefixgate.gateway.capacity.measuring import cut_to_context
 from prefixgate.gateway.capacity.traffic import read_traffic
 from prefixgate.loadtest.client.replayer import ReplayTarget, load_workload, replaying, shrunk
 from prefixgate.loadtest.client.summary import markdown, percent, summarise
@@ -214,7 +214,7 @@ def _series(case: _Case, setting: _Setting) -> Series:
         host_tokens=case.host_tokens,
         replies_in_tiers=setting.replies,
     )
-    workload = for_speed(fitted_to(BUILT_IN[case.workload](Random(0)), flags.context_tokens))
+    workload = for_speed(cut_to_context(BUILT_IN[case.workload](Random(0)), flags.context_tokens))
     # These seeds are not those that `tune` uses.
     return Series("", RoutingSettings(), Scenario(workload, 0, fleet, case.targets, 100), _SEEDS)
 

@@ -19,23 +19,23 @@ from prefixgate.routing.waiting_room import WaitingRoom
 
 # These were chosen in the simulator, on agents with no tier, with a host tier and with a disk.
 # Sessions are let in until they fill the tiers. Once this many wait for each engine, the overload
-# will last, and they are let in only up to TIER_SHARE, which leaves room for their growth.
-LONG_LINE, TIER_SHARE = 2, 0.9
-BACKLOG = 0.6  # None is let in while more jobs than this wait for each engine.
-BUSY = 0.75  # While fewer of the engines than this have work, a miss harms nobody.
-PACE = 1.25  # The prompts of new sessions get at most one in this many of the fleet's seconds.
-PROBING = 0.0005  # After a backlog, the sessions may grow by this share in each second,
-QUICKER = 10  # or this many times faster if the backlog is as many times below its limit.
-YOUNG_TURNS = 12  # A session has room set aside for what it will grow by until this turn.
-GROWTH_RATE = 0.005  # One turn has this weight in the mean growth.
+# will last, and they are let in only up to _TIER_SHARE, which leaves room for their growth.
+_LONG_LINE, _TIER_SHARE = 2, 0.9
+_MOST_BACKLOG = 0.6  # None is let in while more jobs than this wait for each engine.
+_BUSY_SHARE = 0.75  # While fewer of the engines than this have work, a miss harms nobody.
+_PACE = 1.25  # The prompts of new sessions get at most one in this many of the fleet's seconds.
+_PROBE_RATE = 0.0005  # After a backlog, the sessions may grow by this share in each second,
+_PROBE_BOOST = 10  # or this many times faster if the backlog is as many times below its limit.
+_YOUNG_TURNS = 12  # A session has room set aside for what it will grow by until this turn.
+_GROWTH_WEIGHT = 0.005  # One turn has this weight in the mean growth.
 # These were set by reasoning.
-LOOK_S = 0.5  # The fleet and the sessions are counted this often.
-LOAD_WINDOW_S = 10.0  # The fleet's load is averaged over about this time.
-BURST_S = 5.0  # A fleet that is not busy takes in at once what the pace allows in this time.
-SMALL_SHARE = 0.01  # A prompt under this share of one GPU's cache needs no place.
-# An account is not held if at least ENOUGH of its recent sessions ended after one turn, and fewer
-# than RETURNING times as many went past two. Such requests have no cache to come back to.
-RETURNING, ENOUGH = 0.2, 20
+_COUNT_S = 0.5  # The fleet and the sessions are counted this often.
+_LOAD_WINDOW_S = 10.0  # The fleet's load is averaged over about this time.
+_BURST_S = 5.0  # A fleet that is not busy takes in at once what the pace allows in this time.
+_SMALL_SHARE = 0.01  # A prompt under this share of one GPU's cache needs no place.
+# An account is not held if at least _FEWEST_SINGLE of its recent sessions ended after one turn, and
+# fewer than _RETURNING_SHARE times as many went past two. They have no cache to come back to.
+_RETURNING_SHARE, _FEWEST_SINGLE = 0.2, 20
 
 
 class Admission(WaitingRoom):
@@ -50,28 +50,30 @@ class Admission(WaitingRoom):
         super().__init__(settings)
         self._sessions, self._picker, self._send_on = sessions, picker, send_on
         self._growth = 0.0  # A young session grows by this many tokens in a turn.
-        self._turns = 0
+        self._growth_samples = 0  # That mean rests on this many turns.
         self._next_at = -inf  # The pace allows the next session then.
-        # `_look` brings the rest up to date.
-        self._looked_at = -inf
-        self._capacity = self._small = 0.0
-        self._held = Counter[str]()  # The sessions of each account take this many tokens.
-        self._single_turns: set[str] = set()  # These accounts' requests have no second turn.
-        self._backlog = self._busy = 0.0
-        self._sustained = inf  # One engine keeps up with sessions of this many tokens in all.
+        # `_take_stock` brings the rest up to date.
+        self._counted_at = -inf
+        self._tier_tokens = 0.0  # The fleet's caches hold this many.
+        self._small_tokens = 0.0  # A prompt with fewer needs no place.
+        self._tokens_of = Counter[str]()  # The sessions of each account take this many tokens.
+        self._single_turn_accounts: set[str] = set()
+        self._backlog = 0.0  # Lately, this many jobs have waited for each engine,
+        self._busy = 0.0  # and this share of the engines has had work.
+        self._sustained_tokens = inf  # One engine keeps up with sessions of this total size.
 
     def holds(self, waiter: Waiter, now: float) -> bool:
         """Keep the job if its session must wait for a place. Raises QueueFull."""
         session, job = waiter.session, waiter.job
         if session is None or job.first_leg:
             return False
-        self._look(now)
+        self._take_stock(now)
         tokens = int(job.prefix.size * self._picker.index.sizes.per_unit(job.prefix))
-        if session.placed and session.turns <= YOUNG_TURNS and tokens > session.tokens:
-            self._turns += 1
+        if session.placed and session.turns <= _YOUNG_TURNS and tokens > session.tokens:
+            self._growth_samples += 1
             more = tokens - session.tokens + self._picker.fleet.output
-            self._growth += max(GROWTH_RATE, 1 / self._turns) * (more - self._growth)
-        if session.placed or tokens < self._small:
+            self._growth += max(_GROWTH_WEIGHT, 1 / self._growth_samples) * (more - self._growth)
+        if session.placed or tokens < self._small_tokens:
             return False
         session.tokens = tokens
         if job.resumed or self._is_exempt(job):
@@ -81,7 +83,7 @@ class Admission(WaitingRoom):
         else:
             self._make_room(waiter, now)
             self.waiting.add(waiter)
-            self._check_at = min(self._check_at, now + LOOK_S)
+            self._check_at = min(self._check_at, now + _COUNT_S)
         return not session.placed
 
     def withdraw(self, job: Job, now: float) -> None:
@@ -94,9 +96,9 @@ class Admission(WaitingRoom):
         return [replace(it, without_place=True) if isinstance(it, Expired) else it for it in left]
 
     def _release(self, now: float) -> list[Lease | Expired]:
-        self._look(now)
+        self._take_stock(now)
         while self._has_room(now) and (held := [it for it in self.waiting if not _is_placed(it)]):
-            self._place(min(held, key=self._turn), now)
+            self._place(min(held, key=self._rank), now)
         out: list[Lease | Expired] = []
         for waiter in [it for it in self.waiting if _is_placed(it) or self._is_exempt(it.job)]:
             self.waiting.discard(waiter.job)
@@ -106,28 +108,28 @@ class Admission(WaitingRoom):
                 out += filter(None, [self._send_on(waiter, now)])
             except QueueFull as full:
                 out.append(Expired(waiter.job, retry_after_s=full.retry_after_s))
-        self._check_at = now + LOOK_S if self.waiting else inf
+        self._check_at = now + _COUNT_S if self.waiting else inf
         return out
 
     def _is_exempt(self, job: Job) -> bool:
-        return not self.settings.protect_sessions or job.account in self._single_turns
+        return not self.settings.protect_sessions or job.account in self._single_turn_accounts
 
-    def _turn(self, waiter: Waiter) -> tuple[float, int, float]:
+    def _rank(self, waiter: Waiter) -> tuple[float, int, float]:
         """The account that holds least of its share goes first, and then its oldest session."""
         job = waiter.job
-        return self._held[job.account] / job.weight, job.priority, _session_of(waiter).first_at
+        return self._tokens_of[job.account] / job.weight, job.priority, _session_of(waiter).first_at
 
     def _has_room(self, now: float) -> bool:
         if not self._picker.ready:
             return False
-        if self._busy < BUSY and self._busy_now() < BUSY:
-            return now >= self._next_at - BURST_S
-        room, engines = self._capacity, len(self._picker.ready)
-        if len(self.waiting) > LONG_LINE * engines:
-            room = min(room * TIER_SHARE, self._sustained * engines)
-        fits = self._held.total() < room
-        paced = now >= self._next_at - (BURST_S if self._busy < BUSY else LOOK_S)
-        return fits and paced and self._backlog < BACKLOG
+        if self._busy < _BUSY_SHARE and self._busy_now() < _BUSY_SHARE:
+            return now >= self._next_at - _BURST_S
+        room, engines = self._tier_tokens, len(self._picker.ready)
+        if len(self.waiting) > _LONG_LINE * engines:
+            room = min(room * _TIER_SHARE, self._sustained_tokens * engines)
+        fits = self._tokens_of.total() < room
+        paced = now >= self._next_at - (_BURST_S if self._busy < _BUSY_SHARE else _COUNT_S)
+        return fits and paced and self._backlog < _MOST_BACKLOG
 
     def _place(self, waiter: Waiter, now: float) -> None:
         session, choice = _session_of(waiter), self._picker.choose(waiter.job, now)
@@ -135,42 +137,49 @@ class Admission(WaitingRoom):
         if choice and session.engine is None:
             session.shared_tokens = choice.match.tokens
         self._sessions.touch(session, now)
-        self._held[session.account] += self._reserved(session)
+        self._tokens_of[session.account] += self._reserved(session)
         prefill_s = choice.work * self._picker.fleet.costs[0] if choice else 0
-        self._next_at = max(self._next_at, now) + PACE * prefill_s / len(self._picker.ready)
+        self._next_at = max(self._next_at, now) + _PACE * prefill_s / len(self._picker.ready)
 
     def _reserved(self, session: Session) -> int:
-        to_come = self._growth * max(0, YOUNG_TURNS - session.turns)
+        """Return the tokens that it alone has in the caches, and those that it will soon add."""
+        to_come = self._growth * max(0, _YOUNG_TURNS - session.turns)
         return int(max(0, session.tokens - session.shared_tokens) + to_come)
 
     def _busy_now(self) -> float:
         engines = self._picker.ready.values()
         return sum(engine.running > 0 for engine in engines) / len(engines)
 
-    def _look(self, now: float) -> None:
+    def _take_stock(self, now: float) -> None:
         """Take stock of the fleet and of the sessions, unless that was done a moment ago."""
-        engines, since_s = self._picker.ready.values(), now - self._looked_at
-        if since_s < LOOK_S or not engines:
+        engines, since_s = self._picker.ready.values(), now - self._counted_at
+        if since_s < _COUNT_S or not engines:
             return
-        self._looked_at, infos = now, [engine.info for engine in engines]
-        self._small = SMALL_SHARE * max(info.cache_tokens or 0 for info in infos)
+        self._counted_at, infos = now, [engine.info for engine in engines]
+        self._small_tokens = _SMALL_SHARE * max(info.cache_tokens or 0 for info in infos)
         if not self.settings.protect_sessions:
             return
         # A host tier has a copy of what its GPU holds, and a disk of what the host tiers hold.
         own = sum(max(info.cache_tokens or inf, info.host_tokens or 0) for info in infos)
-        self._capacity = max(own, sum({it.disk: it.disk_tokens or 0 for it in infos}.values()))
-        weight = 1 - exp(-since_s / LOAD_WINDOW_S)
+        self._tier_tokens = max(own, sum({it.disk: it.disk_tokens or 0 for it in infos}.values()))
+        weight = 1 - exp(-since_s / _LOAD_WINDOW_S)
         # Until sessions have had several turns, a backlog delays nobody whom we protect.
         under_way = self._count_sessions(now) >= len(engines)
         backlog = sum(engine.queued for engine in engines) / len(engines) if under_way else 0
         self._backlog += weight * (backlog - self._backlog)
         self._busy += weight * (self._busy_now() - self._busy)
         # A backlog follows new sessions only as they grow, so it alone would let in far too many.
-        if self._backlog > BACKLOG:
-            self._sustained = min(self._sustained, self._held.total() / len(engines))
+        if self._backlog > _MOST_BACKLOG:
+            self._sustained_tokens = min(
+                self._sustained_tokens, self._tokens_of.total() / len(engines)
+            )
         else:
-            rate = PROBING * (QUICKER if self._backlog < BACKLOG / QUICKER else 1)
-            self._sustained = max(self._sustained, self._small, 1) * (1 + rate * since_s)
+            rate = _PROBE_RATE * (
+                _PROBE_BOOST if self._backlog < _MOST_BACKLOG / _PROBE_BOOST else 1
+            )
+            self._sustained_tokens = max(self._sustained_tokens, self._small_tokens, 1) * (
+                1 + rate * since_s
+            )
 
     def _count_sessions(self, now: float) -> int:
         """Sum up what each account holds, and return how many sessions are under way."""
@@ -183,15 +192,15 @@ class Admission(WaitingRoom):
             if it.turns == 1 and it.last_at < answered_by and not it.running
         )
         continued = Counter(it.account for it in placed if it.turns > 2)
-        self._single_turns = {
+        self._single_turn_accounts = {
             account
             for account, count in single.items()
-            if count >= ENOUGH and continued[account] < RETURNING * count
+            if count >= _FEWEST_SINGLE and continued[account] < _RETURNING_SHARE * count
         }
-        self._held.clear()
+        self._tokens_of.clear()
         for session in placed:
-            if session.turns > 1 or session.account not in self._single_turns:
-                self._held[session.account] += self._reserved(session)
+            if session.turns > 1 or session.account not in self._single_turn_accounts:
+                self._tokens_of[session.account] += self._reserved(session)
         return continued.total()
 
 

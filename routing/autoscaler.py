@@ -9,12 +9,12 @@ from collections.abc import Iterable, Iterator
 from math import ceil, inf
 
 USUAL_START_S = 180.0  # A start is taken to last this long until one has been timed.
-_HELD_STARTS = 2  # A replica is kept for the time of this many starts after it was last wanted.
-_LEAST_HELD_S = 20.0
+_KEEP_STARTS = 2  # A replica is kept for the time of this many starts after it was last wanted.
+_LEAST_KEEP_S = 20.0
 _SHRINK_STEPS = 4  # Further replicas follow at this fraction of that time.
-# A model takes GPUs from another only if it is this many times as short as that one would become.
-# Taking them back would then need a swing of its square, which keeps two models from trading.
-_CLEARLY = 1.15
+# A model takes a replica's GPUs from another only if its pressure is this many times what the
+# other's would become. Their loads must then change a lot before the GPUs can go back.
+_PRESSURE_MARGIN = 1.15
 
 
 class Autoscaler:
@@ -25,16 +25,18 @@ class Autoscaler:
         self.shrink_after_s: float | None = None  # If this is None, it follows from `start_s`.
         self.start_s = USUAL_START_S
         self.count = 0  # This many replicas are serving or starting.
-        self.need = 0.0
-        # These are the needs that no later one has exceeded. What came before the first is unknown.
+        self.need = 0.0  # The load wants this many, before rounding.
+        # These are the recent needs that no later one has reached, each after its time, so the
+        # first is the highest. The load before `now` is unknown, and counts as infinite.
         self._peaks: deque[tuple[float, float]] = deque([(now, inf)])
         self._grew_at = self._shrank_at = -inf
 
     @property
-    def held_s(self) -> float:
+    def keep_s(self) -> float:
+        """A replica is kept for this long after the load last wanted it."""
         if self.shrink_after_s is not None:
             return self.shrink_after_s
-        return max(_LEAST_HELD_S, _HELD_STARTS * self.start_s)
+        return max(_LEAST_KEEP_S, _KEEP_STARTS * self.start_s)
 
     def observe(self, need: float, now: float) -> None:
         """Take note of the replicas that the load wants now."""
@@ -42,7 +44,7 @@ class Autoscaler:
         while peaks and peaks[-1][1] <= need:
             peaks.pop()
         peaks.append((now, need))
-        while peaks[0][0] < now - self.held_s:
+        while peaks[0][0] < now - self.keep_s:
             peaks.popleft()
 
     @property
@@ -54,7 +56,7 @@ class Autoscaler:
         """Whether a replica should go now. The last one goes only when its model is idle."""
         if self.count > self.most:
             return True
-        settled = now - self._shrank_at >= self.held_s / _SHRINK_STEPS
+        settled = now - self._shrank_at >= self.keep_s / _SHRINK_STEPS
         return settled and self.count > max(self.least, 1) and self._peaks[0][1] <= self.count - 1
 
     def grew(self, now: float) -> None:
@@ -71,7 +73,7 @@ class Autoscaler:
 
     def may_give(self, now: float) -> bool:
         """A replica that has cost a start must first serve for a while."""
-        return now - self._grew_at >= self.start_s + self.held_s / 2
+        return now - self._grew_at >= self.start_s + self.keep_s / 2
 
 
 def by_need(models: Iterable[Autoscaler]) -> list[Autoscaler]:
@@ -89,6 +91,6 @@ def donors(pressure: float, others: Iterable[Autoscaler], now: float) -> Iterato
     while left:
         donor = min(left, key=lambda each: each.pressure(left[each] - 1))
         left[donor] -= 1
-        if not donor.pressure(left[donor]) * _CLEARLY < pressure:
+        if not donor.pressure(left[donor]) * _PRESSURE_MARGIN < pressure:
             return
         yield donor

@@ -2,7 +2,9 @@
 
 A client may name its session. Otherwise the session is inferred: a prompt that extends an earlier
 prompt belongs to that one's session. Each prompt leaves marks for this, which a later prompt finds
-among its own keys. Sessions and marks are kept apart by account, so no key can follow another.
+among its own prefix keys. An agent that rewrites its history matches no mark, but may still be
+known by its trunk, which is a start that only its own prompts have. All of this is kept apart by
+account, so no API key can follow the session of another.
 """
 
 from collections import OrderedDict
@@ -17,7 +19,8 @@ from xxhash import xxh3_64_hexdigest
 
 from prefixgate.routing.messages import Job
 
-# The two kinds are bounded apart, so that a flood of single requests pushes out no conversation.
+# Sessions of a single turn are bounded apart from those that have continued, so that a flood of
+# single requests pushes out no conversation.
 _MAX_SINGLE, _MAX_CONTINUED = 4096, 16384
 _MAX_MARKS = 24  # A session keeps those of its first prompt, and of about its last eight.
 _EXPORTED_S = 900.0  # The next core is told of the sessions that were heard of within this time.
@@ -25,7 +28,8 @@ _REWRITTEN_KEYS = 2  # A client or a template may write this much of a prompt's 
 # A session whose history was rewritten is known by its trunk only if it began with a prompt of this
 # size, has had this many turns, and the new prompt is this many times its first.
 _TRUNK_SIZE, _TRUNK_TURNS, _TRUNK_GROWTH = 8192, 4, 1.15
-_FALSE_STARTS = 4
+_FALSE_STARTS = 4  # This many short sessions may have begun with the trunk before its owner did.
+# A trunk is looked up at these numbers of keys, from 16 on, each about 1.4 times the last.
 _TRUNK_DEPTHS = sorted({int(2 ** (half / 2)) for half in range(8, 34)})
 
 
@@ -40,10 +44,10 @@ class Session(Struct, gc=False, eq=False):
     tokens: int = 0  # This is the size of its latest context.
     shared_tokens: int = 0  # So much of its first prompt was cached already, for others.
     engine: str | None = None  # Its latest job went here.
-    running: int = 0
+    running: int = 0  # This many of its jobs have a lease.
     placed: bool = False  # It has a place among the sessions that the tiers hold.
-    fallback: str | None = None  # This model serves it in the place of its own.
-    turned_away: bool = False  # It stopped waiting for one, and may send the same prompt again.
+    turned_away: bool = False  # It stopped waiting for a place, and may send its prompt again.
+    fallback: str | None = None  # This model serves it instead of its own.
     opening_keys: int = 0  # Its first prompt had this many keys.
     latest: int = 0  # This is a hash of its latest prompt,
     latest_keys: int = 0  # which had this many keys.
@@ -57,8 +61,8 @@ class _Opening(Struct, gc=False):
     Several sessions can begin alike, as the rollouts of one task do, and each is continued once.
     """
 
-    prompt: int
-    waiting: list[Session]
+    prompt: int  # This is the prompt's hash, or 0 if different prompts have left this mark.
+    waiting: list[Session]  # These began with it, and no second turn has claimed them yet.
 
 
 class _Trunks:

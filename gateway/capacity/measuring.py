@@ -40,7 +40,8 @@ from prefixgate.loadtest.simulator.workload import (
     with_calls,
 )
 
-# The agents grow by this factor in each stage, while this share of their requests keeps up.
+# The load rises in stages. The agents grow by `_GROWTH` after each one in which at least the share
+# `_KEEPING_UP` of their requests has kept up.
 _STAGES, _GROWTH, _KEEPING_UP, _MOST_AGENTS = 24, 1.4, 0.75, 512
 _FEWEST_REPLIES = 32
 _DRAIN_SHARE, _LEAST_DRAIN_S = 0.2, 20.0  # The last replies get this long to end.
@@ -71,7 +72,7 @@ async def measure(
         await harness.all_ready()
         await harness.complete("Warm up.", 8)  # An engine's first request is slow.
         context = harness.context_tokens
-        sessions = _as_sessions(fitted_to(workload, context))
+        sessions = _as_sessions(cut_to_context(workload, context))
         harness.gateway.relay.recorder.listeners.append(keep)
         async with replaying(target, sessions, seed=0) as replayer:
             await _ramp(replayer, harness, seconds)
@@ -80,7 +81,7 @@ async def measure(
         return Measurement(traffic=traffic, context_tokens=context, logprobs=logprobs)
 
 
-def fitted_to(workload: Workload, context_tokens: int) -> Workload:
+def cut_to_context(workload: Workload, context_tokens: int) -> Workload:
     """Cut a built-in workload down to the model's context. A log's requests fit already."""
     if not isinstance(workload, Sessions | Timeline):
         return workload
@@ -134,9 +135,8 @@ async def _ramp(replayer: Replayer, harness: Harness, seconds: float) -> None:
         if replica.last_failure is not failure and replica.last_failure:
             crash = replica.last_failure
             raise StepFailed(f"The engine failed under load. {crash.cause}\n{crash.output or ''}")
-        if len(errors := [it.error for it in samples if it.error]) >= _FEWEST_REPLIES + _served(
-            samples
-        ):
+        errors = [it.error for it in samples if it.error]
+        if len(errors) >= _FEWEST_REPLIES + _served(samples):
             raise StepFailed(f"Most requests failed. The last error was: {errors[-1]}")
         recent = samples[-ceil(agents) :]
         if sum(_keeps_up(sample, targets) for sample in recent) >= _KEEPING_UP * len(recent):

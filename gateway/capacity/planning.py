@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import accumulate
 from math import ceil
 
-from prefixgate.config.models import Targets
+from prefixgate.config.models import USUAL_DRAFTS, Targets
 from prefixgate.config.routing import RoutingSettings
 from prefixgate.gateway.capacity.traffic import Traffic
 from prefixgate.loadtest.simulator.engines import FleetSpec, Flight
@@ -16,15 +16,14 @@ from prefixgate.loadtest.simulator.run import IN_TIME, Scenario, simulate
 from prefixgate.loadtest.simulator.workload import Recorded, for_speed, threads_of
 from prefixgate.replicas.sim.work import SimRequest
 
-# These bound the time that a plan takes. A run replays about `_RUN_REQUESTS`, and small runs are
-# repeated with other seeds.
+# These bound the time that a plan takes. A run replays about `_RUN_REQUESTS`, which are copied from
+# at least `_FEWEST_LOGGED` of the log's requests. Smaller runs are repeated with other seeds.
 _RUN_REQUESTS, _FEWEST_LOGGED, _MOST_SEEDS = 8000, 1000, 3
 _MOST_REPLICAS = 128
 _FEW_REPLICAS = 10  # Below this, one replica more or less is a large part of the answer.
 
 _HOST_TIER, _DISK = 2, 20  # These are the sizes that are tried, in GPU caches.
-_DRAFTS = 4
-_SHORT_LOG_S, _FEW_SESSIONS = 600, 20
+_SHORT_LOG_S, _FEW_SESSIONS = 600, 20  # With less than these, the answer comes with a warning.
 _BEYOND = 1.5  # A batch that is this many times the largest in the log is a guess.
 
 
@@ -90,7 +89,7 @@ def plan(
     guess = ceil(served_by * load)
     while True:
         scenario, seeds, most = begin(load)
-        search = _Search(scenario, routing, seeds, say)
+        search = _SizeSearch(scenario, routing, seeds, say)
         fewest = search.fewest(guess, most)
         # If the logged fleet was mostly idle, a few replicas would be rounded up and multiplied.
         if not fewest or (more := affordable(fewest / load)) < min(users, 2 * load) or more <= load:
@@ -100,7 +99,7 @@ def plan(
     savings = []
     for change, changed in _changes(fleet, traffic):
         say(f"Trying {change}.")
-        other = _Search(replace(scenario, fleet=changed), routing, seeds, say)
+        other = _SizeSearch(replace(scenario, fleet=changed), routing, seeds, say)
         savings.append(Saving(change, scaled(other.fewest(fewest or most, most))))
     return Sizing(
         replicas=scaled(fewest),
@@ -115,7 +114,7 @@ def plan(
     )
 
 
-class _Search:
+class _SizeSearch:
     def __init__(
         self, scenario: Scenario, routing: RoutingSettings, seeds: int, say: Callable[[str], None]
     ) -> None:
@@ -174,20 +173,20 @@ def _logged_spans(requests: Iterable[Logged]) -> Iterator[_Span]:
 def _changes(fleet: FleetSpec, traffic: Traffic) -> Iterator[tuple[str, FleetSpec]]:
     """Yield each thing that the engines lack and that may save replicas, and then all together."""
     host, disk = _HOST_TIER * fleet.cache_tokens, _DISK * fleet.cache_tokens
-    every, count = fleet, 0
+    every = fleet
     if not fleet.profile.host_tokens:
         every = replace(fleet, host_tokens=host)
         yield f"a host tier of {host:,} tokens on each replica", every
     if not fleet.disk_tokens:
         alone = "" if fleet.profile.host_tokens else "that host tier and "
-        every, count = replace(every, disk_tokens=disk), 1
+        every = replace(every, disk_tokens=disk)
         yield f"{alone}a shared disk of {disk:,} tokens", every
     if not fleet.drafts and (estimate := traffic.replies.estimate()):
-        gain = estimate.tokens_per_step["suffix"][_DRAFTS]
-        drafting = replace(fleet, tokens_per_step=gain, drafts=_DRAFTS)
+        gain = estimate.tokens_per_step["suffix"][USUAL_DRAFTS]
+        drafting = replace(fleet, tokens_per_step=gain, drafts=USUAL_DRAFTS)
         yield f"`speculation: suffix`, at the {gain:.2f} tokens a step of these replies", drafting
-        if count:
-            yield "all of these", replace(every, tokens_per_step=gain, drafts=_DRAFTS)
+        if not fleet.disk_tokens:
+            yield "all of these", replace(every, tokens_per_step=gain, drafts=USUAL_DRAFTS)
 
 
 def _extrapolations(

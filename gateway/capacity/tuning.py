@@ -18,10 +18,10 @@ from msgspec import structs
 
 from prefixgate.config.engine_args import flag_value, flag_values, parse_size
 from prefixgate.config.errors import SettingsError
-from prefixgate.config.models import SPECULATIVE_FLAGS, ModelSettings
+from prefixgate.config.models import MOST_DRAFTS, SPECULATIVE_FLAGS, USUAL_DRAFTS, ModelSettings
 from prefixgate.config.settings import Settings
 from prefixgate.gateway.capacity.changes import KV_DTYPE, STEP_TOKENS, Change
-from prefixgate.gateway.capacity.measuring import Measurement, fitted_to, measure
+from prefixgate.gateway.capacity.measuring import Measurement, cut_to_context, measure
 from prefixgate.gateway.doctor.harness import StepFailed
 from prefixgate.loadtest.simulator.engines import FleetSpec
 from prefixgate.loadtest.simulator.fit import Fit, fit
@@ -31,7 +31,7 @@ from prefixgate.loadtest.simulator.workload import (
     TraceError,
     Workload,
     for_speed,
-    hastened,
+    sped_up,
 )
 
 TIE = 0.03  # A smaller difference in capacity is always called a tie.
@@ -42,9 +42,11 @@ _STEP_TOKENS = range(256, 32_769)
 _SIMULATED_REPLICAS, _MOST_GPUS_A_REPLICA = 2, 8
 _MOST_RUN_REQUESTS = 10_000
 _HEADROOM = 2  # A setting can show this many times the best capacity, however long its runs get.
+_CLOSE_LOADS = 1.16  # The capacity is interpolated between two loads that are within this factor.
 # A log that is too quiet to fill the fleet is sped up in steps of this size, down to this length.
-_HASTE_STEP, _SHORTEST_LOG_S = 8.0, 60.0
-_SHORTEST_S, _LONGEST_S, _USUAL_TRIES = 15.0, 600.0, 8
+_SPEED_UP_STEP, _SHORTEST_LOG_S = 8.0, 60.0
+# The time is shared among the usual number of settings, and each replay is within these limits.
+_USUAL_TRIES, _SHORTEST_REPLAY_S, _LONGEST_REPLAY_S = 8, 15.0, 600.0
 _THOROUGH_S, _THOROUGH_SEEDS = 900, 3  # With this much time, a capacity is a mean over seeds.
 
 
@@ -91,9 +93,9 @@ class Notes(msgspec.Struct):
 
     until: float | None = None  # It uses the log up to this Unix time, however that has grown.
     requests: int = 0  # The log had this many by then.
-    seeds: int = 1
+    seeds: int = 1  # Each capacity is a mean over this many.
     filled: bool = True  # Whether the traffic could fill the fleet with the present settings.
-    haste: float = 1.0  # The log is simulated this many times faster than it was recorded.
+    speed_up: float = 1.0  # The log is simulated this many times faster than it was recorded.
     outcomes: list[Outcome] = []
 
     @classmethod
@@ -143,7 +145,7 @@ class Search:
         self._deadline = monotonic() + seconds
         if not self._notes.outcomes:
             self._notes.seeds = _THOROUGH_SEEDS if seconds >= _THOROUGH_S else 1
-            self._notes.haste, self._notes.filled = 1.0, True
+            self._notes.speed_up, self._notes.filled = 1.0, True
         try:
             async with asyncio.timeout(seconds):
                 await self._search(lossy=lossy)
@@ -170,12 +172,12 @@ class Search:
             if await self._wins(speculation="off"):
                 return
         else:
-            method, drafts = "suffix", 4
+            method, drafts = "suffix", USUAL_DRAFTS
             if not await self._wins(speculation=method) and self.tried[-1].failure:
                 await self._wins(speculation=(method := "ngram"))  # Older engines have only this.
             if self.tried[-1].failure:
                 return
-        more = self._model_now().drafting and drafts <= 16
+        more = self._model_now().drafting and 2 * drafts <= MOST_DRAFTS
         if not (more and await self._wins(speculation=method, drafts=2 * drafts)) and drafts > 1:
             await self._wins(speculation=method, drafts=drafts // 2)
 
@@ -193,19 +195,20 @@ class Search:
         present, total = model.tensor_parallel, self._subject.replicas * model.tensor_parallel
         if model.gpus_per_replica != present or model.prefill:
             return  # It runs on the CPU or on a part of a GPU, or is divided in other ways too.
-        gpus = present
-        while (gpus := 2 * gpus) <= min(total, _MOST_GPUS_A_REPLICA) and await self._wins(
-            gpus=gpus
-        ):
-            pass
+        gpus = 2 * present
+        while gpus <= min(total, _MOST_GPUS_A_REPLICA) and await self._wins(gpus=gpus):
+            gpus *= 2
+        # If more GPUs did not win, halve them for as long as that wins.
         while self._model_now().tensor_parallel == present and present % 2 == 0:
-            await self._wins(gpus=(present := present // 2))
+            present //= 2
+            await self._wins(gpus=present)
 
     def _model_now(self) -> ModelSettings:
         assert self.best is not None
         return self.best.change.applied(self._subject.model)
 
     async def _wins(self, **fields: object) -> bool:
+        """Try these fields of a `Change` on top of the best so far, and keep them if they win."""
         assert self.best is not None
         outcome = await self._try(structs.replace(self.best.change, **fields))
         if outcome.beats(self.best):
@@ -215,7 +218,7 @@ class Search:
     async def _try(self, change: Change) -> Outcome:
         outcome = next((each for each in self._notes.outcomes if each.change == change), None)
         if outcome is None:
-            outcome = await self._measured(change)
+            outcome = await self._measure(change)
             if self.best or not outcome.failure:  # A fault in the present settings can be mended.
                 self._notes.outcomes.append(outcome)
                 self._save()
@@ -224,11 +227,11 @@ class Search:
         self._say(f"Setting {len(self.tried)} ({change.in_words()}): {found}.")
         return outcome
 
-    async def _measured(self, change: Change) -> Outcome:
+    async def _measure(self, change: Change) -> Outcome:
         began, subject = monotonic(), self._subject
         left_s = self._deadline - began
         share_s = left_s / max(3, _USUAL_TRIES - len(self.tried)) - self._overhead_s
-        seconds = min(_LONGEST_S, max(_SHORTEST_S, share_s))
+        seconds = min(_LONGEST_REPLAY_S, max(_SHORTEST_REPLAY_S, share_s))
         if self._overhead_s + seconds > left_s:
             raise TimeoutError
         self._say(
@@ -238,15 +241,17 @@ class Search:
         try:
             model, scored = change.applied(subject.model), change.fp8 or not self.tried
             found = await measure(subject.settings, model, subject.workload, seconds, scored=scored)
-            outcome = await self._judged(change, model, found)
+            outcome = await self._outcome_of(change, model, found)
         except (StepFailed, SettingsError, TraceError) as error:
             return Outcome(change=change, failure=str(error))
         self._overhead_s = max(0, monotonic() - began - seconds)
         return outcome
 
-    async def _judged(self, change: Change, model: ModelSettings, found: Measurement) -> Outcome:
+    async def _outcome_of(
+        self, change: Change, model: ModelSettings, found: Measurement
+    ) -> Outcome:
         usual = [self.tried[0].step_tokens] if self.tried else _USUAL_STEP_TOKENS
-        fleets = list(_engines(model, found, usual))
+        fleets = list(_possible_engines(model, found, usual))
         fits = []
         for half in _HALVES:
             each = [await _fitted(found, fleet, half) for fleet in fleets]
@@ -254,7 +259,7 @@ class Search:
                 min(each, key=lambda it: round(it.reply_error + (it.first_token_error or 0), 2))
             )
             fleets = [fleets[each.index(fits[-1])]]
-        workload = for_speed(fitted_to(self._subject.workload, found.context_tokens))
+        workload = for_speed(cut_to_context(self._subject.workload, found.context_tokens))
         return Outcome(
             change=change,
             capacities=[
@@ -279,27 +284,29 @@ class Search:
         seeds, routing = self._notes.seeds, subject.settings.routing_for(model)
         scenario = replace(scenario, fleet=fleet, seed=scenario.seed * seeds)
         notes, logged = self._notes, scenario.workload
-        known = self.best.capacity / scale / notes.haste if self.best else 0
+        known = self.best.capacity / scale / notes.speed_up if self.best else 0
         load, least = known or logged.load, _HEADROOM * known if notes.filled else 0
         while True:
-            workload = hastened(logged, notes.haste) if isinstance(logged, Recorded) else logged
+            workload = sped_up(logged, notes.speed_up) if isinstance(logged, Recorded) else logged
             series = Series("", routing, replace(scenario, workload=workload), seeds)
-            load = await _sweep(series, load, far=not known, least=least)
+            load = await _highest_load(series, load, far=not known, least=least)
             if any(result.in_time < IN_TIME for result in series.results.values()):
                 break
-            # The first figure of all sets the speed, so that the others can be compared with it.
+            # Only the very first capacity may speed the log up, so that all can be compared.
             length_s = workload.duration_s if isinstance(workload, Recorded) else 0
-            step = min(_HASTE_STEP, length_s / _SHORTEST_LOG_S)
+            step = min(_SPEED_UP_STEP, length_s / _SHORTEST_LOG_S)
             if self.best or scenario.seed or step < 2:
                 notes.filled &= self.best is not None
                 self._say("This traffic is too light to fill the fleet, so its capacity is higher.")
                 break
-            notes.haste, load = notes.haste * step, load / 2
-            self._say(f"The log is too quiet, so it is simulated {notes.haste:,.0f} times faster.")
-        return scale * notes.haste * load
+            notes.speed_up, load = notes.speed_up * step, load / 2
+            self._say(
+                f"The log is too quiet, so it is simulated {notes.speed_up:,.0f} times faster."
+            )
+        return scale * notes.speed_up * load
 
 
-def _engines(
+def _possible_engines(
     model: ModelSettings, found: Measurement, usual_step_tokens: Sequence[int]
 ) -> Iterator[FleetSpec]:
     """Yield what the measured engine may be, apart from its speeds."""
@@ -316,7 +323,7 @@ def _engines(
             replies_in_tiers=model.cache.replies,
             slots=parse_size(flag_value(args, "--max-num-seqs")),
             step_tokens=step_tokens,
-            tokens_per_step=gain or 1.0 if model.drafting else 1.0,
+            tokens_per_step=(gain or 1.0) if model.drafting else 1.0,
             drafts=model.drafting.drafts if model.drafting else 0,
         )
 
@@ -327,9 +334,10 @@ async def _fitted(found: Measurement, fleet: FleetSpec, half: slice) -> Fit:
     return result
 
 
-async def _sweep(series: Series, load: float, *, far: bool, least: float) -> float:
+async def _highest_load(series: Series, load: float, *, far: bool, least: float) -> float:
     """Return the load at which 90% are in time, or 0 if even a light one has fewer.
 
+    `far` says that the answer may be far from `load`, so the first steps are large.
     It gives up on runs with too many requests, but only once the load is above `least`.
     Each run is awaited by itself, so that a signal or the end of the time is heeded soon.
     """
@@ -339,7 +347,7 @@ async def _sweep(series: Series, load: float, *, far: bool, least: float) -> flo
         passing = [it for it in results if results[it].in_time >= IN_TIME]
         low = max(passing, default=0)
         high = min((it for it in results if it > low), default=inf)
-        if high <= 1.16 * low:
+        if high <= _CLOSE_LOADS * low:
             above, below = results[low].in_time - IN_TIME, IN_TIME - results[high].in_time
             return low + (high - low) * above / (above + below)
         if high == inf and result.requests > _MOST_RUN_REQUESTS and load > least:

@@ -8,13 +8,13 @@ from typing import Any
 
 import click
 
+from prefixgate.config.models import USUAL_DRAFTS
 from prefixgate.gateway.capacity.traffic import Traffic
 from prefixgate.loadtest.simulator.engines import FleetSpec
 from prefixgate.loadtest.simulator.fit import Fit, fit
 
 NEEDS_SCIPY = "Fitting the engines' speeds needs SciPy: pip install 'prefixgate[tune]'."
 
-_USUAL_DRAFTS = 4
 _USUAL = FleetSpec()
 
 
@@ -69,7 +69,7 @@ _OPTIONS = (
     click.option(
         "--drafts",
         type=click.IntRange(0, 32),
-        help=f"The drafts that it takes for that. Default: {_USUAL_DRAFTS} with speculation.",
+        help=f"The drafts that it takes for that. Default: {USUAL_DRAFTS} with speculation.",
     ),
 )
 _FIELDS = (
@@ -126,7 +126,7 @@ def why_no_fit(options: dict[str, Any]) -> str:
 def _with_drafts(fleet: FleetSpec, per_step: float | None, drafts: int | None) -> FleetSpec:
     per_step = per_step or 1.0
     if drafts is None:
-        drafts = max(_USUAL_DRAFTS, int(per_step)) if per_step > 1 else 0
+        drafts = max(USUAL_DRAFTS, int(per_step)) if per_step > 1 else 0
     if not 1 <= per_step <= drafts + 1:
         raise click.UsageError(
             f"--tokens-per-step must be from 1 to {drafts + 1}: a step gives one token, and at "

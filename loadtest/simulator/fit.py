@@ -22,11 +22,14 @@ FEWEST_REQUESTS = 8
 
 _MOST_REQUESTS = 400
 _NOISE_S = 0.02  # A difference of this size says more about the network than about the engine.
-_JITTER_STEPS = 25
+_JITTER_STEPS = 25  # A difference of this many of the engine's steps may be chance.
 _PRIOR = 0.02  # This weighs the usual proportions, which decide what the log does not show.
 _OUTLIER = 0.2  # A time that is off by more than this share counts for less.
 _CUT_OFF = 0.1  # This is the weight of a delay that requests after the log may have caused.
-_EVALUATIONS, _INTERVAL, _LEAST_SHARE, _MOST_CHANGE = 14, 0.05, 0.002, 100
+_EVALUATIONS = 14  # The solver tries at most this many points.
+_INTERVAL = 0.05  # Slopes are measured over this change in a part's share of the time.
+_LEAST_SHARE = 0.002  # A part that the log hardly shows starts with this share.
+_MOST_CHANGE = 100  # No part's time may fall below its first guess divided by this.
 _ENDLESS_CACHE, _COARSE_BLOCK = 1 << 40, 4096
 _USUAL = (*astuple(LinearStepTime()), 1.0)  # The last one multiplies the time of a tier's load.
 _DECODING, _PREFILLING = (0, 1, 2), (3, 4, 5)  # These are places in `_USUAL`.
@@ -158,7 +161,8 @@ class _Replay:
         self._by_engine = defaultdict[str, list[int]](list)
         for number, timing in enumerate(self._timings):
             self._by_engine[timing.engine].append(number)
-        # How long a request waits for the step in progress is chance. This floor drowns that.
+        # How long a request waits for the step in progress is chance. So errors are
+        # measured with this floor under both times.
         self.jitter_s = _NOISE_S + _JITTER_STEPS * median(
             (timing.ended_at - timing.sent_at) / max(1, request.output_tokens)
             for request, timing in zip(requests, self._timings, strict=True)

@@ -117,7 +117,7 @@ def with_calls(workload: _W, change: Callable[[TraceCall], TraceCall], block: in
     return replace(workload, block=block, **parts)
 
 
-def hastened(workload: Recorded, factor: float) -> Recorded:
+def sped_up(workload: Recorded, factor: float) -> Recorded:
     """Return the workload with its starts and its pauses this many times closer together."""
     quick = with_calls(
         workload, lambda call: replace(call, time=call.time / factor), workload.block

@@ -29,7 +29,9 @@ from prefixgate.routing.autoscaler import USUAL_START_S, Autoscaler, by_need, do
 
 _log = logging.getLogger(__name__)
 
-_TURN = 4  # Times what waking took, so that taking turns costs about a fifth of the time.
+# A busy model keeps its GPUs for this many times what waking took. Taking turns then costs about a
+# fifth of the time.
+_TURN = 4
 _LEAST_WAKE_S = 0.25
 
 
@@ -68,7 +70,7 @@ class _ScaledModel:
     autoscaler: Autoscaler
     # For each engine, this gives the work that losing its cache would cause.
     cache_values: Callable[[], Counter[str]] = Counter
-    short: bool = False  # It wants more replicas, and finds no GPUs for them.
+    lacks_gpus: bool = False  # It wants more replicas, and finds no GPUs for them.
     progress: int = 0  # The sum of its replicas' counts, which grow with their output.
     busy: bool = False
     at_rest: bool = False  # All its replicas have given up their GPUs.
@@ -99,7 +101,7 @@ class _ScaledModel:
 
     @property
     def scaled(self) -> list[ReplicaSupervisor]:
-        """Those to which its range applies, whatever they are doing."""
+        """These are the replicas to which its range applies, whatever they are doing."""
         supervisors = self.controller.supervisors if self.controller.model.range else ()
         launched = (each for each in supervisors if each.replica.launched and not each.retiring)
         return [each for each in launched if not each.replica.prefills]
@@ -182,7 +184,7 @@ class Scaling:
                 continue
             if autoscaler.lacking and model.steady:
                 return "It keeps its size while it is paused or has weights that a trainer sent."
-            if model.short:
+            if model.lacks_gpus:
                 return "It finds no GPUs for more, and no other model can spare any."
             if autoscaler.lacking and model.controller.all_idle and not model.asked_for:
                 return "That load has ended, so it is idle until its next request."
@@ -239,7 +241,7 @@ class Scaling:
             first_start = model.new and controller.model.idle_action == "sleep"
             model.wake_s = max(0 if first_start else now - model.waking_since, _LEAST_WAKE_S)
             model.awake_at, model.new, controller.waking = now, False, False
-        after_s = controller.model.idle.after_s or model.autoscaler.held_s
+        after_s = controller.model.idle.after_s or model.autoscaler.keep_s
         unused = controller.model.idles and now - model.used_at >= after_s
         for each in model.awake if controller.model.idles else ():
             engine = each.engine
@@ -299,7 +301,7 @@ class Scaling:
     def _grow(self, models: list[_ScaledModel], claimed: set[str], now: float) -> None:
         """Give out the free GPUs one replica at a time, each to the model that needs it most."""
         for model in models:
-            model.autoscaler.count, model.short = len(model.running), False
+            model.autoscaler.count, model.lacks_gpus = len(model.running), False
         able = {it.autoscaler: it for it in models if it.autoscaler.lacking and not it.steady}
         while needy := by_need(able):
             autoscaler, model = needy[0], able[needy[0]]
@@ -327,7 +329,7 @@ class Scaling:
         else:
             return False  # Some are still draining, or the operator has drained them.
         pressure = autoscaler.pressure(autoscaler.count)
-        model.short = not self._make_room(name, need, pressure, claimed, now)
+        model.lacks_gpus = not self._make_room(name, need, pressure, claimed, now)
         return False
 
     def _go_idle(self, model: _ScaledModel, supervisor: ReplicaSupervisor) -> None:
@@ -445,7 +447,7 @@ class Scaling:
             yield from self._spare(name, pressure, now)
             yield from idling
         else:
-            yield from (it for it in idling if now - it[0].used_at >= it[0].autoscaler.held_s)
+            yield from (it for it in idling if now - it[0].used_at >= it[0].autoscaler.keep_s)
             yield from self._spare(name, pressure, now)
 
     def _spare(self, name: str, pressure: float, now: float) -> Iterator[_Rival]:

@@ -136,6 +136,6 @@ class ParserChoice:
         return replace(launch, model=structs.replace(model, args=(*parser.flags, *model.args)))
 
     def drop(self) -> str | None:
-        """After a failed start, leave a guessed parser out of the next one alone, and name it."""
+        """Call after a failed start. Return any guessed parser, which only the next start omits."""
         self._skip_once = self._guessed is not None
         return self._guessed

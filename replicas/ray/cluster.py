@@ -24,7 +24,14 @@ from prefixgate.replicas.launch.command import NotThisMachine
 from prefixgate.replicas.launch.gpus import GpuLedger, Need, host_of
 from prefixgate.replicas.ray import wire
 from prefixgate.replicas.ray.node import Node
-from prefixgate.replicas.ray.orders import ClusterView, NodeView, Reserve, Sync, gpu_name
+from prefixgate.replicas.ray.orders import (
+    NO_ANSWER_YET,
+    ClusterView,
+    NodeView,
+    Reserve,
+    Sync,
+    gpu_name,
+)
 from prefixgate.replicas.tasks import Changes, Tasks, first
 
 _log = logging.getLogger(__name__)
@@ -45,7 +52,7 @@ class RayUnavailable(Exception):
     """The message says why, for the operator."""
 
 
-class _Driver:
+class _DriverProcess:
     """The driver's process, which is started whenever there is none."""
 
     def __init__(self, address: str, gateway: str, log: Callable[[], Path]) -> None:
@@ -125,7 +132,7 @@ class RayCluster:
         self.changes = Changes()
         self.gpus: tuple[str, ...] = ()  # The real ones come first.
         self.spread = True  # Otherwise nodes are filled in turn, which keeps whole ones free.
-        self._driver = _Driver(settings.address, gateway, log)
+        self._driver = _DriverProcess(settings.address, gateway, log)
         self._ledger = ledger
         self._view = ClusterView()
         self._failure: str | None = None
@@ -135,7 +142,7 @@ class RayCluster:
         self._watches: dict[Node, asyncio.Task[None]] = {}
         self._stopped_at: dict[str, float] = {}  # By host.
         self._unreachable: dict[str, tuple[float, str]] = {}  # By host: until when, and why.
-        self._said: set[str] = set()
+        self._said: set[str] = set()  # These problems have been logged.
         self._due = asyncio.Event()
         self._tasks, self._watchers = Tasks(), Tasks()
 
@@ -149,10 +156,11 @@ class RayCluster:
             self._take_view(await self._driver.ask(Sync(), _LOOK_S))
         except RayUnavailable as error:
             raise NotThisMachine(f"ray: {error}") from None
-        problems = [node.problem for node in self._view.nodes]
-        if all(it and "not answered yet" not in it for it in problems):
+        nodes = self._view.nodes
+        if not any(node.problem in (None, NO_ANSWER_YET.format(node.host)) for node in nodes):
+            problems = " ".join(str(node.problem) for node in nodes)
             await self._driver.end()
-            raise NotThisMachine(f"ray: no node can be used. {' '.join(map(str, problems))}")
+            raise NotThisMachine(f"ray: no node can be used. {problems}")
 
     def start(self) -> None:
         """Call once the engines have been adopted, since every other GPU is then given back."""
@@ -284,10 +292,9 @@ class RayCluster:
         if view.reserved and claim and not claim.placed.done():
             ours = [gpu for gpu in self._ledger.held(holder) if gpu in self._real]
             gpus = (*ours, *view.reserved.gpus)
+            is_complete = len(gpus) == len(self._ledger.held(holder))
             # After a fresh head, Ray may hand out a GPU that one of our engines is still on.
-            if in_use.isdisjoint(view.reserved.gpus) and len(gpus) == len(
-                self._ledger.held(holder)
-            ):
+            if is_complete and in_use.isdisjoint(view.reserved.gpus):
                 self._ledger.keep(holder, gpus, Need(claim.amount))
                 claim.placed.set_result(Node(view.reserved.agent))
         elif claim:  # Others get their turn first.

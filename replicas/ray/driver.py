@@ -19,8 +19,17 @@ from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from prefixgate.config.server import is_loopback
+from prefixgate.replicas.launch.gpus import host_of
 from prefixgate.replicas.ray import wire
-from prefixgate.replicas.ray.orders import ClusterView, NodeView, Reserve, Reserved, Sync, gpu_name
+from prefixgate.replicas.ray.orders import (
+    NO_ANSWER_YET,
+    ClusterView,
+    NodeView,
+    Reserve,
+    Reserved,
+    Sync,
+    gpu_name,
+)
 
 _ANSWER_S = 20
 _LOOK_S = 5  # A new node gets this long at once to say what it runs, and is asked again later.
@@ -75,7 +84,7 @@ class Driver:
         self._nodes: dict[str, dict[str, Any]] = {}  # The live ones, by host.
         self._inspections: dict[str, Any] = {}  # By node id.
         self._actors: dict[str, _Held] = {}  # By name.
-        self._tried_at: dict[str, float] = {}  # By node id: when its GPUs were last drawn in vain.
+        self._tried_at: dict[str, float] = {}  # When `_hold_again` last tried each node, by its id.
 
     def sync(self, order: Sync) -> ClusterView:
         everyone = ray.nodes()
@@ -88,7 +97,7 @@ class Driver:
             self._hold_again({*order.keep}, [host for host in self._nodes if not problems[host]])
         if order.reserve:
             reserved = self._reserve(order.reserve)
-        last = {
+        left_on_purpose = {
             each["NodeManagerAddress"]: each
             for each in everyone
             if each.get("DeathReason") in _ON_PURPOSE and _HEAD not in each["Resources"]
@@ -104,7 +113,7 @@ class Driver:
                 )
                 for host, node in sorted(self._nodes.items())
             ],
-            stopped=[host for host in last if host not in self._nodes],
+            stopped=[host for host in left_on_purpose if host not in self._nodes],
             held=self._held(),
             reserved=reserved,
         )
@@ -137,7 +146,7 @@ class Driver:
         try:
             version, token = ray.get(self._inspections[id_], timeout=0)
         except TimeoutError:
-            return f"The node {host} has not answered yet."
+            return NO_ANSWER_YET.format(host)
         except RayError as error:
             del self._inspections[id_]
             return f"The node {host} cannot run tasks: {_last_line(error)}"
@@ -175,7 +184,7 @@ class Driver:
         Ray cannot be asked for a certain GPU, so this takes all that the node has free, and gives
         back the others.
         """
-        lacking = {gpu.partition("@")[2] for gpu in keep - self._held().keys()}
+        lacking = {host_of(gpu) for gpu in keep - self._held().keys()}
         free, now = self._free(), time.monotonic()
         actors: dict[str, Any] = {}
         for host in lacking.intersection(hosts):

@@ -4,6 +4,8 @@ from msgspec import Struct
 
 from prefixgate.replicas.ray.wire import AgentAddress
 
+NO_ANSWER_YET = "The node {} has not answered yet."  # This problem may pass by itself.
+
 
 class Reserve(Struct, frozen=True):
     """Have Ray find this many more GPUs on one node. With 0, it only chooses a node."""
@@ -14,6 +16,8 @@ class Reserve(Struct, frozen=True):
 
 
 class Sync(Struct, frozen=True):
+    """Bring Ray in step with the core, and describe the cluster."""
+
     keep: list[str] | None = None  # Hold exactly these GPUs. None leaves everything as it is.
     reserve: Reserve | None = None
 

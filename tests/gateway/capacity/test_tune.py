@@ -26,7 +26,7 @@ async def search_on(capacity, *, lossy=False, **model):
     """Search with `capacity` in the place of a measurement. None stands for a crash."""
 
     class Known(Search):
-        async def _measured(self, change):
+        async def _measure(self, change):
             if (found := capacity(change)) is None:
                 return Outcome(change=change, failure="It crashed.")
             halves = found if isinstance(found, list) else [found, found]
