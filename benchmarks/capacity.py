@@ -123,6 +123,7 @@ class _Case(NamedTuple):
     args: str
     targets: Targets
     host_tokens: int = 0
+    drafts: int = 0  # The settings begin with speculation if this is not 0.
 
 
 class _Setting(NamedTuple):
@@ -136,7 +137,7 @@ _GPUS, _TOKEN_BYTES, _SEEDS, _SEED_NOISE = 4, 1024, 3, 0.015
 _CASES = {
     "drafts-help": _Case("agents", "--sim-acceptance 0.7", Targets(), host_tokens=1_000_000),
     "drafts-harm": _Case(
-        "rag", "--sim-acceptance 0.02 --sim-prefill-speed 0.4", Targets(per_token_s=0.04)
+        "rag", "--sim-acceptance 0.02 --sim-prefill-speed 0.4", Targets(per_token_s=0.04), drafts=4
     ),
     "parallel": _Case(
         "agents", "--sim-acceptance 0.3 --sim-parallel-speed 1.9", Targets(per_token_s=0.012)
@@ -154,7 +155,7 @@ def check_tune(names: tuple[str, ...], minutes: float) -> None:
         case = _CASES[name]
         chosen, guesses = _tuned(case, minutes)
         present, ours = (
-            _capacity(case, _Setting(), guesses[0]),
+            _capacity(case, _Setting(case.drafts), guesses[0]),
             _capacity(case, chosen, max(guesses)),
         )
         best, most = chosen, ours
@@ -174,6 +175,7 @@ def _tuned(case: _Case, minutes: float) -> tuple[_Setting, list[float]]:
         "name": MODEL,
         "engine": "sim",
         "replicas": _GPUS,
+        "speculation": {"method": "suffix", "tokens": case.drafts} if case.drafts else "off",
         "args": f"{case.args} --sim-token-bytes {_TOKEN_BYTES}",
         "cache": {"host_mb": case.host_tokens * _TOKEN_BYTES >> 20},
         "targets": {"per_token_s": case.targets.per_token_s},
@@ -183,9 +185,11 @@ def _tuned(case: _Case, minutes: float) -> tuple[_Setting, list[float]]:
         path.write_text(json.dumps({"server": {"state_dir": folder}, "models": [model]}))
         answer = _answer("tune", path, "--workload", case.workload, "--minutes", minutes)
     change = answer["change"]
-    speculation = change.get("speculation", {"tokens": 0})
+    speculation = change.get("speculation", {"tokens": case.drafts})
     chosen = _Setting(
-        drafts=4 if isinstance(speculation, str) else speculation["tokens"],
+        drafts={"off": 0, "suffix": 4}[speculation]
+        if isinstance(speculation, str)
+        else speculation["tokens"],
         step_tokens=int(change.get("args", [0, _Setting().step_tokens])[1]),
         replies="cache" in change,
         gpus=change.get("gpus_per_replica", 1),

@@ -43,7 +43,7 @@ from prefixgate.loadtest.simulator.workload import (
 # The load rises in stages. The agents grow by `_GROWTH` after each one in which at least the share
 # `_KEEPING_UP` of their requests has kept up.
 _STAGES, _GROWTH, _KEEPING_UP, _MOST_AGENTS = 24, 1.4, 0.75, 512
-_FEWEST_REPLIES = 32
+_FEWEST_AGENTS, _FEWEST_REPLIES = 6, 32  # A fit needs these, however slow the engine is.
 _DRAIN_SHARE, _LEAST_DRAIN_S = 0.2, 20.0  # The last replies get this long to end.
 _MOST_CALLS = 1200  # A few replicas reach their steady state within this many.
 _LONGEST_PAUSE_S = 60.0
@@ -139,7 +139,8 @@ async def _ramp(replayer: Replayer, harness: Harness, seconds: float) -> None:
         if len(errors) >= _FEWEST_REPLIES + _served(samples):
             raise StepFailed(f"Most requests failed. The last error was: {errors[-1]}")
         recent = samples[-ceil(agents) :]
-        if sum(_keeps_up(sample, targets) for sample in recent) >= _KEEPING_UP * len(recent):
+        in_time = sum(_keeps_up(sample, targets) for sample in recent)
+        if agents < _FEWEST_AGENTS or in_time >= _KEEPING_UP * len(recent):
             agents = min(_MOST_AGENTS, agents * _GROWTH)
     await replayer.finish(max(_LEAST_DRAIN_S, _DRAIN_SHARE * seconds))
 
