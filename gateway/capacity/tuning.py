@@ -38,8 +38,11 @@ TIE = 0.03  # A smaller difference in capacity is always called a tie.
 
 _HALVES = (slice(0, None, 2), slice(1, None, 2))
 _USUAL_STEP_TOKENS = (8192, 2048)  # vLLM chooses one of these by the GPU, and does not say which.
-_STEP_TOKENS = range(256, 32_769)
-_SIMULATED_REPLICAS, _MOST_GPUS_A_REPLICA = 2, 8
+_STEP_TOKENS = (512, 1024, 2048, 4096, 8192, 16384)
+_STEP_TRIES = 3
+_LIGHT = 16  # If nothing meets the targets, sizes are compared at this part of the usual load.
+_AMBITION = 1.1  # Sizes of a step are compared at this many times the best capacity so far.
+_SIMULATED_REPLICAS, _MOST_GPUS_A_REPLICA = 4, 8
 _MOST_RUN_REQUESTS = 10_000
 _HEADROOM = 2  # A setting can show this many times the best capacity, however long its runs get.
 _CLOSE_LOADS = 1.16  # The capacity is interpolated between two loads that are within this factor.
@@ -56,9 +59,8 @@ class Outcome(msgspec.Struct, kw_only=True):
     change: Change
     capacities: list[float] = []
     failure: str | None = None
-    step_tokens: int = 0
-    host_tokens: int = 0
-    tokens_per_step: float = 1.0
+    engine: FleetSpec = FleetSpec()  # It was fitted to the first of those halves.
+    context_tokens: int = 0
     reply_error: float = 0.0
     logprobs: list[float] = []
 
@@ -159,10 +161,10 @@ class Search:
         self.best, model = first, self._subject.model
         if flag_values(model.engine_args, *SPECULATIVE_FLAGS) is None:
             await self._speculation()
-        if first.host_tokens:
+        if first.engine.host_tokens:
             await self._wins(replies=not model.cache.replies)
-        await self._step_tokens(first.step_tokens)
         await self._parallelism()
+        await self._step_tokens()
         if lossy and not (flag_value(model.engine_args, KV_DTYPE) or "").startswith("fp8"):
             await self._wins(fp8=True)
 
@@ -181,23 +183,51 @@ class Search:
         if not (more and await self._wins(speculation=method, drafts=2 * drafts)) and drafts > 1:
             await self._wins(speculation=method, drafts=drafts // 2)
 
-    async def _step_tokens(self, present: int) -> None:
-        for factor in (1 / 4, 4):
-            tokens = present
-            while (tokens := int(tokens * factor)) in _STEP_TOKENS:
-                if not await self._wins(step_tokens=tokens):
-                    break
-            if self.best and self.best.change.step_tokens:
+    async def _step_tokens(self) -> None:
+        """Measure the sizes of a step that the simulator expects most of.
+
+        The best size depends on the engine's speed, so each number of GPUs gets its chance again.
+        """
+        assert self.best is not None
+        like_best = structs.replace(self.best.change, gpus=None)
+        bases = [it for it in self.tried if structs.replace(it.change, gpus=None) == like_best]
+        left = {
+            structs.replace(base.change, step_tokens=tokens): base
+            for base in bases
+            for tokens in _STEP_TOKENS
+            if not base.failure and tokens != base.engine.profile.step_tokens
+        }
+        for attempt in range(_STEP_TRIES):
+            shares = {change: await self._forecast(base, change) for change, base in left.items()}
+            change = max(shares, key=shares.__getitem__)
+            if attempt and shares[change] < IN_TIME:
                 return
+            await self._wins(gpus=change.gpus, step_tokens=change.step_tokens)
+            # A size that is too weak for this load will not do for a higher one.
+            left = {it: left[it] for it in left if it != change and shares[it] >= IN_TIME}
+            if not left:
+                return
+
+    async def _forecast(self, base: Outcome, change: Change) -> float:
+        """Return the share in time, a little above the best capacity, with another size of step."""
+        assert self.best is not None
+        engine = replace(base.engine, step_tokens=change.step_tokens)
+        series, scale = self._series(
+            change.applied(self._subject.model), engine, base.context_tokens
+        )
+        load = _AMBITION * self.best.capacity / scale or series.scenario.workload.load / _LIGHT
+        return (await asyncio.to_thread(replace(series, seeds=1).at, load)).in_time
 
     async def _parallelism(self) -> None:
         model = self._subject.model
         present, total = model.tensor_parallel, self._subject.replicas * model.tensor_parallel
         if model.gpus_per_replica != present or model.prefill:
             return  # It runs on the CPU or on a part of a GPU, or is divided in other ways too.
-        gpus = 2 * present
-        while gpus <= min(total, _MOST_GPUS_A_REPLICA) and await self._wins(gpus=gpus):
-            gpus *= 2
+        gpus = present
+        while (gpus := 2 * gpus) <= min(total, _MOST_GPUS_A_REPLICA):
+            await self._wins(gpus=gpus)
+            if self.best and self.best.beats(self.tried[-1]):  # After a tie, more may still win.
+                break
         # If more GPUs did not win, halve them for as long as that wins.
         while self._model_now().tensor_parallel == present and present % 2 == 0:
             present //= 2
@@ -250,7 +280,7 @@ class Search:
     async def _outcome_of(
         self, change: Change, model: ModelSettings, found: Measurement
     ) -> Outcome:
-        usual = [self.tried[0].step_tokens] if self.tried else _USUAL_STEP_TOKENS
+        usual = [self.tried[0].engine.profile.step_tokens] if self.tried else _USUAL_STEP_TOKENS
         fleets = list(_possible_engines(model, found, usual))
         fits = []
         for half in _HALVES:
@@ -259,43 +289,53 @@ class Search:
                 min(each, key=lambda it: round(it.reply_error + (it.first_token_error or 0), 2))
             )
             fleets = [fleets[each.index(fits[-1])]]
-        workload = for_speed(cut_to_context(self._subject.workload, found.context_tokens))
         return Outcome(
             change=change,
             capacities=[
-                await self._capacity(Scenario(workload, 0, it.fleet, model.targets, seed), model)
-                for seed, it in enumerate(fits)
+                await self._capacity(model, it.fleet, found.context_tokens, half)
+                for half, it in enumerate(fits)
             ],
-            step_tokens=fleets[0].profile.step_tokens,
-            host_tokens=fleets[0].host_tokens,
-            tokens_per_step=fleets[0].tokens_per_step,
+            engine=fits[0].fleet,
+            context_tokens=found.context_tokens,
             reply_error=fmean(it.reply_error for it in fits),
             logprobs=found.logprobs,
         )
 
-    async def _capacity(self, scenario: Scenario, model: ModelSettings) -> float:
-        """Simulate a few of the fleet's GPUs, and multiply their capacity for the rest."""
-        subject = self._subject
+    def _series(
+        self, model: ModelSettings, engine: FleetSpec, context_tokens: int, half: int = 0
+    ) -> tuple[Series, float]:
+        """Return a few of the fleet's GPUs to simulate, and what their load is multiplied by."""
+        subject, notes = self._subject, self._notes
         ratio = subject.model.tensor_parallel / model.tensor_parallel
         replicas = max(1, int(subject.replicas * ratio))
         simulated = max(1, int(min(subject.replicas, _SIMULATED_REPLICAS) * ratio))
-        scale, fleet = replicas / simulated, scenario.fleet
-        fleet = replace(fleet, replicas=simulated, disk_tokens=int(fleet.disk_tokens / scale))
-        seeds, routing = self._notes.seeds, subject.settings.routing_for(model)
-        scenario = replace(scenario, fleet=fleet, seed=scenario.seed * seeds)
-        notes, logged = self._notes, scenario.workload
-        known = self.best.capacity / scale / notes.speed_up if self.best else 0
-        load, least = known or logged.load, _HEADROOM * known if notes.filled else 0
+        scale = replicas / simulated
+        fleet = replace(engine, replicas=simulated, disk_tokens=int(engine.disk_tokens / scale))
+        workload = for_speed(cut_to_context(subject.workload, context_tokens))
+        if isinstance(workload, Recorded):
+            workload = sped_up(workload, notes.speed_up)
+        scenario = Scenario(workload, 0, fleet, model.targets, seed=half * notes.seeds)
+        routing = subject.settings.routing_for(model)
+        return Series("", routing, scenario, notes.seeds), scale * notes.speed_up
+
+    async def _capacity(
+        self, model: ModelSettings, engine: FleetSpec, context_tokens: int, half: int
+    ) -> float:
+        notes, load = self._notes, 0.0
         while True:
-            workload = sped_up(logged, notes.speed_up) if isinstance(logged, Recorded) else logged
-            series = Series("", routing, replace(scenario, workload=workload), seeds)
+            series, scale = self._series(model, engine, context_tokens, half)
+            workload, known = (
+                series.scenario.workload,
+                self.best.capacity / scale if self.best else 0,
+            )
+            load, least = load or known or workload.load, _HEADROOM * known if notes.filled else 0
             load = await _highest_load(series, load, far=not known, least=least)
             if any(result.in_time < IN_TIME for result in series.results.values()):
                 break
             # Only the very first capacity may speed the log up, so that all can be compared.
             length_s = workload.duration_s if isinstance(workload, Recorded) else 0
             step = min(_SPEED_UP_STEP, length_s / _SHORTEST_LOG_S)
-            if self.best or scenario.seed or step < 2:
+            if self.best or half or step < 2:
                 notes.filled &= self.best is not None
                 self._say("This traffic is too light to fill the fleet, so its capacity is higher.")
                 break
@@ -303,7 +343,7 @@ class Search:
             self._say(
                 f"The log is too quiet, so it is simulated {notes.speed_up:,.0f} times faster."
             )
-        return scale * notes.speed_up * load
+        return scale * load
 
 
 def _possible_engines(

@@ -38,7 +38,7 @@ def as_data(subject: Subject, search: Search) -> dict[str, Any]:
                 "verdict": _verdict(outcome, search.best),
                 "capacity": None if outcome.failure else outcome.capacity,
                 "capacity_by_half": outcome.capacities,
-                "tokens_per_step": outcome.tokens_per_step,
+                "tokens_per_step": outcome.engine.tokens_per_step,
                 "fit_error": outcome.reply_error,
                 "logprob_shift": shift and {"mean": shift[0], "max": shift[1]},
                 "failure": failure_of(outcome, subject.settings) or None,
@@ -75,7 +75,7 @@ def in_words(subject: Subject, search: Search) -> Iterator[str]:
                 outcome.capacity_text,
                 bar,
                 f"{noise:.0%}",
-                f"{outcome.tokens_per_step:.2f}",
+                f"{outcome.engine.tokens_per_step:.2f}",
             ]
         rows.append([outcome.change.in_words(), *figures, _verdict(outcome, best)])
     yield from aligned(rows)

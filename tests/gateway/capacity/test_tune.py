@@ -30,7 +30,11 @@ async def search_on(capacity, *, lossy=False, **model):
             if (found := capacity(change)) is None:
                 return Outcome(change=change, failure="It crashed.")
             halves = found if isinstance(found, list) else [found, found]
-            return Outcome(change=change, capacities=halves, step_tokens=8192, host_tokens=1)
+            return Outcome(change=change, capacities=halves, engine=FleetSpec(host_tokens=1))
+
+        async def _forecast(self, base, change):
+            found = capacity(change)
+            return 0.9 * found / (1.1 * self.best.capacity) if isinstance(found, float) else 0
 
     settings = build_settings({"models": [{"name": "m", **model}]}, "test")
     subject = Subject(settings=settings, model=settings.models[0], replicas=4, workload=agents())
@@ -49,6 +53,11 @@ async def test_it_climbs_to_the_best_of_each_setting_and_tries_fp8_only_if_allow
     best = {"speculation": "suffix", "drafts": 8, "step_tokens": 512, "replies": True, "gpus": 2}
     assert (await search_on(capacity)).best.change == Change(**best)
     assert (await search_on(capacity, lossy=True)).best.change == Change(**best, fp8=True)
+
+
+async def test_it_finds_a_size_of_step_that_pays_only_with_more_gpus():
+    search = await search_on(lambda it: 2.0 if (it.gpus, it.step_tokens) == (4, 512) else 1.0)
+    assert search.best.change == Change(gpus=4, step_tokens=512)
 
 
 @pytest.mark.parametrize("others", [102, [96, 120], 0, None])
@@ -188,8 +197,8 @@ async def test_a_quiet_log_still_tells_a_fast_engine_from_a_slow_one(monkeypatch
     search = Search(subject, Notes(), lambda: None, lambda text: None)
 
     async def outcome(speed):
-        scenario = Scenario(workload, 0, FleetSpec(speed=speed), model.targets)
-        return Outcome(change=Change(), capacities=[await search._capacity(scenario, model)])
+        capacity = await search._capacity(model, FleetSpec(speed=speed), 4096, half=0)
+        return Outcome(change=Change(), capacities=[capacity])
 
     search.best = await outcome(0.18)
     assert (await outcome(0.36)).beats(search.best)
