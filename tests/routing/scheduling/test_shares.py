@@ -46,7 +46,8 @@ def test_a_flood_stays_out_of_a_light_jobs_step_until_its_first_token_or_for_a_f
             now = bench.scheduler.next_due
         return now - sent_at
 
-    assert flood_waits_s(True, first_token_s=0.05) == pytest.approx(0.05)
+    # While a light key is active, a prefill goes up to one step, of 9 ms, after its engine is free.
+    assert 0.05 <= flood_waits_s(True, first_token_s=0.05) < 0.06 < flood_waits_s(True)
     assert 0.05 < flood_waits_s(True) - flood_waits_s(False) < 0.1
 
 
