@@ -37,6 +37,9 @@ async def cluster_before(folder, engines, count, **sections):
         joining = (member_before(folder, engines, c, **sections) for c in cluster_sections(count))
         gateways = [await stack.enter_async_context(each) for each in joining]
         await has_relays(gateways[-1], count)
+        # A gateway offers its file a moment after it joins, which would undo a test's reload.
+        states = [each.gateway.settings.server.state_path for each in gateways]
+        await until(lambda: all(any(state.glob("last_settings_*")) for state in states))
         yield gateways
 
 
