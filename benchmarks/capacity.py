@@ -30,7 +30,7 @@ from prefixgate.loadtest.simulator.engines import FleetSpec
 from prefixgate.loadtest.simulator.fit import fit
 from prefixgate.loadtest.simulator.recorded import recorded
 from prefixgate.loadtest.simulator.run import IN_TIME, Scenario, Series, simulate
-from prefixgate.loadtest.simulator.workload import Trace, coarsened, for_speed
+from prefixgate.loadtest.simulator.workload import Trace, coarsened, for_speed, with_calls
 from prefixgate.replicas.sim.flags import parse_flags
 from prefixgate.routing.profile import LinearStepTime
 from prefixgate.routing.speculation import Drafting, draft_schedule
@@ -78,6 +78,8 @@ def check_plan(name: str, agents: int, seconds: float) -> None:
     """Log light traffic over HTTP, ask `plan` for 2 and 4 times the users, and try its answers."""
     interrupt_on_signals()
     workload = shrunk(coarsened(load_workload(name, 0), 512), plan.SHRINK)
+    # The targets limit the first token, which a client sees only in a stream.
+    workload = with_calls(workload, lambda call: replace(call, streamed=True), workload.block)
     # `plan` is told neither this speed nor this size of a cache.
     fleet = FleetSpec(replicas=4, cache_tokens=plan.CACHE_TOKENS // 2, speed=0.7 / plan.SHRINK)
     with TemporaryDirectory() as folder:
@@ -138,6 +140,9 @@ _CASES = {
     "drafts-help": _Case("agents", "--sim-acceptance 0.7", Targets(), host_tokens=1_000_000),
     "drafts-harm": _Case(
         "rag", "--sim-acceptance 0.02 --sim-prefill-speed 0.4", Targets(per_token_s=0.04), drafts=4
+    ),
+    "drafts-harm-chat": _Case(
+        "chat", "--sim-acceptance 0.02 --sim-prefill-speed 0.25", Targets(), drafts=4
     ),
     "parallel": _Case(
         "agents", "--sim-acceptance 0.3 --sim-parallel-speed 1.9", Targets(per_token_s=0.012)

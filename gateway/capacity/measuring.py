@@ -43,8 +43,9 @@ from prefixgate.loadtest.simulator.workload import (
 # The load rises in stages. The agents grow by `_GROWTH` after each one in which at least the share
 # `_KEEPING_UP` of their requests has kept up.
 _STAGES, _GROWTH, _KEEPING_UP, _MOST_AGENTS = 24, 1.4, 0.75, 512
+_LIGHT_SHARE = 0.25  # For at most this share of the time, the load waits for a first reply.
 _FEWEST_AGENTS, _FEWEST_REPLIES = 6, 32  # A fit needs these, however slow the engine is.
-_DRAIN_SHARE, _LEAST_DRAIN_S = 0.2, 20.0  # The last replies get this long to end.
+_DRAIN_SHARE, _LEAST_DRAIN_S = 0.2, 40.0  # The last replies get this long to end.
 _MOST_CALLS = 1200  # A few replicas reach their steady state within this many.
 _LONGEST_PAUSE_S = 60.0
 _TEXT_MARGIN = 1.25  # A made-up word may be more than one token, and a chat template adds some.
@@ -55,6 +56,7 @@ _SCORED_PROMPTS, _SCORED_TOKENS, _SCORING_S = 8, 1024, 120
 @dataclass(frozen=True, slots=True)
 class Measurement:
     traffic: Traffic  # These are the requests that the replica served.
+    complete: bool  # No request failed or was cut off, so the replica served nothing else.
     context_tokens: int
     logprobs: list[float]  # They are those of the tokens of a few prompts, if it gave them.
 
@@ -76,9 +78,12 @@ async def measure(
         harness.gateway.relay.recorder.listeners.append(keep)
         async with replaying(target, sessions, seed=0) as replayer:
             await _ramp(replayer, harness, seconds)
-        traffic = traffic_of(records)
+        traffic, samples = traffic_of(records), replayer.samples
+        complete = _served(samples) == len(samples)
         logprobs = await _score(target, sessions) if scored else []
-        return Measurement(traffic=traffic, context_tokens=context, logprobs=logprobs)
+        return Measurement(
+            traffic=traffic, complete=complete, context_tokens=context, logprobs=logprobs
+        )
 
 
 def cut_to_context(workload: Workload, context_tokens: int) -> Workload:
@@ -138,6 +143,8 @@ async def _ramp(replayer: Replayer, harness: Harness, seconds: float) -> None:
         errors = [it.error for it in samples if it.error]
         if len(errors) >= _FEWEST_REPLIES + _served(samples):
             raise StepFailed(f"Most requests failed. The last error was: {errors[-1]}")
+        if not _served(samples) and monotonic() - began < _LIGHT_SHARE * seconds:
+            continue  # Only under a light load do some steps decode with no prefill beside them.
         recent = samples[-ceil(agents) :]
         in_time = sum(_keeps_up(sample, targets) for sample in recent)
         if agents < _FEWEST_AGENTS or in_time >= _KEEPING_UP * len(recent):

@@ -206,7 +206,7 @@ def _extrapolations(
         yield "The log shows no speculation, so the cost of drafts comes from the engine model."
     if workload.duration_s < _SHORT_LOG_S or len(workload.sessions) < _FEW_SESSIONS:
         yield (
-            f"What was replayed has only {len(workload.sessions):,} session(s) in "
+            f"What was replayed has only {len(workload.sessions):,} user(s) in "
             f"{workload.duration_s:,.0f} s. Other hours may be busier, or have longer sessions."
         )
     if scale > 1:

@@ -369,7 +369,8 @@ def _possible_engines(
 
 
 async def _fitted(found: Measurement, fleet: FleetSpec, half: slice) -> Fit:
-    if (result := await asyncio.to_thread(fit, found.traffic.requests, fleet, half)) is None:
+    requests = found.traffic.requests
+    if not (result := await asyncio.to_thread(fit, requests, fleet, half, complete=found.complete)):
         raise StepFailed("Too few requests were served whole to tell the engine's speed.")
     return result
 

@@ -10,7 +10,7 @@ from dataclasses import asdict, astuple, dataclass, replace
 from math import exp, inf, log
 from operator import add, attrgetter, sub
 from statistics import fmean, median
-from typing import Any
+from typing import Any, NamedTuple
 
 from prefixgate.loadtest.simulator.engines import FleetSpec
 from prefixgate.loadtest.simulator.recorded import BLOCK, Logged, Timing, busiest
@@ -33,6 +33,7 @@ _MOST_CHANGE = 100  # No part's time may fall below its first guess divided by t
 _ENDLESS_CACHE, _COARSE_BLOCK = 1 << 40, 4096
 _USUAL = (*astuple(LinearStepTime()), 1.0)  # The last one multiplies the time of a tier's load.
 _DECODING, _PREFILLING = (0, 1, 2), (3, 4, 5)  # These are places in `_USUAL`.
+_RESTARTS, _MUCH = 3, 0.8
 _WHOLE = slice(None)
 
 _Pairs = list[tuple[float, float]]
@@ -59,18 +60,28 @@ class Fit:
         )
 
 
-def fit(requests: Sequence[Logged], fleet: FleetSpec, part: slice = _WHOLE) -> Fit | None:
+class _Solution(NamedTuple):
+    cost: float
+    scales: list[float]
+    overhead_s: float  # Each reply spends this long outside the engine.
+
+
+def fit(
+    requests: Sequence[Logged], fleet: FleetSpec, part: slice = _WHOLE, *, complete: bool = False
+) -> Fit | None:
     """Return None if too few requests have times. `fleet` gives the engines' limits and sizes.
 
-    All requests are replayed, but only the times of `part` of them count.
+    All requests are replayed, but only the times of `part` of them count. `complete` says that
+    the engines served nothing else, so that even the last replies show their true speed.
     """
     timed = [request for request in requests if request.timing]
     if len(timed) < FEWEST_REQUESTS:
         return None
     timed_part, warm_up = busiest(timed, _MOST_REQUESTS)
-    replay = _Replay(timed_part, range(warm_up, len(timed_part))[part], fleet)
+    counted = range(warm_up, len(timed_part))[part]
+    replay = _Replay(timed_part, counted, fleet, complete and len(timed_part) == len(requests))
 
-    scales, overhead_s = _solve(replay, _first_guess(replay))
+    _, scales, overhead_s = _best_solution(replay)
     firsts, ends = (_errors(pairs, _NOISE_S) for pairs in replay.pairs(scales, overhead_s))
     return Fit(
         fleet=_with_scales(fleet, scales),
@@ -80,8 +91,23 @@ def fit(requests: Sequence[Logged], fleet: FleetSpec, part: slice = _WHOLE) -> F
     )
 
 
-def _solve(replay: "_Replay", start: list[float]) -> tuple[list[float], float]:
-    """Return the best scales, and the time that each reply spends outside the engine.
+def _best_solution(replay: "_Replay") -> _Solution:
+    """Solve from two starts, and then from the best result for as long as that gains much.
+
+    Where prefills stall most steps, the first guess takes the stalls for slow decoding, and the
+    solver stays near it. The second start has the usual proportions.
+    """
+    guess = _first_guess(replay)
+    best = min(_solve(replay, start) for start in (guess, [guess[_PREFILLING[0]]] * len(guess)))
+    for _ in range(_RESTARTS):
+        before, best = best, min(best, _solve(replay, best.scales))
+        if best.cost > _MUCH * before.cost:
+            break
+    return best
+
+
+def _solve(replay: "_Replay", start: list[float]) -> _Solution:
+    """Return the best scales near `start`.
 
     A request's times jump whenever a step ends just before it comes and not just after. So that
     those jumps do not hide the slopes, each unknown is the share of the time that its part takes,
@@ -117,7 +143,7 @@ def _solve(replay: "_Replay", start: list[float]) -> tuple[list[float], float]:
         max_nfev=_EVALUATIONS,
         ftol=1e-3,
     )
-    return values(found.x)
+    return _Solution(found.cost, *values(found.x))
 
 
 def _shares(replay: "_Replay", scales: list[float]) -> list[float]:
@@ -153,7 +179,9 @@ def _first_guess(replay: "_Replay") -> list[float]:
 
 
 class _Replay:
-    def __init__(self, requests: Sequence[Logged], counted: range, fleet: FleetSpec) -> None:
+    def __init__(
+        self, requests: Sequence[Logged], counted: range, fleet: FleetSpec, complete: bool
+    ) -> None:
         self.counted = counted
         self._requests, self._fleet = requests, fleet
         self._timings = [request.timing for request in requests if request.timing]
@@ -167,7 +195,7 @@ class _Replay:
             (timing.ended_at - timing.sent_at) / max(1, request.output_tokens)
             for request, timing in zip(requests, self._timings, strict=True)
         )
-        self._horizon = _complete_until(self._timings)
+        self._horizon = inf if complete else _complete_until(self._timings)
 
     def pairs(self, scales: Sequence[float], overhead_s: float) -> tuple[_Pairs, _Pairs]:
         """Return the replayed and the logged seconds to each first token, and to each end."""

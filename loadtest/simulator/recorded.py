@@ -3,8 +3,9 @@
 from array import array
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from heapq import heappop, heappush
 from itertools import accumulate, pairwise
 
 from prefixgate.loadtest.simulator.workload import Recorded, RecordedSession, TraceCall
@@ -15,6 +16,7 @@ from prefixgate.routing.sessions import SessionTracker
 BLOCK = 64
 
 _WARM_UP_SHARE = 0.25  # A part of a log is replayed from this many more requests before it.
+_NEXT_TASK_S = 60.0  # A session that begins this soon after another is taken for the same user's.
 _CLOCK_S = 0.005  # A turn may seem to begin this much before the one before it has ended.
 
 
@@ -88,7 +90,7 @@ def recorded(name: str, requests: Sequence[Logged], warm_up: int = 0) -> Recorde
         )
 
     sessions = []
-    for turns in by_session.values():
+    for turns in _by_user(by_session.values()):
         threads = []
         for thread in _threads(turns):
             pauses = [max(0, b.time - (a.ended_at or a.time)) for a, b in pairwise(thread)]
@@ -109,6 +111,29 @@ def _sessions_of(requests: Sequence[Logged]) -> Iterator[str]:
         job = Job(Prefix(request.keys.tobytes(), request.prompt_tokens, Unit.TOKENS, exact=True))
         inferred = tracker.identify(job, request.time)
         yield inferred.id if inferred else str(number)
+
+
+def _by_user(sessions: Iterable[list[Logged]]) -> list[list[Logged]]:
+    """Join each session of several turns to one that had just ended, as the same user's next task.
+
+    Otherwise both would run at once on a slower fleet, as if it had more users.
+    """
+    users: list[list[Logged]] = []
+    ends: list[tuple[float, int]] = []  # This heap has the end of each user's last session.
+    for turns in sessions:
+        if len(turns) < 2 or not all(turn.ended_at for turn in turns):
+            users.append(turns)
+            continue
+        while ends and ends[0][0] < turns[0].time - _NEXT_TASK_S:
+            heappop(ends)
+        if ends and ends[0][0] <= turns[0].time:
+            _, user = heappop(ends)
+            users[user] += turns
+        else:
+            user = len(users)
+            users.append(list(turns))
+        heappush(ends, (max(turn.ended_at or 0 for turn in turns), user))
+    return users
 
 
 def _threads(turns: list[Logged]) -> list[list[Logged]]:

@@ -168,3 +168,13 @@ def test_the_settings_give_aliases_and_the_limits_of_a_step(tmp_path):
 def test_simulate_refuses_a_load_with_no_session_or_far_too_many(tmp_path, load, message):
     result = _run("simulate", "--log", _small_log(tmp_path, 60), "--load", load, "--speed", 1)
     assert (result.exit_code, message in result.stderr) == (2, True)
+
+
+def test_a_users_next_task_waits_for_the_last_one_however_slow_the_fleet_is(tmp_path):
+    path = write_log(tmp_path / "log", Scenario(agents(turns=3, duration_s=60), 4, FleetSpec(1)))
+    traffic, spans = read_traffic(path, None, pytest.fail), []
+    assert len({request.session for request in traffic.requests}) > 12
+    scenario = Scenario(recorded("log", traffic.requests), 2, FleetSpec(1, speed=0.05))
+    simulate(scenario, RoutingSettings(), lambda it: spans.append((it.arrived_at, it.finished_at)))
+    at_once = (sum(began <= at < ended for began, ended in spans) for at, _ in spans)
+    assert max(at_once) <= 2 * (4 + 3)  # The log's end cuts a few sessions to one turn.
