@@ -12,13 +12,14 @@ from math import inf
 from pathlib import Path
 from statistics import fmean
 from time import monotonic
+from typing import Any
 
 import msgspec
 from msgspec import structs
 
 from prefixgate.config.engine_args import flag_value, flag_values, parse_size
 from prefixgate.config.errors import SettingsError
-from prefixgate.config.models import MOST_DRAFTS, SPECULATIVE_FLAGS, USUAL_DRAFTS, ModelSettings
+from prefixgate.config.models import MOST_DRAFTS, SPECULATIVE_FLAGS, ModelSettings
 from prefixgate.config.settings import Settings
 from prefixgate.gateway.capacity.changes import KV_DTYPE, STEP_TOKENS, Change
 from prefixgate.gateway.capacity.measuring import Measurement, cut_to_context, measure
@@ -33,15 +34,17 @@ from prefixgate.loadtest.simulator.workload import (
     for_speed,
     sped_up,
 )
+from prefixgate.routing.speculation import Drafting, draft_schedule
 
 TIE = 0.03  # A smaller difference in capacity is always called a tie.
 
 _HALVES = (slice(0, None, 2), slice(1, None, 2))
 _USUAL_STEP_TOKENS = (8192, 2048)  # vLLM chooses one of these by the GPU, and does not say which.
 _STEP_TOKENS = (512, 1024, 2048, 4096, 8192, 16384)
-_STEP_TRIES = 3
-_LIGHT = 16  # If nothing meets the targets, sizes are compared at this part of the usual load.
-_AMBITION = 1.1  # Sizes of a step are compared at this many times the best capacity so far.
+_MIXES = 2  # At most this many mixes of the finer settings are measured.
+_NEAR = 0.85  # An engine with this share of the best capacity may still win with them.
+_LIGHT = 16  # If nothing meets the targets, mixes are compared at this part of the usual load.
+_AMBITION = 1.1  # Mixes are compared at this many times the best capacity so far.
 _SIMULATED_REPLICAS, _MOST_GPUS_A_REPLICA = 4, 8
 _MOST_RUN_REQUESTS = 10_000
 _HEADROOM = 2  # A setting can show this many times the best capacity, however long its runs get.
@@ -49,7 +52,7 @@ _CLOSE_LOADS = 1.16  # The capacity is interpolated between two loads that are w
 # A log that is too quiet to fill the fleet is sped up in steps of this size, down to this length.
 _SPEED_UP_STEP, _SHORTEST_LOG_S = 8.0, 60.0
 # The time is shared among the usual number of settings, and each replay is within these limits.
-_USUAL_TRIES, _SHORTEST_REPLAY_S, _LONGEST_REPLAY_S = 8, 15.0, 600.0
+_USUAL_TRIES, _SHORTEST_REPLAY_S, _LONGEST_REPLAY_S = 7, 15.0, 600.0
 _THOROUGH_S, _THOROUGH_SEEDS = 900, 3  # With this much time, a capacity is a mean over seeds.
 
 
@@ -161,60 +164,55 @@ class Search:
         self.best, model = first, self._subject.model
         if flag_values(model.engine_args, *SPECULATIVE_FLAGS) is None:
             await self._speculation()
-        if first.engine.host_tokens:
-            await self._wins(replies=not model.cache.replies)
         await self._parallelism()
-        await self._step_tokens()
+        await self._finer_settings()
+        if first.engine.host_tokens and all(it.change.replies is None for it in self.tried):
+            await self._wins(replies=not model.cache.replies)
         if lossy and not (flag_value(model.engine_args, KV_DTYPE) or "").startswith("fp8"):
             await self._wins(fp8=True)
 
     async def _speculation(self) -> None:
-        if drafting := self._subject.model.drafting:
-            method, drafts = str(drafting.method), drafting.drafts
-            if await self._wins(speculation="off"):
-                return
-        else:
-            method, drafts = "suffix", USUAL_DRAFTS
-            if not await self._wins(speculation=method) and self.tried[-1].failure:
-                await self._wins(speculation=(method := "ngram"))  # Older engines have only this.
-            if self.tried[-1].failure:
-                return
-        more = self._model_now().drafting and 2 * drafts <= MOST_DRAFTS
-        if not (more and await self._wins(speculation=method, drafts=2 * drafts)) and drafts > 1:
-            await self._wins(speculation=method, drafts=drafts // 2)
+        if self._subject.model.drafting:
+            await self._wins(speculation="off")
+        elif not await self._wins(speculation="suffix") and self.tried[-1].failure:
+            await self._wins(speculation="ngram")  # Older engines have only this.
 
-    async def _step_tokens(self) -> None:
-        """Measure the sizes of a step that the simulator expects most of.
+    async def _finer_settings(self) -> None:
+        """Measure the mix of finer settings of which the simulator expects most, while that wins.
 
-        The best size depends on the engine's speed, so each number of GPUs gets its chance again.
+        Each of them may gain less than the noise of a measurement, and some pay only with more
+        GPUs. So they are chosen together, on each measured engine that is near the best.
         """
-        assert self.best is not None
-        like_best = structs.replace(self.best.change, gpus=None)
-        bases = [it for it in self.tried if structs.replace(it.change, gpus=None) == like_best]
-        left = {
-            structs.replace(base.change, step_tokens=tokens): base
-            for base in bases
-            for tokens in _STEP_TOKENS
-            if not base.failure and tokens != base.engine.profile.step_tokens
-        }
-        for attempt in range(_STEP_TRIES):
-            shares = {change: await self._forecast(base, change) for change, base in left.items()}
-            change = max(shares, key=shares.__getitem__)
-            if attempt and shares[change] < IN_TIME:
+        for attempt in range(_MIXES):
+            assert self.best is not None
+            near = [it for it in self.tried if it.capacity >= _NEAR * self.best.capacity]
+            bases = [self.best] if attempt else [it for it in near if not it.failure]
+            mixes = [await self._best_mix(base) for base in bases]
+            share, change = max(mixes, key=lambda mix: mix[0])
+            if (attempt and share < IN_TIME) or not await self._wins(**structs.asdict(change)):
                 return
-            await self._wins(gpus=change.gpus, step_tokens=change.step_tokens)
-            # A size that is too weak for this load will not do for a higher one.
-            left = {it: left[it] for it in left if it != change and shares[it] >= IN_TIME}
-            if not left:
-                return
+
+    async def _best_mix(self, base: Outcome) -> tuple[float, Change]:
+        """Change one setting of `base` after another. Return the best new mix, with its share."""
+        shares = {base.change: await self._forecast(base, base.change)}
+        for choices in _finer_choices(base.change.applied(self._subject.model), base.engine):
+            best = max(shares, key=shares.__getitem__)
+            for change in (structs.replace(best, **fields) for fields in choices):
+                shares[change] = await self._forecast(base, change)
+        new = [it for it in shares if all(it != outcome.change for outcome in self.tried)]
+        best = max(new, key=shares.__getitem__)
+        return shares[best], best
 
     async def _forecast(self, base: Outcome, change: Change) -> float:
-        """Return the share in time, a little above the best capacity, with another size of step."""
+        """Return the share in time, a little above the best capacity, on the engine of `base`."""
         assert self.best is not None
-        engine = replace(base.engine, step_tokens=change.step_tokens)
-        series, scale = self._series(
-            change.applied(self._subject.model), engine, base.context_tokens
+        model = change.applied(self._subject.model)
+        engine = replace(
+            _with_drafts(base.engine, model.drafting.drafts if model.drafting else 0),
+            step_tokens=change.step_tokens or base.engine.step_tokens,
+            replies_in_tiers=model.cache.replies,
         )
+        series, scale = self._series(model, engine, base.context_tokens)
         load = _AMBITION * self.best.capacity / scale or series.scenario.workload.load / _LIGHT
         return (await asyncio.to_thread(replace(series, seeds=1).at, load)).in_time
 
@@ -344,6 +342,25 @@ class Search:
                 f"The log is too quiet, so it is simulated {notes.speed_up:,.0f} times faster."
             )
         return scale * load
+
+
+def _finer_choices(model: ModelSettings, engine: FleetSpec) -> Iterator[list[dict[str, Any]]]:
+    """For each finer setting, yield its other values as fields of a `Change`."""
+    yield [{"step_tokens": it} for it in _STEP_TOKENS if it != engine.profile.step_tokens]
+    if drafting := model.drafting:
+        counts = (drafting.drafts // 2, 2 * drafting.drafts)
+        yield [
+            {"speculation": drafting.method, "drafts": n} for n in counts if 0 < n <= MOST_DRAFTS
+        ]
+    if engine.host_tokens:
+        yield [{"replies": not model.cache.replies}]
+
+
+def _with_drafts(engine: FleetSpec, drafts: int) -> FleetSpec:
+    """Return the engine with this many drafts, each accepted as often as was measured."""
+    acceptance = Drafting.giving(engine.tokens_per_step, engine.drafts).acceptance
+    _, gain = Drafting(draft_schedule(drafts), acceptance).at(1)
+    return replace(engine, drafts=drafts, tokens_per_step=gain)
 
 
 def _possible_engines(

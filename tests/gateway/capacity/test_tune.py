@@ -45,7 +45,7 @@ async def search_on(capacity, *, lossy=False, **model):
 
 async def test_it_climbs_to_the_best_of_each_setting_and_tries_fp8_only_if_allowed():
     def capacity(change):
-        drafts = {None: 1, "suffix": 1.2 if change.drafts is None else 1.3}[change.speculation]
+        drafts = {None: 1, "suffix": 1.3 if change.drafts == 8 else 1.2}[change.speculation]
         step = {None: 1, 2048: 1.1, 512: 1.2}.get(change.step_tokens, 0.9)
         gpus = {None: 1, 2: 1.1, 4: 1}[change.gpus]
         return drafts * step * gpus * (1.1 if change.replies else 1) * (2 if change.fp8 else 1)
@@ -64,7 +64,7 @@ async def test_it_finds_a_size_of_step_that_pays_only_with_more_gpus():
 async def test_a_small_or_noisy_gain_changes_nothing(others):
     search = await search_on(lambda change: 100 if change == Change() else others)
     assert (search.best.change, search.finished) == (Change(), True)
-    assert len(search.tried) > 5
+    assert len(search.tried) >= 5
 
 
 async def test_it_undoes_settings_that_do_harm():
