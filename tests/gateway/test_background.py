@@ -144,26 +144,35 @@ async def test_with_every_slot_wanted_by_a_batch_an_online_request_waits_for_no_
         await until(lambda: len(engine.running) == 3)
 
 
-@pytest.mark.slow
 async def test_with_every_slot_wanted_a_first_token_takes_at_most_two_more_steps(tmp_path):
-    flags = ("--max-num-seqs", "4", "--sim-speed", "0.02")  # Steps dwarf the machine's delays.
-    model = {"args": flags[:2], "targets": {"per_token_s": 5}}
+    flags = ("--max-num-seqs", "4")
+    model = {"args": flags, "targets": {"per_token_s": 5}}
     async with gateway_on_sims(tmp_path, flags=flags, model=model) as gateway:
+        driver = gateway.engines[0].driver
+        engine, deliver, steps = driver.engine, driver._deliver, []
+        driver._deliver = lambda step: (steps.append(step), deliver(step))
 
-        async def burst(name):
+        def online():
+            return [it for it in (*engine.running, *engine.waiting) if it.output_tokens <= 5]
+
+        async def steps_to_first_tokens(name):
+            """The engine stands still while the requests arrive, so that only its steps count."""
+            driver.hold(True)
             asking = (gateway.chat(f"{name} {n}", stream=True, max_tokens=5) for n in range(3))
-            return [await gateway.record_of(reply) for reply in await asyncio.gather(*asking)]
+            replies = asyncio.gather(*asking)
+            await until(lambda: len(online()) == 3)
+            await until(lambda: len(engine.running) + len(engine.waiting) <= 4)
+            requests = online()
+            steps.clear()
+            driver.hold(False)
+            await replies
+            return max(n for n, it in enumerate(steps, 1) if any(r in it.started for r in requests))
 
-        alone = await burst("Alone")
-        step_ms = max((it["total_ms"] - it["first_token_ms"]) / 4 for it in alone)
-        allowed_ms = min(it["first_token_ms"] for it in alone) + 2 * step_ms
-        engine = gateway.engines[0].driver.engine
+        alone = await steps_to_first_tokens("Alone")
         await start(sdk(gateway), [line(n, max_tokens=30_000, ignore_eos=True) for n in range(20)])
-        for number in range(5):
-            await until(lambda: len(engine.running) == 3)
-            await asyncio.sleep((2 + number / 5) * step_ms / 1000)
-            got = [it["first_token_ms"] for it in await burst(f"Burst {number}")]
-            assert max(got) <= allowed_ms
+        for number in range(3):
+            await until(lambda: len(engine.running) == 3 and not engine.waiting)
+            assert await steps_to_first_tokens(f"Burst {number}") <= alone + 2
 
 
 async def test_a_batch_leaves_a_warm_session_in_the_host_tier(tmp_path):

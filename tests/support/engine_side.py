@@ -11,6 +11,7 @@ from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 _ROOT = Path(__file__).parents[2]
 
@@ -38,7 +39,7 @@ def _hugging_face(folder):
 @cache
 def _ours(folder):
     if "xxhash" not in sys.modules and not find_spec("xxhash"):
-        sys.modules["xxhash"] = SimpleNamespace(xxh3_64=None)  # Only media need it.
+        sys.modules["xxhash"] = Mock()  # Rendering text hashes nothing.
     from prefixgate.routing.prompt.renderer import Renderer
 
     return Renderer.from_folder(folder)

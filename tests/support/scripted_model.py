@@ -1,7 +1,43 @@
 """Runs inside vLLM, and makes its model write the text in a request's `vllm_xargs.script`."""
 
+from collections import deque
+
 from tokenizers import Tokenizer
+from vllm.v1.engine import async_llm
 from vllm.v1.sample.logits_processor import AdapterLogitsProcessor
+
+
+class _StepByStep(async_llm.RequestOutputCollector):
+    """Hands on each step's output by itself, however busy the machine is.
+
+    vLLM joins the outputs that it has fallen behind with, and its parsers can lose text that
+    arrives together with the end of a marker. What a script gives would then depend on the load.
+    """
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self._later = deque()
+
+    def put(self, output):
+        self._later.append(output)
+        self._offer()
+
+    async def get(self):
+        output = await super().get()
+        self._offer()
+        return output
+
+    def get_nowait(self):
+        output = super().get_nowait()
+        self._offer()
+        return output
+
+    def _offer(self):
+        if self.output is None and self._later:
+            super().put(self._later.popleft())
+
+
+async_llm.RequestOutputCollector = _StepByStep
 
 
 class Scripted(AdapterLogitsProcessor):
