@@ -39,6 +39,7 @@ from prefixgate.replicas.plan import (
     why_not_writable,
 )
 from prefixgate.replicas.ray.cluster import RayCluster
+from prefixgate.replicas.ray.orders import NodeView
 from prefixgate.replicas.replica import (
     FleetError,
     LastReplica,
@@ -343,6 +344,10 @@ class Fleet:
     def cluster_problems(self) -> list[str] | None:
         """What the operator should know of the Ray cluster, or None if there is none."""
         return self._context.cluster.problems if self._context.cluster else None
+
+    @property
+    def cluster_nodes(self) -> list[NodeView] | None:
+        return self._context.cluster.nodes if self._context.cluster else None
 
     def model_problem(self, model: str) -> str | None:
         """Why a model cannot serve until the operator steps in."""

@@ -42,7 +42,7 @@ from prefixgate.routing.messages import (
 from prefixgate.routing.picker import Pick, Picker
 from prefixgate.routing.queue import Queue
 from prefixgate.routing.sessions import Session, SessionTracker
-from prefixgate.routing.speed import prefill_work
+from prefixgate.routing.speed import Speed, prefill_work
 
 
 @dataclass(slots=True)
@@ -100,6 +100,11 @@ class Scheduler:
         return len(self._queue.waiting) + len(self._admission.waiting)
 
     @property
+    def waiting_for_place(self) -> int:
+        """Those of them whose sessions have no place yet."""
+        return len(self._admission.waiting)
+
+    @property
     def next_due(self) -> float | None:
         """The time at which `due` must be called next, or None if no job waits."""
         dues = (room.next_due for room in self._rooms)
@@ -113,6 +118,9 @@ class Scheduler:
     def in_flight(self, engine: str) -> int:
         load = self._engines.get(engine)
         return load.in_flight + len(load.background) if load else 0
+
+    def speeds(self) -> dict[str, Speed]:
+        return {name: engine.speed for name, engine in self._picker.ready.items()}
 
     def indexed_blocks(self) -> int:
         return self._index.blocks

@@ -7,6 +7,7 @@ from prefixgate.routing import tuning
 
 _MAX_VARIANCE = 4.0
 _SETTLED = 60  # An engine's rates count as settled after this many replies.
+_FEWEST_FOR_LAG = 4  # An engine's first replies may be slow only because it is warming up.
 _LOADS = 4, 5  # The rates for loads from the host and from the disk have these places.
 
 
@@ -68,6 +69,11 @@ class Speed:
     @property
     def prefill_s(self) -> float:
         return (self._rates or self.fleet.rates)[1]
+
+    @property
+    def lag(self) -> float | None:
+        """The logarithm of its times over the fleet's, once a few replies have shown it."""
+        return self._lag if self._samples >= _FEWEST_FOR_LAG else None
 
     def step_s(self, context: int) -> float:
         rates = self._rates or self.fleet.rates

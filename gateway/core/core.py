@@ -90,6 +90,7 @@ class Core:
 
     def commit(self, prepared: PreparedCore) -> None:
         self.settings = prepared.settings
+        self.clients = prepared.clients
         self.key_names = {client.name for client in prepared.clients}
         self.quotas.configure(prepared.clients)
         old = self.models

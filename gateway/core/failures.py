@@ -13,7 +13,8 @@ from collections import OrderedDict, deque
 from collections.abc import Callable, Coroutine, Iterable
 from dataclasses import dataclass
 from itertools import count
-from time import monotonic
+from time import monotonic, time
+from typing import NamedTuple
 
 from prefixgate.config.settings import RetrySettings
 from prefixgate.gateway.errors import ApiError
@@ -30,7 +31,6 @@ _EARNED_PER_SUCCESS = 0.1
 
 _STRIKES = 3  # This many failures in a row make a replica an outlier.
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 1.0, 16.0
-_FORGOTTEN_S = 60.0
 _MAX_OPEN = 4096
 
 _SAME_CRASH_S = 10  # Failures on one replica this close together have one cause.
@@ -70,9 +70,16 @@ class RetryBudget:
 @dataclass(slots=True)
 class _Record:
     strikes: int = 0
-    struck_at: float = 0.0
     pause_s: float = _FIRST_PAUSE_S
     trial_at: float = 0.0  # From then on it may be given one request.
+
+
+class FailureStreak(NamedTuple):
+    """The attempts that a replica has failed since it last served one."""
+
+    attempts: int
+    cause: str  # This and `at`, which is in Unix time, are those of the latest.
+    at: float
 
 
 class OutlierDetector:
@@ -83,28 +90,41 @@ class OutlierDetector:
     """
 
     def __init__(self) -> None:
+        self.streaks: dict[str, FailureStreak] = {}  # These count whether or not others do better.
         self._records: dict[str, _Record] = {}
         self._open: OrderedDict[int, set[str]] = OrderedDict()  # By digest, those that failed it.
 
-    def failed(self, replica: str, digest: int) -> None:
+    def failed(self, replica: str, digest: int, cause: str) -> None:
+        before = self.streaks.get(replica)
+        self.streaks[replica] = FailureStreak(
+            attempts=before.attempts + 1 if before else 1, cause=cause, at=time()
+        )
         self._open.setdefault(digest, set()).add(replica)
         if len(self._open) > _MAX_OPEN:
             self._open.popitem(last=False)
 
     def served(self, replica: str, digest: int, now: float) -> None:
-        self._records.pop(replica, None)
+        if self._records or self.streaks:
+            self._records.pop(replica, None)
+            self.streaks.pop(replica, None)
         if self._open:
             for other in self._open.pop(digest, set()) - {replica}:
                 self._strike(other, now)
 
     def forget(self, replica: str) -> None:
         self._records.pop(replica, None)
+        self.streaks.pop(replica, None)
         for replicas in self._open.values():
             replicas.discard(replica)
 
-    def is_failing(self, replica: str, now: float) -> bool:
+    def is_passed_over(self, replica: str) -> bool:
         record = self._records.get(replica)
-        return bool(record and record.strikes >= _STRIKES and now - record.struck_at < _FORGOTTEN_S)
+        return bool(record and record.strikes >= _STRIKES)
+
+    def is_failing(self, replica: str) -> bool:
+        """Only a served request ends this, since a broken replica may pass every health check."""
+        streak = self.streaks.get(replica)
+        return bool(streak and streak.attempts >= _STRIKES) or self.is_passed_over(replica)
 
     def to_avoid(self, now: float) -> set[str]:
         if not self._records:
@@ -119,7 +139,7 @@ class OutlierDetector:
 
     def _strike(self, replica: str, now: float) -> None:
         record = self._records.setdefault(replica, _Record())
-        record.strikes, record.struck_at = record.strikes + 1, now
+        record.strikes += 1
         if record.strikes == _STRIKES:
             record.trial_at = now + record.pause_s
             _log.warning("Replica %s fails requests that others serve. It is passed over.", replica)
@@ -253,7 +273,7 @@ class FailureJudge:
         if replica:
             self._fleet.suspect(replica)
             if outliers and replica.state is State.READY:
-                outliers.failed(replica.id, failure.digest)
+                outliers.failed(replica.id, failure.digest, failure.cause)
         incidents = self._quarantine.incidents_of(failure, incident)
         await self._quarantine.refuse_if_guilty(failure, incidents, settings.quarantine_s)
 

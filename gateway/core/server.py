@@ -156,7 +156,7 @@ class CoreServer:
             m.Done: partial(core.done, peer),
             m.RequestEnded: partial(self._end_request, peer),
             m.RecordSummary: lambda summary: traffic.record_summary(peer, summary, monotonic()),
-            m.Unauthorized: lambda _: traffic.record_unauthorized(peer),
+            m.Unauthorized: lambda _: traffic.record_unauthorized(peer, monotonic()),
             m.ResponseStored: lambda told: core.stored.record(told.response, told.holder),
             m.SpentAlone: lambda spent: core.quotas.add(spent.by_account, monotonic()),
             m.RelayStats: partial(self._record_stats, peer),
@@ -211,7 +211,7 @@ class CoreServer:
         core, known = self.core, self.fleet.replicas.get(failure.replica)
         model = core.models.get(known.model) if known else None
         self.traffic.activity.attempt_failed(
-            model.name if model else None, failure.replica, monotonic()
+            model.name if model else None, failure.replica, failure.cause, monotonic()
         )
         replica = self._judge.living(failure.replica, failure.generation)
         held = (ticket.submit.digest for ticket in (core.tickets_on(replica) if replica else ()))

@@ -14,9 +14,10 @@ from typing import Any
 from msgspec.structs import asdict
 from yarl import URL
 
+from prefixgate.gateway.core.activity import SLICE_S, WINDOW_S, Window
 from prefixgate.gateway.core.core import Core
 from prefixgate.gateway.core.model_pool import ModelPool
-from prefixgate.gateway.core.traffic import SLICE_S, WINDOW_S, Traffic, Window
+from prefixgate.gateway.core.traffic import Traffic
 from prefixgate.gateway.errors import ApiError, quoted
 from prefixgate.gateway.link.adapter_names import unmarked
 from prefixgate.gateway.link.messages import Inspect, RecordSummary, ReloadStatus
@@ -68,7 +69,7 @@ class Status:
             "hashing": core.settings.routing.hashing,
             "token_log": self._token_log(),
             "window_s": WINDOW_S,
-            "totals": {ending.value: count for ending, count in self._activity.totals.items()},
+            "totals": dict(self._activity.totals),
             "keys": sorted(core.key_names),
             "models": [
                 _model(model, self._fleet.model_problem(name), self._fleet.scaling_limit(name))
@@ -126,7 +127,7 @@ class Status:
 
     def _replica(self, replica: Replica) -> dict[str, Any]:
         model = self._core.models[replica.model]
-        outliers = model.outliers.is_failing(replica.id, monotonic())
+        outliers = model.outliers.is_failing(replica.id)
         return {
             "id": replica.id,
             "model": replica.model,

@@ -20,7 +20,7 @@ from prefixgate.replicas.replica import AbandonCause, Replica, State, engine_id
 from prefixgate.replicas.state_store import StateRow
 from prefixgate.routing.messages import Job, Outcome
 
-VERSION = f"{version('prefixgate')}/12"  # The last part goes up with any change to the messages.
+VERSION = f"{version('prefixgate')}/13"  # The last part goes up with any change to the messages.
 
 
 class Part(Struct, frozen=True, array_like=True):
@@ -409,6 +409,9 @@ class RecordSummary(Tagged, frozen=True):
     session: str | None = None
     in_time: bool | None = None
     background: bool = False
+    sent_ms: float | None = None
+    # A record has this last field in its details. Each sentence is an `UpstreamError.at`.
+    failed_attempts: Sequence[str] = ()
 
 
 class RequestEnded(Tagged, frozen=True):
@@ -507,6 +510,7 @@ class AttemptFailed(Tagged, frozen=True):
     deliveries: int
     untried: list[str]
     incidents: list[int]  # From the request's earlier verdicts.
+    cause: str  # A sentence, without the request that the replica may have quoted.
 
 
 class RetryVerdict(Part, frozen=True):

@@ -15,6 +15,7 @@ from prefixgate.gateway.body import REMOVE
 from prefixgate.gateway.errors import ApiError
 from prefixgate.gateway.link.core_client import CoreClient
 from prefixgate.gateway.link.messages import AttemptFailed, Grant, RetryVerdict, Unreachable
+from prefixgate.gateway.records.record import without_input
 from prefixgate.gateway.relay.editors.choose import new_editor
 from prefixgate.gateway.relay.models.model import Model
 from prefixgate.gateway.relay.progress import Progress
@@ -294,6 +295,7 @@ class PrefillLeg:
                 deliveries=1,
                 untried=list(self._model.endpoints),
                 incidents=[],
+                cause=without_input(str(error)) or "",
             )
             with suppress(ApiError):
                 await self._core.ask(failure, RetryVerdict)

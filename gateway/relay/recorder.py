@@ -52,8 +52,9 @@ _logger = logging.getLogger("prefixgate.requests")
 _MAX_NAME = 256
 _MAX_ERROR = 2000
 _MAX_TOKENS = 1 << 40  # Whatever an engine says, sums must fit in 64 bits.
-# The summary takes each of its fields from the field of the record that has the same name.
-_SUMMARY = attrgetter(*RecordSummary.__struct_fields__)
+# The summary takes each field but its last from the field of the record that has the same name.
+_SUMMARY = attrgetter(*RecordSummary.__struct_fields__[:-1])
+_OF_FAILED_ATTEMPTS = Warn.PREFILL_FAILED, Warn.RETRIED, Warn.RESUMED
 _NO_LOOKUP = Lookup()
 
 
@@ -442,7 +443,14 @@ def _tokens_only(progress: Progress) -> bool:
 
 def _summary_of(record: Record) -> RecordSummary:
     summary = RecordSummary(*_SUMMARY(record))
-    return replace(summary, error=_name(without_input(record.error))) if record.error else summary
+    if not (record.error or record.attempts > 1):
+        return summary
+    failures = (each for name in _OF_FAILED_ATTEMPTS for each in record.details.get(name, ()))
+    return replace(
+        summary,
+        error=_name(without_input(record.error)),
+        failed_attempts=[_name(without_input(each)) for each in failures],
+    )
 
 
 def _reported_usage(progress: Progress, reply_state: ReplyState) -> Counts:

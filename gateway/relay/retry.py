@@ -9,6 +9,7 @@ from prefixgate.gateway.errors import ApiError
 from prefixgate.gateway.link.core_client import CoreClient
 from prefixgate.gateway.link.messages import AttemptFailed, RetryVerdict, Unreachable
 from prefixgate.gateway.link.rpc import NoAnswer
+from prefixgate.gateway.records.record import without_input
 from prefixgate.gateway.relay.models.model import Model
 from prefixgate.gateway.relay.prefill import Unsplit
 from prefixgate.gateway.relay.progress import Progress
@@ -75,6 +76,7 @@ class RetryHistory(Struct):
             deliveries=self.deliveries,
             untried=untried,
             incidents=list(self.incidents),
+            cause=without_input(str(error)) or "",
         )
         try:
             verdict: RetryVerdict = await core.ask(failure, RetryVerdict)

@@ -18,6 +18,7 @@ from pathlib import Path
 from time import monotonic
 
 from msgspec import msgpack
+from msgspec.structs import replace
 
 from prefixgate.config.settings import RaySettings
 from prefixgate.replicas.launch.command import NotThisMachine
@@ -214,6 +215,12 @@ class RayCluster:
     def has_left(self, host: str) -> bool:
         """Whether the node was taken out of the cluster on purpose, so its engines must go."""
         return monotonic() - self._stopped_at.get(host, float("inf")) >= _LEFT_S
+
+    @property
+    def nodes(self) -> list[NodeView]:
+        """The living nodes, as the head last described them, and why any cannot be reached."""
+        reasons = {host: reason for host, (_, reason) in self._unreachable.items()}
+        return [replace(it, problem=it.problem or reasons.get(it.host)) for it in self._view.nodes]
 
     @property
     def usable_nodes(self) -> list[NodeView]:

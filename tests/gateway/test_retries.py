@@ -77,7 +77,9 @@ async def test_requests_that_fail_everywhere_eject_nobody_and_stop_being_multipl
         assert 50 < delivered(gateway) <= 50 + 21
         record = await gateway.record_of(replies[-1])
         assert (record["status"], record["ids_from"]) == (500, "engine")
-        assert await gateway.all_ready()
+        assert await gateway.metric("prefixgate_replica_ready") == 3
+        assert not gateway.gateway.core.models[gateway.model].outliers.to_avoid(now=0)
+        assert {replica["state"] for replica in await gateway.replicas()} == {"failing"}
         for sim in gateway.engines:
             sim.fault()
         assert (await gateway.chat("good")).status_code == 200

@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 from msgspec import Raw
 
 from prefixgate.config.settings import TokenLogSettings
-from prefixgate.gateway.core.traffic import Activity, RecentRequests
-from prefixgate.gateway.records.record import NULL, Record
+from prefixgate.gateway.core.activity import Activity
+from prefixgate.gateway.core.traffic import RecentRequests
+from prefixgate.gateway.records.record import NULL, Record, ending_of
 from prefixgate.gateway.relay.recorder import RecentRecords
 
 MIB = 1 << 20
@@ -18,6 +19,10 @@ MIB = 1 << 20
 def record(id_="r", **fields):
     given = {"time": "", "request_id": "", "route": "", "model": "m", "status": 200}
     return Record(id=str(id_), **given | fields)
+
+
+def count_in(activity, now=1, **fields):
+    activity.add(ended := record(**fields), ending_of(ended), "m", now)
 
 
 def kept(recent, count):
@@ -35,7 +40,7 @@ def test_a_failure_outlasts_any_number_of_other_endings():
     recent, listed = RecentRecords(TokenLogSettings()), RecentRequests()
     for n, status in enumerate([502, *[200, 400, 499] * 1100]):
         recent.add(record(n, status=status))
-        listed.add(record(n, status=status), None)
+        listed.add(ended := record(n, status=status), ending_of(ended), None)
     assert recent.find("0").status == listed.find("0").summary.status == 502
     assert recent.find("1") is listed.find("1") is None
     assert [request.id for request in listed.search({})][:2] == ["3300", "3299"]
@@ -60,8 +65,8 @@ def test_prompts_are_kept_for_the_sampled_share():
 
 def test_traffic_leaves_the_window_and_then_the_history():
     activity = Activity(0)
-    activity.add(record(prompt_tokens=100, cached_tokens=25), "m", 1)
-    activity.add(record(prompt_tokens=900, status=502), "m", 1)
+    count_in(activity, prompt_tokens=100, cached_tokens=25)
+    count_in(activity, prompt_tokens=900, status=502)
     summary = activity.window(10).summary()
     assert (summary["hit_rate"], summary["errors"], summary["requests_per_s"]) == (0.25, 1, 0.2)
     assert activity.window(10).summary(model="other")["requests"] == 0
@@ -74,9 +79,9 @@ def test_a_busy_replica_weighs_in_the_quantiles_by_its_requests():
     random.seed(1)
     activity = Activity(0)
     for n in range(5000):
-        activity.add(record(replica="busy", first_token_ms=n / 50), "m", 1)
+        count_in(activity, replica="busy", first_token_ms=n / 50)
     for _ in range(100):
-        activity.add(record(replica="slow", first_token_ms=9000), "m", 1)
+        count_in(activity, replica="slow", first_token_ms=9000)
     summary = activity.window(2).summary()
     assert summary["first_token_p50_ms"] == pytest.approx(51, abs=15)
     assert summary["first_token_p95_ms"] < 100
