@@ -5,7 +5,7 @@ computing the same prompts again. With `routing.protect_sessions`, a session the
 place. It keeps that until it goes quiet, and its turns meanwhile wait only for an engine.
 """
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import replace
 from math import exp, inf
@@ -21,14 +21,17 @@ from prefixgate.routing.waiting_room import WaitingRoom
 # Sessions are let in until they fill the tiers. Once this many wait for each engine, the overload
 # will last, and they are let in only up to _TIER_SHARE, which leaves room for their growth.
 _LONG_LINE, _TIER_SHARE = 2, 0.9
-_MOST_BACKLOG = 0.6  # None is let in while more jobs than this wait for each engine.
+_MOST_BACKLOG = 0.45  # None is let in while more jobs than this wait for each engine.
 _BUSY_SHARE = 0.75  # While fewer of the engines than this have work, a miss harms nobody.
-_PACE = 1.25  # The prompts of new sessions get at most one in this many of the fleet's seconds.
 _PROBE_RATE = 0.0005  # After a backlog, the sessions may grow by this share in each second,
-_PROBE_BOOST = 10  # or this many times faster if the backlog is as many times below its limit.
+_PROBE_BOOST = 10  # and up to this many times faster as the backlog falls towards nothing.
 _YOUNG_TURNS = 12  # A session has room set aside for what it will grow by until this turn.
 _GROWTH_WEIGHT = 0.005  # One turn has this weight in the mean growth.
+# A session that is silent for longer than this share of all pauses has most likely ended. It keeps
+# its place, but its tokens no longer count.
+_USUAL_PAUSES = 0.95
 # These were set by reasoning.
+_FEWEST_PAUSES, _KEPT_PAUSES = 50, 512  # What is usual is judged from this many recent pauses.
 _COUNT_S = 0.5  # The fleet and the sessions are counted this often.
 _LOAD_WINDOW_S = 10.0  # The fleet's load is averaged over about this time.
 _BURST_S = 5.0  # A fleet that is not busy takes in at once what the pace allows in this time.
@@ -51,6 +54,7 @@ class Admission(WaitingRoom):
         self._sessions, self._picker, self._send_on = sessions, picker, send_on
         self._growth = 0.0  # A young session grows by this many tokens in a turn.
         self._growth_samples = 0  # That mean rests on this many turns.
+        self._pauses = deque[float](maxlen=_KEPT_PAUSES)  # These came between turns, in seconds.
         self._next_at = -inf  # The pace allows the next session then.
         # `_take_stock` brings the rest up to date.
         self._counted_at = -inf
@@ -73,6 +77,8 @@ class Admission(WaitingRoom):
             self._growth_samples += 1
             more = tokens - session.tokens + self._picker.fleet.output
             self._growth += max(_GROWTH_WEIGHT, 1 / self._growth_samples) * (more - self._growth)
+        if session.placed and session.turns > 1:
+            self._pauses.append(session.pause_s)
         if session.placed or tokens < self._small_tokens:
             return False
         session.tokens = tokens
@@ -139,7 +145,8 @@ class Admission(WaitingRoom):
         self._sessions.touch(session, now)
         self._tokens_of[session.account] += self._reserved(session)
         prefill_s = choice.work * self._picker.fleet.costs[0] if choice else 0
-        self._next_at = max(self._next_at, now) + _PACE * prefill_s / len(self._picker.ready)
+        # New sessions come in no faster than the fleet can compute their prompts.
+        self._next_at = max(self._next_at, now) + prefill_s / len(self._picker.ready)
 
     def _reserved(self, session: Session) -> int:
         """Return the tokens that it alone has in the caches, and those that it will soon add."""
@@ -174,9 +181,8 @@ class Admission(WaitingRoom):
                 self._sustained_tokens, self._tokens_of.total() / len(engines)
             )
         else:
-            rate = _PROBE_RATE * (
-                _PROBE_BOOST if self._backlog < _MOST_BACKLOG / _PROBE_BOOST else 1
-            )
+            slack = 1 - self._backlog / _MOST_BACKLOG
+            rate = _PROBE_RATE * _PROBE_BOOST ** (slack**2)
             self._sustained_tokens = max(self._sustained_tokens, self._small_tokens, 1) * (
                 1 + rate * since_s
             )
@@ -198,10 +204,18 @@ class Admission(WaitingRoom):
             if count >= _FEWEST_SINGLE and continued[account] < _RETURNING_SHARE * count
         }
         self._tokens_of.clear()
+        ended_by = now - self._longest_usual_pause_s()
         for session in placed:
+            if session.last_at < ended_by and not session.running:
+                continue
             if session.turns > 1 or session.account not in self._single_turn_accounts:
                 self._tokens_of[session.account] += self._reserved(session)
         return continued.total()
+
+    def _longest_usual_pause_s(self) -> float:
+        if len(self._pauses) < _FEWEST_PAUSES:
+            return inf
+        return sorted(self._pauses)[int(_USUAL_PAUSES * len(self._pauses))]
 
 
 def _session_of(waiter: Waiter) -> Session:

@@ -45,6 +45,7 @@ class Session(Struct, gc=False, eq=False):
     shared_tokens: int = 0  # So much of its first prompt was cached already, for others.
     engine: str | None = None  # Its latest job went here.
     running: int = 0  # This many of its jobs have a lease.
+    pause_s: float = 0.0  # It was silent for this long before its latest job.
     placed: bool = False  # It has a place among the sessions that the tiers hold.
     turned_away: bool = False  # It stopped waiting for a place, and may send its prompt again.
     fallback: str | None = None  # This model serves it instead of its own.
@@ -139,7 +140,8 @@ class SessionTracker:
             session = Session(name, job.account, now, now, opening_keys=len(keys))
             if is_long:
                 self._trunks.add(session, keys)
-        if now - session.last_at > self.quiet_s and not session.running:
+        session.pause_s = now - session.last_at
+        if session.pause_s > self.quiet_s and not session.running:
             session.placed = False
         if prompt != session.latest:
             session.latest, session.latest_keys = prompt, len(keys)

@@ -68,6 +68,18 @@ def test_places_of_quiet_sessions_go_to_the_waiting_in_order():
     assert names(bench.wait(200)) == ["c", "e", "f"]
 
 
+def test_a_session_that_is_silent_for_longer_than_usual_makes_room_and_keeps_its_place():
+    bench = Full()
+    for turn in range(1, 20):
+        bench.now += 1
+        for name in "abc":
+            bench.end(bench.turn(name, more=16 * turn))
+    assert bench.turn("d") is None
+    [lease] = bench.wait(10, running="ab")
+    assert lease.job.session == "d"
+    assert bench.turn("c", more=400)
+
+
 def test_a_key_that_holds_less_than_its_share_goes_first():
     bench = Full()
     bench.turn("d")
