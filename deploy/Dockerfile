@@ -1,6 +1,6 @@
 # From the root of the checkout:
-#   docker build -f deploy/Dockerfile -t prefixgate:0.1.0 .
-#   docker build -f deploy/Dockerfile -t prefixgate-vllm:0.1.0 --target all-in-one .
+#   docker build -f deploy/Dockerfile -t prefixgate:0.2.0 .
+#   docker build -f deploy/Dockerfile -t prefixgate-vllm:0.2.0 --target all-in-one .
 ARG PYTHON_IMAGE=python:3.11-slim
 ARG VLLM_IMAGE=vllm/vllm-openai:v0.36.0
 

@@ -49,7 +49,7 @@ engine:
     - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
 
 gateway:
-  image: prefixgate:0.1.0  # Build it from deploy/Dockerfile, and push it to your registry.
+  image: prefixgate:0.2.0  # Build it from deploy/Dockerfile, and push it to your registry.
   replicas: 2
   cluster: true            # One scheduler, and one set of limits, for all the gateways.
   # The settings file. The chart adds `models` and `server.api_keys`. It fixes `server.host` and
