@@ -1,3 +1,5 @@
+import gzip
+import json
 import threading
 from pathlib import Path
 
@@ -6,6 +8,7 @@ import pytest
 from click.testing import CliRunner
 
 from benchmarks.bench.__main__ import main
+from benchmarks.bench.aiperf import write_sessions
 from benchmarks.bench.plan import Trial
 from benchmarks.bench.plot import plot
 from benchmarks.bench.processes import BenchError
@@ -118,3 +121,15 @@ def test_missing_peers_are_named_before_anything_starts(tmp_path, monkeypatch):
     result = CliRunner().invoke(main)
     assert result.exit_code == 1
     assert "`make peers` installs it" in result.stderr
+
+
+def test_aiperf_gets_each_session_with_shorter_lengths_and_the_same_blocks_and_times(tmp_path):
+    def session(block, prompt, output):
+        turn = {"t": 32.0, "in": prompt, "out": output, "hash_ids": [16, 32], "think_time": 16}
+        return {"block_size": block, "requests": [turn, {"total_tokens": None, "requests": [turn]}]}
+
+    (trace := tmp_path / "t.gz").write_bytes(
+        gzip.compress(json.dumps(session(64, 160, 0)).encode())
+    )
+    [file] = Path(write_sessions(trace, tmp_path / "sessions")).iterdir()
+    assert json.loads(file.read_text()) == session(4, 10, 1)
