@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from ipaddress import ip_address
 from pathlib import Path
 from time import monotonic
+from typing import Self
 from urllib.parse import urlsplit
 
 import zmq
@@ -97,6 +98,43 @@ def _is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
+class _Inbox:
+    """Owns a socket and waits for its messages, which costs far less than pyzmq's asyncio sockets.
+
+    The event loop watches the socket for as long as it is open, since starting and ending that
+    for each message would take eight system calls.
+    """
+
+    def __init__(self, socket: _Socket) -> None:
+        self.socket = socket
+        self._loop = asyncio.get_running_loop()
+        self._waiter: asyncio.Future[None] | None = None
+
+    def __enter__(self) -> Self:
+        self._loop.add_reader(self.socket.fileno(), self._stirred)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._loop.remove_reader(self.socket.fileno())
+        self.socket.close(linger=0)
+
+    def has_message(self) -> bool:
+        return self.socket.getsockopt(zmq.EVENTS) in (1, 3)  # POLLIN, with or without POLLOUT.
+
+    def arrival(self) -> asyncio.Future[None]:
+        """Return a future for the next message. `has_message` must just have been false."""
+        self._waiter = self._loop.create_future()
+        return self._waiter
+
+    def take(self) -> list[bytes]:
+        return self.socket.recv_multipart(zmq.NOBLOCK)
+
+    def _stirred(self) -> None:
+        # Asking also resets the descriptor, so it must be done even if nobody waits.
+        if self.has_message() and self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
+
+
 class Subscriber:
     """Calls `live` with whether events can arrive now, and `deliver` with those that do."""
 
@@ -117,12 +155,11 @@ class Subscriber:
     async def run(self) -> None:
         """Returns when the connection is lost. Raises ZMQError for an unusable address."""
         with ExitStack() as stack:
-            socket = stack.enter_context(_socket(zmq.SUB, self._source.endpoint))
+            inbox = stack.enter_context(_inbox(zmq.SUB, self._source.endpoint))
+            socket = inbox.socket
             socket.subscribe(b"")
-            watcher = socket.get_monitor_socket(
-                zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
-            )
-            stack.callback(watcher.close, linger=0)
+            news = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
+            watcher = stack.enter_context(_Inbox(socket.get_monitor_socket(news)))
             stack.callback(socket.disable_monitor)
             self._attach(socket)
             # ZeroMQ "connects" to anything without complaint; only a handshake shows a publisher.
@@ -130,7 +167,7 @@ class Subscriber:
                 pass
             self._live(True)
             # A second handshake ends it too: two engines at one address cannot be told apart.
-            await first(self._follow(socket), self._next_event(watcher))
+            await first(self._follow(inbox), self._next_event(watcher))
 
     def _attach(self, socket: _Socket) -> None:
         if self._source.try_bind:
@@ -139,17 +176,17 @@ class Subscriber:
                 return
         socket.connect(self._source.endpoint)
 
-    async def _follow(self, socket: _Socket) -> None:
+    async def _follow(self, inbox: _Inbox) -> None:
         while True:
             mark = self._rewind.take()
-            await first(self._receive(socket, mark), self._rewind.asked.wait())
+            await first(self._receive(inbox, mark), self._rewind.asked.wait())
 
-    async def _receive(self, socket: _Socket, mark: BatchMark | None) -> None:
+    async def _receive(self, inbox: _Inbox, mark: BatchMark | None) -> None:
         if mark is not None:
             await self._go_back_to(mark)
         await self._replay()
         while True:
-            batch = self._split(await self._read(socket))
+            batch = self._split(await self._read(inbox))
             if batch is None or batch[0] == self._last:
                 continue
             mark, payload = batch
@@ -169,8 +206,8 @@ class Subscriber:
             if self._last != mark and self._last.sequence <= mark.sequence:
                 self._start_again()
             return
-        with _socket(zmq.DEALER, self._source.replay) as socket:
-            batch = await self._replayed(socket) if self._ask(socket, mark.sequence) else None
+        with _inbox(zmq.DEALER, self._source.replay) as inbox:
+            batch = await self._replayed(inbox) if self._ask(inbox.socket, mark.sequence) else None
         if batch is None or batch[0] != mark:
             self._start_again()
 
@@ -182,10 +219,10 @@ class Subscriber:
         """Fetch what the engine still has, from `_next` on, asking again while that helps."""
         while self._source.replay:
             asked = self._next
-            with _socket(zmq.DEALER, self._source.replay) as socket:
-                if not self._ask(socket, asked):
+            with _inbox(zmq.DEALER, self._source.replay) as inbox:
+                if not self._ask(inbox.socket, asked):
                     return
-                if await self._read_replay(socket, asked) or self._next == asked:
+                if await self._read_replay(inbox, asked) or self._next == asked:
                     return
 
     def _ask(self, socket: _Socket, sequence: int) -> bool:
@@ -196,9 +233,9 @@ class Subscriber:
             return False
         return True
 
-    async def _read_replay(self, socket: _Socket, asked: int) -> bool:
+    async def _read_replay(self, inbox: _Inbox, asked: int) -> bool:
         """Replay the batches that were missed, and return whether all of them came."""
-        while batch := await self._replayed(socket):
+        while batch := await self._replayed(inbox):
             if batch[0].sequence == _END_OF_REPLAY:
                 return True
             if batch[0].sequence > self._next > asked:  # Dropped on the way, not by the engine.
@@ -206,10 +243,10 @@ class Subscriber:
             self._accept(*batch)
         return False
 
-    async def _replayed(self, socket: _Socket) -> tuple[BatchMark, bytes] | None:
+    async def _replayed(self, inbox: _Inbox) -> tuple[BatchMark, bytes] | None:
         with suppress(TimeoutError):
             async with asyncio.timeout(_REPLAY_WAIT_S):
-                return self._split(await self._read(socket))
+                return self._split(await self._read(inbox))
         return None
 
     def _accept(self, mark: BatchMark, payload: bytes) -> None:
@@ -234,22 +271,23 @@ class Subscriber:
         digest = xxh3_64_intdigest(frames[-1][:_DIGESTED_BYTES])
         return BatchMark(int.from_bytes(frames[-2], "big"), digest), frames[-1]
 
-    async def _read(self, socket: _Socket) -> list[bytes]:
-        if not _has_message(socket):
-            await _message(socket)
+    async def _read(self, inbox: _Inbox) -> list[bytes]:
+        if not inbox.has_message():
+            await inbox.arrival()
             self._turn_ends_at = monotonic() + _TURN_S
         elif (began := monotonic()) > self._turn_ends_at:
             await asyncio.sleep(0)
             # A long turn of the loop served many requests, and each of them causes batches.
             self._turn_ends_at = (now := monotonic()) + max(_TURN_S, (now - began) / 2)
-        return socket.recv_multipart(zmq.NOBLOCK)
+        return inbox.take()
 
-    async def _next_event(self, watcher: _Socket) -> int:
-        await _message(watcher)
-        return int(parse_monitor_message(watcher.recv_multipart(zmq.NOBLOCK))["event"])
+    async def _next_event(self, watcher: _Inbox) -> int:
+        if not watcher.has_message():
+            await watcher.arrival()
+        return int(parse_monitor_message(watcher.take())["event"])
 
 
-def _socket(kind: int, address: str) -> _Socket:
+def _inbox(kind: int, address: str) -> _Inbox:
     socket: _Socket = zmq.Context.instance().socket(kind)
     socket.linger = 0
     socket.rcvhwm = _QUEUED_BATCHES
@@ -257,20 +295,4 @@ def _socket(kind: int, address: str) -> _Socket:
     socket.ipv6 = "[" in address
     socket.tcp_keepalive = 1  # There is no heartbeat, and an idle engine sends nothing.
     socket.tcp_keepalive_idle = 30
-    return socket
-
-
-def _has_message(socket: _Socket) -> bool:
-    return socket.getsockopt(zmq.EVENTS) in (1, 3)  # POLLIN, with or without POLLOUT.
-
-
-async def _message(socket: _Socket) -> None:
-    """Waits for one, at a fraction of the cost of pyzmq's own asyncio sockets."""
-    loop, stirred = asyncio.get_running_loop(), asyncio.Event()
-    loop.add_reader(descriptor := socket.fileno(), stirred.set)
-    try:
-        while not _has_message(socket):
-            stirred.clear()
-            await stirred.wait()
-    finally:
-        loop.remove_reader(descriptor)
+    return _Inbox(socket)
