@@ -9,7 +9,7 @@ from bisect import bisect_left, insort
 from collections import OrderedDict
 from collections.abc import Collection, Iterable, Iterator
 from heapq import nsmallest
-from itertools import chain, islice
+from itertools import chain
 from math import inf
 from operator import attrgetter
 
@@ -21,6 +21,7 @@ from prefixgate.routing.messages import Job
 from prefixgate.routing.sessions import Session
 
 _HEADS = 4  # When an engine has room, this many of the jobs that wait for it are tried.
+_COUNTED = 32  # At most this many of its account's jobs count as going before a job.
 _ORDER = attrgetter("order")
 
 
@@ -126,7 +127,7 @@ class WaitingJobs:
 
     @property
     def oldest(self) -> Waiter | None:
-        return next(iter(self._by_job.values()), None)
+        return next(iter(self._by_job.values())) if self._by_job else None
 
     @property
     def has_several_accounts(self) -> bool:
@@ -256,7 +257,8 @@ class WaitingJobs:
         found: list[Waiter] = []
         for account, waiters in self.by_target.get(engine, {}).items():
             if account is waiter.account:
-                found += islice(waiters, min(32, bisect_left(waiters, waiter.order, key=_ORDER)))
+                front = waiters[:_COUNTED]
+                found += front[: bisect_left(front, waiter.order, key=_ORDER)]
             elif _turn(waiters[0]) < _turn(waiter):
                 found.append(waiters[0])
         return found

@@ -14,7 +14,7 @@ from prefixgate.routing import tuning
 from prefixgate.routing.fair_queue import Waiter
 from prefixgate.routing.index.prefix_index import PrefixIndex
 from prefixgate.routing.index.prompts import CachedPrompt, HotPrefixes, branch_point
-from prefixgate.routing.index.tiers import Match
+from prefixgate.routing.index.tiers import EngineCache, Match
 from prefixgate.routing.index.tree import Path
 from prefixgate.routing.load import EngineState
 from prefixgate.routing.messages import Job, Lease, Outcome
@@ -29,7 +29,8 @@ _FAULT = 1e9  # This is the cost of an engine for which the policy failed.
 
 _RUNNING, _QUEUED = attrgetter("running"), attrgetter("queued_work")
 _FREE_AT = attrgetter("free_at")
-_WORK, _TOKENS = attrgetter("work"), attrgetter("tokens")
+_BUSY, _IDLE = attrgetter("running", "queued"), (0, 0)
+_TOKENS = attrgetter("tokens")
 _RANK, _CACHED = attrgetter("cost", "turn"), attrgetter("match.forecast")
 
 # For an engine, this returns the waiting jobs that would go before the one being scored.
@@ -132,17 +133,19 @@ class Picker:
             engines = _shortlist(engines, path, hinted, before is not None, now)
         reuse = sizes.output_reuse
         matches = [caches[name].match(prefix, path, tokens, reuse, now) for name in engines]
-        best = max([match.tokens for match in matches])
+        best = max(map(_TOKENS, matches))
         branch, mostly_new = branch_point(prefix, path), 2 * best < tokens
         hot = branch is not None and self._hot_prefixes.wants_copy(
             branch, best, mostly_new, len(self.ready.keys() & path[-1][0].holders), len(self.ready)
         )
         output = min(self.fleet.output, job.max_output or self.fleet.output) * job.sequences
         request = Request(tokens, best if hot else 0, output, job.priority, *self.fleet.costs)
-        spare = not all(engine.running or engine.queued for engine in engines.values())
+        spare = _IDLE in map(_BUSY, engines.values())
         scores = [
-            self._score(request, engine, match, before, hinted, job.adapter, spare, now)
-            for engine, match in zip(engines.values(), matches, strict=True)
+            self._score(
+                request, engine, caches[name], match, before, hinted, job.adapter, spare, now
+            )
+            for (name, engine), match in zip(engines.items(), matches, strict=True)
         ]
         scores.sort(key=_RANK)
         engine, match = scores[0].engine, scores[0].match
@@ -203,6 +206,7 @@ class Picker:
         self,
         request: Request,
         engine: EngineState,
+        cache: EngineCache,
         match: Match,
         before: Before | None,
         hinted: str | None,
@@ -224,15 +228,16 @@ class Picker:
             slowness = 1.0
         jobs, work, tokens = engine.queued, engine.queued_work, engine.queued_tokens
         if jobs and before is not None:
-            jobs = len(first := before(engine))
-            work, tokens = sum(map(_WORK, first)), sum(map(_TOKENS, first))
+            jobs, work, tokens = len(first := before(engine)), 0, 0
+            for waiter in first:
+                work += waiter.work
+                tokens += waiter.tokens
         if engine.free_at > now:
             work += engine.pending_work(now)
         room_s, slot_s = engine.room_s(tokens + request.prompt_tokens), 0.0
         if (lacking := engine.running + jobs + 1 - engine.slots.limit) > 0:
             slot_s = lacking / engine.slots.limit * engine.reply_s
             room_s = max(room_s, slot_s)
-        cache = self.index.registry.caches[engine.id]
         # This runs for every engine and request, and positional fields cost less than keywords.
         candidate = Candidate(
             engine.id,
@@ -300,7 +305,7 @@ def _shortlist(
 def _explain(score: Score) -> dict[str, Any]:
     # Six decimals keep the log small. `round` would cost several times as much.
     shown: dict[str, Any] = {
-        name: float(cost) * 1e6 // 1 / 1e6 for name, cost in score.terms.items()
+        name: float(cost) * 1e6 // 1 / 1e6 if cost else 0.0 for name, cost in score.terms.items()
     }
     shown["replica"] = score.engine.id
     shown["score"] = float(score.cost) * 1e6 // 1 / 1e6

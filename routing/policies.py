@@ -75,7 +75,9 @@ class Cost:
             cached += loaded
             if request.hot_tokens < cached:
                 fetch = candidate.pending_fetch_s + tuning.FETCH * seconds
-        work = prefill_work(tokens, max(cached, request.hot_tokens)) * request.prefill_s
+        if cached < request.hot_tokens:
+            cached = request.hot_tokens
+        work = prefill_work(tokens, cached) * request.prefill_s
         if candidate.hinted:
             work *= tuning.HINT
         context = candidate.kv_tokens + running * (tokens + 2 * tuning.SEQUENCE_TOKENS)

@@ -7,9 +7,10 @@ the gateway and the simulator run the same code.
 """
 
 from collections import Counter
-from dataclasses import dataclass
 from math import inf
 from operator import attrgetter
+
+from msgspec import Struct
 
 from prefixgate.config.models import Targets
 from prefixgate.config.routing import RoutingSettings
@@ -45,8 +46,7 @@ from prefixgate.routing.sessions import Session, SessionTracker
 from prefixgate.routing.speed import Speed, prefill_work
 
 
-@dataclass(slots=True)
-class _OpenLease:
+class _OpenLease(Struct):
     """What an open lease holds of an engine, of the index and of its account's share."""
 
     engine: EngineState
@@ -107,8 +107,11 @@ class Scheduler:
     @property
     def next_due(self) -> float | None:
         """The time at which `due` must be called next, or None if no job waits."""
-        dues = (room.next_due for room in self._rooms)
-        return min((due for due in dues if due is not None), default=None)
+        earliest = None
+        for room in self._rooms:
+            if (due := room.next_due) is not None and (earliest is None or due < earliest):
+                earliest = due
+        return earliest
 
     def longest_wait_s(self, now: float) -> float:
         """Return how long the oldest online job has waited, or 0 if none waits."""

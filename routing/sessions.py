@@ -7,6 +7,7 @@ known by its trunk, which is a start that only its own prompts have. All of this
 account, so no API key can follow the session of another.
 """
 
+from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Iterator
 from itertools import count, takewhile
@@ -102,7 +103,8 @@ class _Trunks:
 
 
 def _trunk_names(account: str, keys: "memoryview[int]") -> list[int]:
-    return [hash((account, keys[depth])) for depth in _TRUNK_DEPTHS if depth < len(keys)]
+    depths = _TRUNK_DEPTHS[: bisect_left(_TRUNK_DEPTHS, len(keys))]
+    return [hash((account, keys[depth])) for depth in depths]
 
 
 _Marks = dict[int, Session | _Opening]
@@ -218,7 +220,7 @@ def _infer(job: Job, keys: "memoryview[int]", marks: _Marks) -> Session | None:
         mark = marks.get(lineage.before_reply)
         if session := _continue(mark) if isinstance(mark, _Opening) else mark:
             return session
-    key = next(filter(marks.__contains__, reversed(keys)), None)
+    key = next(filter(marks.__contains__, reversed(keys.tolist())), None)
     if key is None:
         return None
     mark = marks[key]

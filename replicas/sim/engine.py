@@ -76,7 +76,7 @@ class BlockCache:
         """Take `count` of the free blocks, blank ones first. Returns the keys evicted."""
         short = count - self._blank
         self._blank = max(0, -short)
-        return [self._evict() for _ in range(short)]
+        return self._evict(short) if short > 0 else []
 
     def store(self, keys: Iterable[int]) -> list[int]:
         """Put each key on a reserved block, which stays held, even if the key is cached already."""
@@ -111,21 +111,27 @@ class BlockCache:
         self._blank = self.capacity
         return True
 
-    def _evict(self) -> int:
-        block, _ = self._idle.popitem(last=False)
-        self._spare_numbers.append(block)
-        key = self._keys[block]
-        copies = self._copies.get(key)
-        if copies is None:
-            del self._by_key[key]
-            return key
+    def _evict(self, count: int) -> list[int]:
+        idle, by_key, copies = self._idle, self._by_key, self._copies
+        blocks = list(islice(idle, count))
+        self._spare_numbers += blocks
+        keys = list(map(self._keys.__getitem__, blocks))
+        for block, key in zip(blocks, keys, strict=True):
+            del idle[block]
+            if key in copies:
+                self._drop_copy(key, block)
+            else:
+                del by_key[key]
+        return keys
+
+    def _drop_copy(self, key: int, block: int) -> None:
+        copies = self._copies[key]
         if self._by_key[key] == block:
             self._by_key[key] = copies.pop(0)
         else:
             copies.remove(block)
         if not copies:
             del self._copies[key]
-        return key
 
 
 @dataclass(frozen=True, slots=True)

@@ -100,9 +100,12 @@ def shared_tokens(prefix: Prefix, prompt: CachedPrompt, depth: int) -> tuple[int
         return prompt.tokens, False
     if longer and len(prefix.keys) > depth * KEY:
         return prompt.tokens, True
-    whole = min(prompt.size, depth * prompt.width)
-    # They part somewhere in the next chunk.
-    half = max(0, min(prompt.width, prefix.size - whole, prompt.size - whole)) // 2
+    # They part somewhere in the next chunk, unless the shorter of the two ends first.
+    whole = depth * prompt.width
+    if whole >= prompt.size:
+        return prompt.tokens, False
+    rest = (prefix.size if prefix.size < prompt.size else prompt.size) - whole
+    half = 0 if rest < 0 else (rest if rest < prompt.width else prompt.width) // 2
     return prompt.tokens * (whole + half) // prompt.size, False
 
 

@@ -1,4 +1,7 @@
-"""The cache tiers that an engine can draw on, and what each holds of a prompt."""
+"""The cache tiers that an engine can draw on, and what each holds of a prompt.
+
+A match is made for every engine and request, so that code compares where `min` would cost more.
+"""
 
 from collections import deque
 from itertools import islice
@@ -58,8 +61,11 @@ class Tier:
         untold = prompt.blocks + unseen < prompt.tokens // block
         if untold and now < prompt.ended_at + tuning.EVENTS_LATE_S:
             return tokens
-        held = reach(extent, max(1, min(prompt.blocks, tokens // block - unseen)), self.name)
-        return min(tokens, (held + unseen) * block) if held else 0
+        if (blocks := tokens // block - unseen) > prompt.blocks:
+            blocks = prompt.blocks
+        if not (held := reach(extent, blocks if blocks > 1 else 1, self.name)):
+            return 0
+        return left if (left := (held + unseen) * block) < tokens else tokens
 
     def has_lost(self, run: KeyRun[CachedPrompt], block: int, now: float) -> bool:
         """Say whether events have removed all of the run."""
@@ -197,7 +203,8 @@ class EngineCache:
                 if continues and level == GPU:  # Lower tiers take prompts only.
                     end += int(prompt.output * reuse)
                 end = tier.confirmed(prompt, end, block, now)
-            if (end := min(most, end // block * block)) <= start:
+            end = most if end > most else end // block * block
+            if end <= start:
                 continue
             foreign = level == DISK and prompt.engine != self.info.id
             trust = self.trusts[level + foreign]

@@ -139,7 +139,7 @@ class PrefixTree(Generic[V]):
         while self.blocks > blocks:
             run = next(iter(self.runs))
             self.cut(run, run.end - (self.blocks - blocks))
-        while len(self.runs) > max(blocks // _BLOCKS_PER_RUN, _FEWEST_RUNS):
+        while len(self.runs) > _FEWEST_RUNS and len(self.runs) > blocks // _BLOCKS_PER_RUN:
             self.cut(next(iter(self.runs)), 0)
 
     def forget(self, tier: str, until: float) -> None:
@@ -172,16 +172,13 @@ class PrefixTree(Generic[V]):
         self._shrink(run, run.keys[length * KEY :])
 
     def _shrink(self, run: KeyRun[V], keys: bytes) -> None:
-        self._count(run, (len(keys) - len(run.keys)) // KEY)
+        lru, change = self.lrus[run.tier], (len(keys) - len(run.keys)) // KEY
+        self.blocks += change
+        lru.tokens += change * run.tokens_per_key
         run.keys = keys
         if not keys:
-            lru = self.lrus[run.tier]
             del self.runs[run], lru.runs[run]
             lru.tokens -= run.tail_tokens
-
-    def _count(self, run: KeyRun[V], blocks: int) -> None:
-        self.blocks += blocks
-        self.lrus[run.tier].tokens += blocks * run.tokens_per_key
 
 
 def held(path: Path[V], tier: str) -> tuple[KeyRun[V] | None, int]:
@@ -199,12 +196,12 @@ def common_keys(one: bytes, start: int, other: bytes, other_start: int) -> int:
     """
     start, other_start = start * KEY, other_start * KEY
     low, high = 0, min(len(one) - start, len(other) - other_start) // KEY
-    middle = high
+    middle = high - 1  # Most often all of them agree.
     while low < high:
-        at = (middle - 1) * KEY
+        at = middle * KEY
         if other.startswith(one[start + at : start + at + KEY], other_start + at):
-            low = middle
+            low = middle + 1
         else:
-            high = middle - 1
-        middle = (low + high + 1) // 2
+            high = middle
+        middle = (low + high) // 2
     return low
