@@ -1,6 +1,7 @@
 """What a whole streamed reply costs, the core's part of that, and what the link adds."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
@@ -10,6 +11,7 @@ from benchmarks.bench.processes import BenchError
 from benchmarks.overhead import bodies
 from benchmarks.overhead.client import Tally
 from benchmarks.overhead.stage import STRING_EVENTS, Subject
+from benchmarks.overhead.streams import check_chunks
 from benchmarks.overhead.turns import Figures, Load, measure_idle, take_turns
 
 SPLIT = replace(STRING_EVENTS, label="prefixgate, 2 relays", command="prefixgate workers=2")
@@ -26,15 +28,24 @@ _FILL_S, _WINDOW_S = 120, 20
 async def whole_replies(subjects: Sequence[Subject], rounds: int) -> Figures:
     series = {subject: _series("replies") for subject in subjects}
 
+    pieces = Counter[Subject]()  # A router that joined events would save itself writes.
+
+    async def one(subject: Subject, body: bytes) -> None:
+        got: list[bytes] = []
+        check_chunks(subject, await subject.client.post(body, got.append), _TOKENS)
+        pieces[subject] += len(got)
+
     async def wave(subject: Subject) -> None:
-        await subject.client.send(islice(series[subject], _AT_ONCE), _AT_ONCE, Tally())
+        await asyncio.gather(*(one(subject, it) for it in islice(series[subject], _AT_ONCE)))
 
     for subject in subjects:
         await wave(subject)
+    pieces.clear()
     cores = {each: each.core() for each in subjects if each.row.command == SPLIT.command}
     replies = rounds * _AT_ONCE
     cpu_s = await take_turns(subjects, rounds, wave)
     figures = {(row.label, "reply"): 1e6 * seconds / replies for row, seconds in cpu_s.items()}
+    figures |= {(each.row.label, "pieces"): count / replies for each, count in pieces.items()}
     await measure_idle(list(cores.values()), _WINDOW_S)
     cores_cpu_s, took_s = dict.fromkeys(cores, 0.0), dict.fromkeys(cores, 0.0)
     for _ in range(rounds):

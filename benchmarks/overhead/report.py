@@ -40,6 +40,7 @@ _TABLES = {
     },
     "Whole replies": {
         "CPU in µs": ("reply", _WHOLE),
+        "HTTP chunks": ("pieces", _WHOLE),
         "The core's": ("core", _WHOLE),
         "Less its idling": ("core, less idling", _WHOLE),
         "Its idle CPU": ("core idle", _PERCENT),
@@ -52,7 +53,7 @@ _TABLES = {
     },
     "Chats": {"µs": (CHATS.name, _WHOLE), "Hit rate": (f"{CHATS.name}: hits", _PERCENT)},
 }
-_NOT_COSTS = {f"{SATURATED.name}: a second", "blocks", f"{CHATS.name}: hits"}
+_NOT_COSTS = {f"{SATURATED.name}: a second", "blocks", "pieces", f"{CHATS.name}: hits"}
 
 
 # Figures set against each other. Only those of one run compare.

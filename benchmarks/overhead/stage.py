@@ -24,6 +24,9 @@ RELEASE = " (release)"  # It ends the label of a row that an earlier release run
 _START_S = 120.0
 _SETTLE_S = 120.0
 _QUIET_S = 0.2  # Longer than the token log gathers records for.
+# The client leaves some streams. Its next turns do not hold the reply that the engine gave, so
+# prefixgate locates that drift in each, as it must for a model whose reasoning is stripped.
+_EXPECTED_WARNINGS = ("cancelled", "turn_drift")
 
 
 @dataclass(frozen=True, slots=True)
@@ -119,7 +122,8 @@ class Subject:
         """Raises BenchError unless prefixgate did all its work."""
         if not self.row.ours:
             return
-        if self.metric("warnings_total") > self.metric("warnings_total", warning="cancelled"):
+        expected = sum(self.metric("warnings_total", warning=name) for name in _EXPECTED_WARNINGS)
+        if self.metric("warnings_total") > expected:
             raise BenchError(f"{self.row.label} logged requests with warnings")
         for name in ("token_log_dropped_records_total", "kv_event_gaps_total"):
             if count := self.metric(name):

@@ -70,6 +70,12 @@ async def open_memory(subject: Subject, count: int) -> Figures:
         await asyncio.gather(*replies, return_exceptions=True)
 
 
+def check_chunks(subject: Subject, reply: bytes, tokens: int) -> None:
+    """Raises BenchError unless the client got one event for each token, as from the engine."""
+    if reply.count(b'"delta"') != tokens + 1:  # The first has only the role.
+        raise BenchError(f"{subject.row.label} lost or merged chunks of a stream")
+
+
 async def _hold(subject: Subject, body: bytes, begun: asyncio.Event) -> bytes:
     try:
         return await subject.client.post(body, lambda _: begun.set())
@@ -84,8 +90,7 @@ def _streams(seed: str, tokens: int, gap_ms: int) -> Iterator[bytes]:
 async def _wave(subject: Subject, series: Iterator[bytes], gaps: list[float] | None = None) -> None:
     async def one(body: bytes) -> None:
         reply = await subject.client.post(body, None if gaps is None else _Gaps(gaps).note)
-        if reply.count(b'"delta"') != _TOKENS + 1:  # The first has only the role.
-            raise BenchError(f"{subject.row.label} lost chunks of a stream")
+        check_chunks(subject, reply, _TOKENS)
 
     await asyncio.gather(*map(one, islice(series, _STREAMS)))
 
