@@ -9,7 +9,7 @@ import re
 from array import array
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 from msgspec import Struct
 from xxhash import xxh3_64, xxh3_64_intdigest
@@ -32,7 +32,7 @@ _BRACKET_AS_COMMA = bytes.maketrans(b"[", b",")
 _REASONING = re.compile(r"[<\[][/|\w:]*(think|thought|reason)|>(analysis|thought)", re.IGNORECASE)
 
 
-class HistoryKeys(NamedTuple):
+class HistoryKeys(Struct, frozen=True, gc=False):
     own: int  # The digest of the request's whole history.
     earlier: int  # That of the history before the last reply, or 0 if there is no reply.
 
@@ -106,11 +106,20 @@ def find_drift(earlier: Sequence[SampledTurn], prompt: bytes) -> Drift | None:
             start = turn.head_bytes + len(turn.tail)
             if any(_holds(ids, output, start) for output in turn.outputs):
                 return None
-    if (new := unpack_ids(ids)) is None:
-        return None
-    found = [_compare(turn, output, ids, new) for turn in intact for output in turn.outputs]
-    if not (intact or earlier[0].replaces_shorter):
-        found = [_locate_block(earlier[0], digests[earlier[0].head_bytes], ids, new)]
+    if not intact:
+        first = earlier[0]
+        return (
+            None if first.replaces_shorter else _locate_block(first, digests[first.head_bytes], ids)
+        )
+    # A head may end inside an id, so its tail's whole ids begin at the next comma.
+    sizes = {turn.head_bytes for turn in intact}
+    ends = {size: _end_after(ids, ids.find(b",", size) if size else 0) for size in sizes}
+    found = [
+        _compare(turn, output, end)
+        for turn in intact
+        if (end := ends[turn.head_bytes])
+        for output in turn.outputs
+    ]
     return max(filter(None, found), key=lambda drift: drift.position, default=None)
 
 
@@ -172,37 +181,52 @@ def _known_ids(turn: SampledTurn, output: bytes) -> tuple[Ids, Ids]:
     return prompt, sampled
 
 
-def _compare(turn: SampledTurn, output: bytes, ids: bytes, new: Ids) -> Drift | None:
-    """Compare a prompt with a turn whose head it shares."""
+class _End(Struct, frozen=True):
+    """The last ids of a prompt. Those before them are counted, which is quicker than parsing."""
+
+    start: int  # This many ids come before them.
+    ids: Ids
+
+
+def _end_after(ids: bytes, mark: int) -> _End | None:
+    """Parse what follows the comma or the opening bracket at `mark`, or nothing if that is -1."""
+    if mark < 0:
+        return _End(ids.count(b",") + 1, array("I"))
+    end = unpack_ids(b"[" + ids[mark + 1 :])
+    return None if end is None else _End(ids.count(b",", 0, mark + 1), end)
+
+
+def _compare(turn: SampledTurn, output: bytes, end: _End) -> Drift | None:
+    """Compare the end of a prompt with a turn whose head it shares."""
     tail, sampled = _known_ids(turn, output)
-    start = ids.count(b",", 0, turn.head_bytes) + 1 if turn.head_bytes else 0
-    old = tail + sampled
-    same = common_length(old, new, 0, start)
+    old, new = tail + sampled, end.ids
+    same = common_length(old, new)
     # Among a session's plain prompts, one that repeats or leaves the last prompt is a new start.
-    if turn.replaces_shorter and (same < len(tail) - 1 or len(new) <= start + len(tail)):
+    if turn.replaces_shorter and (same < len(tail) - 1 or len(new) <= len(tail)):
         return None
-    position, context = start + same, min(same, _CONTEXT)
+    position, context = end.start + same, min(same, _CONTEXT)
     return Drift(
         position=position,
         within=0,
-        until=_end_of_reply(new, position, sampled, len(old) - same),
+        until=end.start + _end_of_reply(new, same, sampled, len(old) - same),
         after=turn.request_id,
         sampled=old[same - context : same + _WINDOW].tolist(),
-        sent=new[position - context : position + _WINDOW].tolist(),
+        sent=new[same - context : same + _WINDOW].tolist(),
     )
 
 
-def _locate_block(turn: SampledTurn, digests: list[int], ids: bytes, new: Ids) -> Drift:
+def _locate_block(turn: SampledTurn, digests: list[int], ids: bytes) -> Drift | None:
     """Find the block in which a prompt leaves the head of a turn."""
     pairs = enumerate(zip(turn.head_digests, digests, strict=False))
     block = next((index for index, (old, now) in pairs if old != now), len(digests))
     size = _block_bytes(turn.head_bytes)
-    position = ids.count(b",", 0, block * size)
+    if (end := _end_after(ids, max(ids.rfind(b",", 0, block * size), 0))) is None:
+        return None
     tail, sampled = _known_ids(turn, turn.outputs[0])
     return Drift(
-        position=position,
+        position=end.start,
         within=ids.count(b",", block * size, (block + 1) * size) + 1,
-        until=_end_of_reply(new, position, sampled, len(new)),
+        until=end.start + _end_of_reply(end.ids, 0, sampled, len(end.ids)),
         after=turn.request_id,
         sampled=(tail[-_CONTEXT:] + sampled[:_WINDOW]).tolist(),
         sent=[],

@@ -156,6 +156,9 @@ def test_the_position_is_exact_near_the_reply_and_within_a_block_before(seed):
         drift = find_drift(turns, json.dumps(later).encode())
         assert drift.position <= at <= drift.position + drift.within
         assert drift.within == 0 or at < len(prompt) - 300
+        assert drift.position <= drift.until <= len(later)
+        if drift.within == 0:
+            assert drift.sent[-1] == later[: at + 8][-1]
 
 
 def test_the_core_keeps_a_bounded_number_of_turns_and_never_a_part_of_a_history():
