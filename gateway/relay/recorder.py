@@ -38,7 +38,7 @@ from prefixgate.gateway.relay.late_ids import LateIds, Lookup
 from prefixgate.gateway.relay.models.tokenizing import first_difference
 from prefixgate.gateway.relay.progress import AttemptReport, Progress
 from prefixgate.gateway.relay.request import Request
-from prefixgate.gateway.relay.targets import in_time
+from prefixgate.gateway.relay.targets import Times, times_of
 from prefixgate.gateway.relay.turns.drift import Drift, find_drift, sampled_turn
 from prefixgate.gateway.relay.upstream.chunks import ReplyState, count_ids, count_output
 from prefixgate.gateway.routes import Kind, Route
@@ -67,7 +67,8 @@ class _RecordRing:
 
     def add(self, record: Record, with_prompt: bool) -> None:
         if with_prompt and len(record.prompt_token_ids) <= self._max_bytes // 2:
-            kept = replace(without_output(record), media_digests=[])
+            kept = without_output(record)
+            kept.media_digests = []
         else:
             kept = _without_prompt(record)
         self.records.append(kept)
@@ -165,21 +166,21 @@ class Recorder:
             warnings[Warn.USAGE_ESTIMATED.value] = {"output_tokens": estimate}
         self._count(progress, used)
         summaries: Sequence[RecordSummary] = ()
-        sampled = None
+        sampled, times = None, times_of(progress, reply_state, total_s)
         try:
             if progress.request.route.utility or _is_unsent_line(progress):
                 return
             sampled, drift = _follow_turn(progress, reply_state)
             if drift:
-                summaries = self._write_drifted(progress, reply_state, drift, warnings, total_s)
+                summaries = self._write_drifted(progress, reply_state, drift, warnings, times)
             elif used.prompt_tokens and len(reply_state.prompt_ids) >= len(progress.prompts):
-                summaries = self._write(progress, reply_state, warnings, _NO_LOOKUP, total_s)
+                summaries = self._write(progress, reply_state, warnings, _NO_LOOKUP, times)
             else:
-                summaries = self._write_or_look_up(progress, reply_state, used, warnings, total_s)
+                summaries = self._write_or_look_up(progress, reply_state, used, warnings, times)
         finally:
             self._core.end_request(
                 lease=report.grant.id if report else None,
-                report=_report(progress, reply_state, used, total_s),
+                report=_report(progress, reply_state, used, times),
                 charge=_settlement(progress, used) if progress.charged else None,
                 summaries=summaries,
                 sampled=sampled,
@@ -191,13 +192,13 @@ class Recorder:
         reply_state: ReplyState,
         drift: Drift,
         warnings: dict[str, Any],
-        total_s: float,
+        times: Times,
     ) -> list[RecordSummary]:
         """Write the record once the drift's cause is known. The result is as for a look-up."""
 
         def write(cause: DriftCause) -> list[RecordSummary]:
             warnings[Warn.TURN_DRIFT.value] = drift.details(cause)
-            return self._write(progress, reply_state, warnings, _NO_LOOKUP, total_s)
+            return self._write(progress, reply_state, warnings, _NO_LOOKUP, times)
 
         def write_late(cause: DriftCause) -> None:
             for summary in write(cause):
@@ -214,7 +215,7 @@ class Recorder:
         reply_state: ReplyState,
         used: Counts,
         warnings: dict[str, Any],
-        total_s: float,
+        times: Times,
     ) -> list[RecordSummary]:
         """Make up for a reply that did not tell all of its prompts.
 
@@ -227,7 +228,7 @@ class Recorder:
         def write(late: Lookup) -> list[RecordSummary]:
             if uncounted and (used.output_tokens or progress.result.status == CLIENT_LEFT):
                 self._count(progress, Counts(prompt_tokens=_prompt_tokens(progress, late)))
-            return self._write(progress, reply_state, warnings, late, total_s)
+            return self._write(progress, reply_state, warnings, late, times)
 
         def write_late(late: Lookup) -> None:
             for summary in write(late):
@@ -253,13 +254,13 @@ class Recorder:
         reply_state: ReplyState,
         shared: dict[str, Any],
         late: Lookup,
-        total_s: float,
+        times: Times,
     ) -> list[RecordSummary]:
         """Write a record for each prompt. `shared` has the warnings about the whole request."""
         keys, summaries = progress.keys, []
         model = progress.target.model if progress.target else None
         for index in range(len(progress.prompts)):
-            record = self._describe(progress, reply_state, index, total_s)
+            record = self._describe(progress, reply_state, index, times)
             warnings = dict(shared)
             reported = reply_state.prompt_ids.get(index) or late.ids.get(index)
             ids, record.ids_from = _best_ids(progress, index, reported)
@@ -295,9 +296,9 @@ class Recorder:
             listener(progress, record)
 
     def _describe(
-        self, progress: Progress, reply_state: ReplyState, index: int, total_s: float
+        self, progress: Progress, reply_state: ReplyState, index: int, times: Times
     ) -> Record:
-        request, n, first_token_s = progress.request, progress.n, progress.first_token_s
+        request, n, first_token_s = progress.request, progress.n, times.first_token_s
         first_choice = index * n
         second, millisecond = divmod(int(request.wall_time * 1000), 1000)
         record = Record(
@@ -313,14 +314,14 @@ class Recorder:
             finish_reason=reply_state.finish_reasons.get(first_choice),
             queue_ms=_ms(progress.queue_s),
             first_token_ms=None if first_token_s is None else _ms(first_token_s),
-            total_ms=_ms(total_s),
+            total_ms=_ms(times.total_s),
             attempts=progress.attempts,
             reply_id=_name(reply_state.reply_id),
             session=progress.session,
             asked_model=progress.asked_model,
             canary=progress.canary,
             background=request.background,
-            in_time=in_time(progress, reply_state, total_s),
+            in_time=times.in_time,
         )
         # Of several prompts, the engine reports the hit of one, and does not say which.
         if len(progress.prompts) == 1:
@@ -513,7 +514,7 @@ def _settlement(progress: Progress, used: Counts) -> Charge | None:
     return Charge(account=client.account, tokens=prompt + used.output_tokens - charged)
 
 
-def _report(progress: Progress, reply_state: ReplyState, used: Counts, total_s: float) -> Report:
+def _report(progress: Progress, reply_state: ReplyState, used: Counts, times: Times) -> Report:
     client, grant = progress.request.client, progress.report.grant if progress.report else None
     return Report(
         model=progress.model or "",
@@ -523,15 +524,15 @@ def _report(progress: Progress, reply_state: ReplyState, used: Counts, total_s: 
         retries=progress.retries,
         failovers=progress.failovers,
         queue_s=progress.queue_s,
-        first_token_s=progress.first_token_s,
-        total_s=total_s,
+        first_token_s=times.first_token_s,
+        total_s=times.total_s,
         prompt_tokens=used.prompt_tokens,
         cached_tokens=None if reply_state.cached_tokens is None else used.cached_tokens,
         output_tokens=used.output_tokens,
         expected_cached_tokens=_forecast(grant, used.prompt_tokens) if grant else 0,
         key=client.name if client and any(used) else "",
         requests=used.requests,
-        in_time=in_time(progress, reply_state, total_s),
+        in_time=times.in_time,
         background=progress.request.background,
     )
 

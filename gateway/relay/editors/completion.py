@@ -149,7 +149,7 @@ class CompletionEditor(Editor):
 
     def quickly(self, data: bytes) -> bytes | None:
         """The short way, for exactly one ordinary delta: nearly all of a stream's events."""
-        head, _, ids = data.partition(self._marker)
+        head, _, ids = data.rpartition(self._marker)
         ids, _, end = ids.partition(b"]")
         if end != self._end or ids == b"[" or not self._between_events:
             return None

@@ -115,7 +115,9 @@ class HttpSink:
             return Flow.FULL
         if data:
             transport.write(b"%x\r\n%b\r\n" % (len(data), data) if self._chunked else data)
-        return Flow.FULL if self._protocol.writing_paused else None
+        # Asking the transport first is quicker, and its buffer is nearly always empty.
+        is_full = transport.get_write_buffer_size() and self._protocol.writing_paused
+        return Flow.FULL if is_full else None
 
     async def drain(self) -> None:
         transport = self._protocol.transport

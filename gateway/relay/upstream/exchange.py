@@ -205,7 +205,7 @@ class StreamingExchange(Exchange):
 
     def on_data(self, data: bytes) -> None:
         editor = self._editor
-        if self.streamed and self._open and (edited := editor.quickly(data)):
+        if self._open and (edited := editor.quickly(data)):
             self._held_bytes = 0
             if flow := self._sink.write(edited):
                 self._obey(flow)
