@@ -38,7 +38,7 @@ BLOCKS = [
 ]
 # The tests in tests/deploy run these programs on the files that the docs give them.
 OUTSIDE = {"docker", "helm", "systemctl", "useradd", "install", "cp", "cd", "export", "vllm", "git"}
-RUN_ELSEWHERE = {"serve", "batch", "trial"}  # Their own tests run these.
+RUN_ELSEWHERE = {"serve", "batch", "trial", "tune"}  # Their own tests run these.
 MODULES = {"python", ".venv/bin/python"}
 
 
@@ -188,7 +188,9 @@ async def test_the_commands_that_need_no_gpu_run_beside_a_gateway(tmp_path):
         gateway.log = tmp_path / gateway.log
         for fields in ({"temperature": -3}, {}, {}):
             reply = await gateway.chat("Hello " * 40, {"x-api-key": "k"}, **fields)
-        local = {"ID": (await gateway.record_of(reply))["id"], "http://127.0.0.1:8100": engine.url}
+        record = await gateway.record_of(reply)
+        local = {"ID": record["id"], "SESSION": record["session"]}
+        local |= {"http://127.0.0.1:8100": engine.url}
         local |= {"prefixgate": str(Path(sys.executable).with_name("prefixgate"))}
         local |= {"http://127.0.0.1:8000": gateway.url, "20s": "2s"}
         env = os.environ | {"PREFIXGATE_ADMIN_URL": gateway.admin_url, "LOCUST_API_KEY": "k"}
@@ -197,7 +199,8 @@ async def test_the_commands_that_need_no_gpu_run_beside_a_gateway(tmp_path):
         for words in readers + starting_with("prefixgate"):
             if words[1] in RUN_ELSEWHERE or any("Qwen" in word for word in words):
                 continue
-            if "--capacity" in words:  # A search takes many minutes, and some need outside traces.
+            # A search takes many minutes, and the traces are not in the repository.
+            if {"--capacity", "--best-split", "--trace"} & set(words):
                 continue
             command = [local.get(word, word) for word in words]
             done = await asyncio.to_thread(
