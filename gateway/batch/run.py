@@ -11,8 +11,6 @@ from functools import partial
 from time import monotonic
 
 from msgspec.structs import replace
-from rich import progress as rich
-from rich.console import Console
 
 from prefixgate.gateway.batch.backlog import Backlog, PrefixOrder, StoredLine
 from prefixgate.gateway.batch.lanes import Assignment, Lanes
@@ -27,6 +25,7 @@ from prefixgate.gateway.relay.progress import Progress
 from prefixgate.gateway.relay.relay import Relay
 from prefixgate.gateway.relay.request import Request
 from prefixgate.gateway.relay.vetting import FLEX
+from prefixgate.replicas.progress_bars import Bar
 from prefixgate.replicas.replica import State
 
 _SHORTEST_PAUSE_S = 0.1
@@ -83,24 +82,7 @@ class BatchProgress:
         self._prompt_tokens = self._cached_tokens = 0
         self._earlier = 0  # Lines settled before this run sent anything.
         self._started = self._shown = monotonic()
-        console = Console(stderr=True)
-        self._bar = rich.Progress(
-            rich.BarColumn(20),
-            rich.TextColumn("{task.description}"),
-            console=console,
-            transient=True,
-            redirect_stdout=False,
-            disable=not console.is_interactive,
-        )
-        self._task = self._bar.add_task("Reading the input", total=None)
-
-    def open(self) -> None:
-        """On a terminal it replaces `sys.stderr`, so that log lines appear above the bar."""
-        self._bar.start()
-
-    def close(self) -> None:
-        if not self._bar.disable:
-            self._bar.stop()
+        self.bar = Bar("Reading the input", at_once=True)  # Log lines then appear above it.
 
     def begin(self) -> None:
         """Sending starts now: speed is counted from here."""
@@ -118,8 +100,8 @@ class BatchProgress:
         if self._earlier < done < self.total:
             left_s = (self.total - done) * (now - self._started) / (done - self._earlier)
             text += f", {timedelta(seconds=round(left_s))} left"
-        self._bar.update(self._task, description=text, total=self.total, completed=done)
-        if self._bar.disable and now - self._shown >= _LINE_EVERY_S:
+        self.bar.text, self.bar.total, self.bar.done = text, self.total, done
+        if not self.bar.is_seen and now - self._shown >= _LINE_EVERY_S:
             self._shown = now
             _log.info("%s.", text)
 

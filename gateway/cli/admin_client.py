@@ -9,6 +9,7 @@ import click
 import httpx
 
 from prefixgate.gateway.admin_key import CHALLENGE_HEADER, follow_directions
+from prefixgate.replicas.progress_bars import Bar
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -43,7 +44,7 @@ def call_admin(
     method: str, path: str, admin_url: str, admin_key: str | None, body: object = None, **query: Any
 ) -> Any:
     """Return the reply's JSON. An operation may take as long as a model takes to load."""
-    with _connected(admin_url) as http:
+    with Bar("Waiting for the gateway"), _connected(admin_url) as http:
         key = admin_key or _find_key(http)
         headers = {"Authorization": f"Bearer {key}"} if key else {}
         reply = http.request(method, path, params=query, json=body, headers=headers)

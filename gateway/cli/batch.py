@@ -89,7 +89,7 @@ def _run(
     with ExitStack() as stack:
         results = stack.enter_context(closing(Results(output)))
         backlog = stack.enter_context(closing(Backlog()))
-        stack.enter_context(closing(progress)).open()
+        stack.enter_context(progress.bar)
         prepare_process(settings.logging)
         try:
             backlog.load(read_lines(source, int(settings.server.max_body_mb * 2**20)))

@@ -15,6 +15,7 @@ from prefixgate.gateway.cli.process import Signals
 from prefixgate.gateway.cli.settings_flags import settings_command, settings_loader
 from prefixgate.gateway.doctor.examination import examine, find_model, launches
 from prefixgate.gateway.doctor.findings import DoctorReport, Level, count
+from prefixgate.replicas.progress_bars import Bar
 
 INTERRUPTED = 130
 _COLOURS = {Level.OK: "green", Level.SKIPPED: None, Level.WARNING: "yellow", Level.BROKEN: "red"}
@@ -64,7 +65,8 @@ async def _examine(
     settings = settings_loader(ctx, config, flags)()
     if any(map(launches, settings.models)):
         click.echo("Launching one replica of each model. vLLM takes minutes to load.", err=True)
-    return await examine(settings)
+    with Bar("Examining the engines"):
+        return await examine(settings)
 
 
 def _print(report: DoctorReport) -> None:

@@ -12,6 +12,7 @@ from prefixgate.gateway.records.episodes import Episode, Incomplete, find_episod
 from prefixgate.gateway.records.reader import BadLines, Selection
 from prefixgate.gateway.records.record import Record
 from prefixgate.gateway.session_ids import session_id
+from prefixgate.replicas import progress_bars
 
 _MAX_NOTES = 20
 
@@ -33,6 +34,8 @@ def command(session: str | None, chosen: Selection, log: Path, as_json: bool) ->
     def is_wanted(last: Record) -> bool:
         return wanted in (None, last.session) and last in chosen
 
+    # A bar would be drawn into the episodes, if those went to the terminal too.
+    click.get_current_context().with_resource(progress_bars.shown(not sys.stdout.isatty()))
     for _, found in find_episodes(records_of(log, BadLines()), is_wanted):
         if isinstance(found, Episode):
             whole += 1

@@ -1,6 +1,7 @@
 """What the commands that read the log share. All that a log holds came from clients."""
 
 import json
+import sys
 from collections.abc import Callable, Iterator
 from functools import reduce, wraps
 from pathlib import Path
@@ -82,7 +83,7 @@ def aligned(rows: list[list[str]]) -> list[str]:
 
 
 def note(message: str) -> None:
-    click.echo(one_line(message), err=True)
+    click.echo(one_line(message), sys.stderr)  # `err=True` would write across a progress bar.
 
 
 def print_json(data: Any) -> None:

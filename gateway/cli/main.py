@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from prefixgate.config.errors import SettingsError
+from prefixgate.replicas import progress_bars
 
 # Each command, in the order of `--help`: where it is defined in this package, and the first
 # sentence of its help. That is repeated here so that `--help` need import no command.
@@ -95,7 +96,8 @@ class _Commands(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            return super().invoke(ctx)
+            with progress_bars.shown():
+                return super().invoke(ctx)
         except SettingsError as error:
             raise _BadSettings(str(error)) from error
 

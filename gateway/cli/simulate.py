@@ -41,6 +41,7 @@ from prefixgate.loadtest.simulator.workload import (
     coarsened,
     threads_of,
 )
+from prefixgate.replicas.progress_bars import Bar
 from prefixgate.routing.policies import load_policy
 
 _MOST_COPIED = 5_000_000
@@ -188,11 +189,7 @@ def command(**options: Any) -> None:
         loads = options["loads"] or (workload.load,)
         _check_loads(workload, loads)
         series = list(_plan(workload, engines, contenders, options))
-        for one in series:
-            for load in loads:
-                one.at(load)
-            if options["capacity"]:
-                one.sweep(loads[0])
+        _run(series, loads, capacity=options["capacity"])
     except TraceError as error:
         raise SettingsError(str(error)) from error
     if options["as_json"]:
@@ -205,6 +202,17 @@ def command(**options: Any) -> None:
             click.echo(line)
     if options["plot"]:
         _plot(series, options["plot"])
+
+
+def _run(series: list[Series], loads: tuple[float, ...], *, capacity: bool) -> None:
+    with Bar("", len(series)) as bar:
+        for number, one in enumerate(series, start=1):
+            bar.text = f"Trying {one.name} ({number} of {len(series)})"
+            for load in loads:
+                one.at(load)
+            if capacity:
+                one.sweep(loads[0])
+            bar.done = number
 
 
 def _check_loads(workload: Workload, loads: Iterable[float]) -> None:
@@ -315,7 +323,8 @@ def _workload(options: dict[str, Any], logged: Traffic | None) -> Workload:
     if options["model"] and not (options["log"] or options["fit"]):
         raise click.UsageError("--model chooses among the models of a --log")
     if options["trace"]:
-        return read_trace(options["trace"])
+        with Bar("Reading the trace"):
+            return read_trace(options["trace"])
     if logged:
         return recorded(logged.name, logged.requests)
     return BUILT_IN[options["workload"] or "chat"](Random(0))

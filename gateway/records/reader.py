@@ -17,6 +17,7 @@ import zstandard
 
 from prefixgate.gateway.records.record import Record, decode_line, ended_at
 from prefixgate.gateway.timespec import unix_time
+from prefixgate.replicas.progress_bars import Bar
 
 # A prompt mostly repeats an earlier one, from further back than the default window reaches. With
 # a sparse search of the last 32 MiB, the quickest ordinary level also makes the smaller files.
@@ -133,12 +134,13 @@ def read_records(path: str | Path, bad: BadLines | None = None) -> Iterator[Reco
     log = Path(path)
     segments, current = _snapshot(log.resolve() if log.is_file() else log)
     try:
-        for segment in segments:
-            if rotated := _open_first(segment.plain, segment.packed):
-                with rotated:
-                    yield from _records(rotated, bad)
-        if current:
-            yield from _records(current, bad)
+        with Bar("Reading the token log", len(segments) + 1) as bar:
+            for segment in segments:
+                if rotated := _open_first(segment.plain, segment.packed):
+                    with rotated:
+                        yield from _records(rotated, bad, bar)
+            if current:
+                yield from _records(current, bad, bar)
     finally:
         if current:
             current.close()
@@ -162,10 +164,14 @@ def _open_first(*paths: Path) -> io.BufferedReader | None:
     return None
 
 
-def _records(file: io.BufferedReader, bad: BadLines) -> Iterator[Record]:
-    number = 0
+def _records(file: io.BufferedReader, bad: BadLines, bar: Bar) -> Iterator[Record]:
+    """The bar counts files, since each holds about as much however well it is compressed."""
+    number, before = 0, bar.done
+    size = os.fstat(file.fileno()).st_size if bar.is_seen and file.seekable() else 0
     try:
         for number, line in enumerate(_lines(_content(file)), start=1):
+            if size:
+                bar.done = before + min(file.tell() / size, 1)
             try:
                 if line is None:
                     raise ValueError(f"longer than {_MAX_LINE_BYTES >> 20} MiB")

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from prefixgate.loadtest.simulator.engines import FleetSpec
 from prefixgate.loadtest.simulator.recorded import BLOCK, Logged, Timing, busiest
+from prefixgate.replicas.progress_bars import Bar
 from prefixgate.replicas.sim.engine import EngineConfig, SimEngine
 from prefixgate.replicas.sim.work import SimRequest
 from prefixgate.routing.profile import LinearStepTime
@@ -81,7 +82,8 @@ def fit(
     counted = range(warm_up, len(timed_part))[part]
     replay = _Replay(timed_part, counted, fleet, complete and len(timed_part) == len(requests))
 
-    _, scales, overhead_s = _best_solution(replay)
+    with Bar("Fitting the engines' speeds to the log"):
+        _, scales, overhead_s = _best_solution(replay)
     firsts, ends = (_errors(pairs, _NOISE_S) for pairs in replay.pairs(scales, overhead_s))
     return Fit(
         fleet=_with_scales(fleet, scales),

@@ -90,12 +90,13 @@ class GatewayRouter:
 
     @property
     def wake_at(self) -> float:
-        dues = [due for pool in self._pools if (due := pool.next_due) is not None]
-        due = min(dues, default=None)
-        if due is None:
-            due = self._gauges_at if self._sent else inf
-        handover_at = self._handovers[0][0] if self._handovers else inf
-        return min(due, self._gauges_at if self._waiting else inf, handover_at)
+        times = [self._handovers[0][0] if self._handovers else inf]
+        if self._waiting or self._sent:
+            times.append(self._gauges_at)
+        for pool in self._pools if self._waiting else ():
+            if (due := pool.next_due) is not None:
+                times.append(due)
+        return min(times)
 
     def arrive(self, flight: Flight, now: float) -> list[Verdict]:
         self._gauges_at = max(self._gauges_at, now)

@@ -28,6 +28,7 @@ from prefixgate.loadtest.simulator.workload import (
     Workload,
     threads_of,
 )
+from prefixgate.replicas.progress_bars import Bar
 from prefixgate.replicas.sim.engine import BlockCache, SimEngine
 from prefixgate.replicas.sim.work import SimRequest
 from prefixgate.routing.prompt.hashing import chain
@@ -82,11 +83,16 @@ class Run:
         self._wakes = [inf] * len(self._replicas)
         self._arrivals: list[tuple[float, int, TraceCall, Iterator[TraceCall] | None, int]] = []
         self._order = count()
+        self._calls = 0  # So many will arrive, unless the run ends at a fixed time instead.
         self._plan(Random(scenario.seed))
+        self._bar = Bar(
+            f"Simulating {len(self._replicas)} replica(s) at load {scenario.load:.3g}", 1
+        )
         self._tally = Tally(scenario.limits, len(self._replicas), self._end)
 
     def finish(self) -> Result:
-        self.run_until(inf)
+        with self._bar:
+            self.run_until(inf)
         return self._tally.result()
 
     def run_until(self, end: float) -> None:
@@ -118,8 +124,10 @@ class Run:
             self._sessions = iter(())
             for salt, session in enumerate(workload.copies(load, rng), start=1):
                 for thread in session.threads:
+                    self._calls += len(thread)
                     self._plan_next_call(iter(thread), salt, session.start / pace)
             return
+        self._calls = len(workload.calls)
         for call in workload.calls:
             # A few milliseconds of jitter make each seed order a burst differently.
             time = (call.time / load + rng.uniform(0, 0.005)) / pace
@@ -135,6 +143,7 @@ class Run:
 
     def _arrive(self, now: float) -> None:
         _, _, call, session, salt = heappop(self._arrivals)
+        self._bar.done = self._bar.done + 1 / self._calls if self._calls else now / self._end
         shared = call.shared_keys if salt else len(call.keys)
         keys = call.keys[:shared].tolist() + chain(call.keys[shared:].tobytes(), 8, salt)
         self._apply(self._router.arrive(Flight(call, keys, now, session, salt), now), now)
