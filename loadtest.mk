@@ -1,4 +1,4 @@
-# Load tests and benchmarks: see docs/load-testing.md.
+# Load tests and benchmarks: see docs/reference/load-testing.md.
 URL ?= http://127.0.0.1:8000
 PEERS := .venv-peers
 AIPERF := .venv-aiperf/bin/aiperf

@@ -1,4 +1,4 @@
-"""The protocol of a routing policy, and the built-in policies. docs/routing.md describes both."""
+"""The protocol of a routing policy, and the built-in ones. See docs/reference/routing.md."""
 
 from difflib import get_close_matches
 from importlib import import_module

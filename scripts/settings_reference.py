@@ -1,4 +1,4 @@
-"""Generates config/schema.json and the tables of docs/settings.md from the typed settings.
+"""Generates config/schema.json and the tables of docs/reference/settings.md from the settings.
 
 Run `python -m scripts.settings_reference` in the root of a checkout.
 """
@@ -42,7 +42,7 @@ def generated_files(root: Path) -> dict[Path, str]:
         "patternProperties": {"^x-": {}},
         **_schema(kind),
     }
-    page = root / "docs" / "settings.md"
+    page = root / "docs" / "reference" / "settings.md"
     prose = page.read_text(encoding="utf-8").partition(_MARK)[0]
     tables = "".join(_table(path, section) for path, section in sections(kind) if path)
     return {

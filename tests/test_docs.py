@@ -2,6 +2,7 @@
 
 Commands that finish by themselves are run. Those that serve, take minutes or need a GPU or another
 machine are parsed: their program must take the arguments, and the files that they name must exist.
+The steps of the guides depend on each other, so test_guides.py runs those, in their order.
 """
 
 import ast
@@ -13,7 +14,6 @@ import shutil
 import subprocess
 import sys
 import tomllib
-from collections import namedtuple
 from importlib import import_module
 from pathlib import Path
 
@@ -26,16 +26,11 @@ from prefixgate.config.loader import load_settings
 from prefixgate.gateway.cli.main import main
 from prefixgate.replicas.sim.flags import ScriptedReply, parse_flags
 from tests.support.gateway import gateway_on_sims, served
+from tests.support.manual import ROOT, blocks_of
 from tests.support.sim import sim_engine
 
-ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
-Block = namedtuple("Block", "page language text")
-BLOCKS = [
-    Block(page.name, language, text)
-    for page in PAGES
-    for language, text in re.findall(r"^```(\w*)\n(.*?)^```$", page.read_text(), re.S | re.M)
-]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
+BLOCKS = [block for page in PAGES for block in blocks_of(page)]
 # The tests in tests/deploy run these programs on the files that the docs give them.
 OUTSIDE = {"docker", "helm", "systemctl", "useradd", "install", "cp", "cd", "export", "vllm", "git"}
 RUN_ELSEWHERE = {"serve", "batch", "trial", "tune"}  # Their own tests run these.
@@ -45,16 +40,18 @@ MODULES = {"python", ".venv/bin/python"}
 def commands_in(text):
     text = re.sub(r"<<'(\w+)'\n.*?\n\1$", "", text.replace("\\\n", " "), flags=re.S | re.M)
     for line in text.replace("\n  ", " ").splitlines():
-        for command in line.split(" && "):
+        for command in line.partition(" > ")[0].split(" && "):
             if words := shlex.split(command, comments=True):
                 yield words
 
 
-COMMANDS = [w for block in BLOCKS if block.language == "sh" for w in commands_in(block.text)]
+SCRIPTS = [block for block in BLOCKS if block.language == "sh"]
+COMMANDS = [words for block in SCRIPTS for words in commands_in(block.text)]
+STANDALONE = [words for block in SCRIPTS if not block.is_step for words in commands_in(block.text)]
 
 
-def starting_with(*programs):
-    return [words for words in COMMANDS if Path(words[0]).name in programs]
+def starting_with(*programs, among=COMMANDS):
+    return [words for words in among if Path(words[0]).name in programs]
 
 
 def parse(command, arguments):
@@ -70,7 +67,7 @@ def test_every_block_is_of_a_kind_that_is_checked():
     assert {block.language for block in BLOCKS} <= {"sh", "yaml", "python", "json", "toml", "text"}
     known = {"prefixgate", "make", "curl", "python", "python3", "pip", "locust", "pytest"}
     known |= {"echo", "cat", ".", "jq", "duckdb"}
-    assert {Path(words[0]).name or "." for words in COMMANDS} <= known | OUTSIDE
+    assert {Path(words[0]).name or "." for words in STANDALONE} <= known | OUTSIDE
 
 
 def test_the_toml_blocks_load():
@@ -84,7 +81,9 @@ def has_only_keys_of(values, defaults):
     )
 
 
-@pytest.mark.parametrize("block", [b for b in BLOCKS if b.language == "yaml"], ids=lambda b: b.page)
+@pytest.mark.parametrize(
+    "block", [b for b in BLOCKS if b.language == "yaml"], ids=lambda b: b.page.name
+)
 def test_a_yaml_block_loads(block, tmp_path, monkeypatch):
     data = yaml.safe_load(block.text)
     if isinstance(data, list):
@@ -150,13 +149,6 @@ def test_the_files_that_commands_name_exist():
     assert [path for path in named if not list(ROOT.glob(path))] == []
 
 
-def test_the_batch_example_runs(tmp_path):
-    (text,) = (block.text for block in BLOCKS if "prefixgate batch in.jsonl" in block.text)
-    script = f'prefixgate() {{ {shlex.quote(sys.executable)} -m prefixgate "$@"; }}\n{text}'
-    subprocess.run(["bash", "-ec", script], cwd=tmp_path, check=True)
-    assert len((tmp_path / "out.jsonl").read_text().splitlines()) == 2
-
-
 async def test_the_requests_and_the_example_work_on_a_running_gateway(tmp_path):
     async with gateway_on_sims(tmp_path, model={"aliases": ["simulated"]}) as gateway:
         admin_key = await gateway.admin_key()
@@ -166,10 +158,9 @@ async def test_the_requests_and_the_example_work_on_a_running_gateway(tmp_path):
             word = word.replace("$PREFIXGATE_ADMIN_KEY", admin_key)
             return re.sub(r"^(?:http://)?(?:127.0.0.1|localhost):(\d+)", lambda m: urls[m[1]], word)
 
-        runs = [
-            [sys.executable, *words[1:]] for words in starting_with("python") if words[1] != "-m"
-        ]
-        runs += [[*words, "--fail-with-body"] for words in starting_with("curl")]
+        programs = starting_with("python", among=STANDALONE)
+        runs = [[sys.executable, *words[1:]] for words in programs if words[1] != "-m"]
+        runs += [[*words, "--fail-with-body"] for words in starting_with("curl", among=STANDALONE)]
         for words in runs:
             done = await asyncio.to_thread(
                 subprocess.run, list(map(local, words)), cwd=ROOT, capture_output=True, text=True
@@ -188,15 +179,15 @@ async def test_the_commands_that_need_no_gpu_run_beside_a_gateway(tmp_path):
         gateway.log = tmp_path / gateway.log
         for fields in ({"temperature": -3}, {}, {}):
             reply = await gateway.chat("Hello " * 40, {"x-api-key": "k"}, **fields)
-        record = await gateway.record_of(reply)
-        local = {"ID": record["id"], "SESSION": record["session"]}
+        await gateway.record_of(reply)
+        program = str(Path(sys.executable).with_name("prefixgate"))
+        local = {"prefixgate": program, "/opt/prefixgate/bin/prefixgate": program}
         local |= {"http://127.0.0.1:8100": engine.url}
-        local |= {"prefixgate": str(Path(sys.executable).with_name("prefixgate"))}
         local |= {"http://127.0.0.1:8000": gateway.url, "20s": "2s"}
         env = os.environ | {"PREFIXGATE_ADMIN_URL": gateway.admin_url, "LOCUST_API_KEY": "k"}
         await gateway.admin("GET", "/admin/usage")  # It writes the file first.
-        readers = starting_with(*filter(shutil.which, ("jq", "duckdb")))
-        for words in readers + starting_with("prefixgate"):
+        readers = filter(shutil.which, ("jq", "duckdb"))
+        for words in starting_with("prefixgate", *readers, among=STANDALONE):
             if words[1] in RUN_ELSEWHERE or any("Qwen" in word for word in words):
                 continue
             # A search takes many minutes, and the traces are not in the repository.
@@ -209,7 +200,7 @@ async def test_the_commands_that_need_no_gpu_run_beside_a_gateway(tmp_path):
             assert (done.returncode, bool(done.stdout)) == (0, True), (words, done.stderr)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere(page):
     prose = re.sub(r"^```.*?^```$", "", page.read_text(), flags=re.S | re.M)
     for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):

@@ -10,7 +10,7 @@ from prefixgate.gateway.cli.main import main
 from scripts.settings_reference import generated_files
 
 ROOT = Path(__file__).parents[2]
-PAGE = (ROOT / "docs" / "settings.md").read_text(encoding="utf-8")
+PAGE = (ROOT / "docs" / "reference" / "settings.md").read_text(encoding="utf-8")
 
 
 @pytest.fixture

@@ -33,7 +33,7 @@ def test_a_version_1_log_opens_whole():
 
 
 def test_every_field_is_documented():
-    page = (Path(__file__).parents[3] / "docs" / "token-log.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[3] / "docs/reference/token-log.md").read_text(encoding="utf-8")
     assert [field for field in Record.__struct_fields__ if f"`{field}`" not in page] == []
 
 
