@@ -35,7 +35,7 @@ def with_secret(entry: ApiKey, in_use: Collection[str] = ()) -> ApiKey:
     except ValueError as error:
         if entry.key_file not in in_use:
             raise
-        _log.warning("A key matches nothing for now: %s", error)
+        _log.warning("A key is refused until its file can be used again: %s", error)
         return entry
 
 

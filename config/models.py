@@ -34,18 +34,24 @@ _RANKS_IN_ARGS = "put --data-parallel-size in `args`, where the gateway counts i
 class CacheSettings(Section, frozen=True, kw_only=True):
     host_mb: Annotated[
         Annotated[int, Meta(ge=0)] | Literal["auto", "off"],
-        Meta(description="Host memory for each launched replica; 0 is off. `auto` needs GPUs."),
+        Meta(
+            description="The MiB of host memory for each launched replica's cache tier. 0 "
+            "turns the tier off. `auto` sizes it from the free memory, for replicas on GPUs."
+        ),
     ] = "auto"
     disk: Annotated[
         Annotated[str, Meta(min_length=1)] | None,
-        Meta(description="A folder that the launched replicas share."),
+        Meta(description="A folder for a cache tier on disk, which the launched replicas share."),
     ] = None
     disk_mb: Annotated[
         Annotated[int, Meta(gt=0)] | Literal["auto"],
-        Meta(description="The most that the folder may hold. `auto`: what the disk can spare."),
+        Meta(
+            description="The most MiB that this folder may hold. `auto` takes what the disk "
+            "can spare."
+        ),
     ] = "auto"
     replies: Annotated[
-        bool, Meta(description="Replies go to the tiers too, and not only prompts.")
+        bool, Meta(description="Keeps replies in the lower tiers too, and not only prompts.")
     ] = False
 
     def __post_init__(self) -> None:
@@ -62,18 +68,25 @@ class CacheSettings(Section, frozen=True, kw_only=True):
 class KubernetesSettings(Section, frozen=True, kw_only=True):
     service: Annotated[str, Meta(description="The Service whose ready pods are the replicas.")]
     namespace: Annotated[
-        str | None, Meta(description="Default: the gateway's own, or the kubeconfig context's.")
+        str | None,
+        Meta(
+            description="The Service's namespace. The default is the gateway's own, or that "
+            "of the kubeconfig's context."
+        ),
     ] = None
     port: Annotated[
         int | str | None,
         Meta(
-            description="A port's name in the Service, or its number on the pods. "
-            "Default: the only one, or `http`."
+            description="The name of a port in the Service, or its number on the pods. The "
+            "default is the only port, or else the one named `http`."
         ),
     ] = None
     kubeconfig: Annotated[
         Annotated[str, Meta(min_length=1)] | None,
-        Meta(description="Default: `$KUBECONFIG`, the pod's service account, `~/.kube/config`."),
+        Meta(
+            description="The kubeconfig file to use. By default the gateway tries "
+            "`$KUBECONFIG`, the pod's service account, and `~/.kube/config`."
+        ),
     ] = None
 
     def __post_init__(self) -> None:
@@ -103,11 +116,17 @@ def split_dns(text: str) -> tuple[str, int]:
 class IdleSettings(Section, frozen=True, kw_only=True):
     after_s: Annotated[
         Annotated[float, Meta(gt=0)] | None,
-        Meta(description="Unused this long, it gives up its GPUs. Such models can share GPUs."),
+        Meta(
+            description="A model that is unused for this long gives up its GPUs. Such models "
+            "can take turns on the same GPUs."
+        ),
     ] = None
     action: Annotated[
         Literal["sleep", "stop"],
-        Meta(description="`sleep` keeps the weights in host memory, and implies `control`."),
+        Meta(
+            description="How the model gives up its GPUs. `sleep` keeps the weights in host "
+            "memory, and implies `control`. `stop` ends the replicas."
+        ),
     ] = "sleep"
 
 
@@ -119,11 +138,17 @@ SpeculationMethod = Literal["suffix", "ngram", "mtp"]
 class Speculation(Section, frozen=True, kw_only=True):
     method: Annotated[
         SpeculationMethod,
-        Meta(description="`suffix` and `ngram` copy from the context. `mtp` uses a model's heads."),
+        Meta(
+            description="Where drafts come from. `suffix` and `ngram` copy them from the "
+            "context, and `mtp` uses the model's own extra heads."
+        ),
     ]
     tokens: Annotated[
         Annotated[int, Meta(ge=1, le=MOST_DRAFTS)] | None,
-        Meta(description="Drafts in a step, while the batch is small. Default: 4, or 1 for `mtp`."),
+        Meta(
+            description="The number of drafts in a step, while the batch is small. The "
+            "default is 4, or 1 for `mtp`."
+        ),
     ] = None
 
     @property
@@ -133,20 +158,25 @@ class Speculation(Section, frozen=True, kw_only=True):
 
 class ReplicaRange(Section, frozen=True, kw_only=True):
     min: Annotated[
-        int, Meta(ge=0, le=4096, description="Never fewer. With 0, an unused model has none.")
+        int,
+        Meta(
+            ge=0,
+            le=4096,
+            description="The fewest replicas. With 0, a model that is unused has none.",
+        ),
     ] = 1
-    max: Annotated[int, Meta(ge=1, le=4096, description="Never more.")]
+    max: Annotated[int, Meta(ge=1, le=4096, description="The most replicas.")]
     shrink_after_s: Annotated[
         Annotated[float, Meta(gt=0)] | None,
         Meta(
-            description="How long a replica is kept after the load last wanted it. "
-            "Default: twice what a start takes, and at least 20."
+            description="How long a replica is kept after the load last needed it. The default is "
+            "twice the time of a start, and at least 20 s."
         ),
     ] = None
 
     def __post_init__(self) -> None:
         if self.min > self.max:
-            raise ValueError(f"min: it cannot be above `max`, which is {self.max}")
+            raise ValueError(f"min: it must not be above `max`, which is {self.max}")
 
 
 class Targets(Section, frozen=True):
@@ -177,108 +207,174 @@ class Targets(Section, frozen=True):
 class PrefillSettings(Section, frozen=True, kw_only=True):
     replicas: Annotated[
         Annotated[int, Meta(ge=0)] | None,
-        Meta(description="How many to launch. Default: 1; 0 beside `urls`, `dns` or `kubernetes`."),
+        Meta(
+            description="The number of prefill replicas to launch. The default is 1, or 0 if "
+            "the pool has `urls`, `dns` or `kubernetes`."
+        ),
     ] = None
     gpus_per_replica: Annotated[
         Annotated[float, Meta(ge=0)] | None,
-        Meta(description="Default: the model's, or what the parallel sizes in `args` come to."),
+        Meta(
+            description="The GPUs for each prefill replica. The default is the model's "
+            "number, or what the parallel sizes in `args` come to."
+        ),
     ] = None
     args: Annotated[
-        tuple[str, ...], Meta(description="They follow the model's `args`, and so overrule them.")
+        tuple[str, ...],
+        Meta(
+            description="More arguments for the prefill replicas. They come after the model's "
+            "`args`, and so overrule those."
+        ),
     ] = ()
-    env: Annotated[dict[str, str], Meta(description="Laid over the model's `env`.")] = {}
-    urls: Annotated[tuple[str, ...], Meta(description="Replicas that someone else runs.")] = ()
-    dns: Annotated[str | None, Meta(description="As the model's `dns`.")] = None
-    kubernetes: Annotated[
-        KubernetesSettings | None, Meta(description="As the model's `kubernetes`.")
+    env: Annotated[
+        dict[str, str],
+        Meta(
+            description="More environment variables for the prefill replicas, on top of the "
+            "model's `env`."
+        ),
+    ] = {}
+    urls: Annotated[
+        tuple[str, ...], Meta(description="The URLs of replicas that someone else runs.")
+    ] = ()
+    dns: Annotated[
+        str | None,
+        Meta(description="Finds prefill replicas by DNS, in the same way as the model's `dns`."),
     ] = None
-    api_key: Annotated[str | None, Meta(description="Default: the model's `api_key`.")] = None
+    kubernetes: Annotated[
+        KubernetesSettings | None,
+        Meta(
+            description="Finds prefill replicas through a Service, in the same way as the "
+            "model's `kubernetes`."
+        ),
+    ] = None
+    api_key: Annotated[
+        str | None,
+        Meta(
+            description="The key of prefill replicas that someone else runs. The default is the "
+            "model's `api_key`."
+        ),
+    ] = None
     split: Annotated[
         Literal["auto", "always"],
-        Meta(description="Which prompts they compute. `auto`: those for which that costs less."),
+        Meta(
+            description="Which prompts go to a prefill replica. With `auto`, only those for "
+            "which that causes less delay."
+        ),
     ] = "auto"
     lease_s: Annotated[
         int,
         Meta(
             ge=6,
-            description="How long they keep a prompt's blocks for its decoder: vLLM's "
-            "`kv_lease_duration`, which the gateway sets on those that it launches.",
+            description="How long a prefill replica keeps a prompt's blocks for the decoder. This "
+            "is vLLM's `kv_lease_duration`, which the gateway sets on launched replicas.",
         ),
     ] = 30
 
 
 class FallbackSettings(Section, frozen=True, kw_only=True):
-    model: Annotated[str, Meta(min_length=1, description="The model that serves in its place.")]
+    model: Annotated[
+        str, Meta(min_length=1, description="The `name` of the model that serves instead.")
+    ]
     after_s: Annotated[
-        float, Meta(ge=0, le=86400, description="The longest wait for a replica of its own.")
+        float,
+        Meta(
+            ge=0,
+            le=86400,
+            description="How long a request waits for its own model before it goes to the "
+            "fallback.",
+        ),
     ] = 5
 
 
 class CanarySettings(Section, frozen=True, kw_only=True):
-    model: Annotated[str, Meta(min_length=1, description="The model that is being tried.")]
+    model: Annotated[
+        str, Meta(min_length=1, description="The `name` of the model that is being tried.")
+    ]
     share: Annotated[
-        float, Meta(ge=0, le=1, description="The share of sessions that it gets, from 0 to 1.")
+        float,
+        Meta(ge=0, le=1, description="The share of sessions that the canary gets, from 0 to 1."),
     ] = 0.05
 
 
 class ModelSettings(Section, frozen=True, kw_only=True):
-    name: Annotated[str, Meta(min_length=1, description="What clients send as `model`.")]
+    name: Annotated[str, Meta(min_length=1, description="The name that clients send as `model`.")]
     source: Annotated[
         str | None,
         Meta(
-            description="Hub id or folder; with `engine: openai`, the server's name for the model. "
-            "Default: `name`."
+            description="The hub id or folder of the weights. With `engine: openai`, it is that "
+            "server's name for the model. The default is `name`."
         ),
     ] = None
     tokenizer: Annotated[
         str | None,
-        Meta(description="Hub id or folder of the tokenizer, or `none`. Default: `source`."),
+        Meta(
+            description="The hub id or folder of the tokenizer, or `none`. The default is `source`."
+        ),
     ] = None
     engine: Annotated[
         Literal["vllm", "sim", "openai"],
         Meta(
-            description="vLLM, the simulated engine, or any OpenAI server that someone else runs."
+            description="The kind of server: vLLM, the simulated engine, or any OpenAI server "
+            "that someone else runs."
         ),
     ] = "vllm"
     replicas: Annotated[
         Annotated[int, Meta(ge=0)] | ReplicaRange | None,
         Meta(
-            description="How many to launch, or a range within which they follow the load. "
-            "Default: all that the GPUs allow; 1 on the CPU, "
-            "2 if simulated, 0 beside `urls`, `dns` or `kubernetes`."
+            description="The number of replicas to launch, or a range within which they follow "
+            "the load. The default is as many as the GPUs allow. It is 1 on the CPU, 2 if "
+            "simulated, and 0 if the model has `urls`, `dns` or `kubernetes`."
         ),
     ] = None
     gpus_per_replica: Annotated[
-        float, Meta(ge=0, description="0 runs on the CPU; a fraction shares a GPU.")
+        float,
+        Meta(
+            ge=0,
+            description="The GPUs for each replica. With a fraction, replicas share a GPU. "
+            "With 0, they run on the CPU.",
+        ),
     ] = 1
     command: Annotated[
         tuple[str, ...],
         Meta(
             min_length=1,
-            description="Followed by the source, the gateway's own flags, then `args`.",
+            description="The command that launches an engine. The gateway appends `source`, its "
+            "own flags, and then `args`.",
         ),
     ] = DEFAULT_COMMAND
     args: Annotated[tuple[str, ...], Meta(description="More arguments for the engine.")] = ()
-    env: Annotated[dict[str, str], Meta(description="More environment for the engine.")] = {}
-    urls: Annotated[tuple[str, ...], Meta(description="Replicas that someone else runs.")] = ()
+    env: Annotated[
+        dict[str, str], Meta(description="More environment variables for the engine.")
+    ] = {}
+    urls: Annotated[
+        tuple[str, ...], Meta(description="The URLs of replicas that someone else runs.")
+    ] = ()
     dns: Annotated[
-        str | None, Meta(description="`name:port`: each address of that name is a replica.")
+        str | None,
+        Meta(
+            description="A `name:port` to look up in DNS. Each address of that name is a replica."
+        ),
     ] = None
     kubernetes: Annotated[
-        KubernetesSettings | None, Meta(description="A Service: each ready pod is a replica.")
+        KubernetesSettings | None,
+        Meta(description="A Kubernetes Service, each of whose ready pods is a replica."),
     ] = None
     api_key: Annotated[
         str | None, Meta(description="The key of the replicas that someone else runs.")
     ] = None
     tokens_only: Annotated[
-        bool, Meta(description="The replicas have no tokenizer; the gateway does that work.")
+        bool,
+        Meta(
+            description="Runs the replicas without a tokenizer. The gateway then tokenises "
+            "for them."
+        ),
     ] = False
     tool_parser: Annotated[
         str,
         Meta(
             pattern=r"^[\w.-]+$",
-            description="vLLM's name for the parser of tool calls, or `off`. `auto` adds one where "
-            "the chat template shows which it needs.",
+            description="vLLM's name for the parser of tool calls, or `off`. With `auto`, the "
+            "gateway chooses one if the chat template shows which is needed.",
         ),
     ] = "auto"
     aliases: Annotated[
@@ -287,32 +383,58 @@ class ModelSettings(Section, frozen=True, kw_only=True):
     ] = ()
     speculation: Annotated[
         Literal["off"] | SpeculationMethod | Speculation,
-        Meta(description="Speculative decoding: `off`, a method, or a method with its `tokens`."),
+        Meta(
+            description="Turns on speculative decoding. Give a method, or a mapping with "
+            "`method` and `tokens`."
+        ),
     ] = "off"
-    targets: Targets = field(default_factory=Targets)
-    cache: CacheSettings = field(default_factory=CacheSettings)
-    routing: ModelRouting = field(default_factory=ModelRouting)
+    targets: Annotated[Targets, Meta(description="The latency that counts as in time.")] = field(
+        default_factory=Targets
+    )
+    cache: Annotated[CacheSettings, Meta(description="Cache tiers in host memory and on disk.")] = (
+        field(default_factory=CacheSettings)
+    )
+    routing: Annotated[ModelRouting, Meta(description="Routing settings for this model alone.")] = (
+        field(default_factory=ModelRouting)
+    )
     prefill: Annotated[
-        PrefillSettings | None, Meta(description="A second pool, which computes long prompts.")
+        PrefillSettings | None,
+        Meta(description="A second pool of replicas, which computes long prompts for the first."),
     ] = None
     control: Annotated[
-        bool, Meta(description="Allows pause, sleep and weight updates, on the admin port.")
+        bool,
+        Meta(
+            description="Lets you pause the model, put it to sleep and give it new weights, "
+            "through the admin port."
+        ),
     ] = False
     exact_turns: Annotated[
         bool,
-        Meta(description="A chat goes on from the ids that were sampled, and is logged for RL."),
+        Meta(
+            description="Builds each turn of a chat on the ids that were sampled before, and "
+            "logs them for reinforcement learning."
+        ),
     ] = False
-    idle: IdleSettings = field(default_factory=IdleSettings)
+    idle: Annotated[
+        IdleSettings, Meta(description="When and how an unused model gives up its GPUs.")
+    ] = field(default_factory=IdleSettings)
     adapters: Annotated[
         dict[str, str],
-        Meta(description="LoRA adapters, as `name: path`. Each is loaded where it is needed."),
+        Meta(
+            description="LoRA adapters, each written as `name: path`. An adapter is loaded on "
+            "a replica when it is first needed there."
+        ),
     ] = {}
     fallback: Annotated[
         FallbackSettings | None,
-        Meta(description="Another model, for requests that this one cannot start in time."),
+        Meta(
+            description="Another model, which takes the requests that this one cannot start "
+            "in time."
+        ),
     ] = None
     canary: Annotated[
-        CanarySettings | None, Meta(description="Another model, for a share of its sessions.")
+        CanarySettings | None,
+        Meta(description="Another model, which takes a share of this one's sessions as a trial."),
     ] = None
 
     def __post_init__(self) -> None:
@@ -390,7 +512,9 @@ class ModelSettings(Section, frozen=True, kw_only=True):
                         "The gateway's own address and keys are under `server`"
                     )
         if self.drafting and flag_values(self.engine_args, *SPECULATIVE_FLAGS) is not None:
-            raise ValueError("speculation: `args` set that up too. Keep only one of the two")
+            raise ValueError(
+                "speculation: `args` also set up speculative decoding. Remove one of the two"
+            )
         names = flag_values(self.args, "--served-model-name")
         if names is not None and self.name not in names:
             raise ValueError(f"args: --served-model-name must include the name {self.name!r}")

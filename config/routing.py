@@ -13,68 +13,131 @@ _FOR_ALL_MODELS = ("hashing", "chunk_bytes", "block_tokens", "tokenize", "kv_eve
 class RoutingSettings(Section, frozen=True, kw_only=True):
     hashing: Annotated[
         Literal["string", "token"],
-        Meta(description="Hash the prompt's text or its ids. Fixed for the life of the process."),
+        Meta(
+            description="Whether prefixes are compared by the prompt's text or by its token "
+            "ids. A change needs a restart."
+        ),
     ] = "string"
-    chunk_bytes: Annotated[int, Meta(ge=16, description="Unit of `string` hashing. Fixed too.")] = (
-        256
-    )
-    block_tokens: Annotated[int, Meta(ge=1, description="Unit of `token` hashing. Fixed too.")] = 16
+    chunk_bytes: Annotated[
+        int,
+        Meta(
+            ge=16,
+            description="The bytes of text in each unit of `string` hashing. A change needs a "
+            "restart.",
+        ),
+    ] = 256
+    block_tokens: Annotated[
+        int,
+        Meta(
+            ge=1,
+            description="The tokens in each unit of `token` hashing. A change needs a restart.",
+        ),
+    ] = 16
     tokenize: Annotated[
         Literal["auto", "local", "engine"],
-        Meta(description="Who tokenises. `auto`: the gateway, while it agrees with the engine."),
+        Meta(
+            description="Who tokenises prompts for `token` hashing: the gateway (`local`) or "
+            "the `engine`. With `auto`, the gateway does for as long as its ids agree with "
+            "the engine's."
+        ),
     ] = "auto"
     policy: Annotated[
         str,
         Meta(
-            description="`cost`, `prefix`, `least_busy`, `round_robin` or `package.module:Class`."
+            description="How an engine is chosen: `cost`, `prefix`, `least_busy`, `round_robin`, "
+            "or your own `package.module:Class`."
         ),
     ] = "cost"
     reuse_weight: Annotated[
         float,
-        Meta(ge=0, le=1000, description="`cost`: how much a second of avoidable prefill weighs."),
+        Meta(
+            ge=0,
+            le=1000,
+            description="How heavily the `cost` policy counts prefill that a cache hit would "
+            "avoid. Raise it for more hits, and lower it for a more even load.",
+        ),
     ] = 8.0
     eviction_weight: Annotated[
         float,
-        Meta(ge=0, le=1000, description="`cost`: how much evicting a warm prefix weighs."),
+        Meta(
+            ge=0,
+            le=1000,
+            description="How heavily the `cost` policy counts pushing a recently used prefix "
+            "out of a cache.",
+        ),
     ] = 2.0
     max_index_blocks: Annotated[
-        int, Meta(ge=1, description="Most chunks and blocks that one model's index holds.")
+        int,
+        Meta(
+            ge=1,
+            description="The most prefix keys that one model's index holds. The oldest are "
+            "dropped first.",
+        ),
     ] = 32_000_000
     kv_events: Annotated[
-        Literal["auto", "off"], Meta(description="Follow the engines' KV cache events.")
+        Literal["auto", "off"],
+        Meta(
+            description="Whether the gateway follows the engines' KV events. With `off`, it "
+            "estimates what they have cached."
+        ),
     ] = "auto"
     queue: Annotated[
         Literal["auto", "off"],
-        Meta(description="Hold requests in the gateway while replicas are busy."),
+        Meta(
+            description="Whether requests wait in the gateway while their engine is busy. "
+            "With `off`, they wait in the engines, and keys get no shares."
+        ),
     ] = "auto"
     queue_threshold_s: Annotated[
         float,
-        Meta(ge=0, le=3600, description="A replica with more prefill pending than this is busy."),
+        Meta(
+            ge=0,
+            le=3600,
+            description="An engine counts as busy while it has more than this many seconds of "
+            "prefill to do.",
+        ),
     ] = 0.15
     queue_timeout_s: Annotated[
         float,
         Meta(gt=0, le=86400, description="A request that waits this long is answered with 503."),
     ] = 600.0
     max_queue: Annotated[
-        int, Meta(ge=0, description="Most requests that wait for one model; more get 429.")
+        int,
+        Meta(
+            ge=0,
+            description="The most requests that may wait for one model. Further requests get 429.",
+        ),
     ] = 10_000
     max_queue_mb: Annotated[
-        float, Meta(ge=0, description="Most memory that their bodies hold; more get 429.")
+        float,
+        Meta(
+            ge=0,
+            description="The most MiB that the bodies of one model's waiting requests may "
+            "hold. Further requests get 429.",
+        ),
     ] = 1024.0
     protect_sessions: Annotated[
         bool,
-        Meta(description="In overload, new sessions wait so that running ones keep their cache."),
+        Meta(
+            description="Makes new sessions wait in overload, so that running sessions keep "
+            "their cache."
+        ),
     ] = False
     session_quiet_s: Annotated[
         float,
-        Meta(gt=0, le=86400, description="A session that sends nothing for this long is quiet."),
+        Meta(
+            gt=0,
+            le=86400,
+            description="A session that sends nothing for this long no longer counts as "
+            "active, and gives up its place.",
+        ),
     ] = 90.0
 
 
 def _optional(name: str, annotation: Any) -> tuple[str, Any, None]:
     kind, meta = get_args(annotation)[:2]
     limits = Meta(**{limit: getattr(meta, limit) for limit in ("ge", "gt", "le", "lt")})
-    described = Meta(description=f"Default: `routing.{name}`.")
+    described = Meta(description=f"Overrules `routing.{name}` for this model.")
     return name, Annotated[Annotated[kind, limits] | None, described], None
 
 

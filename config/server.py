@@ -36,49 +36,79 @@ def sha256_of(secret: str) -> str:
 class ApiKey(Section, frozen=True, kw_only=True):
     key: Annotated[str, Meta(description="The secret that the client sends.")] = ""
     key_file: Annotated[
-        _Text | None, Meta(description="In place of `key`. It is read again when it changes.")
+        _Text | None,
+        Meta(
+            description="A file that holds the secret, in place of `key`. It is read again "
+            "when it changes."
+        ),
     ] = None
     key_sha256: Annotated[
         str | None,
-        Meta(description="In place of `key`: its SHA-256 in hex, as `prefixgate key` prints it."),
+        Meta(
+            description="The secret's SHA-256 in hex, in place of `key`. `prefixgate key` "
+            "prints it."
+        ),
     ] = None
     expires: Annotated[
         str | None,
-        Meta(description="The ISO date or time from which it is refused. With no zone, it is UTC."),
+        Meta(
+            description="The ISO date or time from which the key is refused. Without a zone, "
+            "it is in UTC."
+        ),
     ] = None
     name: Annotated[
         str | None,
-        Meta(description="For usage and logs. Keys of one name have one share and one quota."),
+        Meta(
+            description="The name under which usage and logs show the key. Keys of one name "
+            "have one share and one quota."
+        ),
     ] = None
     tenant: Annotated[
-        _Text | None, Meta(description="Cached prefixes and stored responses stay within a tenant.")
+        _Text | None,
+        Meta(
+            description="The key's tenant. Tenants share no cached prompts or stored "
+            "responses with each other."
+        ),
     ] = None
     requests_per_minute: Annotated[
         Annotated[float, Meta(gt=0)] | None,
-        Meta(description="Rate limit. Up to a minute's worth may come at once."),
+        Meta(description="The most requests in a minute. A whole minute's worth may come at once."),
     ] = None
     tokens_per_minute: Annotated[
         Annotated[int, Meta(ge=1, le=10**15)] | None,
-        Meta(description="Limit on prompt and output tokens together, cached ones included."),
+        Meta(description="The most prompt and output tokens in a minute, including cached tokens."),
     ] = None
     weight: Annotated[
         float,
-        Meta(ge=0.001, le=10**6, description="Its share of a busy fleet, against the others'."),
+        Meta(
+            ge=0.001,
+            le=10**6,
+            description="The key's share of a busy fleet, in proportion to the other keys' "
+            "weights.",
+        ),
     ] = 1
     models: Annotated[
-        tuple[_Text, ...] | None, Meta(description="The models that it may use. Default: all.")
+        tuple[_Text, ...] | None,
+        Meta(
+            description="The models and adapters that the key may use. By default it may use all."
+        ),
     ] = None
     max_concurrent: Annotated[
-        Annotated[int, Meta(ge=1)] | None, Meta(description="Most requests open at once.")
+        Annotated[int, Meta(ge=1)] | None,
+        Meta(description="The most requests that the key may have open at once."),
     ] = None
     best_priority: Annotated[
-        int, Meta(description="Cap on its requests' priority. Lower goes first; 0 is normal.")
+        int,
+        Meta(
+            description="The most urgent priority that the key's requests may have. A lower "
+            "number is more urgent, and 0 is normal."
+        ),
     ] = 0
 
     def __post_init__(self) -> None:
         if self.key_sha256 is not None:
             if self.key or self.key_file:
-                raise ValueError("key_sha256: it stands in place of `key` and `key_file`.")
+                raise ValueError("key_sha256: give only one of `key`, `key_file` and `key_sha256`.")
             if not _SHA256.fullmatch(self.key_sha256):
                 raise ValueError("key_sha256: expected 64 hex digits, as `prefixgate key` prints.")
             force_setattr(self, "key_sha256", self.key_sha256.lower())
@@ -118,65 +148,125 @@ def digest_of(key: str | ApiKey) -> str | None:
 class ServerSettings(Section, frozen=True, kw_only=True):
     host: Annotated[
         _Text,
-        Meta(description="Where to listen. Beyond loopback, set `api_keys` or `allow_anonymous`."),
+        Meta(
+            description="The address to listen on. Any but loopback needs `api_keys` or "
+            "`allow_anonymous`."
+        ),
     ] = "127.0.0.1"
-    port: Annotated[int, Meta(ge=0, le=65535, description="Main port; 0 picks a free one.")] = 8000
+    port: Annotated[
+        int, Meta(ge=0, le=65535, description="The port for clients. 0 picks a free port.")
+    ] = 8000
     admin_port: Annotated[
-        int, Meta(ge=0, le=65535, description="Port of `/admin/*`; 0 picks a free one.")
+        int,
+        Meta(
+            ge=0,
+            le=65535,
+            description="The port for the status page and `/admin/*`. 0 picks a free port.",
+        ),
     ] = 8001
     admin_key: Annotated[
         _Text | None,
-        Meta(description="Key of the admin port. Default: one in `state_dir`, for loopback only."),
+        Meta(
+            description="The key that the admin port asks for. By default the gateway makes "
+            "one in `state_dir`, and the port listens only on loopback."
+        ),
     ] = None
     allow_anonymous_admin: Annotated[
-        bool, Meta(description="Let callers on loopback use the admin port with no key.")
+        bool,
+        Meta(
+            description="Lets callers on loopback use the admin port with no key, so that "
+            "every user of the machine can read prompts."
+        ),
     ] = False
     state_dir: Annotated[
         _Text,
-        Meta(description="Private folder for orders, quota debts, batches and `admin_key`."),
+        Meta(
+            description="A private folder for what must outlast a restart: pauses, drains, "
+            "versions of weights, quotas, batches and the admin key."
+        ),
     ] = "logs/state"
     workers: Annotated[
         Annotated[int, Meta(ge=1, le=MAX_WORKERS)] | Literal["auto"],
-        Meta(description="Relay processes; 1 keeps all in one process. `auto` follows the fleet."),
+        Meta(
+            description="The number of relay processes. With 1, the whole gateway is one "
+            "process. `auto` chooses by the size of the fleet."
+        ),
     ] = "auto"
     api_keys: Annotated[
         tuple[_Text | ApiKey, ...],
-        Meta(description="Clients' keys, as strings or mappings. Empty: none is asked for."),
+        Meta(
+            description="The clients' keys. Each is the key itself, or a mapping as in the "
+            "next table. With none, the main port asks for no key."
+        ),
     ] = ()
     allow_anonymous: Annotated[
-        bool, Meta(description="Listen beyond loopback without `api_keys`.")
+        bool, Meta(description="Lets the gateway listen beyond loopback without `api_keys`.")
     ] = False
     tls_cert: Annotated[
-        _Text | None, Meta(description="PEM certificate chain: the main port then speaks HTTPS.")
+        _Text | None,
+        Meta(
+            description="A PEM file with a certificate chain. With it, the main port speaks HTTPS."
+        ),
     ] = None
     tls_key: Annotated[
-        _Text | None, Meta(description="PEM private key, unless it is in `tls_cert`.")
+        _Text | None,
+        Meta(
+            description="A PEM file with the private key. It is not needed if `tls_cert` "
+            "holds the key."
+        ),
     ] = None
     media_domains: Annotated[
         tuple[_Text, ...],
-        Meta(description="Hosts that media URLs may name when listening beyond loopback."),
+        Meta(
+            description="The hosts from which engines may fetch images and other media, when "
+            "the gateway listens beyond loopback."
+        ),
     ] = ()
     cors_origins: Annotated[
         tuple[_Text, ...],
-        Meta(description="Origins whose pages may call the main port, or `*` for all."),
+        Meta(description="The origins whose web pages may call the main port, or `*` for all."),
     ] = ()
     max_body_mb: Annotated[
-        float, Meta(gt=0, description="Largest request body in MiB, after decompression.")
+        float,
+        Meta(
+            gt=0,
+            description="The largest request body in MiB, after decompression. A larger one "
+            "gets 413.",
+        ),
     ] = 64
     max_open_bodies_mb: Annotated[
-        float, Meta(gt=0, description="Most MiB in the bodies of all open requests together.")
+        float,
+        Meta(
+            gt=0,
+            description="The most MiB that the bodies of all open requests may hold together. "
+            "Further requests get 429.",
+        ),
     ] = 2048
     read_timeout_s: Annotated[
-        float, Meta(gt=0, description="Time to send a request's headers, and then its body.")
+        float,
+        Meta(
+            gt=0,
+            description="How long a client may take to send a request's headers, and then "
+            "again its body. An idle connection is closed after this time too.",
+        ),
     ] = 75
     write_timeout_s: Annotated[
         float, Meta(gt=0, description="A client that stops reading for this long is cut off.")
     ] = 300
     keepalive_s: Annotated[
-        float, Meta(ge=0, description="A stream that is silent this long gets a comment; 0 is off.")
+        float,
+        Meta(
+            ge=0,
+            description="A stream that is silent this long gets an SSE comment, so that "
+            "proxies keep it open. 0 turns that off.",
+        ),
     ] = 15
     keepalive_in_queue: Annotated[
-        bool, Meta(description="Also before it has a replica. A refusal is then an error event.")
+        bool,
+        Meta(
+            description="Sends those comments while a stream waits in the queue too. A later "
+            "refusal then reaches the client as an error event with status 200."
+        ),
     ] = False
 
     @property
@@ -200,17 +290,28 @@ class ServerSettings(Section, frozen=True, kw_only=True):
 
 class ClusterSettings(Section, frozen=True, kw_only=True):
     key: Annotated[
-        str, Meta(min_length=1, description="A long random secret, the same at every gateway.")
+        str,
+        Meta(
+            min_length=1,
+            description="A long random secret, which must be the same at every gateway.",
+        ),
     ]
-    address: Annotated[str, Meta(description="HOST:PORT where this one listens for the others.")]
+    address: Annotated[
+        str, Meta(description="The HOST:PORT at which this gateway listens for the other gateways.")
+    ]
     peers: Annotated[
         tuple[str, ...],
         Meta(
-            description="Every gateway's `address`, in one order. The first that answers is core."
+            description="Every gateway's `address`, in the same order at each. The first that "
+            "answers runs the core."
         ),
     ] = ()
     kubernetes_lease: Annotated[
-        str | None, Meta(description="In place of `peers`: the Lease whose holder is the core.")
+        str | None,
+        Meta(
+            description="The name of a Kubernetes Lease whose holder runs the core, in place "
+            "of `peers`."
+        ),
     ] = None
 
     def __post_init__(self) -> None:
@@ -222,7 +323,10 @@ class ClusterSettings(Section, frozen=True, kw_only=True):
         if self.kubernetes_lease is not None:
             check_name("kubernetes_lease", self.kubernetes_lease)
             if host in ("0.0.0.0", "::"):
-                raise ValueError("address: the Lease tells it to the others, so give the pod's.")
+                raise ValueError(
+                    "address: the other gateways get this address from the Lease, so give the "
+                    "pod's own IP address."
+                )
 
 
 def split_address(text: str, key: str = "address") -> tuple[str, int]:

@@ -13,115 +13,185 @@ DEFAULT_PATH = "logs/usage.db"
 
 
 class HealthSettings(Section, frozen=True, kw_only=True):
-    interval_s: Annotated[float, Meta(gt=0, description="Time between health checks.")] = 2
+    interval_s: Annotated[
+        float, Meta(gt=0, description="The time between two health checks of a replica.")
+    ] = 2
     stall_s: Annotated[
         float,
         Meta(
-            gt=0, description="Work in flight and no progress for this long: the replica is hung."
+            gt=0,
+            description="A replica that has work but makes no progress for this long "
+            "counts as hung. A stream that is silent this long moves to another replica.",
         ),
     ] = 120
     start_timeout_s: Annotated[
-        float, Meta(gt=0, description="Time that a replica has to become ready.")
+        float, Meta(gt=0, description="How long a launched replica may take to become ready.")
     ] = 1800
     drain_timeout_s: Annotated[
-        float, Meta(ge=0, description="Time that running requests have to finish before a stop.")
+        float,
+        Meta(
+            ge=0,
+            description="How long running requests may take to finish when a replica or the "
+            "gateway stops.",
+        ),
     ] = 120
     update_timeout_s: Annotated[
         float,
-        Meta(gt=0, description="A weight transfer with no call for this long is rolled back."),
+        Meta(
+            gt=0, description="A weight update that makes no progress for this long is rolled back."
+        ),
     ] = 600
     log_dir: Annotated[
-        str, Meta(min_length=1, description="Folder for the output of launched replicas.")
+        str, Meta(min_length=1, description="The folder for the output of launched replicas.")
     ] = "logs/replicas"
     orphan_s: Annotated[
         float,
-        Meta(ge=0, description="Time that launched replicas wait for a new gateway if this dies."),
+        Meta(
+            ge=0,
+            description="If the gateway dies, launched replicas wait this long for a new "
+            "gateway to adopt them.",
+        ),
     ] = 0
 
 
 class RetrySettings(Section, frozen=True, kw_only=True):
     max_attempts: Annotated[
         int,
-        Meta(ge=1, description="Times that one request may reach a replica, failovers included."),
+        Meta(
+            ge=1,
+            description="The most times that one request is sent to a replica, including "
+            "failovers.",
+        ),
     ] = 4
     quarantine_s: Annotated[
         float, Meta(ge=0, description="How long a request that crashed two replicas is refused.")
     ] = 300
     move_after_s: Annotated[
         float,
-        Meta(ge=0, description="Time that streams have on a draining replica before they move."),
+        Meta(
+            ge=0,
+            description="How long streams stay on a draining replica before they move to another.",
+        ),
     ] = 5
     hold_back: Annotated[
         Literal["nothing", "calls", "reasoning"],
-        Meta(description="From what on a stream of messages or responses is sent only when whole."),
+        Meta(
+            description="Holds back a stream of `/v1/messages` or `/v1/responses` until the "
+            "reply is whole, so that a failover cannot lose it. `calls` holds it from its "
+            "first tool call, and `reasoning` from its first reasoning or tool call."
+        ),
     ] = "nothing"
 
 
 class TokenSettings(Section, frozen=True, kw_only=True):
     double_bos: Annotated[
         Literal["fix", "warn", "reject"],
-        Meta(description="What to do with a prompt that would start with two BOS tokens."),
+        Meta(
+            description="What to do with a prompt that would start with two BOS tokens: "
+            "prevent the second, refuse the request, or only record a warning."
+        ),
     ] = "fix"
     late_system: Annotated[
         Literal["fix", "warn"],
-        Meta(description="What to do with a system message that the engine would move to the top."),
+        Meta(
+            description="What to do with a system message that the engine would move to the "
+            "top of the prompt: keep it in its place, or only record a warning."
+        ),
     ] = "fix"
 
 
 class TokenLogSettings(Section, frozen=True, kw_only=True):
-    enabled: Annotated[bool, Meta(description="Write the token log.")] = True
-    path: Annotated[str, Meta(min_length=1, description="The current file.")] = "logs/tokens.jsonl"
+    enabled: Annotated[bool, Meta(description="Whether the gateway writes the token log.")] = True
+    path: Annotated[
+        str,
+        Meta(
+            min_length=1,
+            description="The file to which records are written. Older files are kept beside it.",
+        ),
+    ] = "logs/tokens.jsonl"
     max_total_mb: Annotated[
-        float, Meta(gt=0, description="Cap in MiB, with the rotated, compressed files.")
+        float,
+        Meta(
+            gt=0,
+            description="The most MiB that the log may take, including its older, compressed "
+            "files.",
+        ),
     ] = 2048
     sample: Annotated[
-        float, Meta(ge=0, le=1, description="Share of records that keep their ids.")
+        float,
+        Meta(
+            ge=0, le=1, description="The share of records that keep their token ids, from 0 to 1."
+        ),
     ] = 1
-    output_ids: Annotated[bool, Meta(description="Log the generated ids too.")] = False
+    output_ids: Annotated[
+        bool, Meta(description="Logs the ids of each reply, as well as those of its prompt.")
+    ] = False
 
 
 class UsageSettings(Section, frozen=True, kw_only=True):
-    enabled: Annotated[bool, Meta(description="Keep each key's usage.")] = True
-    path: Annotated[str, Meta(min_length=1, description="The SQLite file.")] = DEFAULT_PATH
+    enabled: Annotated[
+        bool, Meta(description="Whether the gateway counts each key's usage in a file.")
+    ] = True
+    path: Annotated[
+        str, Meta(min_length=1, description="The SQLite file that holds the counts.")
+    ] = DEFAULT_PATH
 
 
 class BatchSettings(Section, frozen=True, kw_only=True):
-    enabled: Annotated[bool, Meta(description="Serve `/v1/files` and `/v1/batches`.")] = True
+    enabled: Annotated[
+        bool, Meta(description="Whether the gateway serves `/v1/files` and `/v1/batches`.")
+    ] = True
     shared_dir: Annotated[
         Annotated[str, Meta(min_length=1)] | None,
-        Meta(description="A folder that all gateways of a cluster mount. Default: in `state_dir`."),
+        Meta(
+            description="A folder for files and batches that all gateways of a cluster mount. "
+            "By default each gateway keeps its own, in `server.state_dir`."
+        ),
     ] = None
-    max_file_mb: Annotated[float, Meta(gt=0, description="Largest upload in MiB.")] = 200
-    max_lines: Annotated[int, Meta(ge=1, description="Most requests in one batch.")] = 50_000
+    max_file_mb: Annotated[float, Meta(gt=0, description="The largest upload, in MiB.")] = 200
+    max_lines: Annotated[int, Meta(ge=1, description="The most requests in one batch.")] = 50_000
     max_stored_mb: Annotated[
-        float, Meta(gt=0, description="Most MiB that one key's name may keep in files and batches.")
+        float,
+        Meta(gt=0, description="The most MiB that one key name may store in files and batches."),
     ] = 10_240
     keep_s: Annotated[
-        float, Meta(gt=0, description="Files and ended batches are deleted at this age.")
+        float,
+        Meta(gt=0, description="Files, and batches that have ended, are deleted at this age."),
     ] = 30 * 86400
 
 
 class LoggingSettings(Section, frozen=True, kw_only=True):
     level: Annotated[
         Literal["debug", "info", "warning", "error"],
-        Meta(description="The least that is logged. `debug` adds a line for each prompt."),
+        Meta(description="The lowest level that is logged. `debug` adds a line for each prompt."),
     ] = "info"
     format: Annotated[
-        Literal["text", "json"], Meta(description="Of the lines on standard error.")
+        Literal["text", "json"],
+        Meta(description="The format of the log, which goes to standard error."),
     ] = "text"
 
 
 class TracingSettings(Section, frozen=True, kw_only=True):
     enabled: Annotated[
         bool | None,
-        Meta(description="Send spans. Default: if `endpoint` or an `OTEL_` variable asks for it."),
+        Meta(
+            description="Whether the gateway sends spans. By default it does if `endpoint` or "
+            "an `OTEL_` variable asks for them."
+        ),
     ] = None
     endpoint: Annotated[
-        str | None, Meta(description="An OTLP/HTTP collector, as in `http://127.0.0.1:4318`.")
+        str | None,
+        Meta(
+            description="The URL of a collector that takes OTLP over HTTP, such as "
+            "`http://127.0.0.1:4318`."
+        ),
     ] = None
     sample: Annotated[
         Annotated[float, Meta(ge=0, le=1)] | None,
-        Meta(description="Share of new traces to keep. Default: `OTEL_TRACES_SAMPLER`, or all."),
+        Meta(
+            description="The share of new traces to keep. By default `OTEL_TRACES_SAMPLER` "
+            "decides, or else all are kept."
+        ),
     ] = None
 
     def __post_init__(self) -> None:
@@ -136,12 +206,16 @@ class RaySettings(Section, frozen=True, kw_only=True):
         str,
         Meta(
             min_length=1,
-            description="The head's HOST:PORT, or `auto` for the cluster that this machine is in.",
+            description="The HOST:PORT of Ray's head, or `auto` for the cluster that this machine "
+            "is in.",
         ),
     ] = "auto"
     trusted_network: Annotated[
         bool,
-        Meta(description="Allows `prefill` and other engine ports that ask nobody for a key."),
+        Meta(
+            description="Allows `prefill` and KV events of your own, whose ports ask for no "
+            "key. Set it only if nothing but the cluster's machines can reach its nodes."
+        ),
     ] = False
 
     def __post_init__(self) -> None:
@@ -171,7 +245,8 @@ class Settings(Section, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         if self.cluster and self.ray:
             raise ValueError(
-                "ray: a `cluster` of gateways launches no replicas, so use one or the other."
+                "ray: a cluster of gateways cannot launch replicas. Remove either `ray` or "
+                "`cluster`."
             )
         names: set[str] = set()
         for position, model in enumerate(self.models):
