@@ -49,3 +49,10 @@ def period(since: str | None, until: str | None, now: float) -> tuple[float | No
     if start is not None and end is not None and start >= end:
         raise ValueError(f"the period is empty: `since` {since} is not before `until` {until}.")
     return start, end
+
+
+def span_in_words(seconds: float) -> str:
+    for unit, size in (("d", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:.0f} {unit}"
+    return f"{max(seconds, 0):.0f} s"

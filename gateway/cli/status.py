@@ -5,7 +5,6 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from datetime import UTC, datetime
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -18,6 +17,7 @@ from rich.text import Text
 
 from prefixgate.gateway.admin_key import page_link
 from prefixgate.gateway.cli.admin_client import admin_options, call_admin, find_key
+from prefixgate.gateway.timespec import span_in_words, unix_time
 from prefixgate.routing.prompt.detokenizer import printable
 
 _PER_STEP = "TOKENS A STEP"
@@ -29,9 +29,14 @@ _STYLES = {
     "draining": "yellow",
     "stopped": "dim",
     "paused": "yellow",
+    "updating": "yellow",
+    "waking": "yellow",
     "asleep": "dim",
+    "idle": "dim",
 }
-_TRAFFIC = ("REQ/S", "HIT RATE", "IN TIME", "TTFT P50", "P95")
+_LEVELS = {"ok": "green", "note": "default", "warning": "yellow", "error": "red"}
+_TRAFFIC = ("REQ/S", "HIT RATE", "IN TIME")
+_LISTED_KEYS = 10
 
 
 @click.command("status")
@@ -83,89 +88,139 @@ def _report(status: dict[str, Any]) -> RenderableType:
     title = Text.assemble(
         f"prefixgate {status['version']}: ",
         _state(status["state"]),
-        f", up {_span(status['uptime_s'])}. Traffic is of the last {status['window_s']} s.",
+        f", up {span_in_words(status['uptime_s'])}. Traffic is of the last {status['window_s']} s.",
     )
-    models = _table(("MODEL", "POLICY"), ("QUEUED", "4XX", "5XX", "RETRIES", *_TRAFFIC))
-    for model in status["models"]:
+    if "verdict" not in status:
+        return Group(title, "That gateway runs an older release. Use `--json` to see its status.")
+    tables = [_models(status["models"]), _replicas(status["replicas"]), _keys(status)]
+    tables += [_tiers(status), _batches(status["batches"]), _nodes(status["ray_nodes"] or [])]
+    shown = (Group(table, "") for table in tables if table.row_count)
+    return Group(title, *_verdict(status["verdict"]), "", *shown, *_notes(status))
+
+
+def _verdict(verdict: dict[str, Any]) -> Iterator[Text]:
+    headline = _text(verdict["headline"], f"bold {_LEVELS[verdict['level']]}")
+    yield Text.assemble(headline, " ", _text(verdict["summary"]))
+    for finding in verdict["findings"]:
+        yield _text(f"  {finding['level']}: {finding['text']}", _LEVELS[finding["level"]])
+
+
+def _models(models: list[dict[str, Any]]) -> Table:
+    figures = ("QUEUED", "4XX", "5XX", "RETRIED", *_TRAFFIC, "TTFT P50", "P95")
+    table = _table(("MODEL", "STATE", "POLICY"), figures)
+    for model in models:
         name, traffic = model["name"] + " (simulated)" * model["simulated"], model["traffic"]
-        troubles = (traffic.get(kind, "-") for kind in ("refused", "errors", "retries"))
-        cells = (name, model["policy"], model["queued"], *troubles, *_traffic(traffic))
-        models.add_row(*map(_text, cells))
-    replicas = _replicas(status["replicas"])
-    return Group(title, "", models, "", replicas, "", *_tiers(status), *_notes(status))
+        troubles = (traffic[kind] for kind in ("refused", "errors", "retried"))
+        times = map(_time, (traffic["first_token_p50_ms"], traffic["first_token_p95_ms"]))
+        cells = (model["policy"], model["queued"], *troubles, *_traffic(traffic), *times)
+        table.add_row(_text(name), _state(model["state"]), *map(_text, cells))
+    return table
 
 
 def _replicas(replicas: list[dict[str, Any]]) -> Table:
+    """The times are the engines' own, without the wait in the gateway."""
     traits = [_traits(replica) for replica in replicas]
     used = [
         name for name in ("POOL", "WEIGHTS", "BY RANK", _PER_STEP) if any(it[name] for it in traits)
     ]
-    table = _table(("REPLICA", "STATE", *used), ("IN FLIGHT", "RESTARTS", *_TRAFFIC))
+    columns: tuple[str, ...] = ("IN FLIGHT", "RESTARTS", *_TRAFFIC, "TTFT P50", "PER TOKEN")
+    kinds = ["first_token", "per_token"]
+    if any(map(_shows_no_first_token, replicas)):
+        columns, kinds = (*columns, "REPLY"), [*kinds, "reply"]
+    table = _table(("REPLICA", "STATE", *used), columns)
     for replica, own in zip(replicas, traits, strict=True):
-        figures = (replica["in_flight"], replica["restarts"], *_traffic(replica["traffic"]))
+        traffic = replica["traffic"]
+        times = (traffic[f"engine_{it}_p50_ms"] for it in kinds)
+        figures = (
+            replica["in_flight"],
+            replica["restarts"],
+            *_traffic(traffic),
+            *map(_time, times),
+        )
         cells = map(_text, (*(own[name] or "-" for name in used), *figures))
         table.add_row(_text(replica["id"]), _state(replica["state"]), *cells)
     return table
 
 
+def _shows_no_first_token(replica: dict[str, Any]) -> bool:
+    traffic = replica["traffic"]
+    return traffic["engine_first_token_p50_ms"] is None and bool(traffic["engine_reply_p50_ms"])
+
+
 def _traits(replica: dict[str, Any]) -> dict[str, str | None]:
-    """Most fleets have none of these, and an older gateway gives none."""
+    """Most fleets have none of these."""
     return {
-        "POOL": None if replica.get("role") == "both" else replica.get("role"),
-        "WEIGHTS": replica.get("weights"),
-        _PER_STEP: (per_step := replica.get("tokens_per_step")) and f"{per_step:.2f}",
-        "BY RANK": "+".join(str(rank["in_flight"]) for rank in replica.get("ranks", ())),
+        "POOL": None if replica["role"] == "both" else replica["role"],
+        "WEIGHTS": replica["weights"],
+        _PER_STEP: (per_step := replica["tokens_per_step"]) and f"{per_step:.2f}",
+        "BY RANK": "+".join(str(rank["in_flight"]) for rank in replica["ranks"]),
     }
 
 
-def _tiers(status: dict[str, Any]) -> Iterator[RenderableType]:
-    """Sizes, and the engines' own counts of hits. Nothing if all are in the GPUs."""
+def _keys(status: dict[str, Any]) -> Table:
+    figures = ("WEIGHT", "SHARE OF TOKENS", "REQUESTS", "IN FLIGHT", "QUEUED", "MEAN WAIT", "4XX")
+    table, keys = _table(("KEY",), figures), status["key_traffic"]
+    for key in keys[:_LISTED_KEYS]:
+        weight = f"{key['weight']:g}" if key["weight"] else "-"
+        counts = key["requests"], key["in_flight"], key["queued"]
+        cells = (weight, _share(key["share"]), *counts, _time(key["mean_wait_ms"]), key["refused"])
+        table.add_row(*map(_text, (key["name"], *cells)))
+    if len(keys) > _LISTED_KEYS:
+        table.caption = f"These are the busiest {_LISTED_KEYS} of {len(keys):,} active keys."
+    return table
+
+
+def _batches(batches: dict[str, Any]) -> Table:
+    table = _table(("OPEN BATCH", "KEY", "STATUS"), ("LINES", "COMPLETED", "FAILED"))
+    for batch in batches["oldest"]:
+        counts = (batch["request_counts"][name] for name in ("total", "completed", "failed"))
+        table.add_row(*map(_text, (batch["id"], batch["key"] or "-", batch["status"], *counts)))
+    if batches["open"] > table.row_count:
+        table.caption = f"These are the oldest {table.row_count} of {batches['open']:,}."
+    return table
+
+
+def _nodes(nodes: list[dict[str, Any]]) -> Table:
+    table = _table(("RAY NODE", "REPLICAS"), ("GPUS", "FREE"))
+    for node in nodes:
+        cells = node["host"], ", ".join(node["replicas"]) or "-", node["gpus"], node["free"]
+        table.add_row(*map(_text, cells))
+    return table
+
+
+def _tiers(status: dict[str, Any]) -> Table:
+    """Each tier's size, and its share of the hits. It has no rows if all are in the GPUs."""
     table = _table(
-        ("CACHE TIERS OF",), ("GPU TOKENS", "HITS", "HOST TOKENS", "HITS", "DISK TOKENS", "HITS")
+        ("CACHE TIERS OF",), ("GPU SIZE", "OF HITS", "HOST SIZE", "OF HITS", "DISK SIZE", "OF HITS")
     )
     for replica in status["replicas"]:
-        hits = Counter(replica.get("cached_tokens_by_tier"))
+        hits = Counter(replica["cached_tokens_by_tier"])
         hits["disk"] += hits.pop("remote", 0)
-        sizes = [replica.get(f"{name}_tokens") for name in ("cache", "host", "disk")]
+        sizes = [replica[f"{name}_tokens"] for name in ("cache", "host", "disk")]
         if any((*sizes[1:], hits["host"], hits["disk"])):
             shares = (f"{hits[tier] / (hits.total() or 1):.1%}" for tier in ("gpu", "host", "disk"))
             cells = zip((f"{size:,}" if size else "-" for size in sizes), shares, strict=True)
             table.add_row(*map(_text, (replica["id"], *chain(*cells))))
-    if table.row_count:
-        yield from (table, "")
+    return table
 
 
 def _notes(status: dict[str, Any]) -> Iterator[Text]:
-    by_model = sum(model["traffic"].get("refused", 0) for model in status["models"])
-    if (others := status["traffic"].get("refused", 0) - by_model) > 0:
-        yield _text(f"{others:,} other request(s) got a 4XX. `prefixgate failures` says why.")
+    """Facts that the tables have no room for. What is wrong is for the verdict to say."""
     for model in status["models"]:
-        if model.get("problem"):
-            yield _text(model["problem"], "red")
-    warnings = [
-        *(status.get("ray_problems") or ()),
-        *(it.get("unused_settings") for it in status["models"]),
-    ]
-    yield from (_text(each, "yellow") for each in warnings if each)
-    yield from (_text(_wanted(it)) for it in status["models"] if "replicas_wanted" in it)
+        yield _text(_wanted(model))
+        if (sessions := model["sessions"])["active"]:
+            counts = f"{sessions['active']:,}, with {sessions['tokens']:,} tokens of context"
+            yield _text(f"Active sessions of {model['name']}: {counts}.")
     for replica in status["replicas"]:
-        if replica["problem"]:
-            yield _text(f"{replica['id']}: {replica['problem']}", "yellow")
         yield from map(_text, _facts(replica))
-    log, settings = status["token_log"], status["settings"]
-    yield _text(f"Token log: {_reach(log)}")
-    if log["dropped"]:
-        yield _text(f"The token log has dropped {log['dropped']:,} records.", "red")
-    if settings["problem"]:
-        yield _text(f"Settings: {settings['path']} is NOT in force: {settings['problem']}", "red")
-    elif settings["path"]:
+    yield _text(f"Token log: {_reach(status)}")
+    if (settings := status["settings"])["path"] and not settings["problem"]:
         yield _text(f"Settings: {settings['path']} is in force.")
-    if differing := settings.get("differing_files"):
-        yield _text(f"Gateways whose files are not in force: {', '.join(differing)}.", "red")
 
 
 def _wanted(model: dict[str, Any]) -> str:
-    text = f"{model['name']} wants {model['replicas_wanted']} replica(s)"
+    wanted = model["replicas_wanted"]
+    text = f"{model['name']} wants {wanted} {'replica' if wanted == 1 else 'replicas'}"
     if model["prefill_replicas_wanted"]:
         text += f", and {model['prefill_replicas_wanted']} for prefill"
     return f"{text}. {model['why_wanted']}"
@@ -173,23 +228,24 @@ def _wanted(model: dict[str, Any]) -> str:
 
 def _facts(replica: dict[str, Any]) -> Iterator[str]:
     name = replica["id"]
-    if replica.get("adapters"):
+    if replica["problem"]:
+        yield f"{name}: {replica['problem']}"
+    if replica["adapters"]:
         yield f"{name} has the adapters {', '.join(replica['adapters'])}."
-    if failed := replica["traffic"].get("failed_attempts"):
-        yield f"{name} has lately failed {failed:,} attempt(s). `prefixgate failures` says how."
-    if last := replica.get("last_failure"):
+    if last := replica["last_failure"]:
         yield f"{name} last failed at {last['time']}: {last['cause']}"
-        yield from (f"  {line}" for line in last.get("output", "").splitlines())
-    for failure in replica.get("earlier_failures", ()):
+        yield from (f"  {line}" for line in last["output"].splitlines())
+    for failure in replica["earlier_failures"]:
         yield f"{name} also failed at {failure['time']}: {failure['cause']}"
 
 
-def _reach(log: dict[str, Any]) -> str:
+def _reach(status: dict[str, Any]) -> str:
+    log = status["token_log"]
     if not log["enabled"]:
         return "off."
-    with suppress(TypeError, ValueError):  # There is no record on disk, or another tool wrote it.
-        age = datetime.now(UTC) - datetime.fromisoformat(log["oldest_time"])
-        return f"{log['path']} reaches back {_span(age.total_seconds())}, to {log['oldest_time']}."
+    now, oldest = unix_time(status["time"]), unix_time(log["oldest_time"] or "")
+    if now and oldest:  # Otherwise there is no record on disk, or another tool wrote it.
+        return f"{log['path']} reaches back {span_in_words(now - oldest)}, to {log['oldest_time']}."
     return f"{log['path']}, {log['written']:,} records written."
 
 
@@ -203,20 +259,18 @@ def _table(names: tuple[str, ...], figures: tuple[str, ...]) -> Table:
 
 
 def _traffic(traffic: dict[str, Any]) -> tuple[str, ...]:
-    shares = traffic["hit_rate"], traffic.get("in_time")
-    times = traffic["first_token_p50_ms"], traffic["first_token_p95_ms"]
-    return (
-        f"{traffic['requests_per_s']:.1f}",
-        *("-" if share is None else f"{share:.1%}" for share in shares),
-        *("-" if t is None else f"{t:.0f} ms" if t < 1000 else f"{t / 1000:.1f} s" for t in times),
-    )
+    rate = f"{traffic['requests_per_s']:.1f}"
+    return rate, _share(traffic["hit_rate"]), _share(traffic["in_time"])
 
 
-def _span(seconds: float) -> str:
-    for unit, size in (("d", 86400), ("h", 3600), ("min", 60)):
-        if seconds >= 2 * size:
-            return f"{seconds / size:.0f} {unit}"
-    return f"{max(seconds, 0):.0f} s"
+def _share(share: float | None) -> str:
+    return "-" if share is None else f"{share:.1%}"
+
+
+def _time(ms: float | None) -> str:
+    if ms is None:
+        return "-"
+    return f"{ms:.{int(ms < 10)}f} ms" if ms < 1000 else f"{ms / 1000:.1f} s"
 
 
 def _state(state: str) -> Text:

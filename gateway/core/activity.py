@@ -179,6 +179,7 @@ class Window:
             **_quantiles("engine_first_token", tallies, _engine_first_token_ms),
             **_quantiles("engine_per_token", tallies, _engine_per_token_ms),
             **_quantiles("engine_reply", tallies, _engine_reply_ms),
+            **_quantiles("engine_reply_per_token", tallies, _engine_reply_per_token_ms),
         }
 
     def of_keys(self, also: Iterable[str] = ()) -> dict[str, dict[str, Any]]:
@@ -279,3 +280,8 @@ def _engine_reply_ms(times: _Times) -> float | None:
     if sent is None or total is None or (first is not None and first < sent):
         return None
     return total - sent
+
+
+def _engine_reply_per_token_ms(times: _Times) -> float | None:
+    reply_ms = _engine_reply_ms(times)
+    return reply_ms and reply_ms / max(times[3] or 1, 1)

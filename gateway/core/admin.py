@@ -102,7 +102,9 @@ class AdminHandlers:
         return AdminReply(await self._replica_metrics.render(), headers=_METRICS_HEADERS)
 
     async def _overview(self, call: AdminCall) -> AdminReply:
-        return AdminReply(dumps(await self._status.overview(self._reload_status(call))))
+        draining = "draining" in call.query  # The relay that asks says so of itself.
+        status = await self._status.overview(self._reload_status(call), draining=draining)
+        return AdminReply(dumps(status))
 
     async def _replicas(self, call: AdminCall) -> AdminReply:
         return AdminReply(dumps(self._status.replicas()))

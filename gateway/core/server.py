@@ -19,7 +19,7 @@ from prefixgate.gateway.core.failures import FailureJudge
 from prefixgate.gateway.core.model_pool import ModelPool
 from prefixgate.gateway.core.peer import RelayPeer
 from prefixgate.gateway.core.quotas import SAVE_EVERY_S
-from prefixgate.gateway.core.status import Status
+from prefixgate.gateway.core.status import DescribeBatches, Status
 from prefixgate.gateway.core.traffic import Traffic
 from prefixgate.gateway.core.usage import UsageFiles
 from prefixgate.gateway.errors import ApiError
@@ -51,6 +51,7 @@ class CoreServer:
         runtime_dir: Path | None,
         store: StateStore,
         differing_files: Callable[[], list[str]],
+        describe_batches: DescribeBatches,
     ) -> None:
         """`differing_files` lists the gateways whose files are outdated. Raises SettingsError."""
         self.core = core = Core(settings, store, monotonic, self._wake_at)
@@ -61,7 +62,7 @@ class CoreServer:
         self._client = ProbeClient()
         self._usage = UsageFiles(core, store)
         self._judge = FailureJudge(self.fleet, self._client, core.retry_budget, core.quarantine)
-        status = Status(core, self.fleet, self.traffic, differing_files)
+        status = Status(core, self.fleet, self.traffic, differing_files, describe_batches)
         self.admin = AdminHandlers(
             core, self.fleet, self.traffic, status, self._usage, self._client
         )
@@ -201,9 +202,9 @@ class CoreServer:
             self.traffic.record_summary(peer, summary, now)
 
     def _record_stats(self, peer: RelayPeer, stats: m.RelayStats) -> None:
+        self.traffic.record_stats(peer, stats, monotonic())
         peer.stats = stats
         self.core.record_output(peer, stats.output)
-        self.traffic.metrics[peer.hello.gateway].record_stats(peer.hello.pid, stats)
         if stats.usage_file:
             self._usage.record_in_use(peer, stats.usage_file)
 

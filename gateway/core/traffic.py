@@ -4,6 +4,7 @@ import heapq
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
 from itertools import count
+from math import inf
 from typing import NamedTuple
 
 from prefixgate.gateway.core.activity import Activity
@@ -11,7 +12,7 @@ from prefixgate.gateway.core.core import Core
 from prefixgate.gateway.core.metrics import Metrics, ModelState, Snapshot
 from prefixgate.gateway.core.peer import RelayPeer
 from prefixgate.gateway.errors import ApiError, quoted
-from prefixgate.gateway.link.messages import RecordSummary, ReloadStatus, Report
+from prefixgate.gateway.link.messages import RecordSummary, RelayStats, ReloadStatus, Report
 from prefixgate.gateway.records.record import Ending, ending_of
 
 _KEPT = 1000  # Each ending has this many, so that a flood of one kind pushes out no other.
@@ -91,10 +92,16 @@ class Traffic:
         self.activity = Activity(now)
         self.metrics: defaultdict[str, Metrics] = defaultdict(Metrics)  # By gateway.
         self.recent = RecentRequests()
+        self.log_dropped_at = -inf  # A relay's token log last dropped a record then.
         self._core = core
 
     def record_report(self, peer: RelayPeer, report: Report) -> None:
         self.metrics[peer.hello.gateway].observe(report)
+
+    def record_stats(self, peer: RelayPeer, stats: RelayStats, now: float) -> None:
+        self.metrics[peer.hello.gateway].record_stats(peer.hello.pid, stats)
+        if peer.stats and stats.log_dropped > peer.stats.log_dropped:
+            self.log_dropped_at = now
 
     def record_unauthorized(self, peer: RelayPeer, now: float) -> None:
         self.metrics[peer.hello.gateway].unauthorized.add((), 1)

@@ -21,6 +21,7 @@ from prometheus_client import generate_latest
 from prefixgate.config.changes import check_change, with_own_parts
 from prefixgate.config.errors import SettingsError
 from prefixgate.config.settings import Settings
+from prefixgate.gateway.batch.overview import describe_open_batches
 from prefixgate.gateway.body import dumps
 from prefixgate.gateway.core.metrics import Processes
 from prefixgate.gateway.core.server import RELAY_SILENT_BEATS, CoreServer
@@ -453,7 +454,9 @@ class CoreLocator:
                 await unused.stop(keep_replicas=True)
 
     async def _prepared_core(self, settings: Settings) -> CoreServer:
-        core = CoreServer(settings, self._runtime_dir, self._store, self._differing_files)
+        core = CoreServer(
+            settings, self._runtime_dir, self._store, self._differing_files, describe_open_batches
+        )
         try:
             await core.prepare()
         except BaseException:

@@ -1,6 +1,5 @@
 """The admin port: what the replicas are doing, and the operations on them."""
 
-import json
 from importlib.resources import files
 
 from aiohttp import web
@@ -23,7 +22,7 @@ FILES = {
     "/status.css": ("status.css", "text/css"),
     **{
         f"/{name}.js": (f"{name}.js", "text/javascript")
-        for name in ("status", "api", "fleet", "list", "panel", "request", "view")
+        for name in ("status", "api", "fleet", "list", "load", "panel", "request", "view")
     },
     "/icon.svg": ("icon.svg", "image/svg+xml"),
 }
@@ -111,10 +110,8 @@ class AdminApi:
         return _response(await self._relay.call_core(call))
 
     async def _status(self, request: web.Request) -> web.Response:
-        reply = await self._relay.call_core(AdminCall("GET", request.path))
-        if self._relay.draining:
-            return web.json_response(json.loads(reply.body) | {"state": "draining"})
-        return _response(reply)
+        query = {"draining": "true"} if self._relay.draining else {}
+        return _response(await self._relay.call_core(AdminCall("GET", request.path, query)))
 
     async def _request(self, request: web.Request) -> web.Response:
         call = AdminCall("GET", "/admin/request", {"id": _text(request.match_info["id"])})

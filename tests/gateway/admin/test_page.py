@@ -4,11 +4,11 @@ import asyncio
 import json
 import os
 import signal
-from contextlib import asynccontextmanager
 from itertools import count
 
 import pytest
 
+from tests.gateway.admin.browser import CUT_OFF, MARKUP, WIDTHS, is_on_screen, page_of, shows
 from tests.gateway.admin.test_status import STORY, detail_of
 from tests.gateway.records.records import run
 from tests.gateway.test_finding_out import every_id_finds_its_record
@@ -18,52 +18,7 @@ from tests.support.sim import MODEL
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.real
-at_both_widths = pytest.mark.parametrize("width", [390, 1280])
-
-CUT_OFF = """() => [...document.querySelectorAll("body *")]
-    .filter((node) => node.checkVisibility() && node.matches("td, th, .card, button, select, pre"))
-    .filter((node) => {
-        const edge = node.parentNode.closest(".card")?.getBoundingClientRect().right ?? innerWidth;
-        return node.getBoundingClientRect().right > Math.min(edge, innerWidth) + 1;
-    })
-    .map((node) => node.textContent.slice(0, 40))"""
-
-MARKUP = (
-    '<script>document.title = "ran"</script><img src=x onerror="document.title = `ran`">'
-    '</span></div><a href="javascript:1">link</a><style>* {display: none}</style>&lt; {{1}} ${1}'
-)
-
-
-@asynccontextmanager
-async def page_of(gateway, width, hash_=""):
-    """Fails if a script of the page does, or if in the end anything is cut off."""
-    phone = {"is_mobile": True, "has_touch": True} if width < 500 else {}
-    async with browser_page(viewport={"width": width, "height": 800}, **phone) as page:
-        errors = []
-        page.on("pageerror", lambda error: errors.append(error))
-        await page.goto(await gateway.page_link())
-        await page.wait_for_url(f"{gateway.admin_url}/")  # The key has left the address bar.
-        await page.goto("about:blank")
-        await page.goto(f"{gateway.admin_url}/{hash_}")
-        yield page
-        assert (errors, await page.evaluate(CUT_OFF)) == ([], [])
-        assert await page.evaluate("document.documentElement.scrollWidth") <= width
-
-
-async def shows(page, selector, text):
-    await page.locator(selector).get_by_text(text).first.wait_for()
-
-
-async def is_on_screen(page, selector):
-    """In one call, since the page may replace an element between two."""
-    return await page.evaluate(
-        """selector => {
-            const box = document.querySelector(selector).getBoundingClientRect();
-            const across = box.width > 0 && box.left >= 0 && box.right <= innerWidth;
-            return across && box.top >= 0 && box.top < innerHeight;
-        }""",
-        selector,
-    )
+at_both_widths = pytest.mark.parametrize("width", WIDTHS)
 
 
 @at_both_widths
@@ -81,7 +36,7 @@ async def test_one_failure_among_many_is_found_and_its_story_told(tmp_path, widt
 
         async with page_of(gateway, width) as page:
             await shows(page, "#tiles", "Since the start: 0 failed, 1 refused, 1 retried")
-            await shows(page, "#replicas", "attempts failed here")
+            await shows(page, "#replicas", "failed here")
             assert await page.locator("#replicas .badge.good").count() == 1
             await page.evaluate(
                 "document.querySelector('#replicas tbody tr').scrollIntoView({block: 'center'})"
@@ -169,7 +124,7 @@ async def test_failures_of_replicas_settings_and_the_gateway_are_shown(tmp_path,
         await shows(page, "#failures", "signal 9")
         await until(gateway.all_ready)
         await reload({"args": ["--block-size", "many"]}, {})
-        await shows(page, "#problems", "--block-size")
+        await shows(page, "#findings", "--block-size")
         await until(gateway.all_ready)
         await shows(page, "#failures", "signal 9")
         await page.locator("#failures summary").first.click()
@@ -211,10 +166,10 @@ async def test_the_page_asks_for_the_key_and_shows_markup_as_coloured_text(tmp_p
         reply = await gateway.chat(STORY + MARKUP)
         await gateway.chat("Hello", model=MARKUP[:80])
         gateway.gateway.reloader.refusal = MARKUP
-        await page.locator("#problems").get_by_text(MARKUP).wait_for()
+        await page.locator("#findings").get_by_text(MARKUP).wait_for()
         await page.locator("#requests tbody tr").nth(2).wait_for()
         await page.locator("#requests tbody tr").nth(0).click()
-        await page.locator(".note").get_by_text("<script>").first.wait_for()
+        await page.locator("#request .note").get_by_text("<script>").first.wait_for()
         await page.locator("#requests tbody tr").nth(1).click()
         await page.locator(".tokens").wait_for()
 
@@ -227,7 +182,7 @@ async def test_the_page_asks_for_the_key_and_shows_markup_as_coloured_text(tmp_p
         chosen = await page.text_content(".candidates .chosen td")
         assert chosen == reply.headers["x-prefixgate-replica"]
         assert await page.locator("body script, body style, main img, #request a").count() == 0
-        assert await page.title() == "prefixgate"
+        assert await page.title() == "prefixgate: 1 thing needs attention."
         assert all(url.startswith(gateway.admin_url + "/") for url in fetched)
         assert errors == []
 

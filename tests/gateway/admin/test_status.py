@@ -91,7 +91,7 @@ async def test_status_counts_refusals_that_belong_to_no_model(tmp_path):
     async with gateway_on_sims(tmp_path) as gateway:
         await detail_of(gateway, await gateway.chat("Hello", model="other"))
         table = (await status_command(gateway.admin_url)).output
-    assert "1 other request(s) got a 4XX." in table
+    assert "1 request got a 4xx before reaching any model" in table
 
 
 async def test_watch_prints_until_it_is_interrupted(tmp_path):

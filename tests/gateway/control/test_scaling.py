@@ -104,8 +104,9 @@ async def test_replicas_that_someone_else_runs_get_the_gauge_and_its_reason(tmp_
             await until(wants_more)
             options = "--admin-url", gateway.admin_url, "--admin-key", await gateway.admin_key()
             shown = (await asyncio.to_thread(run, "status", *options)).stdout
-    assert "replica(s)" in shown
-    assert "requests" in shown.partition(" wants ")[2].splitlines()[0]
+    wanted = shown.partition(f"{gateway.model} wants ")[2].splitlines()[0]
+    assert " replicas. " in wanted
+    assert "requests" in wanted
 
 
 @pytest.mark.slow

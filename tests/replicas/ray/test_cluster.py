@@ -149,6 +149,10 @@ async def test_no_request_is_lost_whatever_happens_to_the_cluster(cluster, tmp_p
     model = {"name": "m", "engine": "sim", "control": True, "cache": cache}
     async with served(tmp_path, [model], within=120, ray=RAY, server={"workers": 2}) as gateway:
         first = await until_serving(gateway, 1, 2, 3)
+        nodes = (await gateway.admin("GET", "/admin/status")).json()["ray_nodes"]
+        assert {it["host"]: it["replicas"] for it in nodes if it["replicas"]} == {
+            name: [replica["id"]] for name, replica in first.items()
+        }
         async with agents(gateway) as hit_rate_returns:
             await hit_rate_returns()
             await asyncio.to_thread(check_closed_to_others, cluster, first[host(2)])
@@ -473,3 +477,7 @@ async def test_check_and_status_say_what_the_cluster_lacks(cluster, tmp_path):
             return any(too_large in each["problem"] for each in await gateway.replicas())
 
         await until(explained, 60)
+        status = (await gateway.admin("GET", "/admin/status")).json()
+        node = {"host": host(1), "gpus": 2, "free": 2, "problem": None, "replicas": []}
+        assert node in status["ray_nodes"]
+        assert any(too_large in it["text"] for it in status["verdict"]["findings"])

@@ -1,78 +1,107 @@
-// The tables of replicas, their failures, cache tiers, keys and gateways.
+// The tables of what serves: models, replicas, their failures, cache tiers, nodes and gateways.
 
-import { get } from "./api.js";
 import {
-  $, count, dateAndClock, duration, el, fillTable, hitBar, milliseconds, stateBadge,
+  $, age, count, dateAndClock, draw, duration, el, fillTable, hitBar, milliseconds, percent,
+  shareBar, showSection, some, stateBadge, withFacts,
 } from "./view.js";
 
-const USAGE_EVERY_MS = 5000;
-
-let usageDue = 0;
-let failuresShown = "";
-
 export function showFleet(status) {
-  $("#models").textContent = status.models
-    .map((model) => `${model.name}: policy ${model.policy}, ${count(model.queued)} queued`
-      + `, ${count(model.replicas_wanted)} replica(s) wanted`
-      + (model.problem ? `. ${model.problem}` : ""))
-    .join(" · ");
+  showModels(status);
   showReplicas(status);
   showFailures(status);
   showTiers(status);
+  showNodes(status);
   showGateways(status);
 }
 
-function showSection(selector, shown) {
-  $(selector).closest("section").hidden = !shown;
+function showModels({ models, replicas }) {
+  const own = Map.groupBy(replicas, (replica) => replica.model);
+  const fleet = (model) => {
+    const decoders = (own.get(model.name) ?? []).filter((replica) => replica.role !== "prefill");
+    const ready = decoders.filter((replica) => replica.state === "ready").length;
+    const range = model.replicas_range;
+    return withFacts(`${ready} of ${decoders.length} ready`, range && `scales from ${range.min} to ${range.max}`);
+  };
+  const wanted = ({ replicas_wanted: decoders, prefill_replicas_wanted: prefill, why_wanted: why }) =>
+    withFacts(count(decoders) + (prefill ? `, and ${count(prefill)} for prefill` : ""), why);
+  const inTime = ({ traffic, targets }) =>
+    withFacts(
+      percent(traffic.in_time),
+      `targets: ${targets.first_token_s} s to the first token, then ${milliseconds(1000 * targets.per_token_s)} each`,
+    );
+  const queue = (model) =>
+    withFacts(
+      count(model.queued),
+      model.queued && `for up to ${duration(model.longest_wait_s)}`,
+      model.queued_background && `${count(model.queued_background)} more in the background`,
+    );
+  const sessions = ({ sessions: { active, tokens, waiting } }) =>
+    active || waiting
+      ? withFacts(count(active), some(tokens, "token"), waiting && `${count(waiting)} waiting for a place`)
+      : "–";
+  const name = (m) => withFacts(el("b", "", m.name), `policy ${m.policy}`, m.weights && `weights ${m.weights}`);
+  const columns = [
+    ["Model", name, "title"],
+    ["State", (m) => stateBadge(m.state), "state"],
+    ["Replicas", fleet],
+    ["Queued", queue, "prose"],
+    ["Sessions", sessions, "prose optional"],
+    ["In time", inTime, "prose whole"],
+    ["Replicas wanted", wanted, "prose whole"],
+  ];
+  fillTable($("#models"), columns, models);
 }
 
-function nameOf({ id, gpus, role, ranks, weights, adapters }) {
-  const facts = [
+function nameOf({ id, url, pid, gpus, role, ranks, weights, adapters }) {
+  return withFacts(
+    el("b", "", id),
+    url?.replace(/^http:\/\//, ""),
+    pid && `pid ${pid}`,
     gpus.length && `GPU ${gpus.join(",")}`,
     role !== "both" && role,
-    ranks?.length && `in flight by rank: ${ranks.map((rank) => rank.in_flight).join(", ")}`,
+    ranks.length && `in flight by rank: ${ranks.map((rank) => rank.in_flight).join(", ")}`,
     weights && `weights ${weights}`,
-    adapters?.length && `adapters: ${adapters.join(", ")}`,
-  ];
-  return el("span", "", el("b", "", id), el("small", "under", facts.filter(Boolean).join(" · ")));
+    adapters.length && `adapters: ${adapters.join(", ")}`,
+  );
 }
 
-function stateOf({ state, problem, last_failure: failure, traffic }, window_s) {
-  const failed = traffic.failed_attempts;
-  const badge = stateBadge(state);
+function stateOf({ state, slow, problem, last_failure: failure, traffic }, { window_s, time }) {
+  const failed = state !== "failing" && traffic.failed_attempts;
+  const badge = slow && state === "ready" ? el("span", "badge warn", "slow") : stateBadge(state);
   if (failed && state === "ready") badge.className = "badge warn";
-  const notes = [problem, failed && `${count(failed)} attempts failed here in ${window_s} s.`];
-  const cell = el("span", "", badge, el("span", "problem", notes.filter(Boolean).join(" ")));
-  if (failure && failure.cause !== problem) {
-    const ago = duration((Date.now() - Date.parse(failure.time)) / 1000);
-    cell.append(el("small", "under", `Failed ${ago} ago. ${failure.cause}`));
-  }
-  return cell;
+  const notes = [
+    problem,
+    failed && `${some(failed, "attempt")} failed here in ${window_s} s. ${traffic.last_error}`,
+    failure && failure.cause !== problem && `It failed ${age(failure.time, time)} ago. ${failure.cause}`,
+  ];
+  return withFacts(badge, notes.filter(Boolean).join(" "));
 }
 
-function showReplicas({ replicas, window_s }) {
+function showReplicas(status) {
+  const time = (name) => (r) => milliseconds(r.traffic[`engine_${name}_p50_ms`]);
   const columns = [
     ["Replica", nameOf, "title"],
-    ["State", (r) => stateOf(r, window_s), "title prose"],
+    ["State", (r) => stateOf(r, status), "state prose"],
     ["In flight", (r) => count(r.in_flight), "number"],
     ["Requests/s", (r) => r.traffic.requests_per_s.toFixed(1), "number"],
     ["Hit rate", (r) => hitBar(r.traffic.hit_rate)],
-    ["First token", (r) => milliseconds(r.traffic.first_token_p50_ms), "number"],
-    ["p95", (r) => milliseconds(r.traffic.first_token_p95_ms), "number"],
-    ["Cache, tokens", (r) => count(r.cache_tokens), "number"],
-    ["KV events", (r) => (r.kv_events ? "followed" : "–"), "number"],
-    ["Restarts", (r) => count(r.restarts), "number"],
+    ["First token", time("first_token"), "number optional"],
+    ["Per token", time("per_token"), "number optional"],
+    ["Whole reply", time("reply"), "number"],
+    ["Tokens a step", (r) => r.tokens_per_step?.toFixed(2) ?? "–", "number optional"],
+    ["Cache, in tokens", (r) => count(r.cache_tokens), "number optional"],
+    ["KV events", (r) => (r.kv_events ? "followed" : "–"), "number optional"],
+    ["Restarts", (r) => count(r.restarts || null), "number optional"],
   ];
-  fillTable($("#replicas"), columns, replicas);
+  fillTable($("#replicas"), columns, status.replicas);
 }
 
-/** Drawn again only for news, and what was open stays open. */
+/** What was open stays open. */
 function showFailures({ replicas }) {
   const failures = replicas
     .flatMap((r) => [r.last_failure, ...r.earlier_failures].map((it) => it && { ...it, id: r.id }))
     .filter(Boolean)
     .sort((one, other) => other.time.localeCompare(one.time));
-  if (failuresShown === (failuresShown = JSON.stringify(failures))) return;
   const open = [...document.querySelectorAll("#failures [open]")].map((node) => node.dataset.name);
   const row = ({ id, time, cause, output }) => {
     const line = [el("time", "quiet", dateAndClock(time)), " ", el("b", "", id), ` ${cause}`];
@@ -82,7 +111,7 @@ function showFailures({ replicas }) {
     details.open = open.includes(id + time);
     return details;
   };
-  $("#failures").replaceChildren(...failures.map(row));
+  draw($("#failures"), ...failures.map(row));
   showSection("#failures", failures.length);
 }
 
@@ -90,19 +119,36 @@ function showFailures({ replicas }) {
 function showTiers({ replicas }) {
   const hits = (r, ...tiers) => tiers.reduce((sum, t) => sum + (r.cached_tokens_by_tier[t] ?? 0), 0);
   const all = (r) => hits(r, "gpu", "host", "disk", "remote");
-  const tier = (title, size, ...tiers) => [
-    [`${title}, tokens`, (r) => count(r[size] || null), "number"],
-    [`${title}, hits`, (r) => hitBar(all(r) ? hits(r, ...tiers) / all(r) : null)],
-  ];
+  const tier = (title, source, size, ...tiers) => {
+    const has = (r) => all(r) && (r[size] || hits(r, ...tiers));
+    return [
+      [`${title}, in tokens`, (r) => count(r[size] || null), "number optional"],
+      [`Share of hits from ${source}`, (r) => shareBar(has(r) ? hits(r, ...tiers) / all(r) : null), "optional"],
+    ];
+  };
   const columns = [
     ["Replica", (r) => el("b", "", r.id), "title"],
-    ...tier("GPU", "cache_tokens", "gpu"),
-    ...tier("Host memory", "host_tokens", "host"),
-    ...tier("Shared disk", "disk_tokens", "disk", "remote"),
+    ...tier("GPU", "the GPU", "cache_tokens", "gpu"),
+    ...tier("Host memory", "host memory", "host_tokens", "host"),
+    ...tier("Disk", "the disk", "disk_tokens", "disk", "remote"),
   ];
   const tiered = replicas.filter((r) => r.host_tokens || r.disk_tokens || all(r) > hits(r, "gpu"));
   showSection("#tiers", tiered.length);
   fillTable($("#tiers"), columns, tiered);
+}
+
+function showNodes({ ray_nodes: nodes }) {
+  const state = ({ problem }) =>
+    problem ? withFacts(el("span", "badge warn", "unusable"), problem) : stateBadge("ready");
+  const columns = [
+    ["Node", (node) => el("b", "", node.host), "title"],
+    ["State", state, "state prose"],
+    ["GPUs", (node) => count(node.gpus), "number"],
+    ["Free GPUs", (node) => count(node.free), "number"],
+    ["Replicas", (node) => node.replicas.join(", ") || "–", "prose"],
+  ];
+  showSection("#nodes", nodes);
+  fillTable($("#nodes"), columns, nodes ?? [], nodes?.length ? "" : "Ray's head names no node now.");
 }
 
 function showGateways({ gateways }) {
@@ -114,23 +160,4 @@ function showGateways({ gateways }) {
     ["Relays' processes", pids("relay"), "prose"],
   ];
   fillTable($("#gateways"), columns, [...new Set(gateways.map((gateway) => gateway.host))]);
-}
-
-/** Shown only if some request had a key. It is read from disk, so less often than the rest. */
-export async function showUsage() {
-  if (Date.now() < usageDue) return;
-  usageDue = Infinity;
-  const rows = await get("usage", { since: "23h" }).catch(() => []);
-  usageDue = rows.length ? Date.now() + USAGE_EVERY_MS : 0;
-  const columns = [
-    ["Key", (r) => el("b", "", r.key ?? "–"), "title"],
-    ["Model", (r) => r.model, "prose"],
-    ["Requests", (r) => count(r.requests), "number"],
-    ["Prompt tokens", (r) => count(r.prompt_tokens), "number"],
-    ["Cached", (r) => hitBar(r.prompt_tokens ? r.cached_tokens / r.prompt_tokens : null)],
-    ["Output tokens", (r) => count(r.output_tokens), "number"],
-  ];
-  if (rows.some((r) => r.partial)) columns.push(["Note", () => "Partial: a gateway is missing", "prose"]);
-  showSection("#usage", rows.some((r) => r.key));
-  fillTable($("#usage"), columns, rows);
 }

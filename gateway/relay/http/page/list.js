@@ -2,7 +2,7 @@
 
 import { get } from "./api.js";
 import {
-  $, clock, count, el, fillTable, hitBar, milliseconds, outcomeBadge, setText,
+  $, clock, count, el, fillTable, hasSelection, hitBar, milliseconds, outcomeBadge, setText,
 } from "./view.js";
 
 const form = $("#filters");
@@ -30,26 +30,26 @@ export function offerFilters({ models, replicas, keys }) {
   }
 }
 
-/** Rows must not move from under a mouse, nor take the keyboard's focus with them. */
+/** Rows must not move from under a mouse, nor take the keyboard's focus or a selection with them. */
 function isInUse() {
   const pointed = matchMedia("(hover: hover)").matches && $("#requests tbody tr:hover");
-  return pointed || $("#requests :focus-visible");
+  return pointed || $("#requests :focus-visible") || hasSelection($("#requests"));
 }
 
-export function showRequests({ requests, asked }) {
+export function showRequests({ requests, more, asked }) {
   if (asked !== JSON.stringify(filters())) return;
   const ids = requests.map((request) => request.id);
   const fresh = ids.filter((id) => !listed.ids.includes(id)).length;
   const same = asked === listed.asked;
   const held = same && fresh && isInUse();
-  setText($("#held"), held ? `Held while you are on it. ${fresh} newer wait.` : "");
+  setText($("#held"), held ? `The list is held while you are on it. It has ${fresh} newer to show.` : "");
   if (held || (same && ids.join() === listed.ids.join())) return;
   listed = { asked, ids };
-  for (const row of fillTable($("#requests"), COLUMNS, requests)) {
-    row.onclick = () => (location.hash = row.querySelector("a").hash);
-  }
-  const none = asked === "{}" ? "None yet." : "No recent request matches. For older ones, use the token log.";
-  if (!requests.length) $("#requests").append(el("caption", "quiet", none));
+  const none = asked === "{}" ? "No request has ended since the start." : "No recent request matches.";
+  const table = el("table"); // New filters apply even while text is selected in the old table.
+  fillTable(table, columnsFor(filters().replica), requests, requests.length ? "" : none);
+  $("#requests").replaceChildren(...table.childNodes);
+  setText($("#listed"), more ? `The list scrolls through the newest ${requests.length}. Search to find others.` : "");
   markChosen();
 }
 
@@ -67,17 +67,31 @@ function link({ id, time }) {
 
 const hit = (r) => (r.cached_tokens == null || !r.prompt_tokens ? null : r.cached_tokens / r.prompt_tokens);
 
-const COLUMNS = [
+/** With a filter by replica, a request that failed there says how, even if another then served it. */
+function lastCell(r, replica) {
+  const own = r.failed_attempts.find((text) => text.startsWith(`Replica ${replica}: `));
+  const error = own ?? r.error;
+  if (!error) return hitBar(hit(r));
+  const cell = el("span", r.error ? "bad" : "warn", error);
+  cell.title = error;
+  return cell;
+}
+
+const columnsFor = (replica) => [
   ["Time", link],
   ["Status", outcomeBadge],
   ["Replica", (r) => r.replica ?? "–", "name numbered"],
-  ["Key", (r) => r.key ?? "–", "name wide"],
+  ["Key", (r) => r.key ?? "–", "name wide optional"],
   ["Model", (r) => r.model ?? "–", "name wide"],
   ["Tokens", (r) => count(r.prompt_tokens), "number wide"],
   ["First token", (r) => milliseconds(r.first_token_ms), "number middling"],
-  ["Cached, or the error", (r) => (r.error ? el("span", "bad", r.error) : hitBar(hit(r))), "rest"],
+  ["Cached, or the error", (r) => lastCell(r, replica), "rest"],
 ];
 
+$("#requests").onclick = ({ target }) => {
+  const anchor = target.closest("tr")?.querySelector("a");
+  if (anchor && !hasSelection($("#requests"))) location.hash = anchor.hash;
+};
 form.onsubmit = (event) => event.preventDefault();
 // The poll reports a gateway that does not answer.
 form.oninput = () => fetchRequests().then(showRequests, () => {});

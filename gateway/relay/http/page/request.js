@@ -1,6 +1,6 @@
 // One request: its story, its tokens, and the replicas that it could have gone to.
 
-import { count, dateAndClock, el, fillTable, milliseconds, outcomeBadge } from "./view.js";
+import { count, dateAndClock, el, fillTable, milliseconds, outcomeBadge, some } from "./view.js";
 
 const NOT_COSTS = ["replica", "score", "cached_tokens", "in_flight", "error"];
 const TIERS = { gpu: "the GPU", host: "host memory", disk: "the disk" };
@@ -27,7 +27,7 @@ export function requestView(request) {
 
 /** The parts that are known, as one sentence. */
 const sentence = (...parts) => `${parts.filter(Boolean).join("")}.`;
-const tokens = (n) => `${count(n)} token${n === 1 ? "" : "s"}`;
+const tokens = (n) => some(n, "token");
 
 const arrival = (r) =>
   sentence(
@@ -67,10 +67,12 @@ const ending = (r) =>
     `It ended after ${milliseconds(r.total_ms)}`,
     r.output_tokens != null && `, with ${tokens(r.output_tokens)} of output`,
     r.finish_reason && ` and the finish reason “${r.finish_reason}”`,
+    r.tokens_per_step && `. It gained ${r.tokens_per_step.toFixed(2)} tokens a step`,
+    r.in_time === false && ". It missed its model's targets",
   );
 
-function ids({ id, reply_id, custom_id }) {
-  const known = Object.entries({ Record: id, Reply: reply_id, "Client's own": custom_id });
+function ids({ id, reply_id, custom_id, session }) {
+  const known = Object.entries({ Record: id, Reply: reply_id, "Client's own": custom_id, Session: session });
   const fact = ([name, value]) =>
     value ? el("div", "", el("dt", "", `${name} id`), el("dd", "mono", value)) : "";
   return el("dl", "", ...known.map(fact));
@@ -87,7 +89,7 @@ function prompt({ prompt, cached_tokens: cached }) {
   box.tabIndex = 0;
   let next = 0;
   for (const { start, ids, texts } of prompt.parts) {
-    if (start > next) box.append(el("div", "gap", `${count(start - next)} tokens left out`));
+    if (start > next) box.append(el("div", "gap", `${tokens(start - next)} left out`));
     ids.forEach((id, offset) => {
       const kind = cached == null ? "unknown" : start + offset < cached ? "cached" : "computed";
       const token = el("span", kind, texts ? texts[offset] : `${id} `);

@@ -1,11 +1,13 @@
 // Polls the admin port, and says whether what the page shows is current.
 
 import { get, NeedsKey, useKey } from "./api.js";
-import { showFleet, showUsage } from "./fleet.js";
+import { showFleet } from "./fleet.js";
 import { fetchRequests, offerFilters, showRequests } from "./list.js";
+import { showLoad } from "./load.js";
 import { showChosen } from "./panel.js";
 import {
-  $, clock, count, duration, el, milliseconds, percent, setText, sparkline, stateBadge,
+  $, age, clock, count, draw, duration, el, hasSelection, milliseconds, percent, setText, some,
+  sparkline, stateBadge,
 } from "./view.js";
 
 const EVERY_MS = 1000;
@@ -15,37 +17,41 @@ let paused = false;
 let shownAt = null;
 let askedAt = null; // Of the oldest call that has had no answer.
 
-function showProblems(problems) {
-  const texts = problems.filter(Boolean);
-  // Unchanged, it is left alone, or a screen reader would read it out every second.
-  if ($("#problems").textContent === texts.join("")) return;
-  $("#problems").replaceChildren(...texts.map((text) => el("p", "", text)));
+function showUnanswered(text) {
+  setText($("#unanswered"), text);
+  $("#unanswered").hidden = !text;
 }
 
 function showFreshness() {
-  const stale = !paused && askedAt !== null && Date.now() - askedAt > STALE_MS;
+  const stale = !paused && askedAt !== null && performance.now() - askedAt > STALE_MS;
   const since = shownAt ? ` This is how things stood at ${clock(shownAt)}.` : "";
   const why = paused ? "Paused." : stale ? "Stale: the gateway does not answer." : "";
-  setText($("#freshness"), why && why + since);
+  const selected = hasSelection(document.body) ? "The part in which you have selected text is not updated." : "";
+  setText($("#freshness"), why ? why + since : selected);
   $("main").classList.toggle("stale", stale);
   $("#state").hidden = stale;
 }
 
-function showHead({ state, version, uptime_s, hashing, models, settings, token_log: log, ray_problems }) {
+/** The gateway writes commands and settings between backticks. */
+const withCode = (text) => text.split(/(`[\w .-]+`)/).map((part, n) => (n % 2 ? el("code", "", part) : part));
+
+function showVerdict({ level, headline, summary, findings }) {
+  $("#verdict").dataset.level = level;
+  setText($("#headline"), headline);
+  draw($("#summary"), summary);
+  draw($("#findings"), ...findings.map((it) => el("li", `is-${it.level}`, ...withCode(it.text))));
+  document.title = level === "ok" ? "prefixgate" : `prefixgate: ${headline}`;
+}
+
+function showHead({ state, version, time, uptime_s, hashing, models, token_log: log }) {
   const simulated = models.some((model) => model.simulated);
-  $("#state").replaceChildren(stateBadge(state), simulated ? el("span", "badge", "simulated") : "");
-  $("#about").textContent = `${version} · up ${duration(uptime_s)} · ${hashing} hashing`;
-  const age = (Date.now() - Date.parse(log.oldest_time)) / 1000;
-  const reach = Number.isNaN(age) ? "" : `the token log reaches back ${duration(age)}`;
-  $("#log").textContent = log.enabled ? reach : "the token log is off";
-  showProblems([
-    ...(ray_problems ?? []),
-    ...models.map((model) => model.unused_settings),
-    settings.problem && `${settings.path} is not in force: ${settings.problem}`,
-    settings.differing_files?.length &&
-      `Gateways whose files are not in force: ${settings.differing_files.join(", ")}.`,
-    log.dropped && `The token log has dropped ${count(log.dropped)} records.`,
-  ]);
+  draw($("#state"), stateBadge(state), simulated ? el("span", "badge", "simulated") : "");
+  draw($("#about"), `${version} · up ${duration(uptime_s)} · ${hashing} hashing`);
+  const reach = Date.parse(log.oldest_time) ? `, which reaches back ${age(log.oldest_time, time)}` : "";
+  const older = log.enabled
+    ? `For older ones, \`prefixgate failures\` and \`prefixgate explain\` read the token log${reach}.`
+    : "The token log is off, so no older ones are kept.";
+  draw($("#log"), ...withCode(`Only recent requests are kept, and none from before the start, ${duration(uptime_s)} ago. ${older}`));
 }
 
 function showTiles({ traffic, totals, replicas, models, window_s }, history) {
@@ -54,34 +60,38 @@ function showTiles({ traffic, totals, replicas, models, window_s }, history) {
   const tile = (title, value, note, chart) =>
     el("div", "card", el("h2", "", title), el("strong", "", value), el("small", "", note), chart);
   const ready = replicas.filter((replica) => replica.state === "ready").length;
-  const troubles = (failed, refused, retries) =>
-    `${count(failed)} failed, ${count(refused)} refused, ${count(retries)} retried`;
-  $("#tiles").replaceChildren(
-    tile("Cache hit rate", percent(traffic.hit_rate), `of tokens, last ${window_s} s`,
-      line("hit_rate", 1)),
+  const troubles = (failed, { refused, retried, unauthorized }) =>
+    `${count(failed)}\u00a0failed, ${count(refused)}\u00a0refused, ${count(retried)}\u00a0retried` +
+    (unauthorized ? `, ${count(unauthorized)}\u00a0with no valid key` : "");
+  const ever = totals.failed + totals.refused + totals.retried + totals.unauthorized;
+  draw(
+    $("#tiles"),
+    tile("Cache hit rate", percent(traffic.hit_rate), `of tokens, last ${window_s} s`, line("hit_rate", 1)),
+    tile("In time", percent(traffic.in_time), `of requests, last ${window_s} s`, line("in_time", 1)),
     tile("Time to first token", milliseconds(traffic.first_token_p50_ms),
       `median; p95 ${milliseconds(traffic.first_token_p95_ms)}`, line("first_token_p50_ms")),
-    tile("Requests a second", traffic.requests_per_s.toFixed(1),
-      traffic.in_time === null ? "" : `${percent(traffic.in_time)} in time`, line("requests_per_s")),
+    tile("Requests a second", traffic.requests_per_s.toFixed(1), `last ${window_s} s`, line("requests_per_s")),
     tile("In flight", count(total(replicas, "in_flight")), `${count(total(models, "queued"))} queued`,
-      el("p", "quiet", `${ready} of ${replicas.length} replicas ready`)),
-    tile(`Errors, last ${window_s} s`, count(traffic.errors + traffic.refused),
-      troubles(traffic.errors, traffic.refused, traffic.retries),
-      el("p", "quiet", `Since the start: ${troubles(totals.failed, totals.refused, totals.retried)}`)),
+      el("p", "quiet", `${ready} of ${some(replicas.length, "replica")} ready`)),
+    tile(`Errors, last ${window_s} s`, count(traffic.errors + traffic.refused + traffic.unauthorized),
+      troubles(traffic.errors, traffic),
+      el("p", "quiet", `Since the start: ${ever ? troubles(totals.failed, totals) : "none"}`)),
   );
 }
 
 async function refresh() {
-  askedAt ??= Date.now();
+  askedAt ??= performance.now();
   try {
     const [status, recent] = await Promise.all([get("status"), fetchRequests()]);
     askedAt = null;
     if (paused) return;
-    shownAt = Date.now();
+    shownAt = status.time;
+    showUnanswered("");
+    showVerdict(status.verdict);
     showHead(status);
     showTiles(status, recent.history);
     showFleet(status);
-    showUsage();
+    showLoad(status);
     offerFilters(status);
     showRequests(recent);
     $("#login").hidden = true;
@@ -90,7 +100,7 @@ async function refresh() {
   } catch (error) {
     const locked = error instanceof NeedsKey;
     if (locked) askedAt = null;
-    showProblems([locked ? error.message : `The last call failed: ${error.message}`]);
+    showUnanswered(locked ? error.message : `The last call failed: ${error.message}`);
     $("#state").replaceChildren();
     $("main").hidden ||= locked;
     $("#login").hidden = !locked;

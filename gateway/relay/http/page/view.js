@@ -12,6 +12,7 @@ export function el(tag, className = "", ...children) {
 const orDash = (format) => (value) => (value == null ? "–" : format(value));
 
 export const count = orDash((value) => value.toLocaleString("en"));
+export const some = (n, noun) => `${count(n)} ${noun}${n === 1 ? "" : "s"}`;
 export const percent = orDash((share) => `${(100 * share).toFixed(1)}%`);
 export const milliseconds = orDash((ms) =>
   ms < 1000 ? `${ms.toFixed(ms < 10 ? 1 : 0)}\u00a0ms` : `${(ms / 1000).toFixed(2)}\u00a0s`,
@@ -23,17 +24,46 @@ export function duration(seconds) {
   return `${Math.round(Math.max(seconds, 0) / size)} ${unit}`;
 }
 
+/** Both times are the gateway's, since the browser's clock may be wrong. */
+export const age = (time, now) => duration((Date.parse(now) - Date.parse(time)) / 1000);
+
 export const clock = (time) => new Date(time).toLocaleTimeString("en-GB");
 export const dateAndClock = (time) =>
   new Date(time).toLocaleString("en-GB", { dateStyle: "medium", timeStyle: "long" });
 
-/** Unchanged, it is left alone, or a screen reader would read it out again. */
+export function hasSelection(node) {
+  const selection = getSelection();
+  return !selection.isCollapsed && selection.containsNode(node, true);
+}
+
+/**
+ * Gives a node new children, and returns whether it did. An unchanged one is left alone, or a screen
+ * reader would read it out again. So is one whose text the user is selecting.
+ */
+export function draw(node, ...children) {
+  const fresh = node.cloneNode();
+  fresh.append(...children.filter((child) => child !== ""));
+  if (fresh.isEqualNode(node) || hasSelection(node) || node.matches(":active")) return false;
+  node.replaceChildren(...fresh.childNodes);
+  return true;
+}
+
+/** For the page's notes on itself, which must be true even while they are selected. */
 export function setText(node, text) {
   if (node.textContent !== text) node.textContent = text;
 }
 
+export function showSection(selector, shown) {
+  $(selector).closest("section").hidden = !shown;
+}
+
+/** A name, with smaller facts under it. Those that are not known are left out. */
+export const withFacts = (name, ...facts) =>
+  el("span", "", name, el("small", "under", facts.filter(Boolean).join(" · ")));
+
 const STATES = {
-  ready: "good", starting: "warn", draining: "warn", paused: "warn", asleep: "", stopped: "",
+  ready: "good", starting: "warn", draining: "warn", paused: "warn", updating: "warn", waking: "warn",
+  asleep: "", idle: "", stopped: "",
 };
 const ENDINGS = { served: "good", retried: "warn", refused: "warn", left: "", failed: "bad" };
 
@@ -45,23 +75,35 @@ export function outcomeBadge({ status, ending }) {
 }
 
 /** A bar of cached against computed, with its figure. */
-export function hitBar(share) {
+export const hitBar = (share) => bar(share, "bar");
+/** A part of a whole, in colours that do not suggest a hit rate. */
+export const shareBar = (share) => bar(share, "bar share");
+
+function bar(share, kind) {
   if (share == null) return "–";
   const fill = el("span");
   fill.style.width = `${100 * share}%`;
-  return el("span", "hit", el("span", "bar", fill), el("span", "", percent(share)));
+  return el("span", "hit", el("span", kind, fill), el("span", "", percent(share)));
 }
 
-/** `columns` holds [title, cell(item), class]. Returns a row for each item. */
-export function fillTable(table, columns, items) {
+/**
+ * `columns` holds [title, cell(item), class]. A column of the class "optional" is left out if it has
+ * only dashes. `caption` says what the table leaves out. Returns a row for each item.
+ */
+export function fillTable(table, allColumns, items, caption = "") {
+  const columns = allColumns.filter(
+    ([, cell, kind]) => !kind?.includes("optional") || items.some((item) => cell(item) !== "–"),
+  );
   const head = el("tr", "", ...columns.map(([title, , kind]) => el("th", kind, title)));
   const cellOf = (item) => ([title, cell, kind]) => {
     const node = el("td", kind, cell(item));
     node.dataset.title = title; // Shown beside it where the table is too narrow for a head.
+    if (node.textContent === "–") node.classList.add("blank");
     return node;
   };
   const rows = items.map((item) => el("tr", "", ...columns.map(cellOf(item))));
-  table.replaceChildren(el("thead", "", head), el("tbody", "", ...rows));
+  const note = caption && el("caption", "quiet", caption);
+  draw(table, note, el("thead", "", head), el("tbody", "", ...rows));
   return rows;
 }
 
