@@ -3,6 +3,8 @@
 from collections import OrderedDict
 from collections.abc import Sequence
 
+from msgspec import Struct
+
 from prefixgate.gateway.link.messages import SampledTurn
 
 _MAX_BYTES = 32 << 20
@@ -10,13 +12,12 @@ _MAX_BYTES_A_HISTORY = 2 << 20  # All of a history's turns go out with one grant
 _OVERHEAD_BYTES = 600
 
 
-class _Entry:
-    __slots__ = ("size", "turns")
+class _Entry(Struct, gc=False):
+    """Thousands are kept for minutes, so they hold nothing that the garbage collector must scan."""
 
-    def __init__(self) -> None:
-        self.size = 0
-        # It is None once a turn had to be left out, since its reply would then look like drift.
-        self.turns: list[SampledTurn] | None = []
+    size: int = 0
+    # It is None once a turn had to be left out, since its reply would then look like drift.
+    turns: tuple[SampledTurn, ...] | None = ()
 
 
 class SampledTurns:
@@ -31,10 +32,10 @@ class SampledTurns:
         self._entries[turn.history] = entry
         self._room += entry.size
         if turn.replaces_shorter:
-            entry.turns = [old for old in entry.turns or () if _length(old) == _length(turn)]
+            entry.turns = tuple(old for old in entry.turns or () if _length(old) == _length(turn))
             entry.size = sum(map(_size, entry.turns))
         if entry.turns is not None:
-            entry.turns.append(turn)
+            entry.turns += (turn,)
             entry.size += _size(turn)
             if entry.size > _MAX_BYTES_A_HISTORY:
                 entry.turns, entry.size = None, _OVERHEAD_BYTES
@@ -48,7 +49,7 @@ class SampledTurns:
             return ()
         if len(entry.turns) == 1:  # It has been continued now, so it is seldom needed again.
             self._entries.move_to_end(history, last=False)
-        return tuple(entry.turns)
+        return entry.turns
 
 
 def _length(turn: SampledTurn) -> int:

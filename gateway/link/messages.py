@@ -250,16 +250,16 @@ class Charge(Part, frozen=True):
     refusable: bool = False  # The later prompts of one request are not refused.
 
 
-class SampledTurn(Part, frozen=True):
+class SampledTurn(Part, frozen=True, gc=False):
     """The ids of a request that has ended, as far as a check of its next turn needs them."""
 
     history: int  # The next turn finds it by this digest.
     request_id: str
     # The JSON of the prompt's ids is cut in two: a head, known by its blocks' digests, and a tail.
     head_bytes: int
-    head_digests: list[int]
+    head_digests: tuple[int, ...]
     tail: bytes
-    outputs: list[bytes]  # Each choice's ids, in the form of `ReplyState.output`.
+    outputs: tuple[bytes, ...]  # Each choice's ids, in the form of `ReplyState.output`.
     replaces_shorter: bool  # All turns of its session have this `history`.
 
 

@@ -71,9 +71,9 @@ def sampled_turn(
         history=keys.own,
         request_id=request.request_id,
         head_bytes=len(head),
-        head_digests=_digests(head) if head else [],
+        head_digests=_digests(head) if head else (),
         tail=ids[len(head) : -1],
-        outputs=[bytes(output) for output in reply_state.output.values() if output],
+        outputs=tuple(map(bytes, filter(None, reply_state.output.values()))),
         replaces_shorter=keys.own == keys.earlier,
     )
 
@@ -99,7 +99,7 @@ def find_drift(earlier: Sequence[SampledTurn], prompt: bytes) -> Drift | None:
     ids = _compact(prompt)
     view = memoryview(ids)
     heads = {turn.head_bytes for turn in earlier}
-    digests = {size: _digests(view[:size], size) if size else [] for size in heads}
+    digests = {size: _digests(view[:size], size) if size else () for size in heads}
     intact = [turn for turn in earlier if turn.head_digests == digests[turn.head_bytes]]
     for turn in intact:
         if ids.startswith(turn.tail, turn.head_bytes):
@@ -158,9 +158,9 @@ def _block_bytes(head_bytes: int) -> int:
     return max(-(-head_bytes // _BLOCKS), _MIN_BLOCK_BYTES)
 
 
-def _digests(head: memoryview, head_bytes: int | None = None) -> list[int]:
+def _digests(head: memoryview, head_bytes: int | None = None) -> tuple[int, ...]:
     size = _block_bytes(head_bytes or len(head))
-    return [xxh3_64_intdigest(head[at : at + size]) for at in range(0, len(head), size)]
+    return tuple([xxh3_64_intdigest(head[at : at + size]) for at in range(0, len(head), size)])
 
 
 def _with_commas(output: bytes) -> bytes:
@@ -215,7 +215,7 @@ def _compare(turn: SampledTurn, output: bytes, end: _End) -> Drift | None:
     )
 
 
-def _locate_block(turn: SampledTurn, digests: list[int], ids: bytes) -> Drift | None:
+def _locate_block(turn: SampledTurn, digests: tuple[int, ...], ids: bytes) -> Drift | None:
     """Find the block in which a prompt leaves the head of a turn."""
     pairs = enumerate(zip(turn.head_digests, digests, strict=False))
     block = next((index for index, (old, now) in pairs if old != now), len(digests))
