@@ -177,9 +177,8 @@ class SimEngine(Generic[Tag]):
         # In that run, a sequence that decodes verifies this many drafts a step and gains this many
         # tokens. The fraction of a token that is left over goes to the next step.
         self._drafts, self._gain, self._left_over = 0, 1.0, 0.0
-        self._batch: list[
-            tuple[SimRequest[Tag], int]
-        ] = []  # The run's requests, with their tokens.
+        # The run's requests, each with its tokens and with whether those only add to its output.
+        self._batch: list[tuple[SimRequest[Tag], int, bool]] = []
         self._events: list[StoredKeys[Tag] | RemovedKeys | Moved] = []
 
     @property
@@ -264,8 +263,8 @@ class SimEngine(Generic[Tag]):
             return DecodeRun(now, 1, max(0, nextafter(until, inf) - now))
 
         context = prefill = positions = 0
-        for request, tokens in self._batch:
-            if _decodes(request, tokens):
+        for request, tokens, decodes in self._batch:
+            if decodes:
                 context += request.computed + 1
             else:
                 prefill += tokens
@@ -284,7 +283,7 @@ class SimEngine(Generic[Tag]):
     def _step_s(self, context: int, prefill: int, positions: float) -> float:
         """Each draft is charged as a token of prefill at the end of its sequence."""
         if self._drafts:
-            prefill += self._drafts * sum(_decodes(*each) for each in self._batch)
+            prefill += self._drafts * sum(decodes for _, _, decodes in self._batch)
             positions += self._drafts * context
         return self.config.step_time(Batch(len(self._batch), context, prefill, positions))
 
@@ -296,16 +295,17 @@ class SimEngine(Generic[Tag]):
             tokens = request.prompt_tokens + request.generated - request.computed
             if tokens > budget:
                 tokens = budget
+            decodes = _decodes(request, tokens)
             # A lone token in the middle of a block needs nothing from the cache.
             if tokens > 1 or (request.computed + 1) % block < 2 or self._speculates:
                 length = most = request.computed + tokens
-                if self._drafts and _decodes(request, tokens):
+                if self._drafts and decodes:
                     most += min(self._drafts, request.output_tokens - request.generated - 1)
                 if not self._make_room(request, most):
                     break
                 self._reserve(request, most)
                 self._grow(request, length)
-            self._batch.append((request, tokens))
+            self._batch.append((request, tokens, decodes))
             budget -= tokens
             if not budget:
                 break
@@ -402,20 +402,20 @@ class SimEngine(Generic[Tag]):
         tokens = min(request.prompt_tokens + request.generated - request.computed, budget)
         self.running.append(request)
         self._grow(request, request.computed + tokens)
-        self._batch.append((request, tokens))
+        self._batch.append((request, tokens, _decodes(request, tokens)))
         return tokens
 
     def _quiet_steps(self) -> int:
-        """How many steps this batch can decode with no preemption and no finish before the last."""
+        """How many steps this batch can take with no preemption and no finish before the last.
+
+        All of its requests must be decoding.
+        """
         if self.config.max_run_steps == 1 or not self._batch:  # Others may fill a pooled cache.
             return 1
         block = self.config.block_size
-        left = min([r.output_tokens - r.generated for r, _ in self._batch])
-        slack = min([r.held * block - r.computed for r, _ in self._batch])
+        left = min([r.output_tokens - r.generated for r, _, _ in self._batch])
+        slack = min([r.held * block - r.computed for r, _, _ in self._batch])
         room = slack + (0 if self.cache.pooled else self.cache.free // len(self._batch) * block)
-        # After a preemption, a request may still be recomputing what it had generated.
-        if any(r.computed + 1 < r.prompt_tokens + r.generated for r, _ in self._batch):
-            return 1
         steps = min(
             ceil((left - self._left_over) / self._gain), int(room / self._gain) - self._speculates
         )
@@ -425,12 +425,13 @@ class SimEngine(Generic[Tag]):
         gained, self._left_over = divmod(self._left_over + steps * self._gain, 1)
         step = StepResult(now, int(gained), [], [], [], self._events)
         block = self.config.block_size
-        for request, tokens in self._batch:
+        for request, tokens, decodes in self._batch:
             if request.finished_at is not None:
                 continue
             more = 1
-            if _decodes(request, tokens):
-                tokens = more = min(step.tokens, request.output_tokens - request.generated)
+            if decodes:
+                left = request.output_tokens - request.generated
+                tokens = more = left if left < step.tokens else step.tokens
             request.computed += tokens
             if steps > 1 and request.computed >= request.held * block:
                 self._grow(request, request.computed)

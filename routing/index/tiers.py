@@ -185,7 +185,9 @@ class EngineCache:
 
         `tokens` is the prompt's size, and `reuse` is the share of a reply that next turns hit.
         """
-        block, found, start = self.block, None, 0
+        block, start, risked, parts = self.block, 0, 0, [0, 0, 0]
+        claims: tuple[Claim, ...] = ()
+        at_risk: tuple[tuple[str, int], ...] = ()
         most = (tokens - 1) // block * block  # The engine always computes the last token.
         for level, tier in self.tiers.items():
             name = tier.name
@@ -208,20 +210,24 @@ class EngineCache:
                 continue
             foreign = level == DISK and prompt.engine != self.info.id
             trust = self.trusts[level + foreign]
-            found, part = found or Match(), end - start
+            part = end - start
             if trust.share <= tuning.TRUSTED:
                 part = int(part * trust.share) // block * block
             # Events say what is cached, but not that this engine can read another's disk.
-            forecast = end - start if tier.has_events and not foreign else part
-            found.forecast += forecast
-            if forecast > part:
-                found.at_risk += ((_FIELDS[level], forecast - part),)
-            found.claims += (Claim(level, tier, trust, run, depth, start, end, continues),)
-            found.tokens += part
-            setattr(found, _FIELDS[level], part)
+            if part < end - start and tier.has_events and not foreign:
+                at_risk += ((_FIELDS[level], end - start - part),)
+                risked += end - start - part
+            claims += (Claim(level, tier, trust, run, depth, start, end, continues),)
+            parts[level] = part
             if (start := end) == most:
                 break
-        return found or NO_MATCH
+        gpu, host, disk = parts
+        counted = gpu + host + disk
+        return (
+            Match(gpu, host, disk, counted, claims, at_risk, counted + risked)
+            if claims
+            else NO_MATCH
+        )
 
 
 def _by_keys(
