@@ -79,7 +79,10 @@ def main(
     except TraceError as error:
         raise click.BadParameter(str(error), param_hint="WORKLOAD") from error
     if isinstance(workload, Sessions) and list(loads) != sorted(loads):
-        raise click.BadParameter("agents only join, so it must rise", param_hint="--load")
+        raise click.BadParameter(
+            "each load must be higher than the one before, because agents can only be added",
+            param_hint="--load",
+        )
     target, loads = ReplayTarget(url, model, api_key), loads or [workload.load]
     try:
         stages = uvloop.run(_replay(target, workload, seed, loads, seconds, drain_s))

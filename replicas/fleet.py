@@ -59,7 +59,9 @@ from prefixgate.replicas.tiers.disks import Disks
 _log = logging.getLogger(__name__)
 _ADOPTION_S = 2
 _STORE_CHECK_S = 2
-_TAKEN_OVER = "Another gateway has taken over. Ask that one."
+_TAKEN_OVER = (
+    "Another gateway has taken over. Send the call again, and the new gateway will answer it."
+)
 
 
 @dataclass(slots=True, frozen=True)
@@ -472,6 +474,7 @@ class Fleet:
         replica = supervisor.replica
         if not (force or replica.prefills) and self._rollouts[replica.pool].ready() == [supervisor]:
             raise LastReplica(
-                f"{replica.id} is the last ready replica of {replica.model}. "
-                "Use force to take it anyway: requests will wait until one is ready."
+                f"{replica.id} is the last ready replica of {replica.model}, so requests would "
+                "wait until another is ready. To take it anyway, add --force, or ?force=true on "
+                "the admin port."
             )

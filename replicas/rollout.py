@@ -235,7 +235,9 @@ class Rollout:
         for supervisor in self._launched() if self._context.cluster else ():
             if supervisor.on_stopped_node and not supervisor.leaving:
                 _log.info(
-                    "Replica %s leaves its node, which Ray has let go.", supervisor.replica.id
+                    "Replica %s leaves its node, because that node is no longer in the Ray "
+                    "cluster.",
+                    supervisor.replica.id,
                 )
                 if supervisor.idle:
                     supervisor.scale_to_zero()

@@ -106,7 +106,10 @@ class StateStore:
                 rows, old = self.export(), self._database
                 self._database, self._file = self._open()
                 old.close()
-                _log.warning("%s had gone, and has been written again.", self._path)
+                _log.warning(
+                    "The state store %s had been deleted, so the gateway has written it again.",
+                    self._path,
+                )
                 self.merge(rows, durable=True)
 
     def close(self) -> None:
@@ -157,7 +160,10 @@ class StateStore:
             cause = getattr(error, "strerror", None) or error
             message = f"server.state_dir: {self._path} cannot be used: {cause}."
             if type(error) is sqlite3.DatabaseError:  # Its subclasses are for faults that may pass.
-                message += " Move it away to start with no orders and no debts."
+                message += (
+                    " Move it away to start afresh, with no pauses, drains, loaded weights or "
+                    "spent quotas."
+                )
             raise StateError(message) from None
 
 

@@ -443,7 +443,7 @@ class ReplicaSupervisor(ABC):
     def _why_halted(self) -> str | None:
         engine, rest = self.engine, self._model.orders.rest
         if rest == "asleep" and engine.observed is not Observed.ASLEEP:
-            return "It is to sleep, and takes no new requests."
+            return "It is about to sleep, and takes no new requests."
         if rest:
             return _RESTS[rest]
         if self.idle:
@@ -453,20 +453,27 @@ class ReplicaSupervisor(ABC):
         if engine.halted_by:
             return "It has not resumed yet." if self.weights is Weights.CURRENT else None
         if engine.observed is Observed.ASLEEP:
-            return "It was put to sleep directly, and stays out until its `wake`."
-        return "It was paused directly, and stays out until its `resume`."
+            return (
+                "It was put to sleep directly at its engine, and gets no requests until someone "
+                "wakes it there."
+            )
+        return (
+            "It was paused directly at its engine, and gets no requests until someone resumes "
+            "it there."
+        )
 
     def _why_behind(self) -> str | None:
         model, engine, wanted = self._model, self.engine, self._model.orders.weights
         if self.weights is Weights.CURRENT:
             return None
         if not model.weights_known:
-            return "It stays out until it is known which weights its model is to have."
+            return "It gets no requests until it is known which weights its model is to have."
         if engine.observed is Observed.ASLEEP and model.restorable and not engine.fault:
             return f"It will read the weights {wanted} when it wakes."
         has = "older ones of that name" if engine.version == wanted else engine.version
         reason = (
-            f"It stays out until it has the weights {wanted}; it has {has or 'not said which'}."
+            f"It gets no requests until it has the weights {wanted}; it has "
+            f"{has or 'not said which'}."
         )
         if self._has_foreign_weights() and not model.updating:
             return f"{reason} They are left alone, since this gateway did not load them."
@@ -538,7 +545,10 @@ class ReplicaSupervisor(ABC):
         began = monotonic()
         while self._patient and (held := self._context.observer.in_flight(self.replica)):
             if monotonic() - began >= self._context.settings.health.drain_timeout_s:
-                message = "Replica %s still has %d requests after `drain_timeout_s`."
+                message = (
+                    "Replica %s still has %d requests after `drain_timeout_s`, so they are cut "
+                    "off and retried."
+                )
                 _log.warning(message, self.replica.id, held)
                 return
             await asyncio.sleep(_POLL_S)

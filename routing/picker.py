@@ -266,7 +266,9 @@ class Picker:
         except Exception as fault:  # noqa: BLE001  A faulty policy must not fail requests.
             if not self._has_failed:
                 self._has_failed = True
-                _log.warning("The policy %s failed, so load decides: %r", self._name, fault)
+                _log.warning(
+                    "The policy %s failed, so the request is placed by load: %r", self._name, fault
+                )
             cost = _FAULT + engine.running
             return Score(cost, engine.last_placed, engine, match, {}, repr(fault))
         return Score(cost, engine.last_placed, engine, match, terms)

@@ -100,7 +100,9 @@ class BatchApi:
         if methods is None:
             return False
         if not self._relay.settings.batches.enabled:
-            raise ApiError(404, "The operator has switched the Batch API off (`batches`).")
+            raise ApiError(
+                404, "The operator has switched the Batch API off, with the setting `batches`."
+            )
         if http.method not in methods:
             raise ApiError(405, f"{quoted(http.path)} takes {' or '.join(methods)}.")
         owner = OwnerStore.of(self._runner.root, client.account if client else None)
@@ -194,7 +196,10 @@ class BatchApi:
         if file.purpose != "batch":
             raise ApiError(400, "The file's `purpose` must be batch.", param="input_file_id")
         if len(owner.open_batches()) >= _MAX_OPEN_BATCHES:
-            message = f"This key has {_MAX_OPEN_BATCHES} open batches. Wait for one, or cancel it."
+            message = (
+                f"This key has {_MAX_OPEN_BATCHES} open batches, which is the limit. Wait for "
+                "one to end, or cancel one."
+            )
             raise ApiError(429, message, retry_after_s=60)
         check_room(owner, settings, more_bytes=0)
         now = time()

@@ -78,7 +78,9 @@ _GIVE_UP = {
     "expired": BatchFailure(
         "batch_expired", "This request could not be executed before the completion window expired."
     ),
-    "cancelled": BatchFailure("batch_cancelled", "The batch was cancelled before this request."),
+    "cancelled": BatchFailure(
+        "batch_cancelled", "The batch was cancelled before this request had finished."
+    ),
 }
 
 

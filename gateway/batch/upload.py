@@ -156,7 +156,9 @@ class _Upload:
         seconds = self._fields.get("expires_after[seconds]")
         anchor = self._fields.get("expires_after[anchor]", "created_at")
         if anchor != "created_at" or not (seconds is None or seconds.isdecimal()):
-            message = "`expires_after` takes the anchor created_at and a whole number of seconds."
+            message = (
+                "`expires_after` needs the `anchor` created_at, and a whole number of `seconds`."
+            )
             raise ApiError(400, message, param="expires_after")
         keep_s = kept_for(
             None if seconds is None else int(seconds), self._settings, "expires_after"

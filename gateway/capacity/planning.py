@@ -201,7 +201,10 @@ def _extrapolations(
         )
     timings = [request.timing for request in traffic.requests if request.timing]
     if fleet.profile.host_tokens and not any(it.host_tokens + it.disk_tokens for it in timings):
-        yield "The log has no hit from a tier, so the time that a load takes is a usual one."
+        yield (
+            "The log has no hit from a tier, so the time to load from a tier is a typical value "
+            "and not a measured one."
+        )
     if fleet.drafts and not traffic.tokens_per_step:
         yield "The log shows no speculation, so the cost of drafts comes from the engine model."
     if workload.duration_s < _SHORT_LOG_S or len(workload.sessions) < _FEW_SESSIONS:
@@ -218,7 +221,7 @@ def _extrapolations(
         yield (
             f"The simulation needed only {chosen.replicas} replica(s), and rounding up to that "
             f"may have added {ceil(scale) - 1:,} to the answer. A log of busier hours gives a "
-            "closer one."
+            "closer answer."
         )
     if scale < 1 and chosen and chosen.replicas > 1:
         yield (

@@ -127,7 +127,9 @@ def _lengthen_cut_replies(traffic: Traffic, warn: Callable[[str], None]) -> None
     requests, random = traffic.requests, Random(0)
     lengths = sorted(each.output_tokens for each in requests if not each.cut_short)
     if not lengths:
-        raise NoTraffic(f"{traffic.name} has no whole reply, so it does not show their lengths")
+        raise NoTraffic(
+            f"{traffic.name} has no whole reply, so it does not show how long replies are"
+        )
     room = traffic.cache_sizes.get("gpu") or inf
     cut = [place for place, each in enumerate(requests) if each.cut_short]
     for place in cut:
@@ -139,7 +141,10 @@ def _lengthen_cut_replies(traffic: Traffic, warn: Callable[[str], None]) -> None
                 request, output_tokens=lengths[random.randrange(shorter, fitting)]
             )
     if cut:
-        warn(f"{len(cut)} requests got no whole reply, and are replayed with those of others")
+        warn(
+            f"{len(cut)} requests got no whole reply, and are replayed with the lengths of other "
+            "replies"
+        )
 
 
 def traffic_of(records: Iterable[Record]) -> Traffic:

@@ -388,7 +388,9 @@ def _possible_engines(
 async def _fitted(found: Measurement, fleet: FleetSpec, half: slice) -> Fit:
     requests = found.traffic.requests
     if not (result := await asyncio.to_thread(fit, requests, fleet, half, complete=found.complete)):
-        raise StepFailed("Too few requests were served whole to tell the engine's speed.")
+        raise StepFailed(
+            "Too few requests were served whole to tell the engine's speed. Give more --minutes."
+        )
     return result
 
 

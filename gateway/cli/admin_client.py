@@ -28,14 +28,14 @@ def admin_options(function: _Function) -> _Function:
         envvar="PREFIXGATE_ADMIN_URL",
         show_default=True,
         show_envvar=True,
-        help="The gateway's admin port.",
+        help="The URL of the gateway's admin port.",
     )
     key = click.option(
         "--admin-key",
         metavar="KEY",
         envvar="PREFIXGATE_ADMIN_KEY",
         show_envvar=True,
-        help="Default: the key that a gateway on this machine made for itself.",
+        help="The admin key. Default: the key that a gateway on this machine made for itself.",
     )
     return url(key(function))
 
@@ -80,5 +80,6 @@ def _connected(admin_url: str) -> Iterator[httpx.Client]:
             yield http
     except (httpx.HTTPError, httpx.InvalidURL, ValueError, KeyError, TypeError) as error:
         raise click.ClickException(
-            f"No gateway's admin port answered at {admin_url} ({error}). Check --admin-url."
+            f"No gateway's admin port answered at {admin_url} ({error}). Check that the gateway "
+            "is running, or give its admin port with --admin-url."
         ) from None

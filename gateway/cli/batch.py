@@ -44,10 +44,14 @@ _RESUME = "Run the same command again to resume."
     type=click.IntRange(min=1),
     default=256,
     show_default=True,
-    help="Most open requests for each replica.",
+    help="The most requests that are open at one replica.",
 )
 def command(source: BufferedReader, output: Path, config: Path, concurrency: int) -> None:
-    """Launch the replicas and run an OpenAI batch file. IN may be `-`, for standard input."""
+    """Answer a file of requests, with no gateway running.
+
+    IN is a file in OpenAI's batch format, or `-` for standard input. The command launches the
+    replicas that --config describes, and stops them at the end.
+    """
     settings = following_lanes(load_settings(config, None, {"routing.policy": load_policy}))
     _check_output(output, source, settings)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -59,7 +63,10 @@ def command(source: BufferedReader, output: Path, config: Path, concurrency: int
     except BatchStopped as error:
         raise click.ClickException(f"{error}\n{progress.summary()}. {_RESUME}") from None
     except sqlite3.OperationalError as error:
-        message = f"Cannot keep a temporary copy of the input: {error}. Set TMPDIR to more room."
+        message = (
+            f"Cannot keep a temporary copy of the input: {error}. Set TMPDIR to a folder with "
+            "more room."
+        )
         raise click.ClickException(message) from None
     except (KeyboardInterrupt, asyncio.CancelledError):
         click.echo(f"Interrupted: {progress.summary()}. {_RESUME}", err=True)

@@ -38,9 +38,11 @@ from prefixgate.routing.policies import load_policy
     "--gpus",
     metavar="N",
     type=click.IntRange(0, 1024),
-    help="Plan for another machine, which has vLLM and N GPUs.",
+    help="Plan for another machine, which has vLLM and N GPUs, and not for this one.",
 )
-@click.option("--json", "as_json", is_flag=True, help="Print the resolved settings.")
+@click.option(
+    "--json", "as_json", is_flag=True, help="Print every setting as JSON, including the defaults."
+)
 def command(config: Path, gpus: int | None, as_json: bool) -> None:
     """Check a settings file, and show what `serve` would launch. Secrets are never shown."""
     settings = load_settings(config, checks={"routing.policy": load_policy})

@@ -37,7 +37,7 @@ _CACHE_FIELDS = (
     type=click.IntRange(min=1),
     default=16,
     show_default=True,
-    help="Tokens to show on each side.",
+    help="The number of tokens to show on each side of the difference.",
 )
 @log_options
 def command(
@@ -45,8 +45,9 @@ def command(
 ) -> None:
     """Show the first token at which two logged prompts differ.
 
-    If one is the next turn of the other, it shows where that left the sampled ids, and why.
-    Each ID is as for `explain`. One request id given twice compares its two newest records.
+    Each ID is a record's id, or any id that the client has. If you give one request id twice, its
+    two newest records are compared. If one prompt is the next turn of the other, the command shows
+    where it departs from the sampled ids, and why.
     """
     texts = Texts(tokenizer)
     first, second = _pair(log, names)

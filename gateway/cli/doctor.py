@@ -26,9 +26,10 @@ _INDENT = " " * 25
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 @click.pass_context
 def command(ctx: click.Context, /, config: Path | None, as_json: bool, **flags: Any) -> None:
-    """Try the engines as the gateway would use them, and say what to change.
+    """Check that the engines do all that the gateway needs, and say what to change.
 
-    Takes what `serve` takes, or --url alone. Exits with 1 if something is broken.
+    To check an engine that is running, give --url. Otherwise give a settings file or the options of
+    `serve`, and one replica of each model is launched. The exit status is 1 if something is broken.
     """
     if config is None and flags["name"] is None and not flags["urls"]:
         raise click.UsageError("Give a settings file, --url URL or --model NAME.")

@@ -32,44 +32,62 @@ _OPTIONS = (
     click.option(
         "--cache-tokens",
         type=click.IntRange(1),
-        help=f"The GPU cache of each replica. Default: the log's, else {_USUAL.cache_tokens:,}.",
+        help="The tokens that each replica's GPU cache holds. Default: as in the log, or else "
+        f"{_USUAL.cache_tokens:,}.",
     ),
     click.option(
         "--host-tokens",
         type=click.IntRange(0),
-        help="The host tier of each replica. Default: the log's, else none.",
+        help="The tokens that each replica's host tier holds. Default: as in the log, or else "
+        "none.",
     ),
     click.option(
         "--disk-tokens",
         type=click.IntRange(0),
-        help="A disk that they share. Default: the log's, else none.",
-    ),
-    click.option("--disk-speed", type=Positive(), help="Multiplies the disk's 5 GB/s."),
-    click.option(
-        "--engine", type=click.Choice(["linear", "roofline"]), help="The model of a step's time."
+        help="The tokens that a disk tier holds, which all replicas share. Default: as in the "
+        "log, or else none.",
     ),
     click.option(
-        "--speed", type=Positive(), help="Multiplies the shipped speeds, in place of fitting them."
+        "--disk-speed", type=Positive(), help="Multiply the disk's speed, which is 5 GB/s, by this."
     ),
-    click.option("--sliding-window", is_flag=True, help="Hits must end where a window was kept."),
     click.option(
-        "--max-num-seqs", "slots", type=click.IntRange(1), help="As in vLLM. Default: 256."
+        "--engine",
+        type=click.Choice(["linear", "roofline"]),
+        help="The formula for the time of an engine's step. Default: linear.",
+    ),
+    click.option(
+        "--speed",
+        type=Positive(),
+        help="Multiply the engines' built-in speeds by this, and do not fit them to a log.",
+    ),
+    click.option(
+        "--sliding-window",
+        is_flag=True,
+        help="Simulate a model with a sliding window, whose hits must end where a window was kept.",
+    ),
+    click.option(
+        "--max-num-seqs",
+        "slots",
+        type=click.IntRange(1),
+        help="The most sequences in one step, as in vLLM. Default: 256.",
     ),
     click.option(
         "--max-num-batched-tokens",
         "step_tokens",
         type=click.IntRange(16),
-        help="As in vLLM. Default: 8,192.",
+        help="The most tokens in one step, as in vLLM. Default: 8,192.",
     ),
     click.option(
         "--tokens-per-step",
         type=Positive(),
-        help="What speculation gives, as `report` estimates it. Default: the log's, else 1.",
+        help="The tokens that a sequence gains in a step with speculation, which `prefixgate "
+        "report` estimates. Default: as in the log, or else 1.",
     ),
     click.option(
         "--drafts",
         type=click.IntRange(0, 32),
-        help=f"The drafts that it takes for that. Default: {USUAL_DRAFTS} with speculation.",
+        help=f"The drafts that speculation verifies in each step. Default: {USUAL_DRAFTS} with "
+        "speculation.",
     ),
 )
 _FIELDS = (
@@ -119,8 +137,12 @@ def fits(options: dict[str, Any]) -> bool:
 
 def why_no_fit(options: dict[str, Any]) -> str:
     if not fits(options):
-        return "The options set them."
-    return "The log has too few requests with times." if find_spec("scipy") else NEEDS_SCIPY
+        return "--speed or --engine has set the speeds."
+    return (
+        "The log has too few requests with times to fit the speeds."
+        if find_spec("scipy")
+        else NEEDS_SCIPY
+    )
 
 
 def _with_drafts(fleet: FleetSpec, per_step: float | None, drafts: int | None) -> FleetSpec:

@@ -18,15 +18,16 @@ _MAX_NOTES = 20
 
 
 @click.command("episodes")
-@click.option("--session", metavar="ID", help="Only this session's.")
+@click.option("--session", metavar="ID", help="Export only the episodes of this session.")
 @selecting
 @partial(log_options, texts=False)
 def command(session: str | None, chosen: Selection, log: Path, as_json: bool) -> None:
     """Export the episodes of a model with `exact_turns`, as a line of JSON each.
 
-    Each has its token ids, with a loss mask, a logprob and a version of the weights for each token.
-    An episode is selected by its last turn. One that the log does not hold whole is not exported,
-    but reported on standard error. With --json, each such report is a line of JSON too.
+    An episode has its token ids, and for each token a loss mask, a logprob and the version of the
+    weights. The options select an episode by its last turn. If the log lacks part of an episode,
+    that episode is reported on standard error and not exported. With --json, those reports are JSON
+    too.
     """
     wanted = session and session_id(session)
     whole = incomplete = without_logprobs = 0
@@ -48,7 +49,10 @@ def command(session: str | None, chosen: Selection, log: Path, as_json: bool) ->
     if as_json:
         return
     if incomplete:
-        note(f"{whole:,} episode(s) were exported, and {incomplete:,} were not, being incomplete.")
+        note(
+            f"{whole:,} episode(s) were exported, and {incomplete:,} were not, because they are "
+            "incomplete."
+        )
     elif not whole and (wanted or chosen != Selection()):
         note("No episode fits these options. Leave them out to see all that the log has.")
     elif not whole:

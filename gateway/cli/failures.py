@@ -77,7 +77,7 @@ class _Causes:
     type=click.IntRange(0, 100_000),
     default=10,
     show_default=True,
-    help="How many of the newest to list.",
+    help="The number of the newest failures to list.",
 )
 @partial(log_options, texts=False)
 def command(chosen: Selection, limit: int, log: Path, as_json: bool) -> None:

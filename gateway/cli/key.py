@@ -18,7 +18,8 @@ _RANDOM_BYTES = 32  # So many that a fast hash is safe: nobody can search them.
 @click.option(
     "--expires",
     metavar="WHEN",
-    help="A span from now, such as 90d, or an ISO date or time. Default: never.",
+    help="When the key expires: a span from now, such as 90d, or an ISO date or time. Default: "
+    "never.",
 )
 @click.option("--json", "as_json", is_flag=True, help="Print the key and its entry as JSON.")
 def command(name: str, expires: str | None, as_json: bool) -> None:

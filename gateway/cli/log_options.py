@@ -34,7 +34,8 @@ _JSON = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 _TOKENIZER = click.option(
     "--tokenizer",
     metavar="SOURCE",
-    help="Hub id or folder, or `none` for ids alone.  [default: each record's own, if on disk]",
+    help="The hub id or folder of the tokenizer that turns ids into text, or `none` to show ids. "
+    "Default: each record's own, if it is on this machine.",
 )
 _LOG = click.option(
     "--log",
@@ -44,10 +45,19 @@ _LOG = click.option(
     help="The token log. Its rotated files are read too.",
 )
 _SELECTING = (
-    click.option("--key", metavar="NAME", help="Only this key's requests."),
-    click.option("--model", metavar="NAME", help="Only this model's, or adapter's."),
-    click.option("--until", metavar="TIME", help="Likewise. Default: now."),
-    click.option("--since", metavar="TIME", help="Such as 1h, 7d or 2026-03-01T09:00."),
+    click.option("--key", metavar="NAME", help="Use only the requests of the key with this name."),
+    click.option(
+        "--model", metavar="NAME", help="Use only the requests for this model or adapter."
+    ),
+    click.option(
+        "--until", metavar="TIME", help="The end of the period, written like --since. Default: now."
+    ),
+    click.option(
+        "--since",
+        metavar="TIME",
+        help="The start of the period: a span back from now, such as 1h or 7d, or a time, such as "
+        "2026-03-01T09:00.",
+    ),
 )
 
 

@@ -11,32 +11,32 @@ from prefixgate.replicas import progress_bars
 # Each command, in the order of `--help`: where it is defined in this package, and the first
 # sentence of its help. That is repeated here so that `--help` need import no command.
 COMMANDS = {
-    "serve": ("serve:command", "Launch the replicas and serve."),
+    "serve": ("serve:command", "Start a gateway, and the replicas that it launches."),
     "check": ("check:command", "Check a settings file, and show what `serve` would launch."),
     "doctor": (
         "doctor:command",
-        "Try the engines as the gateway would use them, and say what to change.",
+        "Check that the engines do all that the gateway needs, and say what to change.",
     ),
     "trial": (
         "trial:command",
-        "Start two replicas, try all that depends on the engine, and compare with round robin.",
+        "Launch two replicas, and try routing, sleep and failover on them.",
     ),
     "status": ("status:command", "Show a running gateway's replicas, load, queue and hit rate."),
     "reload": ("operations:reload", "Make a running gateway apply its settings file now."),
     "drain": ("operations:drain", "Let a replica finish its requests, then stop it."),
     "restart": ("operations:restart", "Restart one replica, or all of them one at a time."),
     "pause": ("operations:pause", "Pause a model."),
-    "resume": ("operations:resume", "Let a paused model go on."),
-    "sleep": ("operations:sleep", "Free a model's GPU memory."),
+    "resume": ("operations:resume", "Resume a model that is paused or asleep."),
+    "sleep": ("operations:sleep", "Put a model to sleep, which frees its GPU memory."),
     "wake": ("operations:wake", "Wake a model that is asleep or idle."),
     "reset-cache": ("operations:reset_cache", "Empty a model's caches, on every tier."),
     "load-weights": (
         "operations:load_weights",
-        "Give a model new weights from PATH, as its engines see that.",
+        "Load the checkpoint at PATH on all replicas of a model.",
     ),
     "reset-weights": (
         "operations:reset_weights",
-        "Drop the order for a model's weights, and go back to those of its `source`.",
+        "Give a model back the weights of its `source`.",
     ),
     "tokens": (
         "tokens:command",
@@ -58,18 +58,21 @@ COMMANDS = {
         "episodes:command",
         "Export the episodes of a model with `exact_turns`, as a line of JSON each.",
     ),
-    "usage": ("usage:command", "Show requests and tokens by key."),
-    "batch": ("batch:command", "Launch the replicas and run an OpenAI batch file."),
+    "usage": ("usage:command", "Show how many requests and tokens each key has used."),
+    "batch": ("batch:command", "Answer a file of requests, with no gateway running."),
     "simulate": (
         "simulate:command",
-        "Run the real scheduler before simulated engines, and compare.",
+        "Compare routing settings and fleet sizes on modelled engines.",
     ),
     "tune": (
         "tune:command",
         "Try engine settings on free GPUs, and find those that serve the most.",
     ),
     "plan": ("plan:command", "Say how many replicas would serve a multiple of a log's users."),
-    "loadtest": ("loadtest:command", "Run locust with chat, RAG and agent users."),
+    "loadtest": (
+        "loadtest:command",
+        "Put load on a server with Locust's chat, RAG and agent users.",
+    ),
 }
 
 
@@ -105,4 +108,8 @@ class _Commands(click.Group):
 @click.group("prefixgate", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="prefixgate")
 def main() -> None:
-    """One OpenAI-compatible endpoint that routes by prefix to the vLLM replicas it supervises."""
+    """One OpenAI-compatible endpoint in front of vLLM replicas.
+
+    To try it with no GPU, run `prefixgate serve --model demo --engine sim`. For a command's
+    options, run `prefixgate COMMAND --help`.
+    """

@@ -29,10 +29,14 @@ def steering_command(
                 click.echo(f"  {printable(replica['problem'])}")
 
     model = click.argument("model", required=False)
-    flag = click.option("--model", "named", metavar="MODEL", help="The same as the argument.")
+    flag = click.option("--model", "named", metavar="MODEL", help="Another way to give MODEL.")
     for decorate in reversed((*options, model, flag, admin_options)):
         run = decorate(run)
-    return click.command(name, help=f"{summary}\n\nMODEL is needed if there are several.")(run)
+    return click.command(
+        name,
+        help=f"{summary}\n\nThe model needs `control: true`. Name it as MODEL if the gateway has "
+        "several.",
+    )(run)
 
 
 def mode_option(default: str) -> Callable[[Any], Any]:
@@ -41,13 +45,16 @@ def mode_option(default: str) -> Callable[[Any], Any]:
         type=click.Choice(["keep", "wait", "abort"]),
         default=default,
         show_default=True,
-        help="Running requests freeze, finish first, or return what they have.",
+        help="What happens to running requests. With keep, they freeze and go on later. With "
+        "wait, they finish first. With abort, they return what they have.",
     )
 
 
 @click.command("drain")
 @click.argument("replica")
-@click.option("--force", is_flag=True, help="Even if it is its model's last ready replica.")
+@click.option(
+    "--force", is_flag=True, help="Drain the replica even if it is its model's last ready one."
+)
 @admin_options
 def drain(replica: str, force: bool, admin_url: str, admin_key: str | None) -> None:
     """Let a replica finish its requests, then stop it."""
@@ -58,7 +65,9 @@ def drain(replica: str, force: bool, admin_url: str, admin_key: str | None) -> N
 
 @click.command("restart")
 @click.argument("replica", required=False)
-@click.option("--force", is_flag=True, help="Even if that leaves a model with no ready replica.")
+@click.option(
+    "--force", is_flag=True, help="Restart even if that leaves a model with no ready replica."
+)
 @admin_options
 def restart(replica: str | None, force: bool, admin_url: str, admin_key: str | None) -> None:
     """Restart one replica, or all of them one at a time."""
@@ -76,23 +85,32 @@ def reload(admin_url: str, admin_key: str | None) -> None:
 
 
 _ABORT_QUEUED = click.option(
-    "--abort-queued", is_flag=True, help="With --mode abort, queued requests return too, empty."
+    "--abort-queued",
+    is_flag=True,
+    help="With --mode abort, make queued requests return too, with no output.",
 )
 
 pause = steering_command(
-    "pause", "Pause a model. New requests wait.", mode_option("keep"), _ABORT_QUEUED
+    "pause",
+    "Pause a model. New requests wait until it is resumed.",
+    mode_option("keep"),
+    _ABORT_QUEUED,
 )
 
 
-resume = steering_command("resume", "Let a paused model go on.")
+resume = steering_command("resume", "Resume a model that is paused or asleep.")
 
 
 sleep = steering_command(
     "sleep",
-    "Free a model's GPU memory. New requests wait.",
+    "Put a model to sleep, which frees its GPU memory. New requests wait until it is woken.",
     mode_option("wait"),
     _ABORT_QUEUED,
-    click.option("--level", type=click.IntRange(1, 2), help="2 drops the weights too."),
+    click.option(
+        "--level",
+        type=click.IntRange(1, 2),
+        help="Level 1 keeps the weights in host memory, and level 2 drops them. Default: 1.",
+    ),
 )
 
 
@@ -104,14 +122,23 @@ reset_cache = steering_command("reset-cache", "Empty a model's caches, on every 
 
 load_weights = steering_command(
     "load-weights",
-    "Give a model new weights from PATH, as its engines see that.",
+    "Load the checkpoint at PATH on all replicas of a model. The engines read PATH themselves, "
+    "so give an absolute path or a hub id.",
     click.argument("path"),
-    click.option("--version", metavar="NAME", help="Their name. Default: the next number."),
-    click.option("--force", is_flag=True, help="You have emptied the engines' own disk tiers."),
+    click.option(
+        "--version", metavar="NAME", help="The name of the new weights. Default: the next number."
+    ),
+    click.option(
+        "--force",
+        is_flag=True,
+        help="Load even though the engines have a KV store that the gateway cannot empty. Empty "
+        "that store yourself first.",
+    ),
     click.option(
         "--complete",
         is_flag=True,
-        help="Only the engines can see PATH, and all of its files have been written.",
+        help="Load a PATH that only the engines can see. Make sure first that all of its files "
+        "have been written.",
     ),
     mode_option("keep"),
     route="weights/reload",
@@ -120,7 +147,11 @@ load_weights = steering_command(
 
 reset_weights = steering_command(
     "reset-weights",
-    "Drop the order for a model's weights, and go back to those of its `source`.",
-    click.option("--version", metavar="NAME", help="Go to this version, which a replica has."),
+    "Give a model back the weights of its `source`.",
+    click.option(
+        "--version",
+        metavar="NAME",
+        help="Choose this version instead, which one of the replicas must have.",
+    ),
     route="weights/reset",
 )

@@ -26,17 +26,33 @@ from prefixgate.loadtest.simulator.workload import TraceError
 
 _POOR_FIT = 0.25
 _STEP_LIMITS = {"slots": "--max-num-seqs", "step_tokens": "--max-num-batched-tokens"}
-_LIMIT_HELP = "The limit for being in time. Default: CONFIG's `targets`, else {:g}."
+_LIMIT_HELP = "{} Default: CONFIG's `targets`, or else {:g}."
 
 
 @click.command("plan")
 @click.argument("config", required=False, type=click.Path(dir_okay=False, path_type=Path))
 @click.option(
-    "--users", type=Positive(), default=1.0, show_default=True, help="Times the log's users."
+    "--users",
+    type=Positive(),
+    default=1.0,
+    show_default=True,
+    help="Plan for this many times the users in the log.",
 )
 @click.option("--model", help="The model to take from a log that has several.")
-@click.option("--first-token-s", type=Positive(), help=_LIMIT_HELP.format(Targets().first_token_s))
-@click.option("--per-token-s", type=Positive(), help=_LIMIT_HELP.format(Targets().per_token_s))
+@click.option(
+    "--first-token-s",
+    type=Positive(),
+    help=_LIMIT_HELP.format(
+        "The first token must come within this many seconds.", Targets().first_token_s
+    ),
+)
+@click.option(
+    "--per-token-s",
+    type=Positive(),
+    help=_LIMIT_HELP.format(
+        "Each later token may take this many seconds, on average.", Targets().per_token_s
+    ),
+)
 @engine_options
 @partial(log_options, texts=False)
 @click.pass_context

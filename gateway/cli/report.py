@@ -47,7 +47,8 @@ _CANARY_ROWS = {
     metavar="[SPAN]",
     is_flag=False,
     flag_value="",
-    help="With the same period that long before, such as 1d. Default: the one just before it.",
+    help="Compare the period with the same period this long before, such as 1d. With no SPAN, "
+    "compare it with the period just before.",
 )
 @log_options
 @click.option(
@@ -57,7 +58,7 @@ _CANARY_ROWS = {
     multiple=True,
     type=click.IntRange(min=1),
     default=TIER_SIZES,
-    help="Say what a cache tier of this size would have saved. May be repeated.",
+    help="Say what a cache tier of N tokens would have saved. Repeat it for several sizes.",
 )
 def command(
     chosen: Selection,
@@ -94,7 +95,10 @@ def command(
     for comparison in () if as_json else canaries.as_data():
         _print_canary(**comparison)
     if not misses.records and chosen != Selection():
-        note("No record matches. Times are of arrival, in UTC; --model and --key take whole names.")
+        note(
+            "No record matches. --since and --until go by arrival, in UTC. --model and --key "
+            "need whole names."
+        )
 
 
 def _print_drafts(drafts: DraftEstimate) -> None:
@@ -214,9 +218,12 @@ def _print(misses: Misses, savings: list[dict[str, int]]) -> None:
     click.echo(_totals(misses))
     if misses.hits.keys() & {"host", "disk"}:
         hits = (f"{tier} {tokens:,}" for tier, tokens in misses.hits.most_common())
-        click.echo(f"By tier, as the gateway foresaw them: {', '.join(hits)}.")
+        click.echo(f"By tier, as the gateway predicted them: {', '.join(hits)}.")
     if Cause.EVICTED in misses.losses and not cached:
-        click.echo("Nothing ever hit. First run `prefixgate doctor`: prefix caching may be off.")
+        click.echo(
+            "No request hit the cache. First run `prefixgate doctor`, since prefix caching may "
+            "be off."
+        )
     for rank, row in enumerate(_ranked(misses), start=1):
         lost = row["tokens_lost"]
         click.echo(
@@ -235,8 +242,8 @@ def _print(misses: Misses, savings: list[dict[str, int]]) -> None:
         )
     if misses.forgot:
         click.echo(
-            "\nTo bound memory, prompts long unused were forgotten: if one came back, "
-            "it counted as new content."
+            "\nTo bound memory, the report forgot prompts that had long been unused. If one of "
+            "those came back, it counted as new content."
         )
 
 

@@ -35,11 +35,16 @@ _IDS_EXAMPLE = ("completions", {"prompt": [1, 2, 3]})
 @click.option(
     "--take-over",
     is_flag=True,
-    help="Replace the gateway at this address, keeping its ports, replicas and index.",
+    help="Replace the gateway that runs at this address, with no outage. Its replicas keep "
+    "running.",
 )
 @click.pass_context
 def command(ctx: click.Context, /, config: Path | None, take_over: bool, **flags: Any) -> None:
-    """Launch the replicas and serve. Arguments after `--` go to vLLM."""
+    """Start a gateway, and the replicas that it launches.
+
+    CONFIG is a settings file, which is applied again whenever you save it. Without one, describe a
+    single model with --model and the other options. Arguments after `--` go to `vllm serve`.
+    """
     load = settings_loader(ctx, config, flags)
     settings, source = load(), SettingsFile(config, load) if config else None
     prepare_process(settings.logging)
@@ -68,12 +73,19 @@ async def _serve(settings: Settings, source: SettingsFile | None, *, take_over: 
         announcer.cancel()
         service.handover.close()
         if service.handover.replaced:
-            _log.info("Leaving after %d open requests.", await supervisor.open_calls())
+            _log.info(
+                "This gateway has been replaced, and exits once its %d open requests have ended.",
+                await supervisor.open_calls(),
+            )
             await supervisor.retire()
         elif failure is None:
             draining = tasks.start(supervisor.broadcast("drain"))
             count = await supervisor.open_calls()
-            _log.info("Stopping after %d open requests. Signal again to stop at once.", count)
+            _log.info(
+                "Stopping after %d open requests have ended. Press Ctrl-C or signal again to "
+                "stop at once.",
+                count,
+            )
             await draining
         return failure
 

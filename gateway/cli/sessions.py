@@ -123,7 +123,9 @@ def _described(turn: Turn, texts: Texts) -> dict[str, Any]:
         remarks.append(f"It moved from {turn.moved_from}. `prefixgate explain` shows why.")
     if (broke := turn.broke) and turn.ids:
         why = f" {EXPLANATIONS[broke.cause][0]}." if broke.cause else ""
-        remarks.append(f"It stops repeating the turn before at token {broke.position:,}.{why}")
+        remarks.append(
+            f"Its prompt stops repeating the turn before at token {broke.position:,}.{why}"
+        )
         remarks.append(texts.around(record, turn.ids, broke.position, _CONTEXT_TOKENS))
     remarks += filter(None, [without_input(failure_of(record))])
     remarks += filter(None, (in_words(each, record) for each in _notable(record.warnings)))

@@ -21,23 +21,79 @@ _SECTION_OF = {
 _ENGINE_ARGS = "prefixgate.engine_args"
 _PARAMETERS = (
     click.argument("config", required=False, type=click.Path(path_type=Path)),
-    click.option("--model", "name", metavar="NAME", help="The model, with no settings file."),
-    click.option("--engine", metavar="vllm|sim|openai", help="What to launch, or what --url is."),
-    click.option("--replicas", metavar="N", help="Default: as many as the GPUs allow."),
     click.option(
-        "--gpus-per-replica", metavar="N", help="0 runs on the CPU; a fraction shares a GPU."
+        "--model",
+        "name",
+        metavar="NAME",
+        help="The hub id or folder of the model, if you give no settings file.",
+    ),
+    click.option(
+        "--engine",
+        metavar="vllm|sim|openai",
+        help="The kind of engine to launch, or the kind that --url points to. Default: vllm.",
+    ),
+    click.option(
+        "--replicas",
+        metavar="N",
+        help="The number of replicas to launch. Default: as many as the GPUs allow.",
+    ),
+    click.option(
+        "--gpus-per-replica",
+        metavar="N",
+        help="The GPUs for each replica. With a fraction, replicas share a GPU. With 0, they "
+        "run on the CPU.",
     ),
     click.option("--command", metavar="TEXT", help="Launch this in place of `vllm serve`."),
-    click.option("--cache-host-mb", metavar="SIZE", help="Host memory for each replica's cache."),
-    click.option("--cache-disk", metavar="FOLDER", help="A cache that the replicas share."),
-    click.option("--cache-disk-mb", metavar="SIZE", help="The most that this folder may hold."),
-    click.option("--tokenizer", metavar="NAME", help="Hub id or folder. Default: the model's."),
-    click.option("--url", "urls", metavar="URL", multiple=True, help="A replica that is running."),
-    click.option("--hashing", metavar="string|token", help="How prefixes are hashed."),
-    click.option("--policy", metavar="NAME", help="cost, prefix, least_busy or round_robin."),
-    click.option("--host", metavar="ADDRESS", help="Default: 127.0.0.1."),
-    click.option("--port", metavar="N", help="Default: 8000."),
-    click.option("--admin-port", metavar="N", help="Default: 8001."),
+    click.option(
+        "--cache-host-mb",
+        metavar="SIZE",
+        help="The host memory for each replica's cache tier, such as 128GB. 0 turns the tier off. "
+        "Default: a share of the free memory.",
+    ),
+    click.option(
+        "--cache-disk",
+        metavar="FOLDER",
+        help="A folder for a cache tier on disk, which the replicas share.",
+    ),
+    click.option(
+        "--cache-disk-mb",
+        metavar="SIZE",
+        help="The most that the folder of --cache-disk may hold, such as 2TB. Default: what the "
+        "disk can spare.",
+    ),
+    click.option(
+        "--tokenizer",
+        metavar="NAME",
+        help="The hub id or folder of the tokenizer. Default: the model's own.",
+    ),
+    click.option(
+        "--url",
+        "urls",
+        metavar="URL",
+        multiple=True,
+        help="The URL of a replica that is already running. Repeat it for several.",
+    ),
+    click.option(
+        "--hashing",
+        metavar="string|token",
+        help="Compare prefixes by their text or by their token ids. Default: string.",
+    ),
+    click.option(
+        "--policy",
+        metavar="NAME",
+        help="How a replica is chosen: cost, prefix, least_busy or round_robin. Default: cost.",
+    ),
+    click.option(
+        "--host",
+        metavar="ADDRESS",
+        help="The address to listen on. Any but loopback needs an API key. Default: 127.0.0.1.",
+    ),
+    click.option("--port", metavar="N", help="The port for clients. Default: 8000."),
+    click.option(
+        "--admin-port",
+        metavar="N",
+        help="The port for the status page and admin commands. Default: 8001.",
+    ),
     click.option(
         "--api-key",
         "api_keys",
@@ -45,7 +101,7 @@ _PARAMETERS = (
         multiple=True,
         envvar="PREFIXGATE_API_KEY",
         show_envvar=True,
-        help="A key that clients must send.",
+        help="A key that clients must send. Repeat it to accept several.",
     ),
 )
 

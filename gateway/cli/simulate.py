@@ -53,19 +53,22 @@ _OPTIONS = (
         "--prefill-replicas",
         multiple=True,
         type=click.IntRange(0, 1024),
-        help="Beside --replicas, which then decode. Repeatable. Default: as the settings say.",
+        help="Add this many prefill replicas to those of --replicas. Repeat it to compare. "
+        "Default: as in the settings.",
     ),
     click.option(
         "--split",
         "splits",
         multiple=True,
         type=click.Choice(["auto", "always"]),
-        help="Which prompts they compute. Repeatable. Default: as the settings say, else auto.",
+        help="Which prompts go to a prefill replica. Repeat it to compare. Default: as in the "
+        "settings, or else auto.",
     ),
     click.option(
         "--best-split",
         is_flag=True,
-        help="Find the capacity with each share of the fleet as prefill replicas, and compare.",
+        help="Try each way to divide the replicas into prefill replicas and decoders, and name "
+        "the best.",
     ),
 )
 
@@ -111,7 +114,10 @@ def verdicts(series: list[Series]) -> Iterator[str]:
             continue
         best = max(divided, key=lambda each: each.capacity or 0)
         if not (whole.capacity and best.capacity):
-            yield f"On {size} replicas, no load was found to compare them at. Try other limits."
+            yield (
+                f"On {size} replicas, no load was found at which to compare the splits. Try "
+                "another --first-token-s or --per-token-s."
+            )
             continue
         gain = best.capacity / whole.capacity
         yield (
@@ -123,50 +129,93 @@ def verdicts(series: list[Series]) -> Iterator[str]:
 @click.command("simulate", context_settings={"show_default": True})
 @click.argument("configs", nargs=-1, type=_FILE, metavar="[CONFIG]...")
 @click.option(
-    "--workload", type=click.Choice(list(BUILT_IN)), help="Built-in traffic (default: chat)."
+    "--workload",
+    type=click.Choice(list(BUILT_IN)),
+    help="Use this built-in traffic. Default: chat.",
 )
-@click.option("--trace", type=_FILE, help="Traffic from a trace file.")
-@click.option("--log", type=_FILE, help="Traffic from a token log.")
-@click.option("--fit", type=_FILE, help="Fit the engines to this token log. Default: to --log.")
+@click.option("--trace", type=_FILE, help="Use the traffic in this trace file.")
+@click.option("--log", type=_FILE, help="Use the traffic in this token log.")
+@click.option(
+    "--fit",
+    type=_FILE,
+    help="Fit the engines' speeds to this token log. Default: the log of --log.",
+)
 @click.option("--model", help="The model to take from a log that has several.")
 @click.option(
-    "--policy", "policies", multiple=True, help="In place of the settings' own. Repeatable."
+    "--policy",
+    "policies",
+    multiple=True,
+    help="Use this routing policy, and not that of the settings. Repeat it to compare.",
 )
 @click.option(
     "--baseline",
     "baselines",
     multiple=True,
     type=click.Choice([*BASELINES, "all"]),
-    help="Another router's rule, with a perfect index. Repeatable.",
+    help="Also run this other router's rule, with a perfect index. Repeat it to compare.",
 )
 @click.option(
     "--replicas",
     multiple=True,
     type=click.IntRange(1, 1024),
-    help="Repeatable. Default: as the settings say, else 8.",
+    help="The number of replicas. Repeat it to compare. Default: as in the settings, or else 8.",
 )
 @split_options
-@click.option("--transfer-speed", type=Positive(), default=1.0, help="Multiplies their 25 GB/s.")
+@click.option(
+    "--transfer-speed",
+    type=Positive(),
+    default=1.0,
+    help="Multiply the speed of transfers from prefill replicas, which is 25 GB/s, by this.",
+)
 @click.option(
     "--load",
     "loads",
     multiple=True,
     type=Positive(),
-    help="Times the speed; for agents, their number; for a log, times its users. Repeatable.",
+    help="For agents, the number of agents. For a token log, a multiple of its users. For other "
+    "traffic, a multiple of its speed. Repeat it to compare.",
 )
-@click.option("--capacity", is_flag=True, help="Sweep for the load at which 90% are in time.")
+@click.option(
+    "--capacity", is_flag=True, help="Search for the load at which 90% of the requests are in time."
+)
 @engine_options
-@click.option("--blind", is_flag=True, help="Baselines know nothing of those two tiers.")
-@click.option("--first-token-s", type=Positive(), default=5.0, help="Limit for being in time.")
-@click.option("--per-token-s", type=Positive(), default=0.05, help="Limit for being in time.")
-@click.option("--block-tokens", type=click.IntRange(1), help="Larger blocks, for a quicker run.")
-@click.option("--seeds", type=click.IntRange(1, 100), default=1, help="Runs to average.")
-@click.option("--plot", type=_FILE, help="Draw the share in time against load: .png, .svg or .pdf.")
+@click.option(
+    "--blind", is_flag=True, help="Let the baselines know nothing of the host and disk tiers."
+)
+@click.option(
+    "--first-token-s",
+    type=Positive(),
+    default=5.0,
+    help="The first token must come within this many seconds. Default: 5.",
+)
+@click.option(
+    "--per-token-s",
+    type=Positive(),
+    default=0.05,
+    help="Each later token may take this many seconds, on average. Default: 0.05.",
+)
+@click.option(
+    "--block-tokens",
+    type=click.IntRange(1),
+    help="The tokens in one block. Larger blocks make the run quicker.",
+)
+@click.option(
+    "--seeds",
+    type=click.IntRange(1, 100),
+    default=1,
+    help="The number of runs to average, each with its own seed. Default: 1.",
+)
+@click.option(
+    "--plot",
+    type=_FILE,
+    help="Draw the share in time against the load, into this .png, .svg or .pdf file.",
+)
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def command(**options: Any) -> None:
-    """Run the real scheduler before simulated engines, and compare.
+    """Compare routing settings and fleet sizes on modelled engines.
 
-    Each CONFIG is a whole settings file. With no CONFIG, --policy or --baseline, the default
+    The gateway's real scheduler runs in simulated time, so no GPU is needed. Each CONFIG is a
+    settings file, and the files are compared. With no CONFIG, --policy or --baseline, the default
     settings are compared with `round_robin`.
     """
     _check_plot(options["plot"])
@@ -184,7 +233,7 @@ def command(**options: Any) -> None:
         workload = _workload(options, seen)
         engines, fit = engines_of(options, logs.get(options["fit"]) or seen)
         if logs and fits(options) and fit is None:
-            click.echo(f"The engines have their shipped speeds. {why_no_fit(options)}", err=True)
+            click.echo(f"The engines have their built-in speeds. {why_no_fit(options)}", err=True)
         workload = coarsened(workload, options["block_tokens"] or 1)
         loads = options["loads"] or (workload.load,)
         _check_loads(workload, loads)
@@ -227,8 +276,8 @@ def _check_loads(workload: Workload, loads: Iterable[float]) -> None:
             )
         if load > 1 and load * requests > _MOST_COPIED:
             raise click.UsageError(
-                f"--load {load:g} makes over {_MOST_COPIED:,} requests of this log. "
-                "`prefixgate plan --users` answers for so many."
+                f"--load {load:g} makes over {_MOST_COPIED:,} requests of this log. For that "
+                "many users, use `prefixgate plan --users`."
             )
 
 

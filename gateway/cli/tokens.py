@@ -42,12 +42,12 @@ class _Note:
 @click.option(
     "--config",
     type=click.Path(path_type=Path),
-    help="Settings that give the model's tokenizer and engine flags.",
+    help="A settings file, from which the model's tokenizer and engine flags are taken.",
 )
 @click.option(
     "--model",
     metavar="NAME",
-    help="A model of --config; without that, a hub id, a folder or `sim`.",
+    help="The name of a model in --config. Without --config, a hub id, a folder or `sim`.",
 )
 @click.option("--prompt", help="A completion's prompt, in place of REQUEST.")
 @click.option(
@@ -55,7 +55,8 @@ class _Note:
     "messages",
     multiple=True,
     metavar="[ROLE:]TEXT",
-    help="A chat message, in place of REQUEST. Repeat it for more; the role defaults to user.",
+    help="A chat message, in place of REQUEST. Repeat it for more messages. The default role is "
+    "user.",
 )
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def command(

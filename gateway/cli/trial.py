@@ -23,16 +23,20 @@ from prefixgate.gateway.doctor.trial import Trial, run_trial
 
 
 @settings_command("trial")
-@click.option("--no-sleep", is_flag=True, help="Leave out the sleep, and the flags that it needs.")
+@click.option(
+    "--no-sleep",
+    is_flag=True,
+    help="Do not try sleep, and do not give the engines the flags that it needs.",
+)
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 @click.pass_context
 def command(
     ctx: click.Context, /, config: Path | None, no_sleep: bool, as_json: bool, **flags: Any
 ) -> None:
-    """Start two replicas, try all that depends on the engine, and compare with round robin.
+    """Launch two replicas, and try routing, sleep and failover on them.
 
-    Takes what `serve` takes, and tries the first model that would be launched. Exits with 1 if
-    something is broken.
+    Give a settings file or the options of `serve`. The trial uses the first model that would be
+    launched, and needs its GPUs to be free. The exit status is 1 if something is broken.
     """
     settings = settings_loader(ctx, config, flags)()
     if (model := next(filter(launches, settings.models), None)) is None:

@@ -40,25 +40,34 @@ _FAILURE_LINES = 12
 @click.option(
     "--log",
     type=click.Path(dir_okay=False, path_type=Path),
-    help="The token log to replay. Default: that of the settings, if the model is in it.",
+    help="The token log to replay. Default: the log that the settings name, if it has requests "
+    "for the model.",
 )
 @click.option(
     "--workload",
     type=click.Choice(list(BUILT_IN)),
-    help="Built-in traffic, in place of a log. Default without a log: agents.",
+    help="Replay this built-in traffic, and not a log. Default if there is no log: agents.",
 )
-@click.option("--minutes", type=Positive(), default=60, show_default=True, help="The time limit.")
-@click.option("--lossy", is_flag=True, help="Try a KV cache in FP8 too, which changes outputs.")
-@click.option("--write", is_flag=True, help="Make the best change in CONFIG.")
+@click.option(
+    "--minutes",
+    type=Positive(),
+    default=60,
+    show_default=True,
+    help="Stop after this many minutes.",
+)
+@click.option(
+    "--lossy", is_flag=True, help="Also try a KV cache in FP8, which changes the model's outputs."
+)
+@click.option("--write", is_flag=True, help="Write the best settings into CONFIG.")
 @click.option("--afresh", is_flag=True, help="Forget what earlier runs have measured.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 @click.pass_context
 def command(ctx: click.Context, /, config: Path | None, **flags: Any) -> None:
     """Try engine settings on free GPUs, and find those that serve the most.
 
-    It launches one replica at a time, and replays your traffic on it. If it is stopped or its time
-    runs out, the same command goes on from there. Takes what `serve` takes. With CONFIG, --model
-    chooses among its models.
+    The command launches one replica at a time, and replays your traffic on it. If you stop it or
+    its time runs out, the same command goes on from there. Give a settings file or the options of
+    `serve`. With CONFIG, --model chooses among its models.
     """
     own = ("log", "workload", "minutes", "lossy", "write", "afresh", "as_json")
     options = {name: flags.pop(name) for name in own}

@@ -27,11 +27,22 @@ _FORMULA = ("=", "+", "-", "@")
     multiple=True,
     default=[DEFAULT_PATH],
     show_default=True,
-    help="The usage file. Repeat it to add up several gateways'.",
+    help="The usage file. Repeat it to add up the files of several gateways.",
 )
-@click.option("--by", multiple=True, help=f"Any of {', '.join(GROUPS)}. Default: key,model.")
-@click.option("--since", metavar="TIME", help="Such as 1h, 7d or 2026-03-01. Default: the start.")
-@click.option("--until", metavar="TIME", help="Likewise. Default: now.")
+@click.option(
+    "--by",
+    multiple=True,
+    help=f"Group by any of {', '.join(GROUPS)}, joined by commas. Default: key,model.",
+)
+@click.option(
+    "--since",
+    metavar="TIME",
+    help="The start of the period: a span back from now, such as 7d, or a time, such as "
+    "2026-03-01. Default: the first record.",
+)
+@click.option(
+    "--until", metavar="TIME", help="The end of the period, written like --since. Default: now."
+)
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 @click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
 def command(
@@ -42,7 +53,10 @@ def command(
     as_json: bool,
     as_csv: bool,
 ) -> None:
-    """Show requests and tokens by key. Every hour that the period touches counts in full."""
+    """Show how many requests and tokens each key has used.
+
+    Usage is counted by the hour, so every hour that the period touches counts in full.
+    """
     if as_json and as_csv:
         raise click.UsageError("Give --json or --csv, not both.")
     try:

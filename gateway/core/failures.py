@@ -142,7 +142,11 @@ class OutlierDetector:
         record.strikes += 1
         if record.strikes == _STRIKES:
             record.trial_at = now + record.pause_s
-            _log.warning("Replica %s fails requests that others serve. It is passed over.", replica)
+            _log.warning(
+                "Replica %s fails requests that others serve. It is passed over until one of "
+                "its requests succeeds. `prefixgate failures` shows the errors.",
+                replica,
+            )
 
 
 @dataclass(slots=True, eq=False)

@@ -55,13 +55,13 @@ _HISTOGRAMS = {
 _KEY_COUNTERS = {
     "key_requests": "Requests that count as the key's usage.",
     "key_prompt_tokens": "Their prompt tokens.",
-    "key_cached_tokens": "Of those, the ones that were cached.",
+    "key_cached_tokens": "The key's prompt tokens that the engines found in their caches.",
     "key_output_tokens": "Their generated tokens.",
 }
 _MODEL_COUNTERS = {
     "requests_in_time": "Requests that were served within the model's targets.",
     "requests_late": "Requests that missed the targets, failed, or found the queue full.",
-    "tokenizer_drift": "Prompts that the engine tokenised otherwise than the gateway.",
+    "tokenizer_drift": "Prompts for which the engine made other ids than the gateway.",
     "retries": "Attempts made afresh, after one failed before the client had any of the reply.",
     "failovers": "Streams that were continued on another attempt, after theirs broke.",
 }
@@ -221,7 +221,8 @@ class StateCollector(Collector):
         )
         yield _family(
             "rank_requests_in_flight",
-            "The same for each data-parallel rank of a replica that has several.",
+            "The gateway's requests that one data-parallel rank has now, for a replica with "
+            "several ranks.",
             (*labels, "rank"),
             {
                 (*key, str(engine.rank)): self._state.in_flight.get(engine.id, 0)
@@ -244,7 +245,7 @@ class StateCollector(Collector):
         )
         yield _family(
             "tier_size_tokens",
-            "What the tier can hold, where that is known. Replicas share a disk.",
+            "The tokens that the tier can hold, where that is known. Replicas may share one disk.",
             (*labels, "tier"),
             {(*key, tier): n for key, r in replicas.items() for tier, n in _sizes(r).items() if n},
         )

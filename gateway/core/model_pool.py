@@ -341,7 +341,7 @@ def _engine_args(model: ModelSettings) -> list[tuple[str, ...]]:
 
 def _key_refused(model: str) -> ApiError:
     message = (
-        f"The replicas of {model} refuse the gateway's authentication. The operator must put the "
-        "model's `api_key` right."
+        f"The replicas of {model} refuse the gateway's authentication. The operator must correct "
+        "the model's `api_key`."
     )
     return ApiError(502, message, cause="no_replica")

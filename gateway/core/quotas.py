@@ -86,7 +86,11 @@ class Quotas:
             self._cannot_save = False
         except StateError as error:
             if not self._cannot_save:
-                _log.warning("Quota debts are kept in memory until they can be saved: %s", error)
+                _log.warning(
+                    "What keys have spent of their quotas is kept in memory until it can be "
+                    "saved: %s",
+                    error,
+                )
             self._cannot_save = True
             self._changed |= changed
 

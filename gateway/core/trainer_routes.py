@@ -331,7 +331,7 @@ def _as_one(replies: dict[str, ProbeReply]) -> AdminReply:
         headers = {} if is_json else {"Content-Type": "text/plain"}
         return AdminReply(first.body, status=first.status, headers=headers)
     each = " ".join(f"Replica {id_} answered {reply.status}." for id_, reply in replies.items())
-    raise ApiError(502, f"The replicas did not all do the same. {each}")
+    raise ApiError(502, f"The call did not have the same result on every replica. {each}")
 
 
 def _joined_results(replies: dict[str, ProbeReply]) -> AdminReply:

@@ -152,7 +152,7 @@ async def tiers(engine: ExaminedEngine) -> Finding:
         cost = "A tier holds copies of what the GPU has, so one no larger than that adds nothing."
         change = "Raise `cache.host_mb`, or the engine's --kv-offloading-size."
         return Finding("tiers", Level.WARNING, ". ".join(seen), cost, change)
-    return Finding("tiers", Level.OK, ". ".join(seen) or "Its /metrics tell of no cache tier")
+    return Finding("tiers", Level.OK, ". ".join(seen) or "Its /metrics show no cache tier")
 
 
 def _so_far(hits: dict[str, int], speeds: dict[str, float]) -> list[str]:

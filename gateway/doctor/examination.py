@@ -238,5 +238,5 @@ def _not_launched(model: str | None, explanation: str) -> DoctorReport:
 def failed_with(check: str, explanation: str, cost: str) -> Finding:
     """The explanation's later lines are an engine's output."""
     seen, *output = _LOG_FILE.sub("", explanation).rstrip().split("\n")
-    change = "Put that right in the settings or on this machine."
+    change = "Correct that in the settings or on this machine."
     return Finding(check, Level.BROKEN, seen, cost, change, tuple(map(str.strip, output)))

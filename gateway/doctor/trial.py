@@ -65,19 +65,22 @@ async def compare(harness: Harness) -> list[LoadResult]:
 
 
 def routing(ours: LoadResult, baseline: LoadResult) -> Finding:
-    seen = f"Hit rate {ours.hit_rate:.1%}, for {baseline.hit_rate:.1%} with round robin"
+    seen = f"Hit rate {ours.hit_rate:.1%}, against {baseline.hit_rate:.1%} with round robin"
     if ours.hit_rate > baseline.hit_rate:
         return Finding("routing", Level.OK, seen)
     cost = "Routing by prefix gained no hits here."
-    change = "Heed any warning above. With a shared disk tier, look at the times instead."
+    change = "Fix any warning above. With a shared disk tier, compare the times instead."
     return Finding("routing", Level.WARNING, seen, cost, change)
 
 
 def forecast(ours: LoadResult) -> Finding:
-    seen = f"The cached tokens that it foresaw were off by {ours.forecast_error:.1%} of the prompts"
+    seen = (
+        f"The gateway's forecast of cached tokens was off by {ours.forecast_error:.1%} of the "
+        "prompts' length"
+    )
     if ours.forecast_error <= _GOOD_FORECAST:
         return Finding("forecast", Level.OK, seen)
-    cost, change = "Requests may miss their cache.", "Heed any warning of kv_events."
+    cost, change = "Requests may miss their cache.", "Fix any warning of the check kv_events."
     return Finding("forecast", Level.WARNING, seen, cost, change)
 
 

@@ -393,7 +393,10 @@ class CoreClient:
 
     def _rejected(self, rejected: m.Rejected) -> None:
         if rejected.cause != self._complaint:
-            _log.warning("The core refuses this relay, which goes on alone: %s.", rejected.cause)
+            _log.warning(
+                "The core refuses this relay, which therefore serves by itself, with no queue: %s.",
+                rejected.cause,
+            )
         self._complaint, self._redial_at = rejected.cause, monotonic() + _REFUSED_S
         assert self._link is not None
         self._link.close()

@@ -67,7 +67,7 @@ _MEANINGS: dict[str, str] = {
     ),
     Warn.DOUBLE_BOS_FIXED: "The prompt had its own BOS token, so the engine was told to add none.",
     Warn.ENGINE_ERROR: "The error came from the engine, not from the gateway.",
-    Warn.FELL_BACK: "The model that it asked for left it to a fallback.",
+    Warn.FELL_BACK: "The model that it asked for could not serve it in time, so a fallback did.",
     Warn.IDS_UNAVAILABLE: "The prompt's ids are not known.",
     Warn.INCOMPLETE: "The stream broke off after it had begun.",
     Warn.LATE_SYSTEM: (
@@ -79,7 +79,7 @@ _MEANINGS: dict[str, str] = {
     Warn.MIXED_WEIGHTS: "The model's weights changed while it ran.",
     Warn.NOT_TOKENIZED: "The gateway could not tokenise the prompt, and routed it without its ids.",
     Warn.PREEMPTED: "It is background work, and gave way to an online request for a while.",
-    Warn.PREFILL_FAILED: "It was served without that prefill.",
+    Warn.PREFILL_FAILED: "It was served without its prefill replica.",
     Warn.RESUMED: "The stream went on at another replica.",
     Warn.RESUMED_FROM_TEXT: (
         "It went on from its text, so the output's ids may not be the model's."
@@ -105,9 +105,9 @@ class DriftCause(StrEnum):
 
 
 DRIFT_IN_WORDS: dict[str, str] = {
-    DriftCause.TOKENIZED_OTHERWISE: "The same text was tokenised otherwise than it was sampled.",
+    DriftCause.TOKENIZED_OTHERWISE: "The same text was tokenised into other ids than were sampled.",
     DriftCause.REASONING_STRIPPED: "The model's reasoning was stripped.",
-    DriftCause.CALL_REWRITTEN: "A tool call was written anew.",
+    DriftCause.CALL_REWRITTEN: "The template wrote a tool call differently from the model.",
     DriftCause.TEXT_CHANGED: "The client or the chat template changed the text.",
 }
 

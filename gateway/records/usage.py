@@ -273,7 +273,10 @@ class UsageLedger:
     async def close(self) -> None:
         await self.flush()
         for row in added_up(self._usage.items(), ("hour", *USUAL)):
-            _log.error("This usage could not be written, and is only here: %s", json.dumps(row))
+            _log.error(
+                "This usage could not be written to the usage file, and is recorded only here: %s",
+                json.dumps(row),
+            )
         self._thread.shutdown(wait=False)
 
     def _add(self, slot: Slot, counts: Counts) -> None:

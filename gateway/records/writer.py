@@ -215,7 +215,7 @@ class TokenLog:
         if self._closing.is_set():
             self._refuse("it is closed")
         elif self._bytes_in - self._bytes_out + len(line) > _MAX_QUEUE_BYTES:
-            self._refuse("the disk is too slow; consider token_log.sample")
+            self._refuse("the disk is too slow. A lower `token_log.sample` writes less")
         else:
             self._bytes_in += len(line)
             self._queue.append(line)

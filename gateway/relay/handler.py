@@ -273,7 +273,7 @@ class RequestHandler:
         self._cut_off = True
         self._core.refuse_waiting(shutting_down())
         for attempt in list(self.attempts):
-            attempt.cancel(Broken("The gateway left the engine because it is shutting down."))
+            attempt.cancel(Broken("The gateway gave up the request because it is shutting down."))
 
     # The phases of a request follow, in their order.
 

@@ -213,7 +213,7 @@ class PrefillLeg:
         if self._expired(monotonic()):
             raise _too_late()
         if ours.prompt_ids and theirs.prompt_ids and ours.prompt_ids != theirs.prompt_ids:
-            reason = "The prefill replica and the decoder made different prompts of it."
+            reason = "The prefill replica and the decoder made different prompts from the request."
             raise Unsplit(reason, distrusts_cache=True)
 
     async def _lease(self, job: Job) -> Grant:

@@ -251,7 +251,9 @@ class Relay:
         try:
             self.recorder.configure(self.settings.token_log)
         except SettingsError as error:  # The path was good a moment ago.
-            _log.error("The token log stays where it was: %s", error)
+            _log.error(
+                "The token log cannot move to its new path, so it stays where it was: %s", error
+            )
         for follow in self.on_settings:
             follow(self.settings)
 

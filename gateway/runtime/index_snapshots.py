@@ -44,7 +44,10 @@ class IndexSnapshotStore:
         except OSError as error:
             draft.unlink(missing_ok=True)
             if not self._has_failed:
-                _log.warning("The index cannot be kept for the next core: %s", error)
+                _log.warning(
+                    "The index cannot be saved, so a new core would not know what is cached: %s",
+                    error,
+                )
             self._has_failed = True
 
     def discard(self) -> None:

@@ -268,8 +268,8 @@ class ProcessSupervisor:
             self._tasks.start(self._add_relays(more))
         else:
             _log.warning(
-                "The fleet has grown to %d engines, which is much for one process. "
-                "`prefixgate serve --take-over` would give it %d relays.",
+                "The fleet has grown to %d engines, which is a lot for one process. `prefixgate "
+                "serve --take-over` would give it %d relays.",
                 engines,
                 wanted,
             )

@@ -188,7 +188,10 @@ class StateLink:
             self.remove()
             self._link.symlink_to(self._state_dir.absolute())
         except OSError as error:
-            _log.warning("A successor in another folder will not find the state: %s", error)
+            _log.warning(
+                "A gateway that takes over from another folder will not find this one's state: %s",
+                error,
+            )
 
     def remove(self) -> None:
         self._link.unlink(missing_ok=True)

@@ -67,8 +67,9 @@ class ModelController:
         if len(self._versions_found) > 1 and not self.desired.weights_known:
             return (
                 f"The replicas of {name} have different weights "
-                f"({', '.join(sorted(self._versions_found))}), and no order says which are right. "
-                "Choose with `prefixgate reset-weights --version NAME`, or load new ones."
+                f"({', '.join(sorted(self._versions_found))}), and the gateway does not know "
+                "which are right. Choose with `prefixgate reset-weights --version NAME`, or "
+                "load new ones."
             )
         if self.starved:
             return f"{name} cannot wake, since the models on its GPUs cannot give them up."
@@ -207,7 +208,10 @@ class ModelController:
             async with asyncio.timeout(seconds):
                 await self.until(lambda: not self._has_yet_to_wake())
         except TimeoutError:
-            message = f"{self.model.name} did not wake within `start_timeout_s` ({seconds:g} s)."
+            message = (
+                f"{self.model.name} did not wake within `start_timeout_s` ({seconds:g} s). "
+                "`prefixgate status` shows what its replicas are doing."
+            )
             raise Conflict(message) from None
 
     def still_starting(self) -> Faults:

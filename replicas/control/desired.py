@@ -248,7 +248,7 @@ def store_order(store: StateStore, kind: Kind, key: str, value: object) -> None:
         store.write(kind, {key: value})
     except StateError as error:
         raise FleetError(
-            f"The order was not carried out, as it cannot be stored. {error}"
+            f"The order was not carried out, as it cannot be stored in `server.state_dir`. {error}"
         ) from None
 
 
@@ -257,7 +257,10 @@ def store_fact(store: StateStore, kind: Kind, key: str, value: object) -> None:
     try:
         store.write(kind, {key: value}, durable=False)
     except StateError as error:
-        _log.error("The next core will not know all that this one does. %s", error)
+        _log.error(
+            "The state of the replicas cannot be saved, so a new core would not know all of it. %s",
+            error,
+        )
 
 
 def _put(values: dict[str, Any], key: str, value: object) -> bool:

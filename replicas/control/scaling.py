@@ -185,7 +185,7 @@ class Scaling:
             if autoscaler.lacking and model.steady:
                 return "It keeps its size while it is paused or has weights that a trainer sent."
             if model.lacks_gpus:
-                return "It finds no GPUs for more, and no other model can spare any."
+                return "It finds no GPUs for more replicas, and no other model can spare any."
             if autoscaler.lacking and model.controller.all_idle and not model.asked_for:
                 return "That load has ended, so it is idle until its next request."
             drained = [each.replica.id for each in model.scaled if each.desired is Desired.STOP]

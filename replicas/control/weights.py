@@ -174,7 +174,10 @@ class WeightUpdater:
         if task.cancelled():
             raise Conflict(self._abort_reason or "The gateway's core has stopped. Repeat the call.")
         if not isinstance(task.exception(), FleetError | None):  # A fault of the gateway's own.
-            await self.abort("The update was given up after a fault in the gateway.")
+            await self.abort(
+                "The update was given up after a fault in the gateway. The gateway's log has "
+                "the cause."
+            )
         return task.result()
 
     def _others_recovery(self) -> list[asyncio.Task[Any]]:
@@ -258,7 +261,10 @@ class WeightUpdater:
         controller = self._controller
         async with controller.awake(), self._desired.operation():
             if self._desired.orders.update:
-                raise Conflict(f"An update of {controller.model.name} is open. Finish it first.")
+                raise Conflict(
+                    f"An update of {controller.model.name} is open. Finish it first, or give it "
+                    "up with /admin/weights/abort."
+                )
             await self._check_replicas(UpdateOptions())
             holders = [each for each in controller.reachable if each.weights is Weights.CURRENT]
             if not holders:
@@ -341,7 +347,9 @@ class WeightUpdater:
         async def close(supervisor: ReplicaSupervisor) -> None:
             receipt = transfer.receipt_of(supervisor)
             if not (receipt and transfer.parts and receipt.parts >= transfer.parts):
-                raise ControlError("It has not had every part of the update, so send them again.")
+                raise ControlError(
+                    "It has not had every part of the update, so send all parts again."
+                )
             if receipt.open:
                 closing = EngineCall(options.route, options.body) if options.route else _FINISH
                 await supervisor.engine.call(*closing, slow=True)

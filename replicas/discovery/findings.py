@@ -44,7 +44,7 @@ class Findings:
 
     def failed(self, problem: str) -> None:
         if problem != self._problem:
-            message = "%s cannot be followed: %s. The %d replicas last found there stay."
+            message = "%s cannot be followed: %s. The %d replicas last found there stay in use."
             _log.warning(message, self._source, problem.rstrip("."), len(self.found))
         self._problem = problem
 

@@ -229,7 +229,10 @@ class Monitor:
             renamed = served and all(entry["id"] != self._replica.model for entry in served)
             if renamed and not (self._replica.openai and self._desired.model.source):
                 names = [entry["id"] for entry in served[:5]]
-                message = "Replica %s serves %s, but its model's `name` is %r."
+                message = (
+                    "Replica %s serves %s, but its model's `name` is %r. Check the model's "
+                    "`name` and `urls`."
+                )
                 _log.warning(message, self._replica.id, names, self._replica.model)
         if not self._has_gauges and (listing := await self._probe.event_sources(self._answer_s)):
             self._writer.set_engines(rank_numbers(listing))

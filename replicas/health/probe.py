@@ -164,7 +164,8 @@ class ProbeFailure:
 
 
 NO_ROUTE = ProbeFailure(
-    Fault.UNHEALTHY, "It lacks the routes for this. Start it with VLLM_SERVER_DEV_MODE=1."
+    Fault.UNHEALTHY,
+    "It lacks the routes for pause, sleep and weights. Start it with VLLM_SERVER_DEV_MODE=1.",
 )
 
 

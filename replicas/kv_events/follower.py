@@ -44,7 +44,8 @@ class Followers:
                 self._warned = True
                 _log.warning(
                     "Replica %s publishes KV events, but no usable ones reach the gateway%s. "
-                    "Until they do, its cache is estimated.",
+                    "Until they do, its cache is estimated. `prefixgate doctor` says what to "
+                    "change.",
                     engine.id,
                     f" at {source.endpoint!r}" if source else "",
                 )

@@ -38,7 +38,9 @@ _HINTS = {
         "The engine ran out of memory. Lower --max-model-len or --gpu-memory-utilization in "
         "`args`, raise `gpus_per_replica`, or see what else is using the memory."
     ),
-    r"address already in use": "A port that the engine needs is taken.",
+    r"address already in use": (
+        "A port that the engine needs is taken. If `args` or `env` name a port, choose another."
+    ),
 }
 
 

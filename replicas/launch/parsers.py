@@ -102,7 +102,9 @@ def choose_tool_parser(model: ModelSettings, *, ask_hub: bool) -> ToolParser:
         return ToolParser(problem="Add --enable-auto-tool-choice to its `args`.")
     if model.tool_parser != "auto":
         return ToolParser(model.tool_parser)
-    advice = f"Set its `tool_parser` to vLLM's name for one, which adds {TOOL_FLAGS}."
+    advice = (
+        f"Set its `tool_parser` to vLLM's name for the model's parser, which adds {TOOL_FLAGS}."
+    )
     if flag_value(args, "--reasoning-parser") == "hf":  # The engine would not start with another.
         return ToolParser(problem="Its `args` name the `hf` parser, so set `tool_parser: hf`.")
     if flag_values(args, "--chat-template") is not None:
@@ -110,7 +112,7 @@ def choose_tool_parser(model: ModelSettings, *, ask_hub: bool) -> ToolParser:
     find = partial(chat_templates, model, environment(model))
     # The cache comes first, because a hub that is out of reach takes long to fail.
     if not (templates := find(ask_hub=False) or (find(ask_hub=True) if ask_hub else [])):
-        return ToolParser(problem=f"No chat template of it was found. {advice}")
+        return ToolParser(problem=f"No chat template was found for it. {advice}")
     if name := tool_parser_for(templates):
         return ToolParser(name)
     return ToolParser(problem=f"Its chat template does not show which parser it needs. {advice}")

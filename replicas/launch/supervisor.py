@@ -412,8 +412,8 @@ class LaunchedSupervisor(ReplicaSupervisor):
     def _report_dropped_tier(self, problem: str) -> None:
         """This is not yet a failure of the settings, which did not ask for that tier."""
         _log.warning(
-            "Replica %s failed with a cache tier in host memory, so it starts again without one. "
-            "`cache.host_mb: 0` skips this try. %s %s",
+            "Replica %s failed with a cache tier in host memory, so it starts again without "
+            "one. To start without it at once, set `cache.host_mb: 0`. %s %s",
             self.replica.id,
             problem,
             self._output.explain(self._log_file) if self._output else "",

@@ -241,8 +241,9 @@ class RayCluster:
         unheld = sorted(gpu for gpu in self._real if gpu not in self._view.held)
         if unheld and self._view.nodes:
             found.append(
-                f"Engines run on GPUs that Ray does not hold for them: {', '.join(unheld)}. They "
-                "are held again once their nodes have joined, if no other job has taken them."
+                f"Engines run on GPUs that Ray does not hold for them: {', '.join(unheld)}. The "
+                "gateway reserves those GPUs again once their nodes have joined, unless another "
+                "job has taken them."
             )
         return found
 

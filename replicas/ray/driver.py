@@ -154,7 +154,8 @@ class Driver:
             raise PermissionError(f"The node {host} runs without a token. {_NEEDS_TOKEN}")
         if ":" in host:
             return (
-                f"The node {host} has an IPv6 address. Give it one of IPv4 with --node-ip-address."
+                f"The node {host} has an IPv6 address. Give it an IPv4 address with "
+                "--node-ip-address."
             )
         if version == wire.VERSION:
             return None

@@ -139,7 +139,7 @@ class TierChooser:
         if stated := parse_size(flag_value(model.engine_args, "--kv-cache-memory-bytes")):
             cache = stated * engines_of(launch)
         if useful < _WORTH * cache:
-            return self._no_tier(f"so small a model gains little from one. {_HOW_TO_HAVE_ONE}")
+            return self._no_tier(f"a model this small gains little from one. {_HOW_TO_HAVE_ONE}")
         if share < _WORTH * cache:
             return self._no_tier(
                 f"its share of the free memory and /dev/shm is {share / GIB:.0f} GiB, and its GPU "

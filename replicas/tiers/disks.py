@@ -176,7 +176,11 @@ class Disks:
                 await self._employ(place, disk)
             except (OSError, EOFError) as error:
                 name = self._name(place.host, str(place.path))
-                _log.warning("%s is not being trimmed just now: %s.", name, error)
+                _log.warning(
+                    "%s is not being trimmed just now, so it may outgrow `cache.disk_mb`: %s.",
+                    name,
+                    error,
+                )
                 await asyncio.sleep(_RETRY_S)
         del self._disks[place]
 
@@ -188,7 +192,7 @@ class Disks:
                 last = not self._wanted(place)
                 in_use = [user.folder.name for user in self._users_of(place)]
                 if orders.is_closing():
-                    raise EOFError("its janitor has ended")
+                    raise EOFError("the process that trims it has ended")
                 cap = self._caps.get(place.path)
                 orders.write(janitor.framed(JanitorOrder(cap, in_use, [*disk.uses], last)))
                 disk.uses.clear()

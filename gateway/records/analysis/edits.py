@@ -71,11 +71,11 @@ EXPLANATIONS = {
         "Only append to a conversation; trim it rarely, and by a lot.",
     ),
     Cause.DOUBLE_BOS: (
-        "Prefix changed early: a doubled BOS in one prompt of the two",
+        "Prefix changed early: a doubled BOS in one of the two prompts",
         "Set `tokens.double_bos: fix`, or send `add_special_tokens: false`.",
     ),
     Cause.TOKENIZED_OTHERWISE: (
-        "Turn drift: the last reply's text was tokenised otherwise than it was sampled",
+        "Turn drift: the last reply's text was tokenised into other ids than were sampled",
         "`exact_turns: true` sends the sampled ids again.",
     ),
     Cause.REASONING_STRIPPED: (
@@ -83,7 +83,7 @@ EXPLANATIONS = {
         "`exact_turns: true` keeps it, at the cost of a longer context.",
     ),
     Cause.CALL_REWRITTEN: (
-        "Turn drift: a tool call was written anew, and not as the model wrote it",
+        "Turn drift: the template wrote a tool call differently from the model",
         "`exact_turns: true` sends the sampled ids again.",
     ),
     Cause.NEW: ("New content: not seen earlier in the log", "No cache can save these."),

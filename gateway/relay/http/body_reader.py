@@ -126,7 +126,10 @@ class BodyReader:
         check_size(size + len(piece), limits)
         open_mb = self.open_bytes / _MIB
         if open_mb > limits.max_body_mb and open_mb > limits.max_open_bodies_mb / self._relays():
-            message = "The gateway holds too many bytes of requests. Try again shortly."
+            message = (
+                "The open requests fill the gateway's memory for bodies "
+                "(`server.max_open_bodies_mb`). Try again shortly."
+            )
             raise ApiError(429, message, retry_after_s=1, cause="queue_full")
         return size + len(piece)
 

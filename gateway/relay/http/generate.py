@@ -156,7 +156,10 @@ def _prompts(fields: Mapping[str, Any]) -> tuple[list[Any], bool]:
 
 def _column(name: str, value: Any, count: int) -> list[Any]:
     if isinstance(value, list) and len(value) != count:
-        message = f"`{name}` has {len(value)} values for {count} prompts. Send one, or one each."
+        message = (
+            f"`{name}` has {len(value)} values for {count} prompts. Send one value for all, or "
+            "one for each."
+        )
         raise ApiError(400, message, param=name)
     values = value if isinstance(value, list) else [value] * count
     return [_typed(name, each, _PER_PROMPT[name]) for each in values]
@@ -173,7 +176,9 @@ def _item(completion: dict[str, Any], own: Mapping[str, Any]) -> Item:
     if start is None or start < 0:
         return Item(completion, own["rid"], True, top, None)
     if completion.get("stream"):
-        message = "`logprob_start_len` cannot be honoured in a stream. Leave one of the two out."
+        message = (
+            "`logprob_start_len` cannot be used in a stream. Leave out that field or `stream`."
+        )
         raise ApiError(400, message, param="logprob_start_len")
     return Item({**completion, "prompt_logprobs": top}, own["rid"], True, top, start)
 

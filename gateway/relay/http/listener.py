@@ -123,7 +123,10 @@ class Listener:
         self._pause(_SHORTAGE_S)
         if monotonic() >= self._warned_at + _WARN_EVERY_S:
             self._warned_at = monotonic()
-            _log.warning("Clients are kept waiting: %s.", shortage_advice(error))
+            _log.warning(
+                "The gateway cannot accept connections just now, so clients are kept waiting: %s.",
+                shortage_advice(error),
+            )
 
     async def _serve(self, connection: socket.socket) -> None:
         try:

@@ -89,8 +89,8 @@ class BosGuard:
         if policy == "reject":
             raise ApiError(
                 400,
-                f"The prompt would start with two BOS tokens (id {bos.id}). Take one out. To text, "
-                "the tokenizer adds one unless add_special_tokens is false.",
+                f"The prompt would start with two BOS tokens (id {bos.id}). Take one out, or set "
+                "add_special_tokens to false, so that the tokenizer adds none.",
                 param="add_special_tokens" if request.route.chat else "prompt",
                 cause="double_bos",
             )

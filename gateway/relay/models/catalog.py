@@ -83,7 +83,11 @@ class Catalog:
         if target and _may_use(client, name, target):
             return target
         known = ", ".join(self.open_to(client))
-        advice = f"Use one of: {known}." if known else "This key may use none that is served."
+        advice = (
+            f"Use one of: {known}."
+            if known
+            else "This key may use none of the models that are served."
+        )
         if target:
             message = f"This key may not use the model {quoted(target.entry['id'])}. {advice}"
             raise ApiError(403, message, param="model", cause="model_not_allowed")

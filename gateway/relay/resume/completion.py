@@ -118,7 +118,9 @@ class Again(ChunkSplice):
             already_sent = self._already_sent_by_choice.get(choice["index"])
             prompt = chunk.get("prompt_token_ids") or choice.get("prompt_token_ids")
             if prompt and self._prompts.get(choice["index"], prompt) != prompt:
-                raise Diverged("The engine made other ids of the prompt.")
+                raise Diverged(
+                    "The engine made other ids from the prompt than the first replica did."
+                )
             if choice["index"] in self._ended:
                 continue
             if already_sent is None or (

@@ -59,7 +59,7 @@ def strategies(progress: Progress) -> list[Strategy]:
             "It had ids that are not whole numbers, or text that is not JSON."
         ) from None
     if fields.get("previous_response_id") or fields.get("background"):
-        raise NotResumable("It depends on what that replica had stored.")
+        raise NotResumable("It depends on what the failed replica had stored.")
     hidden = fields.get("include_reasoning") is False or progress.prompts[0].media
     if only_text and texts[0] and not (hidden or stateful_field(fields, called=False)):
         return [Strategy.FROM_TEXT, Strategy.AGAIN]

@@ -114,7 +114,7 @@ async def test_watch_prints_until_it_is_interrupted(tmp_path):
 
 async def test_status_of_no_gateway_is_an_error():
     result = await status_command(f"http://127.0.0.1:{free_port()}", "--watch")
-    assert (result.exit_code, "Check --admin-url" in result.output) == (1, True)
+    assert (result.exit_code, "with --admin-url" in result.output) == (1, True)
 
 
 async def test_the_page_needs_no_key_but_all_its_data_does(tmp_path):

@@ -96,7 +96,7 @@ def test_targets_come_from_the_settings_and_hopeless_ones_are_said_to_be(log, tm
     assert result.exit_code == 1
     assert "No number of replicas" in result.stdout
     assert "within 0.001 s" in result.stdout
-    assert "not fitted to the log. The options set them." in result.stdout
+    assert "not fitted to the log. --speed or --engine has set the speeds." in result.stdout
 
 
 @pytest.mark.parametrize(

@@ -24,11 +24,11 @@ PARSERS = (
 )
 TAIL = " The river runs by the mountain, and the forest is quiet." * 6
 CAUSES = {
-    "tokenized_otherwise": ("I see the moun|tain." + TAIL, "tokenised otherwise"),
+    "tokenized_otherwise": ("I see the moun|tain." + TAIL, "tokenised into other ids"),
     "reasoning_stripped": ("<think>perhaps so</think>Yes." + TAIL, "reasoning was stripped"),
     "call_rewritten": (
         '<tool_call>{"name": "weather", "arguments": {"city":"Oslo, ' + TAIL + '"}}</tool_call>',
-        "written anew",
+        "wrote a tool call differently",
     ),
 }
 

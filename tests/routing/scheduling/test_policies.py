@@ -63,7 +63,7 @@ def test_a_faulty_policy_leaves_requests_to_be_placed_by_load(name, caplog):
     assert {lease.replica for lease in leases} == set("ABC")
     decision = json.loads(json.dumps(leases[0].decision, allow_nan=False))
     assert "Error" in decision["candidates"][0]["error"]
-    assert caplog.text.count("failed, so load decides") == 1
+    assert caplog.text.count("failed, so the request is placed by load") == 1
 
 
 @pytest.mark.parametrize(
