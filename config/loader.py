@@ -25,18 +25,32 @@ def load_settings(
     checks: Checks | None = None,
     *,
     key_files_in_use: Collection[str] = (),
+    default_api_keys: Collection[str] = (),
 ) -> Settings:
     """The settings in a YAML file, with `overrides`, a nested dict of flags' values, on top.
 
     A running gateway gives its `key_files_in_use`, whose keys are revoked if they cannot be read.
+    `default_api_keys` apply only if the file lists no `server.api_keys`.
     """
+    document = read_document(Path(path))
+    if default_api_keys and not _lists_api_keys(document):
+        keys = {"server": {"api_keys": list(default_api_keys)}}
+        document = overlay(document, from_data(keys, "the environment"))
     flags = from_data(overrides or {}, "the command line")
-    return _settings(overlay(read_document(Path(path)), flags), checks or {}, key_files_in_use)
+    return _settings(overlay(document, flags), checks or {}, key_files_in_use)
 
 
 def build_settings(data: Mapping[str, Any], origin: str, checks: Checks | None = None) -> Settings:
     """The settings in plain data, where `${VAR}` is only text. Errors name `origin`."""
     return _settings(from_data(data, origin), checks or {}, ())
+
+
+def _lists_api_keys(node: SettingNode) -> bool:
+    for name in ("server", "api_keys"):
+        if not isinstance(node.value, dict) or name not in node.value:
+            return False
+        node = node.value[name]
+    return bool(node.value) and not node.is_null
 
 
 def _settings(root: SettingNode, checks: Checks, key_files_in_use: Collection[str]) -> Settings:

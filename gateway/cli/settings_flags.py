@@ -8,6 +8,7 @@ from typing import Any
 
 import click
 import msgspec
+from click.core import ParameterSource
 
 from prefixgate.config.loader import build_settings, load_settings
 from prefixgate.config.models import ModelSettings
@@ -101,7 +102,8 @@ _PARAMETERS = (
         multiple=True,
         envvar="PREFIXGATE_API_KEY",
         show_envvar=True,
-        help="A key that clients must send. Repeat it to accept several.",
+        help="A key that clients must send. Repeat it to accept several. The variable applies "
+        "only if the settings file lists no keys.",
     ),
 )
 
@@ -139,7 +141,10 @@ def settings_loader(
     A running gateway passes it the key files that it has in use.
     """
     given = {name: value for name, value in flags.items() if value not in (None, ())}
-    return partial(_settings, config, given, ctx.meta[_ENGINE_ARGS])
+    # A variable that happens to be set must not replace the file's keys, with their quotas.
+    inherited = config and ctx.get_parameter_source("api_keys") is ParameterSource.ENVIRONMENT
+    default_keys = given.pop("api_keys", ()) if inherited else ()
+    return partial(_settings, config, given, default_keys, ctx.meta[_ENGINE_ARGS])
 
 
 def model_named(settings: Settings, name: str | None) -> ModelSettings:
@@ -152,7 +157,11 @@ def model_named(settings: Settings, name: str | None) -> ModelSettings:
 
 
 def _settings(
-    config: Path | None, flags: dict[str, Any], engine_args: list[str], in_use: Collection[str] = ()
+    config: Path | None,
+    flags: dict[str, Any],
+    default_keys: Collection[str],
+    engine_args: list[str],
+    in_use: Collection[str] = (),
 ) -> Settings:
     data: dict[str, Any] = {}
     model: dict[str, Any] = {}
@@ -169,7 +178,9 @@ def _settings(
         return build_settings(data, "the command line", checks)
     if model:
         raise click.UsageError(f"Describe the models in {config} or with flags, not both.")
-    load = partial(load_settings, config, data, checks, key_files_in_use=in_use)
+    load = partial(
+        load_settings, config, data, checks, key_files_in_use=in_use, default_api_keys=default_keys
+    )
     if engine_args:
         models = msgspec.json.encode(load().models)
         data["models"] = [{**m, "args": m["args"] + engine_args} for m in json.loads(models)]

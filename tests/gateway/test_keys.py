@@ -43,7 +43,7 @@ def test_a_bad_name_or_expiry_makes_no_key(arguments):
     ("keys", "problem"),
     [
         ([{"key_sha256": "the-secret-itself"}], "64 hex digits"),
-        ([{"key_sha256": sha256_of("a"), "key": "a"}], "in place of"),
+        ([{"key_sha256": sha256_of("a"), "key": "a"}], "only one of"),
         ([{"key_sha256": sha256_of("a").upper()}, "a"], "listed twice"),
         ([{"key": "a", "expires": "01/02/2027"}], "2027-06-30"),
     ],

@@ -12,6 +12,7 @@ import pytest
 from click.testing import CliRunner
 
 from prefixgate.gateway.cli.main import COMMANDS, main
+from prefixgate.gateway.cli.settings_flags import settings_loader
 from tests.support.gateway import (
     CHAT,
     PROGRAM,
@@ -149,3 +150,24 @@ def test_the_list_of_commands_imports_none_of_them_and_agrees_with_their_help():
     assert not {"aiohttp", "httpx", "msgspec"} & set(done.stderr.split())
     for name, (_, summary) in COMMANDS.items():
         assert main.get_command(None, name).get_short_help_str(200) == summary
+
+
+@pytest.mark.parametrize(
+    ("server", "flags", "accepted"),
+    [
+        ("{api_keys: [filed]}", [], ("filed",)),
+        ("{api_keys: [filed]}", ["--api-key", "given"], ("given",)),
+        ("{api_keys: []}", [], ("inherited",)),
+        ("{host: 0.0.0.0}", [], ("inherited",)),
+        ("", [], ("inherited",)),
+    ],
+)
+def test_a_key_in_the_environment_does_not_replace_those_of_the_file(
+    server, flags, accepted, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("PREFIXGATE_API_KEY", "inherited")
+    config = tmp_path / "gateway.yaml"
+    config.write_text(f"server: {server}\nmodels: [{{name: m}}]\n")
+    ctx = main.get_command(None, "serve").make_context("serve", [str(config), *flags])
+    load = settings_loader(ctx, config, {"api_keys": ctx.params["api_keys"]})
+    assert load().server.api_keys == accepted

@@ -69,7 +69,7 @@ async def why(gateway, name):
 @pytest.mark.parametrize(
     ("fields", "complaint"),
     [
-        ({"replicas": {"min": 3, "max": 2}}, "cannot be above `max`"),
+        ({"replicas": {"min": 3, "max": 2}}, "must not be above `max`"),
         ({"replicas": {"min": 1}}, "`max` is required"),
         ({"replicas": {"min": 0, "max": 0}}, "max"),
         ({"replicas": {"min": 1, "max": 2}, "idle": {"after_s": 5}}, "set it to 0"),
