@@ -43,8 +43,8 @@ _log = logging.getLogger(__name__)
 _ELECTION_S = 0.25
 _RELOAD = ("POST", "/admin/reload")
 _OUTDATED = (
-    "It differs from the cluster's newer settings. Copy those into it, or run `prefixgate reload` "
-    "at this gateway to apply it everywhere."
+    "It differs from the cluster's newer settings. Copy those settings into this file. Or, to "
+    "apply this file everywhere, run `prefixgate reload` at this gateway."
 )
 
 

@@ -44,7 +44,7 @@ async def test_drafts_follow_the_batch_and_never_come_from_other_requests():
 
 
 async def test_it_cannot_be_set_up_twice():
-    with pytest.raises(SettingsError, match="Keep only one"):
+    with pytest.raises(SettingsError, match="Remove one of the two"):
         await flags_of(speculation="ngram", args=["--speculative-config", CONFIG])
 
 
