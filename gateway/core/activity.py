@@ -6,6 +6,7 @@ Counting runs for every request, so it only adds and appends. All else is worked
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
+from operator import attrgetter
 from random import random
 from typing import Any
 
@@ -19,10 +20,12 @@ SLICE_S = 2
 _HISTORY_S = 120
 _MAX_SAMPLES = 64  # The times of this many of a replica's requests are kept in one slice.
 _TOO_MANY = 429
+_SERVED, _REFUSED = Ending.SERVED, Ending.REFUSED  # An enum's members are slow to look up.
 
 # A request's milliseconds from its arrival until it was sent, had its first token and ended, and
 # then the tokens of its output.
 _Times = tuple[float | None, float | None, float | None, int | None]
+_TIMES_OF = attrgetter("sent_ms", "first_token_ms", "total_ms", "output_tokens")
 _Place = tuple[str | None, str | None]  # A model and a replica.
 
 
@@ -54,8 +57,8 @@ class _KeyTally(Struct, gc=False):
 
 class _Slice(Struct):
     number: int
-    places: dict[_Place, _Tally] = {}
-    keys: dict[str, _KeyTally] = {}
+    places: dict[_Place, _Tally]
+    keys: dict[str, _KeyTally]
     unauthorized: int = 0
 
 
@@ -69,38 +72,47 @@ class Activity:
         self._slices = deque[_Slice](maxlen=_HISTORY_S // SLICE_S + 1)
         self._begin_slice(now)
 
-    def add(self, record: RecordSummary, ending: Ending, model: str | None, now: float) -> None:
+    def add(  # noqa: C901  It runs for every request, and calls would make that cost more.
+        self, record: RecordSummary, ending: Ending, model: str | None, now: float
+    ) -> None:
         """`model` is a served one's name: the record's may be whatever a client sent."""
-        tally = self._tally((model, record.replica), now)
-        if record.prompt_tokens and record.cached_tokens is not None:
-            tally.prompt_tokens += record.prompt_tokens
+        if now >= self._slice_ends:
+            self._begin_slice(now)
+        current, replica = self._slice, record.replica
+        tally = current.places[model, replica]
+        key = current.keys[record.key] if record.key else None
+        if (prompt := record.prompt_tokens) and record.cached_tokens is not None:
+            tally.prompt_tokens += prompt
             tally.cached_tokens += record.cached_tokens
-        if record.key:
-            self._add_to_key(record.key, record, ending)
+        if key and replica and ending is not _REFUSED:
+            key.tokens += (prompt or 0) + (record.output_tokens or 0)
         if record.prompt_index:
             return
         tally.requests += 1
         self.totals[ending] += 1
+        if key:
+            key.requests += 1
+            if (replica or record.queue_ms) and not record.background:
+                key.waits += 1
+                key.waited_ms += record.queue_ms or 0
         if record.in_time is not None:
             tally.judged += 1
             tally.in_time += record.in_time
-        if ending is not Ending.SERVED:
-            tally.errors += ending is Ending.FAILED
-            tally.refused += ending is Ending.REFUSED
-            tally.retried += ending is Ending.RETRIED
-            tally.retries += max(record.attempts - 1, 0)
+        if ending is not _SERVED:
+            _count_trouble(record, ending, tally, key)
             if record.first_token_ms is None and ending is not Ending.RETRIED:
                 return  # A quick error must not make its replica look fast.
         if not record.background:
-            tally.timed += 1
-            times = record.sent_ms, record.first_token_ms, record.total_ms, record.output_tokens
-            if tally.timed <= _MAX_SAMPLES:
-                tally.times.append(times)
-            elif (place := random() * tally.timed) < _MAX_SAMPLES:
-                tally.times[int(place)] = times
+            timed = tally.timed = tally.timed + 1
+            if timed <= _MAX_SAMPLES:
+                tally.times.append(_TIMES_OF(record))
+            elif (place := random() * timed) < _MAX_SAMPLES:
+                tally.times[int(place)] = _TIMES_OF(record)
 
     def attempt_failed(self, model: str | None, replica: str, cause: str, now: float) -> None:
-        tally = self._tally((model, replica), now)
+        if now >= self._slice_ends:
+            self._begin_slice(now)
+        tally = self._slice.places[model, replica]
         tally.failed_attempts += 1
         tally.last_error = cause
 
@@ -129,30 +141,10 @@ class Activity:
         numbers = range(current - _HISTORY_S // SLICE_S, current)
         return (_summed(slices.get(number, {}).values(), SLICE_S) for number in numbers)
 
-    def _add_to_key(self, key: str, record: RecordSummary, ending: Ending) -> None:
-        keys = self._slice.keys
-        tally = keys.get(key) or keys.setdefault(key, _KeyTally())
-        if ending is Ending.REFUSED:
-            tally.refused += not record.prompt_index
-            tally.throttled += record.status == _TOO_MANY and not record.prompt_index
-        elif record.replica:
-            tally.tokens += (record.prompt_tokens or 0) + (record.output_tokens or 0)
-        if record.prompt_index:
-            return
-        tally.requests += 1
-        tally.errors += ending is Ending.FAILED
-        if (record.replica or record.queue_ms) and not record.background:
-            tally.waits += 1
-            tally.waited_ms += record.queue_ms or 0
-
-    def _tally(self, place: _Place, now: float) -> _Tally:
-        if now >= self._slice_ends:
-            self._begin_slice(now)
-        places = self._slice.places
-        return places.get(place) or places.setdefault(place, _Tally())
-
     def _begin_slice(self, now: float) -> None:
-        self._slice = _Slice(int(now // SLICE_S))
+        self._slice = _Slice(
+            number=int(now // SLICE_S), places=defaultdict(_Tally), keys=defaultdict(_KeyTally)
+        )
         self._slice_ends: float = (self._slice.number + 1) * SLICE_S
         self._slices.append(self._slice)
 
@@ -199,6 +191,20 @@ class Window:
                 for group in {(None, None), (model, None), (None, replica)}:
                     groups[group].append(tally)
         return groups
+
+
+def _count_trouble(
+    record: RecordSummary, ending: Ending, tally: _Tally, key: _KeyTally | None
+) -> None:
+    failed, refused = ending is Ending.FAILED, ending is Ending.REFUSED
+    tally.errors += failed
+    tally.refused += refused
+    tally.retried += ending is Ending.RETRIED
+    tally.retries += max(record.attempts - 1, 0)
+    if key:
+        key.errors += failed
+        key.refused += refused
+        key.throttled += record.status == _TOO_MANY
 
 
 def _summed(parts: Iterable[_Tally], seconds: float) -> dict[str, Any]:

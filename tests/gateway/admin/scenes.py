@@ -4,7 +4,9 @@ import asyncio
 from contextlib import AsyncExitStack, asynccontextmanager
 from itertools import count
 
-from tests.support.gateway import served, user
+from aiohttp import ClientSession, TCPConnector
+
+from tests.support.gateway import CHAT, served, user
 from tests.support.sim import MODEL, sim_engine
 from tests.support.texts import prose
 from tests.support.waiting import until
@@ -55,13 +57,18 @@ async def fleet_of(folder, speeds, slots=4, model=None, **server):
 async def chatting(gateway, key, users, words=30, turns=1, **fields):
     """Each user sends its next request as soon as it has a reply. All must be served."""
 
+    # With httpx, so many users would wait in its pool of connections and not in the gateway.
+    http = ClientSession(headers=bearer(key), connector=TCPConnector(limit=0, force_close=True))
+
     async def chat(number):
         for serial in count():
             messages = []
             for turn in range(turns):
                 messages.append(user(prose(f"{key} {number} {serial} {turn} {words}", words)))
-                reply = await gateway.chat(messages, bearer(key), **fields)
-                assert reply.status_code == 200, reply.text
+                body = {"model": gateway.model, "messages": messages, **fields}
+                async with http.post(gateway.url + CHAT, json=body) as reply:
+                    text = await reply.text()
+                assert reply.status == 200, text
                 messages.append({"role": "assistant", "content": "I see."})
 
     tasks = [asyncio.create_task(chat(number)) for number in range(users)]
@@ -71,4 +78,5 @@ async def chatting(gateway, key, users, words=30, turns=1, **fields):
         for task in tasks:
             task.cancel()
         ends = await asyncio.gather(*tasks, return_exceptions=True)
+        await http.close()
         assert [end for end in ends if not isinstance(end, asyncio.CancelledError)] == []

@@ -138,6 +138,7 @@ async def test_failures_of_replicas_settings_and_the_gateway_are_shown(tmp_path,
         gateway.running.process.send_signal(signal.SIGSTOP)
         try:
             await page.locator("#freshness").get_by_text("Stale").wait_for(timeout=10_000)
+            assert await page.is_hidden("#verdict")
         finally:
             gateway.running.process.send_signal(signal.SIGCONT)
         await page.locator("#freshness").wait_for(state="hidden")

@@ -124,6 +124,15 @@ async def test_a_flooding_key_and_a_slow_replica_are_named_also_after_a_take_ove
                 await shows(page, "#log", "none from before the start")
 
 
+def has_had_plenty(status):
+    keys = status["key_traffic"]
+    return (
+        status["traffic"]["requests"] >= 100
+        and len(keys) == 2
+        and all(it["requests"] >= 4 for it in keys)
+    )
+
+
 @pytest.mark.timeout(240)
 async def test_uneven_but_normal_traffic_raises_no_alarm(tmp_path):
     """One key has long prompts and replies, and the other sends many short ones."""
@@ -132,7 +141,7 @@ async def test_uneven_but_normal_traffic_raises_no_alarm(tmp_path):
         chatting(gateway, "crawler", 1, words=1500, turns=3, max_tokens=100, stream=True),
         chatting(gateway, "chat", 4, turns=4, max_tokens=30),
     ):
-        while (status := await status_of(gateway))["traffic"]["requests"] < 150:
+        while not has_had_plenty(status := await status_of(gateway)):
             assert status["verdict"]["level"] == "ok", status["verdict"]
             await asyncio.sleep(0.1)
         size = {it["name"]: it["tokens"] / it["requests"] for it in status["key_traffic"]}
@@ -143,7 +152,7 @@ async def test_uneven_but_normal_traffic_raises_no_alarm(tmp_path):
                 assert await page.evaluate(ON_FIRST_SCREEN) == "All is well."
                 assert await page.locator(".badge.warn, .badge.bad").count() == 0
                 model = (await rows_of(page, "#models"))[MODEL]
-                assert "5 s to the first token" in model["In time"]
+                assert "first token within 5 s" in model["In time"]
                 assert status["models"][0]["why_wanted"][-1] == model["Replicas wanted"][-1] == "."
                 for absent in ("#batches", "#nodes", "#tiers", "#failures"):
                     assert await page.is_hidden(absent)

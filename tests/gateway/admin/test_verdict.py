@@ -16,6 +16,7 @@ from tests.gateway.admin.scenes import KEYS, bearer, findings_of, status_of, unt
 from tests.gateway.admin.test_memory import count_in
 from tests.gateway.admin.test_status import status_command
 from tests.support.gateway import gateway_on_sims
+from tests.support.gateways import cluster_sections, engines_with_events, member_before
 from tests.support.sim import MODEL
 from tests.support.waiting import until
 
@@ -120,6 +121,26 @@ async def test_each_key_has_its_queue_its_wait_and_its_refusals(tmp_path):
         crawler, _ = (await status_of(gateway))["key_traffic"]
     assert crawler["share"] == pytest.approx(6 / 7)
     assert crawler["mean_wait_ms"] == pytest.approx(sum(it["queue_ms"] for it in records) / 6)
+
+
+@pytest.mark.slow
+async def test_the_gateways_of_a_cluster_give_one_verdict_and_miss_each_other(tmp_path):
+    sections = cluster_sections(2)
+    async with (
+        engines_with_events(1) as engines,
+        member_before(tmp_path, engines, sections[0]) as first,
+    ):
+        await until_found(first, "gateways_missing")
+        async with member_before(tmp_path, engines, sections[1]) as second:
+            engines[0].fault(status=500, count=None)
+            for gateway in (first, second, second):
+                await gateway.record_of(await gateway.chat("Hello"))
+            for gateway in (first, second):
+                found = await until_found(gateway, "model_failing")
+                assert (found["replica_failing"], "gateways_missing" in found) == (
+                    f"{MODEL}-0",
+                    False,
+                )
 
 
 def traffic_of(**requests):

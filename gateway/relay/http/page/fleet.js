@@ -27,7 +27,7 @@ function showModels({ models, replicas }) {
   const inTime = ({ traffic, targets }) =>
     withFacts(
       percent(traffic.in_time),
-      `targets: ${targets.first_token_s} s to the first token, then ${milliseconds(1000 * targets.per_token_s)} each`,
+      `first token within ${targets.first_token_s} s, then ${milliseconds(1000 * targets.per_token_s)} each`,
     );
   const queue = (model) =>
     withFacts(
@@ -37,7 +37,7 @@ function showModels({ models, replicas }) {
     );
   const sessions = ({ sessions: { active, tokens, waiting } }) =>
     active || waiting
-      ? withFacts(count(active), some(tokens, "token"), waiting && `${count(waiting)} waiting for a place`)
+      ? withFacts(count(active), some(tokens, "token").replace(" ", "\u00a0"), waiting && `${count(waiting)} waiting for a place`)
       : "–";
   const name = (m) => withFacts(el("b", "", m.name), `policy ${m.policy}`, m.weights && `weights ${m.weights}`);
   const columns = [
