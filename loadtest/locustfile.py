@@ -46,13 +46,34 @@ def _positive(text: str) -> int:
 @events.init_command_line_parser.add_listener  # type: ignore[untyped-decorator]
 def _add_options(parser: ArgumentParser) -> None:
     add: Any = parser.add_argument
-    add("--model", default="", help="Default: the first in /v1/models")
-    add("--api-key", default="", env_var="LOCUST_API_KEY", is_secret=True, help="Sent as Bearer")
-    add("--context-tokens", type=_positive, default=3000, help="Prompts grow to about this size")
-    add("--output-tokens", type=_positive, default=48, help="Of each reply")
-    add("--documents", type=_positive, default=24, help="That RAG users ask about")
+    add("--model", default="", help="The model to ask for. Default: the first in /v1/models")
+    add(
+        "--api-key",
+        default="",
+        env_var="LOCUST_API_KEY",
+        is_secret=True,
+        help="The key to send, as a bearer token",
+    )
+    add(
+        "--context-tokens",
+        type=_positive,
+        default=3000,
+        help="Prompts grow to about this many tokens",
+    )
+    add("--output-tokens", type=_positive, default=48, help="The tokens in each reply")
+    add(
+        "--documents",
+        type=_positive,
+        default=24,
+        help="The number of documents that RAG users ask about",
+    )
     add("--think-time", type=float, default=1.0, help="Mean seconds between a user's requests")
-    add("--seed", default="", help="Repeats a run's prompts. Default: new ones, so caches are cold")
+    add(
+        "--seed",
+        default="",
+        help="Runs with the same seed send the same prompts. Default: new prompts, so that the "
+        "caches are cold",
+    )
 
 
 class _Chatter(User):

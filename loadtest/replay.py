@@ -37,9 +37,9 @@ def _positive(text: str) -> float:
 
 @click.command(context_settings={"show_default": True})
 @click.argument("name", metavar="WORKLOAD")
-@click.option("--url", default="http://127.0.0.1:8000")
-@click.option("--model", help="Default: the first in /v1/models.")
-@click.option("--api-key", envvar="OPENAI_API_KEY", show_envvar=True)
+@click.option("--url", default="http://127.0.0.1:8000", help="The server to put load on.")
+@click.option("--model", help="The model to ask for. Default: the first in /v1/models.")
+@click.option("--api-key", envvar="OPENAI_API_KEY", show_envvar=True, help="The key to send.")
 @click.option(
     "--load",
     "loads",
@@ -48,13 +48,40 @@ def _positive(text: str) -> float:
     metavar="X",
     help="A multiple of the trace's speed, or a number of agents. Repeat it for rising stages.",
 )
-@click.option("--seconds", type=_positive, default=60, metavar="S", help="Of each stage.")
-@click.option("--shrink", type=click.IntRange(1, 4096), default=1, help="Divides all lengths.")
-@click.option("--first-token-s", type=_positive, default=_LIMITS.first_token_s, metavar="S")
-@click.option("--per-token-s", type=_positive, default=_LIMITS.per_token_s, metavar="S")
-@click.option("--drain-s", type=_positive, default=120, metavar="S", help="For the last replies.")
-@click.option("--seed", type=int, help="Repeats a run's prompts. Default: new ones.")
-@click.option("--json", "as_json", is_flag=True, help="One line of JSON for each stage.")
+@click.option(
+    "--seconds", type=_positive, default=60, metavar="S", help="The length of each stage."
+)
+@click.option(
+    "--shrink",
+    type=click.IntRange(1, 4096),
+    default=1,
+    help="Divide the lengths of all prompts and replies by this.",
+)
+@click.option(
+    "--first-token-s",
+    type=_positive,
+    default=_LIMITS.first_token_s,
+    metavar="S",
+    help="The first token must come within this many seconds.",
+)
+@click.option(
+    "--per-token-s",
+    type=_positive,
+    default=_LIMITS.per_token_s,
+    metavar="S",
+    help="Each later token may take this many seconds, on average.",
+)
+@click.option(
+    "--drain-s",
+    type=_positive,
+    default=120,
+    metavar="S",
+    help="How long to wait for the last replies.",
+)
+@click.option(
+    "--seed", type=int, help="Runs with the same seed send the same prompts. Default: new prompts."
+)
+@click.option("--json", "as_json", is_flag=True, help="Print one line of JSON for each stage.")
 def main(
     name: str,
     url: str,

@@ -9,7 +9,9 @@ import shutil
 import subprocess
 import sys
 from contextlib import ExitStack
+from itertools import pairwise, zip_longest
 from pathlib import Path
+from time import monotonic
 
 import pytest
 
@@ -17,6 +19,7 @@ from tests.support.manual import GUIDES, ROOT, blocks_of
 from tests.support.waiting import free_port, wait_until
 
 SERVER = re.compile(r"^((?:prefixgate|python -m prefixgate.replicas.sim) serve .*)\n", re.M)
+READS_FILES = re.compile(r"prefixgate (usage|explain|sessions|episodes|failures|report|diff)\b")
 
 
 class Reader:
@@ -75,21 +78,34 @@ def missing_from(output, shown):
     return [line for line, pattern in patterns.items() if not re.search(pattern, output)]
 
 
+def take_step(reader, commands, shown):
+    """The gateway writes its files a moment after a reply, so their readers may have to repeat."""
+    deadline = monotonic() + (20 if READS_FILES.match(commands) else 0)
+    while True:
+        try:
+            output = reader.follow(commands)
+            assert missing_from(output, shown) == [], output
+            return
+        except AssertionError:
+            if monotonic() >= deadline:
+                raise
+
+
 @pytest.mark.slow
 @pytest.mark.timeout(300)
 @pytest.mark.parametrize("guide", GUIDES, ids=lambda guide: guide.name)
 def test_a_guide_can_be_followed(guide, tmp_path):
     blocks = blocks_of(guide)
-    assert any(block.mark == "output" for block in blocks)
+    checked = [before.is_step for before, block in pairwise(blocks) if block.mark == "output"]
+    assert set(checked) == {True}
     if any("jq " in block.text for block in blocks) and not shutil.which("jq"):
         pytest.skip("jq is not installed")
     with ExitStack() as stack:
         reader = Reader(tmp_path, stack)
-        for block in blocks:
+        for block, after in zip_longest(blocks, blocks[1:]):
             text = reader.with_own_ports(block.text)
             if named := re.match(r"# (\w+\.(?:yaml|py))\n", text):
                 (tmp_path / named[1]).write_text(text)
             elif block.is_step:
-                output = reader.follow(text)
-            elif block.mark == "output":
-                assert missing_from(output, text) == [], output
+                shown = after.text if after and after.mark == "output" else ""
+                take_step(reader, text, shown)

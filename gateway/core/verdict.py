@@ -260,7 +260,7 @@ def _of_replica(replica: Figures, model: Figures, status: Figures) -> Iterator[F
     elif failed_s is not None and failed_s < status["window_s"]:
         text = (
             f"The replica {name} failed {span_in_words(failed_s)} ago, and is now {state}. "
-            f"{failure['cause']}"
+            f"The cause was: {failure['cause']}"
         )
         level: Level = "warning" if state == "starting" else "note"
         yield Finding(level, "replica_restarted", name, text)

@@ -229,22 +229,71 @@ def _parser() -> argparse.ArgumentParser:
         add(flag)
     for flag in _SWITCHES:
         add(flag, action=argparse.BooleanOptionalAction, default=False)
-    add("--sim-speed", type=speed, default=1.0, help="a factor; inf for no delay at all")
-    add("--sim-prefill-speed", type=speed, default=1.0, help="a further factor, for prefill")
-    add("--sim-decode-speed", type=speed, default=1.0, help="a further factor, for decoding")
     add(
-        "--sim-parallel-speed", type=speed, default=1.0, help="a further factor, for twice the GPUs"
+        "--sim-speed",
+        type=speed,
+        default=1.0,
+        help="multiplies all speeds; inf removes every delay",
     )
-    add("--sim-transfer-speed", type=speed, default=1.0, help="a further factor, for transfers")
+    add("--sim-prefill-speed", type=speed, default=1.0, help="multiplies the speed of prefill")
+    add("--sim-decode-speed", type=speed, default=1.0, help="multiplies the speed of decoding")
+    add(
+        "--sim-parallel-speed",
+        type=speed,
+        default=1.0,
+        help="multiplies all speeds each time that --tensor-parallel-size doubles",
+    )
+    add(
+        "--sim-transfer-speed",
+        type=speed,
+        default=1.0,
+        help="multiplies the speed of transfers of cached blocks",
+    )
     add("--sim-acceptance", type=_share, default=0.5, help="the chance that a draft is accepted")
-    add("--sim-reads-expired", action="store_true", help="as vLLM before 0.35: wrong text")
-    add("--sim-cache-tokens", type=count, default=_DEFAULT.cache_tokens)
-    add("--sim-token-bytes", type=count, default=131_072, help="of KV cache, to size the tiers")
-    add("--sim-reply-tokens", type=count, default=200, help="about when a reply ends by itself")
+    add(
+        "--sim-reads-expired",
+        action="store_true",
+        help="read blocks whose lease has ended, which gives wrong text, as vLLM did before 0.35",
+    )
+    add(
+        "--sim-cache-tokens",
+        type=count,
+        default=_DEFAULT.cache_tokens,
+        help="the tokens that its cache holds",
+    )
+    add(
+        "--sim-token-bytes",
+        type=count,
+        default=131_072,
+        help="the bytes that one token takes in a cache tier",
+    )
+    add(
+        "--sim-reply-tokens",
+        type=count,
+        default=200,
+        help="the length in tokens at which a reply ends by itself, roughly",
+    )
     add("--sim-start-delay", type=float, default=0.0, help="seconds before it listens")
-    add("--sim-control", action="store_true", dest="dev_mode", help="as VLLM_SERVER_DEV_MODE=1")
-    add("--sim-faults", type=_json(Faults), default=Faults(), metavar="JSON")
-    add("--sim-script", type=_script, default=[], metavar="FILE", help="replies, in YAML")
+    add(
+        "--sim-control",
+        action="store_true",
+        dest="dev_mode",
+        help="add the routes for pause, sleep and weights, as VLLM_SERVER_DEV_MODE=1 does",
+    )
+    add(
+        "--sim-faults",
+        type=_json(Faults),
+        default=Faults(),
+        metavar="JSON",
+        help="the faults that it starts with",
+    )
+    add(
+        "--sim-script",
+        type=_script,
+        default=[],
+        metavar="FILE",
+        help="a YAML file of scripted replies",
+    )
     return parser
 
 
