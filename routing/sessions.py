@@ -77,8 +77,8 @@ class _Trunks:
         self._sessions: dict[int, set[Session]] = {}
         self._names: dict[Session, list[int]] = {}
 
-    def add(self, session: Session, keys: "memoryview[int]") -> None:
-        self._names[session] = names = _trunk_names(session.account, keys)
+    def add(self, session: Session, names: list[int]) -> None:
+        self._names[session] = names
         for name in names:
             self._sessions.setdefault(name, set()).add(session)
 
@@ -88,9 +88,9 @@ class _Trunks:
             if not self._sessions[name]:
                 del self._sessions[name]
 
-    def owner(self, account: str, keys: "memoryview[int]") -> Session | None:
-        """Return the one session with this trunk, if the prompt is too long to be a first one."""
-        found = filter(None, map(self._sessions.get, reversed(_trunk_names(account, keys))))
+    def owner(self, names: list[int], keys: int) -> Session | None:
+        """Return the one session with this trunk, if `keys` are too many for a first prompt."""
+        found = filter(None, map(self._sessions.get, reversed(names)))
         if not 0 < len(sessions := next(found, ())) <= _FALSE_STARTS + 1:
             return None
         *earlier, session = sorted(sessions, key=attrgetter("first_at"))
@@ -98,7 +98,7 @@ class _Trunks:
         if any(it.turns >= _TRUNK_TURNS or it.last_at > session.first_at for it in earlier):
             return None
         first, grown = session.opening_keys, session.latest_keys - session.opening_keys
-        is_long = len(keys) >= max(_TRUNK_GROWTH * first, first + grown / 3)
+        is_long = keys >= max(_TRUNK_GROWTH * first, first + grown / 3)
         return session if is_long and session.turns >= _TRUNK_TURNS else None
 
 
@@ -134,14 +134,15 @@ class SessionTracker:
             marks = self._marks[job.account] = {}
         session = self.find(job.account, job.session) if job.session else _infer(job, keys, marks)
         is_long = job.prefix.size >= _TRUNK_SIZE
-        if session is None and is_long and not job.session:
-            session = self._trunks.owner(job.account, keys)
+        trunk = _trunk_names(job.account, keys) if session is None and is_long else []
+        if trunk and not job.session:
+            session = self._trunks.owner(trunk, len(keys))
         if session is None:
             unique = b"%d %f %d" % (prompt, now, next(self._serials))
             name = job.session or f"s-{xxh3_64_hexdigest(unique)}"
             session = Session(name, job.account, now, now, opening_keys=len(keys))
-            if is_long:
-                self._trunks.add(session, keys)
+            if trunk:
+                self._trunks.add(session, trunk)
         session.pause_s = now - session.last_at
         if session.pause_s > self.quiet_s and not session.running:
             session.placed = False
