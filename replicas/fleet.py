@@ -53,7 +53,7 @@ from prefixgate.replicas.replica import (
 from prefixgate.replicas.rollout import Rollout
 from prefixgate.replicas.state_store import StateError, StateStore
 from prefixgate.replicas.supervisor import ReplicaSupervisor
-from prefixgate.replicas.tasks import Changes, Tasks, in_thread, spawn
+from prefixgate.replicas.tasks import Changes, Tasks, in_thread, spawn, until_tick
 from prefixgate.replicas.tiers.disks import Disks
 
 _log = logging.getLogger(__name__)
@@ -267,7 +267,7 @@ class Fleet:
     async def _keep_store(self) -> None:
         """The orders must be on disk when the core is lost, even if their folder was deleted."""
         while True:
-            await asyncio.sleep(_STORE_CHECK_S)
+            await asyncio.sleep(until_tick(_STORE_CHECK_S))
             with suppress(StateError):  # The next order is then refused, with the reason.
                 self._store.restore_file()
 

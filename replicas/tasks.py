@@ -4,11 +4,22 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from time import monotonic
 from typing import Any, TypeVar
 
 _T = TypeVar("_T")
 _log = logging.getLogger(__name__)
 _RESTART_S = 1.0  # The pause before a loop that has crashed starts again.
+
+
+def until_tick(period_s: float) -> float:
+    """Return the wait until the clock next shows a multiple of the period.
+
+    A wake-up costs more than most periodic jobs do, and jobs that wait this way share theirs. A
+    timer may fire a little early, so a multiple that is very near counts as past.
+    """
+    near_s = period_s / 20
+    return period_s + near_s - (monotonic() + near_s) % period_s
 
 
 class ExpectedError(Exception):

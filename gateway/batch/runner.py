@@ -52,7 +52,7 @@ from prefixgate.gateway.relay.request import Request
 from prefixgate.gateway.relay.upstream.chunks import read_as
 from prefixgate.gateway.relay.vetting import tenant_of, vet
 from prefixgate.replicas.replica import State
-from prefixgate.replicas.tasks import Tasks, first
+from prefixgate.replicas.tasks import Tasks, first, until_tick
 
 _T = TypeVar("_T")
 _log = logging.getLogger(__name__)
@@ -132,7 +132,7 @@ class BatchRunner:
                     _log.error("No batch can run, since %s is unusable: %s", self.root, error)
                 complaint = error.errno
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._added.wait(), _SCAN_S)
+                await asyncio.wait_for(self._added.wait(), until_tick(_SCAN_S))
 
     def _lock_unattended_batches(self) -> list[tuple[OpenBatch, FileIO]]:
         batches = store.open_batches(self.root) if self.relay.settings.batches.enabled else ()

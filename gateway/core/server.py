@@ -31,7 +31,7 @@ from prefixgate.replicas.fleet import Fleet, Prepared
 from prefixgate.replicas.health.probe import ProbeClient
 from prefixgate.replicas.replica import State
 from prefixgate.replicas.state_store import StateError, StateRow, StateStore
-from prefixgate.replicas.tasks import Tasks
+from prefixgate.replicas.tasks import Tasks, until_tick
 
 _log = logging.getLogger(__name__)
 
@@ -265,7 +265,7 @@ class CoreServer:
 
     async def _keep_saving_debts(self) -> None:
         while True:
-            await asyncio.sleep(SAVE_EVERY_S)
+            await asyncio.sleep(until_tick(SAVE_EVERY_S))
             self.core.quotas.set_relays(len(self.core.peers))
             self.core.quotas.save(monotonic())
 

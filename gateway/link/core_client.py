@@ -19,6 +19,7 @@ from prefixgate.gateway.link import messages as m
 from prefixgate.gateway.link.quota import Account, RelayQuotas
 from prefixgate.gateway.link.rpc import Handlers, NoAnswer, Rpc
 from prefixgate.gateway.link.transport import Link
+from prefixgate.replicas.tasks import until_tick
 from prefixgate.routing.messages import Job, Outcome
 
 _EARLY_KEYS = 32  # Likely past a system prompt, and within a conversation's first turn.
@@ -240,7 +241,7 @@ class CoreClient:
             if (now := monotonic()) >= due:
                 if self._core:
                     self._core.send(self._relay.stats(now - due))
-                due = now + _STATS_S
+                due = now + until_tick(_STATS_S)
             if self._core is None:
                 self._place_alone(now)
             await asyncio.sleep(max(due - now, 0.001) if self._core else _REDIAL_S)

@@ -10,6 +10,7 @@ from typing import Any, cast
 import msgspec
 
 from prefixgate.gateway.link.messages import Message
+from prefixgate.replicas.tasks import until_tick
 
 _log = logging.getLogger(__name__)
 
@@ -98,7 +99,7 @@ class SocketLink(Link, asyncio.Protocol):
         self._in = bytearray()
         self._dialled = False
         self._silent_beats, self._patience = 0, inf
-        self._timer = self._loop.call_later(BEAT_S, self._beat)
+        self._timer = self._loop.call_later(until_tick(BEAT_S), self._beat)
 
     def dial(
         self, connect: Callable[[Callable[[], "SocketLink"]], Awaitable[object]]
@@ -164,7 +165,7 @@ class SocketLink(Link, asyncio.Protocol):
             return
         if self._dialled:
             self._write(_BEAT)
-        self._timer = self._loop.call_later(BEAT_S, self._beat)
+        self._timer = self._loop.call_later(until_tick(BEAT_S), self._beat)
 
     def _write(self, *pieces: bytes) -> None:
         if not self._out:

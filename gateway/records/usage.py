@@ -21,6 +21,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from prefixgate.config.errors import SettingsError
 from prefixgate.config.settings import DEFAULT_PATH, UsageSettings
+from prefixgate.replicas.tasks import until_tick
 
 HOUR_S = 3600
 _DAY_S = 24 * HOUR_S
@@ -222,8 +223,9 @@ class UsageLedger:
 
     async def keep_writing(self) -> None:
         while True:
-            await asyncio.sleep(_EVERY_S)
-            await asyncio.shield(self.flush())
+            await asyncio.sleep(until_tick(_EVERY_S))
+            if self._usage or self._owners:
+                await asyncio.shield(self.flush())
 
     async def flush(self) -> None:
         """What cannot be written now is kept for the next time."""

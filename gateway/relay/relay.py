@@ -32,7 +32,7 @@ from prefixgate.gateway.relay.models.model import LoadedModel
 from prefixgate.gateway.relay.models.token_texts import show_prompt
 from prefixgate.gateway.relay.recorder import Recorder
 from prefixgate.gateway.relay.tracing import Tracing
-from prefixgate.replicas.tasks import Tasks
+from prefixgate.replicas.tasks import Tasks, until_tick
 from prefixgate.routing.messages import Job
 
 _T = TypeVar("_T")
@@ -280,7 +280,8 @@ class Relay:
     async def _keep_sweeping(self) -> None:
         while True:
             stall_s, grace_s = self.settings.health.stall_s, self.settings.retry.move_after_s
-            await asyncio.sleep(min(stall_s / 4, max(grace_s / 4, _QUICKEST_SWEEP_S), 1))
+            period_s = min(stall_s / 4, max(grace_s / 4, _QUICKEST_SWEEP_S), 1)
+            await asyncio.sleep(until_tick(period_s))
             for endpoint in self.models.endpoints():
                 endpoint.connections.close_idle()
             self.handler.sweep()

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from prefixgate.config.errors import SettingsError
 from prefixgate.config.key_files import key_files_of, with_key_files_reread
 from prefixgate.config.settings import Settings
-from prefixgate.replicas.tasks import Tasks
+from prefixgate.replicas.tasks import Tasks, until_tick
 
 _log = logging.getLogger(__name__)
 
@@ -81,7 +81,7 @@ class Reloader:
         """Notice a save in place, by rename, or through swapped links."""
         last, took_s = self._seen, 0.0
         while self.source is not None:
-            await asyncio.sleep(min(max(_POLL_S, _PAUSES * took_s), _LONGEST_POLL_S))
+            await asyncio.sleep(min(max(until_tick(_POLL_S), _PAUSES * took_s), _LONGEST_POLL_S))
             began = monotonic()
             look = await asyncio.to_thread(self._look)
             took_s = monotonic() - began

@@ -23,7 +23,7 @@ from prefixgate.gateway.link.transport import SocketLink
 from prefixgate.gateway.relay.http.listener import ConnectionCounts
 from prefixgate.gateway.runtime.layout import Layout, relays_for
 from prefixgate.gateway.runtime.roles import BootConfig, CoreRole, RelayRole, RoleStatus
-from prefixgate.replicas.tasks import Tasks
+from prefixgate.replicas.tasks import Tasks, until_tick
 
 Role = Literal["core", "relay"]
 Verb = Literal[
@@ -240,7 +240,7 @@ class ProcessSupervisor:
         with suppress(SettingsError):  # A process that cannot give its status is replaced too.
             while True:
                 self._record(await worker.status())
-                await asyncio.sleep(_POLL_S if self.ready.is_set() else _FIRST_POLLS_S)
+                await asyncio.sleep(until_tick(_POLL_S) if self.ready.is_set() else _FIRST_POLLS_S)
         assert isinstance(worker, ChildProcess)
         _log.error("The %s's process, %d, has ended or frozen. It is replaced.", role, worker.pid)
         self._forget(worker)
