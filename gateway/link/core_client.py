@@ -5,6 +5,7 @@ import logging
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import cached_property
 from itertools import count
 from math import inf
 from time import monotonic
@@ -110,6 +111,10 @@ class CoreClient:
             **relay.handlers(),
         }
 
+    @cached_property
+    def _loop(self) -> asyncio.AbstractEventLoop:
+        return asyncio.get_running_loop()  # Each such call is a system call, in Python 3.11.
+
     async def admit(
         self, account: str, headers: list[tuple[str, str]], *, anthropic: bool = False
     ) -> int:
@@ -172,7 +177,7 @@ class CoreClient:
     def release_with_report(self, id_: int, outcome: Outcome) -> None:
         """Let `end_request` release this lease, or release it alone once the caller has to wait."""
         if ticket := self._tickets.get(id_):
-            alone = asyncio.get_running_loop().call_soon(self.release, id_, outcome)
+            alone = ticket.waiter.get_loop().call_soon(self.release, id_, outcome)
             ticket.ending = m.Done(id_, outcome), alone
 
     def end_request(
@@ -262,7 +267,7 @@ class CoreClient:
             self._link.close()
 
     async def _open(self, message: m.Admit | m.Submit) -> m.Grant | m.Admitted:
-        waiter = asyncio.get_running_loop().create_future()
+        waiter = self._loop.create_future()
         ticket = self._tickets[message.id] = _Ticket(message, waiter, monotonic())
         try:
             if self._core:

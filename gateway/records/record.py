@@ -239,7 +239,8 @@ def encode_line(record: Record) -> bytes:
         line = _encode_lines([record])
     except UnicodeEncodeError:
         line = _encode_lines([_well_formed(record)])
-    if line.find(b"\n", 0, -1) >= 0 or b"\r" in line:  # Only between raw ids, as white space.
+    # A line break can only be white space between raw ids.
+    if line.find(b"\n", 0, -1) >= 0 or line.find(b"\r") >= 0:
         return line.translate(None, b"\r\n") + b"\n"
     return line
 

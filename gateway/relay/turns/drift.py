@@ -151,7 +151,7 @@ def _cause_in(sampled: str, sent: str, drift: Drift, request: Request) -> DriftC
 
 
 def _compact(ids: bytes) -> bytes:
-    return ids.translate(None, b" \t\r\n") if b" " in ids[:32] else ids
+    return ids.translate(None, b" \t\r\n") if ids.find(b" ", 0, 32) >= 0 else ids
 
 
 def _block_bytes(head_bytes: int) -> int:

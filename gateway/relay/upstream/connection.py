@@ -54,6 +54,7 @@ class Connection(asyncio.Protocol):
     transport: asyncio.Transport
 
     def __init__(self, connections: "ConnectionPool") -> None:
+        self.loop = asyncio.get_running_loop()
         self.idle_since = 0.0  # Zero until it has carried a reply.
         self._connections = connections
         self._receiver: Receiver | None = None

@@ -51,6 +51,8 @@ class Sink(Protocol):
 class Exchange:
     """Collects a whole reply. Cancelling `run` closes the connection."""
 
+    _loop: asyncio.AbstractEventLoop  # It is the connection's, which spares a system call.
+
     def __init__(self, connections: ConnectionPool) -> None:
         self._connections = connections
         self._connection: Connection | None = None
@@ -111,7 +113,7 @@ class Exchange:
         self._wake()
 
     async def _send(self, connection: Connection, request: Pieces) -> None:
-        self._connection = connection
+        self._connection, self._loop = connection, connection.loop
         try:
             if not self._ended:
                 connection.send(request, self)
@@ -133,7 +135,7 @@ class Exchange:
             self.abandon(Broken(f"The engine sent over {_MAX_HELD_BYTES >> 20} MiB in one piece."))
 
     def _sleep(self) -> asyncio.Future[None]:
-        self._waiter = asyncio.get_running_loop().create_future()
+        self._waiter = self._loop.create_future()
         return self._waiter
 
     def _wake(self) -> None:
