@@ -4,6 +4,7 @@
 """
 
 from collections.abc import Callable
+from functools import partial
 from itertools import islice
 from math import inf, nextafter
 
@@ -100,7 +101,7 @@ class Queue(WaitingRoom):
     def _score(self, waiter: Waiter, now: float, placed: Waiter | None) -> Pick | None:
         """Choose the job's target. It counts the jobs before `placed`, or all if that is None."""
         picker, waiting = self._picker, self.waiting
-        before = None if placed is None else lambda engine: waiting.before(placed, engine)
+        before = None if placed is None else partial(waiting.before, placed)
         choice = picker.choose(waiter.job, now, before)
         waiter.target, waiter.scored_at = choice.engine if choice else None, now
         if choice is not None:
