@@ -205,7 +205,7 @@ def _extrapolations(
             "The log has no hit from a tier, so the time to load from a tier is a typical value "
             "and not a measured one."
         )
-    if fleet.drafts and not traffic.tokens_per_step:
+    if fleet.drafts and not traffic.drafted:
         yield "The log shows no speculation, so the cost of drafts comes from the engine model."
     if workload.duration_s < _SHORT_LOG_S or len(workload.sessions) < _FEW_SESSIONS:
         yield (

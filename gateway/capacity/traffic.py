@@ -1,8 +1,8 @@
 """Reads one model's traffic from a token log, and what that shows of the fleet."""
 
 from array import array
-from bisect import bisect_left
-from collections import Counter
+from bisect import bisect_left, bisect_right
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from math import inf
@@ -27,6 +27,7 @@ from prefixgate.loadtest.simulator.recorded import BLOCK, Logged, Timing
 from prefixgate.loadtest.simulator.workload import TraceError, chained
 from prefixgate.replicas.replica import engine_id
 from prefixgate.routing.prompt.hashing import block_keys, root_key
+from prefixgate.routing.speculation import draft_schedule
 
 _MOST_KEPT_IDS = 100_000_000  # They take 400 MB. Those of the oldest requests go first.
 
@@ -42,8 +43,8 @@ class Traffic:
     requests: list[Logged] = field(default_factory=list)  # They are in order of arrival.
     replies: ReplySample = field(default_factory=ReplySample)
     cache_sizes: dict[str, int] = field(default_factory=dict)  # By tier, as last logged.
-    drafted_tokens: int = 0  # The replies that report speculation have this many tokens,
-    drafted_steps: float = 0  # which took this many steps.
+    # These are the replies that report speculation, each with its tokens a step.
+    drafted: list[tuple[Logged, float]] = field(default_factory=list)
     replicas: set[str] = field(default_factory=set)
     prompt_tokens: int = 0  # These two count only the prompts whose hit is known.
     cached_tokens: int = 0
@@ -52,9 +53,18 @@ class Traffic:
     def hit_rate(self) -> float | None:
         return self.cached_tokens / self.prompt_tokens if self.prompt_tokens else None
 
-    @property
-    def tokens_per_step(self) -> float | None:
-        return self.drafted_tokens / self.drafted_steps if self.drafted_steps else None
+    def tokens_per_step(self, drafts: int) -> float | None:
+        """Return what a step gains with all of these drafts, if any reply reports speculation.
+
+        An engine drafts less in a large batch, and the simulator does the same. So only replies
+        from small batches count, unless there are none, or that loss would be counted twice.
+        """
+        if not self.drafted:
+            return None
+        [(_, most, _), *_], batch_of = draft_schedule(drafts), _batch_sizes(self.requests)
+        small = [it for it in self.drafted if it[0].timing and batch_of(it[0].timing) <= most]
+        replies = [(request.output_tokens, gain) for request, gain in small or self.drafted]
+        return sum(tokens for tokens, _ in replies) / sum(tokens / gain for tokens, gain in replies)
 
     def add(self, record: Record, request: Logged) -> None:
         self.model = record.model
@@ -63,11 +73,27 @@ class Traffic:
             self.replicas.add(engine_id(record.replica, record.rank))
         self.cache_sizes = record.cache_sizes or self.cache_sizes
         if record.tokens_per_step:
-            self.drafted_tokens += request.output_tokens
-            self.drafted_steps += request.output_tokens / record.tokens_per_step
+            self.drafted.append((request, record.tokens_per_step))
         if record.prompt_tokens and record.cached_tokens is not None:
             self.prompt_tokens += record.prompt_tokens
             self.cached_tokens += record.cached_tokens
+
+
+def _batch_sizes(requests: Iterable[Logged]) -> Callable[[Timing], int]:
+    """Return a function that says how many requests an engine had while it served one of them."""
+    starts, ends = defaultdict[str, list[float]](list), defaultdict[str, list[float]](list)
+    for timing in filter(None, (request.timing for request in requests)):
+        starts[timing.engine].append(timing.sent_at)
+        ends[timing.engine].append(timing.ended_at)
+    for times in (*starts.values(), *ends.values()):
+        times.sort()
+
+    def largest(timing: Timing) -> int:
+        began, ended = starts[timing.engine], ends[timing.engine]
+        moments = timing.sent_at, (timing.sent_at + timing.ended_at) / 2, timing.ended_at
+        return max(bisect_right(began, at) - bisect_left(ended, at) for at in moments)
+
+    return largest
 
 
 def read_traffic(
@@ -98,6 +124,7 @@ def read_traffic(
                 kept_ids += len(request.ids or ())
             if kept_ids > _MOST_KEPT_IDS:
                 del traffic.requests[: len(traffic.requests) // 2]
+                del traffic.drafted[: len(traffic.drafted) // 2]
                 kept_ids = sum(len(each.ids or ()) for each in traffic.requests)
     except OSError as error:
         raise TraceError(f"{log} cannot be read: {error.strerror}") from error

@@ -368,8 +368,8 @@ def _possible_engines(
 ) -> Iterator[FleetSpec]:
     """Yield what the measured engine may be, apart from its speeds."""
     sizes, args = found.traffic.cache_sizes, model.engine_args
-    gain = found.traffic.tokens_per_step
-    if model.drafting and gain is None:
+    gain = found.traffic.tokens_per_step(model.drafting.drafts) if model.drafting else 1.0
+    if gain is None:
         raise StepFailed("The engine did not report its tokens a step. Remove --disable-log-stats.")
     stated = parse_size(flag_value(args, STEP_TOKENS))
     for step_tokens in [stated] if stated else usual_step_tokens:
@@ -380,7 +380,7 @@ def _possible_engines(
             replies_in_tiers=model.cache.replies,
             slots=parse_size(flag_value(args, "--max-num-seqs")),
             step_tokens=step_tokens,
-            tokens_per_step=(gain or 1.0) if model.drafting else 1.0,
+            tokens_per_step=gain,
             drafts=model.drafting.drafts if model.drafting else 0,
         )
 

@@ -111,7 +111,8 @@ def engines_of(options: dict[str, Any], logged: Traffic | None) -> tuple[FleetSp
     given = {name: options[name] for name in _FIELDS if options[name] is not None}
     fleet, found = _USUAL, None
     if logged:
-        sizes, per_step = logged.cache_sizes, logged.tokens_per_step
+        sizes = logged.cache_sizes
+        per_step = logged.tokens_per_step(options["drafts"] or USUAL_DRAFTS)
         longest = max(each.prompt_tokens + each.output_tokens for each in logged.requests)
         fleet = FleetSpec(
             cache_tokens=sizes.get("gpu") or given.get("cache_tokens") or _USUAL.cache_tokens,
