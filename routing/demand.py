@@ -297,11 +297,11 @@ def _for_requests(load: Load, profile: EngineProfile, targets: Targets) -> list[
     alone_s = time.per_step + time.per_context_token * totals.context / max(totals.output, 1)
     allowed_s = targets.per_token_s * profile.tokens_per_step
     most_busy = min(_MOST_BUSY, 1 - time.per_step / (allowed_s * _TOKEN_MARGIN))
-    why = f"{traffic} need that many to keep each token within {targets.per_token_s:g} s."
+    why = f"{traffic} need this many replicas to keep each token within {targets.per_token_s:g} s."
     if alone_s > allowed_s and steps:
         most_busy = _BUSY_IF_UNREACHABLE
         why = (
-            f"{traffic} keep that many half busy. No number would meet the target of "
+            f"{traffic} keep this many replicas half busy. No number would meet the target of "
             f"{targets.per_token_s:g} s for a token, which takes {alone_s:.2g} s on an idle engine."
         )
     memory = reads * time.per_step / (profile.cache_tokens * _ROOM_MARGIN)
@@ -309,12 +309,15 @@ def _for_requests(load: Load, profile: EngineProfile, targets: Targets) -> list[
     fetch = totals.host_tokens * profile.host_token_s + totals.disk_tokens * profile.disk_token_s
     return [
         Wanted(busy / max(most_busy, 1 - _MOST_BUSY), why),
-        Wanted(busy + memory, f"{traffic} need the memory of that many while they run."),
-        Wanted(busy + slots, f"{traffic} need the sequence slots of that many."),
-        Wanted(per_s * fetch / _ROOM_MARGIN, f"{traffic} need that many to load from the tiers."),
+        Wanted(busy + memory, f"{traffic} need the cache memory of this many replicas."),
+        Wanted(busy + slots, f"{traffic} need the sequence slots of this many replicas."),
+        Wanted(
+            per_s * fetch / _ROOM_MARGIN,
+            f"{traffic} need this many replicas to load from the tiers.",
+        ),
         Wanted(
             prefill / _prefill_share(totals, time.per_prefill_token, targets.first_token_s),
-            f"{traffic} need that many for first tokens within {targets.first_token_s:g} s.",
+            f"{traffic} need this many to give first tokens within {targets.first_token_s:g} s.",
         ),
     ]
 
