@@ -5,7 +5,7 @@ computing the same prompts again. With `routing.protect_sessions`, a session the
 place. It keeps that until it goes quiet, and its turns meanwhile wait only for an engine.
 """
 
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from math import exp, inf
@@ -31,7 +31,7 @@ _GROWTH_WEIGHT = 0.005  # One turn has this weight in the mean growth.
 # its place, but its tokens no longer count.
 _USUAL_PAUSES = 0.95
 # These were set by reasoning.
-_FEWEST_PAUSES, _KEPT_PAUSES = 50, 512  # What is usual is judged from this many recent pauses.
+_FEWEST_PAUSES = 50  # Fewer pauses than this do not show what is usual.
 _COUNT_S = 0.5  # The fleet and the sessions are counted this often.
 _LOAD_WINDOW_S = 10.0  # The fleet's load is averaged over about this time.
 _BURST_S = 5.0  # A fleet that is not busy takes in at once what the pace allows in this time.
@@ -54,7 +54,6 @@ class Admission(WaitingRoom):
         self._sessions, self._picker, self._send_on = sessions, picker, send_on
         self._growth = 0.0  # A young session grows by this many tokens in a turn.
         self._growth_samples = 0  # That mean rests on this many turns.
-        self._pauses = deque[float](maxlen=_KEPT_PAUSES)  # These came between turns, in seconds.
         self._next_at = -inf  # The pace allows the next session then.
         # `_take_stock` brings the rest up to date.
         self._counted_at = -inf
@@ -77,8 +76,6 @@ class Admission(WaitingRoom):
             self._growth_samples += 1
             more = tokens - session.tokens + self._picker.fleet.output
             self._growth += max(_GROWTH_WEIGHT, 1 / self._growth_samples) * (more - self._growth)
-        if session.placed and session.turns > 1:
-            self._pauses.append(session.pause_s)
         if session.placed or tokens < self._small_tokens:
             return False
         session.tokens = tokens
@@ -213,9 +210,8 @@ class Admission(WaitingRoom):
         return continued.total()
 
     def _longest_usual_pause_s(self) -> float:
-        if len(self._pauses) < _FEWEST_PAUSES:
-            return inf
-        return sorted(self._pauses)[int(_USUAL_PAUSES * len(self._pauses))]
+        pauses = sorted(self._sessions.pauses)
+        return pauses[int(_USUAL_PAUSES * len(pauses))] if len(pauses) >= _FEWEST_PAUSES else inf
 
 
 def _session_of(waiter: Waiter) -> Session:

@@ -8,7 +8,7 @@ account, so no API key can follow the session of another.
 """
 
 from bisect import bisect_left
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Iterator
 from itertools import count, takewhile
 from math import inf
@@ -25,6 +25,7 @@ from prefixgate.routing.messages import Job
 _MAX_SINGLE, _MAX_CONTINUED = 4096, 16384
 _MAX_MARKS = 24  # A session keeps those of its first prompt, and of about its last eight.
 _EXPORTED_S = 900.0  # The next core is told of the sessions that were heard of within this time.
+_KEPT_PAUSES = 512
 _REWRITTEN_KEYS = 2  # A client or a template may write this much of a prompt's end anew.
 # A session whose history was rewritten is known by its trunk only if it began with a prompt of this
 # size, has had this many turns, and the new prompt is this many times its first.
@@ -46,7 +47,6 @@ class Session(Struct, gc=False, eq=False):
     shared_tokens: int = 0  # So much of its first prompt was cached already, for others.
     engine: str | None = None  # Its latest job went here.
     running: int = 0  # This many of its jobs have a lease.
-    pause_s: float = 0.0  # It was silent for this long before its latest job.
     placed: bool = False  # It has a place among the sessions that the tiers hold.
     turned_away: bool = False  # It stopped waiting for a place, and may send its prompt again.
     fallback: str | None = None  # This model serves it instead of its own.
@@ -114,6 +114,8 @@ _Table = OrderedDict[tuple[str, str], Session]
 class SessionTracker:
     def __init__(self, quiet_s: float) -> None:
         self.quiet_s = quiet_s
+        # Sessions with a place were silent for this many seconds before their latest turns.
+        self.pauses = deque[float](maxlen=_KEPT_PAUSES)
         # Both have the session that was last heard of at their end.
         self._single: _Table = OrderedDict()
         self._continued: _Table = OrderedDict()
@@ -143,10 +145,12 @@ class SessionTracker:
             session = Session(name, job.account, now, now, opening_keys=len(keys))
             if trunk:
                 self._trunks.add(session, trunk)
-        session.pause_s = now - session.last_at
-        if session.pause_s > self.quiet_s and not session.running:
+        pause_s = now - session.last_at
+        if pause_s > self.quiet_s and not session.running:
             session.placed = False
         if prompt != session.latest:
+            if session.placed:
+                self.pauses.append(pause_s)
             session.latest, session.latest_keys = prompt, len(keys)
             session.turns += 1
             _leave_marks(session, job, keys, marks)

@@ -80,6 +80,21 @@ def test_a_session_that_is_silent_for_longer_than_usual_makes_room_and_keeps_its
     assert bench.turn("c", more=400)
 
 
+def test_a_turn_that_is_identified_twice_does_not_shorten_the_usual_pause():
+    """A fallback and a canary each ask for a job's session before it is submitted."""
+    bench = Full()
+    for turn in range(1, 20):
+        bench.now += 5
+        for name in "abc":
+            job = Job(as_tokens(ids(name, SIZE) + ids("more", 16 * turn)), session=name)
+            bench.scheduler.sessions.identify(job, bench.now)
+            bench.end(bench.scheduler.submit(job, bench.now))
+    bench.now += 1
+    assert bench.turn("d") is None
+    assert bench.wait(3) == []
+    assert names(bench.wait(3)) == ["d"]
+
+
 def test_a_key_that_holds_less_than_its_share_goes_first():
     bench = Full()
     bench.turn("d")
