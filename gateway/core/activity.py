@@ -11,6 +11,7 @@ from random import random
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from prefixgate.gateway.link.messages import RecordSummary
 from prefixgate.gateway.records.record import Ending
@@ -123,16 +124,11 @@ class Activity:
         self.totals["unauthorized"] += 1
 
     def window(self, now: float) -> "Window":
-        """The last `WINDOW_S`."""
+        """The last `WINDOW_S`. Later requests do not change it, so a thread may read it."""
         first = int((now - WINDOW_S) // SLICE_S) + 1
         slices = [each for each in self._slices if each.number >= first]
-        if slices and (open_ := slices[-1]) is self._slice:  # It may grow while a thread reads it.
-            slices[-1] = _Slice(
-                number=open_.number,
-                places=dict(open_.places),
-                keys=dict(open_.keys),
-                unauthorized=open_.unauthorized,
-            )
+        if slices and slices[-1] is self._slice:
+            slices[-1] = _copy_of(self._slice)
         return Window(slices, seconds=max(now - max(first * SLICE_S, self._started), 1))
 
     def history(self, now: float) -> Iterator[dict[str, Any]]:
@@ -191,6 +187,14 @@ class Window:
                 for group in {(None, None), (model, None), (None, replica)}:
                     groups[group].append(tally)
         return groups
+
+
+def _copy_of(original: _Slice) -> _Slice:
+    return replace(
+        original,
+        places={place: replace(it, times=it.times[:]) for place, it in original.places.items()},
+        keys={name: replace(it) for name, it in original.keys.items()},
+    )
 
 
 def _count_trouble(

@@ -63,6 +63,16 @@ def test_prompts_are_kept_for_the_sampled_share():
     assert 70 < sum(r.prompt_token_ids is not NULL for r in kept(recent, 500)) < 130
 
 
+def test_a_window_does_not_change_while_a_thread_adds_it_up():
+    activity = Activity(0)
+    count_in(activity, key="k", first_token_ms=5)
+    window = activity.window(1)
+    before = window.summary(), window.of_keys()
+    count_in(activity, key="k", status=400)
+    count_in(activity, key="k", first_token_ms=900)
+    assert (window.summary(), window.of_keys()) == before
+
+
 def test_traffic_leaves_the_window_and_then_the_history():
     activity = Activity(0)
     count_in(activity, prompt_tokens=100, cached_tokens=25)
