@@ -81,7 +81,9 @@ class Reloader:
         """Notice a save in place, by rename, or through swapped links."""
         last, took_s = self._seen, 0.0
         while self.source is not None:
-            await asyncio.sleep(min(max(until_tick(_POLL_S), _PAUSES * took_s), _LONGEST_POLL_S))
+            # The next tick may be very near, and a file that has changed must have time to rest.
+            poll_s = until_tick(_POLL_S) if last == self._seen else _POLL_S
+            await asyncio.sleep(min(max(poll_s, _PAUSES * took_s), _LONGEST_POLL_S))
             began = monotonic()
             look = await asyncio.to_thread(self._look)
             took_s = monotonic() - began
