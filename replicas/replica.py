@@ -9,6 +9,8 @@ from typing import Any, NamedTuple, Protocol
 from prefixgate.replicas.tasks import ExpectedError
 from prefixgate.routing.messages import BatchMark, CacheEvent, EngineLoad
 
+JUST_STARTING = "It is starting."  # The `problem` of a replica whose start nothing holds up.
+
 
 class State(StrEnum):
     STARTING = "starting"

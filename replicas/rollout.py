@@ -18,7 +18,7 @@ from prefixgate.replicas.launch.gpus import Need
 from prefixgate.replicas.launch.supervisor import LaunchedSupervisor
 from prefixgate.replicas.lifecycle import FleetContext, ReplicaWriter
 from prefixgate.replicas.plan import Plan
-from prefixgate.replicas.replica import Pool, Replica, State
+from prefixgate.replicas.replica import JUST_STARTING, Pool, Replica, State
 from prefixgate.replicas.supervisor import Desired, ListedSupervisor, ReplicaSupervisor, Weights
 
 _log = logging.getLogger(__name__)
@@ -140,7 +140,7 @@ class Rollout:
             launched=launched,
             openai=self._desired.model.engine == "openai",
             prefills=self.pool.prefills,
-            problem="It is starting.",
+            problem=JUST_STARTING,
             generation=self._last_generation.pop(name, -1) + 1,
             emptied_at=time() if launched else None,
         )

@@ -21,7 +21,7 @@ from prefixgate.replicas.health.monitor import Monitor
 from prefixgate.replicas.health.probe import Fault
 from prefixgate.replicas.launch.gpus import Need
 from prefixgate.replicas.lifecycle import Event, FleetContext, ReplicaWriter, back_off_s
-from prefixgate.replicas.replica import AbandonCause, State
+from prefixgate.replicas.replica import JUST_STARTING, AbandonCause, State
 from prefixgate.replicas.tasks import Tasks, first, in_thread
 from prefixgate.replicas.tiers.weights import files_mark
 
@@ -533,7 +533,7 @@ class ReplicaSupervisor(ABC):
         self._starts_from_zero = False
         self.writer.move(
             Event.START,
-            problem="It is starting.",
+            problem=JUST_STARTING,
             restarts=self.replica.restarts + is_restart,
             weights=None,
             emptied=True,

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from prefixgate.gateway.core.model_pool import ModelPool
 
-Figures = dict[str, Any]  # They describe a replica, with its traffic.
+Figures = dict[str, Any]  # This is a part of `/admin/status`, such as one replica's entry.
 
 FEWEST_REQUESTS = 3
 SLOW = 2.0  # A slow replica's tokens take this many times as long as is usual in its pool,

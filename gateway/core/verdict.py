@@ -6,12 +6,12 @@ The verdict is a pure function of the figures in `/admin/status`. The status pag
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
-from prefixgate.gateway.core.slow_replicas import FEWEST_REQUESTS, SLOW
+from prefixgate.gateway.core.slow_replicas import FEWEST_REQUESTS, SLOW, Figures
 from prefixgate.gateway.timespec import span_in_words, unix_time
+from prefixgate.replicas.replica import JUST_STARTING
 
-Figures = dict[str, Any]
 Level = Literal["error", "warning", "note"]  # A note is worth knowing, but is no problem.
 
 _LEVELS: tuple[Level, ...] = ("error", "warning", "note")
@@ -26,7 +26,6 @@ _SHORTEST_QUEUE = 4  # A backlog that is partly in the engines needs this many f
 # a single key has filled counts sooner, because its cause is known.
 _LONG_WAIT, _FLOOD_WAIT = 0.5, 0.2
 _MOST = 2 / 3  # A key with this share of a queue, or of the tokens, has most of it.
-_JUST_STARTING = "It is starting."  # This problem of a replica says no more than its state.
 _LONG_HOLD_S = 60  # A pause is routine in training, until requests have waited this long.
 
 
@@ -150,7 +149,7 @@ def _of_model(model: Figures, replicas: list[Figures], status: Figures) -> Itera
         yield Finding("error", "model_not_ready", name, text)
     elif state == "starting":
         reasons = {it["problem"] for it in replicas if it["state"] == "starting"}
-        why = min(filter(None, reasons - {_JUST_STARTING}), default=None)
+        why = min(filter(None, reasons - {JUST_STARTING}), default=None)
         obstacle = f" One of its replicas is held up. {why}" if why else ""
         text = f"The model {name} is starting, and cannot serve yet.{queued}{obstacle}"
         yield Finding("warning", "model_starting", name, text)

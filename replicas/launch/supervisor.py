@@ -20,7 +20,7 @@ from prefixgate.replicas.launch.process import EngineProcess
 from prefixgate.replicas.lifecycle import FleetContext, ReplicaWriter, back_off_s
 from prefixgate.replicas.ray.node import Node
 from prefixgate.replicas.ray.wire import LOST
-from prefixgate.replicas.replica import Replica, State
+from prefixgate.replicas.replica import JUST_STARTING, Replica, State
 from prefixgate.replicas.supervisor import Desired, ReplicaSupervisor
 from prefixgate.replicas.tasks import first
 from prefixgate.replicas.tiers.hold import TierHold
@@ -213,7 +213,7 @@ class LaunchedSupervisor(ReplicaSupervisor):
                 return
             self.writer.update(problem="It waits for Ray to place it.")
             if node := await cluster.place(self, launch.need.amount):
-                self.writer.update(gpus=ledger.held(self), problem="It is starting.")
+                self.writer.update(gpus=ledger.held(self), problem=JUST_STARTING)
                 self._occupy(node)
                 return
 
