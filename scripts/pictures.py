@@ -15,6 +15,7 @@ from prefixgate.loadtest.simulator.engines import FleetSpec
 from prefixgate.loadtest.simulator.run import IN_TIME, Contender, Scenario, Series
 from prefixgate.loadtest.simulator.traces import read_trace
 from prefixgate.loadtest.simulator.workload import coarsened
+from prefixgate.replicas.progress_bars import Bar, shown
 
 _FOLDER = Path(__file__).parents[1] / "docs/pictures"
 _OURS = "#0072b2"
@@ -56,12 +57,13 @@ def capacity(folder: Path, trace: Path, seeds: int) -> None:
     figure = Figure(figsize=(10, 3.8), layout="constrained")
     panels = figure.subplots(1, len(_FLEETS), sharey=True)
     for axes, (title, (fleet, loads)) in zip(panels, _FLEETS.items(), strict=True):
-        with click.progressbar(_ROUTERS.items(), label=title) as routers:
-            for name, (contender, colour) in routers:
+        with shown(), Bar(title, len(_ROUTERS)) as bar:
+            for name, (contender, colour) in _ROUTERS.items():
                 series = Series(name, contender, Scenario(workload, loads[0], fleet), seeds)
                 shares = [100 * series.at(load).in_time for load in loads]
                 width = 2.6 if colour == _OURS else 1.3
                 axes.plot(loads, shares, ".-", color=colour, linewidth=width, label=name)
+                bar.done += 1
         axes.axhline(100 * IN_TIME, color="black", linestyle=":", linewidth=1)
         axes.set(title=title, xlabel="agents at once", xticks=loads, ylim=(60, 100))
         axes.grid(alpha=0.25)
