@@ -131,7 +131,7 @@ class BatchRun:
             failure = BatchFailure("invalid_line", bad.message)
             self._record(bad.line, bad.custom_id, os.urandom(16).hex(), None, failure)
         _log.info(
-            "%d requests to send; %d already have results.", backlog.pending, progress.succeeded
+            "Requests to send: %d. Already answered: %d.", backlog.pending, progress.succeeded
         )
         progress.begin()
 

@@ -15,6 +15,7 @@ from prefixgate.gateway.records.record import (
     unpack_ids,
 )
 
+_CACHE_AGE_FIELDS = ("replica_generation", "emptied_at")
 # Besides the ids, what keeps two prompts from sharing a cache.
 _CACHE_FIELDS = (
     "model",
@@ -25,8 +26,7 @@ _CACHE_FIELDS = (
     "rank",
     "prefill_replica",
     "prefill_rank",
-    "replica_generation",
-    "emptied_at",
+    *_CACHE_AGE_FIELDS,
 )
 
 
@@ -82,7 +82,12 @@ def command(
         if side["context"]:
             click.echo(f"  {side['context']}")
     for name, (one, other) in others.items():
-        click.echo("\n" + one_line(f"They differ in {name}: {one} and {other}."))
+        if name not in _CACHE_AGE_FIELDS:
+            click.echo("\n" + one_line(f"They differ in {name}: {one} and {other}."))
+    # Two replicas always have caches of different ages, which explains nothing.
+    aged = any(None not in others[name] for name in _CACHE_AGE_FIELDS if name in others)
+    if aged and not others.keys() & {"replica", "prefill_replica"}:
+        click.echo("\nThe replica's cache was emptied between the two.")
 
 
 def _pair(log: Path, names: tuple[str, str]) -> tuple[Record, Record]:

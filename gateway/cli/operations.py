@@ -73,7 +73,9 @@ def restart(replica: str | None, force: bool, admin_url: str, admin_key: str | N
     """Restart one replica, or all of them one at a time."""
     path = f"/admin/replicas/{quote(replica, safe='')}/restart" if replica else "/admin/restart"
     for shown in call_admin("POST", path, admin_url, admin_key, force=force, wait=True):
-        click.echo(f"{shown['id']}: {shown['state']}")
+        listed = shown.get("launched") is False
+        note = ". The gateway does not run this server, so it cannot restart it." if listed else ""
+        click.echo(f"{shown['id']}: {shown['state']}{note}")
 
 
 @click.command("reload")

@@ -60,8 +60,9 @@ def command(ctx: click.Context, /, **options: Any) -> None:
     """Say how many replicas would serve a multiple of a log's users.
 
     It fits the engines' speeds to the log, copies the sessions of its busiest stretch, and
-    simulates fleets of several sizes. CONFIG gives the routing settings, the targets and the
-    limits of a step. Exits with 1 if no number of replicas would meet the targets.
+    simulates fleets of several sizes. CONFIG gives the routing settings, the targets, and the
+    engines' --max-num-seqs and --max-num-batched-tokens. Exits with 1 if no number of replicas
+    would meet the targets.
     """
     settings = load_settings(options["config"]) if options["config"] else None
     try:

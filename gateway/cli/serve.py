@@ -125,6 +125,9 @@ async def _announce(service: Service) -> None:
     model = settings.models[0]
     path, request = _IDS_EXAMPLE if model.tokens_only else _CHAT_EXAMPLE
     data = shlex.quote(json.dumps({"model": model.name, **request, "max_tokens": 32}))
-    key = ' -H "Authorization: Bearer $PREFIXGATE_API_KEY"' if settings.server.api_keys else ""
+    keys = [entry if isinstance(entry, str) else entry.key for entry in settings.server.api_keys]
+    variable = os.environ.get("PREFIXGATE_API_KEY")
+    secret = "$PREFIXGATE_API_KEY" if variable and variable in keys else "YOUR_KEY"
+    key = f' -H "Authorization: Bearer {secret}"' if keys else ""
     click.echo("Ready. Try:")
     click.echo(f"curl {service.url}/v1/{path}{key} -H 'Content-Type: application/json' -d {data}")

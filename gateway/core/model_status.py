@@ -102,6 +102,7 @@ def _replica(replica: Replica, model: ModelPool) -> dict[str, Any]:
         "model": replica.model,
         "state": "failing" if failing else replica.state.value,
         "url": str(URL(replica.url).with_user(None)) if replica.url else None,
+        "launched": replica.launched,
         "pid": replica.pid,
         "restarts": replica.restarts,
         "in_flight": len(model.running[replica.id]),

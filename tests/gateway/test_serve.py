@@ -129,6 +129,25 @@ async def test_drain_and_rolling_restart_fail_no_request_and_sigkill_leaves_noth
         await until(lambda: all(map(is_gone, children)))
 
 
+async def test_restart_says_that_it_cannot_restart_a_listed_replica(tmp_path):
+    async with gateway_on_sims(tmp_path) as gateway:
+        command = [*PROGRAM, "restart", "--admin-url", gateway.admin_url]
+        done = await asyncio.to_thread(subprocess.run, command, capture_output=True, text=True)
+        assert done.stdout.count("cannot restart it") == len(await gateway.replicas()) > 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("value", "shown"), [("k", "$PREFIXGATE_API_KEY"), ("x", "YOUR_KEY")])
+def test_the_curl_line_names_the_variable_only_if_it_holds_a_key(tmp_path, value, shown):
+    (tmp_path / "keyed.yaml").write_text(
+        "server: {port: 0, admin_port: 0, api_keys: [k]}\n"
+        "models: [{name: m, engine: sim, replicas: 1}]"
+    )
+    command = [*PROGRAM, "serve", "keyed.yaml"]
+    with gateway_process(tmp_path, command, {"PREFIXGATE_API_KEY": value}) as gateway:
+        assert f'Bearer {shown}"' in gateway.wait_for("^curl .*")[0]
+
+
 async def test_metrics_count_requests_and_tokens_by_model_and_replica(tmp_path):
     async with gateway_on_sims(tmp_path) as gateway:
         replies = [await gateway.chat(prose(1, 300), stream=True) for _ in range(2)]

@@ -90,6 +90,14 @@ def test_diff_marks_the_place_in_the_text_and_names_other_reasons_for_a_miss(on_
         assert part in shown
 
 
+@pytest.mark.parametrize(("replica", "emptied"), [("m-0", True), ("m-1", False)])
+def test_diff_speaks_of_an_emptied_cache_only_for_one_replica(on_log, replica, emptied):
+    first = record("a", replica="m-0", emptied_at=1.5)
+    shown = on_log([first, record("b", replica=replica, emptied_at=2.5)], "diff", "a", "b").stdout
+    assert ("cache was emptied between" in shown) == emptied
+    assert "emptied_at" not in shown
+
+
 @pytest.mark.parametrize(
     ("words", "code", "message"),
     [
