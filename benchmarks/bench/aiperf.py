@@ -161,16 +161,20 @@ def _row(replay: _Replay) -> list[str]:
     def tokens(name: str) -> float:
         return sum(metric(f"{url}/metrics", name) for url in replay.engines)
 
-    errors, first = count("error_request_count"), report["time_to_first_token"]
+    def seconds(name: str, statistic: str, digits: int) -> str:
+        """AIPerf has no times for a router that served no request."""
+        return f"{report[name][statistic] / 1000:.{digits}f} s" if report.get(name) else ""
+
+    errors, prompts = count("error_request_count"), tokens("vllm:prompt_tokens_total")
     requests = count("request_count") + errors
     return [
         trial.contender.label,
         f"{trial.loads[0]:g}",
         f"{requests:,.0f}",
-        percent(count("good_request_count") / requests),
-        percent(tokens("prompt_tokens_cached_total") / tokens("vllm:prompt_tokens_total")),
-        *(f"{first[name] / 1000:.2f} s" for name in ("p50", "p90", "p99")),
-        f"{count('request_latency') / 1000:.1f} s",
+        percent(count("good_request_count") / requests if requests else None),
+        percent(tokens("prompt_tokens_cached_total") / prompts if prompts else None),
+        *(seconds("time_to_first_token", name, 2) for name in ("p50", "p90", "p99")),
+        seconds("request_latency", "avg", 1),
         f"{errors:.0f}",
         percent(max(late_s(replay.engines)) / trial.stage_s),
     ]

@@ -2,13 +2,14 @@ import gzip
 import json
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
 from click.testing import CliRunner
 
+from benchmarks.bench import aiperf
 from benchmarks.bench.__main__ import main
-from benchmarks.bench.aiperf import write_sessions
 from benchmarks.bench.plan import Trial
 from benchmarks.bench.plot import plot
 from benchmarks.bench.processes import BenchError
@@ -131,5 +132,17 @@ def test_aiperf_gets_each_session_with_shorter_lengths_and_the_same_blocks_and_t
     (trace := tmp_path / "t.gz").write_bytes(
         gzip.compress(json.dumps(session(64, 160, 0)).encode())
     )
-    [file] = Path(write_sessions(trace, tmp_path / "sessions")).iterdir()
+    [file] = Path(aiperf.write_sessions(trace, tmp_path / "sessions")).iterdir()
     assert json.loads(file.read_text()) == session(4, 10, 1)
+
+
+def test_a_router_that_served_nothing_gets_a_row_and_spoils_no_other(tmp_path, monkeypatch):
+    (tmp_path / "aiperf").mkdir()
+    figures = {"error_request_count": {"avg": 7}}
+    (tmp_path / "aiperf/profile_export_aiperf.json").write_text(json.dumps(figures))
+    monkeypatch.setattr(aiperf, "metric", lambda *_: 0.0)
+    monkeypatch.setattr(aiperf, "late_s", lambda _: [0.0])
+    ended = SimpleNamespace(process=SimpleNamespace(wait=lambda _: 0))
+    trial = Trial("agents", Contender("smg", "smg"), 1, (32,), 60)
+    row = aiperf._row(aiperf._Replay(trial, ended, ["engine"], tmp_path))
+    assert row == ["smg", "32", "7", "0.0%", "", "", "", "", "", "7", "0.0%"]
