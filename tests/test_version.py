@@ -21,5 +21,5 @@ def test_every_image_in_deploy_and_the_manual_has_the_version():
     assert {found for it in files for found in tag.findall(it.read_bytes())} == {VERSION.encode()}
 
 
-def test_the_changelog_starts_with_the_version():
-    assert re.findall(r"^## (\S+)", (ROOT / "CHANGELOG.md").read_text(), re.M)[0] == VERSION
+def test_the_changelogs_newest_release_has_the_version():
+    assert re.findall(r"^## (\d\S*)", (ROOT / "CHANGELOG.md").read_text(), re.M)[0] == VERSION
