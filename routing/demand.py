@@ -91,7 +91,8 @@ class Wanted(Struct, frozen=True):
         return ceil(self.need)
 
 
-NO_LOAD = Wanted(0.0, "It has had no requests lately.")
+NO_LOAD = Wanted(0.0, "It has had no online requests lately.")
+NOT_MEASURED = "Requests have just come, and their load has not been measured yet."
 
 
 class _Sample(NamedTuple):
@@ -108,6 +109,11 @@ class LoadMeter:
     def __init__(self) -> None:
         self.totals = Totals()
         self._samples: deque[_Sample] = deque()
+
+    @property
+    def has_unread(self) -> bool:
+        """Whether a request has arrived since the last `read`."""
+        return self.totals.arrived > (self._samples[-1].totals.arrived if self._samples else 0)
 
     def record(
         self, task: RunningJob, match: Match, session: Session | None, work: float, output: int

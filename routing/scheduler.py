@@ -128,6 +128,11 @@ class Scheduler:
     def indexed_blocks(self) -> int:
         return self._index.blocks
 
+    @property
+    def has_unmeasured_load(self) -> bool:
+        """Whether a request has arrived since the last call of `wanted`."""
+        return self._meter.has_unread
+
     def wanted(self, targets: Targets, start_s: float, now: float) -> Wanted:
         """Sample the load, and return the engines that it needs. Call this every few seconds."""
         engines, ready = self._engines.values(), self._picker.ready.values()

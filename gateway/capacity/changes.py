@@ -9,6 +9,7 @@ import msgspec
 from prefixgate.config.engine_args import flag_of, flag_values
 from prefixgate.config.errors import SettingsError
 from prefixgate.config.models import TENSOR_PARALLEL, ModelSettings
+from prefixgate.replicas.wording import some
 
 STEP_TOKENS = "--max-num-batched-tokens"
 KV_DTYPE = "--kv-cache-dtype"
@@ -37,7 +38,7 @@ class Change(msgspec.Struct, frozen=True, omit_defaults=True):
         if self.replies is not None:
             yield "replies in tiers" if self.replies else "no replies in tiers"
         if self.gpus:
-            yield f"{self.gpus} GPU(s) a replica"
+            yield f"{some(self.gpus, 'GPU')} a replica"
         if self.fp8:
             yield "FP8 KV"
 

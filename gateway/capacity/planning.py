@@ -15,6 +15,7 @@ from prefixgate.loadtest.simulator.result import Result
 from prefixgate.loadtest.simulator.run import IN_TIME, Scenario, simulate
 from prefixgate.loadtest.simulator.workload import Recorded, for_speed, threads_of
 from prefixgate.replicas.sim.work import SimRequest
+from prefixgate.replicas.wording import some
 
 # These bound the time that a plan takes. A run replays about `_RUN_REQUESTS`, which are copied from
 # at least `_FEWEST_LOGGED` of the log's requests. Smaller runs are repeated with other seeds.
@@ -140,7 +141,7 @@ class _SizeSearch:
             if not runs[-1].passes:
                 break
         worst = self.sizes[replicas] = min(runs, key=lambda run: run.result.in_time)
-        self._say(f"{replicas:,} replica(s): {worst.result.in_time:.1%} in time.")
+        self._say(f"{some(replicas, 'replica')}: {worst.result.in_time:.1%} in time.")
         return worst.passes
 
     def _run(self, replicas: int, seed: int) -> SizeResult:
@@ -209,7 +210,7 @@ def _extrapolations(
         yield "The log shows no speculation, so the cost of drafts comes from the engine model."
     if workload.duration_s < _SHORT_LOG_S or len(workload.sessions) < _FEW_SESSIONS:
         yield (
-            f"What was replayed has only {len(workload.sessions):,} user(s) in "
+            f"What was replayed has only {some(len(workload.sessions), 'user')} in "
             f"{workload.duration_s:,.0f} s. Other hours may be busier, or have longer sessions."
         )
     if scale > 1:
@@ -219,9 +220,9 @@ def _extrapolations(
         )
     if scale > 1 and chosen and chosen.replicas < _FEW_REPLICAS:
         yield (
-            f"The simulation needed only {chosen.replicas} replica(s), and rounding up to that "
-            f"may have added {ceil(scale) - 1:,} to the answer. A log of busier hours gives a "
-            "closer answer."
+            f"The simulation needed only {some(chosen.replicas, 'replica')}, and rounding up to "
+            f"that may have added {ceil(scale) - 1:,} to the answer. A log of busier hours "
+            "gives a closer answer."
         )
     if scale < 1 and chosen and chosen.replicas > 1:
         yield (

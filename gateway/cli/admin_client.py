@@ -54,7 +54,9 @@ def call_admin(
         if reply.status_code == 401:
             problem = "The admin key is not valid." if key else "No admin key could be read."
             raise click.ClickException(f"{problem} {answer['error']['message']} {_KEY_ADVICE}")
-        raise click.ClickException(answer["error"]["message"])
+        # What is a field of the body for other callers is an option for a command.
+        message = answer["error"]["message"].replace("Set `model` to", "Set --model to")
+        raise click.ClickException(message)
 
 
 def find_key(admin_url: str) -> str | None:

@@ -13,6 +13,7 @@ from prefixgate.gateway.records.reader import BadLines, Selection
 from prefixgate.gateway.records.record import Record
 from prefixgate.gateway.session_ids import session_id
 from prefixgate.replicas import progress_bars
+from prefixgate.replicas.wording import some
 
 _MAX_NOTES = 20
 
@@ -50,15 +51,16 @@ def command(session: str | None, chosen: Selection, log: Path, as_json: bool) ->
         return
     if incomplete:
         note(
-            f"{whole:,} episode(s) were exported, and {incomplete:,} were not, because they are "
-            "incomplete."
+            f"Exported {some(whole, 'episode')}, and left out "
+            f"{some(incomplete, 'incomplete episode')}."
         )
     elif not whole and (wanted or chosen != Selection()):
         note("No episode fits these options. Leave them out to see all that the log has.")
     elif not whole:
         note("No episode was found. Only a model with `exact_turns: true` has any.")
     if without_logprobs:
-        note(f"In {without_logprobs:,} episode(s), the engine gave no logprob for some tokens.")
+        affected = some(without_logprobs, "episode")
+        note(f"In {affected}, the engine gave no logprob for some tokens.")
 
 
 def _report(found: Incomplete, number: int, as_json: bool) -> None:

@@ -21,6 +21,7 @@ from prefixgate.gateway.records.reader import (
 from prefixgate.gateway.records.record import Ids, Record, TokenizerName
 from prefixgate.gateway.timespec import period
 from prefixgate.replicas.tokenizer_files import tokenizer_folder
+from prefixgate.replicas.wording import some
 from prefixgate.routing.prompt.detokenizer import marked_pieces, printable
 from prefixgate.routing.prompt.options import TokenizerUnavailable
 from prefixgate.routing.prompt.tokenizer import Tokenizer
@@ -113,7 +114,7 @@ def records_of(log: Path, bad: BadLines) -> Iterator[Record]:
     if empty and bad.count:
         raise BadArgument(one_line(f"no token log record found: {bad.examples[0]}"))
     if bad.count:
-        note(f"Skipped {bad.count:,} unreadable line(s): {'; '.join(bad.examples)}")
+        note(f"Skipped {some(bad.count, 'unreadable line')}: {'; '.join(bad.examples)}")
 
 
 def look_up(log: Path, *names: str) -> dict[str, Matches]:

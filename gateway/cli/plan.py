@@ -23,6 +23,7 @@ from prefixgate.loadtest.simulator.engines import FleetSpec
 from prefixgate.loadtest.simulator.fit import Fit
 from prefixgate.loadtest.simulator.run import IN_TIME
 from prefixgate.loadtest.simulator.workload import TraceError
+from prefixgate.replicas.wording import some
 
 _POOR_FIT = 0.25
 _STEP_LIMITS = {"slots": "--max-num-seqs", "step_tokens": "--max-num-batched-tokens"}
@@ -142,7 +143,7 @@ def _in_words(
         f"within {targets.first_token_s:g} s and each later one within {targets.per_token_s:g} s"
     )
     if found.replicas:
-        yield f"{found.replicas:,} replica(s) would serve {goal}."
+        yield f"{some(found.replicas, 'replica')} would serve {goal}."
     else:
         yield f"No number of replicas would serve {goal}. That needs faster engines."
     yield (
@@ -159,7 +160,7 @@ def _in_words(
     if found.savings:
         yield "\nWith other engine settings:"
     for saving in found.savings:
-        count = f"{saving.replicas:,} replica(s)" if saving.replicas else "No number of replicas"
+        count = some(saving.replicas, "replica") if saving.replicas else "No number of replicas"
         yield f"  {count} with {saving.change}."
     if fit:
         yield f"\n{fit.in_words()}"

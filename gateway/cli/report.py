@@ -23,6 +23,7 @@ from prefixgate.gateway.records.analysis.edits import EXPLANATIONS, Cause
 from prefixgate.gateway.records.analysis.misses import TIER_SIZES, Misses, find_misses
 from prefixgate.gateway.records.reader import BadLines, Selection, read_records
 from prefixgate.gateway.timespec import iso_time, seconds_in
+from prefixgate.replicas.wording import some
 
 _CANARY_ROWS = {
     "requests": ("Requests", ","),
@@ -229,16 +230,16 @@ def _print(misses: Misses, savings: list[dict[str, int]]) -> None:
         click.echo(
             f"\n{rank}. {row['description']}\n"
             f"   {lost:,} tokens, {lost / (total - cached):.1%} of those missed, "
-            f"in {row['prompts']:,} prompt(s). {row['advice']}\n"
+            f"in {some(row['prompts'], 'prompt')}. {row['advice']}\n"
             f"   Example: {_example(row['example'])}"
         )
     if any(row["disk"] for row in savings):
         _print_savings(savings, total - cached)
     if misses.unreported:
         click.echo(
-            f"\nLeft out: {misses.unreported:,} record(s) without `cached_tokens`. Those requests "
-            "failed, were cancelled, held several prompts or choices, or were cut off at a stop "
-            "string; or their replica runs without --enable-prompt-tokens-details."
+            f"\nLeft out: {some(misses.unreported, 'record')} without `cached_tokens`. Those "
+            "requests failed, were cancelled, held several prompts or choices, or were cut off at "
+            "a stop string; or their replica runs without --enable-prompt-tokens-details."
         )
     if misses.forgot:
         click.echo(

@@ -111,6 +111,9 @@ _PARAMETERS = (
 class _WithEngineArgs(click.Command):
     """Keeps what follows `--` apart, where click would take its first word for CONFIG."""
 
+    def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
+        return [*super().collect_usage_pieces(ctx), "[-- VLLM_ARGS]"]
+
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         cut = args.index("--") if "--" in args else len(args)
         ctx.meta[_ENGINE_ARGS] = args[cut + 1 :]
@@ -127,8 +130,7 @@ def settings_command(name: str) -> Callable[[Callable[..., None]], click.Command
     def decorate(function: Callable[..., None]) -> click.Command:
         for parameter in reversed(_PARAMETERS):
             function = parameter(function)
-        metavar = "[OPTIONS] [-- VLLM_ARGS]"
-        return click.command(name, cls=_WithEngineArgs, options_metavar=metavar)(function)
+        return click.command(name, cls=_WithEngineArgs)(function)
 
     return decorate
 

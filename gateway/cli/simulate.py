@@ -42,6 +42,7 @@ from prefixgate.loadtest.simulator.workload import (
     threads_of,
 )
 from prefixgate.replicas.progress_bars import Bar
+from prefixgate.replicas.wording import some
 from prefixgate.routing.policies import load_policy
 
 _MOST_COPIED = 5_000_000
@@ -272,7 +273,7 @@ def _check_loads(workload: Workload, loads: Iterable[float]) -> None:
     for load in loads:
         if load * sessions < 1:
             raise click.UsageError(
-                f"--load {load:g} leaves less than one of the log's {sessions:,} session(s)"
+                f"--load {load:g} leaves less than one of the log's {some(sessions, 'session')}"
             )
         if load > 1 and load * requests > _MOST_COPIED:
             raise click.UsageError(
@@ -286,7 +287,8 @@ def _remarks(splits: list[Series], fit: Fit | None, seen: Traffic | None) -> Ite
     if fit:
         yield fit.in_words()
     if seen and seen.hit_rate is not None:
-        yield f"The log's real hit rate: {seen.hit_rate:.1%}, on {len(seen.replicas)} replica(s)."
+        replicas = some(len(seen.replicas), "replica")
+        yield f"The log's real hit rate: {seen.hit_rate:.1%}, on {replicas}."
 
 
 def _contenders(

@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
@@ -211,8 +211,11 @@ def _notes(status: dict[str, Any]) -> Iterator[Text]:
         if (sessions := model["sessions"])["active"]:
             counts = f"{sessions['active']:,}, with {sessions['tokens']:,} tokens of context"
             yield _text(f"Active sessions of {model['name']}: {counts}.")
+    told = defaultdict[str | None, str](str)
+    for finding in status["verdict"]["findings"]:
+        told[finding["subject"]] += finding["text"]
     for replica in status["replicas"]:
-        yield from map(_text, _facts(replica))
+        yield from map(_text, _facts(replica, told[replica["id"]]))
     yield _text(f"Token log: {_reach(status)}")
     if (settings := status["settings"])["path"] and not settings["problem"]:
         yield _text(f"Settings: {settings['path']} is in force.")
@@ -226,14 +229,18 @@ def _wanted(model: dict[str, Any]) -> str:
     return f"{text}. {model['why_wanted']}"
 
 
-def _facts(replica: dict[str, Any]) -> Iterator[str]:
-    name = replica["id"]
-    if replica["problem"]:
-        yield f"{name}: {replica['problem']}"
+def _facts(replica: dict[str, Any], told: str) -> Iterator[str]:
+    """`told` is what the verdict says of this replica, which is not said again."""
+    name, problem = replica["id"], replica["problem"]
+    if problem and problem not in told:
+        yield f"{name}: {problem}"
     if replica["adapters"]:
         yield f"{name} has the adapters {', '.join(replica['adapters'])}."
     if last := replica["last_failure"]:
-        yield f"{name} last failed at {last['time']}: {last['cause']}"
+        if last["cause"] != problem:
+            yield f"{name} last failed at {last['time']}: {last['cause']}"
+        elif last["output"]:
+            yield f"{name} printed this before it failed at {last['time']}:"
         yield from (f"  {line}" for line in last["output"].splitlines())
     for failure in replica["earlier_failures"]:
         yield f"{name} also failed at {failure['time']}: {failure['cause']}"

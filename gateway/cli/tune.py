@@ -31,6 +31,7 @@ from prefixgate.loadtest.simulator.builtin import BUILT_IN
 from prefixgate.loadtest.simulator.recorded import busiest, recorded
 from prefixgate.loadtest.simulator.workload import TraceError, Workload
 from prefixgate.replicas.plan import Planner
+from prefixgate.replicas.wording import some
 
 _LOGGED_A_REPLICA, _MOST_LOGGED = 300, 2400  # This many requests are taken from a log.
 _FAILURE_LINES = 12
@@ -134,7 +135,8 @@ async def _run(
         workload = BUILT_IN[source](Random(0))
     notes.save(path)
     if notes.outcomes:
-        note(f"Going on after {len(notes.outcomes)} setting(s) from before. --afresh forgets them.")
+        earlier = some(len(notes.outcomes), "setting")
+        note(f"Going on after {earlier} from before. --afresh forgets them.")
     subject = Subject(settings=settings, model=model, replicas=replicas, workload=workload)
     search = Search(subject, notes, partial(notes.save, path), note)
     Signals()  # One cancels this task, which stops whatever it has launched.

@@ -11,6 +11,7 @@ from prefixgate.gateway.capacity.tuning import Outcome, Search, Subject, logprob
 from prefixgate.gateway.cli.log_options import aligned
 from prefixgate.gateway.doctor.findings import secrets_of, without_secrets
 from prefixgate.loadtest.simulator.workload import LOAD_UNITS, Recorded
+from prefixgate.replicas.wording import some
 
 _BAR_WIDTH = 24
 
@@ -59,7 +60,8 @@ def in_words(subject: Subject, search: Search) -> Iterator[str]:
     best, first, targets = search.best, search.tried[0], subject.model.targets
     assert best is not None
     yield (
-        f"Traffic: {subject.workload.name}. Fleet: the GPUs of {subject.replicas} replica(s).\n"
+        f"Traffic: {subject.workload.name}. "
+        f"Fleet: the GPUs of {some(subject.replicas, 'replica')}.\n"
         f"Capacity is the load, in {LOAD_UNITS[type(subject.workload)]}, at which 90% of the "
         f"requests get a first token within {targets.first_token_s:g} s\nand each later one within "
         f"{targets.per_token_s:g} s. It is simulated, with each setting's measured speeds.\n"

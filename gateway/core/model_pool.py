@@ -13,7 +13,7 @@ from prefixgate.gateway.core.sampled_turns import SampledTurns
 from prefixgate.gateway.errors import ApiError, model_removed, stranded, waited_too_long
 from prefixgate.gateway.link.messages import Grant, Hold, Preempt, Refusal, Refuse
 from prefixgate.replicas.replica import Engine, Replica, State, engine_id
-from prefixgate.routing.demand import NO_LOAD, Wanted
+from prefixgate.routing.demand import NO_LOAD, NOT_MEASURED, Wanted
 from prefixgate.routing.messages import Job, Lease, Outcome, QueueFull, ReplicaInfo
 from prefixgate.routing.scheduler import Scheduler
 
@@ -109,6 +109,11 @@ class ModelPool:
     def replicas_wanted(self) -> int:
         least = 1 if self.demand(monotonic()) or not self.model.idles else 0
         return max(self.wanted.replicas, least)
+
+    @property
+    def why_wanted(self) -> str:
+        is_outdated = self.wanted == NO_LOAD and self.scheduler.has_unmeasured_load
+        return NOT_MEASURED if is_outdated else self.wanted.why
 
     def demand(self, now: float) -> int:
         """Count the tickets that would wake it. Background work does so only near its deadline."""

@@ -43,7 +43,7 @@ def describe_model(model: ModelPool, fleet: Fleet, now: float) -> dict[str, Any]
         "unused_settings": unused_settings(model.model),
         "targets": asdict(model.model.targets),
         "replicas_wanted": model.replicas_wanted,
-        "why_wanted": " ".join(filter(None, (model.wanted.why, fleet.scaling_limit(name)))),
+        "why_wanted": " ".join(filter(None, (model.why_wanted, fleet.scaling_limit(name)))),
         "replicas_range": {"min": stated.min, "max": stated.max} if stated else None,
         "prefill_replicas_wanted": model.prefill and model.prefill_wanted.replicas,
         "held": model.hold.held,

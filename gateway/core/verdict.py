@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple
 from prefixgate.gateway.core.slow_replicas import FEWEST_REQUESTS, SLOW, Figures
 from prefixgate.gateway.timespec import span_in_words, unix_time
 from prefixgate.replicas.replica import JUST_STARTING
+from prefixgate.replicas.wording import some
 
 Level = Literal["error", "warning", "note"]  # A note is worth knowing, but is no problem.
 
@@ -59,16 +60,16 @@ def verdict_on(status: Figures) -> Figures:
 def _headline(problems: int) -> str:
     if not problems:
         return "All is well."
-    return f"{_some(problems, 'thing')} {'needs' if problems == 1 else 'need'} attention."
+    return f"{some(problems, 'thing')} {'needs' if problems == 1 else 'need'} attention."
 
 
 def _summary(status: Figures) -> str:
     states, traffic = [replica["state"] for replica in status["replicas"]], status["traffic"]
     ready = states.count("ready")
-    fleet = f"{ready:,} of {_some(len(states), 'replica')} {'is' if ready == 1 else 'are'} ready."
+    fleet = f"{ready:,} of {some(len(states), 'replica')} {'is' if ready == 1 else 'are'} ready."
     if not traffic["requests"]:
         return f"{fleet} No request has ended {_lately(status)}."
-    ended = f"{fleet} {_some(traffic['requests'], 'request')} ended {_lately(status)}"
+    ended = f"{fleet} {some(traffic['requests'], 'request')} ended {_lately(status)}"
     share = traffic["in_time"]
     return f"{ended}." if share is None else f"{ended}, and the share in time is {share:.1%}."
 
@@ -98,12 +99,12 @@ def _of_gateway(status: Figures) -> Iterator[Finding]:
         text = f"The settings files of these gateways are not in force: {', '.join(differing)}."
         yield Finding("warning", "settings", None, text)
     if missing := status["gateways_missing"]:
-        text = f"The cluster is missing {_some(missing, 'gateway')} that `cluster.peers` lists."
+        text = f"The cluster is missing {some(missing, 'gateway')} that `cluster.peers` lists."
         yield Finding("warning", "gateways_missing", None, text)
     for problem in status["ray_problems"] or ():
         yield Finding("warning", "ray", None, problem)
     if log["dropped"]:
-        text = f"The token log has dropped {_some(log['dropped'], 'record')} since the start."
+        text = f"The token log has dropped {some(log['dropped'], 'record')} since the start."
         yield Finding("warning" if log["dropping"] else "note", "token_log", None, text)
 
 
@@ -117,11 +118,11 @@ def _of_keys(status: Figures) -> Iterator[Finding]:
             )
             yield Finding("warning", "key_throttled", key["name"], text)
     if count := traffic["unauthorized"]:
-        text = f"{_some(count, 'request')} had no valid key {lately}."
+        text = f"{some(count, 'request')} had no valid key {lately}."
         yield Finding("note", "unauthorized", None, text)
     if count := traffic["refused"] - sum(it["traffic"]["refused"] for it in status["models"]):
         text = (
-            f"{_some(count, 'request')} got a 4xx before reaching any model {lately}. "
+            f"{some(count, 'request')} got a 4xx before reaching any model {lately}. "
             "`prefixgate failures` says why."
         )
         yield Finding("note", "refused", None, text)
@@ -171,7 +172,7 @@ def _of_failures(model: Figures, status: Figures) -> Iterator[Finding]:
         level: Level = "warning" if failed >= _FAILED_FOR_WARNING * requests else "note"
         if failed >= max(_FAILED_FOR_ERROR * requests, _FEWEST):
             level = "error"
-        text = f"{failed:,} of {_some(requests, 'request')} for {name} failed {_lately(status)}."
+        text = f"{failed:,} of {some(requests, 'request')} for {name} failed {_lately(status)}."
         yield Finding(level, "requests_failed", name, text)
 
 
@@ -241,7 +242,9 @@ def _of_replica(replica: Figures, model: Figures, status: Figures) -> Iterator[F
     problem = replica["problem"] or ""
     failed_s = _age_s(failure["time"], status) if failure else None
     if state == "failed":
-        yield Finding("warning", "replica_failed", name, f"The replica {name} is down. {problem}")
+        since = "" if failed_s is None else f" It failed {span_in_words(failed_s)} ago."
+        text = f"The replica {name} is down. {problem}{since}"
+        yield Finding("warning", "replica_failed", name, text)
     elif state == "failing":
         yield Finding(
             "warning", "replica_failing", name, f"The replica {name} is failing. {problem}"
@@ -265,7 +268,7 @@ def _of_replica(replica: Figures, model: Figures, status: Figures) -> Iterator[F
         yield Finding(level, "replica_restarted", name, text)
     elif count := replica["traffic"]["failed_attempts"]:
         text = (
-            f"{_some(count, 'attempt')} failed on the replica {name} {_lately(status)}. "
+            f"{some(count, 'attempt')} failed on the replica {name} {_lately(status)}. "
             f"{replica['traffic']['last_error']}"
         )
         often = count >= max(_FEWEST, _FAILED_FOR_ERROR * replica["traffic"]["requests"])
@@ -301,7 +304,3 @@ def _lately(status: Figures) -> str:
 
 def _age_s(time: str, status: Figures) -> float:
     return (unix_time(status["time"]) or 0) - (unix_time(time) or 0)
-
-
-def _some(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -31,6 +31,7 @@ from prefixgate.loadtest.simulator.workload import (
 from prefixgate.replicas.progress_bars import Bar
 from prefixgate.replicas.sim.engine import BlockCache, SimEngine
 from prefixgate.replicas.sim.work import SimRequest
+from prefixgate.replicas.wording import some
 from prefixgate.routing.prompt.hashing import chain
 
 _GAUGES_S = 2.0
@@ -86,7 +87,7 @@ class Run:
         self._calls = 0  # So many will arrive, unless the run ends at a fixed time instead.
         self._plan(Random(scenario.seed))
         self._bar = Bar(
-            f"Simulating {len(self._replicas)} replica(s) at load {scenario.load:.3g}", 1
+            f"Simulating {some(len(self._replicas), 'replica')} at load {scenario.load:.3g}", 1
         )
         self._tally = Tally(scenario.limits, len(self._replicas), self._end)
 

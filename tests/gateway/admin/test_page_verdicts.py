@@ -308,3 +308,21 @@ async def test_names_sessions_errors_batches_and_nodes_stay_text(tmp_path, width
         engine.fault()
         await page.locator("#batches").wait_for(state="hidden")
         await page.unroute_all(behavior="ignoreErrors")
+
+
+async def test_no_hits_draw_an_empty_bar_and_commands_have_no_backticks(tmp_path):
+    async with gateway_on_sims(tmp_path) as gateway:
+        await gateway.chat(STORY)
+        async with page_of(gateway, 1280) as page:
+            await shows(page, "#replicas .hit", "0.0%")
+            await shows(page, "#log code", "prefixgate failures")
+            assert "`" not in await page.inner_text("body")
+            colours = await page.evaluate(
+                """() => {
+                    const bar = document.querySelector("#replicas .bar");
+                    const line = bar.appendChild(document.createElement("i"));
+                    line.style.background = "var(--line)";
+                    return [bar, line].map((node) => getComputedStyle(node).backgroundColor);
+                }"""
+            )
+    assert colours[0] == colours[1]

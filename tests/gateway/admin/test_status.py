@@ -237,3 +237,38 @@ async def test_a_frozen_replica_does_not_keep_the_others_from_giving_token_texts
         reply = await gateway.chat("Hello")
         gateway.engines[0].fault(hang=True)
         assert "Hello" in "".join((await detail_of(gateway, reply))["prompt"]["parts"][0]["texts"])
+
+
+async def test_status_does_not_deny_requests_that_have_just_come(tmp_path):
+    async with gateway_on_sims(tmp_path) as gateway:
+        (model,) = gateway.gateway.core.serving
+        model.measure = lambda *_: None
+        assert "no online requests lately" in (await status_command(gateway.admin_url)).output
+        await gateway.chat(STORY)
+        table = (await status_command(gateway.admin_url)).output
+    assert "requests lately" not in table
+    assert "has not been measured yet" in table
+
+
+async def test_status_gives_the_cause_of_a_replica_that_is_down_once(tmp_path):
+    async with gateway_on_sims(tmp_path, 2) as gateway:
+        gateway.engines[0].fault(dead=True)
+
+        async def causes():
+            return [it["problem"] for it in await gateway.replicas() if it["state"] == "failed"]
+
+        await until(causes)
+        (cause,) = await causes()
+        table = (await status_command(gateway.admin_url)).output
+    assert table.count(cause) == 1
+
+
+async def test_a_command_names_its_own_option_for_the_model(tmp_path):
+    async with gateway_on_sims(tmp_path) as gateway:
+        words = ["load-weights", str(tmp_path), "--model", "no", "--admin-url", gateway.admin_url]
+        done = await asyncio.to_thread(CliRunner().invoke, main, words)
+    assert "Set --model to one of" in done.output
+
+
+def test_the_usage_has_the_engines_arguments_last():
+    assert "[CONFIG] [-- VLLM_ARGS]" in CliRunner().invoke(main, ["serve", "--help"]).output

@@ -2,7 +2,7 @@
 
 import {
   $, age, count, dateAndClock, draw, duration, el, fillTable, hitBar, milliseconds, percent,
-  shareBar, showSection, some, stateBadge, withFacts,
+  shareBar, showSection, some, stateBadge, withCode, withFacts,
 } from "./view.js";
 
 export function showFleet(status) {
@@ -104,7 +104,7 @@ function showFailures({ replicas }) {
     .sort((one, other) => other.time.localeCompare(one.time));
   const open = [...document.querySelectorAll("#failures [open]")].map((node) => node.dataset.name);
   const row = ({ id, time, cause, output }) => {
-    const line = [el("time", "quiet", dateAndClock(time)), " ", el("b", "", id), ` ${cause}`];
+    const line = [el("time", "quiet", dateAndClock(time)), " ", el("b", "", id), " ", ...withCode(cause)];
     if (!output) return el("p", "", ...line);
     const details = el("details", "", el("summary", "", ...line), el("pre", "", output));
     details.dataset.name = id + time;

@@ -7,7 +7,7 @@ import { showLoad } from "./load.js";
 import { showChosen } from "./panel.js";
 import {
   $, age, clock, count, draw, duration, el, hasSelection, milliseconds, percent, setText, some,
-  sparkline, stateBadge,
+  sparkline, stateBadge, withCode,
 } from "./view.js";
 
 const EVERY_MS = 1000;
@@ -31,9 +31,6 @@ function showFreshness() {
   $("main").classList.toggle("stale", stale);
   $("#state").hidden = stale;
 }
-
-/** The gateway writes commands and settings between backticks. */
-const withCode = (text) => text.split(/(`[\w .-]+`)/).map((part, n) => (n % 2 ? el("code", "", part) : part));
 
 function showVerdict({ level, headline, summary, findings }) {
   $("#verdict").dataset.level = level;

@@ -57,9 +57,13 @@ export function showSection(selector, shown) {
   $(selector).closest("section").hidden = !shown;
 }
 
+/** The gateway writes commands and settings between backticks, as words of a sentence. */
+export const withCode = (text) =>
+  text.split(/(?<!\S)`([\w .:/=-]+)`(?=[\s.,:;)]|$)/).map((part, n) => (n % 2 ? el("code", "", part) : part));
+
 /** A name, with smaller facts under it. Those that are not known are left out. */
 export const withFacts = (name, ...facts) =>
-  el("span", "", name, el("small", "under", facts.filter(Boolean).join(" · ")));
+  el("span", "", name, el("small", "under", ...withCode(facts.filter(Boolean).join(" · "))));
 
 const STATES = {
   ready: "good", starting: "warn", draining: "warn", paused: "warn", updating: "warn", waking: "warn",
@@ -74,7 +78,7 @@ export function outcomeBadge({ status, ending }) {
   return el("span", `badge ${ENDINGS[ending]}`, hidden ? `${status} ${ending}` : status);
 }
 
-/** A bar of cached against computed, with its figure. */
+/** A bar that fills with the cached share, and its figure. */
 export const hitBar = (share) => bar(share, "bar");
 /** A part of a whole, in colours that do not suggest a hit rate. */
 export const shareBar = (share) => bar(share, "bar share");
