@@ -181,7 +181,8 @@ class BatchRun:
                     tasks.create_task(take(assignment, self._backlog.fetch(assignment.line)))
                 freed.clear()
                 with suppress(TimeoutError):  # A replica may have joined meanwhile.
-                    await asyncio.wait_for(freed.wait(), _TICK_S)
+                    async with asyncio.timeout(_TICK_S):
+                        await freed.wait()
 
     async def _send(
         self, relay: Relay, request: StoredLine, lane: str | None = None, *, flex: bool = False

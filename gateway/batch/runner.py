@@ -132,7 +132,8 @@ class BatchRunner:
                     _log.error("No batch can run, since %s is unusable: %s", self.root, error)
                 complaint = error.errno
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._added.wait(), until_tick(_SCAN_S))
+                async with asyncio.timeout(until_tick(_SCAN_S)):
+                    await self._added.wait()
 
     def _lock_unattended_batches(self) -> list[tuple[OpenBatch, FileIO]]:
         batches = store.open_batches(self.root) if self.relay.settings.batches.enabled else ()
@@ -336,7 +337,8 @@ class _Run:
                         tasks.create_task(take(assignment, line, await self._admit()))
                     await asyncio.sleep(_ROUND_S)
                     with suppress(TimeoutError):  # Lines may have started, or a replica joined.
-                        await asyncio.wait_for(freed.wait(), _ROUND_S if assignments else _TICK_S)
+                        async with asyncio.timeout(_ROUND_S if assignments else _TICK_S):
+                            await freed.wait()
         finally:
             feeding[model] -= 1
 

@@ -231,7 +231,8 @@ class CoreClient:
         """Raises ApiError, which is NoAnswer if no core comes within `wait_s`."""
         if not self._core and wait_s:
             with suppress(TimeoutError):
-                await asyncio.wait_for(self.joined.wait(), wait_s)
+                async with asyncio.timeout(wait_s):
+                    await self.joined.wait()
         if not (self._core and self._rpc):
             raise NoAnswer
         if isinstance(question, m.AdminCall):  # What it shows of this relay must be up to date.

@@ -102,7 +102,8 @@ async def _start(
     await supervisor.start_core()
     if old:
         with suppress(TimeoutError):
-            await asyncio.wait_for(supervisor.ready.wait(), _ADOPTION_S)
+            async with asyncio.timeout(_ADOPTION_S):
+                await supervisor.ready.wait()
     await supervisor.open()
     if old:
         await old.leave()
