@@ -1,4 +1,4 @@
-"""`prefixgate report`: why prompts missed the cache, ranked by the tokens lost."""
+"""`prefixgate report`: why prompts missed the cache, ranked by the tokens missed."""
 
 from dataclasses import asdict, replace
 from functools import partial
@@ -194,7 +194,10 @@ def _print_changes(before: Misses, after: Misses) -> None:
 def _totals(misses: Misses) -> str:
     total, cached = misses.prompt_tokens, misses.cached_tokens
     hit_rate = f" ({cached / total:.1%})" if total else ""
-    text = f"{misses.records:,} records, {total:,} prompt tokens, {cached:,} cached{hit_rate}."
+    text = (
+        f"{some(misses.records, 'record')}, {some(total, 'prompt token')}, "
+        f"{cached:,} cached{hit_rate}."
+    )
     if judged := misses.in_time + misses.late:
         text += f" {misses.in_time / judged:.1%} of {judged:,} requests were in time."
     return text
@@ -226,10 +229,10 @@ def _print(misses: Misses, savings: list[dict[str, int]]) -> None:
             "be off."
         )
     for rank, row in enumerate(_ranked(misses), start=1):
-        lost = row["tokens_lost"]
+        missed = row["tokens_lost"]
         click.echo(
             f"\n{rank}. {row['description']}\n"
-            f"   {lost:,} tokens, {lost / (total - cached):.1%} of those missed, "
+            f"   {some(missed, 'token')}, {missed / (total - cached):.1%} of those missed, "
             f"in {some(row['prompts'], 'prompt')}. {row['advice']}\n"
             f"   Example: {_example(row['example'])}"
         )
@@ -257,7 +260,7 @@ def _print_savings(savings: list[dict[str, int]], missed: int) -> None:
 
 
 def _example(example: dict[str, Any]) -> str:
-    text = f"{example['later']} lost {example['tokens_lost']:,}"
+    text = f"{example['later']} missed {some(example['tokens_lost'], 'token')}"
     if example["earlier"] is not None:
         text = f"after {example['earlier']}, {text}"
     if example["first_difference"] is not None:

@@ -76,7 +76,8 @@ def test_each_planted_cause_is_named_and_ranked_with_its_pair(tmp_path):
         assert pair == (f"{row['cause']}-1", f"{row['cause']}-2")
     shown = run("report", "--log", tmp_path / "log").stdout
     assert shown.index("Evicted") < shown.index("timestamp") < shown.index("Sent elsewhere")
-    assert "after timestamp-1, timestamp-2 lost 4,320; they differ at index 16" in shown
+    assert "after timestamp-1, timestamp-2 missed 4,320 tokens; they differ at index 16" in shown
+    assert "lost" not in shown  # New content was never in a cache.
 
 
 def chat(clock="09:00:00", tools="abc", turns=(0, 1, 2, 3), edit=""):
