@@ -373,15 +373,16 @@ class Fleet:
         supervisor.drain()
         await self._until(lambda: supervisor.wanted or supervisor.replica.state is State.STOPPED)
 
-    async def restart(self, ids: Iterable[str] | None = None, *, force: bool = False) -> None:
-        """Restart these replicas, or all launched or drained ones, one at a time.
+    async def restart(
+        self, ids: Iterable[str] | None = None, *, model: str | None = None, force: bool = False
+    ) -> None:
+        """Restart these replicas in turn, or else the launched or drained ones of `model` or all.
 
         UnknownReplica comes before any await, and so does LastReplica if it can be foreseen.
         """
         if ids is None:
-            supervisors = [
-                o for o in self._supervisors.values() if o.replica.launched or not o.wanted
-            ]
+            among = self._supervisors.values() if model is None else self._members(model)
+            supervisors = [each for each in among if each.replica.launched or not each.wanted]
         else:
             supervisors = [self._find(name) for name in dict.fromkeys(ids)]
         # Those that are down go first: once back, they cover for the others.

@@ -24,7 +24,10 @@ COMMANDS = {
     "status": ("status:command", "Show a running gateway's replicas, load, queue and hit rate."),
     "reload": ("operations:reload", "Make a running gateway apply its settings file now."),
     "drain": ("operations:drain", "Let a replica finish its requests, then stop it."),
-    "restart": ("operations:restart", "Restart one replica, or all of them one at a time."),
+    "restart": (
+        "operations:restart",
+        "Restart one replica, those of one model, or all, one at a time.",
+    ),
     "pause": ("operations:pause", "Pause a model."),
     "resume": ("operations:resume", "Resume a model that is paused or asleep."),
     "sleep": ("operations:sleep", "Put a model to sleep, which frees its GPU memory."),

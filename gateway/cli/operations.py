@@ -1,6 +1,7 @@
 """The commands that give an order to a running gateway, such as `drain`, `reload` and `pause`."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -65,14 +66,28 @@ def drain(replica: str, force: bool, admin_url: str, admin_key: str | None) -> N
 
 @click.command("restart")
 @click.argument("replica", required=False)
+@click.option("--model", metavar="MODEL", help="Restart only the replicas of this model.")
 @click.option(
     "--force", is_flag=True, help="Restart even if that leaves a model with no ready replica."
 )
 @admin_options
-def restart(replica: str | None, force: bool, admin_url: str, admin_key: str | None) -> None:
-    """Restart one replica, or all of them one at a time."""
-    path = f"/admin/replicas/{quote(replica, safe='')}/restart" if replica else "/admin/restart"
-    for shown in call_admin("POST", path, admin_url, admin_key, force=force, wait=True):
+def restart(
+    replica: str | None, model: str | None, force: bool, admin_url: str, admin_key: str | None
+) -> None:
+    """Restart one replica, those of one model, or all, one at a time."""
+    post = partial(
+        call_admin, "POST", admin_url=admin_url, admin_key=admin_key, force=force, wait=True
+    )
+    if replica and model is not None:
+        raise click.UsageError("Give either REPLICA or --model, and not both.")
+    if replica:
+        fleet = post(f"/admin/replicas/{quote(replica, safe='')}/restart")
+        replicas = [each for each in fleet if each["id"] == replica]
+    elif model is not None:
+        replicas = post("/admin/models/restart", model=model)
+    else:
+        replicas = post("/admin/restart")
+    for shown in replicas:
         listed = shown.get("launched") is False
         note = ". The gateway does not run this server, so it cannot restart it." if listed else ""
         click.echo(f"{shown['id']}: {shown['state']}{note}")

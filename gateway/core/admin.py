@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from prefixgate.gateway.body import dumps
-from prefixgate.gateway.core.control import OPERATIONS, controlled_model, steer
+from prefixgate.gateway.core.control import OPERATIONS, controlled_model, named_model, steer
 from prefixgate.gateway.core.core import Core
 from prefixgate.gateway.core.replica_metrics import ReplicaMetrics
 from prefixgate.gateway.core.status import Status
@@ -68,6 +68,7 @@ class AdminHandlers:
             ("GET", "/admin/usage"): self._read_usage,
             ("POST", "/admin/replicas/drain"): self._drain,
             ("POST", "/admin/replicas/restart"): self._restart,
+            ("POST", "/admin/models/restart"): self._restart_model,
             ("POST", "/admin/restart"): self._restart_all,
             **{("POST", f"/admin/{name}"): partial(self._steer, name) for name in OPERATIONS},
             **dict.fromkeys(TRAINER_ROUTES, self._serve_trainer),
@@ -140,17 +141,29 @@ class AdminHandlers:
         replica, force = call.query.get("id", ""), bool(call.query.get("force"))
         return await self._operate(self._fleet.restart([replica], force=force), call)
 
+    async def _restart_model(self, call: AdminCall) -> AdminReply:
+        """It has its own route, since an older gateway would ignore `model` and restart all."""
+        model = named_model(self._core, call.query.get("model")).name
+        work = self._fleet.restart(model=model, force=bool(call.query.get("force")))
+        return await self._operate(work, call, model)
+
     async def _restart_all(self, call: AdminCall) -> AdminReply:
         force = bool(call.query.get("force"))
         return await self._operate(self._fleet.restart(None, force=force), call)
 
-    async def _operate(self, work: Awaitable[None], call: AdminCall) -> AdminReply:
-        """Answer with the replicas once the work has begun or, with `wait`, once it has ended."""
+    async def _operate(
+        self, work: Awaitable[None], call: AdminCall, model: str | None = None
+    ) -> AdminReply:
+        """Answer once the work has begun or, with `wait`, once it has ended.
+
+        The answer lists the replicas of `model`, or else all.
+        """
         task = self._operations.start(_explained(work))
         await asyncio.sleep(0)  # The fleet refuses what it will refuse before its first await.
         if task.done() or call.query.get("wait"):
             await asyncio.shield(task)
-        return await self._replicas(call)
+        replicas = self._status.replicas()
+        return AdminReply(dumps([each for each in replicas if model in (None, each["model"])]))
 
     async def _steer(self, operation: str, call: AdminCall) -> AdminReply:
         if call.query:

@@ -210,14 +210,20 @@ async def abort_requests(core: Core, order: m.AbortRequests) -> int:
     return await ask_all(order)
 
 
-def controlled_model(core: Core, name: str | None) -> ModelSettings:
+def named_model(core: Core, name: str | None) -> ModelSettings:
     """Find the model of that name, or else the only one that there is. Raises ApiError."""
     models = core.settings.models
     named = [each for each in models if name is None or name in (each.name, *each.aliases)]
     if len(named) != 1:
         message = f"Set `model` to one of: {', '.join(each.name for each in models)}."
         raise ApiError(400 if name is None else 404, message, param="model")
-    if not named[0].controlled:
-        advice = "Set `control: true` on it."
-        raise ApiError(409, f"The settings do not allow this for {named[0].name}. {advice}")
     return named[0]
+
+
+def controlled_model(core: Core, name: str | None) -> ModelSettings:
+    """Find it as `named_model` does, and refuse it unless it has `control`. Raises ApiError."""
+    model = named_model(core, name)
+    if not model.controlled:
+        advice = "Set `control: true` on it."
+        raise ApiError(409, f"The settings do not allow this for {model.name}. {advice}")
+    return model

@@ -129,6 +129,26 @@ async def test_drain_and_rolling_restart_fail_no_request_and_sigkill_leaves_noth
         await until(lambda: all(map(is_gone, children)))
 
 
+async def test_restart_touches_and_names_only_what_it_was_given(tmp_path):
+    async def restart(*arguments):
+        command = [*PROGRAM, "restart", *arguments, "--admin-url", gateway.admin_url]
+        return await asyncio.to_thread(subprocess.run, command, capture_output=True, text=True)
+
+    models = [
+        {"name": "a", "engine": "sim", "aliases": ["team/a"]},
+        {"name": "b", "engine": "sim", "replicas": 1},
+    ]
+    async with served(tmp_path, models) as gateway:
+        assert (await restart("a-0")).stdout == "a-0: ready\n"
+        assert (await restart("--model", "team/a")).stdout == "a-0: ready\na-1: ready\n"
+        assert "last ready replica" in (await restart("--model", "b")).stderr
+        for unknown in ("c", ""):
+            assert "Set --model to one of: a, b." in (await restart("--model", unknown)).stderr
+        assert "not both" in (await restart("a-0", "--model", "b")).stderr
+        assert (await gateway.admin("POST", "/admin/models/restart")).status_code == 400
+        assert [replica["restarts"] for replica in await gateway.replicas()] == [2, 1, 0]
+
+
 async def test_restart_says_that_it_cannot_restart_a_listed_replica(tmp_path):
     async with gateway_on_sims(tmp_path) as gateway:
         command = [*PROGRAM, "restart", "--admin-url", gateway.admin_url]
