@@ -76,6 +76,7 @@ class ReplicaSupervisor(ABC):
         self._detached = False  # The replica is left as it is, for another gateway.
         self._starts_from_zero = False  # Its next start does not count as a restart.
         self._reconciling = False
+        self._logged_as_resting = False  # The log's last word on it is "paused" or "asleep".
         self._tasks, self._reconciler = Tasks(), Tasks()
 
     def start(self, *, scaled_to_zero: bool = False) -> None:
@@ -423,10 +424,23 @@ class ReplicaSupervisor(ABC):
             self._reconciler.start(self._keep_reconciling())
         return moved
 
+    def _admit(self) -> None:
+        """It has passed a check."""
+        if self.publish_state():
+            self._log_state()
+
+    def _log_state(self) -> None:
+        replica = self.replica
+        self._logged_as_resting = replica.state.resting
+        why = f" {replica.problem}" if replica.problem else ""
+        _log.info("Replica %s is %s at %s.%s", replica.id, replica.state, replica.url, why)
+
     def refresh_state(self) -> None:
         """Call when the orders, or anything that is known of the engine, have changed."""
         if self.replica.state.up:
-            self.publish_state()
+            # A trainer pauses its model at every step, so not every such change is logged.
+            if self.publish_state() and self._logged_as_resting:
+                self._log_state()
         elif self.leaving:  # Its last requests must still be told of a change of weights.
             self.writer.update(weights=self._published_version)
 
@@ -569,9 +583,7 @@ class ListedSupervisor(ReplicaSupervisor):
         self.pod = pod  # Another pod at the same address is another replica.
 
     async def _serve(self) -> None:
-        self._monitor = monitor = Monitor(
-            self.writer, self._context, self.engine, self.publish_state
-        )
+        self._monitor = monitor = Monitor(self.writer, self._context, self.engine, self._admit)
         self.engine.forget()
         given_up_at: float | None = None
         while True:

@@ -85,10 +85,10 @@ class Monitor:
         writer: ReplicaWriter,
         context: FleetContext,
         engine: EngineControl,
-        admit: Callable[[], bool],
+        admit: Callable[[], None],
         events: EventSource | None = None,
     ) -> None:
-        """`admit` is called after each check that the replica passes, and says if that is news."""
+        """`admit` is called after each check that the replica passes."""
         self._writer, self._replica, self._context = writer, writer.replica, context
         self.probe_failure: ProbeFailure | None = None  # What the last check found.
         self._probe = Probe(context.client, writer.replica)
@@ -147,9 +147,7 @@ class Monitor:
             return
         if self._writer.barred:
             return
-        if self._admit_replica():
-            replica = self._replica
-            _log.info("Replica %s is %s at %s.", replica.id, replica.state, replica.url)
+        self._admit_replica()
 
     @property
     def _answer_s(self) -> float:

@@ -334,7 +334,7 @@ class LaunchedSupervisor(ReplicaSupervisor):
         events = event_source(process.run, launch.model) if launch.kv_events else None
         self.writer.set_engines(range(launch.model.ranks))
         self._monitor = monitor = Monitor(
-            self.writer, self._context, self.engine, self.publish_state, events
+            self.writer, self._context, self.engine, self._admit, events
         )
         while True:
             lost = await monitor.check()

@@ -286,6 +286,17 @@ async def test_whatever_fails_a_ready_replica_has_the_weights_of_its_version(tmp
         assert await states(gateway) == ["ready"] * 3
 
 
+async def test_the_log_says_when_a_restarted_replica_has_its_weights_again(tmp_path, caplog):
+    caplog.set_level("INFO", "prefixgate")
+    model = {"name": MODEL, "engine": "sim", "replicas": 1, "control": True}
+    async with gateway_with(tmp_path, [model]) as gateway:
+        await order(gateway, "weights/reload", path=checkpoint(tmp_path, "a"))
+        caplog.clear()
+        assert (await gateway.admin("POST", "/admin/restart?force&wait")).is_success
+        assert re.findall(r"Replica \S+ is (\w+) at", caplog.text) == ["paused", "ready"]
+        assert "It gets no requests until it has the weights 1" in caplog.text
+
+
 async def test_the_example_runs(tmp_path):
     example = Path(__file__).parents[3] / "docs/examples/rollouts.py"
     async with controlled(tmp_path) as gateway:
