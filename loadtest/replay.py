@@ -23,6 +23,7 @@ from prefixgate.loadtest.client.summary import (
     summarise,
 )
 from prefixgate.loadtest.simulator.workload import Sessions, Trace, TraceError
+from prefixgate.replicas.wording import some
 
 _ERRORS_SHOWN = 5
 _LIMITS = Targets()
@@ -165,7 +166,8 @@ def _check(samples: Sequence[Sample]) -> None:
     errors = Counter(s.error or "unfinished after --drain-s" for s in samples if not s.served)
     if errors:
         lines = [f"{times} x {error}" for error, times in errors.most_common(_ERRORS_SHOWN)]
-        raise click.ClickException("\n".join([f"{errors.total()} requests failed:", *lines]))
+        title = f"{some(errors.total(), 'request')} failed:"
+        raise click.ClickException("\n".join([title, *lines]))
 
 
 if __name__ == "__main__":

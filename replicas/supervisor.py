@@ -24,6 +24,7 @@ from prefixgate.replicas.lifecycle import Event, FleetContext, ReplicaWriter, ba
 from prefixgate.replicas.replica import JUST_STARTING, AbandonCause, State
 from prefixgate.replicas.tasks import Tasks, first, in_thread
 from prefixgate.replicas.tiers.weights import files_mark
+from prefixgate.replicas.wording import some
 
 _log = logging.getLogger(__name__)
 
@@ -559,11 +560,8 @@ class ReplicaSupervisor(ABC):
         began = monotonic()
         while self._patient and (held := self._context.observer.in_flight(self.replica)):
             if monotonic() - began >= self._context.settings.health.drain_timeout_s:
-                message = (
-                    "Replica %s still has %d requests after `drain_timeout_s`, so they are cut "
-                    "off and retried."
-                )
-                _log.warning(message, self.replica.id, held)
+                message = "Replica %s has reached `drain_timeout_s`, so the gateway retries %s."
+                _log.warning(message, self.replica.id, some(held, "unfinished request"))
                 return
             await asyncio.sleep(_POLL_S)
 

@@ -53,6 +53,7 @@ from prefixgate.gateway.relay.upstream.chunks import read_as
 from prefixgate.gateway.relay.vetting import tenant_of, vet
 from prefixgate.replicas.replica import State
 from prefixgate.replicas.tasks import Tasks, first, until_tick
+from prefixgate.replicas.wording import some
 
 _T = TypeVar("_T")
 _log = logging.getLogger(__name__)
@@ -189,8 +190,9 @@ class _Run:
             status = batch.ending or await self._answer_all()
             await self._persist(partial(self._folder.end, batch, status))
             counts = batch.request_counts
-            message = "The batch %s is %s: of %d requests, %d succeeded and %d failed."
-            _log.info(message, batch.id, status, counts.total, counts.completed, counts.failed)
+            message = "The batch %s is %s: of %s, %d succeeded and %d failed."
+            total = some(counts.total, "request")
+            _log.info(message, batch.id, status, total, counts.completed, counts.failed)
         finally:
             for admission in list(self._admissions):
                 self._release(admission)

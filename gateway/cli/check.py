@@ -29,6 +29,7 @@ from prefixgate.replicas.rollout import id_stem
 from prefixgate.replicas.state_store import FILE_NAME, StateStore
 from prefixgate.replicas.tiers.choice import tiers_in_words
 from prefixgate.replicas.tokenizer_files import tokenizer_source
+from prefixgate.replicas.wording import some
 from prefixgate.routing.policies import load_policy
 
 
@@ -124,19 +125,20 @@ async def _cluster_in_words(ray: RaySettings, plans: list[Plan]) -> list[str]:
             await cluster.close(release=False)
     nodes = cluster.usable_nodes
     total, free = sum(node.gpus for node in nodes), sum(node.free for node in nodes)
-    lines = [f"The Ray cluster has {total} GPU(s) on {len(nodes)} node(s), with {free} free."]
+    size = f"{some(total, 'GPU')} on {some(len(nodes), 'node')}"
+    lines = [f"The Ray cluster has {size}, with {free} free."]
     for plan in plans:
         if why := cluster.why_no_room(plan.need.amount):
             lines.append(f"{plan.pool} cannot start until another node joins. {why}")
     least = sum(plan.count * plan.need.amount for plan in plans if not plan.model.idles)
     if least > total:
-        lines.append(f"The models need at least {least:g} GPU(s), so some replicas will wait.")
+        lines.append(f"The models need at least {some(least, 'GPU')}, so some replicas will wait.")
     return lines + cluster.problems
 
 
 def _place(plan: Plan, gpus: tuple[str, ...] | None) -> str:
     if plan.launch and plan.launch.on_ray:
-        return f"on a node of the Ray cluster, with {plan.need.amount:g} GPU(s)"
+        return f"on a node of the Ray cluster, with {some(plan.need.amount, 'GPU')}"
     if gpus is None:
         return "idle until a request gets it GPUs"
     if gpus:

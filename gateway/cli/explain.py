@@ -17,6 +17,7 @@ from prefixgate.gateway.cli.log_options import (
 )
 from prefixgate.gateway.records.record import Record, encode_line, in_words, unpack_ids
 from prefixgate.replicas.replica import engine_id
+from prefixgate.replicas.wording import some
 
 _FIRST_TERMS = ("replica", "score", "cached_tokens", "in_flight")
 
@@ -117,8 +118,8 @@ def _print_ids(record: Record, texts: Texts) -> None:
         pieces = texts.pieces(record, prompt, keep_newlines=True)
         if record.cached_tokens:
             pieces.insert(record.cached_tokens, "⟦cached up to here⟧")
-        click.echo(f"\nPrompt ({len(prompt):,} ids, from the {record.ids_from})")
+        click.echo(f"\nPrompt ({some(len(prompt), 'id')}, from the {record.ids_from})")
         click.echo("".join(pieces))
     if output := unpack_ids(record.output_token_ids):
-        click.echo(f"\nOutput ({len(output):,} ids)")
+        click.echo(f"\nOutput ({some(len(output), 'id')})")
         click.echo("".join(texts.pieces(record, output, keep_newlines=True)))

@@ -27,6 +27,7 @@ from prefixgate.gateway.records.record import (
     without_input,
 )
 from prefixgate.gateway.timespec import iso_time
+from prefixgate.replicas.wording import some
 
 _MAX_CAUSES = 1000  # Clients can make up any number of messages.
 _SHOWN_CAUSES, _SHOWN_CHARS = 10, 300
@@ -102,9 +103,8 @@ def command(chosen: Selection, limit: int, log: Path, as_json: bool) -> None:
         lists = {"causes": failed.ranked(), "retried": attempts.ranked(), "newest": list(newest)}
         print_json(counts | lists)
         return
-    click.echo(
-        f"{failed.total:,} of {requests:,} requests failed. Clients that left early: {left:,}."
-    )
+    share = f"{failed.total:,} of {some(requests, 'request')}"
+    click.echo(f"{share} failed. Clients that left early: {left:,}.")
     _print_causes("By cause", failed.ranked(), "{status}: {error}", "last")
     title = "Attempts that failed, and were made again"
     _print_causes(title, attempts.ranked(), "{error}", "last sent again")

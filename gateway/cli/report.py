@@ -106,7 +106,9 @@ def _print_drafts(drafts: DraftEstimate) -> None:
     click.echo(
         f"\nTokens a step that `speculation` would give, by {drafts.replies:,} of the replies:"
     )
-    click.echo(f"{'Method':<10}" + "".join(f"{count} drafts".rjust(12) for count in DRAFT_COUNTS))
+    click.echo(
+        f"{'Method':<10}" + "".join(some(count, "draft").rjust(12) for count in DRAFT_COUNTS)
+    )
     for method, gains in drafts.tokens_per_step.items():
         click.echo(f"{method:<10}" + "".join(f"{gain:>12.2f}" for gain in gains.values()))
     click.echo(

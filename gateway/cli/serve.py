@@ -24,6 +24,7 @@ from prefixgate.gateway.runtime.reload import SettingsFile
 from prefixgate.gateway.runtime.roles import follow_logging, tune_gc
 from prefixgate.gateway.runtime.service import Service, serving
 from prefixgate.replicas.tasks import Tasks, first
+from prefixgate.replicas.wording import some
 
 _log = logging.getLogger(__name__)
 
@@ -74,17 +75,16 @@ async def _serve(settings: Settings, source: SettingsFile | None, *, take_over: 
         service.handover.close()
         if service.handover.replaced:
             _log.info(
-                "This gateway has been replaced, and exits once its %d open requests have ended.",
-                await supervisor.open_calls(),
+                "This gateway has been replaced, and exits once it has finished %s.",
+                some(await supervisor.open_calls(), "open request"),
             )
             await supervisor.retire()
         elif failure is None:
             draining = tasks.start(supervisor.broadcast("drain"))
             count = await supervisor.open_calls()
             _log.info(
-                "Stopping after %d open requests have ended. Press Ctrl-C or signal again to "
-                "stop at once.",
-                count,
+                "Stopping after finishing %s. Press Ctrl-C or signal again to stop at once.",
+                some(count, "open request"),
             )
             await draining
         return failure

@@ -15,6 +15,7 @@ from prefixgate.config.models import ModelSettings
 from prefixgate.config.settings import TokenSettings
 from prefixgate.config.text import decode_text
 from prefixgate.replicas.tokenizer_files import load_renderer, tokenizer_source
+from prefixgate.replicas.wording import some
 from prefixgate.routing.prompt.detokenizer import marked_text, pieces, printable
 from prefixgate.routing.prompt.options import RenderError, TokenizerUnavailable
 from prefixgate.routing.prompt.renderer import Rendered, Renderer
@@ -229,7 +230,7 @@ def _print(prompt: Rendered, notes: list[_Note], tokenizer: Tokenizer, title: st
     count = len(prompt.ids)
     text = marked_text(tokenizer, prompt.ids)
     encoding = sys.stdout.encoding
-    click.secho(f"{title}, {count} token{'' if count == 1 else 's'}", bold=True)
+    click.secho(f"{title}, {some(count, 'token')}", bold=True)
     click.echo(text.encode(encoding, "backslashreplace").decode(encoding))
     click.secho("Ids", bold=True)
     click.echo(prompt.ids)

@@ -25,6 +25,7 @@ from prefixgate.replicas.control.engine import Observed
 from prefixgate.replicas.launch.gpus import GpuLedger, Need
 from prefixgate.replicas.replica import State
 from prefixgate.replicas.supervisor import Desired, ReplicaSupervisor
+from prefixgate.replicas.wording import some
 from prefixgate.routing.autoscaler import USUAL_START_S, Autoscaler, by_need, donors
 
 _log = logging.getLogger(__name__)
@@ -322,7 +323,7 @@ class Scaling:
             need = self._pools.need_of(name)
             if self._ledger.fit(need.besides(claimed)) is not None:
                 wanted = autoscaler.count + autoscaler.lacking
-                _log.info("%s should have %d replica(s), so it grows.", name, wanted)
+                _log.info("%s should have %s, so it grows.", name, some(wanted, "replica"))
                 return self._begin_waking(self._pools.add_replica(name), claimed)
         elif idle:
             need = _need_of(idle[0])

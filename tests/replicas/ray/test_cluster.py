@@ -469,7 +469,7 @@ async def test_check_and_status_say_what_the_cluster_lacks(cluster, tmp_path):
     assert re.search("This machine cannot serve it.* with `ray start`", check())
     config.write_text(yaml.safe_dump(settings_data(tmp_path, models, ray=RAY)))
     cluster.start(1, gpus=2)
-    for said in "2 GPU(s) on 1 node(s), with 2 free", too_large, "at least 4 GPU(s)":
+    for said in "2 GPUs on 1 node, with 2 free", too_large, "at least 4 GPUs,":
         assert said in check()
     async with served_unready(tmp_path, models) as gateway:
 
