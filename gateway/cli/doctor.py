@@ -13,7 +13,7 @@ import uvloop
 
 from prefixgate.gateway.cli.process import Signals
 from prefixgate.gateway.cli.settings_flags import settings_command, settings_loader
-from prefixgate.gateway.doctor.examination import examine, find_model, launches
+from prefixgate.gateway.doctor.examination import examine, find_model, launches, time_to_load
 from prefixgate.gateway.doctor.findings import DoctorReport, Level, count
 from prefixgate.replicas.progress_bars import Bar
 
@@ -65,7 +65,7 @@ async def _examine(
         flags = {**flags, "name": found}
     settings = settings_loader(ctx, config, flags)()
     if any(map(launches, settings.models)):
-        click.echo("Launching one replica of each model. vLLM takes minutes to load.", err=True)
+        click.echo(f"Launching one replica of each model.{time_to_load(settings.models)}", err=True)
     with Bar("Examining the engines"):
         return await examine(settings)
 

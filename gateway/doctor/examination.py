@@ -2,7 +2,7 @@
 
 import asyncio
 import re
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from contextlib import asynccontextmanager, suppress
 from tempfile import TemporaryDirectory
 
@@ -143,6 +143,12 @@ async def find_model(url: str) -> str | DoctorReport:
 
 def launches(model: ModelSettings) -> bool:
     return bool(model.replicas or not model.run_elsewhere)
+
+
+def time_to_load(models: Iterable[ModelSettings]) -> str:
+    """Return a sentence to append to a notice of their launch, or nothing if they start quickly."""
+    is_slow = any(launches(model) and model.engine == "vllm" for model in models)
+    return " vLLM takes minutes to load." if is_slow else ""
 
 
 async def _examine_model(

@@ -16,7 +16,7 @@ from prefixgate.config.errors import SettingsError
 from prefixgate.config.models import ModelSettings
 from prefixgate.config.settings import Settings
 from prefixgate.gateway.doctor import fault_checks, harness
-from prefixgate.gateway.doctor.examination import examine, failed_with
+from prefixgate.gateway.doctor.examination import examine, failed_with, time_to_load
 from prefixgate.gateway.doctor.findings import DoctorReport, Finding, Level, cleaned, secrets_of
 from prefixgate.gateway.doctor.harness import REPLICAS, Harness, StepFailed, small_fleet
 from prefixgate.gateway.records.record import Record
@@ -134,7 +134,7 @@ async def run_trial(
     with ExitStack() as files:
         try:
             own = await small_fleet(settings, model, files)
-            say("Launching one replica for the doctor's checks. vLLM takes minutes to load.")
+            say(f"Launching one replica for the doctor's checks.{time_to_load(own.models)}")
             trial.findings = [each for report in await examine(own) for each in report.findings]
             if trial.works and _generates(trial):
                 say(f"Launching {REPLICAS} replicas.")

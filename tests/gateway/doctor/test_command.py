@@ -80,6 +80,16 @@ async def test_it_launches_one_replica_of_each_model_and_leaves_nothing(tmp_path
     assert list(work.iterdir()) == []
 
 
+@pytest.mark.parametrize("engine", ["sim", "vllm"])
+async def test_only_vllm_is_said_to_take_minutes(tmp_path, engine):
+    model = {"name": "m", "engine": engine, "gpus_per_replica": 0, "command": ["false"]}
+    model |= {"source": str(tmp_path), "tokenizer": "none"}
+    (config := tmp_path / "c.yaml").write_text(json.dumps({"models": [model]}))
+    _, _, said = await run_doctor(config, cwd=tmp_path)
+    assert "Launching one replica" in said
+    assert ("takes minutes" in said) == (engine == "vllm")
+
+
 def test_an_interrupt_stops_the_engine_that_is_loading(tmp_path):
     pids, config = tmp_path / "pids", tmp_path / "c.yaml"
     model = {"name": "m", "engine": "sim", "command": noting_pids(pids)}
