@@ -7,6 +7,7 @@ gateway's machine. If the gateway has `api_keys`, put one into PREFIXGATE_API_KE
 port is not the default, put that port's URL into PREFIXGATE_ADMIN_URL.
 """
 
+import argparse
 import json
 import os
 import subprocess
@@ -17,10 +18,27 @@ from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 
-url, log, *checkpoints = sys.argv[1:]
+parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+parser.add_argument("url", help="the gateway's URL")
+parser.add_argument("log", help="the path of its token log")
+parser.add_argument("checkpoints", nargs="*", default=[], help="the weights to load, in turn")
+args = parser.parse_args()
 http = httpx.Client(timeout=None, headers={"x-api-key": os.environ.get("PREFIXGATE_API_KEY", "")})
-model = http.get(f"{url}/v1/models").json()["data"][0]["id"]
 QUESTIONS = ("Name a colour.", "Name another.", "Which of the two is warmer?")
+
+
+def call(method, url, **options):
+    """Return a successful reply, or else exit with the reason."""
+    try:
+        reply = http.request(method, url, **options)
+    except (httpx.HTTPError, httpx.InvalidURL) as error:
+        sys.exit(f"No gateway answered at {url} ({error}).")
+    if not reply.is_success:
+        sys.exit(f"{url} answered {reply.status_code}: {reply.text}")
+    return reply
+
+
+model = call("GET", f"{args.url}/v1/models").json()["data"][0]["id"]
 
 
 def agent(base_url):
@@ -29,19 +47,23 @@ def agent(base_url):
     for question in QUESTIONS:
         messages.append({"role": "user", "content": question})
         body = {"model": model, "messages": messages, "max_tokens": 16, "temperature": 1}
-        reply = http.post(f"{base_url}/chat/completions", json=body).raise_for_status()
+        reply = call("POST", f"{base_url}/chat/completions", json=body)
         messages.append(reply.json()["choices"][0]["message"])
     return float("red" in (messages[-1]["content"] or ""))
 
 
 def prefixgate(*arguments):
-    return subprocess.check_output([sys.executable, "-m", "prefixgate", *arguments], text=True)
+    command = [sys.executable, "-m", "prefixgate", *arguments]
+    done = subprocess.run(command, stdout=subprocess.PIPE, text=True)
+    if done.returncode:  # The command has said why.
+        sys.exit(done.returncode)
+    return done.stdout
 
 
 def episodes_of(sessions):
     """A record is written just after its reply, so wait until the log has every turn."""
     for _ in range(30):
-        exported = map(json.loads, prefixgate("episodes", "--log", log).splitlines())
+        exported = map(json.loads, prefixgate("episodes", "--log", args.log).splitlines())
         episodes = [episode for episode in exported if episode["session"] in sessions]
         if sum(len(episode["records"]) for episode in episodes) >= len(sessions) * len(QUESTIONS):
             return episodes
@@ -52,7 +74,7 @@ def episodes_of(sessions):
 def collect():
     sessions = [uuid.uuid4().hex for _ in range(4)]
     with ThreadPoolExecutor() as pool:
-        played = pool.map(agent, [f"{url}/sessions/{session}/v1" for session in sessions])
+        played = pool.map(agent, [f"{args.url}/sessions/{session}/v1" for session in sessions])
         rewards = dict(zip(sessions, played, strict=True))
     for episode in episodes_of(rewards):
         # A trainer would now learn from `token_ids`, `loss_mask`, `logprobs` and the reward.
@@ -63,6 +85,6 @@ def collect():
 
 
 collect()
-for step, checkpoint in enumerate(checkpoints, start=1):
+for step, checkpoint in enumerate(args.checkpoints, start=1):
     prefixgate("load-weights", checkpoint, "--model", model, "--version", f"step-{step}")
     collect()

@@ -6,33 +6,55 @@ The admin key comes from PREFIXGATE_ADMIN_KEY, or else from the gateway's own fi
 has `api_keys`, put one into PREFIXGATE_API_KEY.
 """
 
+import argparse
 import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import click
 import httpx
 
 from prefixgate.gateway.cli.admin_client import find_key
 
-url, admin_url, *checkpoints = sys.argv[1:]
+parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+parser.add_argument("url", help="the gateway's URL")
+parser.add_argument("admin_url", help="the URL of its admin port")
+parser.add_argument("checkpoints", nargs="*", default=[], help="the weights to load, in turn")
+args = parser.parse_args()
 api_headers = {"x-api-key": os.environ.get("PREFIXGATE_API_KEY", "")}
 # A request waits for as long as a pause lasts.
 http = httpx.Client(timeout=None, headers=api_headers)
-model = http.get(f"{url}/v1/models").json()["data"][0]["id"]
-admin_key = os.environ.get("PREFIXGATE_ADMIN_KEY") or find_key(admin_url)
+
+
+def call(method, url, **options):
+    """Return a successful reply, or else exit with the reason."""
+    try:
+        reply = http.request(method, url, **options)
+    except (httpx.HTTPError, httpx.InvalidURL) as error:
+        sys.exit(f"No gateway answered at {url} ({error}).")
+    if not reply.is_success:
+        sys.exit(f"{url} answered {reply.status_code}: {reply.text}")
+    return reply
+
+
+model = call("GET", f"{args.url}/v1/models").json()["data"][0]["id"]
+try:
+    admin_key = os.environ.get("PREFIXGATE_ADMIN_KEY") or find_key(args.admin_url)
+except click.ClickException:
+    sys.exit(f"No admin port answered at {args.admin_url}.")
 admin_headers = {"x-api-key": admin_key or ""}
 
 
 def order(operation, **body):
     body["model"] = model
-    reply = http.post(f"{admin_url}/admin/{operation}", json=body, headers=admin_headers)
-    if not reply.is_success:
-        sys.exit(reply.json()["error"]["message"])
+    call("POST", f"{args.admin_url}/admin/{operation}", json=body, headers=admin_headers)
 
 
 def roll_out(prompt_ids):
     body = {"model": model, "prompt": prompt_ids, "max_tokens": 16, "return_token_ids": True}
-    reply = http.post(f"{url}/v1/completions", json=body).raise_for_status()
+    reply = call("POST", f"{args.url}/v1/completions", json=body)
+    if "x-prefixgate-weights" not in reply.headers:
+        sys.exit(f"The model {model} needs `control: true`.")
     return reply.headers["x-prefixgate-weights"], reply.json()["choices"][0]["token_ids"]
 
 
@@ -43,7 +65,7 @@ def collect():
             print(weights, ids)
 
 
-for step, checkpoint in enumerate(checkpoints, start=1):
+for step, checkpoint in enumerate(args.checkpoints, start=1):
     collect()  # A trainer would now learn from these, and save the checkpoint.
     order("pause", mode="wait")
     try:
