@@ -175,8 +175,11 @@ class ProcessSupervisor:
                 await self.core.do("reload")
 
     async def open_calls(self) -> int:
-        asked = [asyncio.wait_for(relay.status(), _AGAIN_S) for relay in self.relays]
-        statuses = await asyncio.gather(*asked, return_exceptions=True)
+        async def ask(relay: Worker) -> RoleStatus:
+            async with asyncio.timeout(_AGAIN_S):
+                return await relay.status()
+
+        statuses = await asyncio.gather(*map(ask, self.relays), return_exceptions=True)
         return sum(status.open_calls for status in statuses if isinstance(status, RoleStatus))
 
     async def retire(self) -> None:

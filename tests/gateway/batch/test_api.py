@@ -1,15 +1,18 @@
 """`/v1/files` and `/v1/batches`, through the official client."""
 
+import asyncio
 import errno
 import gzip
 import json
 from time import time
+from types import SimpleNamespace
 
 import openai
 import pytest
 
 from prefixgate.config.loader import build_settings
 from prefixgate.gateway.batch import results as results_module
+from prefixgate.gateway.batch import runner
 from tests.support.batches import ended, jsonl, line, once, results, sdk, start, texts
 from tests.support.gateway import CHAT, gateway_on_sims, gateway_with, settings_data, text_of
 from tests.support.gateways import cluster_sections, engines_with_events, member_before
@@ -279,3 +282,30 @@ async def test_in_a_cluster_any_gateway_answers_or_says_what_it_needs(tmp_path, 
         client = sdk(first if shared else second)
         good, _ = await results(client, await ended(client, batch))
         assert len(good) == len(engines[0].requests) == 20
+
+
+async def test_sending_stops_even_if_it_is_cancelled_just_as_a_line_ends(tmp_path, monkeypatch):
+    """On Python 3.11, `asyncio.wait_for` swallows a cancellation at that very moment."""
+    senders = []
+
+    class LineEnded(asyncio.Event):
+        """When its task first waits for it, it is set and that task is cancelled, in one step."""
+
+        def __init__(self):
+            super().__init__()
+            senders.append(asyncio.current_task())
+            self.is_armed = True
+
+        async def wait(self):
+            if self.is_armed:
+                self.is_armed = False
+                asyncio.get_running_loop().call_soon(lambda: (self.set(), senders[0].cancel()))
+            self.clear()
+            await super().wait()
+
+    async with gateway_on_sims(tmp_path) as gateway:
+        with_event = SimpleNamespace(**vars(asyncio) | {"Event": LineEnded})
+        monkeypatch.setattr(runner, "asyncio", with_event)
+        await start(sdk(gateway), [line(0)])
+        await until(lambda: senders and senders[0].done())
+        assert senders[0].cancelled()
