@@ -3,15 +3,21 @@
 import asyncio
 import copy
 import time
+from array import array
+from types import SimpleNamespace as NS
 
 import pytest
 
+from prefixgate.config.routing import RoutingSettings
 from prefixgate.gateway.batch.overview import describe_open_batches
 from prefixgate.gateway.batch.store import Creator, OpenBatch, StoredBatch, root_of
 from prefixgate.gateway.core import failures
 from prefixgate.gateway.core.activity import Activity
-from prefixgate.gateway.core.slow_replicas import find_slow
+from prefixgate.gateway.core.slow_replicas import FEWEST_REQUESTS, find_slow, learned_times
 from prefixgate.gateway.core.verdict import verdict_on
+from prefixgate.loadtest.simulator.engines import FleetSpec
+from prefixgate.loadtest.simulator.run import Run, Scenario
+from prefixgate.loadtest.simulator.workload import Sessions, TraceCall
 from tests.gateway.admin.scenes import KEYS, bearer, findings_of, status_of, until_found
 from tests.gateway.admin.test_memory import count_in
 from tests.gateway.admin.test_status import status_command
@@ -187,6 +193,36 @@ def test_a_replica_is_slow_only_if_its_work_does_not_explain_its_times(
 ):
     replicas = traffic_of(usual=(9, streamed(1, 20, 8)), other=(count, times))
     assert list(find_slow(replicas, {"usual": 1, "other": learned})) == ["other"] * is_slow
+
+
+def conversation(first_key, turns, new_tokens, output_tokens):
+    return [
+        TraceCall(0, array("Q", range(first_key, first_key + size // 16)), size, output_tokens)
+        for size in range(new_tokens, (turns + 1) * new_tokens, new_tokens)
+    ]
+
+
+@pytest.mark.parametrize("slow", [[], ["0"]])
+def test_uneven_traffic_makes_no_replica_look_slow_and_hides_none_that_is(slow):
+    """Few sessions have long prompts and replies, and many have short ones. Time is simulated."""
+
+    def count(request):
+        sent, first, end = request.arrived_at, request.first_token_at, request.finished_at
+        times = {"first_token_ms": 1000 * (first - sent), "total_ms": 1000 * (end - sent)}
+        replica = str(request.tag.replica)
+        count_in(activity, replica=replica, output_tokens=request.generated, sent_ms=0, **times)
+
+    sessions = [conversation(1000, 3, 2000, 100), *[conversation(1, 4, 48, 30)] * 4]
+    workload, activity = Sessions("uneven", 16, sessions, duration_s=60), Activity(0)
+    fleet = FleetSpec(replicas=3, slots=16, slow_replicas=len(slow))
+    run = Run(Scenario(workload, 5, fleet), RoutingSettings(), count)
+    run.finish()
+    window, ready = activity.window(2), {"model": "m", "state": "ready"}
+    replicas = [ready | {"id": name, "traffic": window.summary(replica=name)} for name in "012"]
+    engines = {name: NS(replica=NS(id=name)) for name in "012"}
+    learned = learned_times(NS(schedulers=[run._router.scheduler], engines=NS(by_id=engines)))
+    assert min(it["traffic"]["requests"] for it in replicas) >= FEWEST_REQUESTS
+    assert list(find_slow(replicas, learned)) == slow
 
 
 async def test_a_batch_that_is_held_up_or_unreadable_is_a_problem(tmp_path):
