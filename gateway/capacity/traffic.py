@@ -17,16 +17,16 @@ from prefixgate.gateway.records.record import (
     CLIENT_LEFT,
     NULL,
     Ids,
+    PromptUnpacker,
     Record,
     ended_at,
     sent_at,
-    unpack_ids,
 )
 from prefixgate.gateway.timespec import unix_time
 from prefixgate.loadtest.simulator.recorded import BLOCK, Logged, Timing
 from prefixgate.loadtest.simulator.workload import TraceError, chained
 from prefixgate.replicas.replica import engine_id
-from prefixgate.routing.prompt.hashing import block_keys, root_key
+from prefixgate.routing.prompt.hashing import chain, root_key
 from prefixgate.routing.speculation import draft_schedule
 
 _MOST_KEPT_IDS = 100_000_000  # They take 400 MB. Those of the oldest requests go first.
@@ -110,9 +110,10 @@ def read_traffic(
     """
     traffic, bad, models = Traffic(log.name), BadLines(), Counter[str | None]()
     random, skipped, blind, kept_ids = Random(0), 0, 0, 0
+    unpacker = PromptUnpacker()
     try:
         for record in traffic.replies.watching(read_records(log, bad), Selection(model=model)):
-            ids = unpack_ids(record.prompt_token_ids)
+            ids = unpacker.ids_of(record)
             request = _request(record, ids, random, keep_ids=keep_ids)
             models[record.model] += request is not None
             if model not in (None, record.model) or record.background or ended_at(record) > until:
@@ -190,7 +191,7 @@ def _request(record: Record, ids: "Ids | None", random: Random, *, keep_ids: boo
         return None
     if ids:
         root = root_key(record.adapter or "", repr((record.salt_digest, record.media_digests)))
-        keys = array("Q", block_keys(ids, BLOCK, root))
+        keys = array("Q", chain(ids.tobytes(), BLOCK * ids.itemsize, root))
     else:
         keys = chained(range(tokens // BLOCK), random.getrandbits(64))
     return Logged(

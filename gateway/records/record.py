@@ -3,6 +3,7 @@
 import json
 import re
 from array import array
+from collections.abc import Callable
 from contextlib import suppress
 from enum import StrEnum
 from typing import Any, Literal, Protocol, TypeAlias
@@ -10,8 +11,10 @@ from typing import Any, Literal, Protocol, TypeAlias
 import msgspec
 from msgspec import Raw, Struct
 from msgspec.structs import replace
+from xxhash import xxh3_64_intdigest
 
 from prefixgate.gateway.timespec import unix_time
+from prefixgate.routing.prompt.hashing import Memo
 
 NULL = Raw(b"null")
 _QUOTED_INPUT = re.compile(r"(?:, )?(?:['\"]input['\"]: |input_value=).*", re.DOTALL)
@@ -20,7 +23,7 @@ IdsFrom = Literal["engine", "gateway", "client"]
 
 Ids: TypeAlias = "array[int]"
 
-_SLICE_BYTES = 1 << 18
+_SLICE_BYTES, _SHARED_SLICE_BYTES = 1 << 18, 1 << 11
 _decode_ids = msgspec.json.Decoder(list[int], strict=False).decode
 
 CLIENT_LEFT = 499  # The status that logs give to a request whose client did not wait.
@@ -285,18 +288,46 @@ def _well_formed(value: Any) -> Any:
 
 def unpack_ids(raw: msgspec.Raw | bytes) -> "Ids | None":
     """Return a JSON list of ids as a compact array, or None for anything else."""
-    text = bytes(raw)
+    return _unpack(bytes(raw), _SLICE_BYTES, _parse_ids)
+
+
+class PromptUnpacker:
+    """Unpacks the prompts of a log, most of which begin like an earlier one.
+
+    Prompts that begin alike are cut into the same slices, so each of those is parsed only once.
+    """
+
+    def __init__(self, max_bytes: int = 16 << 20) -> None:
+        self._slices = Memo[Ids](max_bytes)
+
+    def ids_of(self, record: Record) -> "Ids | None":
+        return _unpack(bytes(record.prompt_token_ids), _SHARED_SLICE_BYTES, self._parse)
+
+    def _parse(self, text: bytes) -> Ids:
+        if (ids := self._slices.get(digest := xxh3_64_intdigest(text))) is None:
+            ids = _parse_ids(text)
+            self._slices.put(digest, ids, ids.itemsize * len(ids))
+        return ids
+
+
+def _unpack(text: bytes, slice_bytes: int, parse: Callable[[bytes], Ids]) -> "Ids | None":
     if not text.startswith(b"["):
         return None
     ids = array("I")
     start = 1
     try:
         while start:  # A slice at a time: as a list, ids take ten times the memory.
-            comma = text.find(b",", start + _SLICE_BYTES)
-            ids.fromlist(_decode_ids(b"[%b]" % text[start:comma]))
+            comma = text.find(b",", start + slice_bytes)
+            ids += parse(text[start:comma])
             start = comma + 1
     except (msgspec.DecodeError, OverflowError):
         return None
+    return ids
+
+
+def _parse_ids(text: bytes) -> Ids:
+    ids = array("I")
+    ids.fromlist(_decode_ids(b"[%b]" % text))
     return ids
 
 

@@ -13,7 +13,7 @@ from random import Random
 from typing import NamedTuple
 
 from prefixgate.gateway.records.reader import Selection
-from prefixgate.gateway.records.record import NULL, Ids, Record, unpack_ids
+from prefixgate.gateway.records.record import NULL, Ids, PromptUnpacker, Record, unpack_ids
 from prefixgate.routing.speculation import NGRAM, SUFFIX, Lookup
 
 METHODS = {"suffix": SUFFIX, "ngram": NGRAM}
@@ -22,6 +22,8 @@ DRAFT_COUNTS = (2, 4, 8)
 # These bound the time and the memory, whatever the size of the log.
 _MAX_REPLIES, _MAX_REPLY_TOKENS, _MAX_CONTEXT_TOKENS, _MAX_TOKENS = 256, 2048, 32_768, 40_000
 _MAX_SESSIONS, _MAX_INTERLEAVED, _TAIL_BYTES = 4096, 64, 256
+_UNPACKER_BYTES = 4 << 20
+_NATIVE_UTF_32 = "utf-32-le" if sys.byteorder == "little" else "utf-32-be"
 
 
 class _Turn(NamedTuple):
@@ -50,6 +52,7 @@ class ReplySample:
     def __init__(self) -> None:
         self._replies: list[_Reply] = []
         self._unanswered: OrderedDict[int, list[_Turn]] = OrderedDict()
+        self._unpacker = PromptUnpacker(_UNPACKER_BYTES)
         self._seen = 0
         self._random = Random(0)
 
@@ -64,10 +67,7 @@ class ReplySample:
         """A reply whose ids were not logged shows in the prompt of the next turn."""
         if record.output_token_ids != NULL:
             if (place := self._draw()) is not None:
-                prompt, reply = (
-                    unpack_ids(record.prompt_token_ids),
-                    unpack_ids(record.output_token_ids),
-                )
+                prompt, reply = self._unpacker.ids_of(record), unpack_ids(record.output_token_ids)
                 if prompt and reply:
                     self._keep(place, prompt + reply, len(prompt))
             return
@@ -76,9 +76,7 @@ class ReplySample:
         for turn in reversed(turns):
             if raw[turn.end - len(turn.tail) : turn.end + 1] == turn.tail + b",":
                 turns.remove(turn)
-                if (place := self._draw()) is not None and (
-                    ids := unpack_ids(record.prompt_token_ids)
-                ):
+                if (place := self._draw()) is not None and (ids := self._unpacker.ids_of(record)):
                     start = raw[: turn.end].tobytes().count(b",") + 1
                     self._keep(place, ids[: start + turn.output_tokens], start)
                 break
@@ -98,8 +96,8 @@ class ReplySample:
     def _keep(self, place: int, ids: Ids, start: int) -> None:
         first = max(0, start - _MAX_CONTEXT_TOKENS)
         ids = ids[first : start + _MAX_REPLY_TOKENS]
-        if len(ids) > start - first + 1 and max(ids) <= sys.maxunicode:  # No vocabulary is larger.
-            self._replies.append(_Reply("".join(map(chr, ids)), start - first))
+        if len(ids) > start - first + 1 and (text := _as_characters(ids)):
+            self._replies.append(_Reply(text, start - first))
             # The swap keeps the list shuffled, and what it moves past the limit is dropped.
             self._replies[place], self._replies[-1] = self._replies[-1], self._replies[place]
             del self._replies[_MAX_REPLIES:]
@@ -120,6 +118,14 @@ class ReplySample:
             return None
         gains = {it: {n: tokens / count for n, count in steps[it].items()} for it in METHODS}
         return DraftEstimate(replies, tokens, gains)
+
+
+def _as_characters(ids: Ids) -> str | None:
+    """Return None if an id is beyond Unicode's range, which no vocabulary exceeds."""
+    try:
+        return str(ids, _NATIVE_UTF_32, "surrogatepass")
+    except UnicodeDecodeError:
+        return None
 
 
 def _steps(reply: _Reply, drafts: int, source_at: Callable[[int], int]) -> int:

@@ -127,6 +127,8 @@ def find_edit(
     Prompts of different sessions often quote the same text, so more proof is needed for them.
     """
     at = common_length(old, new)
+    if len(old) - at < _WINDOW:  # The usual turn only appends, and leaves nothing to search in.
+        return None
     runs = _align(old, new, at)
     kept = sum(max(0, run.new + run.length - max(run.new, missed_from)) for run in runs)
     if kept < _MIN_KEPT:

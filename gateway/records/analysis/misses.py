@@ -22,13 +22,13 @@ from prefixgate.gateway.records.analysis.history import (
 from prefixgate.gateway.records.reader import Selection
 from prefixgate.gateway.records.record import (
     Ids,
+    PromptUnpacker,
     Record,
     TokenizerName,
     Warn,
     common_length,
     prefilled_by,
     sent_at,
-    unpack_ids,
 )
 from prefixgate.replicas.replica import engine_id
 
@@ -165,9 +165,10 @@ def find_misses(
     Records that are not `counted` still filled the caches, so they still explain the others.
     """
     history = PromptHistory(memory_bytes * 13 // 16)
+    unpacker = PromptUnpacker(memory_bytes // 12)
     analysis = _Analysis(history, memory_bytes // 16 // _DOUBT_BYTES, tier_sizes)
     for record in _as_sent(analysis.holders.watching(records), memory_bytes // 8):
-        analysis.add(record, record in counted)
+        analysis.add(record, unpacker.ids_of(record), record in counted)
     misses, doubts = analysis.misses, analysis.doubts
     analysis.history.clear()  # A tokenizer takes as much memory, so it must not come earlier.
     for doubt in sorted(doubts, key=lambda doubt: repr(doubt.tokenizer)):
@@ -230,8 +231,7 @@ class _Analysis:
         # Each session has the ends of its last prompts in the history.
         self._sessions: OrderedDict[int, tuple[int, ...]] = OrderedDict()
 
-    def add(self, record: Record, counts: bool) -> None:
-        ids = unpack_ids(record.prompt_token_ids)
+    def add(self, record: Record, ids: "Ids | None", counts: bool) -> None:
         cached = self._count(record, ids) if counts else None
         reported = record.cached_tokens is not None
         if ids and (reported or record.status == 200 or record.first_token_ms):

@@ -6,7 +6,7 @@ import zstandard
 
 from prefixgate.gateway.records import reader
 from prefixgate.gateway.records.reader import BadLines, Segment, read_records
-from prefixgate.gateway.records.record import Record, encode_line
+from prefixgate.gateway.records.record import PromptUnpacker, Record, encode_line
 from tests.gateway.records.records import record, save
 
 # Never regenerate it: logs like it are on users' disks.
@@ -100,3 +100,14 @@ def test_a_rotation_during_a_read_hides_nothing(path):
     for number in (2, 3):
         Segment(path, number).compress()
     assert [record.id for record in records] == ["b", "c"]
+
+
+def test_prompts_that_share_slices_are_unpacked_as_each_would_be_alone():
+    unpacker, long = PromptUnpacker(max_bytes=1 << 14), list(range(3000))
+    prompts = [long[:1000], long, [*long[:700], 9, *long[701:]], [], long, long[:1000]]
+    for ids in prompts:
+        unpacked = unpacker.ids_of(record("a", ids))
+        assert unpacked.tolist() == ids
+        unpacked.reverse()  # What a caller does with its ids must not reach later prompts.
+    for bad in (None, [*long, -1], [*long, 1 << 32], [*long, "x"], [long]):
+        assert unpacker.ids_of(record("a", bad)) is None
