@@ -1,21 +1,17 @@
 """The `models` section: what is served, and by which replicas."""
 
 import math
-import re
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
-from urllib.parse import urlsplit
 
 from msgspec import Meta, field
 from msgspec.structs import asdict, force_setattr
 
+from prefixgate.config.elsewhere import PoolSection, base_urls, split_dns
+from prefixgate.config.elsewhere import names_version as names_version
 from prefixgate.config.engine_args import flag_of, flag_values, with_config_file
 from prefixgate.config.routing import ModelRouting
 from prefixgate.config.section import Section
-
-_LABEL = re.compile(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?")
-_HOST_AND_PORT = re.compile(r"((?:[\w-]{1,63}\.)*[\w-]{1,63}\.?):([0-9]{1,5})", re.ASCII)
-_VERSION = re.compile(r"/v[0-9]+(?:(?:alpha|beta)[0-9]*)?(?:/|$)")
 
 _OFF = ("off", "no", "false", "none")
 
@@ -63,54 +59,6 @@ class CacheSettings(Section, frozen=True, kw_only=True):
             raise ValueError("disk: name a folder, such as /mnt/nvme/kv")
         if self.disk and self.host_mb == 0:
             raise ValueError("host_mb: cannot be 0 with `disk`, whose blocks pass through it")
-
-
-class KubernetesSettings(Section, frozen=True, kw_only=True):
-    service: Annotated[str, Meta(description="The Service whose ready pods are the replicas.")]
-    namespace: Annotated[
-        str | None,
-        Meta(
-            description="The Service's namespace. The default is the gateway's own, or that "
-            "of the kubeconfig's context."
-        ),
-    ] = None
-    port: Annotated[
-        int | str | None,
-        Meta(
-            description="The name of a port in the Service, or its number on the pods. The "
-            "default is the only port, or else the one named `http`."
-        ),
-    ] = None
-    kubeconfig: Annotated[
-        Annotated[str, Meta(min_length=1)] | None,
-        Meta(
-            description="The kubeconfig file to use. By default the gateway tries "
-            "`$KUBECONFIG`, the pod's service account, and `~/.kube/config`."
-        ),
-    ] = None
-
-    def __post_init__(self) -> None:
-        for key in ("service", "namespace", "port"):
-            if isinstance(value := getattr(self, key), str):
-                check_name(key, value)
-        if isinstance(self.port, int) and not 0 < self.port < 2**16:
-            raise ValueError("port: a number must be from 1 to 65535")
-
-
-def check_name(key: str, value: str) -> None:
-    if not _LABEL.fullmatch(value):
-        raise ValueError(
-            f"{key}: {value!r} is not a Kubernetes name: up to 63 lower-case letters, "
-            "digits and dashes, with no dot"
-        )
-
-
-def split_dns(text: str) -> tuple[str, int]:
-    """Split a model's `dns` into the host name and the port."""
-    match = _HOST_AND_PORT.fullmatch(text)
-    if not match or not 0 < int(match[2]) < 2**16:
-        raise ValueError("dns: write a host name and a port, such as vllm:8000")
-    return match[1], int(match[2])
 
 
 class IdleSettings(Section, frozen=True, kw_only=True):
@@ -204,7 +152,7 @@ class Targets(Section, frozen=True):
         return fluent and first_token_s <= self.first_token_s
 
 
-class PrefillSettings(Section, frozen=True, kw_only=True):
+class PrefillSettings(PoolSection, frozen=True, kw_only=True):
     replicas: Annotated[
         Annotated[int, Meta(ge=0)] | None,
         Meta(
@@ -233,27 +181,6 @@ class PrefillSettings(Section, frozen=True, kw_only=True):
             "model's `env`."
         ),
     ] = {}
-    urls: Annotated[
-        tuple[str, ...], Meta(description="The URLs of replicas that someone else runs.")
-    ] = ()
-    dns: Annotated[
-        str | None,
-        Meta(description="Finds prefill replicas by DNS, in the same way as the model's `dns`."),
-    ] = None
-    kubernetes: Annotated[
-        KubernetesSettings | None,
-        Meta(
-            description="Finds prefill replicas through a Service, in the same way as the "
-            "model's `kubernetes`."
-        ),
-    ] = None
-    api_key: Annotated[
-        str | None,
-        Meta(
-            description="The key of prefill replicas that someone else runs. The default is the "
-            "model's `api_key`."
-        ),
-    ] = None
     split: Annotated[
         Literal["auto", "always"],
         Meta(
@@ -296,7 +223,7 @@ class CanarySettings(Section, frozen=True, kw_only=True):
     ] = 0.05
 
 
-class ModelSettings(Section, frozen=True, kw_only=True):
+class ModelSettings(PoolSection, frozen=True, kw_only=True):
     name: Annotated[str, Meta(min_length=1, description="The name that clients send as `model`.")]
     source: Annotated[
         str | None,
@@ -346,22 +273,6 @@ class ModelSettings(Section, frozen=True, kw_only=True):
     env: Annotated[
         dict[str, str], Meta(description="More environment variables for the engine.")
     ] = {}
-    urls: Annotated[
-        tuple[str, ...], Meta(description="The URLs of replicas that someone else runs.")
-    ] = ()
-    dns: Annotated[
-        str | None,
-        Meta(
-            description="A `name:port` to look up in DNS. Each address of that name is a replica."
-        ),
-    ] = None
-    kubernetes: Annotated[
-        KubernetesSettings | None,
-        Meta(description="A Kubernetes Service, each of whose ready pods is a replica."),
-    ] = None
-    api_key: Annotated[
-        str | None, Meta(description="The key of the replicas that someone else runs.")
-    ] = None
     tokens_only: Annotated[
         bool,
         Meta(
@@ -438,7 +349,7 @@ class ModelSettings(Section, frozen=True, kw_only=True):
     ] = None
 
     def __post_init__(self) -> None:
-        force_setattr(self, "urls", _base_urls(self.urls, openai=self.engine == "openai"))
+        force_setattr(self, "urls", base_urls(self.urls, openai=self.engine == "openai"))
         if self.tool_parser.lower() in _OFF:
             force_setattr(self, "tool_parser", "off")
         if self.dns is not None:
@@ -534,11 +445,6 @@ class ModelSettings(Section, frozen=True, kw_only=True):
             )
 
     @property
-    def run_elsewhere(self) -> bool:
-        """Whether someone else runs replicas of it, so that none is launched by default."""
-        return bool(self.urls or self.dns or self.kubernetes)
-
-    @property
     def stand_ins(self) -> dict[str, str]:
         """The models that may serve its requests, by the setting that names each."""
         sections = {"canary": self.canary, "fallback": self.fallback}
@@ -585,25 +491,24 @@ class ModelSettings(Section, frozen=True, kw_only=True):
         """Its prefill replicas, described as a model of their own with the same name."""
         if (own := self.prefill) is None:
             return None
-        elsewhere = own.urls or own.dns or own.kubernetes
-        if own.replicas == 0 and not elsewhere:
+        if own.replicas == 0 and not own.run_elsewhere:
             return None
         gpus, sizes = self.gpus_per_replica, (TENSOR_PARALLEL, _DATA_PARALLEL, *_OTHER_PARALLEL)
         if own.gpus_per_replica is not None:
             gpus = own.gpus_per_replica
         elif gpus and any(flag_values(with_config_file(own.args), *names) for names in sizes):
             gpus = 1  # At 1, it follows the parallel sizes in the pool's own `args`.
-        count = own.replicas or (0 if elsewhere else 1)
+        count = own.replicas or (0 if own.run_elsewhere else 1)
         # Its size is fixed, but it goes idle with a model whose minimum is 0.
         follows = count and self.range and not self.range.min
         changes: dict[str, Any] = {
+            **{key: getattr(own, key) for key in PoolSection.__struct_fields__},
             "prefill": None,
             "replicas": ReplicaRange(min=0, max=count) if follows else count,
             "gpus_per_replica": gpus,
             "args": (*self.args, *own.args),
             "env": self.env | own.env,
             "api_key": own.api_key or self.api_key,
-            **{key: getattr(own, key) for key in ("urls", "dns", "kubernetes")},
         }
         return ModelSettings(**asdict(self) | changes)
 
@@ -638,35 +543,3 @@ def _size(field: str, args: Sequence[str], names: Sequence[str]) -> int | None:
     if not (values and values[0].isdecimal() and int(values[0])):
         raise ValueError(f"{field}: {names[0]} needs a whole number above 0, as a separate item")
     return int(values[0])
-
-
-def names_version(base: str) -> bool:
-    """Say whether an OpenAI server's URL has a version of its own, as /v1beta/openai does.
-
-    Its routes then follow that URL directly, with no /v1 before them.
-    """
-    return bool(_VERSION.search(urlsplit(base).path))
-
-
-def _base_urls(urls: Sequence[str], *, openai: bool) -> tuple[str, ...]:
-    bases = tuple(_base_url(url, openai=openai) for url in urls)
-    for base in bases:
-        if bases.count(base) > 1:
-            raise ValueError(f"urls: {base} is listed twice")
-    return bases
-
-
-def _base_url(url: str, *, openai: bool) -> str:
-    if "@" in url:  # Not quoted back: it may hold a password.
-        raise ValueError("urls: an address cannot hold credentials; set `api_key` instead")
-    try:
-        parts = urlsplit(url.strip())
-        usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-    except ValueError:
-        usable = False
-    if not usable or parts.query or parts.fragment or " " in parts.netloc:
-        raise ValueError(f"urls: {url!r} is not an address like http://10.0.0.5:8000")
-    path = parts.path.rstrip("/").removesuffix("/v1").rstrip("/")
-    if openai and _VERSION.search(path):
-        path = parts.path.rstrip("/")
-    return f"{parts.scheme}://{parts.netloc.lower()}{path}"

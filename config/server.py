@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 from msgspec import Meta
 from msgspec.structs import force_setattr
 
-from prefixgate.config.models import check_name
+from prefixgate.config.elsewhere import check_name
 from prefixgate.config.section import Section
 
 MAX_WORKERS = 64

@@ -105,10 +105,15 @@ def _table(path: str, section: inspect.StructType) -> str:
     rows = [("Key", "Type", "Default", "Meaning"), ("---",) * 4]
     rows += [
         (f"`{field.encode_name}`", _type_in_words(field.type), _default(field), _description(field))
-        for field in section.fields
+        for field in _own_first(section)
     ]
     lines = ("| " + " | ".join(cell.replace("|", r"\|") for cell in row) + " |\n" for row in rows)
     return f"\n### `{path}`\n\n" + "".join(lines)
+
+
+def _own_first(section: inspect.StructType) -> list[inspect.Field]:
+    """msgspec lists inherited fields first, which would put a model's `urls` above its `name`."""
+    return sorted(section.fields, key=lambda field: field.name not in section.cls.__annotations__)
 
 
 def _type_in_words(kind: inspect.Type) -> str:

@@ -16,8 +16,8 @@ from cryptography import x509
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 
+from prefixgate.config.elsewhere import KubernetesSettings
 from prefixgate.config.errors import SettingsError
-from prefixgate.config.models import KubernetesSettings
 from prefixgate.config.server import ClusterSettings, split_address
 from prefixgate.config.settings import Settings
 from prefixgate.gateway.errors import ApiError

@@ -10,7 +10,7 @@ from typing import Any
 import aiohttp
 from kubernetes_asyncio import client as k8s
 
-from prefixgate.config.models import KubernetesSettings
+from prefixgate.config.elsewhere import KubernetesSettings
 from prefixgate.replicas.discovery.kubernetes import Cluster, NoAccess, connect
 
 _log = logging.getLogger(__name__)

@@ -18,7 +18,7 @@ from kubernetes_asyncio import config
 from kubernetes_asyncio.client import ApiClient, Configuration, DiscoveryV1Api
 from msgspec import Struct, field
 
-from prefixgate.config.models import KubernetesSettings
+from prefixgate.config.elsewhere import KubernetesSettings
 from prefixgate.replicas.discovery.findings import Findings, Found, Pod, url_of
 from prefixgate.replicas.lifecycle import back_off_s
 

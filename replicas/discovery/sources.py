@@ -7,8 +7,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from ipaddress import ip_address
 
+from prefixgate.config.elsewhere import KubernetesSettings, split_dns
 from prefixgate.config.errors import SettingsError
-from prefixgate.config.models import KubernetesSettings, ModelSettings, split_dns
+from prefixgate.config.models import ModelSettings
 from prefixgate.replicas.discovery.findings import Findings, Found, url_of
 from prefixgate.replicas.lifecycle import FleetContext
 from prefixgate.replicas.tasks import Tasks

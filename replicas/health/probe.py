@@ -15,7 +15,7 @@ import aiohttp
 import msgspec
 from yarl import URL
 
-from prefixgate.config.models import names_version
+from prefixgate.config.elsewhere import names_version
 from prefixgate.replicas.replica import AbandonCause, Replica
 from prefixgate.routing.messages import EngineLoad
 

@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
+from prefixgate.config.elsewhere import KubernetesSettings
 from prefixgate.config.errors import SettingsError
-from prefixgate.config.models import KubernetesSettings
 from prefixgate.replicas.replica import State
 from tests.support.gateway import gateway_with
 from tests.support.sim import MODEL, sim_engine
