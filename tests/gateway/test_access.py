@@ -8,7 +8,9 @@ import pytest
 
 from prefixgate.replicas.health.probe import client_tls
 from tests.support.gateway import CHAT, gateway_before, gateway_on_sims, text_of, user
+from tests.support.manual import ROOT, blocks_of
 from tests.support.scripted import scripted
+from tests.support.sim import MODEL
 from tests.support.texts import prose
 from tests.support.waiting import until
 
@@ -197,6 +199,17 @@ async def test_both_the_main_port_and_a_replica_can_speak_tls(tmp_path, monkeypa
     ):
         assert gateway.url.startswith("https://")
         assert text_of(await client.post(gateway.url + CHAT, json={"messages": []})) == "ok"
+
+
+async def test_the_trial_certificate_of_the_guide_works(tmp_path):
+    steps = [block.text for block in blocks_of(ROOT / "docs/guides/teams.md")]
+    [make] = [step for step in steps if "openssl" in step]
+    subprocess.run(make, shell=True, cwd=tmp_path, check=True, capture_output=True)
+    server = {"tls_cert": f"{tmp_path}/tls/chain.pem", "tls_key": f"{tmp_path}/tls/key.pem"}
+    async with gateway_on_sims(tmp_path, server=server) as gateway:
+        ask = ["curl", "--cacert", "tls/chain.pem", f"{gateway.url}/v1/models"]
+        listed = await asyncio.to_thread(subprocess.check_output, ask, cwd=tmp_path, text=True)
+    assert MODEL in listed
 
 
 async def test_a_wrong_key_for_the_replicas_is_reported_and_not_waited_out(tmp_path):
