@@ -42,12 +42,16 @@ class CacheSettings(Section, frozen=True, kw_only=True):
     disk_mb: Annotated[
         Annotated[int, Meta(gt=0)] | Literal["auto"],
         Meta(
-            description="The most MiB that this folder may hold. `auto` takes what the disk "
-            "can spare."
+            description="The most MiB that the folder in `disk` may hold. `auto` takes what the "
+            "disk can spare."
         ),
     ] = "auto"
     replies: Annotated[
-        bool, Meta(description="Keeps replies in the lower tiers too, and not only prompts.")
+        bool,
+        Meta(
+            description="Keeps replies in the tiers in host memory and on disk too. By default "
+            "those tiers keep only prompts."
+        ),
     ] = False
 
     def __post_init__(self) -> None:
@@ -65,8 +69,8 @@ class IdleSettings(Section, frozen=True, kw_only=True):
     after_s: Annotated[
         Annotated[float, Meta(gt=0)] | None,
         Meta(
-            description="A model that is unused for this long gives up its GPUs. Such models "
-            "can take turns on the same GPUs."
+            description="A model that is unused for this long gives up its GPUs, so several such "
+            "models can take turns on the same GPUs. By default a model keeps them."
         ),
     ] = None
     action: Annotated[
@@ -87,15 +91,16 @@ class Speculation(Section, frozen=True, kw_only=True):
     method: Annotated[
         SpeculationMethod,
         Meta(
-            description="Where drafts come from. `suffix` and `ngram` copy them from the "
-            "context, and `mtp` uses the model's own extra heads."
+            description="Where drafts come from. A draft is a guessed token, which the model then "
+            "verifies. `suffix` and `ngram` copy drafts from the context, and `mtp` uses the "
+            "model's own extra heads."
         ),
     ]
     tokens: Annotated[
         Annotated[int, Meta(ge=1, le=MOST_DRAFTS)] | None,
         Meta(
-            description="The number of drafts in a step, while the batch is small. The "
-            "default is 4, or 1 for `mtp`."
+            description="The number of tokens that are guessed in each step of the engine, while "
+            "it runs few requests. The default is 4, or 1 for `mtp`."
         ),
     ] = None
 
@@ -118,7 +123,7 @@ class ReplicaRange(Section, frozen=True, kw_only=True):
         Annotated[float, Meta(gt=0)] | None,
         Meta(
             description="How long a replica is kept after the load last needed it. The default is "
-            "twice the time of a start, and at least 20 s."
+            "twice the time that a replica takes to start, and at least 20 s."
         ),
     ] = None
 
@@ -163,8 +168,8 @@ class PrefillSettings(PoolSection, frozen=True, kw_only=True):
     gpus_per_replica: Annotated[
         Annotated[float, Meta(ge=0)] | None,
         Meta(
-            description="The GPUs for each prefill replica. The default is the model's "
-            "number, or what the parallel sizes in `args` come to."
+            description="The number of GPUs for each prefill replica. By default it follows the "
+            "parallel sizes in this pool's `args`. If those give none, it is the model's number."
         ),
     ] = None
     args: Annotated[
@@ -184,16 +189,17 @@ class PrefillSettings(PoolSection, frozen=True, kw_only=True):
     split: Annotated[
         Literal["auto", "always"],
         Meta(
-            description="Which prompts go to a prefill replica. With `auto`, only those for "
-            "which that causes less delay."
+            description="Which prompts go to a prefill replica. With `always`, all that can be "
+            "split do. With `auto`, a prompt does only if that is expected to cause less delay."
         ),
     ] = "auto"
     lease_s: Annotated[
         int,
         Meta(
             ge=6,
-            description="How long a prefill replica keeps a prompt's blocks for the decoder. This "
-            "is vLLM's `kv_lease_duration`, which the gateway sets on launched replicas.",
+            description="How long a prefill replica keeps a computed prompt for the replica that "
+            "generates the reply. This is vLLM's `kv_lease_duration`, which the gateway sets on "
+            "launched replicas.",
         ),
     ] = 30
 
@@ -228,14 +234,15 @@ class ModelSettings(PoolSection, frozen=True, kw_only=True):
     source: Annotated[
         str | None,
         Meta(
-            description="The hub id or folder of the weights. With `engine: openai`, it is that "
-            "server's name for the model. The default is `name`."
+            description="The Hugging Face id or the folder of the weights. With `engine: openai`, "
+            "it is that server's name for the model. The default is `name`."
         ),
     ] = None
     tokenizer: Annotated[
         str | None,
         Meta(
-            description="The hub id or folder of the tokenizer, or `none`. The default is `source`."
+            description="The Hugging Face id or the folder of the tokenizer, or `none` to load no "
+            "tokenizer. The default is `source`, or `none` with `engine: openai`."
         ),
     ] = None
     engine: Annotated[
@@ -248,17 +255,19 @@ class ModelSettings(PoolSection, frozen=True, kw_only=True):
     replicas: Annotated[
         Annotated[int, Meta(ge=0)] | ReplicaRange | None,
         Meta(
-            description="The number of replicas to launch, or a range within which they follow "
-            "the load. The default is as many as the GPUs allow. It is 1 on the CPU, 2 if "
-            "simulated, and 0 if the model has `urls`, `dns` or `kubernetes`."
+            description="The number of replicas to launch, or a mapping with `min` and `max`, "
+            "between which their number follows the load. By default there are as many as the "
+            "GPUs allow, or 1 on the CPU, or 2 if simulated. With `urls`, `dns` or `kubernetes`, "
+            "the default is 0."
         ),
     ] = None
     gpus_per_replica: Annotated[
         float,
         Meta(
             ge=0,
-            description="The GPUs for each replica. With a fraction, replicas share a GPU. "
-            "With 0, they run on the CPU.",
+            description="The number of GPUs for each replica. With a fraction, replicas share a "
+            "GPU. With 0, they run on the CPU. Left at 1, it follows the parallel sizes in "
+            "`args`.",
         ),
     ] = 1
     command: Annotated[
@@ -299,9 +308,9 @@ class ModelSettings(PoolSection, frozen=True, kw_only=True):
             "`method` and `tokens`."
         ),
     ] = "off"
-    targets: Annotated[Targets, Meta(description="The latency that counts as in time.")] = field(
-        default_factory=Targets
-    )
+    targets: Annotated[
+        Targets, Meta(description="The limits on latency within which a request counts as in time.")
+    ] = field(default_factory=Targets)
     cache: Annotated[CacheSettings, Meta(description="Cache tiers in host memory and on disk.")] = (
         field(default_factory=CacheSettings)
     )
@@ -310,7 +319,10 @@ class ModelSettings(PoolSection, frozen=True, kw_only=True):
     )
     prefill: Annotated[
         PrefillSettings | None,
-        Meta(description="A second pool of replicas, which computes long prompts for the first."),
+        Meta(
+            description="A second pool of replicas, which computes long prompts and hands them to "
+            "the model's own replicas to generate the reply."
+        ),
     ] = None
     control: Annotated[
         bool,
@@ -322,8 +334,9 @@ class ModelSettings(PoolSection, frozen=True, kw_only=True):
     exact_turns: Annotated[
         bool,
         Meta(
-            description="Builds each turn of a chat on the ids that were sampled before, and "
-            "logs them for reinforcement learning."
+            description="Builds each turn of a chat from the token ids that the model sampled in "
+            "earlier turns, and does not tokenise their text again. It also logs those ids for "
+            "reinforcement learning."
         ),
     ] = False
     idle: Annotated[

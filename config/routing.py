@@ -22,23 +22,24 @@ class RoutingSettings(Section, frozen=True, kw_only=True):
         int,
         Meta(
             ge=16,
-            description="The bytes of text in each unit of `string` hashing. A change needs a "
-            "restart.",
+            description="With `hashing: string`, prompts are compared in pieces of this many "
+            "bytes. A change needs a restart.",
         ),
     ] = 256
     block_tokens: Annotated[
         int,
         Meta(
             ge=1,
-            description="The tokens in each unit of `token` hashing. A change needs a restart.",
+            description="With `hashing: token`, prompts are compared in pieces of this many "
+            "tokens. A change needs a restart.",
         ),
     ] = 16
     tokenize: Annotated[
         Literal["auto", "local", "engine"],
         Meta(
-            description="Who tokenises prompts for `token` hashing: the gateway (`local`) or "
-            "the `engine`. With `auto`, the gateway does for as long as its ids agree with "
-            "the engine's."
+            description="Who tokenises prompts for `hashing: token`. `local` means the gateway, "
+            "and `engine` means a replica. With `auto`, the gateway does it for as long as its "
+            "token ids agree with the engine's."
         ),
     ] = "auto"
     policy: Annotated[
@@ -53,8 +54,8 @@ class RoutingSettings(Section, frozen=True, kw_only=True):
         Meta(
             ge=0,
             le=1000,
-            description="How heavily the `cost` policy counts prefill that a cache hit would "
-            "avoid. Raise it for more hits, and lower it for a more even load.",
+            description="How strongly the `cost` policy prefers a replica that has the prompt "
+            "cached. Raise it for more hits, and lower it for a more even load.",
         ),
     ] = 8.0
     eviction_weight: Annotated[
@@ -62,30 +63,31 @@ class RoutingSettings(Section, frozen=True, kw_only=True):
         Meta(
             ge=0,
             le=1000,
-            description="How heavily the `cost` policy counts pushing a recently used prefix "
-            "out of a cache.",
+            description="How strongly the `cost` policy avoids a replica on which the prompt "
+            "would push a recently used prefix out of the cache.",
         ),
     ] = 2.0
     max_index_blocks: Annotated[
         int,
         Meta(
             ge=1,
-            description="The most prefix keys that one model's index holds. The oldest are "
-            "dropped first.",
+            description="The most pieces of prompts that the gateway remembers as cached, for "
+            "each model. It forgets the oldest first.",
         ),
     ] = 32_000_000
     kv_events: Annotated[
         Literal["auto", "off"],
         Meta(
-            description="Whether the gateway follows the engines' KV events. With `off`, it "
-            "estimates what they have cached."
+            description="Whether the gateway follows the KV events, in which engines report what "
+            "they cache and evict. With `off`, it estimates what they have cached."
         ),
     ] = "auto"
     queue: Annotated[
         Literal["auto", "off"],
         Meta(
-            description="Whether requests wait in the gateway while their engine is busy. "
-            "With `off`, they wait in the engines, and keys get no shares."
+            description="Whether requests wait in the gateway while their engine is busy. With "
+            "`off`, they wait in the engines, so the gateway cannot share a busy fleet between "
+            "API keys."
         ),
     ] = "auto"
     queue_threshold_s: Annotated[
@@ -99,7 +101,12 @@ class RoutingSettings(Section, frozen=True, kw_only=True):
     ] = 0.15
     queue_timeout_s: Annotated[
         float,
-        Meta(gt=0, le=86400, description="A request that waits this long is answered with 503."),
+        Meta(
+            gt=0,
+            le=86400,
+            description="A request that waits this long in the gateway's queue is answered with "
+            "503.",
+        ),
     ] = 600.0
     max_queue: Annotated[
         int,
@@ -128,8 +135,8 @@ class RoutingSettings(Section, frozen=True, kw_only=True):
         Meta(
             gt=0,
             le=86400,
-            description="A session that sends nothing for this long no longer counts as "
-            "active, and gives up its place.",
+            description="A session that sends nothing for this long no longer counts as active. "
+            "With `protect_sessions`, a waiting session may then take its place.",
         ),
     ] = 90.0
 

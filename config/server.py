@@ -59,24 +59,30 @@ class ApiKey(Section, frozen=True, kw_only=True):
     name: Annotated[
         str | None,
         Meta(
-            description="The name under which usage and logs show the key. Keys of one name "
-            "have one share and one quota."
+            description="The name under which usage and logs show the key. Keys with the same "
+            "name have one quota, and one share of a busy fleet."
         ),
     ] = None
     tenant: Annotated[
         _Text | None,
         Meta(
-            description="The key's tenant. Tenants share no cached prompts or stored "
-            "responses with each other."
+            description="The name of a group of keys. Its keys share cached prompts and stored "
+            "responses with each other, and with no key outside it."
         ),
     ] = None
     requests_per_minute: Annotated[
         Annotated[float, Meta(gt=0)] | None,
-        Meta(description="The most requests in a minute. A whole minute's worth may come at once."),
+        Meta(
+            description="The most requests that the key may send in a minute. It may send them "
+            "all at once."
+        ),
     ] = None
     tokens_per_minute: Annotated[
         Annotated[int, Meta(ge=1, le=10**15)] | None,
-        Meta(description="The most prompt and output tokens in a minute, including cached tokens."),
+        Meta(
+            description="The most prompt and output tokens that the key may use in a minute, "
+            "including cached tokens."
+        ),
     ] = None
     weight: Annotated[
         float,
@@ -100,8 +106,9 @@ class ApiKey(Section, frozen=True, kw_only=True):
     best_priority: Annotated[
         int,
         Meta(
-            description="The most urgent priority that the key's requests may have. A lower "
-            "number is more urgent, and 0 is normal."
+            description="The most urgent `priority` that the key's requests may have. A lower "
+            "number is more urgent, and 0 is normal. A request that asks for a more urgent one "
+            "gets this one."
         ),
     ] = 0
 
@@ -149,8 +156,8 @@ class ServerSettings(Section, frozen=True, kw_only=True):
     host: Annotated[
         _Text,
         Meta(
-            description="The address to listen on. Any but loopback needs `api_keys` or "
-            "`allow_anonymous`."
+            description="The address to listen on. An address other than loopback needs "
+            "`api_keys` or `allow_anonymous`."
         ),
     ] = "127.0.0.1"
     port: Annotated[
@@ -167,15 +174,15 @@ class ServerSettings(Section, frozen=True, kw_only=True):
     admin_key: Annotated[
         _Text | None,
         Meta(
-            description="The key that the admin port asks for. By default the gateway makes "
-            "one in `state_dir`, and the port listens only on loopback."
+            description="The key that the admin port asks for. If you set none, the gateway makes "
+            "one in `state_dir`, and the admin port listens only on loopback."
         ),
     ] = None
     allow_anonymous_admin: Annotated[
         bool,
         Meta(
-            description="Lets callers on loopback use the admin port with no key, so that "
-            "every user of the machine can read prompts."
+            description="Lets callers on loopback use the admin port with no key. Every user of "
+            "the machine can then read prompts."
         ),
     ] = False
     state_dir: Annotated[
@@ -188,8 +195,8 @@ class ServerSettings(Section, frozen=True, kw_only=True):
     workers: Annotated[
         Annotated[int, Meta(ge=1, le=MAX_WORKERS)] | Literal["auto"],
         Meta(
-            description="The number of relay processes. With 1, the whole gateway is one "
-            "process. `auto` chooses by the size of the fleet."
+            description="The number of processes that serve clients, which are called relays. "
+            "With 1, the whole gateway is one process. `auto` chooses by the size of the fleet."
         ),
     ] = "auto"
     api_keys: Annotated[
@@ -218,8 +225,8 @@ class ServerSettings(Section, frozen=True, kw_only=True):
     media_domains: Annotated[
         tuple[_Text, ...],
         Meta(
-            description="The hosts from which engines may fetch images and other media, when "
-            "the gateway listens beyond loopback."
+            description="The hosts from which engines may fetch images and other media. If the "
+            "gateway listens beyond loopback, it refuses a media URL on any other host."
         ),
     ] = ()
     cors_origins: Annotated[
@@ -246,8 +253,8 @@ class ServerSettings(Section, frozen=True, kw_only=True):
         float,
         Meta(
             gt=0,
-            description="How long a client may take to send a request's headers, and then "
-            "again its body. An idle connection is closed after this time too.",
+            description="How long a client may take to send a request's headers. It then has as "
+            "long again for the body. An idle connection is closed after this time too.",
         ),
     ] = 75
     write_timeout_s: Annotated[
@@ -264,8 +271,8 @@ class ServerSettings(Section, frozen=True, kw_only=True):
     keepalive_in_queue: Annotated[
         bool,
         Meta(
-            description="Sends those comments while a stream waits in the queue too. A later "
-            "refusal then reaches the client as an error event with status 200."
+            description="Sends the comments of `keepalive_s` while a request waits in the queue "
+            "too. If the request is then refused, its client gets status 200 and an error event."
         ),
     ] = False
 
@@ -302,8 +309,8 @@ class ClusterSettings(Section, frozen=True, kw_only=True):
     peers: Annotated[
         tuple[str, ...],
         Meta(
-            description="Every gateway's `address`, in the same order at each. The first that "
-            "answers runs the core."
+            description="The `address` of every gateway, listed in the same order at each. The "
+            "first of them that answers runs the core, which is the process that routes for all."
         ),
     ] = ()
     kubernetes_lease: Annotated[

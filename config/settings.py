@@ -64,7 +64,12 @@ class RetrySettings(Section, frozen=True, kw_only=True):
         ),
     ] = 4
     quarantine_s: Annotated[
-        float, Meta(ge=0, description="How long a request that crashed two replicas is refused.")
+        float,
+        Meta(
+            ge=0,
+            description="A request that has crashed two replicas is refused for this long if it "
+            "is sent again.",
+        ),
     ] = 300
     move_after_s: Annotated[
         float,
@@ -76,9 +81,10 @@ class RetrySettings(Section, frozen=True, kw_only=True):
     hold_back: Annotated[
         Literal["nothing", "calls", "reasoning"],
         Meta(
-            description="Holds back a stream of `/v1/messages` or `/v1/responses` until the "
-            "reply is whole, so that a failover cannot lose it. `calls` holds it from its "
-            "first tool call, and `reasoning` from its first reasoning or tool call."
+            description="The part of a streamed reply that the client gets only once the reply is "
+            "whole, so that a failover cannot break it. `calls` means everything from the first "
+            "tool call on, and `reasoning` everything from the first reasoning or tool call on. "
+            "It applies to `/v1/messages` and `/v1/responses`."
         ),
     ] = "nothing"
 
@@ -87,15 +93,17 @@ class TokenSettings(Section, frozen=True, kw_only=True):
     double_bos: Annotated[
         Literal["fix", "warn", "reject"],
         Meta(
-            description="What to do with a prompt that would start with two BOS tokens: "
-            "prevent the second, refuse the request, or only record a warning."
+            description="What to do with a prompt that would start with two beginning-of-sequence "
+            "(BOS) tokens. `fix` prevents the second, `reject` refuses the request, and `warn` "
+            "only records a warning."
         ),
     ] = "fix"
     late_system: Annotated[
         Literal["fix", "warn"],
         Meta(
-            description="What to do with a system message that the engine would move to the "
-            "top of the prompt: keep it in its place, or only record a warning."
+            description="What to do with a system message in the middle of a chat, if the engine "
+            "would move it to the top of the prompt. `fix` keeps it in its place, and `warn` only "
+            "records a warning."
         ),
     ] = "fix"
 
@@ -124,7 +132,7 @@ class TokenLogSettings(Section, frozen=True, kw_only=True):
         ),
     ] = 1
     output_ids: Annotated[
-        bool, Meta(description="Logs the ids of each reply, as well as those of its prompt.")
+        bool, Meta(description="Logs the token ids of each reply, as well as those of its prompt.")
     ] = False
 
 
@@ -152,7 +160,11 @@ class BatchSettings(Section, frozen=True, kw_only=True):
     max_lines: Annotated[int, Meta(ge=1, description="The most requests in one batch.")] = 50_000
     max_stored_mb: Annotated[
         float,
-        Meta(gt=0, description="The most MiB that one key name may store in files and batches."),
+        Meta(
+            gt=0,
+            description="The most MiB of files and batches that the API keys of one `name` may "
+            "store together.",
+        ),
     ] = 10_240
     keep_s: Annotated[
         float,
@@ -175,8 +187,8 @@ class TracingSettings(Section, frozen=True, kw_only=True):
     enabled: Annotated[
         bool | None,
         Meta(
-            description="Whether the gateway sends spans. By default it does if `endpoint` or "
-            "an `OTEL_` variable asks for them."
+            description="Whether the gateway sends OpenTelemetry traces. By default it does if "
+            "`endpoint` is set, or if an `OTEL_` environment variable asks for them."
         ),
     ] = None
     endpoint: Annotated[
@@ -213,8 +225,9 @@ class RaySettings(Section, frozen=True, kw_only=True):
     trusted_network: Annotated[
         bool,
         Meta(
-            description="Allows `prefill` and KV events of your own, whose ports ask for no "
-            "key. Set it only if nothing but the cluster's machines can reach its nodes."
+            description="Allows a model to have `prefill`, or a `--kv-events-config` in its "
+            "`args`. Both open ports that ask for no key, so set this only if nothing outside the "
+            "cluster can reach its nodes."
         ),
     ] = False
 

@@ -120,19 +120,19 @@ def _type_in_words(kind: inspect.Type) -> str:
     words = []
     for option in options(kind):
         if isinstance(option, inspect.LiteralType):
-            words.append(", ".join(f"`{value}`" for value in option.values))
+            words += [f"`{value}`" for value in option.values]
         elif isinstance(option, inspect.CollectionType):
             words.append(f"list of {_type_in_words(option.item_type)}")
         elif not isinstance(option, inspect.NoneType):
-            bounds = [f" {_BOUNDS[bound][1]} {value}" for bound, value in _bounds(option).items()]
-            words.append(_WORDS[type(option)] + ",".join(bounds))
-    return " or ".join(words)
+            bounds = [f" {_BOUNDS[bound][1]} {value:,}" for bound, value in _bounds(option).items()]
+            words.append(_WORDS[type(option)] + " and".join(bounds))
+    return " or ".join(filter(None, (", ".join(words[:-1]), words[-1])))
 
 
 def _default(field: inspect.Field) -> str:
     if field.required:
         return "required"
-    if field.default is msgspec.NODEFAULT or field.default in (None, ()):
+    if field.default is msgspec.NODEFAULT or field.default in (None, (), ""):
         return ""
     value = msgspec.to_builtins(field.default)
     return f"`{value if isinstance(value, str) else json.dumps(value)}`"
