@@ -7,6 +7,7 @@ the step times with which first tokens and ends come when they really did.
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, astuple, dataclass, replace
+from functools import lru_cache
 from math import exp, inf, log
 from operator import add, attrgetter, sub
 from statistics import fmean, median
@@ -34,7 +35,8 @@ _MOST_CHANGE = 100  # No part's time may fall below its first guess divided by t
 _ENDLESS_CACHE, _COARSE_BLOCK = 1 << 40, 4096
 _USUAL = (*astuple(LinearStepTime()), 1.0)  # The last one multiplies the time of a tier's load.
 _DECODING, _PREFILLING = (0, 1, 2), (3, 4, 5)  # These are places in `_USUAL`.
-_RESTARTS, _MUCH = 3, 0.8
+_STARTS, _RESTARTS, _MUCH = 2, 3, 0.8
+_REMEMBERED = 32  # The results of this many replays are kept.
 _WHOLE = slice(None)
 
 _Pairs = list[tuple[float, float]]
@@ -82,8 +84,7 @@ def fit(
     counted = range(warm_up, len(timed_part))[part]
     replay = _Replay(timed_part, counted, fleet, complete and len(timed_part) == len(requests))
 
-    with Bar("Fitting the engines' speeds to the log"):
-        _, scales, overhead_s = _best_solution(replay)
+    _, scales, overhead_s = _best_solution(replay)
     firsts, ends = (_errors(pairs, _NOISE_S) for pairs in replay.pairs(scales, overhead_s))
     return Fit(
         fleet=_with_scales(fleet, scales),
@@ -99,12 +100,19 @@ def _best_solution(replay: "_Replay") -> _Solution:
     Where prefills stall most steps, the first guess takes the stalls for slow decoding, and the
     solver stays near it. The second start has the usual proportions.
     """
-    guess = _first_guess(replay)
-    best = min(_solve(replay, start) for start in (guess, [guess[_PREFILLING[0]]] * len(guess)))
-    for _ in range(_RESTARTS):
-        before, best = best, min(best, _solve(replay, best.scales))
-        if best.cost > _MUCH * before.cost:
-            break
+    with Bar("Fitting the engines' speeds to the log", _STARTS + _RESTARTS) as bar:
+
+        def solve(start: list[float]) -> _Solution:
+            solution = _solve(replay, start)
+            bar.done += 1
+            return solution
+
+        guess = _first_guess(replay)
+        best = min(solve(guess), solve([guess[_PREFILLING[0]]] * len(guess)))
+        for _ in range(_RESTARTS):
+            before, best = best, min(best, solve(best.scales))
+            if best.cost > _MUCH * before.cost:
+                break
     return best
 
 
@@ -198,13 +206,13 @@ class _Replay:
             for request, timing in zip(requests, self._timings, strict=True)
         )
         self._horizon = inf if complete else _complete_until(self._timings)
+        # The solver often comes back to a recent point, or changes only the overhead.
+        self._served = lru_cache(_REMEMBERED)(self._served_in_order)
 
     def pairs(self, scales: Sequence[float], overhead_s: float) -> tuple[_Pairs, _Pairs]:
         """Return the replayed and the logged seconds to each first token, and to each end."""
         firsts, ends = [], []
-        for served in sorted(self._serve(_with_scales(self._fleet, scales)), key=attrgetter("tag")):
-            if served.tag not in self.counted:
-                continue
+        for served in self._served(tuple(scales)):
             timing = self._timings[served.tag]
             if timing.first_token_at is not None:
                 replayed = (served.first_token_at or 0) + overhead_s
@@ -212,6 +220,10 @@ class _Replay:
             replayed = (served.finished_at or 0) + overhead_s
             ends.append(self._pair(timing.sent_at, replayed, timing.ended_at))
         return firsts, ends
+
+    def _served_in_order(self, scales: tuple[float, ...]) -> list[SimRequest[int]]:
+        served = self._serve(_with_scales(self._fleet, scales))
+        return sorted((it for it in served if it.tag in self.counted), key=attrgetter("tag"))
 
     def _pair(self, since: float, replayed: float, logged: float) -> tuple[float, float]:
         """A delay after the horizon may be the work of requests that the log lacks."""
