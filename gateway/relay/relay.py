@@ -41,6 +41,7 @@ _log = logging.getLogger(__name__)
 _LAST_LOOK_UPS_S = 5
 _LAST_REPLIES_S = 2
 _QUICKEST_SWEEP_S = 0.05
+_TASK_COUNT_S = 5  # A busy relay counts its tasks only this often, since that walks all of them.
 _FOR_A_CORE_S = 3  # How long an operator's question waits for one.
 
 
@@ -78,6 +79,7 @@ class Relay:
         )
         self._hurried = False
         self._tasks = Tasks()
+        self._task_count, self._tasks_counted_at = 0, -inf
 
     @property
     def ready(self) -> bool:
@@ -162,11 +164,13 @@ class Relay:
         self._commit(apply=False)
 
     def stats(self, lag_s: float | None) -> m.RelayStats:
-        log = self.recorder.log
+        log, now = self.recorder.log, monotonic()
+        if not self.handler.attempts or now - self._tasks_counted_at > _TASK_COUNT_S:
+            self._task_count, self._tasks_counted_at = len(asyncio.all_tasks()), now
         return m.RelayStats(
             output=self.handler.growth(),
             lag_s=lag_s,
-            tasks=len(asyncio.all_tasks()),
+            tasks=self._task_count,
             log_written=log.written,
             log_dropped=log.dropped,
             log_oldest=log.oldest_time,
