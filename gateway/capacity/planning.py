@@ -12,8 +12,9 @@ from prefixgate.gateway.capacity.traffic import Traffic
 from prefixgate.loadtest.simulator.engines import FleetSpec, Flight
 from prefixgate.loadtest.simulator.recorded import Logged, busiest, recorded
 from prefixgate.loadtest.simulator.result import Result
-from prefixgate.loadtest.simulator.run import IN_TIME, Scenario, simulate
+from prefixgate.loadtest.simulator.run import IN_TIME, Run, Scenario, simulate
 from prefixgate.loadtest.simulator.workload import Recorded, for_speed, threads_of
+from prefixgate.replicas.progress_bars import Bar
 from prefixgate.replicas.sim.work import SimRequest
 from prefixgate.replicas.wording import some
 
@@ -90,18 +91,20 @@ def plan(
     guess = ceil(served_by * load)
     while True:
         scenario, seeds, most = begin(load)
-        search = _SizeSearch(scenario, routing, seeds, say)
-        fewest = search.fewest(guess, most)
+        search = _Trials(scenario, routing, seeds, say)
+        fewest = _fewest(search.measure, guess, most)
         # If the logged fleet was mostly idle, a few replicas would be rounded up and multiplied.
         if not fewest or (more := affordable(fewest / load)) < min(users, 2 * load) or more <= load:
             break
         load, guess = more, ceil(fewest * more / load / 2)
         say(f"Trying {load:,.4g} times the users.")
-    savings = []
-    for change, changed in _changes(fleet, traffic):
-        say(f"Trying {change}.")
-        other = _SizeSearch(replace(scenario, fleet=changed), routing, seeds, say)
-        savings.append(Saving(change, scaled(other.fewest(fewest or most, most))))
+    savings, changes = [], list(_changes(fleet, traffic))
+    with Bar("Trying other engine settings", len(changes)) as bar:
+        for change, changed in changes:
+            say(f"Trying {change}.")
+            other = _Trials(replace(scenario, fleet=changed), routing, seeds, say)
+            savings.append(Saving(change, scaled(_fewest(other.judge, fewest or most, most))))
+            bar.done += 1
     return Sizing(
         replicas=scaled(fewest),
         sizes=[search.sizes[size] for size in sorted(search.sizes)],
@@ -115,44 +118,57 @@ def plan(
     )
 
 
-class _SizeSearch:
+def _fewest(passes: Callable[[int], bool], guess: int, most: int) -> int | None:
+    """Double the guess until it passes, and then halve the gap to the largest that failed."""
+    too_few, enough = 0, min(guess, most)
+    while not passes(enough):
+        if enough >= most:
+            return None
+        too_few, enough = enough, min(most, 2 * enough)
+    while enough - too_few > 1:
+        middle = (too_few + enough + 1) // 2
+        too_few, enough = (too_few, middle) if passes(middle) else (middle, enough)
+    return enough
+
+
+class _Trials:
+    """Tries one scenario on fleets of several sizes. A size must pass with every seed."""
+
     def __init__(
         self, scenario: Scenario, routing: RoutingSettings, seeds: int, say: Callable[[str], None]
     ) -> None:
         self.sizes: dict[int, SizeResult] = {}
         self._scenario, self._routing, self._seeds, self._say = scenario, routing, seeds, say
 
-    def fewest(self, guess: int, most: int) -> int | None:
-        """Double the guess until it passes, and then halve the gap to the largest that failed."""
-        too_few, enough = 0, min(guess, most)
-        while not self._passes(enough):
-            if enough >= most:
-                return None
-            too_few, enough = enough, min(most, 2 * enough)
-        while enough - too_few > 1:
-            middle = (too_few + enough + 1) // 2
-            too_few, enough = (too_few, middle) if self._passes(middle) else (middle, enough)
-        return enough
-
-    def _passes(self, replicas: int) -> bool:
+    def measure(self, replicas: int) -> bool:
+        """Return whether this size passes, and keep its figures in `sizes`."""
         runs = []
-        for seed in range(self._seeds):
-            runs.append(self._run(replicas, seed))
+        for scenario in self._scenarios(replicas):
+            runs.append(self._run(scenario))
             if not runs[-1].passes:
                 break
         worst = self.sizes[replicas] = min(runs, key=lambda run: run.result.in_time)
         self._say(f"{some(replicas, 'replica')}: {worst.result.in_time:.1%} in time.")
         return worst.passes
 
-    def _run(self, replicas: int, seed: int) -> SizeResult:
+    def judge(self, replicas: int) -> bool:
+        """Return whether this size passes. That is quicker, above all for an overloaded fleet."""
+        passes = all(Run(it, self._routing, None).passes() for it in self._scenarios(replicas))
+        self._say(f"{some(replicas, 'replica')}: {'enough' if passes else 'too few'}.")
+        return passes
+
+    def _scenarios(self, replicas: int) -> Iterator[Scenario]:
+        fleet = replace(self._scenario.fleet, replicas=replicas)
+        return (replace(self._scenario, fleet=fleet, seed=seed) for seed in range(self._seeds))
+
+    def _run(self, scenario: Scenario) -> SizeResult:
         spans = list[_Span]()
 
         def watch(served: SimRequest[Flight]) -> None:
             spans.append((served.tag.replica, served.first_token_at or 0, served.finished_at or 0))
 
-        fleet = replace(self._scenario.fleet, replicas=replicas)
-        result = simulate(replace(self._scenario, fleet=fleet, seed=seed), self._routing, watch)
-        return SizeResult(replicas, result, _largest_batch(spans))
+        result = simulate(scenario, self._routing, watch)
+        return SizeResult(scenario.fleet.replicas, result, _largest_batch(spans))
 
 
 _Span = tuple[object, float, float]  # An engine, and from when until when it decoded a request.

@@ -53,6 +53,11 @@ class Tally:
         self._prompt = self._output = self._cached = self._error = 0
         self._end = 0.0
 
+    def in_time_between(self, requests: int) -> tuple[float, float]:
+        """Return the lowest and the highest share in time that a run of this many can end with."""
+        remaining = requests - len(self._latencies)
+        return self._good / max(1, requests), (self._good + remaining) / max(1, requests)
+
     def refused(self, flight: Flight, now: float) -> None:
         if not flight.call.counted:
             return

@@ -35,6 +35,7 @@ from prefixgate.replicas.wording import some
 from prefixgate.routing.prompt.hashing import chain
 
 _GAUGES_S = 2.0
+_VERDICT_S = 1.0  # A run that only has to pass or fail is judged this often.
 _STAGGER_S = 60.0  # Agents start at random moments within this time.
 
 # A contender is the gateway with these settings, or the name of a baseline.
@@ -85,6 +86,7 @@ class Run:
         self._arrivals: list[tuple[float, int, TraceCall, Iterator[TraceCall] | None, int]] = []
         self._order = count()
         self._calls = 0  # So many will arrive, unless the run ends at a fixed time instead.
+        self._counted = 0  # This many of those count in the result, if the workload is a log's.
         self._plan(Random(scenario.seed))
         self._bar = Bar(
             f"Simulating {some(len(self._replicas), 'replica')} at load {scenario.load:.3g}", 1
@@ -96,13 +98,24 @@ class Run:
             self.run_until(inf)
         return self._tally.result()
 
-    def run_until(self, end: float) -> None:
+    def passes(self) -> bool:
+        """Whether enough requests are in time. A log's run stops as soon as that is certain."""
+        with self._bar:
+            now = 0.0
+            while (now := self.run_until(now + _VERDICT_S)) < inf:
+                lowest, highest = self._tally.in_time_between(self._counted)
+                if self._counted and not lowest < IN_TIME <= highest:
+                    return lowest >= IN_TIME
+        return self._tally.result().in_time >= IN_TIME
+
+    def run_until(self, end: float) -> float:
+        """Return the time of the next event, which is infinity once the run is over."""
         arrivals, wakes, router = self._arrivals, self._wakes, self._router
         while True:
             step_at, router_at = min(wakes), router.wake_at
             now = min(step_at, router_at, arrivals[0][0] if arrivals else inf)
             if now >= end:
-                return
+                return now
             if now == step_at:
                 self._advance(self._replicas[wakes.index(now)], now)
             elif now == router_at:
@@ -126,6 +139,7 @@ class Run:
             for salt, session in enumerate(workload.copies(load, rng), start=1):
                 for thread in session.threads:
                     self._calls += len(thread)
+                    self._counted += sum(call.counted for call in thread)
                     self._plan_next_call(iter(thread), salt, session.start / pace)
             return
         self._calls = len(workload.calls)

@@ -13,7 +13,7 @@ from prefixgate.gateway.cli.main import main
 from prefixgate.loadtest.simulator.engines import FleetSpec
 from prefixgate.loadtest.simulator.fit import fit
 from prefixgate.loadtest.simulator.recorded import recorded
-from prefixgate.loadtest.simulator.run import Scenario, simulate
+from prefixgate.loadtest.simulator.run import IN_TIME, Run, Scenario, simulate
 from prefixgate.routing.profile import LinearStepTime
 from tests.support.simulated_log import agents, write_log
 
@@ -86,6 +86,16 @@ def test_the_answer_holds_for_real_users_and_two_replicas_fewer_do_not(log):
     assert answer["fit"]["reply_error"] < 0.03
     assert [saving["replicas"] <= answer["replicas"] for saving in answer["savings"]] == [True] * 4
     assert any("Other hours may be busier" in doubt for doubt in answer["extrapolations"])
+
+
+def test_a_run_that_stops_early_has_the_verdict_of_a_whole_run(log):
+    workload = recorded("log", read_traffic(log, None, pytest.fail).requests, 20)
+    verdicts = []
+    for replicas in (1, 2, 3, 6):
+        scenario = Scenario(workload, 1.5, replace(HIDDEN, replicas=replicas))
+        verdicts.append(simulate(scenario, RoutingSettings()).in_time >= IN_TIME)
+        assert Run(scenario, RoutingSettings(), None).passes() == verdicts[-1]
+    assert set(verdicts) == {True, False}
 
 
 def test_targets_come_from_the_settings_and_hopeless_ones_are_said_to_be(log, tmp_path):
