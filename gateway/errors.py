@@ -78,7 +78,7 @@ def message_in(body: bytes) -> str:
     with suppress(ValueError, RecursionError):
         match json.loads(body):
             case {"error": {"message": str(text)} | str(text)} | {"message": str(text)}:
-                return text
+                return text.encode(errors="replace").decode()  # It may quote half a surrogate pair.
     return body.decode(errors="replace")
 
 

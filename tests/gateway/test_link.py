@@ -91,3 +91,18 @@ async def test_a_count_that_no_message_can_hold_does_not_keep_the_lease(tmp_path
 
         await until(counted)
         assert await gateway.in_flight() == 0
+
+
+async def test_an_error_that_quotes_half_a_surrogate_pair_is_retried(tmp_path):
+    answers = [({"error": {"message": "bad \ud83d"}}, 500), ({"choices": []}, 200)]
+
+    async def failing_once(request):
+        body, status = answers.pop(0)
+        return web.json_response(body, status=status)
+
+    async with scripted(failing_once) as first, scripted(failing_once) as second:
+        model = {"name": MODEL, "urls": [first.url, second.url]}
+        async with served(tmp_path, [model], server={"workers": 2}) as gateway:
+            await until(gateway.all_ready)
+            record = await gateway.record_of(await gateway.chat("Hi"))
+    assert (record["status"], record["attempts"]) == (200, 2)
