@@ -22,7 +22,8 @@ _NAMED = 3  # Of findings that are alike, this many are given and the rest are c
 _FAILED_FOR_WARNING, _FAILED_FOR_ERROR = 0.01, 0.2  # Shares of a model's requests that got a 5xx.
 _FEWEST = 10  # A share of fewer requests than this says little.
 _IN_TIME = 0.9  # The shipped alert on targets has the same limit.
-_SHORTEST_QUEUE = 4  # A backlog that is partly in the engines needs this many for each replica.
+_SHORTEST_QUEUE = 4  # Fewer waiting requests than this are no queue.
+_BACKLOG_EACH = 4  # A backlog that is partly in the engines needs this many for each replica.
 # A queue counts once its oldest request has waited this share of the first token's target. One that
 # a single key has filled counts sooner, because its cause is known.
 _LONG_WAIT, _FLOOD_WAIT = 0.5, 0.2
@@ -66,7 +67,8 @@ def _headline(problems: int) -> str:
 def _summary(status: Figures) -> str:
     states, traffic = [replica["state"] for replica in status["replicas"]], status["traffic"]
     ready = states.count("ready")
-    fleet = f"{ready:,} of {some(len(states), 'replica')} {'is' if ready == 1 else 'are'} ready."
+    verb = "is" if 1 in (ready, len(states)) else "are"
+    fleet = f"{ready:,} of {some(len(states), 'replica')} {verb} ready."
     if not traffic["requests"]:
         return f"{fleet} No request has ended {_lately(status)}."
     ended = f"{fleet} {some(traffic['requests'], 'request')} ended {_lately(status)}"
@@ -149,8 +151,7 @@ def _of_model(model: Figures, replicas: list[Figures], status: Figures) -> Itera
         text = f"The model {name} has no replica that is ready.{queued}"
         yield Finding("error", "model_not_ready", name, text)
     elif state == "starting":
-        reasons = {it["problem"] for it in replicas if it["state"] == "starting"}
-        why = min(filter(None, reasons - {JUST_STARTING}), default=None)
+        why = min(filter(None, map(_obstacle, replicas)), default=None)
         obstacle = f" One of its replicas is held up. {why}" if why else ""
         text = f"The model {name} is starting, and cannot serve yet.{queued}{obstacle}"
         yield Finding("warning", "model_starting", name, text)
@@ -180,13 +181,12 @@ def _of_load(model: Figures, replicas: list[Figures], status: Figures) -> Iterat
     """A flood, a long queue and missed targets are one problem, so only the first is told."""
     name, traffic = model["name"], model["traffic"]
     ready = sum(it["state"] == "ready" and it["role"] != "prefill" for it in replicas)
-    has_queue = model["queued"] >= max(_SHORTEST_QUEUE, ready)
     late = round(traffic["judged"] * (1 - (traffic["in_time"] or 0))) - traffic["errors"]
     wanted = model["replicas_wanted"]
     advice = f" Its load wants {wanted:,} replicas, and it has {ready:,}." if wanted > ready else ""
     if flood := _flood(model, ready, status):
         yield flood
-    elif has_queue and model["longest_wait_s"] >= _LONG_WAIT * model["targets"]["first_token_s"]:
+    elif _has_queue(model, ready, _LONG_WAIT):
         text = f"The model {name} is overloaded. {_queue(model)}{advice}"
         yield Finding("warning", "overloaded", name, text)
     elif late >= _FEWEST and traffic["in_time"] < _IN_TIME:
@@ -197,18 +197,20 @@ def _of_load(model: Figures, replicas: list[Figures], status: Figures) -> Iterat
         yield Finding("warning", "targets_missed", name, text)
 
 
+def _has_queue(model: Figures, ready: int, share_of_target: float) -> bool:
+    is_slow = model["longest_wait_s"] >= share_of_target * model["targets"]["first_token_s"]
+    return bool(is_slow and model["queued"] >= max(_SHORTEST_QUEUE, ready))
+
+
 def _flood(model: Figures, ready: int, status: Figures) -> Finding | None:
     """A backlog may be in the gateway, where each key's part of it is known, or in the engines."""
     target_s, queued = model["targets"]["first_token_s"], Counter[str](model["queued_by_key"])
     backlog = model["queued"] + model["queued_in_engines"]
     first_token_s = (model["traffic"]["first_token_p95_ms"] or 0) / 1000
-    if (
-        model["queued"] >= max(_SHORTEST_QUEUE, ready)
-        and model["longest_wait_s"] >= _FLOOD_WAIT * target_s
-    ):
+    if _has_queue(model, ready, _FLOOD_WAIT):
         counts, oldest = queued, span_in_words(model["longest_wait_s"])
         which = f"requests in the queue, where the oldest has waited {oldest}"
-    elif backlog >= _SHORTEST_QUEUE * ready and first_token_s >= _LONG_WAIT * target_s:
+    elif backlog >= _BACKLOG_EACH * ready and first_token_s >= _LONG_WAIT * target_s:
         counts = queued + Counter(model["in_flight_by_key"])
         which = "open requests, and many of them wait for their turn"
     else:
@@ -221,7 +223,10 @@ def _flood(model: Figures, ready: int, status: Figures) -> Finding | None:
 
 
 def _key_with_most(counts: Counter[str], status: Figures) -> str | None:
-    """The key that has most of these requests, unless its weight entitles it to that many."""
+    """The key that has most of these requests, unless its weight entitles it to that many.
+
+    Weights only divide a fleet among active keys, so they do not excuse a key that is alone.
+    """
     if not counts or len(status["keys"]) < 2:
         return None
     [(key, count)] = counts.most_common(1)
@@ -266,16 +271,27 @@ def _of_replica(replica: Figures, model: Figures, status: Figures) -> Iterator[F
         )
         level: Level = "warning" if state == "starting" else "note"
         yield Finding(level, "replica_restarted", name, text)
+    elif model["state"] != "starting" and (why := _obstacle(replica)):
+        text = f"The replica {name} cannot start yet. {why}"
+        yield Finding("warning", "replica_held_up", name, text)
     elif count := replica["traffic"]["failed_attempts"]:
         text = (
             f"{some(count, 'attempt')} failed on the replica {name} {_lately(status)}. "
             f"{replica['traffic']['last_error']}"
         )
-        often = count >= max(_FEWEST, _FAILED_FOR_ERROR * replica["traffic"]["requests"])
+        # A request counts under its decoder, so a prefill replica has no count of its own.
+        requests = (model if replica["role"] == "prefill" else replica)["traffic"]["requests"]
+        often = count >= max(_FEWEST, _FAILED_FOR_ERROR * requests)
         yield Finding("warning" if often else "note", "attempts_failed", name, text)
-    elif state == "ready" and _is_shunned(replica, model):
+    elif state == "ready" and replica["role"] != "prefill" and _is_shunned(replica, model):
         text = f"The replica {name} gets hardly any requests, and was slow when it last had some."
         yield Finding("note", "replica_was_slow", name, text)
+
+
+def _obstacle(replica: Figures) -> str | None:
+    """Return what holds up a replica's start, such as a lack of GPUs."""
+    is_held_up = replica["state"] == "starting" and replica["problem"] != JUST_STARTING
+    return replica["problem"] if is_held_up else None
 
 
 def _is_shunned(replica: Figures, model: Figures) -> bool:

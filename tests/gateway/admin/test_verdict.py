@@ -18,6 +18,7 @@ from prefixgate.gateway.core.verdict import verdict_on
 from prefixgate.loadtest.simulator.engines import FleetSpec
 from prefixgate.loadtest.simulator.run import Run, Scenario
 from prefixgate.loadtest.simulator.workload import Sessions, TraceCall
+from prefixgate.replicas.replica import JUST_STARTING
 from tests.gateway.admin.scenes import KEYS, bearer, findings_of, status_of, until_found
 from tests.gateway.admin.test_memory import count_in
 from tests.gateway.admin.test_status import status_command
@@ -76,6 +77,20 @@ async def test_only_lasting_trouble_is_a_problem_and_weights_excuse_a_queue(tmp_
         ([], {"model": {"state": "idle", "held": True}}),
     ]
     assert [kinds(changed(well, **change)) for _, change in cases] == [want for want, _ in cases]
+
+    def beside(level, traffic=(), **fields):
+        status = changed(well, traffic={"requests": 5000})
+        status["replicas"][1].update(fields)
+        status["replicas"][1]["traffic"].update({"requests": 0, **dict(traffic)})
+        return kinds(status, level)
+
+    waits = "It waits for Ray to place it."
+    assert beside("warning", state="starting", problem=waits) == ["replica_held_up"]
+    assert beside("warning", state="starting", problem=JUST_STARTING) == []
+    assert beside("note", learned_time=3) == ["replica_was_slow"]
+    assert beside("note", learned_time=3, role="prefill") == []
+    assert beside("warning", {"failed_attempts": 10}) == ["attempts_failed"]
+    assert beside("warning", {"failed_attempts": 10}, role="prefill") == []
 
     down = well["replicas"][0] | {"state": "failed", "problem": "It refuses connections."}
     verdict = verdict_on(well | {"replicas": [down] * 200})
