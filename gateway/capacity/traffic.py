@@ -125,7 +125,8 @@ def read_traffic(
                 kept_ids += len(request.ids or ())
             if kept_ids > _MOST_KEPT_IDS:
                 del traffic.requests[: len(traffic.requests) // 2]
-                del traffic.drafted[: len(traffic.drafted) // 2]
+                kept = set(map(id, traffic.requests))
+                traffic.drafted = [each for each in traffic.drafted if id(each[0]) in kept]
                 kept_ids = sum(len(each.ids or ()) for each in traffic.requests)
     except OSError as error:
         raise TraceError(f"{log} cannot be read: {error.strerror}") from error
