@@ -89,7 +89,9 @@ def restart(
         replicas = post("/admin/restart")
     for shown in replicas:
         listed = shown.get("launched") is False
-        note = ". The gateway does not run this server, so it cannot restart it." if listed else ""
+        note = (
+            ". Its server was not restarted, since the gateway does not run it." if listed else ""
+        )
         click.echo(f"{shown['id']}: {shown['state']}{note}")
 
 

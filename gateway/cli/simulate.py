@@ -187,13 +187,13 @@ def verdicts(series: list[Series]) -> Iterator[str]:
     "--first-token-s",
     type=Positive(),
     default=5.0,
-    help="The first token must come within this many seconds. Default: 5.",
+    help="The first token must come within this many seconds.",
 )
 @click.option(
     "--per-token-s",
     type=Positive(),
     default=0.05,
-    help="Each later token may take this many seconds, on average. Default: 0.05.",
+    help="Each later token may take this many seconds, on average.",
 )
 @click.option(
     "--block-tokens",
@@ -204,7 +204,7 @@ def verdicts(series: list[Series]) -> Iterator[str]:
     "--seeds",
     type=click.IntRange(1, 100),
     default=1,
-    help="The number of runs to average, each with its own seed. Default: 1.",
+    help="The number of runs to average, each with its own seed.",
 )
 @click.option(
     "--plot",

@@ -18,6 +18,7 @@ from rich.text import Text
 from prefixgate.gateway.admin_key import page_link
 from prefixgate.gateway.cli.admin_client import admin_options, call_admin, find_key
 from prefixgate.gateway.timespec import span_in_words, unix_time
+from prefixgate.replicas.wording import some
 from prefixgate.routing.prompt.detokenizer import printable
 
 _PER_STEP = "TOKENS A STEP"
@@ -222,8 +223,7 @@ def _notes(status: dict[str, Any]) -> Iterator[Text]:
 
 
 def _wanted(model: dict[str, Any]) -> str:
-    wanted = model["replicas_wanted"]
-    text = f"{model['name']} wants {wanted} {'replica' if wanted == 1 else 'replicas'}"
+    text = f"{model['name']} wants {some(model['replicas_wanted'], 'replica')}"
     if model["prefill_replicas_wanted"]:
         text += f", and {model['prefill_replicas_wanted']} for prefill"
     return f"{text}. {model['why_wanted']}"

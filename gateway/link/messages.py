@@ -410,7 +410,8 @@ class RecordSummary(Tagged, frozen=True):
     in_time: bool | None = None
     background: bool = False
     sent_ms: float | None = None
-    # A record has this last field in its details. Each sentence is an `UpstreamError.at`.
+    # A record has this last field in its details. Where one replica is to blame, the sentence
+    # begins with its name, as `UpstreamError.at` writes it.
     failed_attempts: Sequence[str] = ()
 
 

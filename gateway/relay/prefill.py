@@ -22,7 +22,12 @@ from prefixgate.gateway.relay.progress import Progress
 from prefixgate.gateway.relay.request import Request
 from prefixgate.gateway.relay.upstream.chunks import ReplyState, Timings, read_as
 from prefixgate.gateway.relay.upstream.endpoint import Endpoint
-from prefixgate.gateway.relay.upstream.errors import WORTH_RETRYING, ErrorReply, UpstreamError
+from prefixgate.gateway.relay.upstream.errors import (
+    WORTH_RETRYING,
+    Declined,
+    ErrorReply,
+    UpstreamError,
+)
 from prefixgate.gateway.relay.upstream.exchange import Exchange
 from prefixgate.gateway.routes import Kind
 from prefixgate.routing.disaggregation import first_leg
@@ -172,9 +177,9 @@ class PrefillLeg:
         if params.get("remote_blocks_expiry_time") is None:  # Else the decoder minds the lease.
             self._expires_at = self._finished_at(self.began) + _USABLE * self._lease_s
         if replica.weights != decoder.replica.weights:
-            raise Unsplit(f"Replica {replica.id} had other weights than the decoder has.")
+            raise Unsplit(Declined("It had other weights than the decoder has.").at(replica.id))
         if self._expired(self.handed_at):
-            raise Unsplit(f"The reply of replica {replica.id} came too late to be used.")
+            raise Unsplit(Declined("Its reply came too late to be used.").at(replica.id))
         self.grant, self.emptied_at = grant, replica.emptied_at
         return {"kv_transfer_params": self._own_params | params}
 
