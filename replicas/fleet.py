@@ -52,13 +52,14 @@ from prefixgate.replicas.replica import (
 )
 from prefixgate.replicas.rollout import Rollout
 from prefixgate.replicas.state_store import StateError, StateStore
-from prefixgate.replicas.supervisor import ReplicaSupervisor
+from prefixgate.replicas.supervisor import Desired, ReplicaSupervisor
 from prefixgate.replicas.tasks import Changes, Tasks, in_thread, spawn, until_tick
 from prefixgate.replicas.tiers.disks import Disks
 
 _log = logging.getLogger(__name__)
 _ADOPTION_S = 2
 _STORE_CHECK_S = 2
+_FORCE_ADVICE = "To do it anyway, add --force, or ?force=true on the admin port."
 _TAKEN_OVER = (
     "Another gateway has taken over. Send the call again, and the new gateway will answer it."
 )
@@ -369,6 +370,7 @@ class Fleet:
     async def drain(self, id: str, *, force: bool = False) -> None:  # noqa: A002
         """Take a replica out of service until `restart`. Its errors come before any await."""
         supervisor = self._find(id)
+        self._spare_sent_weights([supervisor], force=force)
         self._spare_the_last(supervisor, force=force)
         supervisor.drain()
         await self._until(lambda: supervisor.wanted or supervisor.replica.state is State.STOPPED)
@@ -385,6 +387,7 @@ class Fleet:
             supervisors = [each for each in among if each.replica.launched or not each.wanted]
         else:
             supervisors = [self._find(name) for name in dict.fromkeys(ids)]
+        self._spare_sent_weights(supervisors, force=force)
         # Those that are down go first: once back, they cover for the others.
         supervisors.sort(key=lambda supervisor: supervisor.replica.state is State.READY)
         for supervisor in supervisors:
@@ -406,8 +409,8 @@ class Fleet:
         if supervisor.retiring:
             return
         self._spare_the_last(supervisor, force=force)
-        failures = supervisor.failures
-        self.restart_now(supervisor)
+        failures, rollout = supervisor.failures, self._rollouts[supervisor.replica.pool]
+        rollout.restart(supervisor)
         await self._until(
             lambda: (
                 (supervisor.replica.state.up and not supervisor.converging)
@@ -417,6 +420,12 @@ class Fleet:
         )
         if supervisor.failures > failures:
             raise RestartFailed(f"The restart went no further. {supervisor.explanation}")
+        replica, is_awake = supervisor.replica, supervisor.desired in (Desired.RUN, Desired.PAUSE)
+        if replica.launched and is_awake and rollout.lacks_stored_weights(supervisor):
+            raise RestartFailed(
+                f"The restart went no further, since {replica.id} could not read its model's "
+                f"weights again. {replica.problem}"
+            )
 
     def restart_now(self, supervisor: ReplicaSupervisor) -> None:
         self._rollouts[supervisor.replica.pool].restart(supervisor)
@@ -471,11 +480,19 @@ class Fleet:
             raise UnknownReplica(f"There is no replica {name!r}, only {', '.join(self.replicas)}.")
         return self._supervisors[name]
 
+    def _spare_sent_weights(self, going: list[ReplicaSupervisor], *, force: bool) -> None:
+        for pool in {each.replica.pool for each in going}:
+            holders = self._rollouts[pool].holders_of_sent_weights()
+            if holders and holders.issubset(going) and not (force or pool.prefills):
+                raise LastReplica(
+                    f"That would leave no replica of {pool.model} with the weights that a trainer "
+                    f"sent, so the trainer would have to send them again. {_FORCE_ADVICE}"
+                )
+
     def _spare_the_last(self, supervisor: ReplicaSupervisor, *, force: bool) -> None:
         replica = supervisor.replica
         if not (force or replica.prefills) and self._rollouts[replica.pool].ready() == [supervisor]:
             raise LastReplica(
                 f"{replica.id} is the last ready replica of {replica.model}, so requests would "
-                "wait until another is ready. To take it anyway, add --force, or ?force=true on "
-                "the admin port."
+                f"wait until another is ready. {_FORCE_ADVICE}"
             )

@@ -293,8 +293,15 @@ class Rollout:
 
     def _has_failed(self, supervisor: ReplicaSupervisor) -> bool:
         """If it cannot read the model's weights again, neither could the next one."""
-        lost_weights = supervisor.weights is Weights.BEHIND and self._desired.restorable
-        return supervisor.replica.state is State.FAILED or lost_weights
+        return supervisor.replica.state is State.FAILED or self.lacks_stored_weights(supervisor)
+
+    def lacks_stored_weights(self, supervisor: ReplicaSupervisor) -> bool:
+        """It lacks its model's weights, although it could get them without a trainer."""
+        return supervisor.weights is Weights.BEHIND and self._desired.restorable
+
+    def holders_of_sent_weights(self) -> set[ReplicaSupervisor]:
+        """The launched replicas that have weights which only a trainer could send again."""
+        return set(filter(self._restart_would_lose_weights, self.supervisors))
 
     def _fall_back(self, target: Launch) -> None:
         """Put a replica that cannot start with the new settings back on those that worked."""
@@ -333,7 +340,7 @@ class Rollout:
         if any(map(self._restart_would_lose_weights, stale)):
             return (
                 f"{self.pool} runs with its old settings, since a restart would lose the weights "
-                "that a trainer sent. Run `prefixgate restart`, and then send them again."
+                "that a trainer sent. Run `prefixgate restart --force`, and then send them again."
             )
         return None
 

@@ -20,7 +20,7 @@ from prefixgate.config.models import ModelSettings
 from prefixgate.replicas.control.weights import UpdateOptions
 from prefixgate.replicas.launch.adoption import read_state
 from prefixgate.replicas.launch.runtime_dir import SHARED_MEMORY, RunDir, hold, runtime_dir_for
-from prefixgate.replicas.replica import FleetError, ReplicaFailure
+from prefixgate.replicas.replica import FleetError, LastReplica, ReplicaFailure, RestartFailed
 from tests.replicas.test_launched import tell
 from tests.support.fleet import alive
 from tests.support.waiting import until
@@ -136,6 +136,40 @@ async def test_a_roll_stops_at_the_first_replica_that_cannot_read_its_weights_ag
     reads = rig.seen.progress_reads
     await until(lambda: rig.seen.progress_reads > reads + 12)
     assert (replicas[1].restarts, replicas[1].routable) == (0, True)
+
+
+@pytest.mark.parametrize("paused", [False, True])
+async def test_a_restart_stops_at_the_first_replica_that_cannot_read_its_weights_again(rig, paused):
+    replicas = await rig.start(ModelSettings(name="m", engine="sim", replicas=2, control=True))
+    (path := rig.folder / "checkpoint").mkdir()
+    assert not await rig.fleet.updater("m").reload(UpdateOptions(body={"path": str(path)}))
+    if paused:
+        assert not await rig.fleet.controller("m").pause("keep")
+    await rig.fleet.restart(["m-0"])
+    path.rmdir()
+
+    with pytest.raises(RestartFailed, match="m-0 could not read its model's weights again"):
+        await rig.fleet.restart()
+
+    assert (replicas[1].restarts, replicas[1].weights) == (0, "1")
+
+
+async def test_the_last_copy_of_a_trainers_weights_is_taken_only_by_force(rig):
+    replicas = await rig.start(ModelSettings(name="m", engine="sim", replicas=2, control=True))
+    updater = rig.fleet.updater("m")
+    assert not await rig.fleet.controller("m").pause("keep")
+    assert not await updater.start(UpdateOptions())
+    assert not await updater.send(UpdateOptions(body={"update_info": {}}))
+    assert not await updater.finish(UpdateOptions(version="sent"))
+
+    with pytest.raises(LastReplica, match="the weights that a trainer sent"):
+        await rig.fleet.restart()
+    assert [each.weights for each in replicas] == ["sent", "sent"]
+    await rig.fleet.drain("m-0")
+    with pytest.raises(LastReplica, match="the weights that a trainer sent"):
+        await rig.fleet.drain("m-1")
+    await rig.fleet.restart(force=True)
+    assert [each.weights for each in replicas] == ["default", "default"]
 
 
 async def test_a_successor_follows_the_same_event_sockets(rig, runtime_dir):
