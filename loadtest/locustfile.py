@@ -10,13 +10,14 @@ import logging
 import secrets
 import time
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from functools import cached_property
 from itertools import count
 from random import Random
 from typing import Any
 
 from locust import User, events, task
 from locust.env import Environment
-from locust.exception import StopTest
+from locust.exception import StopUser
 from locust.runners import WorkerRunner
 from requests import RequestException, Session
 
@@ -89,7 +90,6 @@ class _Chatter(User):
         self._session = Session()
         self._session.headers.update(headers_for(self.options.api_key))
         self._url = (self.host or "").rstrip("/").removesuffix("/v1")
-        self._model = self.options.model or self._find_model()
 
     def on_stop(self) -> None:
         self._session.close()
@@ -160,6 +160,11 @@ class _Chatter(User):
             share = reply.cached_tokens / reply.prompt_tokens
             row(name, "HIT").log(100 * share, reply.cached_tokens)
 
+    @cached_property
+    def _model(self) -> str:
+        """This waits for the first task, since locust logs a traceback if `on_start` raises."""
+        return self.options.model or self._find_model()
+
     def _find_model(self) -> str:
         try:
             response = self._session.get(f"{self._url}/v1/models", timeout=_TIMEOUT_S)
@@ -170,7 +175,9 @@ class _Chatter(User):
                 "Cannot find the model; check -H and --api-key, or give --model: %s", error
             )
             self.environment.process_exit_code = 1
-            raise StopTest from error
+            runner = self.environment.runner
+            (runner.quit if self.options.headless else runner.stop)()
+            raise StopUser from error
 
 
 class Chat(_Chatter):

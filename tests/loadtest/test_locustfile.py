@@ -22,7 +22,7 @@ def stop_when_every_user_has_run(environment, **_):
     def watch():
         rows = lambda: [r for (_, kind), r in environment.stats.entries.items() if kind == "POST"]
         enough = lambda: len(rows()) == 4 and min(row.num_requests for row in rows()) >= 12
-        while not enough() and not environment.process_exit_code:
+        while not enough():
             gevent.sleep(0.02)
         environment.runner.quit()
     gevent.spawn(watch)
@@ -78,3 +78,4 @@ async def test_a_wrong_key_ends_the_run_with_advice(tmp_path):
     assert code == 1
     assert "check -H and --api-key" in output
     assert "HTTP 401" in output
+    assert "Traceback" not in output
