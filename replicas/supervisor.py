@@ -325,8 +325,9 @@ class ReplicaSupervisor(ABC):
         async def check_unchanged() -> None:
             if orders.path and orders.files and await in_thread(files_mark, path) != orders.files:
                 raise ControlError(
-                    f"It cannot read its weights from {path}, whose files have changed. Load them "
-                    "as a new version, or go back to the first with `prefixgate reset-weights`."
+                    f"It cannot read its weights from {path}, whose files have changed or are "
+                    "gone. Load the weights as a new version, or go back to the first ones with "
+                    "`prefixgate reset-weights`."
                 )
 
         # A core may have died between loading the weights and naming them.

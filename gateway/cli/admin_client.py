@@ -14,6 +14,10 @@ from prefixgate.replicas.progress_bars import Bar
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 _CONNECT_S = 10
+_GOES_ON = (
+    "This only ends the wait. The gateway still carries out the order, and `prefixgate status` "
+    "shows how far it is."
+)
 _KEY_ADVICE = (
     "Give it with --admin-key or PREFIXGATE_ADMIN_KEY. A key that the gateway made can be read "
     "only by the gateway's user. If its file is gone, SIGHUP has the gateway make another."
@@ -47,7 +51,12 @@ def call_admin(
     with Bar("Waiting for the gateway"), _connected(admin_url) as http:
         key = admin_key or _find_key(http)
         headers = {"Authorization": f"Bearer {key}"} if key else {}
-        reply = http.request(method, path, params=query, json=body, headers=headers)
+        try:
+            reply = http.request(method, path, params=query, json=body, headers=headers)
+        except KeyboardInterrupt:
+            if method == "POST":
+                click.echo(f"\n{_GOES_ON}", err=True)
+            raise
         answer = reply.json()
         if reply.is_success:
             return answer

@@ -151,8 +151,9 @@ def _with_drafts(fleet: FleetSpec, per_step: float | None, drafts: int | None) -
     if drafts is None:
         drafts = max(USUAL_DRAFTS, int(per_step)) if per_step > 1 else 0
     if not 1 <= per_step <= drafts + 1:
+        allowed = f"from 1 to {drafts + 1}" if drafts else "1 without drafts, and more with them"
         raise click.UsageError(
-            f"--tokens-per-step must be from 1 to {drafts + 1}: a step gives one token, and at "
-            "most one more for each of --drafts."
+            f"--tokens-per-step must be {allowed}: a step gives one token, and at most one more "
+            "for each of --drafts."
         )
     return replace(fleet, tokens_per_step=per_step, drafts=drafts)

@@ -19,6 +19,8 @@ def steering_command(
 
     def run(admin_url: str, admin_key: str | None, named: str | None, **fields: Any) -> None:
         fields["model"] = fields["model"] or named
+        if fields.get("path") == "":  # `Path` would take it for the current folder.
+            raise click.UsageError("PATH is empty. Give the checkpoint's path or hub id.")
         if "path" in fields and Path(fields["path"]).exists():  # The gateway has another folder.
             fields["path"] = str(Path(fields["path"]).absolute())
         body = {key: value for key, value in fields.items() if value is not None}
@@ -54,7 +56,10 @@ def mode_option(default: str) -> Callable[[Any], Any]:
 @click.command("drain")
 @click.argument("replica")
 @click.option(
-    "--force", is_flag=True, help="Drain the replica even if it is its model's last ready one."
+    "--force",
+    is_flag=True,
+    help="Drain the replica even if it is its model's last ready one, or the last with weights "
+    "that a trainer sent.",
 )
 @admin_options
 def drain(replica: str, force: bool, admin_url: str, admin_key: str | None) -> None:
@@ -68,7 +73,10 @@ def drain(replica: str, force: bool, admin_url: str, admin_key: str | None) -> N
 @click.argument("replica", required=False)
 @click.option("--model", metavar="MODEL", help="Restart only the replicas of this model.")
 @click.option(
-    "--force", is_flag=True, help="Restart even if that leaves a model with no ready replica."
+    "--force",
+    is_flag=True,
+    help="Restart even if that leaves a model with no ready replica, or loses weights that a "
+    "trainer sent.",
 )
 @admin_options
 def restart(

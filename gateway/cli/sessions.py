@@ -62,7 +62,10 @@ def _list(records: Iterable[Record], limit: int, *, as_json: bool) -> None:
         print_json({"total": total, "sessions": list(map(asdict, summaries[:limit]))})
         return
     if not total:
-        note("No record has a session. --model and --key take whole names, and times are in UTC.")
+        note(
+            "No record has a session. If you narrowed the search, note that --model and --key "
+            "take whole names, and that times are in UTC."
+        )
         return
     headings = "SESSION,KEY,MODEL,LAST TURN,TURNS,FAILED,CONTEXT,HITS,WORST WAIT,MOVES"
     rows = [
@@ -112,23 +115,28 @@ def _show(records: list[Record], texts: Texts, *, as_json: bool) -> None:
     heading, *lines = _table(headings, rows)
     click.echo(heading)
     for line, turn in zip(lines, turns, strict=True):
-        click.echo("\n      ".join([line, *map(one_line, turn["remarks"])]))
+        click.echo("\n      ".join([line, *turn["remarks"]]))
 
 
 def _described(turn: Turn, texts: Texts) -> dict[str, Any]:
     record, remarks = turn.record, []
     if waited_s := record.decision.get("place_wait_s"):
-        remarks.append(f"The session waited {waited_s} s for a place, as the fleet was full.")
+        remarks.append(
+            f"The session waited {one_line(waited_s)} s for a place, as the fleet was full."
+        )
     if turn.moved_from:
-        remarks.append(f"It moved from {turn.moved_from}. `prefixgate explain` shows why.")
+        remarks.append(
+            f"It moved from {one_line(turn.moved_from)}. `prefixgate explain` shows why."
+        )
     if (broke := turn.broke) and turn.ids:
         why = f" {EXPLANATIONS[broke.cause][0]}." if broke.cause else ""
         remarks.append(
             f"Its prompt stops repeating the turn before at token {broke.position:,}.{why}"
         )
         remarks.append(texts.around(record, turn.ids, broke.position, _CONTEXT_TOKENS))
-    remarks += filter(None, [without_input(failure_of(record))])
-    remarks += filter(None, (in_words(each, record) for each in _notable(record.warnings)))
+    warnings = (in_words(each, record) for each in _notable(record.warnings))
+    troubles = dict.fromkeys(filter(None, [without_input(failure_of(record)), *warnings]))
+    remarks += map(one_line, troubles)
     return {
         **{name: getattr(record, name) for name in _FROM_RECORD},
         "replica": turn.engine,

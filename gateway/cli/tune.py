@@ -163,6 +163,7 @@ def _logged(log: Path, model: ModelSettings, notes: Notes) -> Workload:
 
 def _no_result(search: Search, settings: Settings, *, stopped: bool) -> Exception:
     if stopped:
+        note("Nothing was measured yet. Run the same command again to start over.")
         return click.exceptions.Exit(INTERRUPTED)
     if search.tried:
         lines = failure_of(search.tried[0], settings).splitlines()

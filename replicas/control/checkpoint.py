@@ -36,7 +36,7 @@ def check_checkpoint(path: str, vouched_for: bool, env: Mapping[str, str]) -> No
                 'its files have been written, repeat the call with "complete": true '
                 "(or --complete)."
             )
-    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+    except (OSError, ValueError, TypeError) as error:
         if vouched_for and isinstance(error, PermissionError):
             return
         raise Conflict(f"The checkpoint at {path} cannot be read: {error}.") from None
@@ -61,7 +61,10 @@ def _missing_files(folder: Path) -> set[str]:
     promised: set[str] = set()
     for name in names:
         if name.endswith(".index.json"):
-            promised.update(json.loads((folder / name).read_bytes())["weight_map"].values())
+            try:
+                promised.update(json.loads((folder / name).read_bytes())["weight_map"].values())
+            except (ValueError, LookupError, TypeError, AttributeError) as error:
+                raise ValueError(f"{name} is no index of weights ({error})") from None
     shards: dict[tuple[str, str, str], set[int]] = {}
     for shard in filter(None, map(_SHARD.fullmatch, names)):
         series = shard["stem"], shard["count"], shard["suffix"]

@@ -374,7 +374,10 @@ class WeightUpdater:
     def _open_transfer(self) -> _Transfer:
         if self._transfer is None:
             name, reason = self._controller.model.name, self._abort_reason
-            message = f"No update of {name} is open. Call /admin/weights/start first."
+            message = (
+                f"No update of {name} is open. Call /admin/weights/start or "
+                "/start_weight_update first."
+            )
             raise Conflict(f"{reason} {message}" if reason else message)
         return self._transfer
 
@@ -447,6 +450,8 @@ class WeightUpdater:
         except FleetError as error:
             await self._end()
             raise FleetError(f"{error} The update was rolled back.") from None
+        source = f", from {path!r}" if path else ""
+        _log.info("The model %s now has the weights %s%s.", controller.model.name, name, source)
         faults |= await controller.each(
             loaded, lambda each: each.engine.confirm_version(name, weights_id)
         )

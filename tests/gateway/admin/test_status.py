@@ -270,5 +270,10 @@ async def test_a_command_names_its_own_option_for_the_model(tmp_path):
     assert "Set --model to one of" in done.output
 
 
+def test_an_empty_path_is_not_taken_for_the_current_folder():
+    done = CliRunner().invoke(main, ["load-weights", ""])
+    assert (done.exit_code, "PATH is empty" in done.output) == (2, True)
+
+
 def test_the_usage_has_the_engines_arguments_last():
     assert "[CONFIG] [-- VLLM_ARGS]" in CliRunner().invoke(main, ["serve", "--help"]).output

@@ -85,6 +85,7 @@ def test_one_session_shows_its_moves_and_where_its_prefix_broke(log):
     shown = run("sessions", "a", "--log", log).stdout
     assert "2.50 s" in shown
     assert "stops repeating the turn before at token 320" in shown
+    assert "⟦here⟧" in shown
 
 
 def test_an_id_that_is_unknown_or_that_two_keys_have_is_explained(tmp_path):
