@@ -153,7 +153,7 @@ async def test_restart_says_that_it_cannot_restart_a_listed_replica(tmp_path):
     async with gateway_on_sims(tmp_path) as gateway:
         command = [*PROGRAM, "restart", "--admin-url", gateway.admin_url]
         done = await asyncio.to_thread(subprocess.run, command, capture_output=True, text=True)
-        assert done.stdout.count("cannot restart it") == len(await gateway.replicas()) > 0
+        assert done.stdout.count("was not restarted") == len(await gateway.replicas()) > 0
 
 
 @pytest.mark.slow
