@@ -115,7 +115,7 @@ async def test_all_four_paths_have_one_bos_and_the_same_ids(real_vllm, tmp_path,
 async def ask_openai_chat(gateway, turns, stream):
     async with openai.AsyncOpenAI(base_url=f"{gateway.url}/v1", api_key="k") as client:
         reply = await client.chat.completions.create(
-            model=gateway.model, messages=turns, max_tokens=3, stream=stream
+            model=gateway.model, messages=turns, max_tokens=3, temperature=0, stream=stream
         )
         if stream:
             return "".join([chunk.choices[0].delta.content or "" async for chunk in reply])
@@ -136,7 +136,7 @@ async def ask_openai_completions(gateway, turns, stream):
 async def ask_openai_responses(gateway, turns, stream):
     async with openai.AsyncOpenAI(base_url=f"{gateway.url}/v1", api_key="k") as client:
         reply = await client.responses.create(
-            model=gateway.model, input=turns, max_output_tokens=3, stream=stream
+            model=gateway.model, input=turns, max_output_tokens=3, temperature=0, stream=stream
         )
         return ([event async for event in reply][-1].response if stream else reply).output_text
 
@@ -145,14 +145,16 @@ async def ask_anthropic(gateway, turns, stream):
     async with anthropic.AsyncAnthropic(base_url=gateway.url, api_key="k") as client:
         request = {"model": gateway.model, "messages": turns}
         assert (await client.messages.count_tokens(**request)).input_tokens > vllm.BLOCK_SIZE
+        request |= {"max_tokens": 3, "extra_body": {"temperature": 0}}
         if not stream:
-            return (await client.messages.create(**request, max_tokens=3)).content[0].text
-        async with client.messages.stream(**request, max_tokens=3) as events:
+            return (await client.messages.create(**request)).content[0].text
+        async with client.messages.stream(**request) as events:
             return await events.get_final_text()
 
 
 @MODES
 async def test_the_official_clients_work_and_their_second_turn_hits(real_vllm, tmp_path, hashing):
+    """The replies are greedy, since sampled tokens can come back as others, which is a drift."""
     askers = [ask_openai_chat, ask_openai_completions, ask_openai_responses, ask_anthropic]
     options = {"routing": {"hashing": hashing}, "server": {"api_keys": ["k"]}}
     async with before(tmp_path, real_vllm, **options) as gateway:
