@@ -95,6 +95,17 @@ async def until_serving(gateway, *numbers, within=120):
     return {URL(each["url"]).host: each for each in await until(reached, within)}
 
 
+async def kill_engine(gateway, pid):
+    """Returns once the gateway has noticed."""
+
+    async def noticed():
+        await asyncio.sleep(0.2)
+        return pid not in [each["pid"] for each in await gateway.replicas()]
+
+    os.kill(pid, signal.SIGKILL)
+    await until(noticed, 60)
+
+
 async def until_problems(gateway, condition):
     async def reached():
         await asyncio.sleep(0.2)
@@ -157,8 +168,7 @@ async def test_no_request_is_lost_whatever_happens_to_the_cluster(cluster, tmp_p
             await hit_rate_returns()
             await asyncio.to_thread(check_closed_to_others, cluster, first[host(2)])
 
-            os.kill(first[host(2)]["pid"], signal.SIGKILL)
-            await until(lambda: "has failed" in gateway.running.output)
+            await kill_engine(gateway, first[host(2)]["pid"])
             again = (await until_serving(gateway, 1, 2, 3))[host(2)]
             assert "signal 9" in again["last_failure"]["cause"]
             assert "Its last lines" in again["last_failure"]["output"]
@@ -175,8 +185,7 @@ async def test_no_request_is_lost_whatever_happens_to_the_cluster(cluster, tmp_p
             await asyncio.to_thread(cluster.stop_ray, 1)
             await until(lambda: not (cluster.actors() or any(map(cluster.has_raylet, (2, 4)))), 120)
             await until_problems(gateway, lambda text: "Running replicas keep serving" in text)
-            os.kill(again["pid"], signal.SIGKILL)  # A restart needs no head.
-            await until(lambda: gateway.running.output.count("signal 9") == 2)
+            await kill_engine(gateway, again["pid"])  # A restart needs no head.
             before, engines = engines, pids_of(await until_serving(gateway, 1, 2, 4))
             assert before - engines == {again["pid"]}
             await hit_rate_returns()
