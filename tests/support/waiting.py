@@ -2,8 +2,18 @@
 
 import asyncio
 import inspect
+import os
+import random
 import socket
 import time
+from contextlib import suppress
+from itertools import cycle, islice
+
+# Neither the system nor the gateway hands out these ports, and each of pytest's workers has its
+# own share of them. So nothing takes a port between the test's choice of it and its use.
+_WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+_PORTS = range(12_000, 20_000)[_WORKER :: int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))]
+_next_ports = cycle(random.SystemRandom().sample(_PORTS, len(_PORTS)))
 
 
 async def until(condition, within=30):
@@ -29,9 +39,11 @@ def wait_until(condition, within=30, every=0.02):
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    for port in islice(_next_ports, len(_PORTS)):
+        with suppress(OSError), socket.socket() as probe:
+            probe.bind(("127.0.0.1", port))
+            return port
+    raise OSError("none of this worker's ports is free")
 
 
 def _source(condition):
